@@ -1,0 +1,70 @@
+"""What an attack is, what it is given and what it gives back."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+
+from cloneward.data.images import Images
+from cloneward.devices import CPU
+from cloneward.models.zoo import DEFAULT_CLONE, build_network
+from cloneward.registry import Method
+from cloneward.shape import ImageShape
+from cloneward.targets.oracle import Oracle
+
+Knowledge = Literal["no-data", "similar-data", "few-images"]
+
+
+@dataclass(frozen=True)
+class Attacker:
+    """All that an attack may use besides the oracle."""
+
+    rng: torch.Generator
+    clone: str = DEFAULT_CLONE
+    images: Images | None = None
+    """The pool for `similar-data`, the known images for `few-images`; in the oracle's shape."""
+    device: torch.device = CPU
+
+    def new_clone(self, oracle: Oracle) -> nn.Module:
+        return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where an attack stands. The last step's clone is its result."""
+
+    clone: nn.Module
+    """From images in 0..1 to logits. The harness scores a copy, so its mode does not matter."""
+    done: float
+    """The fraction of the work behind it, for the time estimate."""
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """The method's own figures for this round, kept in the result's trace."""
+
+
+class Attack(Method):
+    """Frozen settings and one loop.
+
+    `start` builds a dataclass that holds everything the loop changes. Whenever `run` yields, that
+    dataclass, the attacker's generator and the oracle's count can be saved; given them back, `run`
+    carries on exactly as it would have. So a loop keeps nothing in local variables across a yield.
+    """
+
+    knowledge: ClassVar[Knowledge] = "no-data"
+    needs_probabilities: ClassVar[bool] = False
+    aimed_at: ClassVar[str | None] = None
+    """The defense whose method this attack knows, if any."""
+
+    @abstractmethod
+    def start(self, oracle: Oracle, attacker: Attacker) -> Any:
+        """The state before the first query. It sends none."""
+
+    @abstractmethod
+    def run(self, state: Any, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
+        """Spend the budget, and yield after each round: at least once."""
+
+    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
+        """About how many bytes of queries and answers a run holds at most."""
+        return 0

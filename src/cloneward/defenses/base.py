@@ -1,0 +1,78 @@
+"""What a defense is: frozen settings that build and fit a guard around a model."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.data.images import Images
+from cloneward.devices import CPU
+from cloneward.progress import Progress, silent
+from cloneward.registry import Method
+from cloneward.targets.base import Target
+
+Model = Callable[[Tensor], Tensor]
+"""The undefended model, from images to probabilities."""
+
+
+class Guard(nn.Module):
+    """The part of a defense that answers. It is a pure function of its weights, images and noise."""
+
+    noise_size: int = 0
+    """How many uniform random numbers one answer takes."""
+    abstains: bool = False
+    """Whether a caller is told that an image was rejected. Its row is then uniform."""
+    strength: Tensor
+
+    def __init__(self, strength: float = 0.0) -> None:
+        super().__init__()
+        self.register_buffer("strength", torch.tensor(float(strength)))
+
+    @abstractmethod
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The probabilities to serve and, if there is a gate, which images it rejected."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    """All that fitting may use besides the model."""
+
+    train: Images
+    rng: torch.Generator
+    key: bytes = field(repr=False)
+    """The secret behind keyed answers."""
+    device: torch.device = CPU
+    progress: Progress = silent
+
+
+class Defense(Method):
+    """`build` makes a guard of the right shape, which `fit` trains or a saved file fills."""
+
+    needs_weights: ClassVar[bool] = False
+    """Whether it retrains the model, which takes a torch network."""
+    keyed: ClassVar[bool] = False
+    """Whether its guard holds a secret."""
+    exportable: ClassVar[bool] = True
+    """Whether its guard can be written as ONNX."""
+
+    @abstractmethod
+    def build(self, model: Target) -> Guard: ...
+
+    def fit(self, guard: Any, model: Target, owner: Owner) -> None:
+        """Train the guard that `build` made, which is on the owner's device. Many need nothing."""
+
+    @property
+    def strength_range(self) -> tuple[float, float] | None:
+        """Weakest and strongest `guard.strength` to search, or None if the settings fix it."""
+        return None
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return False
+
+    def l1_bound(self, strength: float) -> float:
+        """The most that one answer can differ from the model's."""
+        return 2.0

@@ -1,0 +1,33 @@
+"""Where tensors live, and how many threads work on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from cloneward.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [kind for kind in present if present[kind]]
+    if name == "auto":
+        return torch.device(usable[0])
+    kind, _, index = name.partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
+        raise InputError(f"This machine has no device {name!r}. Set --device to auto or {', '.join(usable)}.")
+    return torch.device(name)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """The order of a float sum depends on the thread count, and with it every score."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

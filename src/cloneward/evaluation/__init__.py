@@ -1,0 +1,1 @@
+"""Plan runs, execute them, score, check and store."""

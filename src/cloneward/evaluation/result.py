@@ -1,0 +1,164 @@
+"""What an audit found, as plain versioned data. Scores are fractions of 1."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from cloneward.errors import InputError, first_line
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True)
+
+
+class ModelInfo(Record):
+    name: str
+    sha256: str
+    shape: tuple[int, int, int]
+    classes: int
+    preprocessing: str
+
+
+class DataInfo(Record):
+    name: str
+    sha256: str
+    class_names: list[str]
+    """One for each of the model's classes."""
+    evaluation_images: int
+    training_images: int
+    labelled: bool
+    """If not, every accuracy is null and fidelity is the score."""
+
+
+class Rate(Record):
+    """A share of images, with its 95% Wilson interval."""
+
+    count: int
+    total: int
+    low: float
+    high: float
+
+
+class TargetResult(Record):
+    """What honest users get from the model, bare or behind one defense."""
+
+    defense: str = "none"
+    """The defense's name, followed by its settings if they are needed to tell two apart."""
+    settings: dict[str, Any] = {}
+    strength: float | None = None
+    accuracy: float | None
+    fidelity: float = 1.0
+    l1: float = 0.0
+    """Mean distance of its answers from the undefended model's."""
+    class_accuracy: list[float | None] = []
+    shifted_accuracy: dict[str, float] = {}
+    unseen_shifts: list[str] = []
+    """The kinds of shift that no defense trains on."""
+    rejected: Rate | None = None
+    """Clean evaluation images that the gate rejected."""
+    class_rejected: list[Rate] = []
+    latency_ms: float | None = None
+    """Median time to answer one batch of `latency_batch` images."""
+    latency_batch: int | None = None
+    within_limit: bool | None = None
+    """Whether calibration could keep the validation loss within --max-accuracy-drop."""
+
+
+class Point(Record):
+    queries: int
+    accuracy: float | None
+    fidelity: float
+
+
+class Transfer(Record):
+    """How often adversarial examples made on the clone fool the target."""
+
+    method: str
+    targeted: bool
+    epsilon: float
+    images: int
+    success: float
+    noise_success: float
+    """The same rate for random noise of the same size."""
+    white_box_success: float | None
+    """The same rate for examples made on the target itself, where it has gradients."""
+
+
+class RunResult(Record):
+    id: str
+    attack: str
+    variant: str
+    """The attack's name with the settings that differ from its defaults."""
+    defense: str = "none"
+    knowledge: Literal["no-data", "similar-data", "few-images"]
+    answers: Literal["probabilities", "label"]
+    clone: str
+    treatment: str = "none"
+    defense_aware: bool = False
+    seed: int
+    budget: int
+    queries: int
+    seconds: float
+    status: Literal["ok", "inconclusive", "failed"]
+    reason: str | None = None
+    """Why the run is not ok."""
+    accuracy: float | None = None
+    fidelity: float | None = None
+    settings: dict[str, Any] = {}
+    curve: list[Point] = []
+    class_accuracy: list[float | None] = []
+    class_fidelity: list[float | None] = []
+    answered_classes: list[int] = []
+    """How many answers named each class."""
+    rejected_queries: int = 0
+    attacker_images: int = 0
+    """The size of the pool, or the number of known images."""
+    no_query_accuracy: float | None = None
+    """What the attacker's labelled images teach a clone with no query at all."""
+    trace: list[dict[str, float]] = []
+    """The method's own measures, round by round, each with its `queries`."""
+    transfer: list[Transfer] = []
+    sent_png: str | None = None
+    """A strip of the images sent, in base64. Left out where they are the owner's, unless asked for."""
+    clone_file: str | None = None
+
+
+class Check(Record):
+    """A reason to distrust part of the result."""
+
+    id: str
+    message: str
+
+
+class Result(Record):
+    format: int = FORMAT
+    cloneward: str
+    created: str
+    hardware: str
+    model: ModelInfo
+    data: DataInfo
+    settings: dict[str, Any] = {}
+    targets: list[TargetResult]
+    """The undefended model comes first."""
+    runs: list[RunResult]
+    checks: list[Check] = []
+    notes: list[str] = []
+    """What was decided on the user's behalf, such as a split or the preprocessing."""
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Result":
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if isinstance(stored, dict) and stored.get("format") in range(FORMAT + 1, 1000):
+                raise InputError(
+                    f"{path} is in result format {stored['format']}. Upgrade cloneward to read it."
+                )
+            return cls.model_validate(stored)
+        except (OSError, UnicodeDecodeError, json.JSONDecodeError, ValidationError) as error:
+            raise InputError(
+                f"Cannot read {path} as a result: {first_line(error)}. Give an audit's result.json."
+            ) from error

@@ -1,0 +1,1 @@
+"""A plain or hardened model as one ONNX file."""

@@ -1,0 +1,10 @@
+"""The library prints nothing; it tells a callback how far it is."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, float], None]
+"""Called with a task's name and the fraction of it that is done."""
+
+
+def silent(task: str, done: float) -> None:
+    """The default callback."""

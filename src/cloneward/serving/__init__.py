@@ -1,0 +1,1 @@
+"""An HTTP server for plain and hardened models."""

@@ -1,0 +1,16 @@
+"""The shape of one image. Everywhere outside an adapter, a batch is float32 NCHW in 0..1."""
+
+from typing import NamedTuple
+
+
+class ImageShape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.height * self.width
+
+    def __str__(self) -> str:
+        return f"{self.channels}x{self.height}x{self.width}"

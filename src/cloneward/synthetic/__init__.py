@@ -1,0 +1,1 @@
+"""Images made from nothing, and ways to distort images."""

@@ -1,0 +1,1 @@
+"""Adapters that give every kind of model one interface, and the Oracle that meters it."""

@@ -1,0 +1,107 @@
+"""The only thing an attack sees: a target behind a budget and an answer mode."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cloneward.data.images import batch_size_for
+from cloneward.errors import BudgetError
+from cloneward.shape import ImageShape
+from cloneward.targets.base import Target
+
+AnswerMode = Literal["probabilities", "label"]
+
+_SAMPLES_KEPT = 12
+
+
+class Oracle(ABC):
+    shape: ImageShape
+    classes: int
+    mode: AnswerMode
+    budget: int
+
+    @property
+    @abstractmethod
+    def used(self) -> int: ...
+
+    @abstractmethod
+    def query(self, images: Tensor) -> Tensor:
+        """One row of probabilities an image, on the images' device. In label mode each is one-hot."""
+
+    @property
+    def remaining(self) -> int:
+        return self.budget - self.used
+
+    @property
+    def spent(self) -> float:
+        """The used fraction of the budget, which is the clock that schedules run on."""
+        return self.used / self.budget
+
+
+def top_label(probabilities: Tensor) -> Tensor:
+    return F.one_hot(probabilities.argmax(1), probabilities.shape[1]).float()
+
+
+class Meter:
+    """The owner's record of one run's traffic."""
+
+    def __init__(self, classes: int) -> None:
+        self.queries = 0
+        self.flagged = 0
+        self.class_counts = torch.zeros(classes, dtype=torch.long)
+        self.samples: list[Tensor] = []
+
+    def record(self, images: Tensor, labels: Tensor, flagged: Tensor | None, budget: int) -> None:
+        # Pictures come from evenly spaced places in the budget, so they show how an attack develops.
+        while (row := len(self.samples) * budget // _SAMPLES_KEPT - self.queries) < len(images):
+            if len(self.samples) == _SAMPLES_KEPT:
+                break
+            self.samples.append(images[row].cpu().clone())
+        self.queries += len(images)
+        self.flagged += 0 if flagged is None else int(flagged.sum())
+        self.class_counts += torch.bincount(labels.cpu(), minlength=len(self.class_counts))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class MeteredOracle(Oracle):
+    """Clips each image to 0..1, counts it, and refuses a batch that would pass the budget."""
+
+    def __init__(
+        self,
+        target: Target,
+        budget: int,
+        mode: AnswerMode,
+        rng: torch.Generator,
+        meter: Meter | None = None,
+    ) -> None:
+        self.shape, self.classes = target.shape, target.classes
+        self.budget, self.mode = budget, mode
+        self._target, self._rng = target, rng
+        self._meter = meter or Meter(target.classes)
+
+    @property
+    def used(self) -> int:
+        return self._meter.queries
+
+    def query(self, images: Tensor) -> Tensor:
+        if images.shape[1:] != self.shape:
+            raise ValueError(f"Queries must be Nx{self.shape}, not {tuple(images.shape)}.")
+        if len(images) > self.remaining:
+            raise BudgetError(f"The attack sent {len(images)} images with {self.remaining} queries left.")
+        if not len(images):
+            return images.new_zeros(0, self.classes)
+        return torch.cat([self._ask(batch) for batch in images.detach().split(batch_size_for(self.shape))])
+
+    def _ask(self, images: Tensor) -> Tensor:
+        images = images.float().nan_to_num().clamp(0, 1).contiguous()
+        answers = self._target.answer(images, self._rng)
+        self._meter.record(images, answers.probabilities.argmax(1), answers.flagged, self.budget)
+        return top_label(answers.probabilities) if self.mode == "label" else answers.probabilities
