@@ -1,0 +1,100 @@
+"""What a user can say about a model. Whatever is left unsaid is read from the model or detected."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from cloneward.settings import Settings
+
+Layout = Literal["nchw", "nhwc"]
+OutputKind = Literal["logits", "probabilities", "log-probabilities", "labels"]
+
+
+def _as_list(value: object) -> object:
+    """Read `0.485,0.456,0.406`, `3x32x32`, one number or an array as a list."""
+    if isinstance(value, str):
+        return [part for part in re.split(r"[,x\s]+", value.strip("()[] ").lower()) if part]
+    if hasattr(value, "reshape"):
+        return value.reshape(-1).tolist()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _as_fraction(value: object) -> object:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    return float(value) / 100 if isinstance(value, str | int | float) and float(value) > 1 else value
+
+
+_Listed = BeforeValidator(_as_list)
+_Side = Annotated[int, Field(ge=1)]
+
+
+class ModelOptions(Settings):
+    pixel_range: Annotated[tuple[float, float] | None, _Listed] = None
+    """The values that the model takes for black and white, such as 0 255. Detected if not given."""
+    mean: Annotated[tuple[float, ...] | None, _Listed] = None
+    """Subtracted after the pixel range: one value, or one a channel such as 0.485,0.456,0.406."""
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...] | None, _Listed] = None
+    """Divides after the mean: one value, or one a channel such as 0.229,0.224,0.225."""
+    bgr: bool | None = None
+    """Whether the model takes blue first. --mean and --std are then in that order too."""
+    layout: Layout | None = None
+    """Whether the model takes channels first (nchw) or last (nhwc). Read from its input if not given."""
+    input_shape: Annotated[tuple[_Side, ...] | None, _Listed] = None
+    """One image as channels x height x width, such as 3x32x32, where the model does not say."""
+    resize: _Side | None = None
+    """Scale each image's shorter side to this many pixels first."""
+    crop: _Side | None = None
+    """Then cut out a central square of this many pixels."""
+    output: str | None = None
+    """Which of several outputs holds the answer, by name or by position from 0."""
+    output_kind: OutputKind | None = None
+    """What that output holds. Told from its values if not given."""
+    classes: int | None = Field(None, ge=2)
+    """The number of classes, for a model that gives labels only."""
+    arch: str | None = None
+    """The network that a bare state dict fills: a name from `cloneward list`, or package.module:factory."""
+    trust: bool = False
+    """Open formats that can run code (.pt2, TorchScript, pickled modules). Only for files you trust."""
+    expect_accuracy: Annotated[float | None, BeforeValidator(_as_fraction), Field(gt=0, le=1)] = None
+    """The accuracy that you know the model has, such as 0.917 or 91.7, to catch wrong preprocessing."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _check_range(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value and value[0] == value[1]:
+            raise ValueError("black and white must differ, as in 0 255")
+        return value
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _check_statistics(cls, value: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if value is not None and len(value) not in (1, 3):
+            raise ValueError("give one value, or three for the three colour channels")
+        return value
+
+    @field_validator("input_shape")
+    @classmethod
+    def _check_shape(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if value is not None and len(value) == 2:
+            return (1, *value)
+        if value is not None and (len(value) != 3 or value[0] not in (1, 3)):
+            raise ValueError("write 1 or 3 channels, height and width, as in 3x32x32, whatever the layout")
+        return value
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _position_as_text(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _check_crop(self) -> Self:
+        if self.resize and self.crop and self.crop > self.resize:
+            raise ValueError(f"--crop {self.crop} is larger than --resize {self.resize}. Swap or change them")
+        return self
+
+    @property
+    def states_scale(self) -> bool:
+        """Whether the user has said how pixels are scaled, so that there is nothing to detect."""
+        return any(value is not None for value in (self.pixel_range, self.mean, self.std))
