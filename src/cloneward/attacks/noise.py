@@ -1,0 +1,22 @@
+"""The floor: what uniform noise alone gives away."""
+
+import torch
+from torch import Tensor
+
+from cloneward.attacks.base import Attacker
+from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.targets.oracle import Oracle
+
+
+class Noise(Distillation[None]):
+    """Uniform noise as queries: the floor that any real attack should beat."""
+
+    name = "noise"
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> None:
+        return None
+
+    def ask(
+        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
+    ) -> tuple[Tensor, Tensor]:
+        return query(oracle, torch.rand(count, *oracle.shape, generator=attacker.rng).to(attacker.device))
