@@ -1,0 +1,164 @@
+import subprocess
+import sys
+
+import pytest
+from results import made_up_result, made_up_run
+
+from cloneward.evaluation.findings import (
+    findings,
+    format_ratio,
+    groups,
+    is_inconclusive,
+    queries_needed,
+    recommend,
+    worst_ratio,
+)
+from cloneward.evaluation.result import Check, Point, TargetResult
+
+
+def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
+    runs = [made_up_run(score=score, seed=seed) for seed, score in enumerate([0.8, 0.6, None])]
+    (group,) = groups(made_up_result(runs))
+    assert (group.score, group.spread, group.ratio) == pytest.approx((0.7, 0.02**0.5, 0.7 / 0.9))
+    assert group.queries == 10_000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"variant": "procedural:rounds=2"},
+        {"defense": "round"},
+        {"answers": "label"},
+        {"treatment": "average"},
+        {"clone": "lenet5"},
+        {"budget": 20_000},
+    ],
+)
+def test_runs_that_differ_in_more_than_the_seed_stay_apart(change):
+    assert len(groups(made_up_result([made_up_run(), made_up_run(**change)]))) == 2
+
+
+def test_each_kind_of_attacker_gets_its_worst_case():
+    runs = [
+        made_up_run("augment", 0.855, answers="label"),
+        made_up_run("noise", 0.3),
+        made_up_run("procedural", 0.882),
+        made_up_run("procedural", 0.09, defense="decoy"),
+        made_up_run("procedural", 0.18, defense="decoy", treatment="top-label"),
+        made_up_run("decoy-aware", 0.36, defense="decoy", defense_aware=True),
+    ]
+    result = made_up_result(runs, TargetResult(defense="decoy", accuracy=0.5))
+    assert [finding.sentence for finding in findings(result)] == [
+        "With no data and 10,000 queries, a clone reaches 98% of your model's accuracy.",
+        "With 100 real images and 10,000 label-only queries, a clone reaches 95% of your model's accuracy.",
+        "Against decoy, with no data and 10,000 queries, a clone reaches 40% of your model's accuracy.",
+    ]
+    assert not is_inconclusive(result)
+
+
+def test_unlabelled_data_is_scored_by_fidelity():
+    result = made_up_result([made_up_run(score=0.75, labelled=False)], accuracy=None)
+    assert findings(result)[0].sentence.endswith("a clone agrees with your model on 75% of the images.")
+    assert worst_ratio(result) == 0.75
+
+
+def test_a_collapsed_run_is_inconclusive_but_still_a_lower_bound():
+    result = made_up_result([made_up_run(score=0.45, status="inconclusive")])
+    (finding,) = findings(result)
+    assert "inconclusive" in finding.sentence and "50%" in finding.sentence
+    assert finding.ratio == worst_ratio(result) == 0.5
+    assert is_inconclusive(result)
+
+
+@pytest.mark.parametrize(
+    "result", [made_up_result([made_up_run(score=None)]), made_up_result([made_up_run()], accuracy=0.0)]
+)
+def test_no_ratio_without_a_score_to_divide(result):
+    (finding,) = findings(result)
+    assert finding.ratio is None and worst_ratio(result) is None
+    assert "inconclusive" in finding.sentence and "%" not in finding.sentence
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        made_up_result([]),
+        made_up_result([made_up_run("noise", 0.3), made_up_run("procedural", None)]),
+        made_up_result([made_up_run()], checks=[Check(id="target-near-chance", message="")]),
+    ],
+)
+def test_a_limit_cannot_be_passed_by_an_audit_that_went_wrong(result):
+    assert is_inconclusive(result)
+
+
+def test_the_worst_ratio_is_one_clones_and_not_a_mean():
+    result = made_up_result([made_up_run(score=0.45), made_up_run(score=0.81, seed=1)])
+    assert worst_ratio(result) == pytest.approx(0.9)
+
+
+def test_a_near_miss_is_not_rounded_to_all():
+    assert [format_ratio(x) for x in (0.984, 0.996, 0.99999, 1, 1.02)] == [
+        "98%",
+        "99.6%",
+        "99.9%",
+        "100%",
+        "102%",
+    ]
+
+
+def test_queries_needed_are_counts_that_were_scored():
+    (group,) = groups(made_up_result([made_up_run(score=0.81)]))
+    assert [queries_needed(group, share) for share in (0.8, 0.9, 0.95)] == [2500, 10_000, None]
+
+
+def test_seeds_scored_at_different_counts_share_one_curve():
+    def run(seed, *points):
+        curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in points]
+        return made_up_run(score=0.8, seed=seed, curve=curve)
+
+    (group,) = groups(made_up_result([run(0, (2000, 0.4)), run(1, (1000, 0.1), (3000, 0.3))]))
+    assert [point[:2] for point in group.curve] == [(2000, pytest.approx(0.3)), (10_000, 0.8)]
+
+
+def comparison(*extra_runs, **defenses):
+    """Each defense is (honest accuracy, its best clone's)."""
+    runs = [made_up_run(score=clone, defense=name) for name, (_, clone) in defenses.items()]
+    targets = [TargetResult(defense=name, accuracy=honest) for name, (honest, _) in defenses.items()]
+    return made_up_result([made_up_run(), *runs, *extra_runs], *targets)
+
+
+def test_the_strongest_affordable_defense_is_recommended():
+    advice = recommend(comparison(mild=(0.9, 0.6), good=(0.897, 0.27), dear=(0.8, 0.1)))
+    assert advice.defense == "good"
+    assert "from 90% to 30%" in advice.sentence and "0.30 points" in advice.sentence
+    assert "Stronger, but over the accuracy limit: dear." in advice.caveats
+    assert any("not tested against an attacker with a few real images" in text for text in advice.caveats)
+
+
+def test_a_defense_is_judged_by_its_best_attacker_without_real_images():
+    adapted = made_up_run(score=0.8, defense="brittle", treatment="top-label")
+    insider = made_up_run("augment", 0.882, defense="steady")
+    advice = recommend(comparison(adapted, insider, brittle=(0.9, 0.1), steady=(0.9, 0.5)))
+    assert advice.defense == "steady"
+    assert any("real images still reaches 98%" in text for text in advice.caveats)
+
+
+def test_a_defense_does_not_win_because_its_attacker_crashed():
+    weak = made_up_run("noise", 0.1, defense="lucky")
+    advice = recommend(comparison(weak, lucky=(0.9, None), steady=(0.9, 0.5)))
+    assert advice.defense == "steady"
+    assert any("Not judged" in text and "lucky" in text for text in advice.caveats)
+
+
+def test_nothing_is_recommended_if_nothing_helps():
+    assert recommend(comparison(idle=(0.9, 0.8))).defense is None
+
+
+def test_only_a_comparison_recommends():
+    hardened = made_up_result([made_up_run(defense="decoy")], TargetResult(defense="decoy", accuracy=0.9))
+    assert recommend(hardened) is None and recommend(made_up_result([made_up_run()])) is None
+
+
+def test_reading_a_result_needs_no_torch():
+    code = "import sys, cloneward.evaluation.findings; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
