@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
@@ -76,3 +77,25 @@ class Defense(Method):
     def l1_bound(self, strength: float) -> float:
         """The most that one answer can differ from the model's."""
         return 2.0
+
+
+class Adjustable(Defense):
+    """A defense with one dial: 0 perturbs nothing, and the cost to honest users grows with it."""
+
+    typical_strength: ClassVar[float]
+    """Where the dial stands until it is solved for."""
+
+    strength: float | None = Field(None, ge=0)
+
+    @property
+    @abstractmethod
+    def strongest(self) -> float:
+        """The most that solving may choose."""
+
+    @property
+    def initial_strength(self) -> float:
+        return self.typical_strength if self.strength is None else self.strength
+
+    @property
+    def strength_range(self) -> tuple[float, float] | None:
+        return (0.0, self.strongest) if self.strength is None else None

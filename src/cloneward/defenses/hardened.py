@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import secrets
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Hardened(Target):
             rng = torch.Generator().manual_seed(secrets.randbits(63))
         device = self.guard.strength.device
         noise = torch.rand(len(images), self.guard.noise_size, generator=rng).to(device)
-        probabilities, flagged = self.guard(self.original, images.to(device), noise)
+        probabilities, flagged = self.guard(partial(self.original, rng=rng), images.to(device), noise)
         return Answers(
             probabilities.to(images.device), None if flagged is None else flagged.to(images.device)
         )
