@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
+from cloneward.errors import InputError
 from cloneward.shape import ImageShape
 
 
@@ -24,6 +27,8 @@ class Target(ABC):
     name: str
     shape: ImageShape
     classes: int
+    class_names: tuple[str, ...] | None = None
+    """The classes in the order of the answers, if the model names them."""
     gives_probabilities: bool = True
     description: str = ""
     """How images reach the model and how its output is read, in words for the report."""
@@ -40,8 +45,15 @@ class Target(ABC):
     def digest(self) -> str:
         """A SHA-256 of whatever decides the answers."""
 
-    def __call__(self, images: Tensor, rng: torch.Generator | None = None) -> Tensor:
-        return self.answer(images, rng).probabilities
+    def __call__(self, images: Tensor | ArrayLike, rng: torch.Generator | None = None) -> Tensor:
+        """The probabilities for a tensor or an array of NCHW images: floats in 0..1, or uint8."""
+        batch = images if isinstance(images, Tensor) else _as_batch(images)
+        if batch.shape[1:] != self.shape:
+            raise InputError(
+                f"{self.name} takes a batch of Nx{self.shape} (images, channels, height, width), "
+                f"not {'x'.join(map(str, batch.shape)) or 'one number'}. Reshape or resize the images."
+            )
+        return self.answer(batch / 255 if batch.dtype == torch.uint8 else batch.float(), rng).probabilities
 
     def answer_all(self, images: Images, rng: torch.Generator | None = None) -> Answers:
         parts = [self.answer(batch, rng) for batch in images.batches()]
@@ -59,3 +71,16 @@ class Target(ABC):
     def for_run(self, run: str, position: int = 0) -> "Target":
         """This target as one run uses it, `position` images in. An endpoint keeps its ledger by both."""
         return self
+
+
+def _as_batch(images: ArrayLike) -> Tensor:
+    try:
+        array = np.array(images, np.uint8 if getattr(images, "dtype", None) == np.uint8 else np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError("Give the images as one tensor or numpy array of numbers.") from error
+    if array.dtype != np.uint8 and not (np.abs(array - 0.5) < 2).all():
+        raise InputError(
+            f"Pixels must be floats in 0..1, or uint8, but these run from {array.min():g} to "
+            f"{array.max():g}. Scale them; the model's own preprocessing is applied for you."
+        )
+    return torch.from_numpy(array)

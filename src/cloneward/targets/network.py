@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.reading import nan_error
 
 
 class NetworkTarget(Target):
@@ -21,13 +22,13 @@ class NetworkTarget(Target):
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         device = next(self._network.parameters()).device
-        return Answers(self._network(images.to(device)).softmax(1).to(images.device))
+        probabilities = self._network(images.to(device)).softmax(1).to(images.device)
+        if probabilities.isnan().any():
+            raise nan_error(self.name)
+        return Answers(probabilities)
 
     def digest(self) -> str:
-        digest = hashlib.sha256(f"{self.architecture} {self.shape}".encode())
-        for tensor in self._network.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        return digest.hexdigest()
+        return weights_digest(f"{self.architecture} {self.shape}", self._network)
 
     def network(self) -> nn.Module:
         return copy.deepcopy(self._network)
@@ -36,3 +37,12 @@ class NetworkTarget(Target):
         moved = copy.copy(self)
         moved._network = self.network().to(device)
         return moved
+
+
+def weights_digest(title: str, module: nn.Module) -> str:
+    digest = hashlib.sha256(title.encode())
+    for value in module.state_dict().values():
+        if isinstance(value, Tensor):
+            tensor = value.dequantize() if value.is_quantized else value
+            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""Anybody's model as a Target: preprocessing, then the runner, then the reading of its output."""
+
+import copy
+import hashlib
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.data.images import batch_size_for
+from cloneward.options.model import ModelOptions
+from cloneward.randomness import generator
+from cloneward.shape import ImageShape
+from cloneward.targets.base import Answers, Target
+from cloneward.targets.preprocessing import Preprocessing
+from cloneward.targets.reading import Reading
+from cloneward.targets.runner import Runner
+
+
+class AdaptedTarget(Target):
+    unchecked: ModelOptions | None = None
+    """The options it was opened with, if no data was at hand to check what they left unsaid."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        preprocessing: Preprocessing,
+        reading: Reading,
+        shape: ImageShape | None = None,
+        remark: str = "",
+    ) -> None:
+        """`shape` may be smaller than the model's input. `remark` says how the preprocessing was chosen."""
+        self.runner, self.preprocessing, self.reading, self.remark = runner, preprocessing, reading, remark
+        self.name, self.shareable, self.remote = runner.name, runner.shareable, runner.remote
+        self.shape, self.classes = shape or preprocessing.shape, reading.classes
+        self.class_names = runner.class_names if len(runner.class_names or ()) == self.classes else None
+        self.gives_probabilities = reading.kind != "labels"
+        scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
+        takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
+        self.description = f"takes {takes} and gives {reading.describe()}"
+
+    @torch.no_grad()
+    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        if not len(images):
+            return Answers(images.new_zeros(0, self.classes))
+        rows = [
+            self.reading.read(self.runner.run(self.preprocessing(batch)), len(batch), self.name)
+            for batch in images.detach().split(batch_size_for(self.preprocessing.shape))
+        ]
+        return Answers(torch.cat(rows).to(images.device))
+
+    def digest(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        steps = f"{self.shape} {self.preprocessing.model_dump_json()} {self.reading.model_dump_json()}"
+        digest = hashlib.sha256(f"{self.runner.digest()} {steps}".encode())
+        if not self.shareable and not self.remote:
+            # A function's weights are out of sight, so its answers stand in for them.
+            digest.update(self(probe_images(self.shape)).round(decimals=3).numpy().tobytes())
+        return digest.hexdigest()
+
+    def network(self) -> nn.Module | None:
+        if not self.gives_probabilities or "float" not in self.preprocessing.dtype:
+            return None
+        module = self.runner.module()
+        return None if module is None else _Pipeline(self.preprocessing, module, self.reading).eval()
+
+    def on(self, device: torch.device) -> "AdaptedTarget":
+        moved = copy.copy(self)
+        moved.runner = self.runner.on(device)
+        return moved
+
+
+class _Pipeline(nn.Module):
+    def __init__(self, preprocessing: Preprocessing, model: nn.Module, reading: Reading) -> None:
+        super().__init__()
+        self.preprocessing, self.model, self.reading = preprocessing, model, reading
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.reading.logits(self.model(self.preprocessing(images))[self.reading.output])
+
+
+def probe_images(shape: ImageShape, count: int = 11) -> Tensor:
+    """Fixed images, coarse to fine and dark to light, that draw varied answers from a model."""
+    rng = generator("probe")
+    images = []
+    for index in range(count):
+        side = 2 ** (1 + index % 5)
+        field = torch.rand(1, shape.channels, side, side, generator=rng)
+        images.append(F.interpolate(field, shape[1:], mode="bilinear") ** (0.3, 1, 4)[index % 3])
+    return torch.cat(images)

@@ -1,0 +1,123 @@
+"""An ONNX graph, run by onnxruntime on the CPU."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cloneward.errors import InputError, first_line
+from cloneward.randomness import generator
+from cloneward.targets.onnx_graph import class_names, input_spec, read_graph, with_free_batch
+from cloneward.targets.runner import Outputs, Runner, in_batches_of
+
+
+class Session:
+    """A graph that can be pickled. It computes on as many threads as torch does."""
+
+    def __init__(self, graph: bytes, name: str) -> None:
+        self.graph, self.name = graph, name
+        self._open: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
+    def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
+        session = self._session()
+        try:
+            return session.run(None, feeds)
+        except Exception as error:
+            shapes = ", ".join("x".join(map(str, feed.shape)) for feed in feeds.values())
+            raise InputError(
+                f"{self.name} fails on an input of {shapes}: {first_line(error)}. "
+                "Say what it takes with --input-shape and --layout."
+            ) from error
+
+    def _session(self) -> Any:
+        threads = torch.get_num_threads()
+        if threads not in self._open:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            options.log_severity_level = 4  # errors are raised, so they need not be printed too
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            try:
+                self._open[threads] = onnxruntime.InferenceSession(
+                    self.graph, options, providers=["CPUExecutionProvider"]
+                )
+            except Exception as error:
+                raise InputError(
+                    f"onnxruntime cannot open {self.name}: {first_line(error)}. "
+                    "Export the model again, or upgrade onnxruntime."
+                ) from error
+        return self._open[threads]
+
+
+class OnnxRunner(Runner):
+    def __init__(self, graph: bytes, name: str) -> None:
+        """`graph` is a serialised model with its weights inside."""
+        model = onnx.load_model_from_string(graph)
+        self.graph, self.name = graph, name
+        self.input, self.spec = input_spec(model, name)
+        self.class_names = class_names(model)
+        self._outputs = [output.name for output in model.graph.output]
+        self._session, self._batch = Session(graph, name), self.spec.batch
+        if self._batch:
+            self._free_the_batch(Session(with_free_batch(model, self._batch).SerializeToString(), name))
+
+    @classmethod
+    def open(cls, path: Path) -> "OnnxRunner":
+        return cls(read_graph(path), path.name)
+
+    def run(self, batch: Tensor) -> Outputs:
+        return in_batches_of(self._batch, lambda part: self._run(self._session, part), batch.cpu())
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.graph).hexdigest()
+
+    def _run(self, session: Session, batch: Tensor) -> Outputs:
+        values = zip(self._outputs, session.run({self.input: batch.numpy()}), strict=True)
+        arrays = {name: self._numbers(value) for name, value in values}
+        return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind in "biuf"}
+
+    def _numbers(self, value: Any) -> NDArray[Any]:
+        """Undo what scikit-learn's converter does: scores in a dict an image, labels by name."""
+        if isinstance(value, list):
+            if not value or not isinstance(value[0], dict):
+                return np.array(None)
+            keys = {str(key): key for key in value[0]}
+            order = [keys[name] for name in self.class_names or keys]
+            return np.array([[row[key] for key in order] for row in value], np.float32)
+        array = np.asarray(value)
+        if self.class_names and array.dtype.kind in "iOU":
+            positions = {name: position for position, name in enumerate(self.class_names)}
+            return np.array([positions.get(str(label), -1) for label in array.flat]).reshape(array.shape)
+        return array
+
+    def _free_the_batch(self, freed: Session) -> None:
+        """Use the graph rewritten for any batch size, but only if it is seen to answer the same."""
+        if self.spec.dims is None or None in self.spec.dims:
+            return
+        noise = torch.rand(7, *filter(None, self.spec.dims), generator=generator("batch"))
+        gains = torch.tensor([0.3, 1, 1, 3, 30, 127, 127]).view(-1, *[1] * len(self.spec.dims))
+        batch = (noise * gains).to(getattr(torch, self.spec.dtype))
+        try:
+            expected, got = self.run(batch), self._run(freed, batch)
+        except InputError:
+            return
+        # Rows that are all alike would hide a graph that mixes them.
+        varied = any(len(rows.unique(dim=0)) > 2 for rows in expected.values())
+        if varied and all(name in got and _same(got[name], rows) for name, rows in expected.items()):
+            self._session, self._batch = freed, None
+
+
+def _same(got: Tensor, expected: Tensor) -> bool:
+    if got.shape[:1] != expected.shape[:1] or got.numel() != expected.numel():
+        return False
+    error = (got.reshape(expected.shape).double() - expected.double()).abs()
+    return bool((error <= 1e-4 * expected.double().abs().amax(1, keepdim=True)).all())

@@ -1,0 +1,84 @@
+"""From images as cloneward holds them to the input that a model takes."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cloneward.options.model import Layout
+from cloneward.settings import Settings
+from cloneward.shape import ImageShape
+
+Form = Literal["image", "plane", "flat"]
+
+
+class Preprocessing(Settings):
+    """A pure function of float32 NCHW images in 0..1. Its steps run in the order of its fields."""
+
+    shape: ImageShape
+    """One image as the model takes it. Images of another size are scaled to it."""
+    bgr: bool = False
+    pixel_range: tuple[float, float] = (0.0, 1.0)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    layout: Layout = "nchw"
+    form: Form = "image"
+    """A plane has no channel axis. A flat vector holds the pixels in the layout's order."""
+    dtype: str = "float32"
+
+    def __call__(self, images: Tensor) -> Tensor:
+        channels, height, width = self.shape
+        if images.shape[2:] != (height, width):
+            images = F.interpolate(images, (height, width), mode="bilinear")
+        if self.bgr and channels == 3:
+            images = images.flip(1)
+        gain, offset = self.affine()
+        if any(value != 1 for value in gain) or any(offset):
+            images = images * _per_channel(gain, images) + _per_channel(offset, images)
+        if self.layout == "nhwc":
+            images = images.permute(0, 2, 3, 1)
+        if self.form != "image":
+            images = images.reshape(-1, *self.dims)
+        dtype = getattr(torch, self.dtype)
+        if not dtype.is_floating_point:
+            images = images.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        return images.to(dtype).contiguous()
+
+    def affine(self) -> tuple[list[float], list[float]]:
+        """The range, mean and std as one gain and one offset a channel, in the model's channel order."""
+        black, white = self.pixel_range
+        mean, std = (values * (self.shape.channels // len(values)) for values in (self.mean, self.std))
+        return [(white - black) / s for s in std], [(black - m) / s for m, s in zip(mean, std, strict=True)]
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The axes of the model's input, after the batch."""
+        channels, height, width = self.shape
+        if self.form == "image":
+            return (channels, height, width) if self.layout == "nchw" else (height, width, channels)
+        return (height, width) if self.form == "plane" else (self.shape.size,)
+
+    @property
+    def flags(self) -> str:
+        """What to type to get this scaling and channel order."""
+        flags = [f"--pixel-range {_listed(self.pixel_range, ' ')}"]
+        flags += [f"--mean {_listed(self.mean)}"] * any(self.mean)
+        flags += [f"--std {_listed(self.std)}"] * (set(self.std) != {1})
+        return " ".join(flags + ["--bgr"] * self.bgr + ["--layout nhwc"] * (self.layout == "nhwc"))
+
+    def describe(self) -> str:
+        words = [f"{self.shape} pixels in {_listed(self.pixel_range, '..')}"]
+        if any(self.mean) or set(self.std) != {1}:
+            words.append(f"less mean {_listed(self.mean)} over std {_listed(self.std)}")
+        words += ["blue first"] * self.bgr + ["channels last"] * (self.layout == "nhwc")
+        words += {"image": [], "plane": ["with no channel axis"], "flat": ["flattened"]}[self.form]
+        return ", ".join(words + [f"as {self.dtype}"] * (self.dtype != "float32"))
+
+
+def _per_channel(values: list[float], images: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=images.dtype, device=images.device).view(1, -1, 1, 1)
+
+
+def _listed(values: tuple[float, ...], separator: str = ",") -> str:
+    return separator.join(f"{value:g}" for value in values)

@@ -1,0 +1,95 @@
+"""A model exactly as its owner has it: its own input in, its own outputs out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Outputs = dict[str, Tensor]
+"""By name, or by position for outputs that have none."""
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model says about its input. None is a size that it leaves open, or does not state."""
+
+    dims: tuple[int | None, ...] | None = None
+    """The axes after the batch."""
+    dtype: str = "float32"
+    batch: int | None = None
+
+    def __str__(self) -> str:
+        sizes = (self.batch or "N", *(size or "?" for size in self.dims or ()))
+        return "x".join(map(str, sizes))
+
+
+class Runner(ABC):
+    name: str
+    spec: InputSpec = InputSpec()
+    class_names: tuple[str, ...] | None = None
+    """The classes in the order of the scores, if the model names them."""
+    shareable: bool = True
+    remote: bool = False
+
+    @abstractmethod
+    def run(self, batch: Tensor) -> Outputs:
+        """Answer a batch of any size."""
+
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    def module(self) -> nn.Module | None:
+        """A differentiable copy that does what `run` does, if there is one."""
+        return None
+
+    def on(self, device: torch.device) -> "Runner":
+        return self
+
+
+def in_batches_of(size: int | None, run: Callable[[Tensor], Outputs], batch: Tensor) -> Outputs:
+    """Feed a model whose batch size is fixed: pad the last batch, and trim the answers."""
+    if size is None:
+        return run(batch)
+    count = len(batch)
+    if missing := -count % size:
+        batch = torch.cat([batch, batch[-1:].expand(missing, *batch.shape[1:])])
+    parts = [run(part) for part in batch.split(size)]
+    # A model for one image may leave the batch axis out of its outputs.
+    return {
+        name: torch.cat([part[name].reshape(size, -1) for part in parts])[:count]
+        for name, first in parts[0].items()
+        if first.numel() and first.numel() % size == 0
+    }
+
+
+def named_outputs(returned: Any) -> Outputs:
+    """The numeric arrays in whatever Python code returns: one, a tuple, a named tuple or a dict."""
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    if isinstance(returned, Mapping):
+        items = list(returned.items())
+    elif isinstance(returned, tuple) or _is_list_of_batches(returned):
+        items = list(enumerate(returned))
+    else:
+        items = [(0, returned)]
+    tensors = {str(name): _as_tensor(value) for name, value in items}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _is_list_of_batches(value: Any) -> bool:
+    """As opposed to a list of one row, or one label, an image."""
+    return isinstance(value, list) and any(getattr(item, "ndim", 0) > 1 for item in value)
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = np.array(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return torch.from_numpy(array) if array.dtype.kind in "biuf" else None

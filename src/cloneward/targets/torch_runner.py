@@ -1,0 +1,155 @@
+"""Models that are Python objects: torch modules, and plain functions of tensors or arrays."""
+
+import copy
+import hashlib
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from cloneward.devices import CPU
+from cloneward.errors import InputError, first_line
+from cloneward.targets.network import weights_digest
+from cloneward.targets.runner import InputSpec, Outputs, Runner, in_batches_of, named_outputs
+
+
+class ModuleRunner(Runner):
+    """Runs its own copy of a module, in evaluation mode."""
+
+    def __init__(
+        self, module: nn.Module, name: str, spec: InputSpec | None = None, architecture: str | None = None
+    ) -> None:
+        """`architecture` is its name in the zoo, if it is from there."""
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+        self.name, self.architecture = name, architecture
+        self.spec = spec or InputSpec(dtype=_dtype_of(module))
+        self._device = CPU
+        try:
+            self._module = _Held(_copied(module), self.spec.batch).cpu().eval()
+        except Exception as error:
+            raise InputError(
+                f"{name} cannot be copied, and is never used in place: {first_line(error)}. "
+                "Pass a function that calls it instead."
+            ) from error
+        try:
+            cloudpickle.dumps(self._module)
+        except Exception:
+            self.shareable = False
+
+    def run(self, batch: Tensor) -> Outputs:
+        return _guarded(self._module, batch.to(self._device, copy=True), self.name)
+
+    def digest(self) -> str:
+        return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
+
+    def module(self) -> nn.Module | None:
+        module = _copied(self._module)
+        weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
+        return module if weights else None
+
+    def on(self, device: torch.device) -> "ModuleRunner":
+        if device == self._device:
+            return self
+        moved = copy.copy(self)
+        try:
+            moved._module, moved._device = _copied(self._module).to(device), device
+        except TypeError:  # MPS has no float64
+            return self
+        return moved
+
+
+class FunctionRunner(Runner):
+    shareable = False
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name, self._function = name, function
+        self._takes_arrays: bool | None = None
+
+    def run(self, batch: Tensor) -> Outputs:
+        return _guarded(self._call, batch.cpu(), self.name)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.name.encode()).hexdigest()
+
+    def _call(self, batch: Tensor) -> Outputs:
+        if self._takes_arrays is not None:
+            return self._call_with(batch, self._takes_arrays)
+        try:
+            outputs, self._takes_arrays = self._call_with(batch, arrays=False), False
+        except Exception as with_tensor:
+            try:
+                outputs, self._takes_arrays = self._call_with(batch, arrays=True), True
+            except Exception as with_array:
+                reasons = dict.fromkeys(map(first_line, (with_tensor, with_array)))
+                raise ValueError("; and as a numpy array: ".join(reasons)) from with_tensor
+        return outputs
+
+    def _call_with(self, batch: Tensor, arrays: bool) -> Outputs:
+        batch = batch.clone()  # it may work in place
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "__array", DeprecationWarning)  # numpy, given a tensor
+            return named_outputs(self._function(batch.numpy() if arrays else batch))
+
+
+class _Held(nn.Module):
+    """Gives any module named outputs, any batch size and a way to be pickled."""
+
+    def __init__(self, module: nn.Module, batch: int | None) -> None:
+        super().__init__()
+        self.module, self.batch = module, batch
+
+    def forward(self, batch: Tensor) -> Outputs:
+        return in_batches_of(self.batch, lambda part: named_outputs(self.module(part)), batch)
+
+    def train(self, mode: bool = True) -> Self:
+        try:
+            return super().train(mode)
+        except NotImplementedError:  # an exported program has one mode
+            return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Held":
+        held = _Held(_copied(self.module), self.batch)
+        held.training = self.training
+        return held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self.module, torch.jit.ScriptModule):
+            return _Held, (self.module, self.batch)
+        return _held_script, (self.module.save_to_buffer(), self.batch)
+
+
+def _held_script(archive: bytes, batch: int | None) -> _Held:
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        return _Held(torch.jit.load(io.BytesIO(archive)), batch)
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        # Tensors kept from a training step, or by weight_norm, are part of a graph and refuse a deep copy.
+        kept = [value for part in module.modules() for value in vars(part).values()]
+        memo = {id(value): value.clone() for value in kept if isinstance(value, Tensor) and not value.is_leaf}
+        return copy.deepcopy(module, memo)
+
+
+def _dtype_of(module: nn.Module) -> str:
+    dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    return str(next(dtypes, torch.float32)).removeprefix("torch.")
+
+
+def _guarded(run: Callable[[Tensor], Outputs], batch: Tensor, name: str) -> Outputs:
+    try:
+        with torch.no_grad():
+            return run(batch)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} fails on an input of {'x'.join(map(str, batch.shape))}: {first_line(error)}. "
+            "If it takes another shape, say which with --input-shape and --layout."
+        ) from error
