@@ -1,0 +1,65 @@
+"""From answers to a reply's bytes, in each protocol."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+from fastapi import Response
+from numpy.typing import NDArray
+
+from cloneward.serving.requests import JSON_LENGTH_HEADER, RequestError, parameters, quoted
+
+Outputs = Mapping[str, NDArray[Any]]
+
+VERSION = "1"
+_DATATYPES = {"float32": "FP32", "bool": "BOOL"}
+
+
+def json_reply(document: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, "application/json")
+
+
+def wanted_outputs(request: dict[str, Any], offered: list[str]) -> dict[str, bool]:
+    """The outputs that a V2 request asks for, and whether it wants each in binary."""
+    if not isinstance(request.get("id") or "", str):
+        raise RequestError(f"Expected 'id' to be a string, not {quoted(request['id'])}.")
+    binary = parameters(request).get("binary_data_output", False)
+    listed = request.get("outputs") or [{"name": name} for name in offered]
+    if not isinstance(listed, list) or not all(
+        isinstance(output, dict) and output.get("name") in offered for output in listed
+    ):
+        raise RequestError(f"Expected 'outputs' to list objects whose name is one of {offered}.")
+    if any(parameters(output).get("classification") for output in listed):
+        raise RequestError("Expected no 'classification' parameter: that extension is not offered.")
+    return {output["name"]: bool(parameters(output).get("binary_data", binary)) for output in listed}
+
+
+def v2_reply(model: str, request: dict[str, Any], wanted: Mapping[str, bool], outputs: Outputs) -> Response:
+    tensors, attachments = [], []
+    for name, in_binary in wanted.items():
+        values = outputs[name]
+        tensor = {"name": name, "datatype": _DATATYPES[values.dtype.name], "shape": values.shape}
+        if in_binary:
+            attachments.append(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
+            tensors.append({**tensor, "parameters": {"binary_data_size": values.nbytes}})
+        else:
+            tensors.append({**tensor, "data": values.ravel()})
+    document = {"model_name": model, "model_version": VERSION, "outputs": tensors}
+    if request.get("id") is not None:
+        document["id"] = request["id"]
+    if not attachments:
+        return json_reply(document)
+    text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+    headers = {JSON_LENGTH_HEADER: str(len(text))}
+    return Response(b"".join([text, *attachments]), 200, headers, "application/octet-stream")
+
+
+def v1_reply(outputs: Outputs, in_columns: bool) -> Response:
+    """Rows get `predictions`. Columns get `outputs` from TensorFlow Serving and `predictions` from KServe."""
+    rows: object = outputs["probabilities"]
+    columns = rows
+    if len(outputs) > 1:
+        columns = dict(outputs)
+        rows = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+    return json_reply({"predictions": rows} | ({"outputs": columns} if in_columns else {}))
