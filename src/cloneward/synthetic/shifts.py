@@ -17,14 +17,13 @@ Shift = Callable[[Tensor, torch.Generator], Tensor]
 
 def blur(images: Tensor, rng: torch.Generator, sigma: float = 0.8) -> Tensor:
     """A Gaussian about as wide as a 3x3 box."""
-    sigma *= _pixel(images)
-    radius = math.ceil(2 * sigma)
-    kernel = (-0.5 * (torch.arange(-radius, radius + 1) / sigma) ** 2).softmax(0).to(images)
-    channels = images.shape[1]
-    images = F.pad(images, [radius] * 4, mode="replicate")
-    for shape in ((-1, 1), (1, -1)):
-        images = F.conv2d(images, kernel.view(shape).repeat(channels, 1, 1, 1), groups=channels)
-    return images.clamp(0, 1)
+
+    def weights(side: int) -> Tensor:
+        distances = (torch.arange(side) - torch.arange(side)[:, None]) / (sigma * _pixel(images))
+        # Cut off, since the far tail would be denormal floats, which are slow.
+        return (-0.5 * distances**2).masked_fill(distances.abs() > 4, -math.inf).softmax(1).to(images)
+
+    return (weights(images.shape[2]) @ images @ weights(images.shape[3]).T).clamp(0, 1)
 
 
 def noise(images: Tensor, rng: torch.Generator, sigma: float = 0.05) -> Tensor:
