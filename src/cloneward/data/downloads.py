@@ -1,0 +1,140 @@
+"""Public data sets by name, downloaded once into the cache and checked against their SHA-256."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from cloneward.errors import InputError
+from cloneward.progress import Progress
+
+FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
+
+@dataclass(frozen=True)
+class Download:
+    mirrors: tuple[str, ...]
+    checksums: Mapping[str, str]
+    class_names: tuple[str, ...] | None = None
+
+
+_IDX_FILES = (
+    *("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
+    *("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
+)
+_MNIST = (
+    "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+)
+_FASHION_MNIST = (
+    "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+)
+
+DOWNLOADS = {
+    "mnist": Download(
+        (
+            "https://ossci-datasets.s3.amazonaws.com/mnist/",
+            "https://storage.googleapis.com/cvdf-datasets/mnist/",
+        ),
+        dict(zip(_IDX_FILES, _MNIST, strict=True)),
+    ),
+    "fashion-mnist": Download(
+        (
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        ),
+        dict(zip(_IDX_FILES, _FASHION_MNIST, strict=True)),
+        FASHION_CLASSES,
+    ),
+    "cifar10": Download(
+        ("https://www.cs.toronto.edu/~kriz/",),
+        {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+    ),
+    "cifar100": Download(
+        ("https://www.cs.toronto.edu/~kriz/",),
+        {"cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
+    ),
+}
+
+
+def download_named(text: str) -> str | None:
+    """The key of `DOWNLOADS` that a spelling such as `CIFAR-10` or `FashionMNIST` means."""
+    spellings = {name.replace("-", ""): name for name in DOWNLOADS}
+    spellings |= dict.fromkeys(("fashion", "fmnist"), "fashion-mnist")
+    return spellings.get(re.sub(r"[-_ ]", "", text.lower()))
+
+
+def fetch(name: str, progress: Progress) -> list[Path]:
+    import pooch
+
+    download = DOWNLOADS[name]
+    folder = Path(os.environ.get("CLONEWARD_DATA") or pooch.os_cache("cloneward")).expanduser() / name
+    for file, checksum in download.checksums.items():
+        downloader = pooch.HTTPDownloader(_Bar(f"Downloading {file}", progress), 2**16, timeout=20)
+        for mirror in download.mirrors:
+            try:
+                with _quiet_pooch():
+                    pooch.retrieve(mirror + file, f"sha256:{checksum}", file, folder, downloader=downloader)
+                break
+            except (OSError, ValueError) as error:
+                failure = error
+        else:
+            raise InputError(
+                f"Cannot download {download.mirrors[0]}{file}: {_reason(failure)}. Try again, put the file "
+                f"in {folder} (CLONEWARD_DATA moves that), or give the path of a copy of {name}."
+            ) from failure
+    return [folder / file for file in download.checksums]
+
+
+def _reason(error: Exception) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    if not isinstance(error, OSError):
+        return "what arrived has the wrong checksum"
+    return (
+        error.strerror
+        if isinstance(error.strerror, str)
+        else "the connection failed, so this machine may be offline"
+    )
+
+
+@contextmanager
+def _quiet_pooch() -> Iterator[None]:
+    import pooch
+
+    logger = pooch.get_logger()
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+@dataclass
+class _Bar:
+    """As much of tqdm's interface as pooch uses."""
+
+    task: str
+    progress: Progress
+    total: int = 0
+    done: int = 0
+
+    def update(self, count: int) -> None:
+        self.done += count
+        self.progress(self.task, min(1.0, self.done / self.total) if self.total else 0.0)
+
+    def reset(self) -> None:
+        self.done = 0
+
+    def close(self) -> None:
+        self.progress(self.task, 1.0)

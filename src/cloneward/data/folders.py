@@ -1,0 +1,73 @@
+"""Image files with one folder a class, with or without a folder a split above those."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from cloneward.data.found import Found, Part, Split, split_named
+from cloneward.data.pictures import file_picture
+from cloneward.data.tree import File, Tree
+from cloneward.errors import InputError
+
+_NOT_CLASSES = {"images", "image", "img", "imgs", "data", "unknown", "unlabeled", "unlabelled"}
+
+
+def read_folders(images: Sequence[File], tree: Tree) -> Found:
+    found = Found({})
+    empty: set[str] = set()
+    used = 0
+    for split, root in _split_roots(images).items():
+        inside = [file for file in images if file.path.is_relative_to(root)]
+        root = _below_wrappers(inside, root, split)
+        depth = len(root.parts)
+        sorted_in = [file for file in inside if len(file.path.parts) > depth + 1]
+        if not sorted_in:
+            found.parts[split] = Part([file_picture(file) for file in inside])
+        elif len(sorted_in) < len(inside) / 2:
+            raise InputError(
+                f"{tree.name} has images both in class folders and beside them, in {root}/. "
+                "Put each in its class's folder, or list them in a CSV file with their labels."
+            )
+        else:
+            labels = [file.path.parts[depth] for file in sorted_in]
+            found.parts[split] = Part([file_picture(file) for file in sorted_in], labels)
+            holding = {parent for file in tree.files for parent in file.path.parents}
+            empty |= {path.name for path in tree.folders if path.parent == root and path not in holding}
+        used += len(found.parts[split].images)
+    found.other_labels = sorted(empty - {""})
+    if used < len(images):
+        found.notes.append(
+            f"{len(images) - used:,} images lie outside the class folders, so they are not used."
+        )
+    return found
+
+
+def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
+    root = PurePosixPath()
+    while True:
+        folders = _folders_in(images, root)
+        splits = {split_named(name): root / name for name in folders if split_named(name) != "all"}
+        # Beside `bus` and `car`, a folder named `train` is a class.
+        if splits and (len(splits) == len(folders) or len(splits) > 1):
+            named = [name for name in folders if split_named(name) != "all"]
+            if len(named) > len(splits):
+                raise InputError(
+                    f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
+                )
+            return splits
+        if len(folders) != 1 or any(file.path.parent == root for file in images):
+            return {"all": root}
+        root /= folders[0]
+
+
+def _below_wrappers(images: Sequence[File], root: PurePosixPath, split: Split) -> PurePosixPath:
+    """Steps into a lone folder that is no class, as in `train/train/` or `test/images/`."""
+    while len(folders := _folders_in(images, root)) == 1 and all(file.path.parent != root for file in images):
+        if folders[0].lower() not in _NOT_CLASSES and split_named(folders[0]) != split:
+            break
+        root /= folders[0]
+    return root
+
+
+def _folders_in(images: Sequence[File], root: PurePosixPath) -> list[str]:
+    depth = len(root.parts)
+    return sorted({file.path.parts[depth] for file in images if len(file.path.parts) > depth + 1})

@@ -1,0 +1,106 @@
+"""Labels of any spelling as class numbers, the same in every split."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cloneward.data.found import Found, Part, Split
+from cloneward.errors import InputError
+from cloneward.limits import MAX_CLASSES, check_classes
+
+Label = int | str
+
+
+def number_labels(found: Found, owner: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
+    """The classes of each labelled split, and their names if they have any."""
+    columns = {split: _column(part, owner) for split, part in found.parts.items() if part.labels is not None}
+    # Hugging Face marks a split whose labels are withheld with -1.
+    columns = {split: column for split, column in columns.items() if set(column) != {-1}}
+    names = None if found.class_names is None else tuple(map(as_text, found.class_names))
+    if not columns:
+        return {}, names
+    present = set[Label]().union(*columns.values())
+    index, names = _index(present, found.other_labels, names, owner, found.notes)
+    check_classes(max(max(index.values()) + 1, len(names or ())), owner)
+    return {s: torch.tensor([index[label] for label in column]) for s, column in columns.items()}, names
+
+
+def _index(
+    present: set[Label], others: Sequence[str], names: tuple[str, ...] | None, owner: str, notes: list[str]
+) -> tuple[dict[Label, int], tuple[str, ...] | None]:
+    numbers = {label: number for label in present if (number := _as_number(label)) is not None}
+    numbered = len(numbers) == len(present)
+    if names is not None:
+        position = {name: place for place, name in enumerate(names)}
+        if all(label in position for label in present):
+            return {label: position[str(label)] for label in present}, names
+        if numbered and all(0 <= number < len(names) for number in numbers.values()):
+            return numbers, names
+        strange = [label for label in present if label not in position]
+        strange = [label for label in strange if not 0 <= numbers.get(label, -1) < len(names)] or strange
+        raise InputError(
+            f"{owner} has the label {min(strange, key=str)!r}, which is not among its {len(names):,} listed "
+            "classes. Correct the label or the list."
+        )
+    if not numbered:
+        ordered = sorted({*map(str, present), *others})
+        return {name: place for place, name in enumerate(ordered)}, tuple(ordered)
+    values = sorted(set(numbers.values()))
+    if values[0] >= 0 and values[-1] < MAX_CLASSES:
+        return numbers, None
+    if values[0] < 0 and values != [-1, 1]:
+        raise InputError(
+            f"{owner} has the label {values[0]}. Number the classes from 0, and remove unlabelled images."
+        )
+    notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
+    rank = {value: place for place, value in enumerate(values)}
+    return {label: rank[number] for label, number in numbers.items()}, tuple(map(str, values))
+
+
+def _column(part: Part, owner: str) -> list[Label]:
+    try:
+        labels = np.asarray(part.labels)
+    except ValueError:
+        raise InputError(f"The labels in {owner} differ in length. Give one class an image.") from None
+    count = len(part.images)
+    if labels.size == count and count in labels.shape:
+        labels = labels.reshape(count)
+    elif labels.ndim == 2 and len(labels) == count and labels.dtype.kind in "buif":
+        tops = (labels == labels.max(1, keepdims=True)).sum(1)
+        wrong = (tops != 1) | (labels.min(1) < 0) | ~np.isclose(labels.sum(1), 1, atol=0.01)
+        if wrong.any():
+            raise InputError(
+                f"Row {wrong.argmax()} of the labels in {owner} is not one-hot. Give one class an image."
+            )
+        labels = labels.argmax(1)
+    else:
+        raise InputError(
+            f"{owner} has {count:,} images, but labels of shape {labels.shape}. Give one class an image."
+        )
+    return [_label(value, row, owner) for row, value in enumerate(labels.tolist())]
+
+
+def _label(value: Any, row: int, owner: str) -> Label:
+    if isinstance(value, str | bytes) and value:
+        return as_text(value)
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    raise InputError(f"Label {row} in {owner} is {value!r}. Give a whole number or a name for each image.")
+
+
+def _as_number(label: Label) -> int | None:
+    """Spreadsheets and data frames write 3 as `3.0`, `3,0` or `003`."""
+    if isinstance(label, int):
+        return label
+    match = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", label)
+    return int(match[1]) if match else None
+
+
+def as_text(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text)

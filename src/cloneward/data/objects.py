@@ -1,0 +1,130 @@
+"""Data that is already in Python: arrays, tensors, pairs, mappings and torch data sets."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from cloneward.data.arrays import array_pixels, channels_first, white_level
+from cloneward.data.found import SPLIT_WORDS, Found, Part, Picture
+from cloneward.data.images import Images
+from cloneward.data.keyed import IMAGE_KEYS, LABEL_KEYS, plain_key, read_keyed
+from cloneward.data.pictures import pillow_pixels, pillow_shape
+from cloneward.errors import InputError
+from cloneward.limits import check_memory
+from cloneward.shape import ImageShape
+
+OWNER = "the data"
+
+
+def read_object(source: Any) -> Found:
+    if isinstance(source, Mapping):
+        if source and all(key in SPLIT_WORDS for key in source):
+            return Found(
+                {SPLIT_WORDS[key]: _part(value) for key, value in source.items()}, _names(source.values())
+            )
+        values = {str(key): value for key, value in source.items()}
+        found = read_keyed(values, values.__getitem__, OWNER)
+        found.parts = {split: _part((part.images, part.labels)) for split, part in found.parts.items()}
+        return found
+    if isinstance(source, tuple) and len(source) == 2 and all(map(_is_split, source)):
+        return Found({"train": _part(source[0]), "test": _part(source[1])}, _names(source))
+    return Found({"all": _part(source)}, _names([source]))
+
+
+def _is_split(value: object) -> bool:
+    return isinstance(value, Images | torch.utils.data.Dataset) or (
+        isinstance(value, tuple) and len(value) == 2
+    )
+
+
+def _names(sources: Iterable[Any]) -> list[str] | None:
+    """torchvision's data sets list their classes."""
+    lists = [getattr(source, "classes", None) for source in sources]
+    return next((list(names) for names in lists if isinstance(names, list | tuple)), None)
+
+
+def _part(source: Any) -> Part:
+    if isinstance(source, Images):
+        return Part(_array(source.pixels), _plain(source.labels))
+    if isinstance(source, tuple) and len(source) == 2:
+        return Part(_part(source[0]).images, _plain(source[1]))
+    if isinstance(source, DataLoader):
+        raise InputError("The data is a DataLoader. Give its .dataset instead.")
+    if hasattr(source, "__array__"):
+        array = _array(source)
+        if array.ndim == 0:
+            raise InputError("The data is a single number. Give an array of images.")
+        return _items(array) if array.dtype == object else Part(array)
+    if isinstance(source, IterableDataset):
+        return _items(list(source))
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | bytes):
+        return _items(source)
+    raise InputError(
+        f"Cannot read images from a {type(source).__name__}. Give a path, an array, a pair (images, labels) "
+        "or a torch Dataset."
+    )
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _plain(labels: Any) -> Any:
+    if isinstance(labels, list | tuple):
+        return [_plain(label) for label in labels]
+    return _array(labels) if isinstance(labels, Tensor) else labels
+
+
+def _items(items: Any) -> Part:
+    """A sequence of images, of (image, label) pairs or of records."""
+    arrays: list[NDArray[Any]] = []
+    pictures, labels = [], []
+    for row in range(len(items)):
+        image, label = _unpack(items[row])
+        labels.append(_plain(label))
+        if isinstance(image, Image.Image):
+            shape = partial(ImageShape, *pillow_shape(image))
+            pictures.append(Picture(shape, partial(_item_pixels, items, row)))
+        else:
+            arrays.append(_array(image))
+            if row == 0:
+                check_memory(2 * len(items) * arrays[0].nbytes, "The data")
+    known = labels if any(label is not None for label in labels) else None
+    if len({array.shape for array in arrays}) == 1 and not pictures:
+        return Part(np.stack(arrays), known)
+    if arrays and pictures:
+        raise InputError("The data mixes Pillow images with arrays. Give one kind.")
+    return Part(pictures or _array_pictures(arrays), known)
+
+
+def _unpack(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        values = {plain_key(key): value for key, value in item.items()}
+        image, label = (
+            next((values[k] for k in keys if k in values), None) for keys in (IMAGE_KEYS, LABEL_KEYS)
+        )
+        if image is None:
+            raise InputError(f"The data's items have the keys {list(item)}. Name them 'image' and 'label'.")
+        return image, label
+    if isinstance(item, tuple) or (isinstance(item, list) and len(item) == 2 and np.ndim(item[0]) > 1):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _item_pixels(items: Any, row: int) -> Tensor:
+    return pillow_pixels(_unpack(items[row])[0])
+
+
+def _array_pictures(arrays: list[NDArray[Any]]) -> list[Picture]:
+    white = white_level(arrays, OWNER, []) if arrays else 1
+    views = [channels_first(array[None], None, OWNER, []) for array in arrays]
+    return [Picture(partial(ImageShape, *v.shape[1:]), partial(array_pixels, v, white, OWNER)) for v in views]

@@ -1,0 +1,63 @@
+"""Bounds on what cloneward takes in. They lie well above real use, and are checked before the work."""
+
+from pathlib import Path
+
+from cloneward.errors import InputError
+
+MAX_CLASSES = 100_000
+MAX_IMAGE_SIDE = 32_768
+MAX_IMAGE_PIXELS = 150_000_000
+MAX_ARCHIVE_FILES = 2_000_000
+MAX_EXPANSION = 200
+"""How many times its own size an archive may unpack to, once it passes `SMALL_ARCHIVE_BYTES`."""
+SMALL_ARCHIVE_BYTES = 2**28
+MAX_MEMORY_SHARE = 0.75
+"""How much of the machine's memory one piece of work may plan to fill."""
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def check_classes(classes: int, owner: str) -> None:
+    if classes > MAX_CLASSES:
+        raise InputError(
+            f"{owner} has {classes:,} classes, and the limit is {MAX_CLASSES:,}. "
+            "Check that it is for classification, with classes numbered from 0."
+        )
+
+
+def check_image_size(height: int, width: int, owner: str) -> None:
+    if max(height, width) > MAX_IMAGE_SIDE or height * width > MAX_IMAGE_PIXELS:
+        raise InputError(
+            f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
+            f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
+        )
+
+
+def check_expansion(packed: int, unpacked: int, owner: str) -> None:
+    if unpacked > max(SMALL_ARCHIVE_BYTES, MAX_EXPANSION * packed):
+        raise InputError(
+            f"{owner} would unpack from {format_bytes(packed)} to {format_bytes(unpacked)} or more, and the "
+            f"limit is {MAX_EXPANSION} times its size. If you trust it, unpack it and give the result."
+        )
+
+
+def check_memory(needed: int, owner: str, fix: str = "Give a part of the data.") -> None:
+    allowed = int(MAX_MEMORY_SHARE * machine_memory())
+    if needed > allowed:
+        raise InputError(
+            f"{owner} would take {format_bytes(needed)} of memory, and the limit on this machine is "
+            f"{format_bytes(allowed)}. {fix}"
+        )
+
+
+def machine_memory() -> int:
+    """The bytes of memory that the machine has, or the container if it is given less."""
+    import psutil
+
+    total = int(psutil.virtual_memory().total)
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return total
