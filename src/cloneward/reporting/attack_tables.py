@@ -1,0 +1,141 @@
+"""Tables of what the attacks achieved. Each takes the groups that ran against one target."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, SHARES, Group, queries_needed, strongest
+from cloneward.reporting.tables import Table
+from cloneward.reporting.text import (
+    KNOWS,
+    MISSING,
+    SEES,
+    attack_name,
+    mean_percent,
+    percent,
+    points,
+    ratio_text,
+)
+from cloneward.settings import format_count
+
+_ATTACKER = ("Attack", "Attacker has", "Answers")
+
+
+def ranked(groups: Sequence[Group]) -> list[Group]:
+    """By knowledge and answer mode, and within those the strongest first."""
+    return sorted(
+        groups,
+        key=lambda group: (
+            KNOWLEDGE.index(group.first.knowledge),
+            ANSWERS.index(group.first.answers),
+            -(group.score or 0),
+        ),
+    )
+
+
+def best_treatments(groups: Sequence[Group]) -> list[Group]:
+    """Each attack once, treating the answers in the way that served it best."""
+    treatments = defaultdict(list)
+    for group in groups:
+        run = group.first
+        treatments[run.variant, run.answers, run.clone, run.budget].append(group)
+    return ranked([best for tried in treatments.values() if (best := strongest(tried))])
+
+
+def best_by_knowledge(groups: Sequence[Group]) -> list[Group]:
+    best = (strongest(group for group in groups if group.first.knowledge == kind) for kind in KNOWLEDGE)
+    return [group for group in best if group]
+
+
+def distinct_name(group: Group, among: Sequence[Group]) -> str:
+    """The attack's name, with the clone and the budget if it also ran with others."""
+    siblings = [other.first for other in among if other.first.variant == group.first.variant]
+    name = attack_name(group)
+    if len({run.clone for run in siblings}) > 1:
+        name += f", {group.first.clone}"
+    if len({run.budget for run in siblings}) > 1:
+        name += f", {format_count(group.first.budget)}"
+    return name
+
+
+def queries_table(title: str, groups: Sequence[Group]) -> Table:
+    rows = []
+    for group in best_treatments(groups):
+        needed = (queries_needed(group, share) for share in SHARES)
+        rows.append([*_attacker(group, groups), *(MISSING if n is None else f"{n:,}" for n in needed)])
+    return Table(title, [*_ATTACKER, *(percent(share, 0) for share in SHARES)], rows)
+
+
+def runs_table(title: str, groups: Sequence[Group]) -> Table:
+    header = ["Seeds", "Queries", "Accuracy", "Fidelity", "Of model", "Rejected", "Seconds", "Problems"]
+    rows = [
+        [
+            *_attacker(group, groups),
+            str(len(group.finished)),
+            f"{group.queries:,}",
+            mean_percent(run.accuracy for run in group.finished),
+            mean_percent(run.fidelity for run in group.finished),
+            ratio_text(group) if group.finished else "failed",
+            _rejected(group),
+            f"{fmean(run.seconds for run in group.finished or group.runs):,.0f}",
+            _problems(group),
+        ]
+        for group in ranked(groups)
+    ]
+    return Table(title, [*_ATTACKER, *header], rows).without_blank_columns()
+
+
+def known_images_table(title: str, groups: Sequence[Group]) -> Table:
+    rows = []
+    for group in best_treatments(groups):
+        alone = [run.no_query_accuracy for run in group.finished if run.no_query_accuracy is not None]
+        if alone:
+            name, _, answers = _attacker(group, groups)
+            scores = [mean_percent(alone), mean_percent(group.scores)]
+            gain = points(fmean(group.scores) - fmean(alone))
+            rows.append([name, answers, f"{group.first.attacker_images:,}", *scores, gain])
+    return Table(title, ["Attack", "Answers", "Images", "No queries", "With queries", "Points gained"], rows)
+
+
+def transfer_table(title: str, groups: Sequence[Group]) -> Table:
+    """For the strongest clone of each kind of attacker."""
+    rows = []
+    for group in best_by_knowledge([g for g in groups if any(run.transfer for run in g.finished)]):
+        repeats = defaultdict(list)
+        for run in group.finished:
+            for test in run.transfer:
+                repeats[test.targeted, test.method, test.epsilon].append(test)
+        for (targeted, method, epsilon), tests in repeats.items():
+            rows.append(
+                [
+                    f"{distinct_name(group, groups)}, {SEES[group.first.answers]}",
+                    f"{method.upper()}, {'targeted' if targeted else 'untargeted'}",
+                    f"{epsilon:.3g}",
+                    f"{min(test.images for test in tests):,}",
+                    mean_percent(test.success for test in tests),
+                    mean_percent(test.noise_success for test in tests),
+                    mean_percent(test.white_box_success for test in tests),
+                ]
+            )
+    header = ["Clone", "Examples", "Size", "Images", "Made on clone", "Random noise", "White box"]
+    return Table(title, header, rows).without_blank_columns()
+
+
+def _attacker(group: Group, among: Sequence[Group]) -> list[str]:
+    return [distinct_name(group, among), KNOWS[group.first.knowledge], SEES[group.first.answers]]
+
+
+def _rejected(group: Group) -> str:
+    rejected = sum(run.rejected_queries for run in group.finished)
+    return percent(rejected / sum(run.queries for run in group.finished), 0) if rejected else MISSING
+
+
+def _problems(group: Group) -> str:
+    seeds = defaultdict(list)
+    for run in group.runs:
+        if run.status != "ok":
+            seeds[f"{run.status}: {run.reason}" if run.reason else run.status].append(str(run.seed))
+    return " ".join(
+        f"Seed{'s' * (len(listed) > 1)} {', '.join(listed)} {problem.rstrip('.')}."
+        for problem, listed in seeds.items()
+    )

@@ -1,0 +1,61 @@
+"""The model and its clones, class by class. Of many classes, only the extremes are named."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from cloneward.evaluation.findings import Group
+from cloneward.evaluation.result import Result
+from cloneward.reporting.attack_tables import best_by_knowledge
+from cloneward.reporting.defense_tables import score_name
+from cloneward.reporting.plots import Chart, Series, line_chart
+from cloneward.reporting.tables import Table
+from cloneward.reporting.text import KNOWS, percent
+
+_EXTREMES = 10
+
+Column = tuple[str, Sequence[float | None]]
+
+
+def class_table(result: Result, title: str, groups: Sequence[Group]) -> Table:
+    names, clones = result.data.class_names, _clone_columns(result, groups)
+    if not clones:
+        return Table(title, [], [])
+    shown, note = list(range(len(names))), ""
+    if len(names) > 2 * _EXTREMES:
+        heading, scores = clones[0]
+        shown = sorted((at for at in shown if scores[at] is not None), key=lambda at: -(scores[at] or 0))
+        shown = shown[:_EXTREMES] + shown[_EXTREMES:][-_EXTREMES:]
+        note = f"Of {len(names):,} classes, the best and worst for {heading}. result.json has them all."
+    columns = _model_column(result) + clones
+    rows = [[names[at], *(percent(scores[at]) for _, scores in columns)] for at in shown]
+    return Table(title, ["Class", *(heading for heading, _ in columns)], rows, note)
+
+
+def class_chart(result: Result, title: str, groups: Sequence[Group]) -> Chart | None:
+    """All classes at once, where the table cannot list them."""
+    clones = _clone_columns(result, groups)
+    if not clones or len(result.data.class_names) <= 2 * _EXTREMES:
+        return None
+    series = []
+    for heading, scores in _model_column(result) + clones:
+        falling = sorted((score for score in scores if score is not None), reverse=True)
+        series.append(Series(heading, range(1, len(falling) + 1), falling))
+    y_label = score_name(result).capitalize()
+    return line_chart(series, title=title, x_label="Classes, best first", y_label=y_label, shares=True)
+
+
+def _model_column(result: Result) -> list[Column]:
+    scores = result.targets[0].class_accuracy
+    return [("Your model", scores)] if len(scores) == len(result.data.class_names) else []
+
+
+def _clone_columns(result: Result, groups: Sequence[Group]) -> list[Column]:
+    columns: list[Column] = []
+    for group in best_by_knowledge(groups):
+        repeats = [
+            run.class_accuracy if result.data.labelled else run.class_fidelity for run in group.finished
+        ]
+        if all(len(scores) == len(result.data.class_names) for scores in repeats):
+            means = [None if None in scores else fmean(scores) for scores in zip(*repeats, strict=True)]
+            columns.append((f"{group.first.variant} ({KNOWS[group.first.knowledge]})", means))
+    return columns

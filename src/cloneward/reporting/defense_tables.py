@@ -1,0 +1,141 @@
+"""Tables of what each defense stops, and what it costs honest users."""
+
+from cloneward.evaluation.findings import Standing, format_ratio, score_of, standings
+from cloneward.evaluation.result import Rate, Result, TargetResult
+from cloneward.reporting.tables import Table
+from cloneward.reporting.text import MISSING, attack_name, defense_name, percent, points, ratio_text
+
+UNSTOPPED = 0.8
+"""A clone with this share of the model's score has plainly not been stopped."""
+_CLASSES_SHOWN = 20
+
+
+def score_name(result: Result) -> str:
+    return "accuracy" if result.data.labelled else "fidelity"
+
+
+def standings_table(result: Result, *, brief: bool = False) -> Table:
+    """The undefended model, then the defenses from the strongest. `brief` fits a terminal."""
+    bare, *defended = standings(result)
+    defended.sort(key=lambda standing: (standing.outsider.score or 0) if standing.outsider else 2)
+    rows = [
+        [
+            defense_name(standing.target.defense),
+            percent(score_of(standing.target), 2),
+            MISSING if standing is bare else points(-standing.cost),
+            *_clones(standing, brief),
+            "" if standing.within_limit else "over",
+        ]
+        for standing in (bare, *defended)
+    ]
+    if brief:
+        header = ["Defense", "Honest", "Change", "No real images", "A few", "Limit"]
+        note = f"The best clone's share of your model's {score_name(result)}, by what the attacker has."
+        return Table("", header, rows, note).without_blank_columns()
+    header = ["Defense", f"Honest {score_name(result)}", "Change, points", "Clone, no real images", "By"]
+    header += ["Clone, a few real images", "By", "Accuracy limit"]
+    note = f"Clones are given as a share of your undefended model's {score_name(result)}."
+    return Table("Each defense against its best attacker", header, rows, note).without_blank_columns()
+
+
+def _clones(standing: Standing, brief: bool) -> list[str]:
+    cells = []
+    for best, tried in ((standing.outsider, standing.outsiders), (standing.insider, standing.insiders)):
+        partly_failed = any(not group.finished for group in tried)
+        cells.append("failed" if tried and not best else ratio_text(best))
+        if best and partly_failed:
+            cells[-1] += " (some failed)"
+        if not brief:
+            cells.append(attack_name(best) if best else MISSING)
+    return cells
+
+
+def not_stopped(result: Result) -> str:
+    """What became of the attacker with a few real images, who looks like an honest user."""
+    defended = standings(result)[1:]
+    tried = [(s.insider.ratio, s.target.defense, s.insider) for s in defended if s.insider]
+    scored = [(ratio, defense, group) for ratio, defense, group in tried if ratio is not None]
+    if not scored:
+        happened = "failed" if any(standing.insiders for standing in defended) else "was not run"
+        return (
+            f"The attacker with a few real images {happened}, so nothing here shows that a defense stops "
+            "one. Such queries look like an honest user's: assume that they get through."
+        )
+    ratio, defense, group = min(scored, key=lambda entry: entry[0])
+    attacker = f"an attacker with {group.first.attacker_images:,} real images"
+    share = f"{format_ratio(ratio)} of your model's {score_name(result)}"
+    if ratio < UNSTOPPED:
+        return (
+            f"Against {defense}, {attacker} still reaches {share}. "
+            "More images or more queries may take that higher."
+        )
+    if len(scored) == 1:
+        return f"The defense {defense} did not stop {attacker}, whose clone reaches {share}."
+    return f"No defense stopped {attacker}. Against the best at it, {defense}, that clone reaches {share}."
+
+
+def cost_table(result: Result) -> Table:
+    bare = result.targets[0]
+    rows = [
+        [
+            defense_name(target.defense),
+            MISSING if target.strength is None else f"{target.strength:.3g}",
+            percent(target.accuracy, 2),
+            percent(target.fidelity, 2),
+            f"{target.l1:.3f}",
+            f"{percent(_share(target.rejected), 2)} ({_interval(target.rejected)})"
+            if target.rejected
+            else MISSING,
+            MISSING if target.latency_ms is None else f"{target.latency_ms:,.1f}",
+            f"{target.latency_ms / bare.latency_ms:.2f}x"
+            if target.latency_ms and bare.latency_ms
+            else MISSING,
+        ]
+        for target in result.targets
+    ]
+    header = ["Defense", "Strength", "Accuracy", "Same top class", "l1", "Rejected (95% interval)"]
+    note = "l1 is the mean distance from the undefended model's probabilities, from 0 to 2."
+    if bare.latency_batch:
+        note += f" Latency is the median time for a batch of {bare.latency_batch}."
+    table = Table("Cost on clean images", [*header, "Latency, ms", "Slowdown"], rows, note)
+    return table.without_blank_columns()
+
+
+def shift_table(result: Result) -> Table:
+    unseen = {kind for target in result.targets for kind in target.unseen_shifts}
+    kinds = dict.fromkeys(kind for target in result.targets for kind in target.shifted_accuracy)
+    rows = [
+        [
+            f"{kind}†" if kind in unseen else kind,
+            *(percent(target.shifted_accuracy.get(kind)) for target in result.targets),
+        ]
+        for kind in sorted(kinds, key=unseen.__contains__)
+    ]
+    header = ["Shift", *(defense_name(target.defense) for target in result.targets)]
+    note = "† A kind of shift that no defense trained on." if unseen else ""
+    table = Table(f"Honest {score_name(result)} on shifted images", header, rows, note)
+    return table.transposed("Defense") if rows and len(result.targets) > 4 else table
+
+
+def rejection_table(result: Result, target: TargetResult) -> Table:
+    rates = [
+        pair for pair in zip(result.data.class_names, target.class_rejected, strict=False) if pair[1].total
+    ]
+    note = ""
+    if len(rates) > _CLASSES_SHOWN:
+        note = f"The {_CLASSES_SHOWN} most rejected of {len(rates):,} classes. result.json has them all."
+        rates = sorted(rates, key=lambda pair: -_share(pair[1]))[:_CLASSES_SHOWN]
+    rows = [
+        [name, f"{rate.total:,}", f"{rate.count:,}", percent(_share(rate), 2), _interval(rate)]
+        for name, rate in rates
+    ]
+    header = ["Class", "Images", "Rejected", "Rate", "95% interval"]
+    return Table(f"Honest images that the gate of {target.defense} rejects", header, rows, note)
+
+
+def _share(rate: Rate) -> float:
+    return rate.count / max(rate.total, 1)
+
+
+def _interval(rate: Rate) -> str:
+    return f"{100 * rate.low:.2f} to {rate.high:.2%}"

@@ -1,0 +1,12 @@
+"""The two files that an audit leaves for its reader."""
+
+from pathlib import Path
+
+from cloneward.evaluation.result import Result
+from cloneward.files import write_atomically
+from cloneward.reporting.page import render_report
+
+
+def write_result(result: Result, folder: Path) -> None:
+    write_atomically(folder / "result.json", result.model_dump_json(indent=1) + "\n")
+    write_atomically(folder / "report.html", render_report(result))

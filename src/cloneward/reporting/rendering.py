@@ -1,0 +1,33 @@
+"""HTML from the templates beside this file. A page extends `base.html`."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from cloneward.reporting import text
+
+
+def _printable(value: object) -> object:
+    return text.plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("cloneward.reporting"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for show in (text.attack_name, text.counted, text.mean_percent, text.percent, text.ratio_text):
+        environment.filters[show.__name__] = show
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    """Every value is escaped, unless it is `Markup`."""
+    return _environment().get_template(template).render(values)

@@ -1,0 +1,122 @@
+"""A table of text, and its writers. Whatever a cell holds, each format shows it as text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+from rich.cells import cell_len
+
+from cloneward.reporting.rendering import render
+from cloneward.reporting.text import MISSING, plain
+
+_FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?[%kMx]?( ± [\d.]+%?)?")
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    # At the start of a row, [ and * would be read as options of the line break before it.
+    | {sign: f"{{{sign}}}" for sign in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "†": r"\dag{}",
+        MISSING: "--",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        if any(len(row) != len(self.header) for row in self.rows):
+            raise ValueError(f"Each row of {self.title!r} needs {len(self.header)} cells.")
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold figures, and so align right. The first one names the rows."""
+        return [
+            column > 0 and any(_FIGURE.fullmatch(row[column]) for row in self.rows)
+            for column in range(len(self.header))
+        ]
+
+    def without_blank_columns(self) -> "Table":
+        kept = [
+            at for at in range(len(self.header)) if any(row[at] not in ("", MISSING) for row in self.rows)
+        ]
+        header, *rows = ([row[at] for at in kept] for row in (self.header, *self.rows))
+        return Table(self.title, header, rows, self.note)
+
+    def transposed(self, corner: str) -> "Table":
+        header, *rows = zip([corner, *self.header[1:]], *self.rows, strict=True)
+        return Table(self.title, header, rows, self.note)
+
+
+def to_html(table: Table) -> Markup:
+    """A figure that the base template's style sheet lays out."""
+    return Markup(render("table.html", table=table))
+
+
+def to_markdown(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", plain(text))
+
+    header, *rows = ([escape(cell) for cell in row] for row in (table.header, *table.rows))
+    rule = ["---:" if numeric else "---" for numeric in table.numeric]
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    title = table.title and f"**{escape(table.title)}**"
+    return "\n\n".join(filter(None, (title, grid, escape(table.note)))) + "\n"
+
+
+def to_csv(table: Table) -> str:
+    """The header and rows alone. A cell that a spreadsheet would run as a formula gets an apostrophe."""
+
+    def escape(text: str) -> str:
+        text = plain(text)
+        runs = text.lstrip().startswith(_FORMULA_STARTS) and not _FIGURE.fullmatch(text)
+        # Where the list separator is a semicolon, a spreadsheet starts a new cell after each.
+        return re.sub(r";(?=[ \"]*[-=+@])", ";'", f"'{text}" if runs else text)
+
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n").writerows(map(escape, row) for row in (table.header, *table.rows))
+    return stream.getvalue()
+
+
+def to_latex(table: Table) -> str:
+    """A float that needs the booktabs package."""
+
+    def escape(text: str) -> str:
+        return plain(text).translate(_LATEX)
+
+    header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (table.header, *table.rows))
+    columns = "".join("r" if numeric else "l" for numeric in table.numeric)
+    caption = [rf"\caption{{{escape(table.title)}}}"] if table.title else []
+    grid = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    note = [rf"\par\smallskip{{\footnotesize {escape(table.note)}}}"] if table.note else []
+    lines = [r"\begin{table}", r"\centering", *caption, *grid, r"\end{tabular}", *note, r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def to_text(table: Table) -> str:
+    """Aligned columns for a terminal."""
+    grid = [[plain(cell) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
+    numeric = table.numeric
+
+    def pad(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return gap + cell if numeric[column] else cell + gap
+
+    lines = ["  ".join(pad(cell, column) for column, cell in enumerate(row)).rstrip() for row in grid]
+    return "\n".join(filter(None, (plain(table.title), *lines, plain(table.note)))) + "\n"

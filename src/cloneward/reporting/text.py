@@ -1,0 +1,53 @@
+"""Names and figures as a reader sees them."""
+
+import re
+from collections.abc import Iterable
+from statistics import fmean
+
+from cloneward.evaluation.findings import UNDEFENDED, Group, format_ratio, spread_of
+
+MISSING = "\N{EN DASH}"
+KNOWS = {"no-data": "no data", "similar-data": "similar data", "few-images": "real images"}
+SEES = {"probabilities": "probabilities", "label": "labels only"}
+
+# Controls, direction overrides, and what UTF-8 or XML cannot hold. Joiners stay: scripts need them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def plain(text: str) -> str:
+    """One line that cannot move a terminal's cursor or reorder the text around it."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], re.sub(r"[\t\r\n]+", " ", text))
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return MISSING if share is None else f"{share:.{digits}%}"
+
+
+def points(difference: float) -> str:
+    return f"{100 * difference:+z.2f}"
+
+
+def mean_percent(shares: Iterable[float | None]) -> str:
+    """The mean of those that exist and, if there are several, their standard deviation in points."""
+    known = [share for share in shares if share is not None]
+    if not known:
+        return MISSING
+    spread = spread_of(known)
+    return percent(fmean(known)) + ("" if spread is None else f" ± {100 * spread:.1f}")
+
+
+def ratio_text(group: Group | None) -> str:
+    return MISSING if group is None or group.ratio is None else format_ratio(group.ratio)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def defense_name(defense: str) -> str:
+    return "undefended" if defense == UNDEFENDED else defense
+
+
+def attack_name(group: Group) -> str:
+    run = group.first
+    return run.variant if run.treatment == "none" else f"{run.variant} + {run.treatment}"
