@@ -23,3 +23,23 @@ def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
 
 def kl_divergence(logits: Tensor, probabilities: Tensor) -> Tensor:
     return cross_entropy(logits, probabilities) + torch.xlogy(probabilities, probabilities).sum(1)
+
+
+def mismatch(logits: Tensor, answers: Tensor) -> Tensor:
+    """`logit_distance` where logits can be recovered, and KL for answers that hold a zero.
+
+    On a one-hot answer KL is the cross entropy of its label, so this serves both answer modes.
+    """
+    recoverable = (answers > 0).all(1)
+    return torch.where(recoverable, logit_distance(logits, answers), kl_divergence(logits, answers))
+
+
+def doubt(logits: Tensor) -> Tensor:
+    """Minus the log of the top probability: what MEGA's generator lowers."""
+    return -F.log_softmax(logits, 1).amax(1)
+
+
+def imbalance(probabilities: Tensor) -> Tensor:
+    """Minus the entropy of the mean prediction: one value for the batch, least when classes are even."""
+    shares = probabilities.mean(0)
+    return (shares * shares.clamp_min(_SMALLEST).log()).sum()

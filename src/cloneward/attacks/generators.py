@@ -1,0 +1,151 @@
+"""Networks from random codes to images of any shape."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.randomness import seeded
+from cloneward.shape import ImageShape
+
+GeneratorName = Literal["light", "dfme", "mega"]
+
+
+class ImageGenerator(nn.Module):
+    """A code becomes a grid of features, then a `draft` of unbounded values, which is rendered."""
+
+    def __init__(
+        self,
+        shape: ImageShape,
+        code_size: int,
+        grid: ImageShape,
+        body: list[nn.Module],
+        squash: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        self.shape, self.code_size, self.grid, self.squash = shape, code_size, grid, squash
+        self.project = nn.Linear(code_size, grid.size)
+        self.body = nn.Sequential(*body)
+
+    def codes(self, count: int, rng: torch.Generator) -> Tensor:
+        return torch.randn(count, self.code_size, generator=rng).to(self.project.weight.device)
+
+    def draft(self, codes: Tensor) -> Tensor:
+        maps, height, width = self.grid
+        return self.body(self.project(codes).view(-1, height, width, maps).permute(0, 3, 1, 2))
+
+    def render(self, draft: Tensor) -> Tensor:
+        """Any draft gives a valid image, so finite differences are taken on drafts."""
+        if draft.shape[2:] != self.shape[1:]:
+            draft = F.interpolate(draft, self.shape[1:], mode="bilinear")
+        return self.squash(draft)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return self.render(self.draft(codes))
+
+    @torch.no_grad()
+    def sample(self, count: int, rng: torch.Generator) -> Tensor:
+        # Batch norm needs company, even for the last query of a budget.
+        return self(self.codes(max(count, 2), rng))[:count]
+
+    @torch.no_grad()
+    def fix_statistics(self, codes: Tensor) -> None:
+        """Freeze batch norm as it is on `codes`, so that an image no longer depends on its batch."""
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = 1.0
+        self.train()
+        self.draft(codes)
+        self.eval()
+
+
+def _tanh(draft: Tensor) -> Tensor:
+    """tanh, moved from -1..1 to 0..1."""
+    return torch.sigmoid(2 * draft)
+
+
+def _relu(draft: Tensor) -> Tensor:
+    return F.hardtanh(draft, 0, 1)
+
+
+def _quartered(shape: ImageShape, maps: int, longest: float = math.inf) -> ImageShape:
+    return ImageShape(maps, *(math.ceil(min(side, longest) / 4) for side in shape[1:]))
+
+
+def _normalised(maps: int, slope: float = 0.2) -> list[nn.Module]:
+    return [nn.BatchNorm2d(maps), nn.LeakyReLU(slope, inplace=True)]
+
+
+def light(shape: ImageShape) -> ImageGenerator:
+    """Ours. It convolves at a quarter of the resolution and drafts at half, so it costs less than a clone."""
+    body = [
+        nn.BatchNorm2d(16),
+        nn.Conv2d(16, 32, 3, padding=1, bias=False),
+        *_normalised(32),
+        nn.Conv2d(32, 4 * shape.channels, 3, padding=1, bias=False),
+        nn.PixelShuffle(2),
+        nn.BatchNorm2d(shape.channels, affine=False),
+    ]
+    return ImageGenerator(shape, 64, _quartered(shape, 16, longest=64), body, _relu)
+
+
+def dfme(
+    shape: ImageShape, code_size: int = 256, squash: Callable[[Tensor], Tensor] = _tanh
+) -> ImageGenerator:
+    """As published with DFME. MAZE and DisGUIDE use it too."""
+    body = [
+        nn.BatchNorm2d(128),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(128, 128, 3, padding=1),
+        *_normalised(128),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(128, 64, 3, padding=1),
+        *_normalised(64),
+        nn.Conv2d(64, shape.channels, 3, padding=1),
+        nn.BatchNorm2d(shape.channels, affine=False),
+    ]
+    return ImageGenerator(shape, code_size, _quartered(shape, 128), body, squash)
+
+
+def mega(shape: ImageShape) -> ImageGenerator:
+    """MEGA's authors have a small network for 28x28, and use DFME's with a ReLU above that."""
+    if max(shape.height, shape.width) > 28:
+        return dfme(shape, 128, _relu)
+    body = [
+        nn.ConvTranspose2d(5, 10, 5),
+        *_normalised(10, 0.01),
+        nn.ConvTranspose2d(10, 10, 5, stride=4),
+        *_normalised(10, 0.01),
+        nn.Conv2d(10, shape.channels, 6),
+        nn.BatchNorm2d(shape.channels),
+    ]
+    return ImageGenerator(shape, 128, ImageShape(5, 4, 4), body, _relu)
+
+
+_GENERATORS: dict[GeneratorName, Callable[[ImageShape], ImageGenerator]] = {
+    "light": light,
+    "dfme": dfme,
+    "mega": mega,
+}
+
+
+def build_generator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> ImageGenerator:
+    with seeded(rng):
+        generator = _GENERATORS[name](shape)
+    return generator.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def build_discriminator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> nn.Module:
+    """From images to the logit of being real: a DCGAN's, narrow if it faces the light generator."""
+    widths = [shape.channels, *((8, 16) if name == "light" else (64, 128, 256))]
+    layers: list[nn.Module] = []
+    with seeded(rng):
+        for inputs, outputs in pairwise(widths):
+            layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.LeakyReLU(0.2, inplace=True)]
+        cells = math.prod(math.ceil(side / 2 ** (len(widths) - 1)) for side in shape[1:])
+        network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(widths[-1] * cells, 1))
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
