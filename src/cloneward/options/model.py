@@ -1,6 +1,9 @@
 """What a user can say about a model. Whatever is left unsaid is read from the model or detected."""
 
+import csv
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -18,6 +21,21 @@ def _as_list(value: object) -> object:
     if hasattr(value, "reshape"):
         return value.reshape(-1).tolist()
     return [value] if isinstance(value, int | float) else value
+
+
+def _as_names(value: object) -> object:
+    """Read `dog,"cat, black",bird`, or `background,0..999`."""
+    if isinstance(value, str):
+        value = next(csv.reader([" ".join(value.splitlines())], skipinitialspace=True), [])
+    if not isinstance(value, Iterable):
+        return value
+    names: list[str] = []
+    for name in (str(entry).strip() for entry in value):
+        span = re.fullmatch(r"(\d{1,5})\.\.(\d{1,5})", name)
+        names += map(str, range(int(span[1]), int(span[2]) + 1)) if span else [name]
+    if twice := [name for name, count in Counter(names).items() if count > 1 and name != "?"]:
+        raise ValueError(f"it lists {twice[0]!r} twice")
+    return names
 
 
 def _as_fraction(value: object) -> object:
@@ -53,6 +71,8 @@ class ModelOptions(Settings):
     """What that output holds. Told from its values if not given."""
     classes: int | None = Field(None, ge=2)
     """The number of classes, for a model that gives labels only."""
+    class_order: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
+    """The data's classes, by name or number, in the order of the model's outputs: dog,cat,bird."""
     arch: str | None = None
     """The network that a bare state dict fills: a name from `cloneward list`, or package.module:factory."""
     trust: bool = False

@@ -66,7 +66,10 @@ class AdaptedTarget(Target):
         if not self.gives_probabilities or "float" not in self.preprocessing.dtype:
             return None
         module = self.runner.module()
-        return None if module is None else _Pipeline(self.preprocessing, module, self.reading).eval()
+        if module is None:
+            return None
+        weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
+        return _Pipeline(self.preprocessing, module, self.reading).eval() if weights else None
 
     def on(self, device: torch.device) -> "AdaptedTarget":
         moved = copy.copy(self)

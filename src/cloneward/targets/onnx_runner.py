@@ -31,13 +31,17 @@ class Session:
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
         session = self._session()
         try:
-            return session.run(None, feeds)
+            # An exporter drops an input that the graph does not use.
+            return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
         except Exception as error:
             shapes = ", ".join("x".join(map(str, feed.shape)) for feed in feeds.values())
             raise InputError(
                 f"{self.name} fails on an input of {shapes}: {first_line(error)}. "
                 "Say what it takes with --input-shape and --layout."
             ) from error
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.graph).hexdigest()
 
     def _session(self) -> Any:
         threads = torch.get_num_threads()

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import cloudpickle
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
+from cloneward.shape import ImageShape
 from cloneward.targets.network import weights_digest
 from cloneward.targets.runner import InputSpec, Outputs, Runner, in_batches_of, named_outputs
 
@@ -20,15 +21,18 @@ from cloneward.targets.runner import InputSpec, Outputs, Runner, in_batches_of, 
 class ModuleRunner(Runner):
     """Runs its own copy of a module, in evaluation mode."""
 
-    def __init__(
-        self, module: nn.Module, name: str, spec: InputSpec | None = None, architecture: str | None = None
-    ) -> None:
-        """`architecture` is its name in the zoo, if it is from there."""
+    architecture: str | None = None
+    """Its name in the zoo, if it is from there."""
+
+    def __init__(self, module: nn.Module, name: str, spec: InputSpec | None = None) -> None:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
         module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
-        self.name, self.architecture = name, architecture
-        self.spec = spec or InputSpec(dtype=_dtype_of(module))
+        config = getattr(module, "pretrained_cfg", None)
+        self.config: Mapping[str, Any] = config if isinstance(config, Mapping) else {}
+        """What a timm model says of its input."""
+        size = self.config.get("input_size")
+        self.name, self.spec = name, spec or InputSpec(tuple(size) if size else None, _dtype_of(module))
         self._device = CPU
         try:
             self._module = _Held(_copied(module), self.spec.batch).cpu().eval()
@@ -42,16 +46,24 @@ class ModuleRunner(Runner):
         except Exception:
             self.shareable = False
 
+    @classmethod
+    def from_zoo(cls, network: nn.Module, name: str, architecture: str, shape: ImageShape) -> Self:
+        runner = cls(network, name, InputSpec(shape))
+        runner.architecture = architecture
+        return runner
+
     def run(self, batch: Tensor) -> Outputs:
         return _guarded(self._module, batch.to(self._device, copy=True), self.name)
 
     def digest(self) -> str:
         return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
 
-    def module(self) -> nn.Module | None:
-        module = _copied(self._module)
-        weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
-        return module if weights else None
+    def module(self) -> nn.Module:
+        return _copied(self._module)
+
+    def bare(self) -> nn.Module:
+        """A copy of the module as it was given."""
+        return _copied(self._module.module)
 
     def on(self, device: torch.device) -> "ModuleRunner":
         if device == self._device:

@@ -1,0 +1,67 @@
+"""The usual ways of scaling pixels, plainest first."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from cloneward.data.images import Images
+from cloneward.options.model import ModelOptions
+from cloneward.targets.preprocessing import Preprocessing
+
+
+class Convention(NamedTuple):
+    pixel_range: tuple[float, float] = (0.0, 1.0)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+_RANGES = {"0..1": Convention(), "0..255": Convention((0.0, 255.0)), "-1..1": Convention((-1.0, 1.0))}
+_GREY = {
+    "the MNIST statistics": Convention(mean=(0.1307,), std=(0.3081,)),
+    "the Fashion-MNIST statistics": Convention(mean=(0.286,), std=(0.353,)),
+}
+_COLOUR = {
+    "the ImageNet statistics": Convention(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "the CIFAR-10 statistics": Convention(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616)),
+    # Not the data's true deviations, but copied into a great many training scripts.
+    "the narrow CIFAR-10 statistics": Convention(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.201)),
+    "the CIFAR-100 statistics": Convention(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
+    "Caffe's ImageNet mean": Convention((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
+}
+_SAME_STATISTICS = 0.03
+
+
+def variants(
+    plain: Preprocessing, options: ModelOptions, images: Images
+) -> Iterator[tuple[str, Preprocessing]]:
+    """Each preprocessing that the options leave possible, by name. The first is `plain`."""
+    if options.states_scale:
+        yield "the given scaling", plain
+        return
+    colour = plain.shape.channels == 3
+    conventions = {**_RANGES, **(_COLOUR if colour else _GREY)}
+    if "float" not in plain.dtype:
+        conventions = {"{:g}..{:g}".format(*plain.pixel_range): Convention(plain.pixel_range)}
+    elif own := _own_statistics(images, list(conventions.values())):
+        conventions["the data's own statistics"] = own
+    for bgr in (False, True) if colour and options.bgr is None else (plain.bgr,):
+        step = -1 if bgr else 1
+        for name, (pixel_range, mean, std) in conventions.items():
+            scaled = plain.changed(pixel_range=pixel_range, mean=mean[::step], std=std[::step], bgr=bgr)
+            yield name + ", blue first" * bgr, scaled
+
+
+def _own_statistics(images: Images, known: list[Convention]) -> Convention | None:
+    stride = max(1, len(images) * images.shape.size // 2**22)
+    std, mean = torch.std_mean(images.floats(slice(None, None, stride)), dim=(0, 2, 3), correction=0)
+    distances = (
+        max((mean - torch.tensor(other.mean)).abs().max(), (std - torch.tensor(other.std)).abs().max())
+        for other in known
+    )
+    if min(distances) < _SAME_STATISTICS or std.min() < _SAME_STATISTICS:
+        return None
+    return Convention(
+        mean=tuple(round(value, 3) for value in mean.tolist()),
+        std=tuple(round(value, 3) for value in std.tolist()),
+    )

@@ -1,0 +1,114 @@
+"""Choosing among preprocessings by how the model does with each on labelled images.
+
+Accuracy decides. Confidence only breaks ties, since scaling the input up makes most networks more
+confident whether or not the scale is right.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cloneward.data.images import Images
+from cloneward.errors import InputError
+from cloneward.loading.class_order import better_order
+from cloneward.progress import Progress
+from cloneward.targets.adapted import AdaptedTarget
+
+_FIRST_ROUND = 48
+_SIGNIFICANT = 2.5
+"""Standard errors by which one candidate must beat another, on the images where they differ."""
+_MUTE = 0.5
+"""Logits that span less than this say that the input is far too faint."""
+_SATURATED = 50.0
+"""A lead of this many nats says that it is far too strong."""
+_CLEAR_LOSS = 0.1
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    target: AdaptedTarget
+    answers: Tensor
+    """Its probabilities for all the images."""
+    fits: bool = True
+    """False if nothing did clearly better than guessing."""
+    rival: str | None = None
+    """Another candidate that fits as well and answers differently."""
+
+
+class _Trial:
+    def __init__(self, name: str, target: AdaptedTarget) -> None:
+        self.name, self.target = name, target
+        self.answers = torch.empty(0, target.classes)
+
+    def extend(self, images: Images) -> None:
+        assert images.labels is not None
+        if len(images) > len(self.answers):
+            more = self.target.answer_all(images[len(self.answers) :]).probabilities
+            self.answers = torch.cat([self.answers, more])
+        # Classes in the wrong order would make the right preprocessing look as bad as any.
+        order = better_order(images.labels, self.answers.argmax(1))
+        labels = torch.tensor([order.get(label, label) for label in images.labels.tolist()])
+        self.right = self.answers.argmax(1) == labels
+        logs = self.answers.clamp(min=1e-37).log()
+        best, second = logs.topk(2).values.unbind(1)
+        self.mute = bool((best - logs.amin(1)).median() < _MUTE)
+        surprise = -logs[torch.arange(len(labels)), labels].clamp(min=-7)
+        self.loss = float((surprise + _CLEAR_LOSS * (best - second > _SATURATED)).mean())
+
+    def loses_to(self, other: "_Trial") -> bool:
+        losses, wins = int((other.right & ~self.right).sum()), int((self.right & ~other.right).sum())
+        return losses - wins > _SIGNIFICANT * math.sqrt(losses + wins)
+
+
+def detect(candidates: Mapping[str, AdaptedTarget], images: Images, progress: Progress) -> Choice:
+    """The first candidate is the plainest, and wins unless the images speak against it."""
+    trials = [_Trial(name, target) for name, target in candidates.items()]
+    plain = trials[0]
+    contenders = _contenders(trials, images, progress)
+    audible = [trial for trial in contenders if not trial.mute] or contenders
+    best = plain if plain in audible else min(audible, key=lambda trial: trial.loss)
+    if not _beats_guessing(best, images):
+        plain.extend(images)
+        return Choice(plain.name, plain.target, plain.answers, fits=False)
+    rivals = [
+        trial
+        for trial in contenders
+        if trial.loss < best.loss - _CLEAR_LOSS
+        or (trial.answers.argmax(1) != best.answers.argmax(1)).float().mean() > 0.15
+    ]
+    rival = min(rivals, key=lambda trial: trial.loss).name if rivals else None
+    return Choice(best.name, best.target, best.answers, rival=rival)
+
+
+def _contenders(trials: list[_Trial], images: Images, progress: Progress) -> list[_Trial]:
+    """Those not clearly less accurate than the leader. Most drop out on the first few images."""
+    count = min(_FIRST_ROUND, max(len(images) // 4, 24))
+    while True:
+        failures = {}
+        for place, trial in enumerate(trials):
+            progress("Detecting the preprocessing", min(count / len(images), 1) * place / len(trials))
+            try:
+                trial.extend(images[:count])
+            except InputError as error:  # a wrong scale may well overflow
+                failures[trial] = error
+        if len(failures) == len(trials):
+            raise failures[trials[0]]
+        trials = [trial for trial in trials if trial not in failures]
+        leader = max(trials, key=lambda trial: int(trial.right.sum()))
+        trials = [trial for trial in trials if not trial.loses_to(leader)]
+        if count >= len(images):
+            progress("Detecting the preprocessing", 1)
+            return trials
+        count *= 3
+
+
+def _beats_guessing(trial: _Trial, images: Images) -> bool:
+    assert images.labels is not None
+    chance = int(images.labels.bincount().max()) / len(images)
+    error = math.sqrt(chance * (1 - chance) / len(images))
+    accuracy = float(trial.right.float().mean())
+    return accuracy >= min(0.95, chance + max(3 * error, min(chance, 0.2 * (1 - chance))))

@@ -1,0 +1,197 @@
+"""A plain or hardened model as one file, which opens without running any code from it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cloneward import limits
+from cloneward.defenses import DEFENSES, Defense, Guard
+from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError, first_line
+from cloneward.models.weights import write_weights
+from cloneward.models.zoo import ARCHITECTURES, build_network
+from cloneward.randomness import generator, seeded
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.base import Target
+from cloneward.targets.network import NetworkTarget
+from cloneward.targets.preprocessing import Preprocessing
+from cloneward.targets.reading import Reading
+from cloneward.targets.runner import Runner
+from cloneward.targets.torch_runner import FunctionRunner, ModuleRunner
+
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def save_model(target: Target, path: str | os.PathLike[str], private: bool = False) -> None:
+    """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key."""
+    header, tensors = _pack(target)
+    write_weights(Path(path), header, tensors, private=private or isinstance(target, Hardened))
+
+
+def check_savable(target: Target, defense: Defense) -> None:
+    """Raise now what saving would raise after the fitting."""
+    if defense.needs_weights and target.network() is not None and _is_user_code(target):
+        _pack(Hardened(target, defense, _new_guard(defense, target)))
+    else:
+        _pack(target)
+
+
+def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
+    try:
+        target = _unpack(header, tensors)
+    except InputError as error:
+        raise InputError(f"Cannot open {path}. {error}") from error
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged, or another version of cloneward wrote it: {first_line(error)}. "
+            "Copy or write it again."
+        ) from error
+    target.name = path.name
+    return target
+
+
+def _pack(target: Target) -> tuple[Header, Tensors]:
+    sizes = {"shape": target.shape, "classes": target.classes}
+    if isinstance(target, Hardened):
+        return _pack_hardened(target)
+    if isinstance(target, NetworkTarget) and target.architecture in ARCHITECTURES:
+        return {
+            "kind": "network",
+            "architecture": target.architecture,
+            **sizes,
+        }, target.network().state_dict()
+    if isinstance(target, NetworkTarget):
+        reading = Reading(output="0", kind="logits", classes=target.classes)
+        runner = ModuleRunner(target.network(), target.name)
+        return _pack(AdaptedTarget(runner, Preprocessing(shape=target.shape), reading))
+    if target.remote or not isinstance(target, AdaptedTarget) or isinstance(target.runner, FunctionRunner):
+        kind = "an endpoint" if target.remote else "Python code with no weights in sight"
+        raise InputError(
+            f"{target.name} is {kind}, so it cannot be saved in a file. "
+            "Give the model itself, as ONNX or as a torch module."
+        )
+    return _pack_adapted(target.on(torch.device("cpu")))
+
+
+def _pack_adapted(target: AdaptedTarget) -> tuple[Header, Tensors]:
+    from cloneward.loading.frozen import freeze_model
+    from cloneward.targets.onnx_runner import OnnxRunner
+
+    header = {
+        "kind": "adapted",
+        "name": target.name,
+        "shape": target.shape,
+        "preprocessing": target.preprocessing.model_dump(mode="json"),
+        "reading": target.reading.model_dump(mode="json"),
+        "remark": target.remark,
+    }
+    runner = target.runner
+    if isinstance(runner, OnnxRunner):
+        return header, {"onnx": _as_tensor(runner.graph)}
+    if not isinstance(runner, ModuleRunner):
+        raise InputError(f"{target.name} cannot be saved in a file. Give it as ONNX or as a torch module.")
+    if runner.architecture:
+        return {**header, "architecture": runner.architecture}, runner.bare().state_dict()
+    return _pack_adapted(freeze_model(target, runner))
+
+
+def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
+    from cloneward.loading.frozen import FrozenGuard
+
+    original, defense, guard = target.original, target.defense, target.guard
+    inner, tensors = _pack(original)
+    header: Header = {
+        "kind": "hardened",
+        "defense": defense.name,
+        "settings": defense.model_dump(mode="json"),
+        "original": inner,
+    }
+    # Such a guard could only be built again from the user's code.
+    if defense.needs_weights and _is_user_code(original) and (network := original.network()) is not None:
+        guard = FrozenGuard.of(guard, network, original)
+    state = guard.state_dict()
+    if isinstance(guard, FrozenGuard):
+        header["frozen"] = {
+            "strength": float(guard.strength),
+            "noise_size": guard.noise_size,
+            "abstains": guard.abstains,
+        }
+        state = {"onnx": _as_tensor(guard.graph)}
+    return header, {**_prefixed("original.", tensors), **_prefixed("guard.", state)}
+
+
+def _unpack(header: Header, tensors: Tensors) -> Target:
+    if header["kind"] == "hardened":
+        original = _unpack(header["original"], _under("original.", tensors))
+        defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
+        if "frozen" in header:
+            from cloneward.loading.frozen import FrozenGuard
+
+            return Hardened(
+                original, defense, FrozenGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
+            )
+        guard = _new_guard(defense, original)
+        guard.load_state_dict(_under("guard.", tensors))
+        return Hardened(original, defense, guard)
+    shape = ImageShape(*header["shape"])
+    limits.check_image_size(shape.height, shape.width, "Its input")
+    if header["kind"] == "network":
+        network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
+        return NetworkTarget(network, header["architecture"], shape, header["classes"])
+    preprocessing = Preprocessing.model_validate(header["preprocessing"])
+    reading = Reading.model_validate(header["reading"])
+    runner: Runner
+    if architecture := header.get("architecture"):
+        network = _zoo_network(
+            architecture, preprocessing.shape, 1 if reading.single else reading.classes, tensors
+        )
+        runner = ModuleRunner.from_zoo(network, header["name"], architecture, preprocessing.shape)
+    else:
+        from cloneward.targets.onnx_runner import OnnxRunner
+
+        runner = OnnxRunner(_as_bytes(tensors["onnx"]), header["name"])
+    return AdaptedTarget(runner, preprocessing, reading, shape, header["remark"])
+
+
+def _zoo_network(architecture: str, shape: ImageShape, classes: int, tensors: Tensors) -> nn.Module:
+    # A name from a file may only ever choose among our own networks.
+    if architecture not in ARCHITECTURES:
+        raise InputError(f"There is no architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
+    limits.check_classes(classes, "It")
+    network = build_network(architecture, shape, classes, generator(0))
+    network.load_state_dict(tensors)
+    return network
+
+
+def _new_guard(defense: Defense, original: Target) -> Guard:
+    with seeded(generator(0)):
+        return defense.build(original)
+
+
+def _is_user_code(target: Target) -> bool:
+    """Whether its torch network is one that the zoo cannot build."""
+    source = target.runner if isinstance(target, AdaptedTarget) else target
+    return getattr(source, "architecture", None) not in ARCHITECTURES
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()

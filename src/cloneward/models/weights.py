@@ -1,0 +1,67 @@
+"""The container of cloneward's model files: safetensors, with a JSON header that says what is inside."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cloneward.errors import InputError, first_line
+from cloneward.files import write_atomically
+
+FORMAT = 1
+_KEY = "cloneward"
+
+
+def write_weights(
+    path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor], *, private: bool = False
+) -> None:
+    # Copies, since safetensors refuses tied and channels-last weights.
+    plain = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    metadata = {_KEY: json.dumps({"format": FORMAT, **header})}
+    write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
+
+
+def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and the tensors of a file that cloneward wrote."""
+    header, tensors = read_safetensors(path)
+    if header is None:
+        raise InputError(
+            f"{path} holds weights but not their architecture, so cloneward did not write it. "
+            "Give a file from `cloneward train` or `cloneward harden`."
+        )
+    return header, tensors
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+    """As `read_weights`, but anybody's file will do: it then has no header."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = None if text is None else json.loads(text)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
+    except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a safetensors file, or is cut short: {first_line(error)}. Copy or write it again."
+        ) from error
+    if text is not None:
+        _check_format(path, header.get("format") if isinstance(header, dict) else None)
+    return header, tensors
+
+
+def _check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged: its header has no format number. Copy or write it again.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this cloneward reads up to {FORMAT}. Upgrade cloneward."
+        )
