@@ -53,7 +53,7 @@ def _defend(result: Result, model: str, data: str) -> list[Step]:
     if advice := recommend(result):
         if advice.defense:
             text = f"Harden the model with {advice.defense}, and audit the file that you will ship."
-            return [harden(text, f" --defense {shlex.quote(advice.defense)}")]
+            return [harden(text, _defense_flags(result, advice.defense))]
         wider = 4 * (result.settings.get("max_accuracy_drop") or 0.5)
         command = f"cloneward compare {model} {data} --max-accuracy-drop {wider:g} --out compare-wider"
         return [
@@ -61,7 +61,7 @@ def _defend(result: Result, model: str, data: str) -> list[Step]:
         ]
     if len(result.targets) > 1:
         commands = (f"cloneward serve {model}", f"cloneward export {model} --out hardened.onnx")
-        return [Step("If the protection is worth its cost to honest users, serve or export it.", commands)]
+        return [Step("If the cost to honest users is worth it, serve or export the hardened file.", commands)]
     return [
         harden("Put a defense in front of the model, and audit it again."),
         Step(
@@ -69,3 +69,12 @@ def _defend(result: Result, model: str, data: str) -> list[Step]:
             (f"cloneward compare {model} {data} --out compare",),
         ),
     ]
+
+
+def _defense_flags(result: Result, defense: str) -> str:
+    """The defense as it was compared: a target's name leaves out settings that tell it from no other."""
+    labels = result.settings.get("defense", ())
+    label = next((label for label in labels if label.partition(":")[0] == defense), defense)
+    drop = result.settings.get("max_accuracy_drop")
+    flags = f" --defense {shlex.quote(defense if defense in labels else label)}"
+    return flags if drop is None else f"{flags} --max-accuracy-drop {drop:g}"

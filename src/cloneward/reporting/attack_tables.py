@@ -67,22 +67,37 @@ def queries_table(title: str, groups: Sequence[Group]) -> Table:
 
 
 def runs_table(title: str, groups: Sequence[Group]) -> Table:
-    header = ["Seeds", "Queries", "Accuracy", "Fidelity", "Of model", "Rejected", "Seconds", "Problems"]
+    header = ["Seeds", "Queries", "Accuracy", "Fidelity", "Of model", "Rejected", "Seconds"]
     rows = [
         [
             *_attacker(group, groups),
-            str(len(group.finished)),
+            _seeds(group),
             f"{group.queries:,}",
             mean_percent(run.accuracy for run in group.finished),
             mean_percent(run.fidelity for run in group.finished),
-            ratio_text(group) if group.finished else "failed",
+            _outcome(group),
             _rejected(group),
             f"{fmean(run.seconds for run in group.finished or group.runs):,.0f}",
-            _problems(group),
         ]
         for group in ranked(groups)
     ]
-    return Table(title, [*_ATTACKER, *header], rows).without_blank_columns()
+    collapsed = any(group.finished and not group.ok for group in groups)
+    note = "≥ marks an inconclusive attack, which may do better on another try." if collapsed else ""
+    return Table(title, [*_ATTACKER, *header], rows, note).without_blank_columns()
+
+
+def problems_table(title: str, groups: Sequence[Group]) -> Table:
+    rows = []
+    for group in ranked(groups):
+        seeds = defaultdict(list)
+        for run in group.runs:
+            if run.status != "ok":
+                seeds[run.status, run.reason or MISSING].append(str(run.seed))
+        name = f"{distinct_name(group, groups)}, {SEES[group.first.answers]}"
+        rows += [
+            [name, status, f"seed {', '.join(same)}", reason] for (status, reason), same in seeds.items()
+        ]
+    return Table(title, ["Attack", "Status", "Runs", "Reason"], rows)
 
 
 def known_images_table(title: str, groups: Sequence[Group]) -> Table:
@@ -130,12 +145,12 @@ def _rejected(group: Group) -> str:
     return percent(rejected / sum(run.queries for run in group.finished), 0) if rejected else MISSING
 
 
-def _problems(group: Group) -> str:
-    seeds = defaultdict(list)
-    for run in group.runs:
-        if run.status != "ok":
-            seeds[f"{run.status}: {run.reason}" if run.reason else run.status].append(str(run.seed))
-    return " ".join(
-        f"Seed{'s' * (len(listed) > 1)} {', '.join(listed)} {problem.rstrip('.')}."
-        for problem, listed in seeds.items()
-    )
+def _seeds(group: Group) -> str:
+    finished, tried = len(group.finished), len(group.runs)
+    return str(tried) if finished == tried else f"{finished} of {tried}"
+
+
+def _outcome(group: Group) -> str:
+    if not group.finished:
+        return "failed"
+    return ratio_text(group) if group.ok else f"≥ {ratio_text(group)}"

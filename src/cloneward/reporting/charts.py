@@ -47,7 +47,7 @@ def curve_charts(result: Result, groups: Sequence[Group]) -> list[Chart]:
 
 
 def trace_charts(groups: Sequence[Group]) -> list[Chart]:
-    """A few of the methods' own measures, each from its first seed: losses, and the noise set's first."""
+    """A few of the methods' own measures, each from its first seed. Losses come first."""
     lines: dict[tuple[str, str], list[Series]] = defaultdict(list)
     for group in best_treatments(groups):
         run = group.finished[0]
@@ -57,9 +57,7 @@ def trace_charts(groups: Sequence[Group]) -> list[Chart]:
                 name = f"{distinct_name(group, groups)}, {SEES[run.answers]}"
                 series = Series(name, [row["queries"] for row in rows], [row[measure] for row in rows])
                 lines[run.variant, measure.replace("_", " ")].append(series)
-    chosen = sorted(
-        lines, key=lambda key: ("noise" not in key[1] or "loss" not in key[1], "loss" not in key[1])
-    )
+    chosen = sorted(lines, key=lambda key: "loss" not in key[1])
     return [
         line_chart(
             lines[variant, measure][:_MOST_LINES],
@@ -83,7 +81,7 @@ def trade_off_chart(result: Result, recommended: str | None) -> Chart | None:
         for standing in standings(result)
         if standing.outsider
     ]
-    if not dots:
+    if len(dots) < 2:
         return None
     note = "Lower right is better. A dot is the best attacker with no real images."
     if any(dot.ring is not None for dot in dots):

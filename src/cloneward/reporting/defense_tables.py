@@ -1,13 +1,16 @@
 """Tables of what each defense stops, and what it costs honest users."""
 
-from cloneward.evaluation.findings import Standing, format_ratio, score_of, standings
+import math
+from collections.abc import Sequence
+
+from cloneward.evaluation.findings import Group, format_ratio, score_of, standings, strongest
 from cloneward.evaluation.result import Rate, Result, TargetResult
 from cloneward.reporting.tables import Table
 from cloneward.reporting.text import MISSING, attack_name, defense_name, percent, points, ratio_text
 
 UNSTOPPED = 0.8
 """A clone with this share of the model's score has plainly not been stopped."""
-_CLASSES_SHOWN = 20
+_CLASSES_SHOWN = 12
 
 
 def score_name(result: Result) -> str:
@@ -17,37 +20,34 @@ def score_name(result: Result) -> str:
 def standings_table(result: Result, *, brief: bool = False) -> Table:
     """The undefended model, then the defenses from the strongest. `brief` fits a terminal."""
     bare, *defended = standings(result)
-    defended.sort(key=lambda standing: (standing.outsider.score or 0) if standing.outsider else 2)
+    defended.sort(key=lambda standing: (standing.outsider.score or 0) if standing.outsider else math.inf)
     rows = [
         [
             defense_name(standing.target.defense),
+            _best_clone(standing.outsiders),
+            _best_clone(standing.insiders),
             percent(score_of(standing.target), 2),
             MISSING if standing is bare else points(-standing.cost),
-            *_clones(standing, brief),
             "" if standing.within_limit else "over",
+            attack_name(standing.outsider) if standing.outsider and not brief else "",
         ]
         for standing in (bare, *defended)
     ]
-    if brief:
-        header = ["Defense", "Honest", "Change", "No real images", "A few", "Limit"]
-        note = f"The best clone's share of your model's {score_name(result)}, by what the attacker has."
-        return Table("", header, rows, note).without_blank_columns()
-    header = ["Defense", f"Honest {score_name(result)}", "Change, points", "Clone, no real images", "By"]
-    header += ["Clone, a few real images", "By", "Accuracy limit"]
-    note = f"Clones are given as a share of your undefended model's {score_name(result)}."
-    return Table("Each defense against its best attacker", header, rows, note).without_blank_columns()
+    header = ["Defense", "No real images", "A few", "Honest", "Change", "Limit", "Best attack without images"]
+    score = score_name(result)
+    note = f"Left: the best clone's share of your model's {score}. Right: honest users' {score}."
+    title = "" if brief else "Each defense against its best attacker"
+    if not brief:
+        header[1:6] = ["Clone, no real images", "Clone, a few", f"Honest {score}", "Change, points", "Limit"]
+        note = f"Clones are given as a share of your undefended model's {score}."
+    return Table(title, header, rows, note).without_blank_columns()
 
 
-def _clones(standing: Standing, brief: bool) -> list[str]:
-    cells = []
-    for best, tried in ((standing.outsider, standing.outsiders), (standing.insider, standing.insiders)):
-        partly_failed = any(not group.finished for group in tried)
-        cells.append("failed" if tried and not best else ratio_text(best))
-        if best and partly_failed:
-            cells[-1] += " (some failed)"
-        if not brief:
-            cells.append(attack_name(best) if best else MISSING)
-    return cells
+def _best_clone(tried: Sequence[Group]) -> str:
+    best = strongest(tried)
+    if all(group.finished for group in tried):
+        return ratio_text(best)
+    return f"{ratio_text(best)}, some failed" if best else "failed"
 
 
 def not_stopped(result: Result) -> str:
@@ -71,7 +71,7 @@ def not_stopped(result: Result) -> str:
         )
     if len(scored) == 1:
         return f"The defense {defense} did not stop {attacker}, whose clone reaches {share}."
-    return f"No defense stopped {attacker}. Against the best at it, {defense}, that clone reaches {share}."
+    return f"No defense stopped {attacker}. Against each of them, that clone reaches at least {share}."
 
 
 def cost_table(result: Result) -> Table:

@@ -20,7 +20,7 @@ from cloneward.reporting.advice import next_steps
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
 from cloneward.reporting.tables import Table
-from cloneward.reporting.text import KNOWS, SEES, defense_name
+from cloneward.reporting.text import KNOWS, SEES
 
 
 class Tables(NamedTuple):
@@ -31,6 +31,7 @@ class Tables(NamedTuple):
 
 
 def render_report(result: Result) -> str:
+    """The same result always gives the same page."""
     advice = recommend(result)
     recommended = advice.defense if advice else None
     against: dict[str, list[Group]] = defaultdict(list)
@@ -72,6 +73,7 @@ def render_report(result: Result) -> str:
         curves=[chart for name in featured for chart in charts.curve_charts(result, against[name])],
         queries=tables(attack_tables.queries_table),
         runs=tables(attack_tables.runs_table),
+        problems=tables(attack_tables.problems_table),
         known_images=tables(attack_tables.known_images_table),
         classes=tables(partial(classes.class_table, result)),
         class_charts=[chart for chart in class_charts if chart],
@@ -115,7 +117,7 @@ def _facts(result: Result) -> dict[str, str]:
         "Model": f"{model.name}: {'x'.join(map(str, model.shape))} images, {model.classes:,} classes",
         "Model SHA-256": model.sha256,
         "Preprocessing": model.preprocessing,
-        "Data": f"{data.name}: {data.evaluation_images:,} images scored, {data.training_images:,} for training",
+        "Data": f"{data.name}: {data.evaluation_images:,} test and {data.training_images:,} training images",
         "Data SHA-256": data.sha256,
         "Clone": ", ".join(dict.fromkeys(run.clone for run in result.runs)),
         "Hardware": result.hardware,
@@ -125,7 +127,7 @@ def _facts(result: Result) -> dict[str, str]:
 
 def _settings(result: Result) -> dict[str, str]:
     owners = {"Options": result.settings}
-    owners |= {defense_name(target.defense): target.settings for target in result.targets}
+    owners |= {target.defense: target.settings for target in result.targets}
     owners |= {run.variant: run.settings for run in result.runs if run.settings}
     return {owner: _spelled(settings) for owner, settings in owners.items() if settings}
 

@@ -21,12 +21,12 @@ INK, MUTED, RULE = "#1c2330", "#5d6675", "#e3e6eb"
 COLOURS = ("#1f5fa8", "#d55e00", "#00876c", "#a23b8f", "#b58a00", "#3fa7d6", "#5d6675")
 
 _SIZE = (4.6, 3.0)
-_STYLE: dict[str, Any] = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "cloneward",
     "text.parse_math": False,
     "text.color": INK,
-    "font.size": 9.5,
+    "font.size": 10,
     "font.sans-serif": ["DejaVu Sans"],
     "axes.edgecolor": MUTED,
     "axes.labelcolor": MUTED,
@@ -128,10 +128,10 @@ def dot_chart(
 ) -> Chart:
     """Shares against shares, with `limit` as a vertical line. Names stand in a column, so none overlap."""
     dots = sorted(dots, key=lambda dot: dot.y)
-    with _canvas(x_label, y_label, right=0.7) as axes:
+    with _canvas(x_label, y_label, right=0.68) as axes:
         for dot, height in zip(dots, _spaced([dot.y for dot in dots], gap=0.066), strict=True):
             colour = COLOURS[0] if dot.stressed else MUTED
-            axes.plot(dot.x, dot.y, "o", color=colour, markersize=8 if dot.stressed else 5.5, zorder=3)
+            axes.plot(dot.x, dot.y, "o", color=colour, markersize=8 if dot.stressed else 5.5, zorder=4)
             if dot.ring is not None:
                 axes.plot(dot.x, dot.ring, "o", color=COLOURS[1], fillstyle="none", markersize=5.5)
             name = plain(dot.name)

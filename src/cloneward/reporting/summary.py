@@ -62,7 +62,4 @@ def _warnings(result: Result) -> list[str]:
             lines.append(f"Check ({check.id}): {check.message}")
     if hidden := len(result.checks) - len(lines):
         lines.append(f"The report has {counted(hidden, 'more check')} of these kinds.")
-    if failed := [run for run in result.runs if run.status == "failed"]:
-        first = f"{failed[0].variant}: {failed[0].reason or 'no reason was recorded'}"
-        lines.append(f"{len(failed)} of {counted(len(result.runs), 'run')} failed. The first was {first}")
     return lines

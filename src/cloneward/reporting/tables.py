@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from cloneward.reporting.rendering import render
 from cloneward.reporting.text import MISSING, plain
 
-_FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?[%kMx]?( ± [\d.]+%?)?")
+_FIGURE = re.compile(r"(≥ )?[-+]?\d[\d,.]*(e[-+]?\d+)?[%kMx]?( ± [\d.]+%?)?")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
@@ -26,6 +26,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        "≥": r"$\geq$",
         "†": r"\dag{}",
         MISSING: "--",
     }
