@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from cloneward.errors import InputError
+from cloneward.shape import ImageShape
 
 MAX_CLASSES = 100_000
 MAX_IMAGE_SIDE = 32_768
 MAX_IMAGE_PIXELS = 150_000_000
+MAX_INPUT_SIDE = 4_096
+"""For what a model takes. An image file may be larger, since it is scaled down as it is read."""
 MAX_ARCHIVE_FILES = 2_000_000
 MAX_EXPANSION = 200
 """How many times its own size an archive may unpack to, once it passes `SMALL_ARCHIVE_BYTES`."""
@@ -32,6 +35,14 @@ def check_image_size(height: int, width: int, owner: str) -> None:
         raise InputError(
             f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
             f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
+        )
+
+
+def check_image_shape(shape: ImageShape, owner: str) -> None:
+    if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
+        raise InputError(
+            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. "
+            "Use another size."
         )
 
 

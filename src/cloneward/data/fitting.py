@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
-from cloneward.limits import check_image_size, check_memory
+from cloneward.limits import check_image_shape, check_image_size, check_memory
 from cloneward.shape import ImageShape
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
@@ -31,7 +31,7 @@ class Fit:
                     raise InputError(f"{flag} cannot be {side}. Give a number of pixels, such as 224.")
                 check_image_size(side, side, f"An image after {flag}")
         if self.shape:
-            check_image_size(self.shape.height, self.shape.width, "The model's input")
+            check_image_shape(self.shape, "The model")
 
     def result(self, shape: ImageShape) -> ImageShape:
         """The shape that an image of `shape` ends in."""
