@@ -1,0 +1,121 @@
+"""Wang et al., "Defending against Data-Free Model Extraction by Distributionally Robust Defensive
+Training", NeurIPS 2023. Equation numbers are those of its appendix."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from cloneward.defenses.base import Adjustable, Guard, Model, Owner
+from cloneward.defenses.fitting import (
+    SCRATCH_RATE,
+    batches,
+    descend,
+    fine_tuning_rate,
+    reset_weights,
+    soft_labels,
+    trainable_copy,
+)
+from cloneward.defenses.flow import flow
+from cloneward.defenses.perturber import Perturber
+from cloneward.shape import ImageShape
+from cloneward.targets.base import Target
+
+_EPOCHS = {"fine-tune": 1.5, "scratch": 10}
+_GENERATOR_RATE = 0.1
+_STEERING = 6.0
+
+
+class MecoGuard(Guard):
+    def __init__(self, strength: float, network: nn.Module, shape: ImageShape) -> None:
+        super().__init__(strength)
+        self.network, self.perturber = network, Perturber(shape)
+        self.noise_size = self.perturber.noise_size
+
+    def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
+        return images + self.strength * self.perturber(images, noise)
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        return self.network(self.perturb(images, noise)).softmax(1), None
+
+
+class Meco(Adjustable):
+    """Perturb every query at random, and retrain the model to ignore that on real data (MeCo)."""
+
+    name: ClassVar[str] = "meco"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch", "epochs": 10},
+        "released": {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch", "epochs": 49},
+    }
+    needs_weights: ClassVar[bool] = True
+    typical_strength: ClassVar[float] = 0.1
+
+    strength: float | None = Field(None, ge=0, le=1)
+    """The perturbation's standard deviation, for pixels in 0..1. Unset, it is solved for."""
+    generator: Literal["learned", "random"] = "learned"
+    """Trained with the classifier, as in the paper, or left random, as in its released code."""
+    gamma: float = Field(0.5, ge=0)
+    """The weight of the l1 distance between the clean and the perturbed answer."""
+    flow_steps: int = Field(2, ge=0)
+    """The paper's Q: steps that move each batch towards a higher loss. 0 leaves out the robust step."""
+    flow_step_size: float = Field(0.002, gt=0, le=1)
+    """How far one such step moves the pixels, as a root mean square."""
+    start: Literal["fine-tune", "scratch"] = "fine-tune"
+    """Whether training starts from the model's weights or from fresh ones."""
+    epochs: float | None = Field(None, ge=0)
+    """Unset, 1.5 to fine-tune and 10 from scratch. At 0 the original model answers the perturbed queries."""
+    batch_size: int = Field(64, ge=2)
+    """Images a step, which are also the flow's particles."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The classifier's peak rate. Unset, 0.003 from scratch, else a fiftieth of the mean weight."""
+    training_drop: float = Field(1.5, gt=0, le=100)
+    """With no strength set, training steers it to cost the right class this many points of probability."""
+
+    @model_validator(mode="after")
+    def _trains_from_scratch(self) -> Self:
+        if self.start == "scratch" and self.epochs == 0:
+            raise ValueError("start=scratch needs epochs above 0")
+        return self
+
+    @property
+    def strongest(self) -> float:
+        return 1.0
+
+    def build(self, model: Target) -> MecoGuard:
+        return MecoGuard(self.initial_strength, trainable_copy(model, self.name), model.shape)
+
+    def fit(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
+        if self.epochs == 0:
+            return
+        stream = batches(owner.train, soft_labels(model, owner), self.batch_size, owner)
+        steps = math.ceil((self.epochs or _EPOCHS[self.start]) * len(owner.train) / self.batch_size)
+        if self.start == "scratch":
+            reset_weights(guard.network)
+        usual_rate = SCRATCH_RATE if self.start == "scratch" else fine_tuning_rate(guard.network)
+        rates = {guard.network: self.learning_rate or usual_rate, guard.perturber: _GENERATOR_RATE}
+        guard.perturber.requires_grad_(self.generator == "learned")
+
+        def loss() -> Tensor:
+            value, drop = self.objective(guard, *next(stream), owner.rng)
+            if self.strength is None:
+                # What a model can learn to ignore differs tenfold between data sets.
+                change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
+                guard.strength = (guard.strength * change.exp()).clamp(0.01, self.strongest)
+            return value
+
+        descend(rates, loss, steps, "Training MeCo", owner)
+
+    def objective(
+        self, guard: MecoGuard, images: Tensor, labels: Tensor, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Equation 21 plus the clean loss, and the points that the perturbation takes from the labels."""
+        images = flow(guard.network, images, labels, self.flow_steps, self.flow_step_size)
+        noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
+        clean, noisy = guard.network(torch.cat([images, guard.perturb(images, noise)])).chunk(2)
+        change = clean.softmax(1) - noisy.softmax(1)
+        risk = F.cross_entropy(noisy, labels) + F.cross_entropy(clean, labels)
+        return risk + self.gamma * change.abs().sum(1).mean(), 100 * (change.detach() * labels).sum(1).mean()
