@@ -16,6 +16,8 @@ class EndpointOptions(Settings):
     """The name of the endpoint's input, if its metadata does not give it."""
     input_type: InputType | None = None
     """What the endpoint takes: numbers of this type, or base64 PNG. Default: its metadata, else float32."""
+    endpoint_labels: str | None = None
+    """For an endpoint that answers with class names: all of them in the data's order, as in cat,dog."""
     request_batch: Count = 64
     """The most images in one request."""
     rate_limit: float | None = Field(None, gt=0)
@@ -30,3 +32,7 @@ class EndpointOptions(Settings):
     """The name of the environment variable that holds the endpoint's token."""
     token_header: str = Field("Authorization", pattern=r"^[A-Za-z0-9_-]+$")
     """The header that carries the token. In Authorization, a bare token is sent as a bearer token."""
+
+    @property
+    def class_names(self) -> list[str]:
+        return [name.strip() for name in self.endpoint_labels.split(",")] if self.endpoint_labels else []

@@ -1,0 +1,131 @@
+"""What has been sent to an endpoint and what it answered, shared by all workers and kept for a restart."""
+
+import io
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+
+from cloneward.errors import FatalTargetError, InputError
+from cloneward.targets.runner import Outputs
+
+FORMAT = 1
+FILE_NAME = "ledger.sqlite"
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE traffic (sent INTEGER, last_request REAL, paused_until REAL);
+INSERT INTO traffic VALUES (0, 0, 0);
+CREATE TABLE answers (
+    run TEXT, position INTEGER, query TEXT, outputs BLOB, PRIMARY KEY (run, position, query)
+);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    """Images in every request so far, answered or not."""
+    last_request: float = 0.0
+    paused_until: float = 0.0
+
+
+class Entry(NamedTuple):
+    run: str
+    position: int
+    query: str
+    """A digest of the endpoint and the images, so that another query never gets this answer."""
+
+
+class Tally:
+    """Counts the traffic of one process, and keeps no answers."""
+
+    def __init__(self) -> None:
+        self._traffic = Traffic()
+
+    @contextmanager
+    def traffic(self) -> Iterator[Traffic]:
+        yield self._traffic
+
+    def recall(self, entry: Entry) -> Outputs | None:
+        return None
+
+    def record(self, entry: Entry, outputs: Outputs) -> None:
+        pass
+
+
+class Ledger(Tally):
+    """A SQLite file. No connection outlives a call, so a ledger can be pickled and a process killed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.resolve() / FILE_NAME
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+        except OSError as error:
+            raise FatalTargetError(
+                f"Cannot write {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        with self._open() as database:
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise InputError(f"{self.path} is in ledger format {found}. Upgrade cloneward to read it.")
+            if not found:
+                database.executescript(_SCHEMA)
+
+    @contextmanager
+    def traffic(self) -> Iterator[Traffic]:
+        """No other process sees or changes it until the block ends."""
+        with self._open() as database:
+            database.execute("BEGIN IMMEDIATE")
+            before = database.execute("SELECT sent, last_request, paused_until FROM traffic").fetchone()
+            traffic = Traffic(*before)
+            yield traffic
+            if astuple(traffic) != before:
+                database.execute(
+                    "UPDATE traffic SET sent=?, last_request=?, paused_until=?", astuple(traffic)
+                )
+            database.execute("COMMIT")
+
+    def recall(self, entry: Entry) -> Outputs | None:
+        with self._open() as database:
+            query = "SELECT outputs FROM answers WHERE run=? AND position=? AND query=?"
+            row = database.execute(query, entry).fetchone()
+        if row is None:
+            return None
+        try:
+            with np.load(io.BytesIO(row[0]), allow_pickle=False) as arrays:
+                return {name[1:]: torch.from_numpy(arrays[name]) for name in arrays.files}
+        except (OSError, ValueError, EOFError, BadZipFile):
+            return None  # a damaged answer is asked for again
+
+    def record(self, entry: Entry, outputs: Outputs) -> None:
+        stream = io.BytesIO()
+        # The underscore keeps an output's name apart from savez's own arguments.
+        np.savez(stream, **{f"_{name}": values.numpy() for name, values in outputs.items()})  # type: ignore[arg-type]
+        with self._open() as database:
+            database.execute(
+                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", (*entry, stream.getvalue())
+            )
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            # mode=rw: a worker that cannot see the file must fail, not start a count of its own.
+            uri = f"{self.path.as_uri()}?mode=rw"
+            with closing(sqlite3.connect(uri, timeout=120, isolation_level=None, uri=True)) as database:
+                yield database
+        except sqlite3.Error as error:
+            raise FatalTargetError(
+                f"Cannot use the ledger {self.path}: {error}. If the disk is full, free some space and run "
+                "the same command again. If the file is damaged, delete it: its queries are then sent again."
+            ) from error

@@ -1,0 +1,118 @@
+"""An endpoint as a Target, which never pays twice for one query of one run."""
+
+import copy
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cloneward.errors import InputError
+from cloneward.options.model import ModelOptions
+from cloneward.targets.adapted import probe_images
+from cloneward.targets.base import Answers, Target
+from cloneward.targets.endpoint.ledger import Entry, Ledger
+from cloneward.targets.endpoint.predictor import Predictor
+from cloneward.targets.endpoint.readings import choose_endpoint_reading
+from cloneward.targets.reading import Reading
+
+PROBE_IMAGES = 11
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Enough about an endpoint's answers to plan an audit, so that a dry run need send no probe."""
+
+    classes: int
+    gives_probabilities: bool
+
+
+def probe(predictor: Predictor, options: ModelOptions, classes: int | None) -> Reading:
+    """Learn how the answers are to be read, from the answers to a few fixed images."""
+    images, ledger = probe_images(predictor.preprocessing.shape, PROBE_IMAGES), predictor.transport.tally
+    entry = Entry("probe", 0, predictor.digest(images))
+    outputs = ledger.recall(entry) or predictor.predict_all(images)
+    reading = choose_endpoint_reading(
+        outputs, len(images), options, str(predictor.transport.address), classes
+    )
+    ledger.record(entry, outputs)
+    return reading
+
+
+class EndpointTarget(Target):
+    remote = True
+
+    def __init__(
+        self, predictor: Predictor, options: ModelOptions, answers: Reading | Promise, probe_queries: int
+    ) -> None:
+        """`probe_queries` images have been sent to learn how answers are read or, for a promise, will be."""
+        self._predictor, self._options, self.probe_queries = predictor, options, probe_queries
+        self.name, self.shape = str(predictor.transport.address), predictor.preprocessing.shape
+        self._run: str | None = None
+        self._position = 0
+        self.classes = answers.classes
+        if isinstance(answers, Reading):
+            self._reading: Reading | None = answers
+            self.gives_probabilities, gives = answers.kind != "labels", answers.describe()
+        else:
+            self._reading, self.gives_probabilities = None, answers.gives_probabilities
+            gives = f"{'scores' if self.gives_probabilities else 'labels'} for {self.classes} classes"
+        takes = f"{self.shape} images as PNG" if predictor.as_png else predictor.preprocessing.describe()
+        assumed = "float" in predictor.preprocessing.dtype and not options.states_scale
+        self.description = f"takes {takes}{' (assumed)' * assumed} and gives {gives}"
+
+    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        if not len(images):
+            return Answers(images.new_zeros(0, self.classes))
+        reading, rows = self._settled_reading(), []
+        for batch in images.detach().float().cpu().split(self._predictor.batch):
+            rows.append(self._ask(batch, reading))
+            self._position += len(batch)
+        return Answers(torch.cat(rows).to(images.device))
+
+    def digest(self) -> str:
+        told = f"{self._predictor.digest()} {self.classes} {self._options.output} {self._options.output_kind}"
+        return hashlib.sha256(told.encode()).hexdigest()
+
+    def keeping_ledger(self, folder: Path) -> Self:
+        """A copy whose limits hold across processes, and whose runs keep their answers in `folder`."""
+        transport, ledger = self._predictor.transport, Ledger(folder)
+        with transport.tally.traffic() as traffic:
+            so_far = replace(traffic)
+        with ledger.traffic() as shared:
+            shared.sent += so_far.sent
+            shared.last_request = max(shared.last_request, so_far.last_request)
+        kept = copy.copy(self)
+        kept._predictor = replace(self._predictor, transport=transport.counting_in(ledger))
+        kept._settled_reading()  # here, or each worker would probe
+        return kept
+
+    def for_run(self, run: str, position: int = 0) -> Self:
+        running = copy.copy(self)
+        running._run, running._position = run, position
+        return running
+
+    def _ask(self, images: Tensor, reading: Reading) -> Tensor:
+        if self._run is None:
+            return reading.read(self._predictor.predict(images), len(images), self.name)
+        ledger = self._predictor.transport.tally
+        entry = Entry(self._run, self._position, self._predictor.digest(images))
+        if (outputs := ledger.recall(entry)) is not None:
+            return reading.read(outputs, len(images), self.name)
+        outputs = self._predictor.predict(images)
+        probabilities = reading.read(outputs, len(images), self.name)  # what cannot be read is not kept
+        ledger.record(entry, outputs)
+        return probabilities
+
+    def _settled_reading(self) -> Reading:
+        if self._reading is None:
+            reading = probe(self._predictor, self._options, self.classes)
+            if reading.classes != self.classes:
+                raise InputError(
+                    f"{self.name} was expected to have {self.classes} classes, and answers with "
+                    f"{reading.classes}. Give their number with --classes."
+                )
+            self._reading = reading
+        return self._reading
