@@ -150,6 +150,10 @@ def test_a_defense_does_not_win_because_its_attacker_crashed():
     assert any("Not judged" in text and "lucky" in text for text in advice.caveats)
 
 
+def test_a_small_gain_is_not_sold_as_protection():
+    assert "does not stop it" in recommend(comparison(slight=(0.9, 0.75))).caveats[0]
+
+
 def test_nothing_is_recommended_if_nothing_helps():
     assert recommend(comparison(idle=(0.9, 0.8))).defense is None
 

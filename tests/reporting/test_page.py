@@ -66,7 +66,7 @@ def test_an_audit_shows_its_evidence(pages):
     sections = ["findings", "checks", "next", "curves", "runs", "known-images", "classes", "transfer"]
     sections += ["pictures", "traces", "settings"]
     assert [attributes["id"] for tag, attributes in page.elements if tag == "section"] == sections
-    assert ["procedural", "no data", "probabilities", "2,500", "10,000", "–"] in Page(pages["one run"]).rows
+    assert ["procedural", "probabilities", "2,500", "10,000", "–", "no data"] in Page(pages["one run"]).rows
     assert len(page.attribute("src")) == 3
     for expected in ("--show-images", "mega: noise set loss", "PGD, untargeted", "ab" * 32, "split 80 to 20"):
         assert expected in page.text
@@ -100,7 +100,7 @@ def test_an_attacker_that_was_not_run_is_not_passed_over(pages):
 def test_a_failed_run_shows_its_reason_and_lowers_no_score():
     runs = [made_up_run(score=0.8), made_up_run(score=0.6, seed=1), made_up_run(score=None, seed=2)]
     rows = Page(render_report(made_up_result(runs))).rows
-    assert ["2 of 3", "10,000", "70.0% ± 14.1"] in [row[3:6] for row in rows]
+    assert ["78%", "70.0% ± 14.1", "70.0% ± 14.1", "no data", "2 of 3"] in [row[2:7] for row in rows]
     assert ["procedural, probabilities", "failed", "seed 2", "Out of memory."] in rows
 
 
@@ -162,6 +162,12 @@ def test_the_summary_of_a_comparison_is_short():
     assert len(table) == 13 and max(map(len, table)) <= 80 and len(lines) < 40
     assert any(line.startswith("Use defense-0") for line in lines)
     assert lines[-1].startswith("Check (curve-still-rising)")
+
+
+def test_the_summary_states_detected_preprocessing_once():
+    note = "The model takes pixels in 0..1. Flags override this."
+    lines = summary(made_up_result([made_up_run()], notes=[note]))
+    assert [line for line in lines if "0..1" in line] == [f"Preprocessing: {note}"]
 
 
 def test_reporting_needs_no_torch():

@@ -18,6 +18,8 @@ UNDEFENDED = "none"
 KNOWLEDGE = ("no-data", "similar-data", "few-images")
 ANSWERS = ("probabilities", "label")
 SHARES = (0.8, 0.9, 0.95)
+UNSTOPPED = 0.8
+"""A clone with this share of the model's score has plainly not been stopped."""
 LEAST_GAIN = 0.05
 """A defense helps if it takes at least this share of the model's score from the best clone."""
 
@@ -313,6 +315,8 @@ def _names(listed: list[Standing]) -> str:
 
 def _caveats(best: Standing, bare: Standing) -> list[str]:
     caveats = []
+    if (_held_to(best) or 0) >= UNSTOPPED:
+        caveats.append("That is still a usable clone: this defense hinders cloning and does not stop it.")
     if best.insider is None or best.insider.ratio is None:
         caveats.append("It was not tested against an attacker with a few real images. Assume that one wins.")
     else:

@@ -1,4 +1,7 @@
-"""Tables of what the attacks achieved. Each takes the groups that ran against one target."""
+"""Tables of what the attacks achieved. Each takes the groups that ran against one target.
+
+Scores stand to the left, which is the part of a table that a phone shows.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,8 +20,6 @@ from cloneward.reporting.text import (
     ratio_text,
 )
 from cloneward.settings import format_count
-
-_ATTACKER = ("Attack", "Attacker has", "Answers")
 
 
 def ranked(groups: Sequence[Group]) -> list[Group]:
@@ -62,20 +63,23 @@ def queries_table(title: str, groups: Sequence[Group]) -> Table:
     rows = []
     for group in best_treatments(groups):
         needed = (queries_needed(group, share) for share in SHARES)
-        rows.append([*_attacker(group, groups), *(MISSING if n is None else f"{n:,}" for n in needed)])
-    return Table(title, [*_ATTACKER, *(percent(share, 0) for share in SHARES)], rows)
+        counts = (MISSING if count is None else f"{count:,}" for count in needed)
+        rows.append([*_attacker(group, groups), *counts, KNOWS[group.first.knowledge]])
+    return Table(title, ["Attack", "Answers", *(percent(share, 0) for share in SHARES), "Attacker has"], rows)
 
 
 def runs_table(title: str, groups: Sequence[Group]) -> Table:
-    header = ["Seeds", "Queries", "Accuracy", "Fidelity", "Of model", "Rejected", "Seconds"]
+    header = ["Attack", "Answers", "Of model", "Accuracy", "Fidelity", "Attacker has"]
+    header += ["Seeds", "Queries", "Rejected", "Seconds"]
     rows = [
         [
             *_attacker(group, groups),
-            _seeds(group),
-            f"{group.queries:,}",
+            _outcome(group),
             mean_percent(run.accuracy for run in group.finished),
             mean_percent(run.fidelity for run in group.finished),
-            _outcome(group),
+            KNOWS[group.first.knowledge],
+            _seeds(group),
+            f"{group.queries:,}",
             _rejected(group),
             f"{fmean(run.seconds for run in group.finished or group.runs):,.0f}",
         ]
@@ -83,7 +87,7 @@ def runs_table(title: str, groups: Sequence[Group]) -> Table:
     ]
     collapsed = any(group.finished and not group.ok for group in groups)
     note = "≥ marks an inconclusive attack, which may do better on another try." if collapsed else ""
-    return Table(title, [*_ATTACKER, *header], rows, note).without_blank_columns()
+    return Table(title, header, rows, note).without_blank_columns()
 
 
 def problems_table(title: str, groups: Sequence[Group]) -> Table:
@@ -93,7 +97,7 @@ def problems_table(title: str, groups: Sequence[Group]) -> Table:
         for run in group.runs:
             if run.status != "ok":
                 seeds[run.status, run.reason or MISSING].append(str(run.seed))
-        name = f"{distinct_name(group, groups)}, {SEES[group.first.answers]}"
+        name = ", ".join(_attacker(group, groups))
         rows += [
             [name, status, f"seed {', '.join(same)}", reason] for (status, reason), same in seeds.items()
         ]
@@ -105,11 +109,10 @@ def known_images_table(title: str, groups: Sequence[Group]) -> Table:
     for group in best_treatments(groups):
         alone = [run.no_query_accuracy for run in group.finished if run.no_query_accuracy is not None]
         if alone:
-            name, _, answers = _attacker(group, groups)
             scores = [mean_percent(alone), mean_percent(group.scores)]
             gain = points(fmean(group.scores) - fmean(alone))
-            rows.append([name, answers, f"{group.first.attacker_images:,}", *scores, gain])
-    return Table(title, ["Attack", "Answers", "Images", "No queries", "With queries", "Points gained"], rows)
+            rows.append([*_attacker(group, groups), *scores, gain, f"{group.first.attacker_images:,}"])
+    return Table(title, ["Attack", "Answers", "No queries", "With queries", "Points gained", "Images"], rows)
 
 
 def transfer_table(title: str, groups: Sequence[Group]) -> Table:
@@ -123,21 +126,21 @@ def transfer_table(title: str, groups: Sequence[Group]) -> Table:
         for (targeted, method, epsilon), tests in repeats.items():
             rows.append(
                 [
-                    f"{distinct_name(group, groups)}, {SEES[group.first.answers]}",
+                    ", ".join(_attacker(group, groups)),
                     f"{method.upper()}, {'targeted' if targeted else 'untargeted'}",
-                    f"{epsilon:.3g}",
-                    f"{min(test.images for test in tests):,}",
                     mean_percent(test.success for test in tests),
                     mean_percent(test.noise_success for test in tests),
                     mean_percent(test.white_box_success for test in tests),
+                    f"{epsilon:.3g}",
+                    f"{min(test.images for test in tests):,}",
                 ]
             )
-    header = ["Clone", "Examples", "Size", "Images", "Made on clone", "Random noise", "White box"]
+    header = ["Clone", "Examples", "Made on clone", "Random noise", "White box", "Size", "Images"]
     return Table(title, header, rows).without_blank_columns()
 
 
 def _attacker(group: Group, among: Sequence[Group]) -> list[str]:
-    return [distinct_name(group, among), KNOWS[group.first.knowledge], SEES[group.first.answers]]
+    return [distinct_name(group, among), SEES[group.first.answers]]
 
 
 def _rejected(group: Group) -> str:

@@ -46,7 +46,8 @@ def class_chart(result: Result, title: str, groups: Sequence[Group]) -> Chart | 
 
 def _model_column(result: Result) -> list[Column]:
     scores = result.targets[0].class_accuracy
-    return [("Your model", scores)] if len(scores) == len(result.data.class_names) else []
+    heading = "Your model, undefended" if len(result.targets) > 1 else "Your model"
+    return [(heading, scores)] if len(scores) == len(result.data.class_names) else []
 
 
 def _clone_columns(result: Result, groups: Sequence[Group]) -> list[Column]:

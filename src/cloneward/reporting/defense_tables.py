@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from cloneward.evaluation.findings import Group, format_ratio, score_of, standings, strongest
+from cloneward.evaluation.findings import UNSTOPPED, Group, format_ratio, score_of, standings, strongest
 from cloneward.evaluation.result import Rate, Result, TargetResult
 from cloneward.reporting.tables import Table
 from cloneward.reporting.text import MISSING, attack_name, defense_name, percent, points, ratio_text
 
-UNSTOPPED = 0.8
-"""A clone with this share of the model's score has plainly not been stopped."""
 _CLASSES_SHOWN = 12
 
 

@@ -28,14 +28,17 @@ def headline(result: Result) -> str:
 
 def _model(result: Result) -> list[str]:
     lines = [f"{result.model.name}: {headline(result)}"]
-    if result.model.preprocessing:
-        lines.append(f"Preprocessing: {result.model.preprocessing}")
+    preprocessing = result.model.preprocessing
+    if preprocessing:
+        # A note about detected preprocessing says the same and more, so it takes this line's place.
+        preprocessing = next((note for note in result.notes if preprocessing in note), preprocessing)
+        lines.append(f"Preprocessing: {preprocessing}")
     if not is_comparison(result):
         lines += [
             f"Behind {target.defense}, honest {score_name(result)} is {percent(score_of(target), 2)}."
             for target in result.targets[1:]
         ]
-    return lines + [f"Note: {note}" for note in result.notes]
+    return lines + [f"Note: {note}" for note in result.notes if note != preprocessing]
 
 
 def _findings(result: Result) -> list[str]:

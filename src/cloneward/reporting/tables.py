@@ -47,10 +47,8 @@ class Table:
     @property
     def numeric(self) -> list[bool]:
         """Which columns hold figures, and so align right. The first one names the rows."""
-        return [
-            column > 0 and any(_FIGURE.fullmatch(row[column]) for row in self.rows)
-            for column in range(len(self.header))
-        ]
+        columns = ([row[at] for row in self.rows if row[at] != MISSING] for at in range(1, len(self.header)))
+        return [False, *(not cells or any(map(_FIGURE.fullmatch, cells)) for cells in columns)]
 
     def without_blank_columns(self) -> "Table":
         kept = [

@@ -51,3 +51,10 @@ def defense_name(defense: str) -> str:
 def attack_name(group: Group) -> str:
     run = group.first
     return run.variant if run.treatment == "none" else f"{run.variant} + {run.treatment}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 1):.0f} s"
