@@ -1,0 +1,120 @@
+"""A plain or hardened model as one ONNX file that runs without cloneward."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import CPU
+from cloneward.errors import InputError, first_line
+from cloneward.exporting.assembly import scrubbed
+from cloneward.exporting.checking import TOLERANCE, check
+from cloneward.exporting.pipeline import Pipeline, came_as_onnx, onnx_source, tensor_info
+from cloneward.files import write_atomically
+from cloneward.targets.adapted import AdaptedTarget, probe_images
+from cloneward.targets.base import Target
+from cloneward.targets.onnx_runner import OnnxRunner
+from cloneward.targets.torch_runner import ModuleRunner
+
+VERDICT = "rejected"
+
+_USE_SERVE = "Deploy it with `cloneward serve` instead."
+
+
+@dataclass(frozen=True)
+class Exported:
+    holds_key: bool
+    """Whether the file holds a defense's secret. It is then readable by its owner only."""
+    difference: float
+    """The largest that the self-check found between a probability of the file and of the target."""
+    notes: tuple[str, ...] = ()
+
+
+def export_model(target: Target, path: Path, *, verdict: bool = False) -> Exported:
+    """Nothing is written unless the file is seen to answer as `target` does.
+
+    `verdict` adds the output `rejected`: whether the gate rejected each image.
+    """
+    original, hardened = (target.original, target) if isinstance(target, Hardened) else (target, None)
+    _check_exportable(original, hardened)
+    if verdict and target.answer(probe_images(target.shape, 2)).flagged is None:
+        raise InputError(f"{target.name} has no gate, so it has no verdict to give. Leave out --verdict.")
+    try:
+        source = onnx_source(original)
+        if hardened is None and source is not None and came_as_onnx(original, source):
+            content, difference, notes = _as_it_is(original, source)
+        else:
+            content, difference, notes = _joined(original, hardened, verdict)
+    except Exception as error:
+        raise InputError(
+            f"{target.name} cannot be written as ONNX: {_reason(error)}. {_USE_SERVE}"
+        ) from error
+    holds_key = hardened is not None and hardened.defense.keyed
+    write_atomically(path, content, private=holds_key)
+    return Exported(holds_key, difference, tuple(notes))
+
+
+def _check_exportable(original: Target, hardened: Hardened | None) -> None:
+    if hardened is not None and not hardened.defense.exportable:
+        raise InputError(f"The defense {hardened.defense.name} cannot be written as ONNX. {_USE_SERVE}")
+    if original.remote:
+        raise InputError(f"{original.name} is an endpoint, which has no weights to export. Give its file.")
+    runner = original.runner if isinstance(original, AdaptedTarget) else None
+    if not isinstance(runner, OnnxRunner | ModuleRunner) and original.network() is None:
+        raise InputError(f"{original.name} is neither a torch module nor an ONNX graph. {_USE_SERVE}")
+
+
+def _reason(error: Exception) -> str:
+    """Without the advice of whoever raised it, which was meant for saving or loading."""
+    return first_line(error).rpartition("which saving it takes: ")[2].partition(". Export ")[0].rstrip(".")
+
+
+def _as_it_is(target: Target, source: ModelProto) -> tuple[bytes, float, list[str]]:
+    assert isinstance(target, AdaptedTarget)
+    content, images = scrubbed(source).SerializeToString(), probe_images(target.shape)
+    copied = AdaptedTarget(
+        OnnxRunner(content, target.name), target.preprocessing, target.reading, target.shape
+    )
+    if (difference := float((copied(images) - target(images)).abs().max())) > TOLERANCE:
+        raise ValueError(f"two runs of its graph differ by {difference:.2g}")
+    return content, difference, ["It was ONNX already: the file has the same graph, with all weights inside."]
+
+
+def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple[bytes, float, list[str]]:
+    hardened = None if hardened is None else hardened.on(CPU)
+    pipeline = Pipeline(original.on(CPU), None if hardened is None else hardened.guard)
+    agreement, notes = check(pipeline), _notes(pipeline, verdict)
+    if agreement.on_an_edge:
+        notes.append("One test image lay on a step in the defense's answers, and the self-check left it out.")
+    outputs = list(pipeline.outputs)
+    if verdict and pipeline.flagged:
+        batch = next(iter(pipeline.input.type.tensor_type.shape.dim), None)
+        size = None if batch is None else pipeline.fixed_batch or batch.dim_param or None
+        outputs.append((tensor_info(VERDICT, TensorProto.BOOL, size), pipeline.flagged))
+    model = pipeline.graph.model([pipeline.input], outputs)
+    if pipeline.drop_in and pipeline.source is not None:
+        model.metadata_props.extend(pipeline.source.metadata_props)
+    return model.SerializeToString(), agreement.difference, notes
+
+
+def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
+    original, kinds = pipeline.original, {reading.kind for reading in pipeline.readings}
+    if not (pipeline.drop_in and pipeline.source is not None and isinstance(original, AdaptedTarget)):
+        notes = [f"It takes `images`, float32 Nx{original.shape} in 0..1, and gives `probabilities`."]
+    else:
+        notes = [f"It has the original's signature, and {original.description}."]
+        kept = {reading.output for reading in pipeline.readings}
+        if dropped := [
+            repr(output.name) for output in pipeline.source.graph.output if output.name not in kept
+        ]:
+            notes.append(f"Left out, as they would bypass the defense: the outputs {', '.join(dropped)}.")
+        if "logits" in kinds:
+            notes.append("Its logits are the logarithms of the defended probabilities.")
+        if original.shape != original.preprocessing.shape or None in (original.runner.spec.dims or (None,)):
+            notes.append(f"It was hardened on {original.shape} images, and scales every input to that size.")
+    if verdict:
+        notes.append(f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop.")
+    elif pipeline.guard is not None and pipeline.guard.abstains and "labels" in kinds:
+        notes.append("A label cannot show an abstention, so it names the first class. Add --verdict to tell.")
+    return notes

@@ -1,0 +1,149 @@
+"""Giving a hardened model the outputs of the ONNX model that it replaces."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from torch import Tensor
+
+from cloneward.exporting.assembly import Assembly
+from cloneward.options.model import OutputKind
+from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.reading import Reading
+
+ML_DOMAIN = "ai.onnx.ml"
+SLACK = 0.02
+"""How far half precision or 8 bits may move a probability."""
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+_KINDS: tuple[OutputKind, ...] = ("labels", "probabilities", "logits", "log-probabilities")
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the original's outputs that holds its answer in some form."""
+
+    declared: ValueInfoProto
+    reading: Reading
+    total: float
+    """What its probabilities sum to: 1, 100 or 255."""
+    zip_map: NodeProto | None
+    """The node that packs it as one dictionary an image."""
+
+    @property
+    def tensor(self) -> str:
+        return self.zip_map.input[0] if self.zip_map else self.declared.name
+
+    @property
+    def elem_type(self) -> int:
+        return TensorProto.FLOAT if self.zip_map else self.declared.type.tensor_type.elem_type
+
+
+def difference(reading: Reading, values: Tensor, probabilities: Tensor) -> float:
+    """How far an output, read in this way, lies from these probabilities."""
+    count = len(probabilities)
+    if reading.kind == "labels":
+        labels = values.flatten().long()
+        if (
+            len(labels) != count
+            or (labels != values.flatten()).any()
+            or not 0 <= labels.min() <= labels.max() < reading.classes
+        ):
+            return 1.0
+        return float((probabilities.amax(1) - probabilities[torch.arange(count), labels]).max())
+    if values.numel() != count * (1 if reading.single else reading.classes):
+        return 1.0
+    return float((reading.probabilities(values) - probabilities).abs().nan_to_num(1).max())
+
+
+def answer_outputs(model: ModelProto, target: AdaptedTarget, images: Tensor) -> list[Output]:
+    """The outputs that are seen, on these images, to say what the chosen one says."""
+    seen, truth = target.runner.run(target.preprocessing(images)), target(images)
+    found = []
+    for declared in model.graph.output:
+        if (values := seen.get(declared.name)) is None:
+            continue
+        single = values.numel() == len(images) and target.classes == 2
+        readings = [
+            Reading(
+                output=declared.name, kind=kind, classes=target.classes, single=single and kind != "labels"
+            )
+            for kind in _KINDS
+        ]
+        fitting = [reading for reading in readings if difference(reading, values, truth) <= SLACK]
+        if not fitting and declared.name != target.reading.output:
+            continue
+        reading = target.reading if declared.name == target.reading.output else fitting[0]
+        mean_sum = float(values.double().sum()) / len(images)
+        total = next((total for total in (100, 255) if abs(mean_sum / total - 1) < SLACK), 1)
+        found.append(Output(declared, reading, total, _zip_map(model, declared.name)))
+    return found
+
+
+def exposing(model: ModelProto, outputs: list[Output]) -> ModelProto:
+    """The model with the tensor behind each ZipMap as an output too."""
+    model = copy.deepcopy(model)
+    hidden = {output.tensor for output in outputs} - {declared.name for declared in model.graph.output}
+    model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in hidden)
+    return model
+
+
+def read(graph: Assembly, output: Output, value: str, names: tuple[str, ...] | None) -> str:
+    """The output as `Reading.probabilities` takes it: float rows, with classes by position."""
+    if output.elem_type == TensorProto.STRING and names:
+        graph.needs(ML_DOMAIN, 1)
+        positions = list(range(len(names)))
+        value = graph.node(
+            "CategoryMapper", value, domain=ML_DOMAIN, cats_strings=names, cats_int64s=positions
+        )
+    elif output.reading.kind == "labels" and names and output.elem_type not in _FLOATS:
+        column = graph.node(
+            "Reshape", graph.node("Cast", value, to=TensorProto.INT64), graph.constant([-1, 1])
+        )
+        matches = graph.node("Equal", column, graph.constant([int(name) for name in names]))
+        value = graph.node("ArgMax", graph.node("Cast", matches, to=TensorProto.FLOAT), axis=1)
+    width = 1 if output.reading.single or output.reading.kind == "labels" else output.reading.classes
+    return graph.node("Reshape", graph.node("Cast", value, to=TensorProto.FLOAT), graph.constant([-1, width]))
+
+
+def write(
+    graph: Assembly, output: Output, probabilities: str, like: str, names: tuple[str, ...] | None
+) -> str:
+    """The defended probabilities in the form of this output, whose undefended value is `like`."""
+    if output.reading.kind == "labels":
+        value = graph.node("ArgMax", probabilities, axis=1)
+        if names and output.elem_type == TensorProto.STRING:
+            value = graph.node("Gather", graph.constant(names, object), value)
+        elif names and output.elem_type not in _FLOATS:
+            value = graph.node("Gather", graph.constant([int(name) for name in names]), value)
+    else:
+        value = _scores(graph, output, probabilities)
+    if output.elem_type != TensorProto.STRING:
+        value = graph.node("Cast", value, to=output.elem_type)
+    value = graph.node("Reshape", value, graph.node("Shape", like))
+    if output.zip_map is None:
+        return value
+    keys = {attribute.name: helper.get_attribute_value(attribute) for attribute in output.zip_map.attribute}
+    return graph.node("ZipMap", value, domain=ML_DOMAIN, **keys)
+
+
+def _scores(graph: Assembly, output: Output, probabilities: str) -> str:
+    reading = output.reading
+    if reading.kind == "probabilities":
+        rows = graph.node("Mul", probabilities, graph.constant(output.total, np.float32))
+    else:
+        # Even a true answer gets these logits and not its own, which would tell it from a decoy.
+        rows = graph.node("Log", graph.node("Max", probabilities, graph.constant(1e-30, np.float32)))
+    if reading.single:
+        against, rows = [graph.node("Gather", rows, graph.constant([side]), axis=1) for side in (0, 1)]
+        rows = graph.node("Sub", rows, against) if reading.kind == "logits" else rows
+    return rows if output.elem_type in _FLOATS else graph.node("Round", rows)
+
+
+def _zip_map(model: ModelProto, name: str) -> NodeProto | None:
+    node = next((node for node in model.graph.node if name in node.output), None)
+    if node is not None and node.op_type == "Identity":
+        return _zip_map(model, node.input[0])
+    return node if node is not None and node.op_type == "ZipMap" else None

@@ -1,0 +1,88 @@
+"""The steps of an answer that are torch code, each written as a small graph of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx
+import torch
+import torch.nn.functional as F
+from onnx import ModelProto
+from torch import Tensor, nn
+
+from cloneward.defenses.base import Guard
+from cloneward.loading.conversion import to_onnx
+from cloneward.loading.frozen import FrozenGuard
+from cloneward.targets.adapted import AdaptedTarget
+
+
+class _Stage(nn.Module):
+    """A function, beside the module whose weights it uses."""
+
+    def __init__(self, function: Callable[..., Sequence[Tensor | None]], module: nn.Module | None) -> None:
+        super().__init__()
+        self.function, self.module = function, module
+
+    def forward(self, x: Tensor, y: Tensor | None = None, z: Tensor | None = None) -> tuple[Tensor, ...]:
+        # Named, since torch.export cannot match dynamic shapes to *args.
+        outputs = self.function(*(given for given in (x, y, z) if given is not None))
+        return tuple(output for output in outputs if output is not None)
+
+
+def stage(
+    function: Callable[[Tensor], Tensor], example: Tensor, name: str, module: nn.Module | None = None
+) -> ModelProto:
+    """A graph from `x` to `y`."""
+    wrapped = _Stage(lambda x: [function(x)], module).eval()
+    return onnx.load_model_from_string(to_onnx(wrapped, {"x": example}, ["y"], name))
+
+
+def guard_stage(guard: Guard, examples: Mapping[str, Tensor], name: str) -> ModelProto:
+    """From `images`, the model's `truth` and `noise` to `probabilities` and, with a gate, `flagged`."""
+    if isinstance(guard, FrozenGuard):
+        return onnx.load_model_from_string(guard.graph)
+
+    def answer(images: Tensor, truth: Tensor, noise: Tensor | None = None) -> Sequence[Tensor | None]:
+        def model(asked: Tensor) -> Tensor:
+            if asked is not images:
+                raise ValueError("its defense asks the model about other images than the caller's")
+            return truth
+
+        return guard(model, images, truth[:, :0] if noise is None else noise)
+
+    wrapped = _Stage(answer, guard).eval()
+    with torch.no_grad():
+        outputs = ["probabilities", "flagged"][: len(wrapped(*examples.values()))]
+    return onnx.load_model_from_string(to_onnx(wrapped, examples, outputs, name))
+
+
+def tamed(images: Tensor) -> Tensor:
+    """A guard is audited on 0..1 only, and NaN fails every comparison that a gate makes."""
+    return torch.where(images == images, images, 0.0).clamp(0, 1)
+
+
+def undoing(target: AdaptedTarget) -> Callable[[Tensor], Tensor]:
+    """The inverse of its preprocessing: from the model's own input, as floats, to images in 0..1."""
+    steps = target.preprocessing
+    channels, height, width = steps.shape
+    gain, offset = (torch.tensor(values).view(1, -1, 1, 1) for values in steps.affine())
+    any_size = None in (target.runner.spec.dims or (None,))
+    rows, columns = _downscaling(height, target.shape.height), _downscaling(width, target.shape.width).T
+
+    def undo(given: Tensor) -> Tensor:
+        last = steps.layout == "nhwc"
+        if steps.form == "flat":
+            given = given.reshape(-1, *((height, width, channels) if last else steps.shape))
+        images = given[:, None] if steps.form == "plane" else given.permute(0, 3, 1, 2) if last else given
+        if any_size:
+            images = F.interpolate(images, (height, width), mode="bilinear")
+        images = (images - offset) / gain
+        if steps.bgr and channels == 3:
+            images = images.flip(1)
+        return images if steps.shape == target.shape else rows @ images @ columns
+
+    return undo
+
+
+def _downscaling(large: int, small: int) -> Tensor:
+    """The matrix that undoes bilinear scaling along one axis, and fits any other image by least squares."""
+    upscaling = F.interpolate(torch.eye(small, dtype=torch.float64)[None], large, mode="linear")[0].T
+    return torch.linalg.pinv(upscaling).float()

@@ -1,0 +1,152 @@
+"""A hardened ONNX model takes and gives exactly what the original did."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+import torch
+
+from cloneward.defenses import DEFENSES, Guard
+from cloneward.defenses.hardened import Hardened
+from cloneward.exporting.export import export_model
+from cloneward.loading.sources import load_model
+from cloneward.options.model import ModelOptions
+from cloneward.randomness import generator
+from cloneward.shape import ImageShape
+from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.onnx_runner import OnnxRunner
+
+ZIP_MAP = """
+    p = Softmax(scores)
+    top = ArgMax <axis = 1, keepdims = 0> (p)
+    names = Constant <value = {kind}[3] {{{names}}}> ()
+    label = Gather(names, top)
+    y = ai.onnx.ml.ZipMap <classlabels_{kind}s = [{names}]> (p)
+"""
+# Each is a linear model of a 3x4x6 image: its signature, the nodes after `scores`, its opset, its options.
+ORIGINALS = {
+    "logits, batch of one, old opset": (
+        "(float[1,3,4,6] x) => (float[1,3] y)",
+        "y = Identity(scores)",
+        9,
+        {},
+    ),
+    "normalised, blue first, new opset": (
+        "(float[n,3,4,6] x) => (float[n,3,1,1] y)",
+        "s = Constant <value = int64[4] {-1,3,1,1}> () l = LogSoftmax(scores) y = Reshape(l, s)",
+        21,
+        {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4), "bgr": True},
+    ),
+    "8 bits, channels last, fixed batch": (
+        "(uint8[5,4,6,3] x) => (float[5,3] y, float[5,3] logits, int64[5,1] label)",
+        "y = Softmax(scores) logits = Identity(scores) label = ArgMax <axis = 1> (y)",
+        13,
+        {"layout": "nhwc"},
+    ),
+    "doubles of any size": (
+        "(double[n,3,h,w] x) => (double[n,3] y)",
+        "p = Softmax(scores) y = Cast <to = 11> (p)",
+        17,
+        {},
+    ),
+    "flat, ZipMap of numbers": (
+        "(float[n,72] x) => (int64[n] label, seq(map(int64, float[])) y)",
+        ZIP_MAP.format(kind="int64", names="7, 3, 5"),
+        12,
+        {"pixel_range": (0, 255), "layout": "nhwc"},
+    ),
+    "flat, ZipMap of names": (
+        "(float[n,72] x) => (string[n] label, seq(map(string, float[])) y)",
+        ZIP_MAP.format(kind="string", names='"owl", "cat", "dog"'),
+        12,
+        {},
+    ),
+    "labels only": (
+        "(float[n,3,4,6] x) => (int64[n] y)",
+        "y = ArgMax <axis = 1, keepdims = 0> (scores)",
+        13,
+        {},
+    ),
+    "one logit": (
+        "(float[n,3,4,6] x) => (float[n,1] y)",
+        "c = Constant <value = int64[1] {0}> () y = Gather <axis = 1> (scores, c)",
+        13,
+        {"classes": 2},
+    ),
+}
+IMAGES = torch.randint(256, (10, 3, 4, 6), generator=generator(0)) / 255
+
+
+class Mirror(Guard):
+    """Reverses the classes for images whose first pixel is red, so that any mix-up of axes shows."""
+
+    def forward(self, model, images, noise):
+        rejected = images[:, 0, 0, 1] > 0.5
+        return torch.where(rejected[:, None], model(images).flip(1), model(images)), rejected
+
+
+def original(path, signature, tail, opset, options):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": {opset}, "ai.onnx.ml": 1], metadata_props: ["owner": "me"]>
+        linear {signature} {{
+            floats = Cast <to = 1> (x)
+            flat = Flatten(floats)
+            scores = MatMul(flat, weights)
+            {tail}
+        }}""")
+    weights = torch.randn(72, 3, generator=generator(1))
+    weights = (weights - weights.mean(0)) / (255 if "uint8" in signature or "pixel_range" in options else 1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights.numpy(), "weights"))
+    onnx.save(model, path)
+    return load_model(path, ModelOptions(**{"input_shape": "3x4x6", "classes": 3, **options}))
+
+
+def signature_of(path):
+    session = onnxruntime.InferenceSession(path)
+    ends = [(end.name, end.type, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
+    return ends, session.get_modelmeta().custom_metadata_map
+
+
+def read_back(path, like):
+    runner = OnnxRunner.open(path)
+    return runner, AdaptedTarget(runner, like.preprocessing, like.reading, like.shape)
+
+
+@pytest.mark.parametrize("case", ORIGINALS)
+def test_the_signature_stays_and_every_output_is_defended(tmp_path, case):
+    before, after = tmp_path / "before.onnx", tmp_path / "after.onnx"
+    plain = original(before, *ORIGINALS[case])
+    hardened = Hardened(plain, DEFENSES.create("round"), Mirror())
+    export_model(hardened, after)
+    assert signature_of(after) == signature_of(before)
+    expected, (runner, exported) = hardened(IMAGES), read_back(after, plain)
+    assert not torch.allclose(expected, plain(IMAGES), atol=0.1)
+    assert torch.allclose(exported(IMAGES), expected, atol=1e-4)
+    outputs = runner.run(plain.preprocessing(IMAGES))
+    if "label" in outputs:
+        assert torch.equal(outputs["label"].flatten(), expected.argmax(1))
+    if "logits" in outputs:
+        assert torch.allclose(outputs["logits"].softmax(1), expected, atol=1e-4)
+        assert outputs["logits"].logsumexp(1).abs().max() < 1e-4  # true answers and false ones look alike
+
+
+def test_an_output_that_would_bypass_the_defense_is_dropped_aloud(tmp_path):
+    signature = "(float[n,3,4,6] x) => (float[n,3] y, float[n,72] features)"
+    plain = original(tmp_path / "a.onnx", signature, "y = Softmax(scores) features = Relu(flat)", 13, {})
+    exported = export_model(
+        Hardened(plain, DEFENSES.create("round"), Mirror()), tmp_path / "b.onnx", verdict=True
+    )
+    assert [output.name for output in onnx.load(tmp_path / "b.onnx").graph.output] == ["y", "rejected"]
+    assert any("'features'" in note for note in exported.notes)
+
+
+def test_a_model_hardened_on_smaller_images(tmp_path):
+    plain = original(
+        tmp_path / "a.onnx", "(float[n,3,4,6] x) => (float[n,3] y)", "y = Softmax(scores)", 13, {}
+    )
+    small = AdaptedTarget(plain.runner, plain.preprocessing, plain.reading, ImageShape(3, 2, 4))
+    hardened = Hardened(small, DEFENSES.create("round"), Mirror())
+    export_model(hardened, tmp_path / "b.onnx")
+    images = IMAGES[:, :, :2, :4]
+    assert np.allclose(read_back(tmp_path / "b.onnx", small)[1](images), hardened(images), atol=1e-4)

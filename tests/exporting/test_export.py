@@ -1,0 +1,137 @@
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from cloneward.defenses import DEFENSES, Guard, Owner
+from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError
+from cloneward.exporting.export import export_model
+from cloneward.loading.model_file import save_model
+from cloneward.loading.sources import load_model
+from cloneward.options.model import ModelOptions
+from cloneward.randomness import generator
+
+QUICK = {"decoy": ":steps=30", "meco": ":epochs=0", "edm": ":steps=2,members=3"}
+
+
+def harden(target, dataset, choice):
+    owner = Owner(dataset.train[:200], generator(0), bytes(range(32)))
+    return Hardened.fit(target, DEFENSES.create(choice + QUICK.get(choice, "")), owner)
+
+
+def runtime(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda images: [torch.from_numpy(rows) for rows in session.run(None, {"images": images.numpy()})]
+
+
+@pytest.fixture(scope="module")
+def images(dataset):
+    return torch.cat([dataset.test.floats(slice(20)), torch.rand(20, 1, 16, 16, generator=generator(1))])
+
+
+@pytest.fixture(scope="module")
+def decoy(target, dataset):
+    return harden(target, dataset, "decoy")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def test_a_plain_model_takes_any_batch(target, images, path):
+    exported = export_model(target, path)
+    assert not exported.holds_key
+    assert exported.difference < 1e-5
+    assert list(path.parent.iterdir()) == [path]
+    for batch in (images, images[:1]):
+        assert torch.allclose(runtime(path)(batch)[0], target(batch), atol=1e-5)
+
+
+def test_decoy_gives_the_same_true_answers_and_the_same_decoys(decoy, images, path):
+    assert export_model(decoy, path, verdict=True).holds_key
+    assert path.stat().st_mode & 0o777 == 0o600
+    onnx.checker.check_model(path, full_check=True)
+    expected, (probabilities, rejected) = decoy.answer(images), runtime(path)(images)
+    assert 0 < rejected.sum() < len(images)
+    assert torch.equal(rejected, expected.flagged)
+    assert torch.allclose(probabilities, expected.probabilities, atol=1e-3)
+
+
+def test_the_verdict_is_not_given_unasked_and_wild_pixels_do_not_pass_the_gate(decoy, images, path):
+    export_model(decoy, path)
+    wild = images[20:].clone()
+    wild[:, 0, 0, :2] = torch.tensor([torch.nan, 1e30])
+    (probabilities,) = runtime(path)(wild)
+    assert torch.allclose(probabilities, decoy(wild.nan_to_num().clamp(0, 1)), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["edm", "reverse-sigmoid", "top-k", "round", "label-only"])
+def test_a_deterministic_defense(target, dataset, images, path, name):
+    hardened = harden(target, dataset, name)
+    assert export_model(hardened, path).holds_key == (name == "edm")
+    assert torch.allclose(runtime(path)(images)[0], hardened(images), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["meco", "randp"])
+def test_a_random_defense_draws_fresh_noise_of_the_same_size(target, dataset, images, path, name):
+    hardened = harden(target, dataset, name)
+    assert export_model(hardened, path).difference < 1e-4
+    run, repeated = runtime(path), images[-1:].repeat(500, 1, 1, 1)
+    (first,), (second,), expected = run(repeated), run(repeated), hardened(repeated, generator(0))
+    assert not torch.equal(first, second)
+    assert float(first.std(0).sum()) == pytest.approx(float(expected.std(0).sum()), rel=0.4)
+
+
+@pytest.mark.parametrize("name", ["randp", "edm"])
+def test_a_users_module_brings_its_preprocessing_before_and_after_saving(target, dataset, images, path, name):
+    module = load_model(target.network(), ModelOptions(input_shape="16x16", mean=0.1, std=0.9))
+    hardened = harden(module, dataset, name)
+    hardened.guard.strength.zero_()
+    save_model(hardened, path.with_suffix(".safetensors"))
+    for model in (hardened, load_model(path.with_suffix(".safetensors"))):
+        export_model(model, path)
+        assert torch.allclose(runtime(path)(images)[0], hardened(images), atol=1e-4)
+
+
+def test_no_path_or_stack_trace_stays_in_the_file(target, path):
+    export_model(target, path)
+    model = onnx.load(path)
+    model.graph.node[0].doc_string = model.graph.doc_string = __file__
+    model.graph.node[1].metadata_props.add(key="stack_trace", value=__file__)
+    onnx.save(model, path)
+    export_model(load_model(path), path)
+    for trace in (str(Path(__file__).parents[2]), sys.prefix, ".py"):
+        assert trace.encode() not in path.read_bytes()
+
+
+class AsksAboutOthers(Guard):
+    def forward(self, model, images, noise):
+        return model(images.flip(2)), None
+
+
+def test_what_cannot_be_exported_points_to_serve(target, path):
+    for model in (
+        Hardened(target, DEFENSES.create("grad2"), AsksAboutOthers()),
+        Hardened(target, DEFENSES.create("round"), AsksAboutOthers()),
+        load_model(lambda images: target(images), ModelOptions(input_shape="16x16")),
+    ):
+        with pytest.raises(InputError, match="cloneward serve"):
+            export_model(model, path)
+    with pytest.raises(InputError, match="no gate"):
+        export_model(target, path, verdict=True)
+    assert not path.exists()
+
+
+def test_a_graph_that_answers_differently_is_not_written(target, path, monkeypatch):
+    answer = target.answer
+    monkeypatch.setattr(target, "answer", lambda images, rng=None: answer(images.flip(2)))
+    with pytest.raises(InputError, match="differ from the original's"):
+        export_model(target, path)
+    assert not path.exists()
