@@ -25,6 +25,7 @@ _MUTE = 0.5
 _SATURATED = 50.0
 """A lead of this many nats says that it is far too strong."""
 _CLEAR_LOSS = 0.1
+_SAME_LOSS = 0.003
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class _Trial:
     def __init__(self, name: str, target: AdaptedTarget) -> None:
         self.name, self.target = name, target
         self.answers = torch.empty(0, target.classes)
+        steps = target.preprocessing
+        self.intricacy = _CLEAR_LOSS / 2 * (any(steps.mean) + steps.bgr)
+        """What its loss must make up for, against a mere range."""
 
     def extend(self, images: Images) -> None:
         assert images.labels is not None
@@ -52,6 +56,7 @@ class _Trial:
         # Classes in the wrong order would make the right preprocessing look as bad as any.
         order = better_order(images.labels, self.answers.argmax(1))
         labels = torch.tensor([order.get(label, label) for label in images.labels.tolist()])
+        self.reordered = bool(order)
         self.right = self.answers.argmax(1) == labels
         logs = self.answers.clamp(min=1e-37).log()
         best, second = logs.topk(2).values.unbind(1)
@@ -69,8 +74,10 @@ def detect(candidates: Mapping[str, AdaptedTarget], images: Images, progress: Pr
     trials = [_Trial(name, target) for name, target in candidates.items()]
     plain = trials[0]
     contenders = _contenders(trials, images, progress)
+    contenders = [trial for trial in contenders if not trial.reordered] or contenders
     audible = [trial for trial in contenders if not trial.mute] or contenders
-    best = plain if plain in audible else min(audible, key=lambda trial: trial.loss)
+    lowest = min(trial.loss + trial.intricacy for trial in audible)
+    best = next(t for t in audible if t is plain or t.loss + t.intricacy <= lowest + _SAME_LOSS)
     if not _beats_guessing(best, images):
         plain.extend(images)
         return Choice(plain.name, plain.target, plain.answers, fits=False)
@@ -107,8 +114,9 @@ def _contenders(trials: list[_Trial], images: Images, progress: Progress) -> lis
 
 
 def _beats_guessing(trial: _Trial, images: Images) -> bool:
+    """By a wide margin: the best of many wrong conventions often keeps a little skill."""
     assert images.labels is not None
     chance = int(images.labels.bincount().max()) / len(images)
     error = math.sqrt(chance * (1 - chance) / len(images))
     accuracy = float(trial.right.float().mean())
-    return accuracy >= min(0.95, chance + max(3 * error, min(chance, 0.2 * (1 - chance))))
+    return accuracy >= min(0.95, chance + max(3 * error, min(3 * chance, 0.3 * (1 - chance))))

@@ -1,6 +1,6 @@
 """A model and its data, opened together so that each settles what the other leaves open."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cloneward.data.fitting import Fit
@@ -10,7 +10,7 @@ from cloneward.data.sources import open_data, open_images
 from cloneward.errors import InputError
 from cloneward.loading.labelling import Labelling, class_count
 from cloneward.loading.settling import check_classes_only, settle
-from cloneward.loading.sources import open_model, with_published_preprocessing
+from cloneward.loading.sources import is_url, open_model
 from cloneward.loading.state_dicts import StateDict
 from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.model import ModelOptions
@@ -47,43 +47,60 @@ def open_inputs(
     endpoint: EndpointOptions | None = None,
     progress: Progress = silent,
 ) -> Inputs:
-    opened = open_model(model, options, endpoint)
-    if isinstance(opened, AdaptedTarget) and opened.unchecked:
-        options = opened.unchecked.changed(**options.model_dump(exclude_defaults=True))
-        opened = opened.runner
-    if isinstance(opened, Target):
-        fit = Fit(opened.shape, options.resize, options.crop)
-        dataset = open_data(data, fit, progress)
-        labelling = Labelling.of(opened, dataset, options.class_order)
-        settled = check_classes_only(opened, labelling.apply(dataset))
+    if is_url(model):
+        target, dataset = _open_endpoint(model, data, options, endpoint or EndpointOptions(), progress)
+        forms = []
     else:
-        forms, dataset, fit = _open_together(opened, data, options, progress)
-        labelling = Labelling.of(forms[0], dataset, options.class_order)
-        options = with_published_preprocessing(forms[0].runner, options)
-        settled = settle(forms, labelling.apply(dataset), options, progress)
+        opened, options = open_model(model, options)
+        if isinstance(opened, Target):
+            target, forms = opened, []
+            dataset = open_data(data, Fit(target.shape, options.resize, options.crop), progress)
+        else:
+            forms, dataset, options = _open_together(opened, data, options, progress)
+            target = forms[0]
+    labelling = Labelling.of(target, dataset, options.class_order)
+    dataset = labelling.apply(dataset)
+    settled = settle(forms, dataset, options, progress) if forms else check_classes_only(target, dataset)
+    fit = Fit(target.shape, options.resize, options.crop)
     return Inputs(settled.target, settled.data, fit, settled.notes, settled.warnings, labelling)
+
+
+def _open_endpoint(
+    url: str, source: Any, options: ModelOptions, endpoint: EndpointOptions, progress: Progress
+) -> tuple[Target, Dataset]:
+    """The data comes first: it may be all that tells the shape and the classes, and it costs no query."""
+    from cloneward.targets.endpoint import connect
+
+    fit = Fit(ImageShape(*options.input_shape) if options.input_shape else None, options.resize, options.crop)
+    data = open_data(source, fit, progress)
+    target = connect(url, options, endpoint, data.test.shape, _classes(data, options))
+    if target.shape != data.test.shape:
+        data = open_data(source, replace(fit, shape=target.shape), progress)
+    return target, data
+
+
+def _classes(data: Dataset, options: ModelOptions) -> int | None:
+    return len(options.class_order) if options.class_order else class_count(data)
 
 
 def _open_together(
     model: Runner | StateDict, source: Any, options: ModelOptions, progress: Progress
-) -> tuple[list[AdaptedTarget], Dataset, Fit]:
+) -> tuple[list[AdaptedTarget], Dataset, ModelOptions]:
     """The model in each order of pixels that it takes, and the data in their shape."""
     taken = _stated_shape(model, options)
+    if taken and not options.crop and (options.resize, options.resize) == taken[1:]:
+        options = options.changed(resize=None)  # the adapter scales up, and the data stays small
     resize, crop = options.resize, options.crop
-    if taken and not crop and (resize, resize) == taken[1:]:
-        resize = None  # the adapter scales up, and the data stays small
     data = open_data(source, _fit_within(taken, resize, crop), progress)
     found = data.test.shape
     if taken and max(found[1:]) == LARGEST_COMMON_SIDE < max(taken[1:]):
         data = open_data(source, Fit(taken, resize, crop), progress)  # mixed sizes were scaled down too far
     runner = model if isinstance(model, Runner) else model.runner(options, found)
-    options = with_published_preprocessing(runner, options)
-    classes = len(options.class_order) if options.class_order else class_count(data)
-    forms = adapt(runner, options, taken or found, classes)
+    forms = adapt(runner, options, taken or found, _classes(data, options))
     data = open_data(data, _Within(ceiling=forms[0].shape))
     shape = data.test.shape
     forms = [AdaptedTarget(runner, form.preprocessing, form.reading, shape) for form in forms]
-    return forms, data, Fit(shape, resize, crop)
+    return forms, data, options
 
 
 def _stated_shape(model: Runner | StateDict, options: ModelOptions) -> ImageShape | None:

@@ -141,7 +141,7 @@ def _unpack(header: Header, tensors: Tensors) -> Target:
         guard.load_state_dict(_under("guard.", tensors))
         return Hardened(original, defense, guard)
     shape = ImageShape(*header["shape"])
-    limits.check_image_size(shape.height, shape.width, "Its input")
+    limits.check_image_shape(shape, "The model in it")
     if header["kind"] == "network":
         network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
         return NetworkTarget(network, header["architecture"], shape, header["classes"])
@@ -164,7 +164,6 @@ def _zoo_network(architecture: str, shape: ImageShape, classes: int, tensors: Te
     # A name from a file may only ever choose among our own networks.
     if architecture not in ARCHITECTURES:
         raise InputError(f"There is no architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
-    limits.check_classes(classes, "It")
     network = build_network(architecture, shape, classes, generator(0))
     network.load_state_dict(tensors)
     return network

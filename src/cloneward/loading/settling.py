@@ -70,7 +70,8 @@ def settle(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions, pro
 
     with one_thread():
         choice = detect(candidates, images, progress)
-    remark = f"{choice.name}, detected on {len(images):,} labelled images"
+    named = f"{choice.name}, " if choice.name[0].isalpha() else ""  # a range is in the description already
+    remark = f"{named}detected on {len(images):,} labelled images"
     if not choice.fits:
         remark = f"assumed, as none of the {len(candidates)} usual conventions fits"
     target = _remarked(choice.target, remark)
@@ -89,15 +90,12 @@ def settle(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions, pro
 def _candidates(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions) -> dict[str, AdaptedTarget]:
     plain, candidates = forms[0], {}
     for form in forms:
-        order = (
-            ""
-            if form is plain
-            else f", channels {'last' if form.preprocessing.layout == 'nhwc' else 'first'}"
-        )
+        order = "" if form is plain else f", as {'x'.join(map(str, form.preprocessing.dims))}"
+        order += " with channels last" * (form is not plain and form.preprocessing.layout == "nhwc")
         for name, preprocessing in variants(form.preprocessing, options, data.train or data.test):
             # Faint logits can pass for probabilities, so each scale gets a probe of its own.
             with suppress(InputError):
-                reading = probed(plain.runner, preprocessing, options, plain.classes)
+                reading, _ = probed(plain.runner, preprocessing, options, plain.classes)
                 if reading.classes == plain.classes:
                     candidates[name + order] = AdaptedTarget(
                         plain.runner, preprocessing, reading, plain.shape

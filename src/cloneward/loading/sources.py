@@ -1,7 +1,6 @@
 """Telling what kind of model a user has named, and opening it."""
 
 import os
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,57 +35,74 @@ def load_model(
     source: ModelSource, options: ModelOptions | None = None, endpoint: EndpointOptions | None = None
 ) -> Target:
     """Open a model with no data at hand, so preprocessing that the options leave unsaid is assumed."""
-    options = options or ModelOptions()
-    model = open_model(source, options, endpoint)
+    if isinstance(source, Target) and options in (None, ModelOptions()):
+        return source
+    model, options = open_model(source, options or ModelOptions(), endpoint)
     if isinstance(model, Target):
         return model
     runner = model if isinstance(model, Runner) else model.runner(options, None)
-    options = with_published_preprocessing(runner, options)
-    likeliest = adapt(runner, options)[0]
-    assumed = "" if options.states_scale or "float" not in runner.spec.dtype else "assumed"
-    target = AdaptedTarget(runner, likeliest.preprocessing, likeliest.reading, remark=assumed)
+    likeliest, *others = adapt(runner, options)
+    assumed = others or ("float" in runner.spec.dtype and not options.states_scale)
+    target = AdaptedTarget(
+        runner, likeliest.preprocessing, likeliest.reading, remark="assumed" * bool(assumed)
+    )
     target.unchecked = options
     return target
 
 
 def open_model(
     source: Any, options: ModelOptions, endpoint: EndpointOptions | None = None
-) -> Target | Runner | StateDict:
-    """A Target if the source settles everything, else as much as can be opened without the data."""
-    name = getattr(source, "__name__", type(source).__name__)
-    if isinstance(source, str | os.PathLike):
-        text = os.fspath(source)
-        if text.lower().startswith(("http://", "https://")):
-            from cloneward.targets.endpoint import connect
+) -> tuple[Target | Runner | StateDict, ModelOptions]:
+    """As much as can be opened without the data, and the options with what the model adds to them."""
+    if is_url(source):
+        from cloneward.targets.endpoint import connect
 
-            return connect(text, options, endpoint or EndpointOptions())
-        path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-        if names_code(text) and not os.path.exists(path):  # noqa: PTH110
-            name, source = text, call_factory(text)
-        else:
-            name, source = path.name, _open_file(path, options)
-    if isinstance(source, Mapping):
-        return StateDict.find(source, name, options.arch)
-    if options.arch:
+        return connect(source, options, endpoint or EndpointOptions()), options
+    name, model = _resolve(source, options)
+    if isinstance(model, Mapping):
+        weights = StateDict.find(model, name, options.arch)
+        if not names_code(weights.arch):
+            return weights, options
+        model = weights.filled_factory()
+    elif options.arch:
         raise InputError(f"--arch is for a bare state dict, and {name} is a whole model. Leave it out.")
-    if isinstance(source, Target):
-        _refuse_contradictions(source, options)
-    if isinstance(source, Target | Runner):
-        return source
-    if isinstance(source, nn.Module):
-        return ModuleRunner(source, name)
-    if callable(source) and not isinstance(source, type):
-        return FunctionRunner(source, name)
-    raise InputError(f"{name} is not a model: its type is {type(source).__name__}. {_FORMS}")
+    if isinstance(model, AdaptedTarget) and model.unchecked:
+        return model.runner, model.unchecked.changed(**options.model_dump(exclude_defaults=True))
+    if isinstance(model, Target):
+        _refuse_contradictions(model, options)
+    if isinstance(model, Target | Runner):
+        return model, options
+    if isinstance(model, nn.Module):
+        return ModuleRunner(model, name), _with_timm_config(model, options)
+    if callable(model) and not isinstance(model, type):
+        return FunctionRunner(model, name), options
+    raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
 
 
-def with_published_preprocessing(runner: Runner, options: ModelOptions) -> ModelOptions:
-    """Fill in what a timm model says of itself in `pretrained_cfg`."""
-    config = runner.config if isinstance(runner, ModuleRunner) else {}
-    if options.states_scale or not {"mean", "std"} <= config.keys():
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
+    """The model's name, and the object behind a path or a factory."""
+    if not isinstance(source, str | os.PathLike):
+        return getattr(source, "__name__", type(source).__name__), source
+    text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    if names_code(text) and not os.path.exists(text):  # noqa: PTH110 - Path.exists on a long name
+        return text, call_factory(text)
+    return Path(text).name, _open_file(Path(text), options)
+
+
+def _with_timm_config(module: nn.Module, options: ModelOptions) -> ModelOptions:
+    """A timm model carries the statistics and the size that it was trained with."""
+    config = getattr(module, "pretrained_cfg", None)
+    if not isinstance(config, Mapping) or not {"mean", "std", "input_size"} <= config.keys():
         return options
-    published = ModelOptions.parse({"mean": config["mean"], "std": config["std"]}, runner.name)
-    return options.changed(mean=published.mean, std=published.std)
+    # Fine-tuning may have changed either without saying so, so flags come first.
+    published = {"input_shape": options.input_shape or config["input_size"]}
+    if not options.states_scale:
+        published |= {"mean": config["mean"], "std": config["std"]}
+    return ModelOptions.parse(options.model_dump() | published, owner=type(module).__name__)
 
 
 def _open_file(path: Path, options: ModelOptions) -> Any:
@@ -98,9 +114,6 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     suffix = path.suffix.lower()
-    if start.startswith((b"PK", b"\x80")) and start[8:10] != b'{"' and suffix not in (".keras", ".npz"):
-        if suffix != ".onnx" or zipfile.is_zipfile(path):
-            return open_torch_file(path, options.trust)
     if start[8:10] == b'{"' or suffix == ".safetensors":
         header, tensors = read_safetensors(path)
         return tensors if header is None else restore_model(header, tensors, path)
@@ -108,6 +121,8 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
         from cloneward.targets.onnx_runner import OnnxRunner
 
         return OnnxRunner.open(path)
+    if start.startswith((b"PK", b"\x80")) and suffix not in (".keras", ".npz"):
+        return open_torch_file(path, options.trust)
     raise InputError(
         f"{path} is {'not a kind of model that cloneward reads' if start else 'empty'}. {_FORMS}"
     )
@@ -118,7 +133,7 @@ def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
     while hasattr(target, "original"):
         target = target.original
     held = target.preprocessing if isinstance(target, AdaptedTarget) else Preprocessing(shape=target.shape)
-    if target.remote or (isinstance(target, AdaptedTarget) and target.unchecked):
+    if target.remote:
         return
     stated = held.changed(**stated_scale(options, held))
     contradicted = {

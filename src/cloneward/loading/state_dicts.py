@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from cloneward.errors import InputError
 from cloneward.loading.factories import call_factory, names_code
-from cloneward.models.zoo import build_network
+from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
+from cloneward.settings import suggest
 from cloneward.shape import ImageShape
 from cloneward.targets.torch_runner import ModuleRunner
 
@@ -36,15 +37,18 @@ class StateDict:
                 f"{name} holds weights but not their architecture. Name it with --arch: "
                 "a network from `cloneward list`, or package.module:factory for your own."
             )
+        if arch not in ARCHITECTURES and not names_code(arch):
+            raise InputError(f"There is no architecture {arch!r} for --arch. {suggest(arch, ARCHITECTURES)}")
         return cls(name, arch, tensors)
 
+    def filled_factory(self) -> nn.Module:
+        network = call_factory(self.arch)
+        if not isinstance(network, nn.Module):
+            raise InputError(f"--arch {self.arch} must return a torch module for the weights to fill.")
+        return self._fill(ModuleRunner(network, self.name).bare())  # a copy, as the factory may keep its own
+
     def runner(self, options: ModelOptions, images: ImageShape | None) -> ModuleRunner:
-        if names_code(self.arch):
-            network = call_factory(self.arch)
-            if not isinstance(network, nn.Module):
-                raise InputError(f"--arch {self.arch} must return a torch module for the weights to fill.")
-            runner = ModuleRunner(network, self.name)
-            return ModuleRunner(self._fill(runner.bare()), self.name)
+        """For an architecture of the zoo, which is built to the size of the images."""
         shape = ImageShape(*options.input_shape) if options.input_shape else images
         if shape is None:
             raise InputError(f"Give the shape of {self.name}'s images with --input-shape, such as 1x28x28.")

@@ -63,7 +63,7 @@ def _exported(program: torch.export.ExportedProgram, name: str) -> Runner:
         raise InputError(f"{name} takes {len(inputs)} inputs. Export it with the images as its only one.")
     example: Tensor = inputs[0].meta["val"]
     batch, *dims = (size if isinstance(size, int) else None for size in example.shape)
-    module = program.module()
+    module = program.module(check_guards=False)  # the guards cannot be pickled
     for node in module.graph.nodes:
         _leave_training_mode(node)
     module.recompile()

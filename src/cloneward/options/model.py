@@ -17,7 +17,7 @@ OutputKind = Literal["logits", "probabilities", "log-probabilities", "labels"]
 def _as_list(value: object) -> object:
     """Read `0.485,0.456,0.406`, `3x32x32`, one number or an array as a list."""
     if isinstance(value, str):
-        return [part for part in re.split(r"[,x\s]+", value.strip("()[] ").lower()) if part]
+        return [part for part in re.split(r"[,x\s]+|\.\.", value.strip("()[] ").lower()) if part]
     if hasattr(value, "reshape"):
         return value.reshape(-1).tolist()
     return [value] if isinstance(value, int | float) else value
@@ -77,7 +77,7 @@ class ModelOptions(Settings):
     """The network that a bare state dict fills: a name from `cloneward list`, or package.module:factory."""
     trust: bool = False
     """Open formats that can run code (.pt2, TorchScript, pickled modules). Only for files you trust."""
-    expect_accuracy: Annotated[float | None, BeforeValidator(_as_fraction), Field(gt=0, le=1)] = None
+    expect_accuracy: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)] | None = None
     """The accuracy that you know the model has, such as 0.917 or 91.7, to catch wrong preprocessing."""
 
     @field_validator("pixel_range")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cloneward import limits
 from cloneward.errors import InputError
@@ -27,32 +28,38 @@ _ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
 def adapt(
     runner: Runner, options: ModelOptions, images: ImageShape | None = None, classes: int | None = None
 ) -> list[AdaptedTarget]:
-    """A Target for each order of the pixels that the model takes, likeliest first.
+    """A Target for each arrangement of the pixels that the model takes, likeliest first.
 
     `images` and `classes` are the data's, and fill in what the model and the options leave open.
     """
-    targets: list[AdaptedTarget] = []
+    found: list[tuple[AdaptedTarget, Tensor]] = []
     errors: list[InputError] = []
     for form in input_forms(runner.spec, options, runner.name, images):
-        if any(form.shape != known.shape or _same_order(form, known.preprocessing) for known in targets):
+        if found and form.shape != found[0][0].shape:
             continue
         try:
-            reading = probed(runner, form, options, classes)
+            reading, answers = probed(runner, form, options, classes)
         except InputError as error:
             errors.append(error)
             continue
-        limits.check_classes(reading.classes, runner.name)
-        targets.append(AdaptedTarget(runner, form, reading))
-    if not targets:
+        # Code that flattens whatever it gets takes several forms, most of them to the same effect.
+        if not any(answers.equal(known) for _, known in found):
+            found.append((AdaptedTarget(runner, form, reading), answers))
+    if not found:
         # A model that ran, but whose answer could not be read, was probably given the right input.
         raise min(errors, key=lambda error: error.__cause__ is not None)
-    return targets
+    return sorted((target for target, _ in found), key=lambda target: target.classes != classes)
 
 
-def probed(runner: Runner, form: Preprocessing, options: ModelOptions, classes: int | None) -> Reading:
-    """How to read the model's output. An odd count keeps the batch apart from most other axes."""
-    probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)
-    return choose_reading(runner.run(form(probe)), len(probe), options, runner.name, classes)
+def probed(
+    runner: Runner, form: Preprocessing, options: ModelOptions, classes: int | None
+) -> tuple[Reading, Tensor]:
+    """How to read the model's output, and its answers to the probe that showed it."""
+    probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)  # unlike any other axis
+    outputs = runner.run(form(probe))
+    reading = choose_reading(outputs, len(probe), options, runner.name, classes)
+    limits.check_classes(reading.classes, runner.name)
+    return reading, reading.read(outputs, len(probe), runner.name)
 
 
 def input_forms(
@@ -69,12 +76,10 @@ def input_forms(
     forms = [form for form in forms if _agrees(form, spec)]
     if not forms:
         raise InputError(_no_form(spec, options, name))
-    forms.sort(key=lambda form: images is not None and form.shape.channels != images.channels)
-    limits.check_image_size(*forms[0].shape[1:], f"{name}'s input")
-    limits.check_memory(2**7 * forms[0].shape.size, f"A batch for {name}", "Give a smaller --input-shape.")
-    return [form.changed(**stated_scale(options, form)) for form in forms if _takes(form, options)] or [
-        forms[0].changed(**stated_scale(options, forms[0]))
-    ]
+    forms.sort(key=lambda form: (not _takes(form, options), images and form.shape[0] != images.channels))
+    limits.check_image_shape(forms[0].shape, name)
+    usable = forms[:1] + [form for form in forms[1:] if _takes(form, options)]
+    return [form.changed(**stated_scale(options, form)) for form in usable]
 
 
 def stated_scale(options: ModelOptions, form: Preprocessing) -> dict[str, Any]:
@@ -122,10 +127,6 @@ def _agrees(form: Preprocessing, spec: InputSpec) -> bool:
         len(spec.dims) == len(form.dims)
         and all(wanted in (None, size) for wanted, size in zip(spec.dims, form.dims, strict=True))
     )
-
-
-def _same_order(one: Preprocessing, other: Preprocessing) -> bool:
-    return one.shape.channels == 1 or one.layout == other.layout
 
 
 def _no_form(spec: InputSpec, options: ModelOptions, name: str) -> str:

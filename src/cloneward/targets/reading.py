@@ -156,15 +156,16 @@ def _pick(
         for name, values in rows.items()
         if kinds[name] != "labels"
     }
-    labels = [rows[name].flatten() for name in rows if name not in answers]
+    wide = [name for name in answers if rows[name].shape[1] > 1]
+    labels = [name for name in rows if name not in answers and rows[name].dtype != torch.bool]
     names = list(rows)
     for passing in (
         [name for name in rows if kinds[name] == wanted],
-        [name for name in rows if name not in answers or answers[name].shape[1] >= (classes or 0)],
-        [name for name in answers if any((answers[name].argmax(1) == given).all() for given in labels)],
-        [name for name in rows if name not in answers],
-        [name for name in answers if answers[name].shape[1] == classes],
-        [name for name in answers if kinds[name] != "logits" and rows[name].shape[1] > 1],
+        labels + [name for name in answers if answers[name].shape[1] >= (classes or 0)],
+        [name for name in answers if any(answers[name].argmax(1).eq(rows[n][:, 0]).all() for n in labels)],
+        [name for name in wide if rows[name].shape[1] == classes],
+        [name for name in wide if kinds[name] != "logits"],
+        labels,
     ):
         names = [name for name in names if name in passing] or names
     first, *others = (answers.get(name, rows[name].float()) for name in names)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import io
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import cloudpickle
@@ -28,11 +28,7 @@ class ModuleRunner(Runner):
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
         module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
-        config = getattr(module, "pretrained_cfg", None)
-        self.config: Mapping[str, Any] = config if isinstance(config, Mapping) else {}
-        """What a timm model says of its input."""
-        size = self.config.get("input_size")
-        self.name, self.spec = name, spec or InputSpec(tuple(size) if size else None, _dtype_of(module))
+        self.name, self.spec = name, spec or InputSpec(dtype=_dtype_of(module))
         self._device = CPU
         try:
             self._module = _Held(_copied(module), self.spec.batch).cpu().eval()
@@ -146,7 +142,10 @@ def _copied(module: nn.Module) -> nn.Module:
         # Tensors kept from a training step, or by weight_norm, are part of a graph and refuse a deep copy.
         kept = [value for part in module.modules() for value in vars(part).values()]
         memo = {id(value): value.clone() for value in kept if isinstance(value, Tensor) and not value.is_leaf}
-        return copy.deepcopy(module, memo)
+        copied = copy.deepcopy(module, memo)
+    for weight, original in zip(copied.parameters(), module.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)  # TorchScript's copy forgets
+    return copied
 
 
 def _dtype_of(module: nn.Module) -> str:
