@@ -1,7 +1,11 @@
 """Where tensors live, and how many threads work on them."""
 
+import os
+import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -20,6 +24,15 @@ def choose_device(name: str = "auto") -> torch.device:
     if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
         raise InputError(f"This machine has no device {name!r}. Set --device to auto or {', '.join(usable)}.")
     return torch.device(name)
+
+
+def describe_hardware(device: torch.device) -> str:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            cpu = match[1]
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    return f"{cpu}, {os.cpu_count()} cores; torch {torch.__version__} on the {gpu}"
 
 
 @contextmanager

@@ -3,12 +3,12 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from cloneward.errors import IncompleteError
+from cloneward.errors import IncompleteError, InputError
 
 
 @contextmanager
@@ -41,3 +41,14 @@ def write_atomically(path: Path, content: bytes | str, *, private: bool = False)
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def check_destination(path: Path, suffix: str, inputs: Iterable[object] = ()) -> None:
+    """Refuse a hopeless --out before the work, not after it."""
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"--out must be a file whose name ends in {suffix}, and {path} is not.")
+    if any(isinstance(source, str | Path) and Path(source).resolve() == path.resolve() for source in inputs):
+        raise InputError(f"--out would replace {path}, which is an input. Choose another name.")
+    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write inside {nearest}. Choose another --out.")

@@ -46,7 +46,9 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 class Settings(BaseModel):
     """Frozen and strict about names. The docstring under a field is its help text."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], owner: str | None = None) -> Self:

@@ -67,6 +67,12 @@ DOWNLOADS = {
 }
 
 
+def cache_folder() -> Path:
+    import pooch
+
+    return Path(os.environ.get("CLONEWARD_DATA") or pooch.os_cache("cloneward")).expanduser()
+
+
 def download_named(text: str) -> str | None:
     """The key of `DOWNLOADS` that a spelling such as `CIFAR-10` or `FashionMNIST` means."""
     spellings = {name.replace("-", ""): name for name in DOWNLOADS}
@@ -78,7 +84,7 @@ def fetch(name: str, progress: Progress) -> list[Path]:
     import pooch
 
     download = DOWNLOADS[name]
-    folder = Path(os.environ.get("CLONEWARD_DATA") or pooch.os_cache("cloneward")).expanduser() / name
+    folder = cache_folder() / name
     for file, checksum in download.checksums.items():
         downloader = pooch.HTTPDownloader(_Bar(f"Downloading {file}", progress), 2**16, timeout=20)
         for mirror in download.mirrors:

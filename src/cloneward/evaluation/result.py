@@ -122,6 +122,8 @@ class RunResult(Record):
     trace: list[dict[str, float]] = []
     """The method's own measures, round by round, each with its `queries`."""
     transfer: list[Transfer] = []
+    diagnostics: dict[str, float] = {}
+    """What --diagnose measures: flipped labels, and the bias and noise in the clone's gradient."""
     sent_png: str | None = None
     """A strip of the images sent, in base64. Left out where they are the owner's, unless asked for."""
     clone_file: str | None = None

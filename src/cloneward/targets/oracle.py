@@ -14,8 +14,6 @@ from cloneward.targets.base import Target
 
 AnswerMode = Literal["probabilities", "label"]
 
-_SAMPLES_KEPT = 12
-
 
 class Oracle(ABC):
     shape: ImageShape
@@ -48,16 +46,18 @@ def top_label(probabilities: Tensor) -> Tensor:
 class Meter:
     """The owner's record of one run's traffic."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, samples_kept: int = 0) -> None:
+        self.samples_kept = samples_kept
         self.queries = 0
         self.flagged = 0
         self.class_counts = torch.zeros(classes, dtype=torch.long)
         self.samples: list[Tensor] = []
 
     def record(self, images: Tensor, labels: Tensor, flagged: Tensor | None, budget: int) -> None:
-        # Pictures come from evenly spaced places in the budget, so they show how an attack develops.
-        while (row := len(self.samples) * budget // _SAMPLES_KEPT - self.queries) < len(images):
-            if len(self.samples) == _SAMPLES_KEPT:
+        # Samples come from evenly spaced places in the budget, so they show how an attack develops.
+        while len(self.samples) < self.samples_kept:
+            row = len(self.samples) * budget // self.samples_kept - self.queries
+            if row >= len(images):
                 break
             self.samples.append(images[row].cpu().clone())
         self.queries += len(images)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV = .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test check bench
+.DEFAULT_GOAL = demo
+
+demo: $(VENV)/.usable
+	$(BIN)/cloneward demo
+
+test: check
+	$(BIN)/pytest -q -n auto
+
+check: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA holds mnist, fashion-mnist and notmnist; docs/results.md says where to get the last.
+bench: $(VENV)/.installed
+	$(BIN)/pip install -q -c constraints.txt adversarial-robustness-toolbox
+	$(BIN)/python benchmarks/beside_art.py $(if $(DATA),--data-dir $(DATA))
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cloneward needs Python 3.11 or newer: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.usable: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@ $(VENV)/.usable
+
+include peers.mk

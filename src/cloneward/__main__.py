@@ -1,0 +1,3 @@
+from cloneward.cli.main import main
+
+main()

@@ -1,0 +1,92 @@
+"""What each command does: call its Python twin, and say what came of it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloneward
+from cloneward.cli.terminal import show, showing_progress
+from cloneward.errors import IncompleteError
+from cloneward.evaluation.limit import enforce_limit
+from cloneward.evaluation.result import Result
+from cloneward.options.audit import AuditOptions
+from cloneward.reporting.hardening import hardening_summary
+from cloneward.reporting.summary import summary
+from cloneward.reporting.text import counted, percent
+
+
+def study(
+    function: Callable[..., Result], model: str, data: str, out: Path, options: dict[str, Any]
+) -> Result:
+    # The limit is enforced here, so that the summary comes before the verdict.
+    limit = AuditOptions.parse({"fail_above": options.get("fail_above")}).fail_above
+    with showing_progress() as progress:
+        result = function(
+            model, data, out, progress=progress, announce=_announce, **options | {"fail_above": None}
+        )
+    if not options.get("dry_run"):
+        show(*summary(result), "", f"Report: {out / 'report.html'}")
+        enforce_limit(result, limit)
+        _check_finished(sum(run.status == "failed" for run in result.runs))
+    return result
+
+
+def _announce(outline: Result) -> None:
+    plan = outline.settings
+    show(
+        f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; at most "
+        f"{plan['planned_queries']:,} queries in all, with {outline.data.evaluation_images:,} for evaluation.",
+        *(
+            [f"Then the same, and more, against each of: {', '.join(plan['defense'])}."]
+            if "defense" in plan
+            else []
+        ),
+        "",
+    )
+
+
+def _check_finished(failed: int) -> None:
+    if failed:
+        raise IncompleteError(
+            f"{counted(failed, 'run')} failed. The same command tries again, and keeps the rest."
+        )
+
+
+def harden(model: str, data: str, out: Path, options: dict[str, Any]) -> None:
+    with showing_progress() as progress:
+        hardened = cloneward.harden(model, data, out, progress=progress, **options)
+    show(*hardening_summary(hardened.before, hardened.after, hardened.class_names, hardened.notes))
+    secret = " It holds the secret key, so keep it private." if hardened.defense.keyed else ""
+    show("", f"Wrote {out}.{secret}")
+
+
+def export(model: str, out: Path, options: dict[str, Any]) -> None:
+    exported = cloneward.export(model, out, **options)
+    show(*exported.notes, f"Wrote {out}. Its answers are within {exported.difference:.1g} of the original's.")
+    if exported.holds_key:
+        show("The file holds the secret key. Whoever has it can undo the defense, so keep it private.")
+
+
+def serve(model: str, options: dict[str, Any]) -> None:
+    cloneward.serve(model, on_ready=lambda url: show(f"Serving {url}. Stop with Ctrl-C."), **options)
+
+
+def train(data: str, out: Path, options: dict[str, Any]) -> None:
+    with showing_progress() as progress:
+        trained = cloneward.train(data, out, progress=progress, **options)
+    show(*(f"Note: {note}" for note in trained.notes))
+    show(f"Wrote {out}: {trained.architecture}, with a test accuracy of {percent(trained.accuracy, 2)}.")
+
+
+def run(experiment: Path, out: Path, options: dict[str, Any]) -> None:
+    from cloneward.reporting.tables import to_text
+
+    with showing_progress() as progress:
+        outcome = cloneward.run(
+            experiment, out, progress=progress, announce=lambda plan: show(*plan, ""), **options
+        )
+    if not options.get("dry_run"):
+        for table in outcome.tables:
+            show(*to_text(table).splitlines(), "")
+        show(f"Report: {out / 'report.html'}")
+        _check_finished(outcome.failed)

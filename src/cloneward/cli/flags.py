@@ -1,0 +1,74 @@
+"""Turn groups of settings into a command's flags, so that each is defined once."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from cloneward.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_METAVARS = {
+    "arch": "NAME",
+    "attack": "NAME",
+    "clone": "ARCH",
+    "defense": "NAME",
+    "fail_above": "RATIO",
+    "key_file": "FILE",
+    "max_accuracy_drop": "POINTS",
+    "pixel_range": "LO HI",
+    "pool": "DATA",
+    "validation": "DATA",
+}
+
+
+def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:
+    """Replace a command's `**options` by one flag a field.
+
+    Values arrive as text, or None if the flag is absent, and the settings validate them.
+    """
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters += [_parameter(*named) for group in groups for named in group.model_fields.items()]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    """The annotation and everything inside it."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _types(argument)
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    flag, inner = f"--{name.replace('_', '-')}", list(_types(field.annotation))
+    choices = [str(choice) for part in inner if get_origin(part) is Literal for choice in get_args(part)]
+    metavar = _METAVARS.get(name) or "|".join(choices) or ("N" if int in inner or float in inner else "TEXT")
+    kind: Any = str
+    if bool in inner:
+        kind, metavar = bool, ""
+        flag = flag if field.default is False else f"{flag}/--no-{flag[2:]}"
+    elif tuple[float, float] in inner:
+        kind = tuple[str, str]
+    elif field.default == ():
+        kind = list[str]
+    has_default = kind is str and field.default is not None and not field.is_required()
+    option = typer.Option(
+        flag,
+        help=" ".join((field.description or "").split())
+        + (f" Default: {field.default}." if has_default else ""),
+        metavar=metavar or None,
+        show_default=False,
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )

@@ -1,0 +1,111 @@
+"""Reasons to distrust a result. docs/checks.md explains each by its id."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from cloneward.errors import InputError
+from cloneward.evaluation.result import Check, RunResult
+from cloneward.evaluation.scoring import Exam, commonest_share, wilson_rate
+
+_ENOUGH_IMAGES = 500
+_RISE = 0.03
+_EXPECTATION_SLACK = 0.02
+
+
+def check_expectation(exam: Exam, expected: float | None) -> None:
+    """Stops an audit before its first attack if the model is plainly not being read right."""
+    if expected is None:
+        return
+    accuracy = exam.accuracy(exam.reference)
+    if accuracy is None:
+        raise InputError("--expect-accuracy needs labelled images. Give labels, or leave the flag out.")
+    interval = wilson_rate(round(accuracy * len(exam.images)), len(exam.images))
+    if (
+        not min(interval.low, accuracy - _EXPECTATION_SLACK)
+        <= expected
+        <= max(interval.high, accuracy + _EXPECTATION_SLACK)
+    ):
+        raise InputError(
+            f"The model scores {accuracy:.1%} here, not the {expected:.1%} of --expect-accuracy. "
+            "Check --pixel-range, --mean, --std, --layout and the order of the classes."
+        )
+
+
+def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
+    count, labels = len(exam.images), exam.images.labels
+    accuracy = exam.accuracy(exam.reference)
+    if labels is not None and accuracy is not None:
+        chance = commonest_share(labels)
+        # A model fed wrongly often keeps a little skill, so "near" reaches well above chance itself.
+        if accuracy <= chance + min(0.2 * (1 - chance), 0.02 + 2 * chance):
+            yield Check(
+                id="target-near-chance",
+                message=f"The model scores {accuracy:.1%}, where guessing scores {chance:.1%}. It is probably "
+                "being fed or read wrongly, which makes any clone look harmless. Check --pixel-range, --mean, "
+                "--std, --layout and the order of the classes.",
+            )
+        if absent := classes - len(labels.unique()):
+            yield Check(
+                id="classes-not-evaluated",
+                message=f"The evaluation images lack {absent} of the model's {classes} classes, so the scores "
+                "say nothing about those. Give a test set that has them all.",
+            )
+    elif commonest_share(exam.reference) > 0.95:
+        yield Check(
+            id="target-near-chance",
+            message="The model gives nearly every image the same class, so agreeing with it is trivial. "
+            "Check --pixel-range, --mean, --std and --layout.",
+        )
+    if count < _ENOUGH_IMAGES:
+        yield Check(
+            id="few-evaluation-images",
+            message=f"With {count} evaluation images a score can be off by {98 / math.sqrt(count):.0f} points. "
+            f"Give {_ENOUGH_IMAGES} or more.",
+        )
+
+
+def check_runs(runs: Sequence[RunResult], class_names: Sequence[str]) -> Iterator[Check]:
+    if failed := [run for run in runs if run.status == "failed"]:
+        yield Check(
+            id="run-failed",
+            message=f"{len(failed)} of {len(runs)} runs failed ({_names(failed)}), so the risk may be higher "
+            f"than shown. The first said: {failed[0].reason}",
+        )
+    if collapsed := [run for run in runs if run.status == "inconclusive"]:
+        yield Check(
+            id="attack-collapsed",
+            message=f"Runs of {_names(collapsed)} collapsed: {collapsed[0].reason}. Their low scores are "
+            "inconclusive, and no evidence that the model is hard to clone.",
+        )
+    strongest = _strongest(runs)
+    if blind := [run for run in strongest if 0 in run.answered_classes]:
+        unseen = [
+            name for name, count in zip(class_names, blind[0].answered_classes, strict=True) if not count
+        ]
+        listed = ", ".join(unseen[:5]) + (f" and {len(unseen) - 5} more" if len(unseen) > 5 else "")
+        yield Check(
+            id="classes-never-seen",
+            message=f"No answer to {blind[0].attack} named {listed}. An attacker who finds such images would "
+            "do better. Raise --budget, or give a --pool.",
+        )
+    if rising := [run for run in strongest if _still_rising(run)]:
+        yield Check(
+            id="curve-still-rising",
+            message=f"The clone of {_names(rising)} was still improving when the budget ran out. "
+            "An attacker with more queries would do better. Raise --budget to see how much.",
+        )
+
+
+def _names(runs: Sequence[RunResult]) -> str:
+    return ", ".join(dict.fromkeys(run.attack for run in runs))
+
+
+def _strongest(runs: Sequence[RunResult]) -> list[RunResult]:
+    """The runs behind the headlines. A weaker attack's shortcomings change no finding."""
+    ranked = sorted((run for run in runs if run.status == "ok"), key=lambda run: run.fidelity or 0)
+    return list({(run.defense, run.knowledge, run.answers): run for run in ranked}.values())
+
+
+def _still_rising(run: RunResult) -> bool:
+    earlier = [point for point in run.curve if point.queries <= 0.6 * run.queries]
+    return bool(earlier) and run.curve[-1].fidelity - earlier[-1].fidelity > _RISE

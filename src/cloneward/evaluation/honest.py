@@ -1,0 +1,90 @@
+"""What honest users get from a model: on clean images, on shifted ones, and how soon."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from cloneward.data.images import Images, batch_size_for
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device, one_thread
+from cloneward.evaluation.result import TargetResult
+from cloneward.evaluation.scoring import Exam, by_class, share, wilson_rate
+from cloneward.randomness import generator
+from cloneward.synthetic.shifts import SHIFTS, UNSEEN_SHIFTS
+from cloneward.targets.base import Answers, Target
+
+
+def served_labels(target: Target, answers: Answers) -> Tensor:
+    """The top classes, with -1 for an abstention, which is never the right answer."""
+    labels = answers.probabilities.argmax(1)
+    if isinstance(target, Hardened) and target.guard.abstains and answers.flagged is not None:
+        return labels.where(~answers.flagged, -1)
+    return labels
+
+
+def measure_target(
+    label: str,
+    target: Target,
+    exam: Exam,
+    bare: Tensor,
+    thorough: bool,
+    device: str,
+    report: Callable[[float], None] = lambda done: None,
+) -> TargetResult:
+    """`bare` holds the undefended model's answers to the exam. Weighing a defense needs `thorough`."""
+    target = target.on(choose_device(device))
+    defended = isinstance(target, Hardened)
+    answers = target.answer_all(exam.images, generator("clean")) if defended else Answers(bare)
+    predicted = served_labels(target, answers)
+    shifted = _shifted_accuracy(target, exam.quiz(4000 if thorough else 1000).images, report)
+    result = TargetResult(
+        defense=label,
+        accuracy=exam.accuracy(predicted),
+        fidelity=exam.fidelity(predicted),
+        l1=float((answers.probabilities - bare).abs().sum(1).mean()),
+        class_accuracy=by_class(predicted, exam.images.labels, target.classes),
+        shifted_accuracy=shifted,
+        unseen_shifts=[name for name in shifted if name in UNSEEN_SHIFTS],
+    )
+    if isinstance(target, Hardened):
+        settings = target.defense.model_dump(mode="json")
+        result = result.model_copy(update={"settings": settings, "strength": float(target.guard.strength)})
+    if answers.flagged is not None:
+        classes = exam.reference if exam.images.labels is None else exam.images.labels
+        counts = classes[answers.flagged].bincount(minlength=target.classes).tolist()
+        sizes = classes.bincount(minlength=target.classes).tolist()
+        rates = [wilson_rate(count, size) for count, size in zip(counts, sizes, strict=True)]
+        result = result.model_copy(
+            update={"rejected": wilson_rate(sum(counts), sum(sizes)), "class_rejected": rates}
+        )
+    return result
+
+
+def _shifted_accuracy(target: Target, images: Images, report: Callable[[float], None]) -> dict[str, float]:
+    if images.labels is None or target.remote:
+        return {}
+    scores = {}
+    for name, shift in SHIFTS.items():
+        # Every target gets the same shifted images, so differences between them are paired.
+        shifted = Images(shift(images.floats(), generator("shift", name)))
+        answers = target.answer_all(shifted, generator("shifted", name))
+        scores[name] = share(served_labels(target, answers) == images.labels)
+        report(len(scores) / len(SHIFTS))
+    return scores
+
+
+def with_latency(result: TargetResult, target: Target, images: Images, device: str) -> TargetResult:
+    batch = images.floats(slice(min(64, batch_size_for(images.shape))))
+    target = target.on(choose_device(device))
+    seconds: list[float] = []
+    with one_thread():
+        target(batch)
+        while len(seconds) < 3 or (len(seconds) < 25 and sum(seconds) < 1):
+            started = time.perf_counter()
+            target(batch)
+            seconds.append(time.perf_counter() - started)
+    return result.model_copy(
+        update={"latency_ms": 1000 * statistics.median(seconds), "latency_batch": len(batch)}
+    )

@@ -1,0 +1,150 @@
+"""A run from start to result. This is what a worker process does."""
+
+import base64
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from cloneward.attacks import Attacker
+from cloneward.attacks.augment import Augment
+from cloneward.data.images import Images
+from cloneward.devices import choose_device
+from cloneward.errors import IncompleteError, first_line
+from cloneward.evaluation.attempt import Attempt
+from cloneward.evaluation.diagnostics import SAMPLES, diagnose
+from cloneward.evaluation.result import RunResult, Transfer
+from cloneward.evaluation.run import Run
+from cloneward.evaluation.scoring import Exam, by_class, commonest_share, frozen_copy, predict
+from cloneward.evaluation.transfer import transfer_test
+from cloneward.randomness import generator, seeded
+from cloneward.targets.base import Target
+from cloneward.targets.oracle import Meter
+
+TRANSFER_IMAGES = 300
+_PICTURES = 12
+_THUMBNAIL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the owner wants from each run besides its scores. None of it changes the clone."""
+
+    transfer_epsilon: float | None = None
+    show_images: bool = False
+    diagnose: bool = False
+
+
+def perform(
+    run: Run,
+    target: Target,
+    exam: Exam,
+    images: Images | None,
+    extras: Extras,
+    device: str,
+    checkpoint: Path | None,
+    report: Callable[[float], None],
+) -> tuple[RunResult, nn.Module | None]:
+    """The result and the final clone. An attack that breaks gives a failed result and no clone."""
+    attacker = Attacker(generator(run.seed, run.attack.name), run.clone, images, choose_device(device))
+    target = target.on(attacker.device)
+    attempt = None
+    try:
+        with seeded(generator(run.seed, "layers")):
+            attempt = Attempt(run, target, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
+            clone = attempt.finish(exam, report)
+            sent = torch.stack(attempt.meter.samples)
+            result = run.result(
+                **_scores(attempt, clone, exam, run),
+                attacker_images=0 if images is None else len(images),
+                no_query_accuracy=_no_query_accuracy(run, attempt, attacker, exam),
+                transfer=_transfer(run, clone, target, exam, extras.transfer_epsilon),
+                diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
+                sent_png=_strip(sent) if images is None or extras.show_images else None,
+            )
+    except (IncompleteError, BrokenPipeError):
+        raise
+    except Exception as error:
+        return failure(run, error, attempt), None
+    return result, clone.cpu()
+
+
+def failure(run: Run, error: BaseException, attempt: Attempt | None = None) -> RunResult:
+    queries, seconds = (attempt.meter.queries, attempt.log.seconds) if attempt else (0, 0.0)
+    return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
+
+
+def _scores(attempt: Attempt, clone: nn.Module, exam: Exam, run: Run) -> dict[str, object]:
+    meter, log, classes = attempt.meter, attempt.log, attempt.oracle.classes
+    predicted = predict(clone, exam.images)
+    log.add_point(meter.queries, exam, predicted)
+    collapse = _collapse(clone, predicted, exam, meter, defended=run.defense != "none")
+    return {
+        "queries": meter.queries,
+        "seconds": round(log.seconds, 3),
+        "status": "inconclusive" if collapse else "ok",
+        "reason": collapse,
+        "accuracy": exam.accuracy(predicted),
+        "fidelity": exam.fidelity(predicted),
+        "class_accuracy": by_class(predicted, exam.images.labels, classes),
+        "class_fidelity": by_class(predicted, exam.reference, classes),
+        "answered_classes": meter.class_counts.tolist(),
+        "rejected_queries": meter.flagged,
+        "curve": log.curve,
+        "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],
+    }
+
+
+def _collapse(clone: nn.Module, predicted: Tensor, exam: Exam, meter: Meter, defended: bool) -> str | None:
+    """Why a low score says more about the attack than about the model, if it does."""
+    if (predicted < 0).any():
+        return "the clone's training diverged"
+    guessing = commonest_share(exam.reference)
+    if exam.fidelity(predicted) > guessing + min(0.05, guessing):
+        return None
+    # A useless clone is the expected end when a gate has turned the attack away.
+    if meter.flagged > meter.queries / 2:
+        return None
+    if meter.class_counts.max() >= 0.95 * meter.queries:
+        return "nearly every answer named the same class"
+    if not defended:
+        return "the clone does no better than guessing"
+    on_own_queries = predict(clone, Images(torch.stack(meter.samples)))
+    if commonest_share(torch.cat([on_own_queries.clamp_min(0), predicted])) == 1:
+        return "the clone gives one class for everything"
+    return None
+
+
+def _no_query_accuracy(run: Run, attempt: Attempt, attacker: Attacker, exam: Exam) -> float | None:
+    if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
+        return None
+    offline = Attacker(generator(run.seed, "no queries"), attacker.clone, attacker.images, attacker.device)
+    clone = Augment().without_queries(attempt.oracle, offline)
+    return exam.accuracy(predict(frozen_copy(clone), exam.images))
+
+
+def _transfer(
+    run: Run, clone: nn.Module, target: Target, exam: Exam, epsilon: float | None
+) -> list[Transfer]:
+    if epsilon is None:
+        return []
+    images = exam.first(TRANSFER_IMAGES).images
+    asked = target.for_run(f"{run.id}-transfer")
+    return transfer_test(clone, asked, images, epsilon, generator(run.seed, "transfer"), target.network())
+
+
+def _strip(sent: Tensor) -> str:
+    images = sent[:: max(1, len(sent) // _PICTURES)][:_PICTURES]
+    if (scale := _THUMBNAIL_SIDE / max(images.shape[2:])) < 1:
+        size = [max(1, round(side * scale)) for side in images.shape[2:]]
+        images = F.interpolate(images, size, mode="area")
+    images = images if images.shape[1] == 3 else images[:, :1].expand(-1, 3, -1, -1)
+    row = torch.cat(list(F.pad(images, (0, 2), value=1)), dim=2)[:, :, :-2]
+    stream = io.BytesIO()
+    Image.fromarray(row.mul(255).round().byte().permute(1, 2, 0).numpy()).save(stream, "PNG")
+    return base64.b64encode(stream.getvalue()).decode()

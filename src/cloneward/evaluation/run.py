@@ -1,0 +1,67 @@
+"""One attack on one target with one seed, as plain data."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cloneward.attacks import Attack
+from cloneward.evaluation.result import RunResult
+from cloneward.options.audit import Treatment
+from cloneward.shape import ImageShape
+from cloneward.targets.oracle import AnswerMode
+
+
+def content_name(readable: str, content: object) -> str:
+    """A file name that a person can recognise and that changes whenever `content` does."""
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
+    return f"{re.sub(r'[^a-z0-9]+', '-', readable.lower())[:80].strip('-')}-{digest[:10]}"
+
+
+@dataclass(frozen=True)
+class Run:
+    attack: Attack
+    defense: str
+    answers: AnswerMode
+    treatment: Treatment
+    clone: str
+    budget: int
+    seed: int
+    target_digest: str
+    images_digest: str | None = None
+    """Names the attacker's images, if the attack has any."""
+
+    @cached_property
+    def id(self) -> str:
+        readable = f"{self.attack.name} {self.defense.partition(':')[0]} {self.answers} {self.seed}"
+        return content_name(readable, {**vars(self), "attack": [self.attack.name, self.attack.model_dump()]})
+
+    @property
+    def title(self) -> str:
+        parts = [self.attack.name, self.answers]
+        parts += [] if self.defense == "none" else [f"against {self.defense}"]
+        parts += [] if self.treatment == "none" else [self.treatment]
+        return ", ".join(parts)
+
+    def rough_seconds(self, shape: ImageShape) -> float:
+        """On one CPU core with a small clone. Good to a factor of a few: enough to order and weigh runs."""
+        return (self.budget**0.5 / 15 + self.budget / 5000) * (shape.size / 784) ** 0.7
+
+    def result(self, **outcome: Any) -> RunResult:
+        return RunResult(
+            id=self.id,
+            attack=self.attack.name,
+            variant=self.attack.label,
+            settings=self.attack.model_dump(mode="json"),
+            knowledge=self.attack.knowledge,
+            defense_aware=self.attack.aimed_at is not None,
+            defense=self.defense,
+            answers=self.answers,
+            treatment=self.treatment,
+            clone=self.clone,
+            budget=self.budget,
+            seed=self.seed,
+            **outcome,
+        )

@@ -1,0 +1,230 @@
+"""One model, its defended versions and the runs on them: the core of audit, compare and run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from torch import nn
+
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device, describe_hardware, one_thread
+from cloneward.errors import InputError
+from cloneward.evaluation.checks import check_exam, check_expectation, check_runs
+from cloneward.evaluation.folder import Folder
+from cloneward.evaluation.honest import measure_target, with_latency
+from cloneward.evaluation.jobs import Job
+from cloneward.evaluation.perform import TRANSFER_IMAGES, Extras, failure, perform
+from cloneward.evaluation.result import Check, DataInfo, ModelInfo, Result, RunResult, TargetResult
+from cloneward.evaluation.run import Run, content_name
+from cloneward.evaluation.scoring import Exam, evaluation_images
+from cloneward.evaluation.suite import Supplies, plan_runs
+from cloneward.evaluation.transfer import transfer_queries
+from cloneward.loading.inputs import Inputs
+from cloneward.loading.model_file import save_model
+from cloneward.models.zoo import stored_name
+from cloneward.options.audit import AuditOptions
+from cloneward.targets.base import Target
+from cloneward.targets.network import NetworkTarget
+
+
+class Study:
+    """Use: `add` each target, `begin`, complete the `jobs`, and read the `result`."""
+
+    def __init__(self, inputs: Inputs, options: AuditOptions, supplies: Supplies) -> None:
+        self._inputs, self._options, self._supplies = inputs, options, supplies
+        model = inputs.target
+        if options.diagnose and model.remote:
+            raise InputError("--diagnose needs the undefended model, which an endpoint hides. Leave it out.")
+        self.bare = model.original if isinstance(model, Hardened) else model
+        self.images = evaluation_images(inputs.data.test, options.evaluation_images)
+        self.targets: dict[str, Target] = {"none": self.bare}
+        self.runs: dict[str, Run] = {}
+        self.notes = [*dict.fromkeys([*inputs.data.notes, *inputs.notes])]
+        self.within_limit: dict[str, bool] = {}
+        self._measured: dict[str, TargetResult] = {}
+        self._finished: dict[str, RunResult] = {}
+
+    def add(self, label: str, target: Target, options: AuditOptions | None = None) -> list[Run]:
+        """Plan the attacks on one target. No query is sent."""
+        self.targets[label] = target
+        planned = plan_runs(options or self._options, label, target, self._supplies, self.images)
+        self.runs |= {run.id: run for run in planned}
+        return planned
+
+    @property
+    def planned_queries(self) -> int:
+        """The most images that a model will be sent, evaluation included, if it is an endpoint."""
+        transfer = transfer_queries(min(TRANSFER_IMAGES, len(self.images))) if self._options.transfer else 0
+        runs = [run for run in self.runs.values() if self._twin(run) is None]
+        return len(self.images) + sum(run.budget + transfer for run in runs)
+
+    def identity(self) -> dict[str, Any]:
+        """Whatever must be the same for a folder's earlier work to be resumed."""
+        return {
+            "cloneward version": version("cloneward"),
+            "model": self._inputs.target.digest(),
+            "data": self.images.digest(),
+            "pool": self._supplies.pool_digest,
+            "device": choose_device(self._options.device).type,
+            **self.settings(),
+        }
+
+    def settings(self) -> dict[str, Any]:
+        unrecorded = {"attack", "pool", "workers", "overwrite", "dry_run", "fail_above", "device"}
+        return {
+            "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),
+            **self._options.model_dump(mode="json", exclude=unrecorded),
+            "known_images": self._supplies.known,
+        }
+
+    def begin(self, folder: Folder, expect_accuracy: float | None = None) -> None:
+        """Ask the bare model about the evaluation images, which every score refers to."""
+        self._folder = folder
+        if self.bare.remote:
+            self.bare = self.targets["none"] = self.bare.keeping_ledger(folder.work)
+        with one_thread():
+            asked = self.bare.on(choose_device(self._options.device)).for_run("evaluation")
+            self._probabilities = asked.answer_all(self.images).probabilities
+        self._exam = Exam(self.images, self._probabilities.argmax(1))
+        check_expectation(self._exam, expect_accuracy)
+
+    def jobs(self, checkpoints: bool = True) -> list[Job]:
+        """What the folder does not hold yet."""
+        jobs = []
+        for label, target in self.targets.items():
+            name = content_name(f"honest {label}", [target.digest(), len(self.images), len(self.targets) > 1])
+            if measured := self._folder.recall(name, TargetResult):
+                self._measured[label] = measured
+            else:
+                jobs.append(self._measuring_job(label, name))
+        for run in self.runs.values():
+            finished = self._folder.recall(run.id, RunResult)
+            if finished and self._folder.clone_file(run.id).exists():
+                self._finished[run.id] = finished
+            elif self._twin(run) is None:
+                jobs.append(self._attacking_job(run, checkpoints))
+        return jobs
+
+    def _twin(self, run: Run) -> Run | None:
+        """Keeping only the top label is, step for step, the label-only run. That is done once."""
+        if run.treatment != "top-label":
+            return None
+        return self.runs.get(replace(run, answers="label", treatment="none").id)
+
+    def _measuring_job(self, label: str, name: str) -> Job:
+        def keep(measured: TargetResult) -> None:
+            self._folder.remember(name, measured)
+            self._measured[label] = measured
+
+        arguments = {
+            "label": label,
+            "target": self.targets[label],
+            "exam": self._exam,
+            "bare": self._probabilities,
+            "thorough": len(self.targets) > 1,
+            "device": self._options.device,
+        }
+        return Job(f"honest users, defense {label}", measure_target, arguments, keep)
+
+    def _attacking_job(self, run: Run, checkpoints: bool) -> Job:
+        options, shape = self._options, self.bare.shape
+        epsilon = options.transfer_epsilon or (0.25 if shape.channels == 1 else 8 / 255)
+        images = self._supplies.images(run.attack, run.seed)
+        arguments = {
+            "run": run,
+            "target": self.targets[run.defense],
+            "exam": self._exam,
+            "images": images,
+            "extras": Extras(epsilon if options.transfer else None, options.show_images, options.diagnose),
+            "device": options.device,
+            "checkpoint": self._folder.checkpoint(run.id) if checkpoints else None,
+        }
+        held = sum(part.pixels.nbytes for part in (self.images, images) if part is not None)
+        return Job(
+            run.title,
+            perform,
+            arguments,
+            keep=partial(self._keep_run, run),
+            recover=lambda error: self._keep_run(run, (failure(run, error), None)),
+            cost=run.rough_seconds(shape),
+            memory=run.attack.memory_needed(shape, self.bare.classes, run.budget) + 2 * held,
+        )
+
+    def _keep_run(self, run: Run, outcome: tuple[RunResult, nn.Module | None]) -> None:
+        result, clone = outcome
+        # A failed run is not remembered, so the same command tries it again.
+        if clone is not None:
+            path = self._folder.clone_file(run.id)
+            stored = NetworkTarget(clone, stored_name(run.clone), self.bare.shape, self.bare.classes)
+            save_model(stored, path, private=True)
+            result = result.model_copy(update={"clone_file": path.relative_to(self._folder.path).as_posix()})
+            self._folder.remember(run.id, result)
+        self._finished[run.id] = result
+
+    def result(self, settings: Mapping[str, Any]) -> Result:
+        runs = [self._run_result(run) for run in self.runs.values()]
+        checks = [
+            *check_exam(self._exam, self.bare.classes),
+            *(Check(id=name, message=message) for name, message in self._inputs.warnings),
+            *check_runs(runs, self._class_names()),
+        ]
+        return self._describe([self._target_result(label) for label in self.targets], runs, checks, settings)
+
+    def outline(self, settings: Mapping[str, Any]) -> Result:
+        """The result of a dry run: what would be audited, and no scores."""
+        plan = {"planned_runs": len(self.runs), "planned_queries": self.planned_queries, **settings}
+        return self._describe([TargetResult(accuracy=None)], [], [], plan)
+
+    def _run_result(self, run: Run) -> RunResult:
+        if twin := self._twin(run):
+            same = {"id": run.id, "answers": run.answers, "treatment": run.treatment}
+            return self._finished[twin.id].model_copy(update=same)
+        return self._finished[run.id]
+
+    def _target_result(self, label: str) -> TargetResult:
+        measured = self._measured[label].model_copy(update={"within_limit": self.within_limit.get(label)})
+        if len(self.targets) == 1:
+            return measured
+        # Timed last, when the workers have left the machine quiet.
+        return with_latency(measured, self.targets[label], self.images, self._options.device)
+
+    def _class_names(self) -> list[str]:
+        names = list(self._inputs.data.class_names or ())[: self.bare.classes]
+        return names + [str(index) for index in range(len(names), self.bare.classes)]
+
+    def _describe(
+        self,
+        targets: list[TargetResult],
+        runs: list[RunResult],
+        checks: Sequence[Check],
+        settings: Mapping[str, Any],
+    ) -> Result:
+        model, data = self._inputs.target, self._inputs.data
+        return Result(
+            cloneward=version("cloneward"),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            hardware=describe_hardware(choose_device(self._options.device)),
+            model=ModelInfo(
+                name=model.name,
+                sha256=model.digest(),
+                shape=model.shape,
+                classes=model.classes,
+                preprocessing=model.description,
+            ),
+            data=DataInfo(
+                name=data.name,
+                sha256=self.images.digest(),
+                class_names=self._class_names(),
+                evaluation_images=len(self.images),
+                training_images=0 if data.train is None else len(data.train),
+                labelled=self.images.labels is not None,
+            ),
+            settings={**self.settings(), **settings},
+            targets=targets,
+            runs=runs,
+            checks=list(checks),
+            notes=self.notes,
+        )

@@ -1,0 +1,113 @@
+"""An experiment's TOML file. docs/experiments.md describes it."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from cloneward.errors import InputError
+from cloneward.experiments.grid import Grid, Several
+from cloneward.experiments.observations import MEASURES, Axis
+from cloneward.settings import Count, Settings, suggest
+
+
+class TableSpec(Settings):
+    title: str = ""
+    rows: Several[Axis] = ()
+    """Any other axis that varies is added, so that nothing but seeds is ever averaged."""
+    columns: Several[Axis] = ()
+    measures: Several[str] = Field(("accuracy",), min_length=1)
+    note: str = ""
+
+
+class PlotSpec(Settings):
+    x: Literal["queries", "budget"] = "queries"
+    """queries follows each run's curve; budget joins the final scores of runs with different budgets."""
+    lines: Axis = "attack"
+    """Each other axis that varies gets a chart of its own."""
+
+
+class Published(Settings):
+    """A paper's figures, as text. They are shown beside ours, and never computed with."""
+
+    source: str
+    measure: str = "accuracy"
+    by: Several[Axis]
+    values: tuple[tuple[str, ...], ...]
+
+
+class TimingSpec(Settings):
+    arch: str
+    classes: Several[int] = (10,)
+    defense: Several[str]
+    measure: Literal["answers", "training"] = "answers"
+    batch: Count = 128
+    batches: Count = 20
+
+
+class Experiment(Settings):
+    format: Literal[1] = 1
+    title: str
+    description: str = ""
+    scale: str
+    grids: tuple[Grid, ...] = ()
+    timing: TimingSpec | None = None
+    tables: tuple[TableSpec, ...] = (TableSpec(),)
+    plots: tuple[PlotSpec, ...] = ()
+    published: tuple[Published, ...] = ()
+
+
+def read_experiment(path: Path, scale: str) -> Experiment:
+    try:
+        return _parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), scale, path.stem)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give an experiment's .toml file.") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Mend it there.") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(stored: dict[str, Any], scale: str, name: str) -> Experiment:
+    common, scales = _table(stored.pop("grid", {}), "grid"), _table(stored.pop("scale", {scale: {}}), "scale")
+    if scale not in scales:
+        raise InputError(f"there is no scale {scale!r}. {suggest(scale, scales)}")
+    blocks = [{**common, **block} for block in _tables(scales[scale], f"scale.{scale}")]
+    timing = [block.pop("timing") for block in blocks if "timing" in block]
+    parts: dict[str, Any] = {
+        "grids": [Grid.parse(block, owner="the grid") for block in blocks if block or not timing],
+        "timing": TimingSpec.parse(_table(timing[0], "timing"), owner="timing") if timing else None,
+    }
+    for key, field, kind in (("table", "tables", TableSpec), ("plot", "plots", PlotSpec)):
+        if key in stored:
+            parts[field] = [kind.parse(part, owner=f"a {key}") for part in _tables(stored.pop(key), key)]
+    published = _tables(stored.pop("published", []), "published")
+    parts["published"] = [Published.parse(part, owner="published") for part in published]
+    experiment = Experiment.parse({"title": name, **stored, **parts, "scale": scale}, owner="the experiment")
+    _check(experiment)
+    return experiment
+
+
+def _check(experiment: Experiment) -> None:
+    for grid in experiment.grids:
+        grid.targets(), grid.defenses(), grid.cells()
+    measures = [measure for table in experiment.tables for measure in table.measures]
+    for measure in [*measures, *(published.measure for published in experiment.published)]:
+        if measure not in MEASURES:
+            raise InputError(f"there is no measure {measure!r}. {suggest(measure, MEASURES)}")
+    for published in experiment.published:
+        if wrong := [row for row in published.values if len(row) != len(published.by) + 1]:
+            raise InputError(
+                f"the published row {list(wrong[0])} needs {', '.join(published.by)} and a value."
+            )
+
+
+def _table(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"`{key}` must be a table. Write it as [{key}].")
+    return value
+
+
+def _tables(value: Any, key: str) -> list[dict[str, Any]]:
+    return [_table(part, key) for part in (value if isinstance(value, list) else [value])]

@@ -1,0 +1,136 @@
+"""What a defense costs in time and memory: the measurements of MeCo's Tables 13 to 15.
+
+Weights are random and guards unfitted, which changes no operation count.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.data.images import Images
+from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses.fitting import descend
+from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.meco import Meco
+from cloneward.devices import CPU
+from cloneward.models.zoo import build_network
+from cloneward.progress import Progress, silent
+from cloneward.randomness import generator, seeded
+from cloneward.shape import ImageShape
+from cloneward.targets.base import Target
+from cloneward.targets.network import NetworkTarget
+
+CIFAR = ImageShape(3, 32, 32)
+
+
+@dataclass(frozen=True)
+class Workload:
+    arch: str
+    classes: int = 10
+    batch: int = 128
+    batches: int = 20
+    shape: ImageShape = CIFAR
+    device: torch.device = CPU
+
+    def model(self) -> NetworkTarget:
+        network = build_network(self.arch, self.shape, self.classes, generator("timing"))
+        return NetworkTarget(network, self.arch, self.shape, self.classes)
+
+    def images(self) -> Tensor:
+        return torch.rand(self.batch, *self.shape, generator=generator("timing")).to(self.device)
+
+
+@dataclass(frozen=True)
+class Cost:
+    defense: str
+    """`none` for the bare model."""
+    seconds: float
+    """The median for one batch."""
+    ratio: float
+    """Over the bare model's seconds."""
+    memory: int | None = None
+    """Bytes of all the weights held, plus the most that one answer allocates."""
+
+
+def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress = silent) -> list[Cost]:
+    """The bare model first, then each defense."""
+    model, images = workload.model(), workload.images()
+    targets: dict[str, Target] = {"none": model.on(workload.device)}
+    weights = {"none": _weight_bytes(model.network())}
+    for defense in map(DEFENSES.create, defenses):
+        with seeded(generator("timing")):
+            guard = defense.build(model).to(workload.device)
+        targets[defense.label] = Hardened(targets["none"], defense, guard)
+        weights[defense.label] = weights["none"] + _weight_bytes(guard)
+    calls = {label: partial(target, images) for label, target in targets.items()}
+    # Measuring memory is also each target's warm-up.
+    memory = {label: weights[label] + _peak_bytes(call, workload.device) for label, call in calls.items()}
+    # The targets take turns, so that a change in the machine's load touches all alike.
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for done in range(workload.batches):
+        for label, call in calls.items():
+            started = _now(workload.device)
+            call()
+            times[label].append(_now(workload.device) - started)
+        progress(f"Timing answers, {workload.classes} classes", (done + 1) / workload.batches)
+    seconds = {label: statistics.median(taken) for label, taken in times.items()}
+    return [Cost(label, taken, taken / seconds["none"], memory[label]) for label, taken in seconds.items()]
+
+
+def time_training(workload: Workload, defenses: Sequence[Meco], progress: Progress = silent) -> list[Cost]:
+    """One step of plain training first, then one of each MeCo. An epoch is as many steps for either."""
+    model, images, rng = workload.model(), workload.images(), generator("timing")
+    classes = torch.randint(workload.classes, (workload.batch,), generator=rng)
+    labels = F.one_hot(classes, workload.classes).float().to(workload.device)
+
+    def step_seconds(module: nn.Module, loss: Callable[[], Tensor], label: str) -> float:
+        ends: list[float] = []
+
+        def note(task: str, done: float) -> None:
+            ends.append(_now(workload.device))
+            progress(task, done)
+
+        owner = Owner(Images(images[:0].cpu()), rng, b"", workload.device, note)
+        descend({module.to(workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
+        return statistics.median(after - before for before, after in pairwise(ends))
+
+    def meco_seconds(defense: Meco) -> float:
+        guard = defense.build(model)
+        return step_seconds(guard, lambda: defense.objective(guard, images, labels, rng)[0], defense.label)
+
+    network = model.network()
+    seconds = {"none": step_seconds(network, lambda: F.cross_entropy(network(images), labels), "training")}
+    seconds |= {defense.label: meco_seconds(defense) for defense in defenses}
+    return [Cost(label, taken, taken / seconds["none"]) for label, taken in seconds.items()]
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in module.state_dict().values())
+
+
+def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that torch's allocator holds during a call, beyond what it held before."""
+    if device.type == "cuda":
+        call()  # the first call also allocates workspaces that every later one shares
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(accumulate(changes, initial=0))

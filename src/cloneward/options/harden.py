@@ -1,0 +1,28 @@
+"""What `harden` and `compare` can be told about defenses."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from cloneward.options.audit import Methods, WorkOptions
+from cloneward.settings import Settings
+
+
+class CalibrationOptions(Settings):
+    max_accuracy_drop: float = Field(0.5, ge=0, le=100)
+    """The points of accuracy that honest users may lose. The defense's strength is solved for it."""
+    validation: Any = None
+    """Images that the model was not trained on, to solve on. Default: a held-back part of the training split."""
+    key_file: Path | None = None
+    """The secret behind keyed answers. It is created if missing. Default: a fresh key."""
+
+
+class HardenOptions(CalibrationOptions, WorkOptions):
+    defense: Any = "decoy"
+    """The defense, as NAME or NAME:setting=value,other=value."""
+
+
+class CompareOptions(CalibrationOptions):
+    defense: Methods = ()
+    """A defense, as NAME or NAME:setting=value, or `all`. Repeat it for several. Default: one of each kind."""

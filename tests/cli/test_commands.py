@@ -1,0 +1,136 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+
+import numpy as np
+import psutil
+import pytest
+
+from cloneward.cli.main import main
+from cloneward.loading.model_file import save_model
+
+AUDIT = ["audit", "model.safetensors", "--data", "toy.npz", "--out", "out"]
+QUICK = [
+    "--attack",
+    "procedural:effort=0.2",
+    "--budget",
+    "0.5k",
+    "--answers",
+    "probabilities",
+    "--workers",
+    "1",
+]
+
+
+@pytest.fixture
+def command(target, dataset, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *handler: None)
+    save_model(target, tmp_path / "model.safetensors")
+    splits = {"train": dataset.train, "test": dataset.test}
+    arrays = {f"x_{name}": part.pixels for name, part in splits.items()}
+    np.savez("toy.npz", **arrays, **{f"y_{name}": part.labels for name, part in splits.items()})
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cloneward", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_loads_no_torch():
+    script = "import sys; from cloneward.cli.main import app; app(['audit', '--help'], standalone_mode=False)"
+    shown = subprocess.check_output(
+        [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], text=True
+    )
+    assert "--pixel-range LO HI" in shown
+
+
+def test_audit_summarises_and_its_status_follows_the_limit(command):
+    status, out, _ = command(*AUDIT, *QUICK)
+    assert status == 0 and "With no data and 500 queries, a clone reaches" in out and "report.html" in out
+    status, out, error = command(*AUDIT, *QUICK, "--fail-above", "0.5")
+    assert status == 1 and "report.html" in out and "--fail-above" in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*AUDIT, "--budget", "lots"], "--budget cannot be 'lots'"),
+        ([*AUDIT, "--answers", "logits"], "'probabilities' or 'label'"),
+        ([*AUDIT, "--fail-above", "80"], "--fail-above cannot be"),
+        ([*AUDIT[:-1], "toy.npz"], "Choose another --out"),
+        (["audit", "missing.onnx", *AUDIT[2:]], "missing.onnx"),
+        (["export", "model.safetensors", "--out", "model.txt"], ".onnx"),
+        (["run", "toy.npz", "--out", "out"], "not valid TOML"),
+        (["list", "megga"], "Did you mean 'mega'"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(command, arguments, message):
+    status, _, error = command(*arguments)
+    assert status == 2 and message in error and len(error.splitlines()) == 1
+
+
+def test_train_then_harden(command):
+    status, out, _ = command(
+        "train", "toy.npz", "--arch", "lenet5-half", "--out", "new.safetensors", "--epochs", "5"
+    )
+    assert status == 0 and "100.00%" in out
+    status, out, _ = command("harden", "new.safetensors", "--data", "toy.npz", "--out", "hard.safetensors")
+    assert status == 0 and "95% interval" in out and "secret key" in out
+
+
+def test_list_shows_methods_and_their_settings(command):
+    assert all(name in command("list")[1] for name in ("knockoff-adaptive", "reverse-sigmoid", "googlenet"))
+    assert "preset=paper" in command("list", "dfme")[1]
+
+
+def test_after_kill_9_no_worker_stays_and_the_same_command_finishes(command, tmp_path):
+    arguments = [*AUDIT, "--attack", "noise", "--budget", "1k", "--repeats", "3", "--workers", "2"]
+    process = psutil.Popen([sys.executable, "-m", "cloneward", *arguments], stdout=subprocess.DEVNULL)
+    while not (finished := list(tmp_path.glob("out/work/noise*.json"))):
+        assert process.poll() is None
+        time.sleep(0.02)
+    workers = process.children()
+    process.kill()
+    process.wait()
+    deadline = time.monotonic() + 30
+    while any(psutil.pid_exists(w.pid) and w.is_running() and w.status() != "zombie" for w in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+    written = finished[0].stat().st_mtime_ns
+    assert command(*arguments[:-1], "1")[0] == 0
+    assert len(json.loads((tmp_path / "out/result.json").read_text())["runs"]) == 6
+    assert finished[0].stat().st_mtime_ns == written
+
+
+def test_the_guides_plugin_is_found_and_works(command, tmp_path, pytestconfig):
+    example = pytestconfig.rootpath / "examples" / "plugin"
+    guide = (pytestconfig.rootpath / "docs" / "extending.md").read_text()
+    assert (example / "cloneward_stripes.py").read_text() in guide
+
+    # What installing the example would leave behind.
+    groups = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]
+    installed = tmp_path / "cloneward_stripes-1.0.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: cloneward-stripes\nVersion: 1.0\n")
+    lines = [
+        f"[{group}]\n{name} = {path}" for group, points in groups.items() for name, path in points.items()
+    ]
+    (installed / "entry_points.txt").write_text("\n".join(lines))
+    arguments = ["compare", *AUDIT[1:], "--attack", "stripes", "--defense", "temperature", *QUICK[2:]]
+    path = os.pathsep.join([str(example), str(tmp_path)])
+    subprocess.run(
+        [sys.executable, "-m", "cloneward", *arguments], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
+
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert result["runs"][0]["attack"] == "stripes" and result["runs"][0]["accuracy"] > 0.8
+    assert result["targets"][1]["defense"] == "temperature" and result["targets"][1]["l1"] > 0.01

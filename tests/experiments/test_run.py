@@ -1,0 +1,135 @@
+import csv
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+
+import cloneward
+from cloneward.experiments.spec import read_experiment
+
+SHIPPED = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
+
+GRID = """
+title = "A <small> grid"
+
+[grid]
+data = "toy"
+target = { arch = "lenet5-fifth", epochs = 10 }
+defense = ["none", { name = "randp", strength = 2, label = "noisy" }]
+attack = { name = "noise", effort = 0.1 }
+clone = "lenet5-fifth"
+budget = [200, "0.4k"]
+seed = [0, 1]
+
+[[table]]
+rows = "defense"
+columns = "budget"
+
+[[plot]]
+x = "budget"
+lines = "defense"
+
+[[published]]
+source = "Someone else's table."
+by = ["defense", "budget"]
+values = [["noisy", "400", "12.34 ± 0.5"]]
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(data_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experiment")
+    (folder / "grid.toml").write_text(GRID)
+    options, plans = {"data_dir": data_dir, "cache": folder / "cache", "workers": 1}, []
+    outcome = cloneward.run(folder / "grid.toml", folder / "out", announce=plans.append, **options)
+    return folder, options, outcome, plans[0]
+
+
+def test_announces_its_plan(ran):
+    assert "1 target to train, 1 defense to fit or reuse, and 8 runs with 2,400 queries" in ran[3][1]
+    assert "roughly" in ran[3][2]
+
+
+def test_tables_hold_mean_and_spread_with_the_papers_figure_apart(ran):
+    folder, _, outcome, _ = ran
+    (audit,) = outcome.audits.values()
+    scores = [100 * run.accuracy for run in audit.runs if (run.defense, run.budget) == ("noisy", 400)]
+    header, none, noisy = csv.reader((folder / "out/tables/table-1.csv").read_text().splitlines())
+    assert header == ["defense", "200", "400", "400: paper"]
+    assert noisy[2].startswith(f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}")
+    assert (none[3], noisy[3]) == ("\N{EN DASH}", "12.34 ± 0.5")
+    assert {path.suffix for path in (folder / "out/tables").iterdir()} == {".csv", ".md", ".tex", ".svg"}
+    assert "A &lt;small&gt; grid" in (folder / "out/report.html").read_text()
+    assert json.loads((folder / "out/result.json").read_text())["format"] == 1
+
+
+def test_gives_the_scores_of_audit(ran, data_dir):
+    folder, _, outcome, _ = ran
+    (model,) = (folder / "cache").glob("*.safetensors")
+    options = {
+        "attack": "noise:effort=0.1",
+        "clone": "lenet5-fifth",
+        "budget": 200,
+        "answers": "probabilities",
+    }
+    (alone,) = cloneward.audit(model, data_dir / "toy.npz", **options, workers=1).runs
+    (audit,) = outcome.audits.values()
+    assert [run.curve for run in audit.runs if run.id == alone.id] == [alone.curve]
+
+
+def test_resumes_and_reuses_what_was_trained(ran):
+    folder, options, outcome, _ = ran
+    tasks = set()
+    again = cloneward.run(
+        folder / "grid.toml", folder / "out", progress=lambda task, _: tasks.add(task), **options
+    )
+    assert not {"Training targets", "Fitting defenses", "Attacking"} & tasks
+    assert again.tables == outcome.tables
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seed =", "seeds =", "Did you mean 'seed'"),
+        ('"noise"', '"noize"', "Did you mean 'noise'"),
+        ('"noise"', '"knockoff"', "`pool`"),
+        ('"0.4k"', '"many"', "budget cannot be"),
+        ('rows = "defense"', 'measures = "acuracy"', "Did you mean 'accuracy'"),
+        ('"none", {', '"randp", "randp:max_l1=1", {', "comes twice"),
+        ("[grid]", "[scale.paper]", "no scale 'cpu'"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_before_any_work(tmp_path, old, new, message):
+    (tmp_path / "grid.toml").write_text(GRID.replace(old, new))
+    with pytest.raises(cloneward.InputError, match=message):
+        cloneward.run(tmp_path / "grid.toml", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def brief(grid):
+    """The grid's last target, defense and attack for a few steps, with small networks."""
+    target = next(reversed(grid.targets().values())).changed(arch="lenet5-fifth", epochs=1)
+    label, defense = next(reversed(grid.defenses().items()))
+    if defense:
+        short = {"epochs": min(defense.epochs or 1, 1)} if "epochs" in type(defense).model_fields else {}
+        defense = {"name": defense.name, "label": label, **defense.model_dump(), **short}
+    return grid.changed(
+        data=grid.data[-1:],
+        target=(target.model_dump(),),
+        defense=(defense or "none",),
+        attack=grid.attack[-1:],
+        clone=("lenet5-fifth",),
+        budget=(60,),
+        seed=(0,),
+    )
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_each_shipped_experiment_is_valid_and_runs_for_a_few_steps(path, data_dir, tmp_path):
+    assert read_experiment(path, "paper").scale == "paper"
+    experiment = read_experiment(path, "cpu")
+    timing = experiment.timing and experiment.timing.changed(arch="lenet5", batch=4, batches=2)
+    experiment = experiment.changed(grids=tuple(map(brief, experiment.grids)), timing=timing)
+    outcome = cloneward.run(experiment, tmp_path, data_dir=data_dir, cache=data_dir / "cache", workers=1)
+    assert outcome.failed == 0 and len(outcome.tables) == len(experiment.tables)
