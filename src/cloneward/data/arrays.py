@@ -23,11 +23,6 @@ _DARK = 32
 
 def white_level(arrays: Sequence[NDArray[Any]], owner: str, notes: list[str]) -> int:
     """1, 255 or 65535. It is settled once for all splits, so that a dark one is not read differently."""
-    for array in arrays:
-        if array.dtype.kind not in "buif" or not array.size:
-            raise InputError(
-                f"The images in {owner} are {array.dtype} of shape {array.shape}. Give numbers for pixels."
-            )
     low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
     if not math.isfinite(low + high):
         raise InputError(f"The images in {owner} hold NaN or infinity. Remove those images.")
@@ -54,6 +49,10 @@ def channels_first(
     array: NDArray[Any], expected: ImageShape | None, owner: str, notes: list[str]
 ) -> NDArray[Any]:
     """An NCHW view of images stored as NCHW, NHWC, NHW or flat rows."""
+    if array.dtype.kind not in "buif" or not array.size:
+        raise InputError(
+            f"The images in {owner} are {array.dtype} of shape {array.shape}. Give numbers for pixels."
+        )
     if array.ndim == 2:
         return _unflatten(array, expected, owner, notes)
     if array.ndim == 3:

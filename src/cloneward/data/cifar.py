@@ -57,11 +57,13 @@ def _binary_batch(file: File) -> Part:
 
 def _pickled_batch(file: File) -> Part:
     fields = _pickled_fields(file)
-    labels = fields.get("fine_labels") or fields.get("labels") or []
+    labels = [
+        label for label in fields.get("fine_labels", fields.get("labels", [])) if isinstance(label, int)
+    ]
     # Under `data` lie the pieces of a numpy array: its shape, its type, and its bytes.
     pieces = [piece for piece in fields.get("data", []) if not isinstance(piece, int)]
     content = max(pieces, key=len, default=b"")
-    if not labels or len(content) != len(labels) * _IMAGE_BYTES or {type(n) for n in labels} != {int}:
+    if not labels or len(content) != len(labels) * _IMAGE_BYTES:
         raise _damaged(file)
     if isinstance(content, str):
         content = content.encode("latin-1", errors="replace")

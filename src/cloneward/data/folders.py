@@ -42,20 +42,21 @@ def read_folders(images: Sequence[File], tree: Tree) -> Found:
 
 
 def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
+    roots: dict[Split, PurePosixPath] = {}
     root = PurePosixPath()
     while True:
         folders = _folders_in(images, root)
-        splits = {split_named(name): root / name for name in folders if split_named(name) != "all"}
+        named = [name for name in folders if split_named(name) != "all"]
+        splits = {split_named(name): root / name for name in named}
         # Beside `bus` and `car`, a folder named `train` is a class.
-        if splits and (len(splits) == len(folders) or len(splits) > 1):
-            named = [name for name in folders if split_named(name) != "all"]
+        if len(splits) > 1 or len(named) == len(folders) == 1:
             if len(named) > len(splits):
                 raise InputError(
                     f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
                 )
-            return splits
+            roots = splits
         if len(folders) != 1 or any(file.path.parent == root for file in images):
-            return {"all": root}
+            return roots or {"all": root}
         root /= folders[0]
 
 

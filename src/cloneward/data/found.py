@@ -1,6 +1,7 @@
 """What a reader finds, before pixels are scaled, labels numbered and splits settled."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,7 +24,7 @@ SPLIT_WORDS: dict[str, Split] = {
 def split_named(*names: str) -> Split:
     """The split that the first telling name speaks of, as `seg_train` and `t10k-images` do."""
     for name in names:
-        for word in re.findall(r"t10k|[a-z]+", name.lower()):
+        for word in re.findall(r"t10k|[a-z]+", unicodedata.normalize("NFKC", name).lower()):
             if split := SPLIT_WORDS.get(word.removesuffix("set")):
                 return split
     return "all"
@@ -52,3 +53,7 @@ class Found:
     other_labels: Sequence[str] = ()
     """Classes that exist though they may have no image, such as an empty folder's."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_labels(self) -> bool:
+        return any(part.labels is not None for part in self.parts.values())

@@ -26,10 +26,7 @@ def read_idx_files(files: Sequence[File], owner: str) -> Found:
     for file in files:
         name = file.path.name.lower()
         key = split_named(*file.path.parts[::-1]), "label" in name or "idx1" in name
-        # torchvision keeps each file both packed and unpacked.
-        if _plain_name(chosen.setdefault(key, file)) != _plain_name(file) or (
-            chosen[key].path.parts[:-2] != file.path.parts[:-2]
-        ):
+        if _origin(chosen.setdefault(key, file)) != _origin(file):
             raise InputError(
                 f"{owner} holds several data sets ({chosen[key].path}, {file.path}). Give the path of one."
             )
@@ -45,8 +42,10 @@ def read_idx_files(files: Sequence[File], owner: str) -> Found:
     return Found(parts)
 
 
-def _plain_name(file: File) -> str:
-    return re.sub(r"\W", "", file.path.name.lower().removesuffix(".gz"))
+def _origin(file: File) -> tuple[str, ...]:
+    """The same for copies of one file: torchvision keeps it unpacked too, Kaggle in a folder of its name."""
+    folders = [name for name in file.path.parent.parts if not is_idx(name.lower())]
+    return *folders, re.sub(r"\W", "", file.path.name.lower().removesuffix(".gz"))
 
 
 def read_idx(file: File) -> NDArray[Any]:

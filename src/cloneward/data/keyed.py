@@ -60,7 +60,7 @@ def read_keyed(keys: Iterable[str], get: Callable[[str], Any], owner: str) -> Fo
     found = Found(parts)
     if names := chosen.get(("all", "names")):
         found.class_names = np.ravel(get(names)).tolist()
-    if all(part.labels is None for part in parts.values()) and len(keys) > len(chosen):
+    if not found.has_labels and len(keys) > len(chosen):
         unused = ", ".join(key for key in keys if key not in chosen.values())
         found.notes.append(f"No labels were found among {unused}. Name them y to have accuracy measured.")
     return found

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -94,11 +95,13 @@ def _label(value: Any, row: int, owner: str) -> Label:
 
 
 def _as_number(label: Label) -> int | None:
-    """Spreadsheets and data frames write 3 as `3.0`, `3,0` or `003`."""
+    """Spreadsheets and numpy write 3 as `3.0`, `3,0`, `003` or `3.00e+00`."""
     if isinstance(label, int):
         return label
-    match = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", label)
-    return int(match[1]) if match else None
+    if not re.fullmatch(r"[+-]?\d{1,18}(\.\d+|,00?)?([eE]\+\d\d?)?", label):
+        return None
+    number = Decimal(label.replace(",", "."))
+    return int(number) if number == number.to_integral_value() else None
 
 
 def as_text(value: object) -> str:

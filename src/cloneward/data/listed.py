@@ -43,13 +43,14 @@ class _Finder:
             shared = len(posixpath.commonprefix([folders, own]))
             return shared, file.path.is_relative_to(table.path.parent), split_named(*own) == split
 
-        named = self._by_name.get(path.name.lower(), [])
+        # A spreadsheet writes the name 17 as 17.0.
+        named = self._by_name.get(path.name.lower()) or self._by_name.get(path.name.removesuffix(".0"), [])
         best = max(map(closeness, named), default=None) if len(named) > 1 else None
         return [file for file in named if best is None or closeness(file) == best]
 
 
 def read_listed(tables: Sequence[File], tree: Tree) -> Found | None:
-    """None if no table gives a label or a split to any image."""
+    """None if no table names any image."""
     finder, found = _Finder(tree), Found({})
     listed: dict[Split, dict[str, tuple[File, str | None]]] = {}
     for table in tables:
@@ -63,7 +64,9 @@ def read_listed(tables: Sequence[File], tree: Tree) -> Found | None:
                     f"Line {row.line} of {table.name} labels {row.file!r} as {row.label!r}, but it is also "
                     f"listed as {label!r}. Keep one label an image, or give the path of one table."
                 )
-        found.class_names = found.class_names or (content.class_names if content else None)
+        if content and any(row.label for row in content.rows):
+            found.class_names = found.class_names or content.class_names
+            found.notes.append(f"Labels were read from {table.path}.")
     for split, entries in listed.items():
         files, labels = zip(*entries.values(), strict=True)
         found.parts[split] = Part([file_picture(file) for file in files], labels if any(labels) else None)

@@ -44,6 +44,13 @@ def _is_split(value: object) -> bool:
     )
 
 
+def _is_pair(value: object) -> bool:
+    """(images, labels), which in a list must be told from two images."""
+    if isinstance(value, list) and len(value) == 2:
+        return getattr(value[0], "ndim", 0) > getattr(value[1], "ndim", 1) == 1
+    return isinstance(value, tuple) and len(value) == 2
+
+
 def _names(sources: Iterable[Any]) -> list[str] | None:
     """torchvision's data sets list their classes."""
     lists = [getattr(source, "classes", None) for source in sources]
@@ -53,7 +60,7 @@ def _names(sources: Iterable[Any]) -> list[str] | None:
 def _part(source: Any) -> Part:
     if isinstance(source, Images):
         return Part(_array(source.pixels), _plain(source.labels))
-    if isinstance(source, tuple) and len(source) == 2:
+    if _is_pair(source):
         return Part(_part(source[0]).images, _plain(source[1]))
     if isinstance(source, DataLoader):
         raise InputError("The data is a DataLoader. Give its .dataset instead.")
@@ -125,6 +132,6 @@ def _item_pixels(items: Any, row: int) -> Tensor:
 
 
 def _array_pictures(arrays: list[NDArray[Any]]) -> list[Picture]:
-    white = white_level(arrays, OWNER, []) if arrays else 1
     views = [channels_first(array[None], None, OWNER, []) for array in arrays]
+    white = white_level(views, OWNER, []) if views else 1
     return [Picture(partial(ImageShape, *v.shape[1:]), partial(array_pixels, v, white, OWNER)) for v in views]

@@ -87,10 +87,14 @@ def _kind(file: File) -> str | None:
 
 
 def _read_images(images: list[File], tree: Tree) -> Found:
-    listed = read_listed([file for file in tree.files if is_table(file)], tree)
-    if listed and any(part.labels is not None for part in listed.parts.values()):
+    tables = [file for file in tree.files if is_table(file)]
+    listed = read_listed(tables, tree)
+    if listed and listed.has_labels:
         return listed
-    return read_folders(images, tree)
+    found = read_folders(images, tree)
+    if tables and not found.has_labels:
+        found.notes.append(f"{tables[0].path} gives no label to any of the images, so they have none.")
+    return found
 
 
 def _with_class_list(found: Found, tree: Tree) -> Found:

@@ -61,7 +61,8 @@ def _opened(file: File) -> Iterator[Image.Image]:
 
 
 def pillow_shape(image: Image.Image) -> ImageShape:
-    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    # Pillow gives a TIFF's size after its rotation, and any other's before.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     height, width = (image.width, image.height) if turned else (image.height, image.width)
     return ImageShape(1 if _is_grey(image) else 3, height, width)
 

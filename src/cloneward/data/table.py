@@ -6,7 +6,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _DELIMITERS = ",;\t|"
 _FILE_HEADINGS = re.compile(r"(image|img)?(file)?(name|path|id)?s?")
 _LABEL_HEADINGS = re.compile(r"(label|class|category|target|y)(s|id|idx|index|name)?")
 _SPLIT_HEADINGS = re.compile(r"split|set|subset|partition|usage")
-_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "-", "?"}
+_NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "\\N"}
 
 
 class Row(NamedTuple):
@@ -57,10 +57,8 @@ def read_table(content: bytes, owner: str, exists: Callable[[str], bool]) -> Tab
     others = [n for n in range(len(headings)) if n != column and any(line.cells[n] for line in lines)]
     split = next((n for n in others if _SPLIT_HEADINGS.fullmatch(_plain(headings[n]))), None)
     labels, names = _labels(lines, headings, [n for n in others if n != split], owner)
-    splits: list[Split] = ["all" if split is None else split_named(line.cells[split]) for line in lines]
-    rows = [
-        Row(line.number, line.cells[column], *rest) for line, *rest in zip(lines, labels, splits, strict=True)
-    ]  # type: ignore[arg-type]
+    splits = _splits(lines, split, owner)
+    rows = [Row(line.number, line.cells[column], labels[n], splits[n]) for n, line in enumerate(lines)]
     return Table(rows, names)
 
 
@@ -82,18 +80,28 @@ def _lines(text: str, owner: str, exists: Callable[[str], bool]) -> list[_Line]:
 
     def parse(text: str, delimiter: str) -> list[_Line]:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        lines, number = [], 1
         try:
-            return [_Line(reader.line_num, cells) for row in reader if any(cells := list(map(_clean, row)))]
+            for row in reader:
+                if any(cells := [_clean(cell) for cell in row]):
+                    lines.append(_Line(number, cells))
+                number = reader.line_num + 1
         except csv.Error as error:
-            raise InputError(
-                f"Cannot read line {reader.line_num} of {owner}: {error}. Check its quotes."
-            ) from error
+            raise InputError(f"Cannot read line {number} of {owner}: {error}. Check its quotes.") from error
+        return lines
 
     def merit(delimiter: str) -> tuple[int, int]:
         sample = [line.cells for line in parse(text[:50_000], delimiter)]
         return sum(any(map(exists, cells)) for cells in sample), sum(len(cells) > 1 for cells in sample)
 
     lines = parse(text, max(_DELIMITERS, key=merit))
+    for line in lines:
+        # An open quote swallows the rows under it.
+        below = [part for cell in line.cells for part in re.split(r"[\r\n]+", cell)[1:]]
+        if any(exists(cell.strip('" ')) for part in below for cell in re.split(f"[{_DELIMITERS}]", part)):
+            raise InputError(
+                f"A quote opens on line {line.number} of {owner} and does not close there. Remove it."
+            )
     width = max((len(line.cells) for line in lines), default=0)
     return [_Line(line.number, line.cells + [""] * (width - len(line.cells))) for line in lines]
 
@@ -149,38 +157,47 @@ def _body(lines: list[_Line], column: int, exists: Callable[[str], bool]) -> tup
     return headings, [line for line in lines[start:end] if line.cells != headings and not is_comment(line)]
 
 
+def _splits(lines: list[_Line], column: int | None, owner: str) -> list[Split]:
+    splits = [split_named("" if column is None else line.cells[column]) for line in lines]
+    if column is not None and "all" in splits and len(set(splits)) > 1:
+        line = lines[splits.index("all")]
+        raise InputError(
+            f"Line {line.number} of {owner} has the split {line.cells[column]!r}. Write train, validation or test."
+        )
+    return splits
+
+
 def _labels(
     lines: list[_Line], headings: list[str], columns: list[int], owner: str
-) -> tuple[list[str] | list[None], list[str] | None]:
+) -> tuple[Sequence[str | None], list[str] | None]:
+    """Each line's label, and the classes in their order if they head one-hot columns."""
     values = {column: [line.cells[column] for line in lines] for column in columns}
-    named = [column for column in columns if _LABEL_HEADINGS.fullmatch(_plain(headings[column]))]
-    if not named and (hot := _one_hot(values)) and all(headings[column] for column in values):
+    named = {n: cells for n, cells in values.items() if _LABEL_HEADINGS.fullmatch(_plain(headings[n]))}
+    if not named and all(headings[column] for column in columns) and (hot := _one_hot(values)):
         return [headings[column] for column in hot], [headings[column] for column in columns]
-    candidates = named or [
-        column
-        for column in columns
-        if not (any(headings) and _FILE_HEADINGS.fullmatch(_plain(headings[column])))
-    ]
-    if (
-        len(named) > 1
-        and len({len(set(values[n])) for n in named} | {len(set(zip(*map(values.get, named), strict=True)))})
-        == 1
-    ):  # type: ignore[call-overload]
-        # The same classes twice, as numbers and as names: the numbers say more, since they fix the order.
-        candidates = [max(named, key=lambda column: all(map(str.isdecimal, values[column])))]
-    if len(candidates) > 1:
-        candidates = [column for column in candidates if _plain(headings[column]) == "label"] or candidates
-    if len(candidates) > 1:
-        listed = ", ".join(headings[column] or f"column {column + 1}" for column in candidates[:8])
-        raise InputError(
-            f"Cannot tell which column of {owner} is the class: {listed}. Head that one 'label'."
-        )
-    if not candidates or set(values[candidates[0]]) <= _NO_VALUE:
+    if not named and any(headings):
+        # Row numbers have no heading, or one like `id`.
+        values = {
+            n: cells for n, cells in values.items() if not _FILE_HEADINGS.fullmatch(_plain(headings[n]))
+        }
+    labels = _choose(named or values, headings, owner)
+    if set(labels) <= _NO_VALUE:
         return [None] * len(lines), None
-    for line, label in zip(lines, values[candidates[0]], strict=True):
+    for line, label in zip(lines, labels, strict=True):
         if label in _NO_VALUE:
             raise InputError(f"Line {line.number} of {owner} has no label. Give it one or remove the line.")
-    return values[candidates[0]], None
+    return labels, None
+
+
+def _choose(columns: dict[int, list[str]], headings: list[str], owner: str) -> list[str]:
+    combinations = len(set(zip(*columns.values(), strict=True)))
+    if all(len(set(cells)) == combinations for cells in columns.values()):
+        # One column, or the same classes as numbers and as names. Numbers say more: they fix the order.
+        return max(columns.values(), key=lambda cells: all(map(str.isdecimal, cells)), default=[])
+    if plainest := [cells for column, cells in columns.items() if _plain(headings[column]) == "label"]:
+        return plainest[0]
+    listed = ", ".join(headings[column] or f"column {column + 1}" for column in list(columns)[:8])
+    raise InputError(f"Cannot tell which column of {owner} is the class: {listed}. Head that one 'label'.")
 
 
 def _one_hot(values: dict[int, list[str]]) -> list[int] | None:

@@ -5,15 +5,18 @@ from torch import nn
 
 from cloneward.options.training import Precision
 
-# Below this, converting numbers costs about as much as the cheaper arithmetic saves.
-_LARGE_NETWORK = 1_000_000
+# MobileNetV2 and the networks below it train no faster in bfloat16 on a CPU.
+_LARGE_NETWORK = 4_000_000
+
+
+def is_large(network: nn.Module) -> bool:
+    return sum(weights.numel() for weights in network.parameters()) >= _LARGE_NETWORK
 
 
 def mixed_precision(network: nn.Module, precision: Precision = "auto") -> torch.autocast:
     """A context for the network's forward pass, which can be entered again and again."""
     device = next(network.parameters()).device
-    large = sum(weights.numel() for weights in network.parameters()) >= _LARGE_NETWORK
-    enabled = precision == "bfloat16" or (precision == "auto" and large and _has_bfloat16(device))
+    enabled = precision == "bfloat16" or (precision == "auto" and is_large(network) and _has_bfloat16(device))
     return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from cloneward.data.images import Images, batch_size_for
+from cloneward.models.precision import is_large
 from cloneward.options.training import Augmentation, TrainOptions
 
 
@@ -44,22 +45,23 @@ PUBLISHED = {
 }
 
 
-def _quick(images: Images, pretrained: bool) -> Recipe:
+def _quick(images: Images, network: nn.Module) -> Recipe:
+    pretrained = hasattr(network, "pretrained")
     batch_size = min(128 if len(images) > 20_000 else 64, 4 * batch_size_for(images.shape))
     # A small set takes more passes, and a tiny one enough of them for 200 steps.
-    epochs = max(12 if len(images) > 20_000 else 20, math.ceil(200 / math.ceil(len(images) / batch_size)))
+    epochs = max(12 if len(images) > 20_000 else 15, math.ceil(200 / math.ceil(len(images) / batch_size)))
     return Recipe(
         partial(torch.optim.AdamW, weight_decay=0.05, fused=True),
         _one_cycle,
         epochs=math.ceil(epochs / 4) if pretrained else epochs,
         batch_size=batch_size,
-        learning_rate=1e-3 if pretrained else 5e-3,
+        learning_rate=1e-3 if pretrained else 3e-3 if is_large(network) else 8e-3,
         augment="none" if images.shape.channels == 1 else "shift",
     )
 
 
-def choose_recipe(options: TrainOptions, images: Images, pretrained: bool = False) -> Recipe:
+def choose_recipe(options: TrainOptions, images: Images, network: nn.Module) -> Recipe:
     """The named recipe, with whatever the options set in its place."""
-    recipe = PUBLISHED.get(options.recipe) or _quick(images, pretrained)
+    recipe = PUBLISHED.get(options.recipe) or _quick(images, network)
     given = {field.name: getattr(options, field.name, None) for field in fields(Recipe)}
     return replace(recipe, **{name: value for name, value in given.items() if value is not None})

@@ -32,7 +32,7 @@ def train_network(
         )
     device = choose_device(options.device)
     network = build_network(options.arch, images.shape, count_classes(data), generator(options.seed, "train"))
-    recipe = choose_recipe(options, images, getattr(network, "pretrained", False))
+    recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}
     optimiser = recipe.optimiser(network.to(device).train().parameters())
     saver = Checkpoint(checkpoint, identity, network, optimiser) if checkpoint else None
@@ -87,9 +87,9 @@ def augmented(pixels: Tensor, kind: Augmentation, rng: torch.Generator) -> Tenso
 
 def _identity(options: TrainOptions, recipe: Recipe, images: Images, network: nn.Module) -> dict[str, Any]:
     start = hashlib.sha256()
-    # Freshly drawn weights can differ in their last bit between machines; loaded ones cannot.
-    for tensor in network.state_dict().values():
-        start.update(tensor.contiguous().numpy().tobytes() if hasattr(network, "pretrained") else b"")
+    if hasattr(network, "pretrained"):
+        for tensor in network.state_dict().values():
+            start.update(tensor.contiguous().numpy().tobytes())
     return {
         "set of images": images.digest(),
         **{f"--{name}": getattr(options, name) for name in ("arch", "recipe", "seed", "precision")},

@@ -1,0 +1,129 @@
+import json
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import save_file
+from toy import CLASSES, SHAPE
+
+from cloneward.errors import InputError
+from cloneward.loading.model_file import restore_model, save_model
+from cloneward.models.weights import read_weights
+from cloneward.models.zoo import build_network, check_architecture, stored_name
+from cloneward.randomness import generator
+from cloneward.shape import ImageShape
+from cloneward.targets.network import NetworkTarget
+
+COLOUR = ImageShape(3, 64, 64)
+
+
+def plain(network):
+    return {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return build_network("resnet18", COLOUR, 5, generator("published")).eval()
+
+
+@pytest.fixture(scope="module")
+def timm_folder(resnet, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("timm")
+    save_file(plain(resnet), folder / "model.safetensors")
+    (folder / "config.json").write_text(
+        json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}})
+    )
+    return folder
+
+
+def test_layers_have_torchvisions_names(resnet):
+    assert {"conv1.weight", "layer2.0.downsample.1.running_var", "layer4.1.bn2.bias", "fc.bias"} < set(
+        plain(resnet)
+    )
+
+
+@torch.no_grad()
+def test_a_resnet_keeps_its_body_and_normalisation_and_gets_a_new_head(resnet, timm_folder):
+    clone = build_network(str(timm_folder), ImageShape(1, 64, 64), 5, generator(0)).eval()
+    assert clone.pretrained
+    grey = torch.rand(2, 1, 64, 64, generator=generator(1))
+    wanted = resnet((grey.repeat(1, 3, 1, 1) - 0.5) / 0.25)
+    assert not torch.allclose(clone(grey), wanted, atol=1e-3)
+    clone.resnet.fc = resnet.fc
+    torch.testing.assert_close(clone(grey), wanted)
+
+
+def test_a_saved_clone_opens_without_its_source(resnet, tmp_path, dataset):
+    source = tmp_path / "resnet18.pth"
+    torch.save({f"module.{name}": tensor for name, tensor in plain(resnet).items()}, source)
+    clone = build_network(str(source), SHAPE, CLASSES, generator(0))
+    target = NetworkTarget(clone, stored_name(str(source)), SHAPE, CLASSES)
+    save_model(target, path := tmp_path / "clone.safetensors")
+    source.unlink()
+    images = dataset.test.floats(slice(2))
+    assert target.architecture == "resnet18-adapted"
+    torch.testing.assert_close(restore_model(*read_weights(path), path)(images), target(images))
+
+
+def test_a_file_of_our_own_carries_over_to_other_channels_and_classes(target, dataset, tmp_path):
+    save_model(target, name := str(tmp_path / "own.safetensors"))
+    images = dataset.test.floats(slice(4))
+    colour = build_network(name, SHAPE._replace(channels=3), CLASSES, generator(1))
+    torch.testing.assert_close(colour(images.repeat(1, 3, 1, 1)).softmax(1), target(images))
+    wider = build_network(name, SHAPE, 9, generator(1))
+    assert (wider(images).shape, wider.pretrained, stored_name(name)) == ((4, 9), True, "lenet5-fifth")
+    assert torch.equal(wider[0].weight, target.network()[0].weight)
+
+
+def test_the_hub_is_asked_once_for_each_file(timm_folder, monkeypatch):
+    cache, asked = {}, []
+
+    def download(name, file, revision):
+        asked.append((name, file, revision))
+        return cache.setdefault(file, str(timm_folder / file))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda name, file, revision: cache.get(file)
+    )
+    check_architecture("hf:timm/resnet18.a1_in1k@v1")
+    assert stored_name("hf:timm/resnet18.a1_in1k@v1") == "resnet18-adapted"
+    assert asked == [("timm/resnet18.a1_in1k", file, "v1") for file in ("config.json", "model.safetensors")]
+
+
+def test_the_hub_offline_or_not_installed(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("No route to host")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    with pytest.raises(InputError, match="Cannot download a/b from Hugging Face: No route"):
+        check_architecture("hf:a/b")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(InputError, match=r"cloneward\[hub\]"):
+        check_architecture("hf:a/b")
+
+
+class Toucher:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_unusable_weights_are_refused_early(resnet, tmp_path):
+    save_file({"blocks.0.weight": torch.ones(1)}, tmp_path / "vit.safetensors")
+    save_file(plain(resnet) | {"layer1.0.se.fc1.weight": torch.ones(1)}, tmp_path / "se.safetensors")
+    torch.save(Toucher(tmp_path / "ran"), tmp_path / "code.pt")
+    for name, message in {
+        "vit.safetensors": "no network that cloneward has",
+        "se.safetensors": "variant of ResNet",
+        "code.pt": "not a plain state dict",
+        "absent.pth": "no file",
+        "": "holds 3 files of weights",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            check_architecture(str(tmp_path / name))
+    assert not (tmp_path / "ran").exists()
