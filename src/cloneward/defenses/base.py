@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.devices import CPU
+from cloneward.errors import InputError
 from cloneward.progress import Progress, silent
 from cloneward.registry import Method
 from cloneward.targets.base import Target
@@ -64,6 +65,16 @@ class Defense(Method):
 
     def fit(self, guard: Any, model: Target, owner: Owner) -> None:
         """Train the guard that `build` made, which is on the owner's device. Many need nothing."""
+
+    def trainable_copy(self, model: Target) -> nn.Module:
+        """The model's network, for a defense that `needs_weights`."""
+        network = model.network()
+        if network is None:
+            raise InputError(
+                f"{self.name} retrains the model, and {model.name} has no trainable weights. "
+                "Give the torch model instead, or choose a defense that needs none, such as decoy."
+            )
+        return network.requires_grad_()
 
     @property
     def strength_range(self) -> tuple[float, float] | None:

@@ -4,7 +4,6 @@ ICLR 2021."""
 import copy
 from typing import ClassVar, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field, model_validator
@@ -12,14 +11,8 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Defense, Guard, Model, Owner
-from cloneward.defenses.fitting import (
-    batches,
-    descend,
-    fine_tuning_rate,
-    outliers,
-    soft_labels,
-    trainable_copy,
-)
+from cloneward.defenses.decoy_answers import keyed_normal
+from cloneward.defenses.fitting import batches, descend, fine_tuning_rate, outliers, soft_labels
 from cloneward.defenses.meco import Meco
 from cloneward.defenses.perturber import Perturber
 from cloneward.settings import Count
@@ -55,10 +48,8 @@ class Chooser(nn.Module):
     def fit(self, key: bytes, queries: Images) -> None:
         """Draw the direction from the key, and cut it so that the members share `queries` evenly."""
         channels, height, width = queries.shape
-        coarse = np.random.default_rng(list(b"edm" + key)).standard_normal((1, channels, _CELLS, _CELLS))
-        projection = F.interpolate(
-            torch.from_numpy(coarse).float(), (height, width), mode="bilinear"
-        ).flatten()
+        coarse = keyed_normal(key, "edm", 1, channels, _CELLS, _CELLS)
+        projection = F.interpolate(coarse, (height, width), mode="bilinear").flatten()
         places = torch.cat([batch.flatten(1) @ projection for batch in queries.batches()])
         self.projection.copy_(projection)
         self.edges.copy_(places.quantile(torch.linspace(0, 1, len(self.edges) + 2)[1:-1]))
@@ -127,7 +118,7 @@ class Edm(Defense):
 
     def build(self, model: Target) -> EdmGuard:
         strength = self._first_stage.initial_strength if self.meco else 0.0
-        return EdmGuard(strength, trainable_copy(model, self.name), model.shape, self.members, self.meco)
+        return EdmGuard(strength, self.trainable_copy(model), model.shape, self.members, self.meco)
 
     def fit(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
         if self.meco:

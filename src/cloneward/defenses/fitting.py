@@ -1,6 +1,7 @@
 """What the defenses that train a network share: the owner's batches, outliers and the descent."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,20 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.base import Owner
 from cloneward.defenses.simplex import one_hot
 from cloneward.errors import IncompleteError, InputError
+from cloneward.models.recipes import Recipe
 from cloneward.synthetic.families import FAMILIES
 from cloneward.targets.base import Target
 
-SCRATCH_RATE = 3e-3
+BRIEF = Recipe(
+    partial(torch.optim.AdamW, fused=True),
+    lambda done: min(done / 0.1, (1 - done) / 0.9),
+    epochs=10,
+    batch_size=64,
+    learning_rate=3e-3,
+    augment="none",
+)
+"""How a defense trains a fresh network unless it is told otherwise."""
 
-_WARM_UP = 0.1
 _MOST_OUTLIERS = 20_000
 _MOST_OUTLIER_BYTES = 2**28
 
@@ -55,19 +64,22 @@ def batches(images: Images, values: Tensor, size: int, owner: Owner) -> Iterator
 
 @torch.enable_grad()
 def descend(
-    rates: Mapping[nn.Module, float], loss: Callable[[], Tensor], steps: int, task: str, owner: Owner
+    rates: Mapping[nn.Module, float],
+    loss: Callable[[], Tensor],
+    steps: int,
+    task: str,
+    owner: Owner,
+    recipe: Recipe = BRIEF,
 ) -> None:
-    """Minimise `loss` by AdamW on one cycle, each module at its own peak rate."""
+    """Minimise `loss` with the recipe's optimiser and schedule, each module at its own peak rate."""
     modules = nn.ModuleList(rates).train()
-    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
-    optimiser = torch.optim.AdamW(groups, fused=True)
+    optimisers = [recipe.optimiser(module.parameters()) for module in modules]
     for step in range(steps):
-        done = (step + 0.5) / steps
-        for group, rate in zip(optimiser.param_groups, rates.values(), strict=True):
-            group["lr"] = rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
         loss().backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        for optimiser, rate in zip(optimisers, rates.values(), strict=True):
+            optimiser.param_groups[0]["lr"] = rate * recipe.schedule((step + 0.5) / steps)
+            optimiser.step()
+            optimiser.zero_grad()
         owner.progress(task, (step + 1) / steps)
     modules.eval()
     if not all(weights.isfinite().all() for weights in modules.parameters()):
@@ -79,16 +91,6 @@ def fine_tuning_rate(network: nn.Module) -> float:
     return 0.02 * float(
         torch.cat([weights.detach().flatten() for weights in network.parameters()]).abs().mean()
     )
-
-
-def trainable_copy(model: Target, defense: str) -> nn.Module:
-    network = model.network()
-    if network is None:
-        raise InputError(
-            f"{defense} retrains the model, and {model.name} has no trainable weights. "
-            "Give the torch model instead, or choose a defense that needs none, such as decoy."
-        )
-    return network.requires_grad_()
 
 
 def reset_weights(network: nn.Module) -> None:

@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Adjustable, Guard, Model, Owner
-from cloneward.defenses.fitting import SCRATCH_RATE, batches, descend, outliers
+from cloneward.defenses.fitting import BRIEF, batches, descend, outliers
 from cloneward.defenses.simplex import one_hot
 from cloneward.defenses.surrogate import build_surrogate
 from cloneward.settings import Count
@@ -70,7 +70,7 @@ class Grad2(Adjustable):
     """The network that stands in for the clone. Unset, the model's own architecture."""
     steps: Count = 400
     """Batches of 128 generated images on which the surrogate learns the model's answers."""
-    learning_rate: float = Field(SCRATCH_RATE, gt=0)
+    learning_rate: float = Field(BRIEF.learning_rate, gt=0)
     """The surrogate's peak rate."""
 
     @property

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner
-from cloneward.errors import InputError
 from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
 
@@ -24,11 +23,8 @@ class Hardened(Target):
 
     @classmethod
     def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":
-        if defense.needs_weights and original.network() is None:
-            raise InputError(
-                f"{defense.name} retrains the model, and {original.name} has no trainable weights. "
-                "Give the torch model instead, or choose a defense that needs none, such as decoy."
-            )
+        if defense.needs_weights:
+            defense.trainable_copy(original)  # refuses a model that has no weights
         with seeded(owner.rng):
             guard = defense.build(original).to(owner.device)
             defense.fit(guard, original.on(owner.device), owner)

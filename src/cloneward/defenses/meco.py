@@ -11,21 +11,18 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Adjustable, Guard, Model, Owner
-from cloneward.defenses.fitting import (
-    SCRATCH_RATE,
-    batches,
-    descend,
-    fine_tuning_rate,
-    reset_weights,
-    soft_labels,
-    trainable_copy,
-)
+from cloneward.defenses.fitting import BRIEF, batches, descend, fine_tuning_rate, reset_weights, soft_labels
 from cloneward.defenses.flow import flow
 from cloneward.defenses.perturber import Perturber
+from cloneward.models.recipes import PUBLISHED
+from cloneward.models.training import augmented
+from cloneward.options.training import Augmentation, RecipeName
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 
-_EPOCHS = {"fine-tune": 1.5, "scratch": 10}
+_PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch"}
+_RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}
+_FINE_TUNING_EPOCHS = 1.5
 _GENERATOR_RATE = 0.1
 _STEERING = 6.0
 
@@ -48,8 +45,9 @@ class Meco(Adjustable):
 
     name: ClassVar[str] = "meco"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch", "epochs": 10},
-        "released": {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch", "epochs": 49},
+        "paper": {**_PAPER, "recipe": "meco-mnist"},
+        "paper-cifar": {**_PAPER, "recipe": "meco-cifar"},
+        "released": {**_RELEASED, "recipe": "meco-cifar", "batch_size": 64, "strength": 0.054},
     }
     needs_weights: ClassVar[bool] = True
     typical_strength: ClassVar[float] = 0.1
@@ -60,18 +58,22 @@ class Meco(Adjustable):
     """Trained with the classifier, as in the paper, or left random, as in its released code."""
     gamma: float = Field(0.5, ge=0)
     """The weight of the l1 distance between the clean and the perturbed answer."""
-    flow_steps: int = Field(2, ge=0)
-    """The paper's Q: steps that move each batch towards a higher loss. 0 leaves out the robust step."""
+    flow_steps: int = Field(0, ge=0)
+    """Q, the robust steps that move each batch towards a higher loss. The paper takes 2."""
     flow_step_size: float = Field(0.002, gt=0, le=1)
     """How far one such step moves the pixels, as a root mean square."""
     start: Literal["fine-tune", "scratch"] = "fine-tune"
     """Whether training starts from the model's weights or from fresh ones."""
-    epochs: float | None = Field(None, ge=0)
-    """Unset, 1.5 to fine-tune and 10 from scratch. At 0 the original model answers the perturbed queries."""
-    batch_size: int = Field(64, ge=2)
-    """Images a step, which are also the flow's particles."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The classifier's peak rate. Unset, 0.003 from scratch, else a fiftieth of the mean weight."""
+    recipe: RecipeName = "quick"
+    """The optimiser and its schedule. meco-mnist and meco-cifar are those of the paper's target models."""
+    epochs: float | None = Field(None, ge=0, le=100_000)
+    """Unset, 1.5 to fine-tune, else the recipe's. At 0 the original model answers the perturbed queries."""
+    batch_size: int | None = Field(None, ge=2)
+    """Images a step, which are also the flow's particles. Unset, the recipe's."""
+    learning_rate: float | None = Field(None, gt=0, le=1000)
+    """The classifier's peak rate. Unset, a fiftieth of the mean weight to fine-tune, else the recipe's."""
+    augment: Augmentation | None = None
+    """Random shifts and mirroring of the training images. Unset, the recipe's."""
     training_drop: float = Field(1.5, gt=0, le=100)
     """With no strength set, training steers it to cost the right class this many points of probability."""
 
@@ -86,28 +88,34 @@ class Meco(Adjustable):
         return 1.0
 
     def build(self, model: Target) -> MecoGuard:
-        return MecoGuard(self.initial_strength, trainable_copy(model, self.name), model.shape)
+        return MecoGuard(self.initial_strength, self.trainable_copy(model), model.shape)
 
     def fit(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         if self.epochs == 0:
             return
-        stream = batches(owner.train, soft_labels(model, owner), self.batch_size, owner)
-        steps = math.ceil((self.epochs or _EPOCHS[self.start]) * len(owner.train) / self.batch_size)
+        recipe = PUBLISHED.get(self.recipe, BRIEF)
         if self.start == "scratch":
             reset_weights(guard.network)
-        usual_rate = SCRATCH_RATE if self.start == "scratch" else fine_tuning_rate(guard.network)
-        rates = {guard.network: self.learning_rate or usual_rate, guard.perturber: _GENERATOR_RATE}
+            epochs, rate = float(recipe.epochs), recipe.learning_rate
+        else:
+            epochs, rate = _FINE_TUNING_EPOCHS, fine_tuning_rate(guard.network)
+        size = self.batch_size or recipe.batch_size
+        stream = batches(owner.train, soft_labels(model, owner), size, owner)
+        steps = math.ceil((self.epochs or epochs) * len(owner.train) / size)
         guard.perturber.requires_grad_(self.generator == "learned")
 
         def loss() -> Tensor:
-            value, drop = self.objective(guard, *next(stream), owner.rng)
+            images, labels = next(stream)
+            images = augmented(images, self.augment or recipe.augment, owner.rng)
+            value, drop = self.objective(guard, images, labels, owner.rng)
             if self.strength is None:
                 # What a model can learn to ignore differs tenfold between data sets.
                 change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
                 guard.strength = (guard.strength * change.exp()).clamp(0.01, self.strongest)
             return value
 
-        descend(rates, loss, steps, "Training MeCo", owner)
+        rates = {guard.network: self.learning_rate or rate, guard.perturber: _GENERATOR_RATE}
+        descend(rates, loss, steps, "Training MeCo", owner, recipe)
 
     def objective(
         self, guard: MecoGuard, images: Tensor, labels: Tensor, rng: torch.Generator

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Adjustable, Guard, Model, Owner
-from cloneward.defenses.fitting import SCRATCH_RATE, batches, descend, outliers, soft_labels
+from cloneward.defenses.fitting import BRIEF, batches, descend, outliers, soft_labels
 from cloneward.defenses.simplex import top_class
 from cloneward.defenses.surrogate import build_surrogate
 from cloneward.settings import Count
@@ -59,7 +59,7 @@ class Misinformation(Adjustable):
     """The architecture of the detector and of the wrong network. Unset, the model's own."""
     steps: Count = 1200
     """Batches of 64 real and 64 generated images. The wrong network takes a quarter as many."""
-    learning_rate: float = Field(SCRATCH_RATE, gt=0)
+    learning_rate: float = Field(BRIEF.learning_rate, gt=0)
     """The peak rate of both networks."""
 
     @property
