@@ -1,5 +1,6 @@
 """Choosing equally many of each class from a stream of labelled candidates."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,16 @@ class BalancedSet:
     def is_even(self, classes: int) -> bool:
         counts = torch.bincount(self.labels + 1, minlength=classes + 1)
         return bool(counts[0] == 0 and counts[1:].max() - counts[1:].min() <= 1)
+
+
+def even_batches(labels: Tensor, size: int, rng: torch.Generator) -> Iterator[Tensor]:
+    """Endless batches of rows, in which every class that occurs at all is equally likely."""
+    ordered, rows = labels.cpu().sort(stable=True)
+    counts = ordered.unique_consecutive(return_counts=True)[1]
+    starts = counts.cumsum(0) - counts
+    while True:
+        classes = torch.randint(len(counts), (size,), generator=rng)
+        yield rows[starts[classes] + torch.randint(2**31, (size,), generator=rng) % counts[classes]]
 
 
 def _rank_in_class(labels: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ class Dfme(GenerativeAttack):
 
     name = "dfme"
     needs_probabilities = True
+    smallest_batch = 8  # queries limit the number of steps, so small budgets need small batches
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
             "generator": "dfme",

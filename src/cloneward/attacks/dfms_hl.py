@@ -51,6 +51,7 @@ class DfmsHl(GenerativeAttack):
             "generator_rate": 2e-4,
             "shapes": 50,
             "shape_size": 0.1,
+            "contrast": 1,
             "gan_epochs": 200,
             "clone_epochs": 200,
             "restart_clone": True,
@@ -62,19 +63,21 @@ class DfmsHl(GenerativeAttack):
 
     proxy: Literal["shapes", "pool"] = "shapes"
     """What the GAN imitates: shapes that it draws itself, or the images of `--pool`."""
-    shapes: int = Field(12, ge=1, le=1000)
+    shapes: int = Field(24, ge=1, le=1000)
     """Shapes in a drawn image."""
-    shape_size: float = Field(0.4, gt=0, le=2)
+    shape_size: float = Field(0.3, gt=0, le=2)
     """The largest shape, as a fraction of the image's side."""
+    contrast: float = Field(4, gt=0)
+    """Above 1, pushes the drawn greys towards black and white."""
     gan_epochs: float = Field(1, ge=0)
     """Passes over the proxy images that train the GAN before any query; half as many tune it later."""
     clone_epochs: float = Field(2, gt=0)
     """Passes over the answers in each of the clone's two first trainings."""
     restart_clone: bool = False
     """Throw the first clone away once it has tuned the generator."""
-    diversity: float = Field(500, ge=0)
+    diversity: float = Field(20, ge=0)
     """The weight of class balance in the generator's loss, in the last stage."""
-    clone_steps: int = Field(2, ge=1)
+    clone_steps: int = Field(4, ge=1)
     """New batches for every step of the GAN, in the last stage."""
     replay_steps: int = Field(1, ge=0)
     """Clone steps on old answers for every new batch, in the last stage."""
@@ -165,7 +168,9 @@ class DfmsHl(GenerativeAttack):
         pixels = torch.empty(size, *oracle.shape, dtype=torch.uint8)
         for part in pixels.split(batch_size_for(oracle.shape)):
             part.copy_(
-                draw_shapes(len(part), oracle.shape, rng, self.shapes, self.shape_size).mul(255).round()
+                draw_shapes(len(part), oracle.shape, rng, self.shapes, self.shape_size, self.contrast)
+                .mul(255)
+                .round()
             )
         return Images(pixels)
 

@@ -43,12 +43,15 @@ class Disguide(GenerativeAttack):
             "clone_rate": 0.03,
             "generator_rate": 1e-4,
             "schedule": "drops-40-80",
+            "clone_steps": 1,
             "replay_steps": 3,
         }
     }
 
     diversity: float | None = Field(None, ge=0)
     """The weight of class balance in the generator's loss: by default 0.2 for 10 classes, 0.04 for 100."""
+    clone_steps: int = Field(2, ge=1)
+    """New batches for every generator step."""
     replay_steps: int | None = Field(None, ge=0)
     """Steps on old answers for every new batch: by default 3 at small budgets, falling to 1."""
 
@@ -70,12 +73,15 @@ class Disguide(GenerativeAttack):
             state.generator.descend(self.generator_loss(state, images), oracle.spent)
 
             generator = state.generator.in_mode(training=False)
-            images = _some_grey(generator.sample(min(count, oracle.remaining), rng))
-            fresh = images, oracle.query(images)
-            state.replay.add(*fresh)
-            for batch in [fresh, *(state.replay.sample(count, rng) for _ in range(replay_steps))]:
-                for clone in state.clones:
-                    clone.fit(*batch, mismatch, oracle.spent)
+            for _ in range(self.clone_steps):
+                if not oracle.remaining:
+                    break
+                images = _some_grey(generator.sample(min(count, oracle.remaining), rng))
+                fresh = images, oracle.query(images)
+                state.replay.add(*fresh)
+                for batch in [fresh, *(state.replay.sample(count, rng) for _ in range(replay_steps))]:
+                    for clone in state.clones:
+                        clone.fit(*batch, mismatch, oracle.spent)
             if state.agenda.due(oracle.spent):
                 yield Step(state.clones[0].network, oracle.spent)
         yield Step(state.clones[0].network, 1.0)

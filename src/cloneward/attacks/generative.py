@@ -1,5 +1,7 @@
 """The settings of every attack that trains a generator beside its clone."""
 
+from typing import ClassVar
+
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -11,10 +13,12 @@ from cloneward.targets.oracle import Oracle
 
 
 class GenerativeAttack(Attack):
+    smallest_batch: ClassVar[int] = 32
+
     generator: GeneratorName = "light"
     """`light` is made for a CPU; `dfme` and `mega` are those papers' own."""
     batch_size: int | None = Field(None, ge=2, le=4096)
-    """Images in a step. By default it grows with the budget, from 16 to 256."""
+    """Images in a step. By default it grows with the budget, up to 256."""
     clone_optimiser: Optimiser = "adam"
     """What trains the clone."""
     clone_rate: float = Field(3e-3, gt=0, le=1)
@@ -27,7 +31,7 @@ class GenerativeAttack(Attack):
     """How both rates fall. `drops` multiply them by 0.3 at those percentages of the run."""
 
     def batch(self, oracle: Oracle) -> int:
-        scaled = 16 * max(1, round(oracle.budget**0.4 / 25))
+        scaled = max(self.smallest_batch, 8 * round(oracle.budget**0.4 / 20))
         return self.batch_size or min(scaled, batch_size_for(oracle.shape))
 
     def new_clone(self, oracle: Oracle, attacker: Attacker) -> Learner[nn.Module]:

@@ -80,14 +80,26 @@ def _normalised(maps: int, slope: float = 0.2) -> list[nn.Module]:
     return [nn.BatchNorm2d(maps), nn.LeakyReLU(slope, inplace=True)]
 
 
+class _CoarseThenFine(nn.Module):
+    """Doubles the resolution: a smooth enlargement, plus detail that starts at zero and is learnt."""
+
+    def __init__(self, maps: int, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.convolution = nn.Conv2d(maps, 5 * channels, 3, padding=1, bias=False)
+        nn.init.zeros_(self.convolution.weight[channels:])
+
+    def forward(self, features: Tensor) -> Tensor:
+        coarse, fine = self.convolution(features).split([self.channels, 4 * self.channels], 1)
+        return F.interpolate(coarse, scale_factor=2, mode="bilinear") + F.pixel_shuffle(fine, 2)
+
+
 def light(shape: ImageShape) -> ImageGenerator:
     """Ours. It convolves at a quarter of the resolution and drafts at half, so it costs less than a clone."""
     body = [
-        nn.BatchNorm2d(16),
         nn.Conv2d(16, 32, 3, padding=1, bias=False),
         *_normalised(32),
-        nn.Conv2d(32, 4 * shape.channels, 3, padding=1, bias=False),
-        nn.PixelShuffle(2),
+        _CoarseThenFine(32, shape.channels),
         nn.BatchNorm2d(shape.channels, affine=False),
     ]
     return ImageGenerator(shape, 64, _quartered(shape, 16, longest=64), body, _relu)

@@ -34,13 +34,13 @@ class Jbda(Attack):
 
     name = "jbda"
     knowledge = "few-images"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"step": 0.1, "period": 5}}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"step": 0.1, "period": 3}}
 
     variant: Literal["original", "top3"] = "original"
     """`original` makes one image of each; `top3` makes three, towards the likeliest other classes."""
     step: float = Field(0.1, gt=0, le=1)
     """The most that a pixel changes in a round."""
-    period: int = Field(2, ge=1)
+    period: int = Field(3, ge=1)
     """The original's step changes its sign after this many rounds."""
     effort: float = Field(1, gt=0, le=1000)
     """Multiplies the number of training steps. The queries stay the same."""

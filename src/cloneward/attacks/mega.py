@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.agenda import Agenda, portions
-from cloneward.attacks.balance import BalancedSet
+from cloneward.attacks.balance import BalancedSet, even_batches
 from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.attacks.generators import ImageGenerator
@@ -68,7 +68,7 @@ class Mega(GenerativeAttack):
     """The clone's training in a round, in passes over the noise set. By default, more at small budgets."""
     generator_epochs: float = Field(0.5, gt=0)
     """The generator's training in a round, in passes over the noise set."""
-    generator_rate: float = Field(1e-3, gt=0, le=1)
+    generator_rate: float = Field(3e-4, gt=0, le=1)
     """The generator's learning rate."""
     train_generator: bool = True
     """False is the ablation: the generator stays as it was made, and every round asks the same images."""
@@ -101,12 +101,13 @@ class Mega(GenerativeAttack):
         size, left = len(state.noise_set.items), oracle.budget - state.searched
         rounds = math.ceil(left / size)
         share = (1 - _SEARCH_WORK) / rounds
+        generator_share = 0.15 * share * self.train_generator
         for t in range(rounds):
             codes = state.noise_set.items[: left - t * size]
             yield from self._ask(state, f"ask {t}", codes, 0.1 * share, oracle)
-            yield from self._train_clone(state, f"clone {t}", 0.9 * share, oracle, attacker)
+            yield from self._train_clone(state, f"clone {t}", 0.9 * share - generator_share, oracle, attacker)
             if self.train_generator and t < rounds - 1:
-                yield from self._train_generator(state, f"generator {t}", oracle, attacker)
+                yield from self._train_generator(state, f"generator {t}", generator_share, oracle, attacker)
 
     def _search(self, state: MegaState, oracle: Oracle, attacker: Attacker) -> Work:
         """Try codes until the target puts equally many in each class, or the search's share is spent."""
@@ -135,14 +136,16 @@ class Mega(GenerativeAttack):
         self, state: MegaState, stage: str, share: float, oracle: Oracle, attacker: Attacker
     ) -> Work:
         epochs = self.clone_epochs or min(10.0, max(2.0, 900 / oracle.budget**0.5))
+        batches = even_batches(state.replay.answers.argmax(1), self.batch(oracle), attacker.rng)
         for _ in state.agenda.steps(stage, self._steps(epochs, state, oracle), share):
-            batch = state.replay.sample(self.batch(oracle), attacker.rng)
-            state.clone.fit(*batch, cross_entropy, state.agenda.done)
+            state.clone.fit(*state.replay[next(batches)], cross_entropy, state.agenda.done)
             yield {}
 
-    def _train_generator(self, state: MegaState, stage: str, oracle: Oracle, attacker: Attacker) -> Work:
+    def _train_generator(
+        self, state: MegaState, stage: str, share: float, oracle: Oracle, attacker: Attacker
+    ) -> Work:
         codes = state.noise_set.items
-        for _ in state.agenda.steps(stage, self._steps(self.generator_epochs, state, oracle)):
+        for _ in state.agenda.steps(stage, self._steps(self.generator_epochs, state, oracle), share):
             rows = torch.randint(len(codes), (self.batch(oracle),), generator=attacker.rng)
             images = state.generator.network(codes[rows])
             state.generator.descend(doubt(state.clone.predict(images)), state.agenda.done)
@@ -150,9 +153,6 @@ class Mega(GenerativeAttack):
 
     def _steps(self, epochs: float, state: MegaState, oracle: Oracle) -> int:
         return math.ceil(epochs * len(state.noise_set.items) / self.batch(oracle))
-
-    def batch(self, oracle: Oracle) -> int:
-        return self.batch_size or min(max(32, super().batch(oracle)), batch_size_for(oracle.shape))
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         size = self.noise_set_size(budget)
