@@ -5,12 +5,12 @@ import torch
 from handmade import NAMES, Problem, assert_close, channels_last, score
 from hypothesis import given
 from hypothesis import strategies as st
+from mock_endpoint import mock_endpoint
 
 from cloneward.data.images import Dataset, Images
 from cloneward.errors import InputError
 from cloneward.loading.class_order import better_order
 from cloneward.randomness import generator
-from cloneward.targets.base import Target
 
 
 def standardised(mean, std):
@@ -130,17 +130,17 @@ def test_a_model_loaded_without_data_is_checked_once_there_is_some(problem, path
     assert score(opened(load(path, pixel_range=(0, 1)))) < 0.5
 
 
-def test_an_endpoint_is_never_asked(problem, opened):
-    class Remote(Target):
-        name, shape, classes, remote = "remote", problem.data.test.shape, 6, True
+def test_an_endpoint_takes_its_shape_and_classes_from_the_data_and_is_only_probed(problem, opened):
+    sent = []
 
-        def answer(self, images, rng=None):
-            raise AssertionError("a query was spent")
+    def labels(body):
+        sent.extend(body["instances"])
+        return {"predictions": problem.expected(torch.tensor(body["instances"])).argmax(1).tolist()}
 
-        def digest(self):
-            return ""
-
-    assert opened(Remote()).warnings == ()
+    with mock_endpoint(labels) as server:
+        target = opened(f"{server.url}/v1/models/m:predict").target
+    assert (target.shape, target.classes) == ((3, 6, 8), 6)
+    assert len(sent) <= target.probe_queries
 
 
 def relabelled(data, order, names):

@@ -72,7 +72,7 @@ def test_a_hardened_onnx_model_is_one_file_with_its_preprocessing(problem, path,
         opened(file, pixel_range=(0, 1))
 
 
-@pytest.mark.parametrize("defense", ["randp", "edm:epochs=1"])
+@pytest.mark.parametrize("defense", ["randp", "edm:steps=4"])
 def test_the_users_module_opens_without_its_code(defense, project, problem, file, opened, load):
     original = opened("their_code:trained").target
     check_savable(original, DEFENSES.create(defense))

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from handmade import Problem, assert_close, channels_last, node, save_graph, score
 from onnx import TensorProto, helper
+from PIL import Image
+from torch import nn
 
 from cloneward.data.fitting import fit_images
 from cloneward.data.images import Dataset, Images
@@ -153,3 +155,17 @@ def test_an_unknown_operator_is_reported_once(problem, path, load, capfd):
     with pytest.raises(InputError, match=r"onnxruntime cannot open model.onnx"):
         load(problem.onnx(path, tail=[node("Invented", "logits", "out")], outputs=["out"]))
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("sides", "model_side", "kept"),
+    [((8, 8), 32, 8), ((40, 40), 32, 32), ((40, 50, 8), 32, 32), ((300, 400, 8), 256, 256)],
+)
+def test_pictures_are_held_no_larger_than_they_or_the_model_need(sides, model_side, kept, tmp_path, opened):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        for index, side in enumerate(sides * 2):
+            Image.new("L", (side, side), 99).save(tmp_path / name / f"{index}.png")
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    inputs = opened(model, tmp_path, input_shape=(3, model_side, model_side))
+    assert inputs.target.shape == inputs.data.test.shape == (3, kept, kept)

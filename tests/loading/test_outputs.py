@@ -146,7 +146,7 @@ def test_a_constant_answer_loads_and_claims_no_detection(row, problem, opened):
     inputs = opened(lambda images: np.tile(row, (len(images), 1)))
     assert_close(inputs.target(problem.batch), torch.full((13, 6), 1 / 6))
     assert "assumed" in inputs.target.description
-    assert not inputs.warnings
+    assert list(dict(inputs.warnings)) == ["preprocessing-ambiguous"]
 
 
 def test_nan_names_the_model(problem, path, load):

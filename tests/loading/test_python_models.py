@@ -13,6 +13,7 @@ from handmade import assert_close, channels_last, score
 from torch import nn
 
 from cloneward.errors import InputError
+from cloneward.loading.model_file import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -142,9 +143,23 @@ def test_formats_that_run_code_need_trust(save, problem, tmp_path, opened):
     target = cloudpickle.loads(cloudpickle.dumps(opened(path, trust=True).target))
     assert target.shareable
     assert_close(target(problem.batch), problem.expected())
+    save_model(target, tmp_path / "safe")
+    assert_close(opened(tmp_path / "safe").target(problem.batch), problem.expected())
     network = copy.deepcopy(target.network()).train().eval()
     network(problem.batch).square().sum().backward()
     assert all(weight.grad is not None for weight in network.parameters())
+
+
+@pytest.mark.parametrize(("extra", "batch"), [(0.0, None), (torch.zeros(4, 6), 4)])
+def test_an_exported_batch_size_is_freed_or_else_padded(extra, batch, problem, tmp_path, load):
+    class Viewing(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images.view(len(images), -1)) + extra
+
+    save_exported(Viewing(problem.linear()), tmp_path / "model.pt2")
+    target = load(tmp_path / "model.pt2", trust=True)
+    assert target.runner.spec.batch == batch
+    assert_close(target(problem.batch), problem.expected())
 
 
 class Touch:

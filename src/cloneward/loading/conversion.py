@@ -5,6 +5,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ def to_onnx(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[s
 def _trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
     """The older exporter: many times quicker, and the only one that reads TorchScript."""
     stream = io.BytesIO()
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        module = torch.jit.trace(module, tuple(inputs.values()), check_trace=False)  # or it cannot enter them
     export: Callable[..., object] = torch.onnx.export
     export(
         module,
@@ -82,6 +85,8 @@ def _quiet() -> Iterator[None]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
+            # On a failure this prints the whole graph from C++, and no setting turns it off.
+            mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):

@@ -47,13 +47,13 @@ def open_inputs(
     endpoint: EndpointOptions | None = None,
     progress: Progress = silent,
 ) -> Inputs:
+    forms: list[AdaptedTarget] = []
     if is_url(model):
         target, dataset = _open_endpoint(model, data, options, endpoint or EndpointOptions(), progress)
-        forms = []
     else:
         opened, options = open_model(model, options)
         if isinstance(opened, Target):
-            target, forms = opened, []
+            target = opened
             dataset = open_data(data, Fit(target.shape, options.resize, options.crop), progress)
         else:
             forms, dataset, options = _open_together(opened, data, options, progress)

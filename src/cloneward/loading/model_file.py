@@ -17,7 +17,7 @@ from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.shape import ImageShape
-from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.adapted import AdaptedTarget, probe_images
 from cloneward.targets.base import Target
 from cloneward.targets.network import NetworkTarget
 from cloneward.targets.preprocessing import Preprocessing
@@ -46,6 +46,7 @@ def check_savable(target: Target, defense: Defense) -> None:
 def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     try:
         target = _unpack(header, tensors)
+        target.answer(probe_images(target.shape, 2), generator("probe"))  # damage shows now, not mid-audit
     except InputError as error:
         raise InputError(f"Cannot open {path}. {error}") from error
     except Exception as error:

@@ -77,7 +77,13 @@ def settle(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions, pro
     target = _remarked(choice.target, remark)
     notes.append(f"The model {target.description}. {_FLAGS} override this.")
     warnings = _order_warnings(images, choice.answers, data)
-    if choice.rival:
+    if not choice.fits:
+        warning = (
+            f"The model does poorly with each usual preprocessing, so it is assumed to take "
+            f"{plain.preprocessing.describe()}. If it should do better, set {_FLAGS}."
+        )
+        warnings += (_ambiguous(warning),)
+    elif choice.rival:
         warning = (
             f"The preprocessing is in doubt: {choice.name} was chosen, but {choice.rival} fits the labelled "
             f"images as well, with other answers. Settle it with {target.preprocessing.flags}, "

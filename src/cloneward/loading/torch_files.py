@@ -4,6 +4,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cloneward.errors import InputError, first_line
-from cloneward.targets.runner import InputSpec, Runner
+from cloneward.targets.runner import InputSpec, Runner, answer_alike
 from cloneward.targets.torch_runner import ModuleRunner
 
 
@@ -64,12 +65,27 @@ def _exported(program: torch.export.ExportedProgram, name: str) -> Runner:
     example: Tensor = inputs[0].meta["val"]
     batch, *dims = (size if isinstance(size, int) else None for size in example.shape)
     module = program.module(check_guards=False)  # the guards cannot be pickled
+    module.validate_inputs = False  # type: ignore[assignment]
     for node in module.graph.nodes:
         _leave_training_mode(node)
     module.recompile()
-    return ModuleRunner(
-        module, name, InputSpec(tuple(dims), str(example.dtype).removeprefix("torch."), batch)
-    )
+    spec = InputSpec(tuple(dims), str(example.dtype).removeprefix("torch."), batch)
+    runner = ModuleRunner(module, name, spec)
+    if batch is None:
+        return runner
+    for node in module.graph.nodes:
+        _free_the_batch(node, batch)
+    module.recompile()
+    freed = ModuleRunner(module, name, replace(spec, batch=None))
+    return freed if answer_alike(spec, runner.run, freed.run) else runner
+
+
+def _free_the_batch(node: torch.fx.Node, batch: int) -> None:
+    """An export fixes the batch size by default, which mostly shows only where a tensor is reshaped."""
+    if node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default) and "val" in node.meta:
+        sizes = node.meta["val"].shape
+        if sizes[:1] == (batch,) and all(isinstance(size, int) for size in sizes):
+            node.update_arg(1, [-1, *sizes[1:]])
 
 
 def _leave_training_mode(node: torch.fx.Node) -> None:

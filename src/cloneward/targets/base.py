@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
@@ -48,7 +49,7 @@ class Target(ABC):
     def __call__(self, images: Tensor | ArrayLike, rng: torch.Generator | None = None) -> Tensor:
         """The probabilities for a tensor or an array of NCHW images: floats in 0..1, or uint8."""
         batch = images if isinstance(images, Tensor) else _as_batch(images)
-        if batch.shape[1:] != self.shape:
+        if tuple(batch.shape[1:]) != self.shape:
             raise InputError(
                 f"{self.name} takes a batch of Nx{self.shape} (images, channels, height, width), "
                 f"not {'x'.join(map(str, batch.shape)) or 'one number'}. Reshape or resize the images."
@@ -75,7 +76,9 @@ class Target(ABC):
 
 def _as_batch(images: ArrayLike) -> Tensor:
     try:
-        array = np.array(images, np.uint8 if getattr(images, "dtype", None) == np.uint8 else np.float32)
+        array: NDArray[Any] = np.array(
+            images, np.uint8 if getattr(images, "dtype", None) == np.uint8 else np.float32
+        )
     except (TypeError, ValueError) as error:
         raise InputError("Give the images as one tensor or numpy array of numbers.") from error
     if array.dtype != np.uint8 and not (np.abs(array - 0.5) < 2).all():

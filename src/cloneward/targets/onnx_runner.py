@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cloneward.errors import InputError, first_line
-from cloneward.randomness import generator
 from cloneward.targets.onnx_graph import class_names, input_spec, read_graph, with_free_batch
-from cloneward.targets.runner import Outputs, Runner, in_batches_of
+from cloneward.targets.runner import Outputs, Runner, answer_alike, in_batches_of
 
 
 class Session:
@@ -72,14 +72,16 @@ class OnnxRunner(Runner):
         self._outputs = [output.name for output in model.graph.output]
         self._session, self._batch = Session(graph, name), self.spec.batch
         if self._batch:
-            self._free_the_batch(Session(with_free_batch(model, self._batch).SerializeToString(), name))
+            freed = Session(with_free_batch(model, self._batch).SerializeToString(), name)
+            if answer_alike(self.spec, self.run, partial(self._run, freed)):
+                self._session, self._batch = freed, None
 
     @classmethod
     def open(cls, path: Path) -> "OnnxRunner":
         return cls(read_graph(path), path.name)
 
     def run(self, batch: Tensor) -> Outputs:
-        return in_batches_of(self._batch, lambda part: self._run(self._session, part), batch.cpu())
+        return in_batches_of(self._batch, partial(self._run, self._session), batch.cpu())
 
     def digest(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
@@ -102,26 +104,3 @@ class OnnxRunner(Runner):
             positions = {name: position for position, name in enumerate(self.class_names)}
             return np.array([positions.get(str(label), -1) for label in array.flat]).reshape(array.shape)
         return array
-
-    def _free_the_batch(self, freed: Session) -> None:
-        """Use the graph rewritten for any batch size, but only if it is seen to answer the same."""
-        if self.spec.dims is None or None in self.spec.dims:
-            return
-        noise = torch.rand(7, *filter(None, self.spec.dims), generator=generator("batch"))
-        gains = torch.tensor([0.3, 1, 1, 3, 30, 127, 127]).view(-1, *[1] * len(self.spec.dims))
-        batch = (noise * gains).to(getattr(torch, self.spec.dtype))
-        try:
-            expected, got = self.run(batch), self._run(freed, batch)
-        except InputError:
-            return
-        # Rows that are all alike would hide a graph that mixes them.
-        varied = any(len(rows.unique(dim=0)) > 2 for rows in expected.values())
-        if varied and all(name in got and _same(got[name], rows) for name, rows in expected.items()):
-            self._session, self._batch = freed, None
-
-
-def _same(got: Tensor, expected: Tensor) -> bool:
-    if got.shape[:1] != expected.shape[:1] or got.numel() != expected.numel():
-        return False
-    error = (got.reshape(expected.shape).double() - expected.double()).abs()
-    return bool((error <= 1e-4 * expected.double().abs().amax(1, keepdim=True)).all())

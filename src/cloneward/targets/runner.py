@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cloneward.errors import InputError
+from cloneward.randomness import generator
+
 Outputs = dict[str, Tensor]
 """By name, or by position for outputs that have none."""
 
@@ -64,6 +67,31 @@ def in_batches_of(size: int | None, run: Callable[[Tensor], Outputs], batch: Ten
         for name, first in parts[0].items()
         if first.numel() and first.numel() % size == 0
     }
+
+
+def answer_alike(
+    spec: InputSpec, fixed: Callable[[Tensor], Outputs], freed: Callable[[Tensor], Outputs]
+) -> bool:
+    """Whether a model rewritten for any batch size is seen to answer as it does at its fixed one."""
+    if spec.dims is None or None in spec.dims:
+        return False
+    noise = torch.rand(7, *filter(None, spec.dims), generator=generator("batch"))
+    gains = torch.tensor([0.3, 1, 1, 3, 30, 127, 127]).view(-1, *[1] * len(spec.dims))
+    batch = (noise * gains).to(getattr(torch, spec.dtype))
+    try:
+        expected, got = fixed(batch), freed(batch)
+    except InputError:
+        return False
+    # Rows that are all alike would hide a graph that mixes them.
+    varied = any(len(rows.unique(dim=0)) > 2 for rows in expected.values())
+    return varied and all(name in got and _same(got[name], rows) for name, rows in expected.items())
+
+
+def _same(got: Tensor, expected: Tensor) -> bool:
+    if got.shape[:1] != expected.shape[:1] or got.numel() != expected.numel():
+        return False
+    error = (got.reshape(expected.shape).double() - expected.double()).abs()
+    return bool((error <= 1e-4 * expected.double().abs().amax(1, keepdim=True)).all())
 
 
 def named_outputs(returned: Any) -> Outputs:

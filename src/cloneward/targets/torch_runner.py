@@ -66,7 +66,7 @@ class ModuleRunner(Runner):
             return self
         moved = copy.copy(self)
         try:
-            moved._module, moved._device = _copied(self._module).to(device), device
+            moved._module, moved._device = copy.deepcopy(self._module).to(device), device
         except TypeError:  # MPS has no float64
             return self
         return moved
