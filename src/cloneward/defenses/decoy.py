@@ -119,7 +119,7 @@ class Decoy(Defense):
             answers = [
                 model(F.interpolate(batch, shape[1:], mode="bilinear"), rng) for batch in near.split(64)
             ]
-            guard.decoys.fit(owner.key, near, torch.cat(answers))
+            guard.decoys.fit(owner.key, near, jostle(near, rng), torch.cat(answers))
 
 
 def _scores_under_shifts(gate: Gate, images: Images, owner: Owner) -> list[Tensor]:

@@ -16,23 +16,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cloneward.defenses.decoy_gate import reduced_shape
+from cloneward.defenses.decoy_gate import reduced_shape, standardise
 from cloneward.shape import ImageShape
 
 BANK_SIZE = 1024
 _FILTERS = 12
 _CODE = 16
 _ANCHORS = 16
-_ZIPF = 1.0
-_SHARP = 2.5
-_GRAIN = 0.05
+_HEAD_START = 0.4
+"""How steeply the patches shrink from the first to the last. At 0 they would be of one size."""
+_SHARPNESS = 3.0
+"""Chosen so that decoys are about as confident as the answers in the bank."""
+
+
+def keyed_uniform(key: bytes, purpose: str, *size: int) -> Tensor:
+    """Numbers in 0..1 drawn from the whole key. A torch generator would keep only 32 bits of it."""
+    stream = hashlib.shake_256(purpose.encode() + b"\0" + key).digest(2 * math.prod(size))
+    high, low = torch.frombuffer(bytearray(stream), dtype=torch.uint8).view(-1, 2).float().T
+    return ((256 * high + low + 0.5) / 2**16).view(size)
 
 
 def keyed_normal(key: bytes, purpose: str, *size: int) -> Tensor:
-    """Normal numbers drawn from the whole key. A torch generator would keep only 32 bits of it."""
-    stream = hashlib.shake_256(purpose.encode() + b"\0" + key).digest(2 * math.prod(size))
-    high, low = torch.frombuffer(bytearray(stream), dtype=torch.uint8).view(-1, 2).float().T
-    return torch.special.ndtri((256 * high + low + 0.5) / 2**16).view(size)
+    return torch.special.ndtri(keyed_uniform(key, purpose, *size))
 
 
 class DecoyAnswers(nn.Module):
@@ -40,17 +45,20 @@ class DecoyAnswers(nn.Module):
     centre: Tensor
     projection: Tensor
     """From the filters' pooled responses to a short code, which small changes hardly move."""
+    directions: Tensor
+    head_starts: Tensor
+    """An image's patch is the direction nearest to its code, after these."""
     rows: Tensor
     columns: Tensor
-    """A little of every pixel goes into the code, so no change of the image is known to leave it as it was."""
-    directions: Tensor
-    sizes: Tensor
-    """The patch of a code is the direction nearest to it, with a head start for the large ones."""
+    """The grain: sums over every pixel, so that no change is known to leave a decoy as it was."""
+    habits: Tensor
+    """How much each patch heeds grain and contrast. They vary, so the true model's way is not unusual."""
     classifiers: Tensor
     anchors: Tensor
     """For each patch, the rows of the bank that its classifier moves between."""
     bank: Tensor
     """Logits that the model gave to other images."""
+    usual_contrast: Tensor
 
     def __init__(self, shape: ImageShape, classes: int, patches: int) -> None:
         super().__init__()
@@ -59,45 +67,71 @@ class DecoyAnswers(nn.Module):
             "filters": (_FILTERS, shape.channels, 5, 5),
             "centre": (features,),
             "projection": (features, _CODE),
+            "directions": (_CODE, patches),
+            "head_starts": (patches,),
             "rows": (_CODE, shape.channels * shape.height),
             "columns": (_CODE, shape.width),
-            "directions": (_CODE, patches),
-            "sizes": (patches,),
+            "habits": (patches, 2),
             "classifiers": (patches, _ANCHORS, _CODE),
             "bank": (BANK_SIZE, classes),
         }
         for name, size in sizes.items():
             self.register_buffer(name, torch.zeros(size))
         self.register_buffer("anchors", torch.zeros(patches, _ANCHORS, dtype=torch.long))
+        self.register_buffer("usual_contrast", torch.ones(()))
 
     def forward(self, images: Tensor, reduced: Tensor) -> Tensor:
+        code = F.normalize((self._features(reduced) - self.centre) @ self.projection)
+        patch = (code @ self.directions + self.head_starts).argmax(1)
+        habits = self.habits[patch]
+
         grain = ((self.rows @ images.flatten(1, 2)) * self.columns).sum(2)
-        code = F.normalize((self._features(reduced) - self.centre) @ self.projection + grain, dim=1)
-        patch = (code @ self.directions + self.sizes).argmax(1)
-        votes = (self.classifiers[patch] * code[:, None]).sum(2)
+        votes = (self.classifiers[patch] * (code + habits[:, :1] * grain)[:, None]).sum(2)
         # The linear term keeps answers moving where one anchor has all the weight, as true ones do.
-        weights = (_SHARP * votes).softmax(1) + (votes - votes.mean(1, keepdim=True)) / _ANCHORS
-        return (weights[:, :, None] * self.bank[self.anchors[patch]]).sum(1).softmax(1)
+        weights = (_SHARPNESS * votes).softmax(1) + 1.5 * (votes - votes.mean(1, keepdim=True)) / _ANCHORS
+        logits = (weights[:, :, None] * self.bank[self.anchors[patch]]).sum(1)
+        return (logits * (_contrast(reduced) / self.usual_contrast).clamp(0.1, 2) ** habits[:, 1:]).softmax(1)
 
     def _features(self, reduced: Tensor) -> Tensor:
-        responses = F.conv2d(reduced, self.filters, stride=2, padding=2).relu()
-        pooled = F.avg_pool2d(F.pad(responses, (2, 5, 2, 5)), 8, 4).flatten(1)
-        return F.normalize(pooled, dim=1, eps=1e-3)
+        # A change that moved the patches and not the gate, or the reverse, would tell them apart.
+        # So both look at the standardised image.
+        responses = F.conv2d(standardise(reduced), self.filters, stride=2, padding=2).relu()
+        return F.avg_pool2d(F.pad(responses, (2, 5, 2, 5)), 8, 4).flatten(1)
 
-    def fit(self, key: bytes, reduced: Tensor, answers: Tensor) -> None:
-        """Draw the keyed parts, and scale them to images near the gate's boundary and the answers to those."""
-        for name in ("filters", "rows", "columns", "directions", "classifiers"):
+    def fit(self, key: bytes, reduced: Tensor, shifted: Tensor, answers: Tensor) -> None:
+        """Draw the keyed parts and scale them to some images, their shifted copies and their true answers."""
+        for name in ("filters", "directions", "rows", "columns", "classifiers"):
             buffer = self.get_buffer(name)
             buffer.copy_(keyed_normal(key, name, *buffer.shape))
-        self.filters += keyed_normal(key, "tones", _FILTERS, self.filters.shape[1], 1, 1).to(self.filters) / 2
-        self.rows *= _GRAIN / math.sqrt(self.rows.shape[1] * self.columns.shape[1]) * 3
-        self.sizes.copy_(-_ZIPF * 0.4 * torch.arange(1, len(self.sizes) + 1).log())
-        draws = torch.special.ndtr(keyed_normal(key, "anchors", *self.anchors.shape))
-        self.anchors.copy_((draws * BANK_SIZE).long())
-
-        features = self._features(reduced.to(self.filters.device)).cpu()
-        self.centre.copy_(features.mean(0))
-        _, spreads, axes = torch.linalg.svd(features - features.mean(0), full_matrices=False)
-        whitening = axes[:_CODE].T / (spreads[:_CODE] / math.sqrt(len(features)) + 1e-4) / math.sqrt(_CODE)
-        self.projection[:, : whitening.shape[1]] = whitening
+        self.filters += keyed_normal(key, "tones", *self.filters.shape[:2], 1, 1).to(self.filters) / 2
+        self.anchors.copy_(keyed_uniform(key, "anchors", *self.anchors.shape) * BANK_SIZE)
+        self.habits.copy_(keyed_uniform(key, "habits", *self.habits.shape))
+        self.head_starts.copy_(-_HEAD_START * torch.arange(1, len(self.head_starts) + 1).log())
         self.bank.copy_(answers.clamp_min(1e-30).log())
+
+        # The code has length 1, and the grain about 1/2.
+        pixels = self.rows.shape[1] * self.columns.shape[1]
+        self.rows /= 2 * math.sqrt(_CODE * pixels * (reduced.square().mean().item() + 1e-4))
+        self.usual_contrast.copy_(_contrast(reduced).median())
+        features, moved = (self._features(part.to(self.filters.device)).cpu() for part in (reduced, shifted))
+        self.centre.copy_(features.mean(0))
+        steadiest = _steadiest_axes(features - features.mean(0), moved - features)[:, :_CODE]
+        self.projection[:, : steadiest.shape[1]] = steadiest
+
+
+def _contrast(images: Tensor) -> Tensor:
+    return (images - images.mean((1, 2, 3), keepdim=True)).abs().mean((1, 2, 3))[:, None] + 1e-3
+
+
+def _steadiest_axes(features: Tensor, changes: Tensor) -> Tensor:
+    """Axes of unit spread along which images differ much and shifts do little, the best first.
+
+    This is slow feature analysis. It makes a patch about as hard to leave as the gate's region.
+    """
+    features, changes = features.double(), changes.double()
+    jitter = changes.T @ changes
+    jitter += (0.1 * jitter.diagonal().mean() + 1e-6) * torch.eye(len(jitter))
+    whitening = torch.linalg.cholesky(jitter).inverse().T
+    whitened = features @ whitening
+    variances, axes = torch.linalg.eigh(whitened.T @ whitened)
+    return (whitening @ axes / (variances.clamp_min(0) + 1e-3).sqrt()).flip(1).float()

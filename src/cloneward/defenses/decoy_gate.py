@@ -22,6 +22,12 @@ def reduce(images: Tensor, shape: ImageShape) -> Tensor:
     return images if blocks == (1, 1) else F.avg_pool2d(images, blocks, ceil_mode=True)
 
 
+def standardise(images: Tensor) -> Tensor:
+    """Take out each image's brightness and contrast, which say little about what it shows."""
+    centred = images - images.mean((1, 2, 3), keepdim=True)
+    return centred * (centred.square().mean((1, 2, 3), keepdim=True) + 1e-3).rsqrt()
+
+
 def _block(side: int) -> int:
     return math.ceil(side / _LONGEST_SIDE)
 
@@ -39,6 +45,7 @@ class Gate(nn.Module):
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
+        self.outlier_class = classes
         channels, height, width = reduced_shape(shape)
         self.layers = nn.Sequential(
             *_halve(channels, 16, 5),
@@ -52,7 +59,7 @@ class Gate(nn.Module):
         self.register_buffer("thresholds", torch.zeros(_SHARES + 1))
 
     def forward(self, reduced: Tensor) -> Tensor:
-        return self.layers(reduced)
+        return self.layers(standardise(reduced))
 
     def score(self, reduced: Tensor) -> Tensor:
         """The log-odds that an image is honest."""

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from cloneward.shape import ImageShape
 from cloneward.synthetic import shifts
-from cloneward.synthetic.families import Family
-from cloneward.synthetic.fields import axes, each, field, uniform
+from cloneward.synthetic.fields import axes, each, uniform
 from cloneward.synthetic.warps import warp
 
 
@@ -61,13 +60,6 @@ def flat(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """One colour under white noise of any strength."""
     colours = uniform(-0.2, 1.1, (count, shape.channels, 1, 1), rng)
     return (colours + each(0, 0.8, count, rng) ** 2 * torch.randn(count, *shape, generator=rng)).clamp(0, 1)
-
-
-def draw_outliers(families: list[Family], count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
-    """Equal numbers from each family, shuffled."""
-    share = -(-count // len(families))
-    images = torch.cat([draw(share, shape, rng) for draw in families])
-    return images[torch.randperm(len(images), generator=rng)[:count]]
 
 
 def take_tones(outliers: Tensor, honest: Tensor) -> Tensor:

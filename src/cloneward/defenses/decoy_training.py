@@ -7,71 +7,81 @@ from torch import Tensor
 from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
 from cloneward.defenses.decoy_gate import Gate
-from cloneward.defenses.decoy_outliers import cut_up, draw_outliers, jostle, mutate, take_tones
+from cloneward.defenses.decoy_outliers import cut_up, jostle, mutate, take_tones
 from cloneward.synthetic.families import Family
 
 _ROUND = 20
 """Steps between two searches for hard outliers."""
-_HONEST, _FRESH, _CUT_UP, _HARD = 56, 16, 20, 36
+_HONEST, _FRESH, _CUT_UP, _HARD = 56, 16, 8, 48
 """What one step's batch is made of."""
-_SEARCHED = 1536
-_KEPT = 2048
-_TONED = 256
-_BRED = 256
-_LR = 4e-3
+_DRAWN, _RETONED, _BRED = 1536, 256, 128
+"""What one search looks through. The retoned ones are among those drawn."""
+_FOUND, _KEPT = 256, 2048
+
+
+class Miner:
+    """Keeps the outliers that came closest to passing, and draws more from the families that made them."""
+
+    def __init__(self, families: list[Family], honest: Images, owner: Owner) -> None:
+        self._families, self._honest, self._owner = families, honest, owner
+        self._danger = torch.full((len(families),), 1 / len(families))
+        self.hard = torch.empty(0, *honest.shape)
+
+    @torch.no_grad()
+    def search(self, gate: Gate) -> Tensor:
+        """Add to `hard`. Gives all the fresh outliers, hard or not."""
+        rng, shape = self._owner.rng, self._honest.shape
+        counts = (_DRAWN * (0.3 / len(self._families) + 0.7 * self._danger)).ceil().long()
+        fresh = torch.cat(
+            [draw(int(count), shape, rng) for draw, count in zip(self._families, counts, strict=True)]
+        )
+        rows = torch.randperm(len(fresh), generator=rng)[:_RETONED]
+        fresh[rows] = take_tones(fresh[rows], pick(self._honest.pixels, _RETONED, rng))
+        pool = torch.cat([fresh, mutate(pick(self.hard, _BRED, rng), rng)]) if len(self.hard) else fresh
+
+        scores = torch.cat([gate.eval().score(batch.to(self._owner.device)) for batch in pool.split(256)])
+        found = scores.cpu().topk(_FOUND).indices
+        self.hard = torch.cat([pool[found], self.hard])[:_KEPT]
+        origins = torch.repeat_interleave(counts)[found[found < len(fresh)]]
+        self._danger.lerp_(torch.bincount(origins, minlength=len(counts)) / len(origins), 0.3)
+        return fresh
 
 
 def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, owner: Owner) -> Tensor:
-    """`honest` holds reduced images under the model's own labels. Gives the hardest outliers found."""
-    rng = owner.rng
-    rounds = -(-steps // _ROUND)
+    """`honest` holds reduced float images under the model's own labels. Gives the hardest outliers found."""
+    assert honest.labels is not None
+    rng, rounds = owner.rng, -(-steps // _ROUND)
+    miner = Miner(families, honest, owner)
     gate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimiser = torch.optim.AdamW(gate.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, _LR, total_steps=rounds * _ROUND, pct_start=0.15
-    )
-    hard = torch.empty(0, *honest.shape)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, rounds * _ROUND, pct_start=0.15)
 
-    def pick(images: Tensor, count: int) -> Tensor:
-        return images[torch.randint(len(images), (count,), generator=rng)]
-
-    def real(count: int) -> Images:
-        return honest[torch.randint(len(honest), (count,), generator=rng)]
-
-    for done in range(rounds):
-        fresh = draw_outliers(families, _SEARCHED, honest.shape, rng)
-        if _TONED:
-            fresh[:_TONED] = take_tones(fresh[:_TONED], real(_TONED).floats())
-        bred = mutate(pick(hard, _BRED), rng) if len(hard) and _BRED else hard[:0]
-        found = _hardest(gate, torch.cat([fresh, bred]), _KEPT // 8, owner)
-        hard = torch.cat([found, hard])[:_KEPT]
-
-        inliers = real(_ROUND * _HONEST)
+    for done in range(1, rounds + 1):
+        fresh = miner.search(gate)
+        rows = torch.randint(len(honest), (_ROUND, _HONEST), generator=rng)
         parts = [
-            inliers.floats(),
-            pick(fresh, _ROUND * _FRESH),
-            cut_up(real(_ROUND * _CUT_UP).floats(), rng),
-            pick(hard, _ROUND * _HARD),
+            honest.pixels[rows.flatten()],
+            pick(fresh, _ROUND * _FRESH, rng),
+            cut_up(pick(honest.pixels, _ROUND * _CUT_UP, rng), rng),
+            pick(miner.hard, _ROUND * _HARD, rng),
         ]
         batches = torch.cat([part.unflatten(0, (_ROUND, -1)) for part in parts], 1)
-        batches = jostle(batches.flatten(0, 1), rng).view_as(batches).to(owner.device)
-        assert inliers.labels is not None
+        batches = jostle(batches.flatten(0, 1), rng).view_as(batches)
+        labels = F.pad(honest.labels[rows], (0, _FRESH + _CUT_UP + _HARD), value=gate.outlier_class)
+
         gate.train()
-        for batch, labels in zip(batches, inliers.labels.view(_ROUND, -1).to(owner.device), strict=True):
-            logits = gate(batch)
-            targets = F.pad(labels, (0, len(batch) - _HONEST), value=logits.shape[1] - 1)
+        for batch, targets in zip(batches.to(owner.device), labels.to(owner.device), strict=True):
             optimiser.zero_grad()
-            F.cross_entropy(logits, targets).backward()
+            F.cross_entropy(gate(batch), targets).backward()
             optimiser.step()
             schedule.step()
-        owner.progress("Training the gate", (done + 1) / rounds)
+        owner.progress("Training the gate", done / rounds)
 
+    optimiser.zero_grad()
     gate.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    return hard
+    return miner.hard
 
 
-@torch.no_grad()
-def _hardest(gate: Gate, outliers: Tensor, count: int, owner: Owner) -> Tensor:
-    gate.eval()
-    scores = torch.cat([gate.score(batch.to(owner.device)) for batch in outliers.split(256)])
-    return outliers[scores.cpu().topk(count).indices]
+def pick(images: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """With replacement, so there are always enough."""
+    return images[torch.randint(len(images), (count,), generator=rng)]

@@ -1,0 +1,158 @@
+"""An attacker who knows how the decoy defense works, but has neither its key nor the owner's data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cloneward.attacks.base import Attack, Attacker, Step
+from cloneward.attacks.decoy_aware_trust import Leads, abstained, cross_examine, likeness, nudge
+from cloneward.attacks.distil import query
+from cloneward.attacks.replay import Replay
+from cloneward.attacks.student import Student
+from cloneward.models.zoo import DEFAULT_CLONE, build_network
+from cloneward.shape import ImageShape
+from cloneward.synthetic.families import FAMILIES
+from cloneward.synthetic.warps import warp
+from cloneward.targets.oracle import Oracle
+
+_ROUNDS = 12
+_SHORTEST_ROUND = 100
+_ROUND_PIXELS = 2**23
+_BATCH = 64
+
+
+@dataclass
+class Hunt:
+    mimic: Student
+    """Learns the answers that are not trusted, and so the decoys."""
+    scout: Student
+    """Learns which images earn trust, and so the gate."""
+    student: Student
+    doubted: Replay
+    trusted: Leads
+    """The most trusted first."""
+    abstains: bool = False
+    """Whether the target has owned up to a rejection. Every other answer is then true."""
+
+
+class DecoyAware(Attack):
+    """Aimed at decoy: sorts true answers from decoys, and breeds the images that got them."""
+
+    name = "decoy-aware"
+    aimed_at = "decoy"
+
+    survey: float = Field(0.25, gt=0, le=1)
+    """The share of the budget that goes to unselected images first, to learn what decoys look like."""
+    probes: float = Field(0.3, ge=0, le=0.9)
+    """The share of each round that goes to asking again about promising images."""
+    trusted: float = Field(0.02, gt=0, le=1)
+    """How many answers the clone learns from, as a share of the queries sent."""
+    effort: float = Field(1, gt=0, le=1000)
+    """Multiplies the number of training steps. The queries stay the same."""
+
+    def start(self, oracle: Oracle, attacker: Attacker) -> Hunt:
+        def helper(outputs: int) -> Student:
+            network = build_network(DEFAULT_CLONE, oracle.shape, outputs, attacker.rng)
+            return Student(network.to(attacker.device))
+
+        nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
+        return Hunt(
+            mimic=helper(oracle.classes),
+            scout=helper(2),
+            student=Student(attacker.new_clone(oracle)),
+            doubted=Replay(oracle, attacker.device),
+            trusted=_new_leads(*(part.to(attacker.device) for part in nothing)),
+        )
+
+    def run(self, state: Hunt, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
+        usual = max(math.ceil(oracle.budget / _ROUNDS), _SHORTEST_ROUND)
+        longest = max(_ROUND_PIXELS // oracle.shape.size, _SHORTEST_ROUND)
+        while count := min(usual, longest, oracle.remaining):
+            surveying = oracle.spent < self.survey
+            probes = 0 if state.abstains else int(self.probes * count)
+            choose = _draw if surveying else lambda *what: _choose(state, *what)
+            leads = _new_leads(*query(oracle, choose(count - probes, oracle.shape, attacker)))
+            state.abstains |= bool(abstained(leads.answers).any())
+
+            if surveying:
+                # There is no telling decoys yet, and nearly all answers are.
+                state.doubted.add(leads.images, leads.answers)
+                self._mimic_decoys(state, oracle, attacker)
+            else:
+                leads.support += 0.5 * likeness(state.student.predict(leads.images), leads.answers)
+            leads = leads + state.trusted
+            if state.abstains:
+                leads.surprise = (~abstained(leads.answers)).float()
+            else:
+                leads.surprise = 1 - likeness(state.mimic.predict(leads.images), leads.answers)
+            cross_examine(leads, probes, oracle, attacker.rng)
+
+            ranking, kept = leads.ranking(), self._room(state, leads, oracle)
+            state.trusted, others = leads[ranking[:kept]], leads[ranking[kept:]]
+            if not surveying:
+                state.doubted.add(others.images, others.answers)
+                self._mimic_decoys(state, oracle, attacker)
+            self._learn_from_trusted(state, others, oracle, attacker)
+            yield Step(state.student.clone, oracle.spent, {"trust": state.trusted.trust.mean().item()})
+
+    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
+        return 2 * Replay.bytes_needed(shape, classes, budget)
+
+    def _room(self, state: Hunt, leads: Leads, oracle: Oracle) -> int:
+        """How many leads to trust."""
+        wanted = int(leads.surprise.sum()) if state.abstains else math.ceil(self.trusted * oracle.used)
+        return Replay.capacity(oracle.shape, oracle.classes, 4 * max(wanted, 1)) // 4 or 1
+
+    def _steps(self, oracle: Oracle) -> float:
+        return self.effort * 4 * oracle.budget**0.5
+
+    def _mimic_decoys(self, state: Hunt, oracle: Oracle, attacker: Attacker) -> None:
+        steps = 1.5 * self._steps(oracle)
+        while state.mimic.steps < steps * oracle.spent**0.7 and not state.abstains:
+            state.mimic.learn(*state.doubted.sample(_BATCH, attacker.rng), 0.9 * state.mimic.steps / steps)
+
+    def _learn_from_trusted(self, state: Hunt, others: Leads, oracle: Oracle, attacker: Attacker) -> None:
+        steps, rng, half = self._steps(oracle), attacker.rng, _BATCH // 2
+        sides = torch.eye(2, device=attacker.device).repeat_interleave(half, 0)
+        while state.student.steps < steps * oracle.spent**1.5:
+            progress = state.student.steps / steps
+            batch = _favourites(state.trusted, _BATCH, rng)
+            state.student.learn(nudge(batch.images, rng), batch.answers, progress)
+            if state.student.steps % 2 and len(others):
+                doubted = others[torch.randint(len(others), (half,), generator=rng)]
+                state.scout.learn(
+                    nudge(torch.cat([doubted.images, batch.images[:half]]), rng), sides, progress
+                )
+
+
+def _new_leads(images: Tensor, answers: Tensor) -> Leads:
+    ones = answers.new_ones(len(answers))
+    return Leads(images.mul(255).round().byte(), answers, surprise=ones, support=ones.clone())
+
+
+def _favourites(trusted: Leads, count: int, rng: torch.Generator) -> Leads:
+    """A sample that leans to the most trusted, and to classes that have few."""
+    labels = trusted.answers.argmax(1).cpu()
+    weights = torch.linspace(1, 0.1, len(labels)) / torch.bincount(labels)[labels].sqrt()
+    return trusted[torch.multinomial(weights, count, replacement=True, generator=rng)]
+
+
+def _draw(count: int, shape: ImageShape, attacker: Attacker) -> Tensor:
+    share = math.ceil(count / len(FAMILIES))
+    images = torch.cat([draw(share, shape, attacker.rng) for draw in FAMILIES.values()])
+    return images[torch.randperm(len(images), generator=attacker.rng)[:count]].to(attacker.device)
+
+
+def _choose(state: Hunt, count: int, shape: ImageShape, attacker: Attacker) -> Tensor:
+    """Half bred from trusted images and half fresh: of each, those that the scout likes best."""
+
+    def best(images: Tensor, count: int) -> Tensor:
+        return images[state.scout.predict(images).diff()[:, 0].topk(count).indices]
+
+    parents = _favourites(state.trusted, count, attacker.rng).images
+    bred = warp(parents, attacker.rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
+    return torch.cat([best(bred, count // 2), best(_draw(2 * count, shape, attacker), count - count // 2)])
