@@ -1,39 +1,88 @@
 """A few real images, warped and mixed into many queries."""
 
+import math
+
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.distil import Distillation, Progress, query
-from cloneward.attacks.student import Student
-from cloneward.synthetic.warps import warp
+from cloneward.attacks.distil import Distillation, Progress, batches, own_images, query
+from cloneward.data.images import Images
+from cloneward.errors import InputError
+from cloneward.randomness import seeded
+from cloneward.synthetic.families import draw
+from cloneward.synthetic.fields import each, field
+from cloneward.synthetic.warps import retone, warp
 from cloneward.targets.oracle import Oracle
 
+_STEPS_WITHOUT_QUERIES = (150, 1000)
 
-class Augment(Distillation[None]):
+
+class Augment(Distillation[Tensor]):
     """A few real images, warped and mixed into many queries."""
 
     name = "augment"
     knowledge = "few-images"
+    usual_effort = 0.7
 
-    def open(self, oracle: Oracle, attacker: Attacker) -> None:
-        return None
+    strength: float = Field(1, ge=0, le=5)
+    """Multiplies the size of every warp."""
+    mixed: float = Field(0.6, ge=0, le=1)
+    """The share of queries in which part of one image gives way to another."""
+    generated: float = Field(0.3, ge=0, le=1)
+    """The share of those other images that are generated, not real."""
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
+        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
 
     def ask(
-        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
+        self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        assert attacker.images is not None
-        rows = torch.randint(len(attacker.images), (count,), generator=attacker.rng)
-        return query(oracle, warp(attacker.images.floats(rows).to(attacker.device), attacker.rng))
+        known, order = own_images(attacker), state.source
+        positions = oracle.used + torch.arange(count)
+        images = known.floats(order[positions % len(order)])
+        # Each image goes once as it is before any is changed.
+        if (again := positions >= len(order)).any():
+            images[again] = self.mix(self.vary(images[again], attacker.rng), known, attacker.rng)
+        return query(oracle, images.to(attacker.device))
+
+    def vary(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        size = self.strength
+        warped = warp(
+            images,
+            rng,
+            degrees=10 * size,
+            zoom=0.1 * size,
+            shift=0.04 * size,
+            shear=0.12 * size,
+            bend=0.05 * size,
+        )
+        return retone(warped, rng, 0.4 * size)
+
+    def mix(self, images: Tensor, known: Images, rng: torch.Generator) -> Tensor:
+        """Blend in a second image through a smooth random mask, anything from a fade to a cut."""
+        count = len(images)
+        generated = round(self.generated * count)
+        others = known.floats(torch.randint(len(known), (count,), generator=rng))
+        others = self.vary(others, rng)
+        others[torch.randperm(count, generator=rng)[:generated]] = draw(generated, known.shape, rng)
+        waves = field(count, known.shape._replace(channels=1), each(1, 4, count, rng), rng)
+        mask = (each(-0.2, 0.5, count, rng) + waves * each(0, 1.5, count, rng)).clamp_(0, 1)
+        return images.lerp(others, mask * (each(0, 1, count, rng) < self.mixed))
 
     def without_queries(self, oracle: Oracle, attacker: Attacker) -> nn.Module:
-        """The clone that the labelled images alone teach."""
-        known = attacker.images
-        assert known is not None and known.labels is not None
-        student = Student(attacker.new_clone(oracle))
-        for step in range(200):
-            rows = torch.randint(len(known), (self.batch_size,), generator=attacker.rng)
-            labels = F.one_hot(known.labels[rows], oracle.classes).float().to(attacker.device)
-            student.learn(warp(known.floats(rows).to(attacker.device), attacker.rng), labels, step / 200)
+        """The clone that the labelled images alone teach. It sends no query."""
+        known, rng = own_images(attacker), attacker.rng
+        if known.labels is None:
+            raise InputError("Unlabelled images teach nothing without queries. Give images with labels.")
+        student = self.enrol(attacker.new_clone(oracle))
+        fewest, most = _STEPS_WITHOUT_QUERIES
+        steps = math.ceil(self.effort * min(max(len(known) / 2, fewest), most))
+        with seeded(rng):
+            for rows in batches(torch.ones(len(known)), steps, self.batch_size, rng):
+                images = self.vary(known.floats(rows).to(attacker.device), rng)
+                labels = F.one_hot(known.labels[rows], oracle.classes).float().to(attacker.device)
+                student.learn(images, labels, student.steps / steps)
         return student.clone

@@ -1,23 +1,27 @@
 """Query, then train on every answer so far: the loop of all attacks that draw from a pool of images.
 
-A subclass says what to `ask`. It may also say which answers to trust, with `weights`.
+A subclass says what to `ask`. It may also say which answers to train on most, with `weights`.
 """
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from cloneward.attacks.base import Attack, Attacker, Step
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
-from cloneward.data.images import batch_size_for
+from cloneward.data.images import Images, batch_size_for
+from cloneward.errors import InputError
+from cloneward.models.compact import is_simple
+from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
+from cloneward.synthetic.warps import retone, warp
 from cloneward.targets.oracle import Oracle
 
 Source = TypeVar("Source")
@@ -34,12 +38,12 @@ class Round(NamedTuple):
     steps: int
 
 
-def plan_rounds(budget: int, steps: int, longest: int = _LONGEST_ROUND) -> list[Round]:
+def plan_rounds(queries: int, steps: int, longest: int = _LONGEST_ROUND) -> list[Round]:
     """Rounds that grow by half each time, so that the curve has points at every scale."""
-    ends = [budget]
+    ends = [queries]
     while (earlier := max(round(ends[-1] / _GROWTH), ends[-1] - longest)) >= _FIRST_ROUND:
         ends.append(earlier)
-    return [Round(end, math.ceil(steps * end / budget)) for end in reversed(ends)]
+    return [Round(end, math.ceil(steps * end / queries)) for end in reversed(ends)]
 
 
 @dataclass
@@ -58,6 +62,9 @@ class Distillation(Attack, Generic[Source]):
     batch_size: int = Field(64, ge=2, le=4096)
     """Images in a training step."""
 
+    usual_effort: ClassVar[float] = 1
+    """What an `effort` of 1 means for this attack."""
+
     @abstractmethod
     def open(self, oracle: Oracle, attacker: Attacker) -> Source:
         """The subclass's own state: None, or anything that `state.snapshot` can follow."""
@@ -68,51 +75,76 @@ class Distillation(Attack, Generic[Source]):
     ) -> tuple[Tensor, Tensor]:
         """Spend `count` queries, and give the images and answers to keep: all of them, or fewer."""
 
-    def weights(self, state: Progress[Source], oracle: Oracle, attacker: Attacker) -> Tensor | None:
-        """How often to train on each row of the replay in this round, relative to the others."""
-        return None
+    def weights(self, state: Progress[Source]) -> Tensor:
+        """How often to train on each row of the replay in this round. Rare classes come more often."""
+        answers = state.replay.answers
+        return answers @ (answers.mean(0) + 0.02 / answers.shape[1]).rsqrt()
 
     def measures(self, state: Progress[Source]) -> Mapping[str, float]:
         return {}
 
-    def queries(self, oracle: Oracle, attacker: Attacker) -> int:
-        """How much of the budget there is a use for."""
-        return oracle.budget
+    def enrol(self, network: nn.Module) -> Student:
+        return Student(network)
 
-    def steps(self, queries: int, oracle: Oracle) -> int:
-        """Training steps in the whole run."""
-        return math.ceil(self.effort * 640 * queries**0.5 / self.batch_size * 1.2)
+    def plan(self, oracle: Oracle) -> list[Round]:
+        """A small budget is gone over many times, and a large one a few: more for photographs."""
+        passes = max(8 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 10)
+        steps = self.effort * self.usual_effort * passes * oracle.budget / self.batch_size
+        kept = Replay.capacity(oracle.shape, oracle.classes, _LONGEST_ROUND)
+        return plan_rounds(oracle.budget, math.ceil(steps), longest=kept)
 
     def start(self, oracle: Oracle, attacker: Attacker) -> Progress[Source]:
         source = self.open(oracle, attacker)
-        return Progress(source, Student(attacker.new_clone(oracle)), Replay(oracle, attacker.device))
+        return Progress(source, self.enrol(attacker.new_clone(oracle)), Replay(oracle, attacker.device))
 
     def run(self, state: Progress[Source], oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
-        budget = self.queries(oracle, attacker)
-        steps = self.steps(budget, oracle)
-        chunk = 4 * batch_size_for(oracle.shape)
-        for goal in plan_rounds(budget, steps):
-            if goal.queries <= oracle.used:
-                continue
-            while wanted := min(chunk, goal.queries - oracle.used):
-                state.replay.add(*self.ask(state, wanted, oracle, attacker))
-            weights = self.weights(state, oracle, attacker)
-            while state.student.steps < goal.steps and len(state.replay):
-                if weights is None:
-                    batch = state.replay.sample(self.batch_size, attacker.rng)
-                else:
-                    rows = torch.multinomial(
-                        weights.cpu() + 1e-12, self.batch_size, True, generator=attacker.rng
-                    )
-                    batch = state.replay[rows]
-                state.student.learn(*batch, state.student.steps / steps)
-            yield Step(state.student.clone, goal.queries / budget, self.measures(state))
+        rounds = self.plan(oracle)
+        chunk = 2 * batch_size_for(oracle.shape)
+        for goal in [goal for goal in rounds if goal.queries > oracle.used]:
+            while count := min(chunk, goal.queries - oracle.used):
+                state.replay.add(*self.ask(state, count, oracle, attacker))
+            if len(state.replay):
+                with seeded(attacker.rng):  # for dropout
+                    self.train(state, goal.steps, rounds[-1].steps, attacker.rng)
+            yield Step(state.student.clone, goal.steps / rounds[-1].steps, self.measures(state))
+
+    def train(self, state: Progress[Source], goal: int, total: int, rng: torch.Generator) -> None:
+        """Bring the student to `goal` of the run's `total` steps."""
+        student, replay = state.student, state.replay
+        labels_only = bool((replay.answers.amax(1) == 1).all())
+        for rows in batches(self.weights(state), goal - student.steps, self.batch_size, rng):
+            images, answers = replay[rows]
+            # A label holds for an image's neighbours too. Exact probabilities do not.
+            if labels_only or not is_simple(ImageShape(*images.shape[1:])):
+                images = jitter(images, rng)
+            student.learn(images, answers, student.steps / total)
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         return Replay.bytes_needed(shape, classes, budget)
+
+
+def own_images(attacker: Attacker) -> Images:
+    if attacker.images is None or not len(attacker.images):
+        raise InputError("This attack needs images of its own. Give --pool, or data with a training split.")
+    return attacker.images
 
 
 def query(oracle: Oracle, images: Tensor) -> tuple[Tensor, Tensor]:
     """Ask about the images as the replay will keep them, at 8 bits, so that each answer fits its image."""
     images = images.clamp(0, 1).mul_(255).round_().div_(255)
     return images, oracle.query(images)
+
+
+def batches(weights: Tensor, steps: int, size: int, rng: torch.Generator) -> Iterator[Tensor]:
+    """Shuffled batches of row numbers. Each row comes as often as its weight earns it, to within one."""
+    edges = weights.cpu().double().cumsum(0)
+    for first in range(0, steps, 10_000):
+        count = size * min(10_000, steps - first)
+        marks = torch.randperm(count, generator=rng).double() + torch.rand((), generator=rng)
+        rows = torch.searchsorted(edges, marks / count * edges[-1], right=True)
+        yield from rows.clamp_max(len(edges) - 1).split(size)
+
+
+def jitter(images: Tensor, rng: torch.Generator) -> Tensor:
+    """A change too slight to alter most labels."""
+    return retone(warp(images, rng, degrees=5, zoom=0.05, shift=0.025, shear=0.04), rng, 0.2)

@@ -1,25 +1,79 @@
-"""Generated images as queries."""
+"""Generated images as queries, steered by the answers towards what the target responds to."""
+
+from collections.abc import Mapping
 
 import torch
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.distil import Distillation, Progress, query
-from cloneward.synthetic.families import FAMILIES
+from cloneward.attacks.taste import Taste
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.synthetic.families import FAMILIES, priors_within
+from cloneward.synthetic.styles import TRAITS, pick, render
 from cloneward.targets.oracle import Oracle
 
+_STEPS_BEFORE_CHOOSING = 30
 
-class Procedural(Distillation[None]):
-    """Generated strokes, shapes and textures as queries. It needs no data."""
+
+class Procedural(Distillation[Taste]):
+    """Generated strokes, shapes and textures, in the styles that the answers favour. It needs no data."""
 
     name = "procedural"
 
-    def open(self, oracle: Oracle, attacker: Attacker) -> None:
-        return None
+    families: str = "all"
+    """The families to draw from, joined by +, as in strokes+blobs."""
+    greed: float = Field(6, ge=0, le=100)
+    """How strongly the answers steer the choice of styles. At 0 they do not."""
+    candidates: int = Field(3, ge=1, le=20)
+    """Images drawn for each one sent. The clone picks those that it takes for rare classes."""
+    bold: float = 0
+
+    @field_validator("families")
+    @classmethod
+    def _known(cls, families: str) -> str:
+        for name in families.split("+"):
+            if name not in FAMILIES and families != "all":
+                raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+        return families
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> Taste:
+        return Taste.blank(oracle.classes)
 
     def ask(
-        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
+        self, state: Progress[Taste], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        share = -(-count // len(FAMILIES))
-        images = torch.cat([draw(share, oracle.shape, attacker.rng) for draw in FAMILIES.values()])
-        return query(oracle, images[:count].to(attacker.device))
+        drawn = count * (self.candidates if state.student.steps >= _STEPS_BEFORE_CHOOSING else 1)
+        styles = pick(self.chances(state.source, oracle.shape), drawn, attacker.rng)
+        images = render(styles, oracle.shape, attacker.rng).to(attacker.device)
+        if drawn > count:
+            rows = balance(state.student.predict(images).cpu(), count, attacker.rng, self.bold)
+            images, styles = images[rows], {trait: options[rows] for trait, options in styles.items()}
+        images, answers = query(oracle, images)
+        state.source.learn(styles, answers.cpu())
+        return images, answers
+
+    def chances(self, taste: Taste, shape: ImageShape) -> dict[str, Tensor]:
+        allowed = FAMILIES if self.families == "all" else self.families.split("+")
+        return taste.weights(priors_within(allowed, shape), self.greed)
+
+    def measures(self, state: Progress[Taste]) -> Mapping[str, float]:
+        """The share of the queries so far that each family and each ground has had."""
+        tries = dict(zip(TRAITS, state.source.tries, strict=True))
+        return {
+            f"{trait}_{option}": float(count / tries[trait].sum())
+            for trait in ("family", "ground")
+            for option, count in zip(TRAITS[trait], tries[trait], strict=True)
+        }
+
+
+def balance(logits: Tensor, count: int, rng: torch.Generator, bold=0) -> Tensor:
+    """Choose rows at random, each with a chance inverse to how common its predicted class is."""
+    labels = logits.argmax(1)
+    commonness = torch.bincount(labels)[labels] + len(labels) / logits.shape[1] / 20
+    spread = (logits - logits.mean(0)).std(1)
+    return torch.multinomial(
+        (bold * (spread - spread.mean()) / (spread.std() + 1e-9)).exp() / commonness, count, generator=rng
+    )

@@ -1,13 +1,14 @@
-"""A clone in training: its optimiser, its loss and a running average of its weights."""
+"""A clone in training: its optimisers, its loss and a running average of its weights."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.attacks.muon import Muon
 from cloneward.data.images import batch_size_for
 from cloneward.shape import ImageShape
 
@@ -16,20 +17,58 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def tempered_cross_entropy(logits: Tensor, answers: Tensor, temperature: float = 4) -> Tensor:
-    """Cross entropy on softened answers. It reads small probabilities, yet zeros do it no harm."""
+    """Cross entropy on softened answers. It reads small probabilities, yet zeros do it no harm.
+
+    The clone learns the target's logits divided by the temperature, which leaves its labels alone.
+    """
     softened = F.normalize(answers.clamp_min(0) ** (1 / temperature), p=1)
-    return F.cross_entropy(logits, softened, reduction="none")
+    return F.cross_entropy(logits, softened, reduction="none", label_smoothing=0.02)
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has instructions for it. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if native else torch.float32
 
 
 class Student:
-    """Wraps any network. `clone` is the one to show and to score."""
+    """Trains any network. `clone`, an average of its recent weights, is the one to show and to score."""
+
+    averaged_share: ClassVar[float] = 0.06
+    """About how far back the average reaches, as a share of the steps so far."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._network = network
-        self._rate = 3e-4 if getattr(network, "pretrained", False) else 4e-3
-        self._optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
+        self._network = network.train()
+        self._device = next(network.parameters()).device
+        self._dtype = fastest_dtype(self._device)
+        self._optimisers = self.optimisers(network)
         self.clone = copy.deepcopy(network).eval().requires_grad_(False)
         self.steps = 0
+        self._pairs = [
+            (kept, fresh)
+            for kept, fresh in zip(
+                self.clone.state_dict().values(), network.state_dict().values(), strict=True
+            )
+            if kept.is_floating_point()
+        ]
+
+    def optimisers(self, network: nn.Module) -> list[torch.optim.Optimizer]:
+        """Muon for the hidden layers and AdamW for the rest. Pretrained weights get gentle AdamW alone."""
+        if getattr(network, "pretrained", False):
+            return [torch.optim.AdamW(network.parameters(), 5e-4)]
+        hidden = [layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)][
+            :-1
+        ]
+        rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
+        adam = torch.optim.AdamW(rest, 3e-3, betas=(0.9, 0.99), fused=True)
+        return [adam, Muon(hidden, 0.03, 0.1, self._dtype)] if hidden else [adam]
+
+    def pace(self, progress: float) -> float:
+        """The share of the learning rate in use: a short warm-up, a slow decline and a fall to zero."""
+        return min(1, self.steps / 10, (500 / self.steps) ** 0.4) * min(1, 1.3 * max(0, 1 - progress))
 
     def learn(
         self,
@@ -39,38 +78,42 @@ class Student:
         weights: Tensor | None = None,
         loss: Loss = tempered_cross_entropy,
     ) -> Tensor:
-        """One step, `progress` (0..1) of the way through training. Gives the loss."""
+        """One step, `progress` (0..1) of the way through training. Gives the mean weighted loss."""
         self.steps += 1
-        for group in self._optimiser.param_groups:
-            group["lr"] = self._rate * min(1, self.steps / 20, 2 * (1 - progress))
-        losses = loss(self._network(images), answers)
+        losses = loss(self._logits(self._network, images), answers)
         mean = (losses if weights is None else losses * weights).mean()
-        self._optimiser.zero_grad()
         mean.backward()
-        self._optimiser.step()
-        if self.steps % 4 == 1:
-            self._average()
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.pace(progress)
+            optimiser.step()
+            optimiser.zero_grad()
+        for kept, fresh in self._pairs:
+            kept.lerp_(fresh, 1 / max(1, self.averaged_share * self.steps))
         return mean.detach()
-
-    def _average(self) -> None:
-        for kept, fresh in zip(
-            self.clone.state_dict().values(), self._network.state_dict().values(), strict=True
-        ):
-            if kept.is_floating_point():
-                kept.lerp_(fresh, min(1, 60 / self.steps))
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         """The clone's logits, for any number of images."""
         size = batch_size_for(ImageShape(*images.shape[1:]))
-        return torch.cat([self.clone.eval()(batch) for batch in images.split(size)])
+        return torch.cat([self._logits(self.clone.eval(), batch) for batch in images.split(size)])
+
+    def _logits(self, network: nn.Module, images: Tensor) -> Tensor:
+        if self._dtype == torch.float32:
+            return network(images)
+        with torch.autocast(self._device.type, self._dtype):
+            return network(images).float()
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"network": self._network, "clone": self.clone, "optimiser": self._optimiser}
-        return {"steps": self.steps} | {name: part.state_dict() for name, part in parts.items()}
+        return {
+            "steps": self.steps,
+            "network": self._network.state_dict(),
+            "clone": self.clone.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
         self._network.load_state_dict(state["network"])
         self.clone.load_state_dict(state["clone"])
-        self._optimiser.load_state_dict(state["optimiser"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
