@@ -26,7 +26,7 @@ from cloneward.shape import ImageShape
 from cloneward.targets.network import NetworkTarget
 
 CLIENTS = 32
-LOADS = ((1, 1), (1, CLIENTS), (64, 4))
+LOADS = ((1, 1), (1, CLIENTS), (64, 1), (64, 4))
 """Images a request, and clients."""
 
 
@@ -109,7 +109,7 @@ def main() -> None:
         "model", nargs="?", type=Path, help="takes float32 NCHW; default: an untrained LeNet-5"
     )
     parser.add_argument("--soak", type=float, default=60, help="seconds of steady load")
-    parser.add_argument("--cell", type=float, default=3, help="seconds for each speed")
+    parser.add_argument("--cell", type=float, default=2.5, help="seconds for each speed")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

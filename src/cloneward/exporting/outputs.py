@@ -71,6 +71,7 @@ def answer_outputs(model: ModelProto, target: AdaptedTarget, images: Tensor) -> 
                 output=declared.name, kind=kind, classes=target.classes, single=single and kind != "labels"
             )
             for kind in _KINDS
+            if kind != "probabilities" or values.double().min() >= -SLACK
         ]
         fitting = [reading for reading in readings if difference(reading, values, truth) <= SLACK]
         if not fitting and declared.name != target.reading.output:

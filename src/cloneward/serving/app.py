@@ -55,7 +55,12 @@ def create_app(target: Target, options: ServeOptions) -> FastAPI:
         message = f"No such model or route. Expected /v2/models/{name}/infer or /v1/models/{name}:predict."
         return json_reply({"error": message}, error.status_code)
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan, exception_handlers={HTTPException: no_route})
+    app = FastAPI(
+        openapi_url=None,
+        lifespan=lifespan,
+        exception_handlers={HTTPException: no_route},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     # Plain routes: FastAPI's own would validate each pixel as a Python object.
     for model in (options.name, f"{options.name}/versions/{VERSION}"):
         app.add_route(f"/v2/models/{model}/infer", counted("v2", guarded(service.infer)), ["POST"])

@@ -1,7 +1,7 @@
 """From a request's bytes to a batch of images. Every refusal says what was expected."""
 
+import struct
 import zlib
-from array import array
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -70,8 +70,8 @@ def parameters(holder: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def flatten(data: object) -> tuple[list[int], NDArray[np.float32]]:
-    """The shape and the values of nested lists. Unlike numpy, `array` refuses text and null."""
+def flatten(data: object) -> tuple[list[int], NDArray[np.float64]]:
+    """The shape and the values of nested lists. `struct` is quicker than numpy, and refuses text and null."""
     if not isinstance(data, list):
         raise RequestError(f"Expected the pixels as a list of numbers, not {quoted(data)}.")
     shape = [len(data)]
@@ -81,8 +81,8 @@ def flatten(data: object) -> tuple[list[int], NDArray[np.float32]]:
             raise RequestError("Expected nested lists of equal length.")
         data = list(chain.from_iterable(data))
     try:
-        return shape, np.frombuffer(array("f", data), np.float32)
-    except TypeError:
+        return shape, np.frombuffer(struct.Struct(f"{len(data)}d").pack(*data), np.float64)
+    except struct.error:
         raise RequestError("Expected every pixel to be a number.") from None
 
 
@@ -159,11 +159,12 @@ class Reader:
                 return count
         raise RequestError(f"Expected {self._expected} with N from 1, not shape {quoted(shape)}.")
 
-    def _as_images(self, count: int, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _as_images(self, count: int, values: NDArray[np.floating[Any]]) -> NDArray[np.float32]:
         if len(values) != (needed := count * self.shape.size):
             raise RequestError(f"Expected {needed} values for {count} of {self.shape}, not {len(values)}.")
         low, high = values.min(), values.max()
         # Audits and gates cover 0..1 only, so nothing outside is answered. NaN fails this test too.
         if not (low >= -_ROUNDING and high <= 1 + _ROUNDING):
             raise RequestError(f"Expected finite pixels in 0..1, not {low:.4g}..{high:.4g}.")
-        return values.clip(0, 1).reshape(count, *self.shape)
+        images = values.astype(np.float32).reshape(count, *self.shape)
+        return images.clip(0, 1) if low < 0 or high > 1 else images

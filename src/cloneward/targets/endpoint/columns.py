@@ -43,7 +43,7 @@ def _fields(row: Any) -> dict[str, Any]:
         case dict() if _is_score_table(row):  # {"cat": 0.9, ...}
             return {"labels": list(row), "scores": [float(score) for score in row.values()]}
         case dict():
-            fields = {}
+            fields: dict[str, Any] = {}
             for name, value in row.items():
                 inner = _fields(value)
                 fields |= {name if key == UNNAMED else f"{name}.{key}": part for key, part in inner.items()}

@@ -15,7 +15,7 @@ from cloneward.targets.adapted import probe_images
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.endpoint.ledger import Entry, Ledger
 from cloneward.targets.endpoint.predictor import Predictor
-from cloneward.targets.endpoint.readings import choose_endpoint_reading
+from cloneward.targets.endpoint.readings import Verbatim, choose_endpoint_reading
 from cloneward.targets.reading import Reading
 
 PROBE_IMAGES = 11
@@ -60,7 +60,8 @@ class EndpointTarget(Target):
             self._reading, self.gives_probabilities = None, answers.gives_probabilities
             gives = f"{'scores' if self.gives_probabilities else 'labels'} for {self.classes} classes"
         takes = f"{self.shape} images as PNG" if predictor.as_png else predictor.preprocessing.describe()
-        assumed = "float" in predictor.preprocessing.dtype and not options.states_scale
+        known = options.states_scale or isinstance(answers, Verbatim)
+        assumed = "float" in predictor.preprocessing.dtype and not known
         self.description = f"takes {takes}{' (assumed)' * assumed} and gives {gives}"
 
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
