@@ -43,7 +43,7 @@ def test_an_audit_of_it_adds_the_adaptive_attackers_and_shows_no_key(decoyed, da
 
 
 def test_a_larger_allowance_buys_a_stronger_defense_and_holds_on_new_images(target, dataset):
-    options = {"defense": "randp", "validation": toy_images(2000, seed=7)}
+    options = {"defense": "meco:epochs=0", "validation": toy_images(2000, seed=7)}
     tight, loose = (cloneward.harden(target, dataset, **options, max_accuracy_drop=drop) for drop in (1, 10))
     assert 0 < tight.calibration.strength < loose.calibration.strength
     assert tight.calibration.drop <= 1 and 5 < loose.calibration.drop <= 10

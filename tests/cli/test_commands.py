@@ -92,7 +92,19 @@ def test_list_shows_methods_and_their_settings(command):
 
 
 def test_after_kill_9_no_worker_stays_and_the_same_command_finishes(command, tmp_path):
-    arguments = [*AUDIT, "--attack", "noise", "--budget", "1k", "--repeats", "3", "--workers", "2"]
+    arguments = [
+        *AUDIT,
+        "--attack",
+        "noise",
+        "--budget",
+        "200",
+        "--repeats",
+        "3",
+        "--clone",
+        "lenet5-fifth",
+        "--workers",
+        "2",
+    ]
     process = psutil.Popen([sys.executable, "-m", "cloneward", *arguments], stdout=subprocess.DEVNULL)
     while not (finished := list(tmp_path.glob("out/work/noise*.json"))):
         assert process.poll() is None

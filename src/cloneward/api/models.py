@@ -10,7 +10,7 @@ from cloneward.errors import InputError
 from cloneward.evaluation.victim import Trained, train_target
 from cloneward.files import check_destination
 from cloneward.loading.model_file import save_model
-from cloneward.loading.sources import load_model
+from cloneward.loading.sources import is_url, load_model
 from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
@@ -69,6 +69,6 @@ def serve(model: Any, *, on_ready: Callable[[str], None] = lambda url: None, **o
 
 
 def _local(model: Any, given: Keywords) -> Target:
-    if isinstance(model, str) and model.lower().startswith(("http://", "https://")):
+    if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
     return load_model(model, given[ModelOptions])

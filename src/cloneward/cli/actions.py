@@ -34,8 +34,8 @@ def study(
 def _announce(outline: Result) -> None:
     plan = outline.settings
     show(
-        f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; at most "
-        f"{plan['planned_queries']:,} queries in all, with {outline.data.evaluation_images:,} for evaluation.",
+        f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; up to "
+        f"{plan['planned_queries']:,} queries in all, {outline.data.evaluation_images:,} to evaluate.",
         *(
             [f"Then the same, and more, against each of: {', '.join(plan['defense'])}."]
             if "defense" in plan

@@ -40,15 +40,15 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
         if accuracy <= chance + min(0.2 * (1 - chance), 0.02 + 2 * chance):
             yield Check(
                 id="target-near-chance",
-                message=f"The model scores {accuracy:.1%}, where guessing scores {chance:.1%}. It is probably "
-                "being fed or read wrongly, which makes any clone look harmless. Check --pixel-range, --mean, "
-                "--std, --layout and the order of the classes.",
+                message=f"The model scores {accuracy:.1%}, where guessing scores {chance:.1%}. It is "
+                "probably being fed or read wrongly, which makes any clone look harmless. Check "
+                "--pixel-range, --mean, --std, --layout and the order of the classes.",
             )
         if absent := classes - len(labels.unique()):
             yield Check(
                 id="classes-not-evaluated",
-                message=f"The evaluation images lack {absent} of the model's {classes} classes, so the scores "
-                "say nothing about those. Give a test set that has them all.",
+                message=f"The evaluation images lack {absent} of the model's {classes} classes, so the "
+                "scores say nothing about those. Give a test set that has them all.",
             )
     elif commonest_share(exam.reference) > 0.95:
         yield Check(
@@ -59,7 +59,7 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
     if count < _ENOUGH_IMAGES:
         yield Check(
             id="few-evaluation-images",
-            message=f"With {count} evaluation images a score can be off by {98 / math.sqrt(count):.0f} points. "
+            message=f"With {count} test images a score can be off by {98 / math.sqrt(count):.0f} points. "
             f"Give {_ENOUGH_IMAGES} or more.",
         )
 

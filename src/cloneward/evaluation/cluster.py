@@ -40,7 +40,8 @@ class Cluster:
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(
-                f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}. Start one with `ray start --head`."
+                f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}. "
+                "Start one with `ray start --head`."
             ) from error
         resources = ray.cluster_resources()
         if gpus_per_job > resources.get("GPU", 0):

@@ -1,4 +1,4 @@
-"""How a defense gets in an attack's way: sections 8 and 12 of MeCo's appendix, measured on a run's queries."""
+"""How a defense hinders an attack: sections 8 and 12 of MeCo's appendix, measured on a run's queries."""
 
 import copy
 

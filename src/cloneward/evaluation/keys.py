@@ -22,6 +22,6 @@ def obtain_key(path: Path | None) -> bytes:
         raise InputError(f"Cannot read the key file {path}: {error.strerror}. Check --key-file.") from error
     if len(key) < _SHORTEST:
         raise InputError(
-            f"The key in {path} is shorter than {_SHORTEST} bytes. Name a new file, and a key is made for you."
+            f"The key in {path} is shorter than {_SHORTEST} bytes. Name a new file, to have one made."
         )
     return key

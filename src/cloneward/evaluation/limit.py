@@ -20,7 +20,8 @@ def enforce_limit(result: Result, fail_above: float | None) -> None:
     near_chance = any(check.id == "target-near-chance" for check in result.checks)
     if min(ratios) > fail_above and not near_chance:
         raise LimitError(
-            f"A clone reaches {min(ratios):.3f} of the model's score, above the {fail_above:g} of --fail-above."
+            f"A clone reaches {min(ratios):.3f} of the model's score, above the {fail_above:g} "
+            "of --fail-above."
         )
     if all(is_inconclusive(part) for part, ratio in zip(judged, ratios, strict=True) if ratio <= fail_above):
         raise IncompleteError(

@@ -59,7 +59,7 @@ class Study:
         """The most images that a model will be sent, evaluation included, if it is an endpoint."""
         transfer = transfer_queries(min(TRANSFER_IMAGES, len(self.images))) if self._options.transfer else 0
         runs = [run for run in self.runs.values() if self._twin(run) is None]
-        return len(self.images) + sum(run.budget + transfer for run in runs)
+        return self.bare.probe_queries + len(self.images) + sum(run.budget + transfer for run in runs)
 
     def identity(self) -> dict[str, Any]:
         """Whatever must be the same for a folder's earlier work to be resumed."""
@@ -83,8 +83,7 @@ class Study:
     def begin(self, folder: Folder, expect_accuracy: float | None = None) -> None:
         """Ask the bare model about the evaluation images, which every score refers to."""
         self._folder = folder
-        if self.bare.remote:
-            self.bare = self.targets["none"] = self.bare.keeping_ledger(folder.work)
+        self.bare = self.targets["none"] = self.bare.keeping_ledger(folder.work)
         with one_thread():
             asked = self.bare.on(choose_device(self._options.device)).for_run("evaluation")
             self._probabilities = asked.answer_all(self.images).probabilities

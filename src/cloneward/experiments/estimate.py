@@ -64,8 +64,8 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
     if experiment.grids:
         total = (seconds + sum(untrained.values())) / min(workers, max(runs, fits, 1))
         lines += [
-            f"Plan: {counted(len(untrained), 'target')} to train, {counted(fits, 'defense')} to fit or reuse, "
-            f"and {counted(runs, 'run')} with {queries:,} queries in all.",
+            f"Plan: {counted(len(untrained), 'target')} to train, {counted(fits, 'defense')} to fit or "
+            f"reuse, and {counted(runs, 'run')} with {queries:,} queries in all.",
             f"From the start, that is roughly {duration(total)} on {counted(workers, 'worker')}.",
         ]
     if timing := experiment.timing:

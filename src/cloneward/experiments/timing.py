@@ -5,14 +5,17 @@ Weights are random and guards unfitted, which changes no operation count.
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
@@ -56,7 +59,7 @@ class Cost:
     ratio: float
     """Over the bare model's seconds."""
     memory: int | None = None
-    """Bytes of all the weights held, plus the most that one answer allocates."""
+    """Bytes of all the weights held, plus the most that the tensors of one answer take at once."""
 
 
 def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress = silent) -> list[Cost]:
@@ -71,7 +74,7 @@ def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress
         weights[defense.label] = weights["none"] + _weight_bytes(guard)
     calls = {label: partial(target, images) for label, target in targets.items()}
     # Measuring memory is also each target's warm-up.
-    memory = {label: weights[label] + _peak_bytes(call, workload.device) for label, call in calls.items()}
+    memory = {label: weights[label] + _peak_bytes(call) for label, call in calls.items()}
     # The targets take turns, so that a change in the machine's load touches all alike.
     times: dict[str, list[float]] = {label: [] for label in calls}
     for done in range(workload.batches):
@@ -121,16 +124,32 @@ def _weight_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in module.state_dict().values())
 
 
-def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """The most that torch's allocator holds during a call, beyond what it held before."""
-    if device.type == "cuda":
-        call()  # the first call also allocates workspaces that every later one shares
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+class _Allocations(TorchDispatchMode):
+    """Follows each tensor that an operator makes until it is freed, in the same way on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {id(storage) for storage in _storages(args)}
+        for storage in _storages(result if isinstance(result, tuple | list) else [result]):
+            if id(storage) not in given:  # neither a view nor done in place
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
+    return [value.untyped_storage() for value in values if isinstance(value, Tensor)]
+
+
+def _peak_bytes(call: Callable[[], object]) -> int:
+    with _Allocations() as allocations:
         call()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(accumulate(changes, initial=0))
+    return allocations.peak

@@ -28,7 +28,7 @@ class WorkOptions(Settings):
 
 class AuditOptions(WorkOptions):
     attack: Methods = ()
-    """An attack, as NAME or NAME:setting=value,other=value. Repeat it for several. Default: the standard suite."""
+    """An attack, as NAME or NAME:setting=value,other=value. Repeatable. Default: the standard suite."""
     budget: Count = 10_000
     """Queries for each run, such as 5000, 10k or 2M."""
     answers: Literal["probabilities", "label"] | None = None
@@ -44,7 +44,7 @@ class AuditOptions(WorkOptions):
     fail_above: float | None = Field(None, gt=0, le=1)
     """Exit with status 1 if a clone passes this fraction of the model's accuracy, such as 0.8."""
     treatment: Annotated[tuple[Treatment, ...], BeforeValidator(as_tuple)] = ()
-    """What the attacker does to answers: none, top-label, average or floor. Default: whichever a defense invites."""
+    """What the attacker does to answers first. Repeatable. Default: whichever a defense invites."""
     defense_aware: bool = True
     """Against a hardened model, add the attacks that are aimed at its defense."""
     transfer: bool = False
@@ -52,7 +52,7 @@ class AuditOptions(WorkOptions):
     transfer_epsilon: float | None = Field(None, gt=0, le=1)
     """Their largest change to a pixel in 0..1. Default: 0.25 for grey images, 8/255 for colour."""
     diagnose: bool = False
-    """Also measure the labels that a defense flips, and the bias and noise it puts in the clone's gradient."""
+    """Also measure the labels that a defense flips, and the bias and noise in the clone's gradient."""
     evaluation_images: Count | None = None
     """The most test images to score on. Default: 10k, or fewer if they are large."""
     show_images: bool = False

@@ -11,9 +11,9 @@ class RunOptions(Settings):
     scale: str = "cpu"
     """Which of the file's scales to run, such as cpu or paper."""
     data_dir: Path | None = None
-    """A folder that holds the experiment's data sets by name. Default: the file's own folder, then downloads."""
+    """A folder that holds the data sets by name. Default: the experiment's folder, then downloads."""
     cache: Path | None = None
-    """Where trained targets and fitted defenses are kept for reuse. Default: `trained` in the download cache."""
+    """Where trained targets and fitted defenses are kept. Default: `trained` in the download cache."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps. auto takes a GPU if there is one."""
     workers: int | None = Field(None, ge=1)

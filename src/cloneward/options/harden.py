@@ -13,7 +13,7 @@ class CalibrationOptions(Settings):
     max_accuracy_drop: float = Field(0.5, ge=0, le=100)
     """The points of accuracy that honest users may lose. The defense's strength is solved for it."""
     validation: Any = None
-    """Images that the model was not trained on, to solve on. Default: a held-back part of the training split."""
+    """Images to solve on, which the model was not trained on. Default: part of the training split."""
     key_file: Path | None = None
     """The secret behind keyed answers. It is created if missing. Default: a fresh key."""
 
@@ -25,4 +25,4 @@ class HardenOptions(CalibrationOptions, WorkOptions):
 
 class CompareOptions(CalibrationOptions):
     defense: Methods = ()
-    """A defense, as NAME or NAME:setting=value, or `all`. Repeat it for several. Default: one of each kind."""
+    """A defense, as NAME or NAME:setting=value, or `all`. Repeatable. Default: one of each kind."""

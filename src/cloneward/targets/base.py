@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ class Target(ABC):
     """False if a copy in another process might not be the same thing, as with a function."""
     remote: bool = False
     """True if each answer costs the owner a request, so none may be spent on extras."""
+    probe_queries: int = 0
+    """Images that an endpoint is sent to learn how its answers are read."""
 
     @abstractmethod
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
@@ -67,6 +70,10 @@ class Target(ABC):
 
     def on(self, device: torch.device) -> "Target":
         """This target computing on `device`, if it can. The original stays where it is."""
+        return self
+
+    def keeping_ledger(self, folder: Path) -> "Target":
+        """This target, keeping in `folder` whatever answers would cost something to ask for again."""
         return self
 
     def for_run(self, run: str, position: int = 0) -> "Target":

@@ -31,6 +31,8 @@ class Reading(Settings):
         if self.single:
             return torch.cat([1 - scores, scores], 1).clamp(0, 1)
         total = scores.sum(1, keepdim=True)
+        # Rows that sum to 1 but for rounding keep their bits, so an endpoint scores as its model does.
+        total = torch.where((total - 1).abs() < 1e-6, 1.0, total)
         return torch.where(total > 0, scores / total.clamp(min=1 / _LARGEST), 1 / self.classes)
 
     def logits(self, values: Tensor) -> Tensor:
