@@ -11,11 +11,14 @@ from scipy.optimize import linprog
 from torch import nn
 
 from cloneward.defenses import DEFENSES, Owner
-from cloneward.defenses.grad2 import pushes, redirect
+from cloneward.defenses.grad2 import redirect
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.p_poison import most_misleading_class, most_misleading_set
+from cloneward.defenses.tangent import pushes
 from cloneward.errors import InputError
+from cloneward.models.zoo import build_network
 from cloneward.randomness import generator, seeded
+from cloneward.shape import ImageShape
 from cloneward.synthetic.families import FAMILIES
 
 
@@ -77,6 +80,15 @@ def test_p_poison_picks_the_best_set_that_holds_the_top_class(classes):
         assert choice.argmax() == row.argmax()
 
 
+def test_between_two_classes_p_poison_reverses_the_gradient_if_it_can():
+    surrogate, images, honest = problem(2, count=20)
+    chosen = most_misleading_set(honest, surrogate(images).softmax(1))
+    for image, row, choice in zip(images, honest, chosen, strict=True):
+        candidates = torch.cat([choice[None], uniform_over([[int(row.argmax())], [0, 1]], 2)])
+        ours, *others = cosines(surrogate, image, row, candidates)
+        assert ours <= min(others) + 1e-6
+
+
 @pytest.mark.parametrize("classes", [11, 20])
 def test_p_poison_grows_the_set_greedily_among_many_classes(classes):
     surrogate, images, honest = problem(classes, count=3)
@@ -97,6 +109,18 @@ def test_grad2s_pushes_are_the_jacobian_times_ones_up_to_a_constant():
     )
     difference = pushes(surrogate, images) - explicit
     torch.testing.assert_close(difference, difference[:, :1].expand(-1, 5))
+
+
+@pytest.mark.parametrize("name", ["lenet5", "compact", "mobilenetv2"])
+def test_grad2s_pushes_are_plain_forward_modes_on_the_zoos_networks(name):
+    network = build_network(name, ImageShape(3, 16, 16), 5, generator(0)).double().eval()
+    images = torch.rand(2, 3, 16, 16, generator=generator(1)).double()
+    weights = dict(network.named_parameters())
+    ones = {name: torch.ones_like(value) for name, value in weights.items()}
+    _, plain = torch.func.jvp(
+        lambda values: torch.func.functional_call(network, values, images), (weights,), (ones,)
+    )
+    torch.testing.assert_close(pushes(network, images), plain)
 
 
 def test_grad2s_pushes_are_the_same_in_threads_and_in_inference_mode():

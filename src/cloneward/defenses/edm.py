@@ -94,7 +94,7 @@ class Edm(Defense):
     steps: Count = 600
     """Training steps, each of 32 real and 32 generated images a member."""
     learning_rate: float | None = Field(None, gt=0)
-    """The members' peak rate. Unset, a fiftieth of the mean weight."""
+    """The members' peak rate. Unset, a hundredth of the mean weight."""
     meco: bool = False
     """Train MeCo first, build the ensemble from its network, and perturb every query."""
     meco_epochs: float = Field(1.0, ge=0)

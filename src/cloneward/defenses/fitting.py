@@ -87,10 +87,9 @@ def descend(
 
 
 def fine_tuning_rate(network: nn.Module) -> float:
-    """Adam's steps ignore the size of the weights, which is ten times smaller in a deep network."""
-    return 0.02 * float(
-        torch.cat([weights.detach().flatten() for weights in network.parameters()]).abs().mean()
-    )
+    """A hundredth of the mean weight: Adam's steps ignore that size, and a deep network's is far smaller."""
+    weights = torch.cat([tensor.detach().flatten() for tensor in network.parameters()])
+    return float(weights.abs().mean()) / 100
 
 
 def reset_weights(network: nn.Module) -> None:

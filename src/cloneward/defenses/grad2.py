@@ -6,7 +6,6 @@ hard each class pushes is the derivative of the surrogate's logits along that di
 forward-mode product, where the paper backpropagates twice.
 """
 
-import threading
 from typing import ClassVar
 
 import torch
@@ -18,22 +17,11 @@ from cloneward.defenses.base import Adjustable, Guard, Model, Owner
 from cloneward.defenses.fitting import BRIEF, batches, descend, outliers
 from cloneward.defenses.simplex import one_hot
 from cloneward.defenses.surrogate import build_surrogate
+from cloneward.defenses.tangent import pushes
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
 _BATCH = 128
-# Torch has one forward-mode level a process, and the surrogate's weights are swapped while it is open.
-_FORWARD_MODE = threading.Lock()
-
-
-def pushes(surrogate: nn.Module, images: Tensor) -> Tensor:
-    """The derivative of the logits as every weight grows at the same rate."""
-    with _FORWARD_MODE, torch.inference_mode(False), torch.no_grad():
-        weights = {name: tensor.detach() for name, tensor in surrogate.named_parameters()}
-        ones = {name: torch.ones_like(tensor) for name, tensor in weights.items()}
-        return torch.func.jvp(
-            lambda weights: torch.func.functional_call(surrogate, weights, images), (weights,), (ones,)
-        )[1]
 
 
 def redirect(honest: Tensor, values: Tensor, budget: Tensor | float) -> Tensor:

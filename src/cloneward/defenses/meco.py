@@ -71,10 +71,10 @@ class Meco(Adjustable):
     batch_size: int | None = Field(None, ge=2)
     """Images a step, which are also the flow's particles. Unset, the recipe's."""
     learning_rate: float | None = Field(None, gt=0, le=1000)
-    """The classifier's peak rate. Unset, a fiftieth of the mean weight to fine-tune, else the recipe's."""
+    """The classifier's peak rate. Unset, a hundredth of the mean weight to fine-tune, else the recipe's."""
     augment: Augmentation | None = None
     """Random shifts and mirroring of the training images. Unset, the recipe's."""
-    training_drop: float = Field(1.5, gt=0, le=100)
+    training_drop: float = Field(0.8, gt=0, le=100)
     """With no strength set, training steers it to cost the right class this many points of probability."""
 
     @model_validator(mode="after")

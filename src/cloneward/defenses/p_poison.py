@@ -44,6 +44,9 @@ def most_misleading_set(honest: Tensor, guess: Tensor) -> Tensor:
 
 def _try_every_set(honest: Tensor, guess: Tensor) -> Tensor:
     classes = honest.shape[1]
+    if classes == 2:  # Every cosine is 1 or -1, and a tie would be left to rounding.
+        top = top_class(honest)
+        return torch.where((top * (honest - guess)).sum(1, keepdim=True) < 0, top, torch.ones_like(top))
     bits = torch.tensor([2**place for place in range(classes)], device=honest.device)
     sets = (torch.arange(1, 2**classes, device=honest.device)[:, None] // bits % 2).to(honest.dtype)
     scores = _alignment(honest, guess, (honest - guess) @ sets.T, guess @ sets.T, sets.sum(1))
