@@ -77,6 +77,11 @@ def test_labels_of_any_spelling(labels):
     assert pairs(open_images((COLOUR, labels))) == expected()
 
 
+def test_further_images_with_their_own_class_order_are_numbered_like_the_main_data():
+    source = {"x": COLOUR, "y": 2 - LABELS, "class_names": NAMES[::-1]}
+    assert pairs(open_images(source, class_names=NAMES)) == expected()
+
+
 def test_minus_and_plus_one_are_two_classes():
     assert open_images((COLOUR[:2], [1, -1])).labels.tolist() == [1, 0]
 
@@ -184,6 +189,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
         ([], "no images"),
         (GREY.reshape(12, -1)[:, :47], "rows of 47 numbers"),
         (np.zeros((2, 5, 5, 5)), "NxHxWxC"),
+        (COLOUR[0], "NxHxWxC"),
         (["a.png", "b.png"], "Give numbers"),
         ((COLOUR, LABELS[:5]), "12 images, but labels of shape"),
         ((COLOUR, LABELS + 0.5), "Label 0 .* is 0.5"),

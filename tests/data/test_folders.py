@@ -64,7 +64,7 @@ def test_a_split_that_lacks_a_class_keeps_the_numbering(tmp_path):
 def test_further_images_are_numbered_like_the_main_data(tmp_path):
     class_folders(tmp_path, COLOUR[:2], [1, 2])
     assert open_images(tmp_path, class_names=NAMES).labels.tolist() == [1, 2]
-    with pytest.raises(InputError, match="'dog', which is not among"):
+    with pytest.raises(InputError, match=r"'dog' in .* is not among"):
         open_images(tmp_path, class_names=NAMES[:2])
 
 

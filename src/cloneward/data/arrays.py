@@ -55,7 +55,8 @@ def channels_first(
         )
     if array.ndim == 2:
         return _unflatten(array, expected, owner, notes)
-    if array.ndim == 3:
+    # Far likelier one colour image without its batch axis than many images three pixels wide.
+    if array.ndim == 3 and (array.shape[2] != 3 or expected == (1, *array.shape[1:])):
         return array[:, None]
     if array.ndim == 4:
         views = [array, array.transpose(0, 3, 1, 2)]

@@ -44,7 +44,7 @@ def read_keyed(keys: Iterable[str], get: Callable[[str], Any], owner: str) -> Fo
     for key in keys:
         split, role = _meaning(key)
         if role and chosen.setdefault((split, role), key) != key:
-            raise InputError(f"{owner} has both {chosen[split, role]!r} and {key!r} as {role}. Keep one.")
+            raise InputError(f"Both {chosen[split, role]!r} and {key!r} in {owner} are {role}. Keep one.")
     if not chosen and len(keys) == 1:
         chosen["all", "images"] = keys[0]
     parts = {
@@ -54,7 +54,7 @@ def read_keyed(keys: Iterable[str], get: Callable[[str], Any], owner: str) -> Fo
     }
     if not parts:
         raise InputError(
-            f"{owner} has no images among its keys ({', '.join(keys[:12]) or 'none'}). "
+            f"Found no images in {owner} among its keys ({', '.join(keys[:12]) or 'none'}). "
             "Name them x and y, or x_train, y_train, x_test and y_test."
         )
     found = Found(parts)

@@ -27,8 +27,16 @@ def number_labels(found: Found, owner: str) -> tuple[dict[Split, Tensor], tuple[
         return {}, names
     present = set[Label]().union(*columns.values())
     index, names = _index(present, found.other_labels, names, owner, found.notes)
-    check_classes(max(max(index.values()) + 1, len(names or ())), owner)
+    check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {owner}")
     return {s: torch.tensor([index[label] for label in column]) for s, column in columns.items()}, names
+
+
+def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
+    """From the order of `names` to that of `wanted`, if that has them all. Otherwise the numbers stand."""
+    places = {name: place for place, name in enumerate(wanted)}
+    if tuple(names) == tuple(wanted) or not places.keys() >= set(names):
+        return labels
+    return torch.tensor([places[name] for name in names])[labels]
 
 
 def _index(
@@ -45,7 +53,7 @@ def _index(
         strange = [label for label in present if label not in position]
         strange = [label for label in strange if not 0 <= numbers.get(label, -1) < len(names)] or strange
         raise InputError(
-            f"{owner} has the label {min(strange, key=str)!r}, which is not among its {len(names):,} listed "
+            f"The label {min(strange, key=str)!r} in {owner} is not among the {len(names):,} listed "
             "classes. Correct the label or the list."
         )
     if not numbered:
@@ -56,7 +64,7 @@ def _index(
         return numbers, None
     if values[0] < 0 and values != [-1, 1]:
         raise InputError(
-            f"{owner} has the label {values[0]}. Number the classes from 0, and remove unlabelled images."
+            f"There is the label {values[0]} in {owner}. Number classes from 0, and remove unlabelled images."
         )
     notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
     rank = {value: place for place, value in enumerate(values)}
@@ -81,7 +89,7 @@ def _column(part: Part, owner: str) -> list[Label]:
         labels = labels.argmax(1)
     else:
         raise InputError(
-            f"{owner} has {count:,} images, but labels of shape {labels.shape}. Give one class an image."
+            f"There are {count:,} images, but labels of shape {labels.shape}, in {owner}. Give one an image."
         )
     return [_label(value, row, owner) for row, value in enumerate(labels.tolist())]
 

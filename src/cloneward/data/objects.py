@@ -74,8 +74,8 @@ def _part(source: Any) -> Part:
     if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | bytes):
         return _items(source)
     raise InputError(
-        f"Cannot read images from a {type(source).__name__}. Give a path, an array, a pair (images, labels) "
-        "or a torch Dataset."
+        f"Cannot read images from an object of type {type(source).__name__}. "
+        "Give an array, a pair (images, labels) or a torch Dataset."
     )
 
 

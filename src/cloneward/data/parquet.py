@@ -25,8 +25,10 @@ def read_parquet_files(files: Sequence[File], owner: str) -> Found:
     for file in files:
         try:
             pictures, labels, names = _read_shard(file)
-        except pyarrow.ArrowException as error:
-            raise InputError(f"Cannot read {file.name}: {first_line(error)} Download it again.") from error
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise InputError(
+                f"Cannot read {file.name}: {first_line(error).rstrip('.')}. Download it again."
+            ) from error
         kept = rows.setdefault(split_named(*file.path.parts[::-1]), ([], []))
         kept[0].extend(pictures)
         kept[1].extend(labels)

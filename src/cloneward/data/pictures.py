@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from cloneward.data.fitting import Fit, allocate, on_white
@@ -50,7 +50,7 @@ def _opened(file: File) -> Iterator[Image.Image]:
             raise InputError(
                 f"{file.name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Use a smaller size."
             ) from error
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise InputError(
                 f"{file.name} is damaged, or not one of {', '.join(formats)}. Replace it or remove it."
             ) from error

@@ -15,7 +15,7 @@ from cloneward.data.downloads import DOWNLOADS, download_named, fetch
 from cloneward.data.fitting import Fit, fit_images
 from cloneward.data.found import Found, Split
 from cloneward.data.images import Dataset, Images
-from cloneward.data.labels import number_labels
+from cloneward.data.labels import as_text, number_labels, renumber
 from cloneward.data.objects import OWNER, read_object
 from cloneward.data.paths import read_path, read_tree
 from cloneward.data.pictures import common_shape, stack_pictures
@@ -59,12 +59,15 @@ def open_images(
     if isinstance(source, Dataset):
         return fit_images(source.train or source.test, fit)
     with _opened(source, progress) as (found, _, owner):
-        found.class_names = class_names or found.class_names
-        labels, _ = number_labels(found, owner)
+        found.class_names = found.class_names or class_names
+        labels, own_names = number_labels(found, owner)
         order: tuple[Split, ...] = ("train", "all", "validation", "test")
         split = min(found.parts, key=order.index)
         found.parts = {split: found.parts[split]}
-        return Images(_pixels(found, fit, owner, progress)[split], labels.get(split))
+        pixels = _pixels(found, fit, owner, progress)[split]
+    if split in labels and class_names and own_names:
+        return Images(pixels, renumber(labels[split], own_names, class_names))
+    return Images(pixels, labels.get(split))
 
 
 @contextmanager
@@ -91,7 +94,7 @@ def _read_location(text: str, open_files: ExitStack, progress: Progress) -> tupl
     with naming_damage(text):
         exists = bool(text) and path.exists()
     if exists:
-        return read_path(path, open_files), path.absolute().name
+        return read_path(path, open_files), as_text(os.fsencode(path.resolve().name))
     if name := download_named(text):
         found = read_tree(Tree(name, [File.on_disk(file) for file in fetch(name, progress)]), open_files)
         found.class_names = DOWNLOADS[name].class_names or found.class_names

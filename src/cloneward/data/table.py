@@ -162,7 +162,7 @@ def _splits(lines: list[_Line], column: int | None, owner: str) -> list[Split]:
     if column is not None and "all" in splits and len(set(splits)) > 1:
         line = lines[splits.index("all")]
         raise InputError(
-            f"Line {line.number} of {owner} has the split {line.cells[column]!r}. Write train, validation or test."
+            f"Line {line.number} of {owner} has the split {line.cells[column]!r}. Write train, val or test."
         )
     return splits
 

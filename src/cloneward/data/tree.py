@@ -122,12 +122,15 @@ def _zip_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
     def open_entry(entry: zipfile.ZipInfo) -> IO[bytes]:
         try:
             return opened.open(entry)
-        except RuntimeError as error:  # a password, or a compression that Python lacks
+        except (RuntimeError, UnicodeError) as error:  # a password, or a compression that Python lacks
             raise InputError(
                 f"Cannot read {archive.name}: {first_line(error)}. Unpack it and give the folder."
             ) from error
 
-    opened = zipfile.ZipFile(stream)
+    try:
+        opened = zipfile.ZipFile(stream)
+    except (NotImplementedError, UnicodeError) as error:
+        raise zipfile.BadZipFile("its table of contents is damaged") from error
     entries = opened.infolist()
     _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
     for entry in entries:

@@ -16,11 +16,11 @@ def is_large(network: nn.Module) -> bool:
 def mixed_precision(network: nn.Module, precision: Precision = "auto") -> torch.autocast:
     """A context for the network's forward pass, which can be entered again and again."""
     device = next(network.parameters()).device
-    enabled = precision == "bfloat16" or (precision == "auto" and is_large(network) and _has_bfloat16(device))
+    enabled = precision == "bfloat16" or (precision == "auto" and is_large(network) and has_bfloat16(device))
     return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()

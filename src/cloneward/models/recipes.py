@@ -53,9 +53,9 @@ def _quick(images: Images, network: nn.Module) -> Recipe:
     return Recipe(
         partial(torch.optim.AdamW, weight_decay=0.05, fused=True),
         _one_cycle,
-        epochs=math.ceil(epochs / 4) if pretrained else epochs,
+        epochs=math.ceil(epochs / 2) if pretrained else epochs,
         batch_size=batch_size,
-        learning_rate=1e-3 if pretrained else 3e-3 if is_large(network) else 8e-3,
+        learning_rate=3e-3 if pretrained or is_large(network) else 8e-3,
         augment="none" if images.shape.channels == 1 else "shift",
     )
 
