@@ -64,15 +64,13 @@ class Disguide(GenerativeAttack):
         )
 
     def run(self, state: DisguideState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
-        count, rng = self.batch(oracle), attacker.rng
-        scaled = min(3, max(1, 30_000 // oracle.budget))
+        count, rng, generator = self.batch(oracle), attacker.rng, state.generator.network
+        scaled = min(3, max(1, 10_000 // oracle.budget))
         replay_steps = scaled if self.replay_steps is None else self.replay_steps
         while oracle.remaining:
-            generator = state.generator.in_mode(training=True)
             images = _some_grey(generator(generator.codes(count, rng)))
             state.generator.descend(self.generator_loss(state, images), oracle.spent)
 
-            generator = state.generator.in_mode(training=False)
             for _ in range(self.clone_steps):
                 if not oracle.remaining:
                     break

@@ -52,13 +52,13 @@ class Learner(Generic[Network]):
         if len(images) == 1:  # batch norm refuses a single value
             images, answers = torch.cat([images, images]), torch.cat([answers, answers])
         if len(images):
-            self.descend(loss(self.in_mode(training=True)(images), answers), clock)
+            self.descend(loss(self._in_mode(training=True)(images), answers), clock)
 
     def predict(self, images: Tensor) -> Tensor:
         """The output in evaluation mode. Gradients flow through it to the images."""
-        return self.in_mode(training=False)(images)
+        return self._in_mode(training=False)(images)
 
-    def in_mode(self, *, training: bool) -> Network:
+    def _in_mode(self, *, training: bool) -> Network:
         return self.network if self.network.training == training else self.network.train(training)
 
     def state_dict(self) -> dict[str, Any]:

@@ -135,7 +135,7 @@ class Mega(GenerativeAttack):
     def _train_clone(
         self, state: MegaState, stage: str, share: float, oracle: Oracle, attacker: Attacker
     ) -> Work:
-        epochs = self.clone_epochs or min(10.0, max(2.0, 900 / oracle.budget**0.5))
+        epochs = self.clone_epochs or min(10.0, max(1.5, 500 / oracle.budget**0.5))
         batches = even_batches(state.replay.answers.argmax(1), self.batch(oracle), attacker.rng)
         for _ in state.agenda.steps(stage, self._steps(epochs, state, oracle), share):
             state.clone.fit(*state.replay[next(batches)], cross_entropy, state.agenda.done)
