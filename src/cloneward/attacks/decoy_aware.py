@@ -15,7 +15,7 @@ from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.shape import ImageShape
-from cloneward.synthetic.families import FAMILIES
+from cloneward.synthetic.families import draw
 from cloneward.synthetic.warps import warp
 from cloneward.targets.oracle import Oracle
 
@@ -23,6 +23,7 @@ _ROUNDS = 12
 _SHORTEST_ROUND = 100
 _ROUND_PIXELS = 2**23
 _BATCH = 64
+_MOST_TRUSTED = 20_000
 
 
 @dataclass
@@ -70,12 +71,14 @@ class DecoyAware(Attack):
 
     def run(self, state: Hunt, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         usual = max(math.ceil(oracle.budget / _ROUNDS), _SHORTEST_ROUND)
-        longest = max(_ROUND_PIXELS // oracle.shape.size, _SHORTEST_ROUND)
-        while count := min(usual, longest, oracle.remaining):
+        while count := min(usual, _longest_round(oracle.shape), oracle.remaining):
             surveying = oracle.spent < self.survey
             probes = 0 if state.abstains else int(self.probes * count)
-            choose = _draw if surveying else lambda *what: _choose(state, *what)
-            leads = _new_leads(*query(oracle, choose(count - probes, oracle.shape, attacker)))
+            if surveying:
+                images = draw(count - probes, oracle.shape, attacker.rng).to(attacker.device)
+            else:
+                images = _choose(state, count - probes, oracle.shape, attacker.rng)
+            leads = _new_leads(*query(oracle, images))
             state.abstains |= bool(abstained(leads.answers).any())
 
             if surveying:
@@ -93,22 +96,28 @@ class DecoyAware(Attack):
 
             ranking, kept = leads.ranking(), self._room(state, leads, oracle)
             state.trusted, others = leads[ranking[:kept]], leads[ranking[kept:]]
-            if not surveying:
+            if not surveying and len(others):
                 state.doubted.add(others.images, others.answers)
                 self._mimic_decoys(state, oracle, attacker)
             self._learn_from_trusted(state, others, oracle, attacker)
             yield Step(state.student.clone, oracle.spent, {"trust": state.trusted.trust.mean().item()})
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        return 2 * Replay.bytes_needed(shape, classes, budget)
+        # Sorting the leads makes a few copies of them, one in floats.
+        leads = min(budget, _MOST_TRUSTED + _longest_round(shape))
+        return Replay.bytes_needed(shape, classes, budget) + 6 * Replay.bytes_needed(shape, classes, leads)
 
     def _room(self, state: Hunt, leads: Leads, oracle: Oracle) -> int:
         """How many leads to trust."""
-        wanted = int(leads.surprise.sum()) if state.abstains else math.ceil(self.trusted * oracle.used)
-        return Replay.capacity(oracle.shape, oracle.classes, 4 * max(wanted, 1)) // 4 or 1
+        if state.abstains:
+            wanted = int(leads.surprise.sum())
+        else:
+            wanted = max(math.ceil(self.trusted * oracle.used), min(oracle.used // 10, 100))
+        return Replay.capacity(oracle.shape, oracle.classes, min(wanted, _MOST_TRUSTED))
 
     def _steps(self, oracle: Oracle) -> float:
-        return self.effort * 4 * oracle.budget**0.5
+        """How many training steps the clone takes in the whole run."""
+        return self.effort * min(4 * oracle.budget**0.5, oracle.budget / 15)
 
     def _mimic_decoys(self, state: Hunt, oracle: Oracle, attacker: Attacker) -> None:
         steps = 1.5 * self._steps(oracle)
@@ -129,6 +138,10 @@ class DecoyAware(Attack):
                 )
 
 
+def _longest_round(shape: ImageShape) -> int:
+    return max(_ROUND_PIXELS // shape.size, _SHORTEST_ROUND)
+
+
 def _new_leads(images: Tensor, answers: Tensor) -> Leads:
     ones = answers.new_ones(len(answers))
     return Leads(images.mul(255).round().byte(), answers, surprise=ones, support=ones.clone())
@@ -141,18 +154,13 @@ def _favourites(trusted: Leads, count: int, rng: torch.Generator) -> Leads:
     return trusted[torch.multinomial(weights, count, replacement=True, generator=rng)]
 
 
-def _draw(count: int, shape: ImageShape, attacker: Attacker) -> Tensor:
-    share = math.ceil(count / len(FAMILIES))
-    images = torch.cat([draw(share, shape, attacker.rng) for draw in FAMILIES.values()])
-    return images[torch.randperm(len(images), generator=attacker.rng)[:count]].to(attacker.device)
-
-
-def _choose(state: Hunt, count: int, shape: ImageShape, attacker: Attacker) -> Tensor:
+def _choose(state: Hunt, count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """Half bred from trusted images and half fresh: of each, those that the scout likes best."""
 
     def best(images: Tensor, count: int) -> Tensor:
         return images[state.scout.predict(images).diff()[:, 0].topk(count).indices]
 
-    parents = _favourites(state.trusted, count, attacker.rng).images
-    bred = warp(parents, attacker.rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
-    return torch.cat([best(bred, count // 2), best(_draw(2 * count, shape, attacker), count - count // 2)])
+    parents = _favourites(state.trusted, count, rng).images
+    bred = warp(parents, rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
+    fresh = draw(2 * count, shape, rng).to(bred.device)
+    return torch.cat([best(bred, count // 2), best(fresh, count - count // 2)])

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from cloneward.data.images import Images
+from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.decoy_answers import BANK_SIZE, DecoyAnswers
-from cloneward.defenses.decoy_gate import Gate, reduce
+from cloneward.defenses.decoy_gate import Gate, reduce, reduced_shape
 from cloneward.defenses.decoy_outliers import flat, generated, jostle
-from cloneward.defenses.decoy_training import train_gate
+from cloneward.defenses.decoy_training import pick, train_gate
 from cloneward.errors import InputError
 from cloneward.settings import Count, suggest
 from cloneward.synthetic.families import FAMILIES
@@ -21,7 +21,7 @@ from cloneward.targets.base import Target
 
 Mode = Literal["decoy", "abstain", "count"]
 
-_MOST_LEARNED = 50_000
+_MOST_LEARNED_PIXELS = 2**26
 _MOST_HELD_BACK = 3000
 
 
@@ -63,7 +63,7 @@ class Decoy(Defense):
     max_strength: float = Field(0.02, gt=0, le=1)
     """The highest strength that calibration may choose, which bounds the loss under mild shifts."""
     steps: Count | None = None
-    """Training steps of the gate. Unset, one for every four training images, from 100 to 2,000."""
+    """Training steps of the gate. Unset, one for every four training images, from 100 to 1,400."""
     withhold: str = ""
     """Families of generated images that the gate must not see, as in strokes+blobs, for a fair test."""
     patches: int = Field(256, ge=1, le=4096)
@@ -98,28 +98,27 @@ class Decoy(Defense):
                 f"decoy learns what honest images look like, and got {len(owner.train)} to learn from. "
                 "Give more training images: hundreds at least, and thousands for a tight gate."
             )
-        rng, shape = owner.rng, model.shape
-        images = owner.train.sample(_MOST_LEARNED + _MOST_HELD_BACK, rng)
-        held_back, learned = images.split(max(1, min(len(images) // 5, _MOST_HELD_BACK)), rng)
-        honest = Images(
-            torch.cat([reduce(batch, shape) for batch in learned.batches()]),
-            torch.cat([model(batch, rng).argmax(1) for batch in learned.batches()]),
-        )
+        order = torch.randperm(len(owner.train), generator=owner.rng)
+        count = max(1, min(len(order) // 5, _MOST_HELD_BACK))
+        held_back = owner.train[order[:count]]
+        honest = _reduce_and_label(order[count:], model, owner)
         families = [draw for name, draw in FAMILIES.items() if name not in self.withhold.split("+")]
-        steps = self.steps or min(max(len(images) // 4, 100), 2000)
+        steps = self.steps or min(max(len(order) // 4, 100), 1400)
         hard = train_gate(guard.gate, honest, [*families, generated, flat], steps, owner)
-
         with torch.no_grad():
             guard.gate.set_thresholds(_scores_under_shifts(guard.gate, held_back, owner))
-            # The decoys imitate the answers that an attacker gets on either side of the gate's boundary.
-            sides = [hard, jostle(honest.sample(BANK_SIZE, rng).floats(), rng)]
-            near = torch.cat(
-                [side[torch.randint(len(side), (BANK_SIZE // 2,), generator=rng)] for side in sides]
-            )
-            answers = [
-                model(F.interpolate(batch, shape[1:], mode="bilinear"), rng) for batch in near.split(64)
-            ]
-            guard.decoys.fit(owner.key, near, jostle(near, rng), torch.cat(answers))
+            reduced, answers = _near_the_boundary(hard, held_back, model, owner.rng)
+            guard.decoys.fit(owner.key, reduced, jostle(reduced, owner.rng), answers)
+
+
+def _reduce_and_label(rows: Tensor, model: Target, owner: Owner) -> Images:
+    """The model gives the labels, so the owner's images need none."""
+    rows = rows[: _MOST_LEARNED_PIXELS // max(reduced_shape(model.shape).size, 1024)]
+    pixels, labels = [], []
+    for batch in map(owner.train.floats, rows.split(batch_size_for(model.shape))):
+        pixels.append(reduce(batch, model.shape))
+        labels.append(model(batch, owner.rng).argmax(1))
+    return Images(torch.cat(pixels), torch.cat(labels))
 
 
 def _scores_under_shifts(gate: Gate, images: Images, owner: Owner) -> list[Tensor]:
@@ -129,3 +128,16 @@ def _scores_under_shifts(gate: Gate, images: Images, owner: Owner) -> list[Tenso
     seen = [shift for name, shift in SHIFTS.items() if name not in UNSEEN_SHIFTS]
     shifted = [torch.cat([score(shift(batch, owner.rng)) for batch in images.batches()]) for shift in seen]
     return [torch.cat([score(batch) for batch in images.batches()]), *shifted]
+
+
+def _near_the_boundary(
+    hard: Tensor, honest: Images, model: Target, rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Reduced images from both sides of the gate, and the true answers that decoys have to pass for."""
+    pixels, answers = [], []
+    for _ in range(BANK_SIZE // 64):
+        outliers = F.interpolate(pick(hard, 32, rng), model.shape[1:], mode="bilinear")
+        images = torch.cat([outliers, jostle(Images(pick(honest.pixels, 32, rng)).floats(), rng)])
+        pixels.append(reduce(images, model.shape))
+        answers.append(model(images, rng))
+    return torch.cat(pixels), torch.cat(answers)

@@ -67,7 +67,7 @@ class Gate(nn.Module):
         return logits[:, :-1].logsumexp(1) - logits[:, -1]
 
     def rejects(self, reduced: Tensor, strength: Tensor) -> Tensor:
-        row = (strength * _SHARES).round().clamp(0, _SHARES).long().view(1)
+        row = (strength * _SHARES - 0.01).ceil().clamp(0, _SHARES).long().view(1)
         return (self.score(reduced) < self.thresholds[row]) & (row > 0)
 
     def set_thresholds(self, scores: list[Tensor]) -> None:
