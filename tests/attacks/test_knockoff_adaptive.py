@@ -31,11 +31,12 @@ def test_the_bandit_comes_to_prefer_the_useful_group_and_the_clone_learns(target
     assert accuracy(last.clone, dataset.test) > 0.9
 
 
-def test_no_image_comes_twice_before_all_have_come_once(target, pool):
-    small = Images(pool.pixels[2380:2410])
-    state, _, attacker = begin(AdaptiveKnockoff(), target, 100, small)
-    _, rows = state.source.take(60, attacker.rng)
-    assert sorted(rows[:30].tolist()) == sorted(rows[30:].tolist()) == list(range(30))
+def test_a_budget_beyond_an_unlabelled_pool_asks_every_image_once_and_then_goes_on(target, pool):
+    small, attack = Images(pool.pixels[2380:2410]), AdaptiveKnockoff(effort=0.01)
+    state, oracle, attacker = begin(attack, target, 50, small)
+    list(attack.run(state, oracle, attacker))
+    assert state.replay[:30][0].unique(dim=0).equal(small.floats().unique(dim=0))
+    assert len(state.replay) == 50
 
 
 def test_clustering_keeps_unlike_images_apart(pool):

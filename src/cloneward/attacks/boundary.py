@@ -8,8 +8,8 @@ from cloneward.attacks.zeroth_order import per_row
 from cloneward.targets.oracle import Oracle
 
 
-def coarse_noise(like: Tensor, grid: int | None, rng: torch.Generator) -> Tensor:
-    """Gaussian noise for each image, drawn on at most `grid` cells a side and enlarged; None is per pixel."""
+def coarse_noise(like: Tensor, grid: int, rng: torch.Generator) -> Tensor:
+    """Gaussian noise for each image, drawn on at most `grid` cells a side and enlarged; 0 is per pixel."""
     count, channels, *sides = like.shape
     cells = [min(side, grid or side) for side in sides]
     noise = torch.randn(count, channels, *cells, generator=rng).to(like.device)
@@ -41,7 +41,7 @@ def boundary_gradient(
     probes: int,
     radius: float,
     rng: torch.Generator,
-    grid: int | None = None,
+    grid: int = 0,
 ) -> Tensor:
     """Equation 15: from points on the boundary, the way into their labels' side. `probes` queries a point."""
     total = torch.zeros_like(points)

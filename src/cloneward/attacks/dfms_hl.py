@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cloneward.attacks.agenda import Agenda, portions
 from cloneward.attacks.base import Attacker, Knowledge, Step
+from cloneward.attacks.distil import own_images
 from cloneward.attacks.drawn_shapes import draw_shapes
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.attacks.generators import ImageGenerator, build_discriminator
@@ -162,8 +163,7 @@ class DfmsHl(GenerativeAttack):
 
     def _proxy(self, state: DfmsState, oracle: Oracle, attacker: Attacker) -> Images:
         if self.proxy == "pool":
-            assert attacker.images is not None
-            return attacker.images
+            return own_images(attacker)
         rng, size = generator(state.shapes_seed), self._proxy_size(oracle.shape, oracle.budget)
         pixels = torch.empty(size, *oracle.shape, dtype=torch.uint8)
         for part in pixels.split(batch_size_for(oracle.shape)):

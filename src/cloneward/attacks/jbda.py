@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cloneward.attacks.agenda import Agenda, portions
 from cloneward.attacks.base import Attack, Attacker, Step
-from cloneward.attacks.distil import query
+from cloneward.attacks.distil import own_images, query
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
 from cloneward.data.images import batch_size_for
@@ -55,8 +55,8 @@ class Jbda(Attack):
         yield Step(state.student.clone, 1.0)
 
     def _algorithm(self, state: JbdaState, oracle: Oracle, attacker: Attacker) -> Iterator[None]:
-        assert attacker.images is not None
-        sizes = [0, min(len(attacker.images), oracle.budget)]
+        known = own_images(attacker)
+        sizes = [0, min(len(known), oracle.budget)]
         children = min(3, oracle.classes - 1) if self.variant == "top3" else 1
         while sizes[-1] < oracle.budget:
             sizes.append(min(sizes[-1] * (1 + children), oracle.budget))
@@ -69,7 +69,7 @@ class Jbda(Attack):
             for step in state.agenda.steps(f"ask {t}", len(parts), 0.2 * steps / total):
                 new = torch.arange(parts[step].start, parts[step].stop)
                 if t == 0:
-                    images = attacker.images.floats(new).to(attacker.device)
+                    images = known.floats(new).to(attacker.device)
                 else:
                     parents, answers = state.replay[new // children % len(state.replay)]
                     images = self.grow(state.student.clone, parents, answers.argmax(1), new % children, t - 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from cloneward.attacks.agenda import portions
 from cloneward.attacks.bandit import Bandit
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.attacks.distil import Distillation, Progress, own_images
+from cloneward.attacks.knockoff import Knockoff
 from cloneward.data.images import Images
 from cloneward.targets.oracle import Oracle
 
@@ -27,20 +29,19 @@ class Shelves:
     sizes: Tensor
     taken: Tensor
     bandit: Bandit
+    order: Tensor
+    """The rows in the order that the bandit has chosen, as far as it has come."""
 
-    def take(self, count: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Groups drawn from the policy, and a row of each. No row comes twice until all have come."""
-        starts = self.sizes.cumsum(0) - self.sizes
-        groups, rows = [], []
+    def take(self, count: int, rng: torch.Generator) -> Tensor:
+        """Extend `order` by unused rows of groups drawn from the policy, and give those groups."""
+        starts, policy = self.sizes.cumsum(0) - self.sizes, self.bandit.policy + 1e-12
+        groups = []
         for _ in range(count):
-            if self.taken.equal(self.sizes):
-                self.taken.zero_()
-            chances = (self.bandit.policy + 1e-12) * (self.taken < self.sizes)
-            group = int(torch.multinomial(chances, 1, generator=rng))
-            groups.append(group)
-            rows.append(int(self.rows[starts[group] + self.taken[group]]))
+            group = int(torch.multinomial(policy * (self.taken < self.sizes), 1, generator=rng))
+            self.order[self.taken.sum()] = self.rows[starts[group] + self.taken[group]]
             self.taken[group] += 1
-        return torch.tensor(groups), torch.tensor(rows)
+            groups.append(group)
+        return torch.tensor(groups)
 
 
 class AdaptiveKnockoff(Distillation[Shelves]):
@@ -56,25 +57,28 @@ class AdaptiveKnockoff(Distillation[Shelves]):
     """How many groups to make of a pool that has no labels."""
 
     def open(self, oracle: Oracle, attacker: Attacker) -> Shelves:
-        pool = attacker.images
-        assert pool is not None
+        pool = own_images(attacker)
         labels = cluster(pool, self.clusters, attacker.rng) if pool.labels is None else pool.labels
         order = torch.randperm(len(pool), generator=attacker.rng)
         sizes = labels.unique(return_counts=True)[1]
         rows = order[labels[order].argsort(stable=True)]
-        return Shelves(rows, sizes, torch.zeros_like(sizes), Bandit.over(len(sizes), oracle.classes))
+        return Shelves(rows, sizes, torch.zeros_like(sizes), Bandit.over(len(sizes), oracle.classes), order)
 
     def ask(
         self, state: Progress[Shelves], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        assert attacker.images is not None
-        bandit, asked = state.source.bandit, []
-        for part in portions(count, _PULLS_AN_UPDATE):
-            groups, rows = state.source.take(part.stop - part.start, attacker.rng)
-            images, answers = query(oracle, attacker.images.floats(rows).to(attacker.device))
-            rewards = bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
-            bandit.update(groups, rewards, self.bandit_rate)
+        shelves, asked = state.source, []
+        # The bandit only decides the order. Sending it, and going on past the pool's end, is knockoff's work.
+        send = partial(Knockoff().ask, Progress(shelves.order, state.student, state.replay))
+        chosen = min(count, max(0, len(shelves.order) - oracle.used))
+        for part in portions(chosen, _PULLS_AN_UPDATE):
+            groups = shelves.take(part.stop - part.start, attacker.rng)
+            images, answers = send(len(groups), oracle, attacker)
+            rewards = shelves.bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
+            shelves.bandit.update(groups, rewards, self.bandit_rate)
             asked.append((images, answers))
+        if count > chosen:
+            asked.append(send(count - chosen, oracle, attacker))
         return torch.cat([images for images, _ in asked]), torch.cat([answers for _, answers in asked])
 
     def measures(self, state: Progress[Shelves]) -> Mapping[str, float]:

@@ -44,7 +44,7 @@ class Zsdb3kd(Attack):
             "walk_steps": 40,
             "probes": 5000,
             "halvings": 17,
-            "grid": None,
+            "grid": 0,
             "probe_radius": 1e-3 / 28,
             "step_length": 0.5 / 28,
         }
@@ -62,8 +62,8 @@ class Zsdb3kd(Attack):
     """The size of a probe, as the root mean square change of a pixel."""
     step_length: float = Field(0.15, gt=0)
     """The size of a step, as the root mean square change of a pixel."""
-    grid: int | None = Field(8, ge=1)
-    """Noise and probes are drawn on this many cells a side, and enlarged. None draws each pixel."""
+    grid: int = Field(8, ge=0)
+    """Noise and probes are drawn on this many cells a side, and enlarged. 0 draws each pixel."""
     soft_weight: float = Field(0.3, ge=0, le=1)
     """The share of the soft label in what the clone learns. The rest is the hard label."""
 
