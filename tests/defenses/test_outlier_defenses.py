@@ -30,7 +30,7 @@ def strange(target):
 
 @pytest.fixture(scope="module")
 def edm(target, dataset):
-    return fit(target, dataset, "edm:members=3,steps=60,learning_rate=0.01")
+    return fit(target, dataset, "edm:members=3,diversity=1,steps=60,learning_rate=0.01")
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,8 @@ from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 
 _BATCH = 32
+_PERTURBED = _BATCH // 2
+"""With MeCo, the rest stay clean, so that any weaker perturbation suits the members too."""
 _CELLS = 6
 
 
@@ -70,7 +72,8 @@ class EdmGuard(Guard):
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         chosen, images = self.chooser(images), self.perturb(images, noise)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or not len(images):
+        traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if torch.compiler.is_exporting() or traced or not len(images):
             # A graph cannot route by value, so there every member sees every image.
             logits = self.members[0](images)
             for index in range(1, len(self.members)):
@@ -89,15 +92,15 @@ class Edm(Defense):
 
     members: int = Field(5, ge=2, le=32)
     """How many copies of the model are trained and stored."""
-    diversity: float = Field(1.0, ge=0)
+    diversity: float = Field(0.15, ge=0)
     """The weight of the members' agreement on outliers in the loss."""
     steps: Count = 600
     """Training steps, each of 32 real and 32 generated images a member."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(None, gt=0, le=1)
     """The members' peak rate. Unset, a hundredth of the mean weight."""
     meco: bool = False
     """Train MeCo first, build the ensemble from its network, and perturb every query."""
-    meco_epochs: float = Field(1.0, ge=0)
+    meco_epochs: float = Field(1.0, ge=0, le=100_000)
     """The length of that first stage."""
     strength: float | None = Field(None, ge=0, le=1)
     """With meco, the perturbation's standard deviation, for pixels in 0..1. Unset, it is solved for."""
@@ -134,11 +137,9 @@ class Edm(Defense):
             for member in guard.members:
                 # Each member has its own real batch, which is what first sets the copies apart.
                 images, labels = next(real)
-                half = _BATCH // 2
-                noise = torch.rand(half, guard.noise_size, generator=owner.rng).to(owner.device)
-                known, unknown = member(
-                    torch.cat([guard.perturb(images[:half], noise), images[half:], strange])
-                ).chunk(2)
+                noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
+                images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
+                known, unknown = member(torch.cat([images, strange])).chunk(2)
                 risks.append(F.cross_entropy(known, labels))
                 answers.append(unknown.softmax(1))
             return torch.stack(risks).mean() + self.diversity * coherence(torch.stack(answers, 1))

@@ -58,7 +58,7 @@ class Grad2(Adjustable):
     """The network that stands in for the clone. Unset, the model's own architecture."""
     steps: Count = 400
     """Batches of 128 generated images on which the surrogate learns the model's answers."""
-    learning_rate: float = Field(BRIEF.learning_rate, gt=0)
+    learning_rate: float = Field(BRIEF.learning_rate, gt=0, le=1)
     """The surrogate's peak rate."""
 
     @property

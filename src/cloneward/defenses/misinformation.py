@@ -59,7 +59,7 @@ class Misinformation(Adjustable):
     """The architecture of the detector and of the wrong network. Unset, the model's own."""
     steps: Count = 1200
     """Batches of 64 real and 64 generated images. The wrong network takes a quarter as many."""
-    learning_rate: float = Field(BRIEF.learning_rate, gt=0)
+    learning_rate: float = Field(BRIEF.learning_rate, gt=0, le=1)
     """The peak rate of both networks."""
 
     @property
