@@ -18,9 +18,9 @@ from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
-from cloneward.models.compact import is_simple
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
+from cloneward.synthetic.styles import is_simple
 from cloneward.synthetic.warps import retone, warp
 from cloneward.targets.oracle import Oracle
 
@@ -88,7 +88,7 @@ class Distillation(Attack, Generic[Source]):
 
     def plan(self, oracle: Oracle) -> list[Round]:
         """A small budget is gone over many times, and a large one a few: more for photographs."""
-        passes = max(8 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 10)
+        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 10)
         steps = self.effort * self.usual_effort * passes * oracle.budget / self.batch_size
         kept = Replay.capacity(oracle.shape, oracle.classes, _LONGEST_ROUND)
         return plan_rounds(oracle.budget, math.ceil(steps), longest=kept)

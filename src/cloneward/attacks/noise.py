@@ -12,7 +12,7 @@ class Noise(Distillation[None]):
     """Uniform noise as queries: the floor that any real attack should beat."""
 
     name = "noise"
-    usual_effort = 0.3
+    usual_effort = 0.35
 
     def open(self, oracle: Oracle, attacker: Attacker) -> None:
         return None

@@ -29,7 +29,6 @@ class Procedural(Distillation[Taste]):
     """How strongly the answers steer the choice of styles. At 0 they do not."""
     candidates: int = Field(3, ge=1, le=20)
     """Images drawn for each one sent. The clone picks those that it takes for rare classes."""
-    bold: float = 0
 
     @field_validator("families")
     @classmethod
@@ -49,7 +48,7 @@ class Procedural(Distillation[Taste]):
         styles = pick(self.chances(state.source, oracle.shape), drawn, attacker.rng)
         images = render(styles, oracle.shape, attacker.rng).to(attacker.device)
         if drawn > count:
-            rows = balance(state.student.predict(images).cpu(), count, attacker.rng, self.bold)
+            rows = balance(state.student.predict(images).cpu(), count, attacker.rng)
             images, styles = images[rows], {trait: options[rows] for trait, options in styles.items()}
         images, answers = query(oracle, images)
         state.source.learn(styles, answers.cpu())
@@ -69,11 +68,9 @@ class Procedural(Distillation[Taste]):
         }
 
 
-def balance(logits: Tensor, count: int, rng: torch.Generator, bold=0) -> Tensor:
+def balance(logits: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """Choose rows at random, each with a chance inverse to how common its predicted class is."""
     labels = logits.argmax(1)
+    # The second term keeps a lone, probably mistaken, prediction from being a sure pick.
     commonness = torch.bincount(labels)[labels] + len(labels) / logits.shape[1] / 20
-    spread = (logits - logits.mean(0)).std(1)
-    return torch.multinomial(
-        (bold * (spread - spread.mean()) / (spread.std() + 1e-9)).exp() / commonness, count, generator=rng
-    )
+    return torch.multinomial(1 / commonness, count, generator=rng)

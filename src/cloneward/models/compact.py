@@ -8,13 +8,9 @@ import math
 from torch import Tensor, nn
 
 from cloneward.shape import ImageShape
+from cloneward.synthetic.styles import is_simple
 
 _WORKING_SIDE = 48
-
-
-def is_simple(shape: ImageShape) -> bool:
-    """Small and grey, as digits and icons are. Anything else is treated as a photograph."""
-    return shape.channels == 1 and max(shape.height, shape.width) <= _WORKING_SIDE
 
 
 def compact(shape: ImageShape, classes: int) -> nn.Module:

@@ -49,6 +49,7 @@ def _sum_of_waves(amplitudes: Tensor, shape: ImageShape, rng: torch.Generator) -
     weights[..., 0, 0] = 0
     weights /= weights.square().sum((2, 3), keepdim=True).sqrt() / 2 + 1e-8
     frequency, phase = torch.arange(waves)[:, None], uniform(0, math.tau, (2, waves, 1), rng)
+    phase[:, 0] = math.pi / 4  # the constant wave gets the others' mean square
     down = torch.cos(frequency * axis(shape.height) * math.pi / 2 + phase[0])
     across = torch.cos(frequency * axis(shape.width) * math.pi / 2 + phase[1])
     return down.T @ (weights @ across)

@@ -1,6 +1,7 @@
 """Figures: one-channel masks that are 1 inside a shape and 0 outside, with soft edges."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from cloneward.shape import ImageShape
 from cloneward.synthetic.fields import axes, axis, each, field, uniform
+
+_CACHED_PIXELS = 2**17
 
 
 def strokes(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
@@ -63,14 +66,23 @@ def _upright(count: int, height: int, width: int, rng: torch.Generator) -> Tenso
 
 def assemblies(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """A body, with smaller parts stuck on and cut out."""
-    mask = patch(count, shape, 0.15, 0.85, rng)
-    for _ in range(3):
-        mask.lerp_((each(0, 1, count, rng) < 0.6).float(), patch(count, shape, 0.6, 0.6, rng))
-    return mask
+    (body,) = patches(count, shape, 0.15, torch.tensor([0.85]), rng)
+    for part in patches(count, shape, 0.6, torch.full((3,), 0.6), rng):
+        body.lerp_((each(0, 1, count, rng) < 0.6).float(), part)
+    return body
 
 
-def patch(count: int, shape: ImageShape, reach: float, size: float, rng: torch.Generator) -> Tensor:
-    """One turned ellipse or box, up to `reach` from the middle, with half-sides of up to `size`."""
+def patches(
+    count: int, shape: ImageShape, reach: float, sizes: Tensor, rng: torch.Generator
+) -> Iterator[Tensor]:
+    """For each of `sizes`, one turned ellipse or box an image, up to `reach` from the middle."""
+    at_once = max(1, _CACHED_PIXELS // (count * shape.height * shape.width))
+    for some in sizes.split(at_once):
+        yield from _patch(some.repeat_interleave(count).view(-1, 1, 1, 1), shape, reach, rng).split(count)
+
+
+def _patch(size: Tensor, shape: ImageShape, reach: float, rng: torch.Generator) -> Tensor:
+    count = len(size)
     y, x = axes(shape)
     y, x = y - each(-reach, reach, count, rng), x - each(-reach, reach, count, rng)
     angle = each(-1, 1, count, rng) ** 3 * math.pi / 4  # most edges in pictures are near level or plumb

@@ -20,17 +20,17 @@ Styles = Mapping[str, Tensor]
 class Prior(NamedTuple):
     """An option's weight before any answer is seen."""
 
-    grey: float
-    colour: float
+    simple: float
+    photograph: float
 
 
 TRAITS: Mapping[str, Mapping[str, Prior]] = {
     "family": {
-        "strokes": Prior(4, 1),
-        "contours": Prior(1, 1),
+        "strokes": Prior(10, 1),
+        "contours": Prior(1.5, 1),
         "blobs": Prior(3, 4),
-        "silhouettes": Prior(4, 3),
-        "assemblies": Prior(3, 4),
+        "silhouettes": Prior(3, 3),
+        "assemblies": Prior(2.5, 4),
         "clutter": Prior(0.3, 4),
         "leaves": Prior(0.3, 0.5),
         "clouds": Prior(0.3, 0.3),
@@ -42,14 +42,14 @@ TRAITS: Mapping[str, Mapping[str, Prior]] = {
         "creases": Prior(3, 1),
         "gratings": Prior(1, 0.2),
         "leaves": Prior(2, 1),
-        "clutter": Prior(0.3, 8),
+        "clutter": Prior(0, 8),
     },
     "ground": {
         "black": Prior(6, 0.5),
         "white": Prior(3, 1),
         "clouds": Prior(1, 3),
         "horizons": Prior(0.5, 4),
-        "clutter": Prior(0.5, 4),
+        "clutter": Prior(0.3, 4),
     },
     "symmetry": {"free": Prior(1, 2), "mirrored": Prior(1, 1)},
     "tint": {"grey": Prior(1, 1), "muted": Prior(0, 6), "vivid": Prior(0, 2)},
@@ -78,10 +78,17 @@ _TO_RGB = ((1, 1, 0.4), (1, 0, -0.5), (1, -1, 0.4))
 _LARGEST_SIDE = 64
 
 
+def is_simple(shape: ImageShape) -> bool:
+    """Small and grey, as digits and icons are. Anything else is treated as a photograph."""
+    return shape.channels == 1 and max(shape.height, shape.width) <= 48
+
+
 def priors(shape: ImageShape) -> dict[str, Tensor]:
-    """Each trait's weights. Colour images are more often photographs, and grey ones cut-outs."""
+    """Each trait's weights. Simple images tend to be cut-outs on a plain ground."""
     return {
-        trait: torch.tensor([p.grey if shape.channels == 1 else p.colour for p in options.values()]).float()
+        trait: torch.tensor(
+            [p.simple if is_simple(shape) else p.photograph for p in options.values()]
+        ).float()
         for trait, options in TRAITS.items()
     }
 

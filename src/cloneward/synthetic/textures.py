@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cloneward.shape import ImageShape
 from cloneward.synthetic.fields import axes, each, field, fractal, uniform
-from cloneward.synthetic.figures import patch
+from cloneward.synthetic.figures import patches
 from cloneward.synthetic.warps import warp
 
 
@@ -73,8 +73,8 @@ def gratings(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
 def leaves(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """Dead leaves: ever smaller flat patches that hide each other."""
     images = _colours(count, shape, rng).expand(count, *shape).clone()
-    for leaf in range(10):
-        images.lerp_(_colours(count, shape, rng), patch(count, shape, 0.8, 1.3 * 0.82**leaf, rng))
+    for mask in patches(count, shape, 0.8, 1.3 * 0.82 ** torch.arange(10), rng):
+        images.lerp_(_colours(count, shape, rng), mask)
     images[:, :1] += _grain(count, shape, 0.12, rng)
     return images
 
@@ -86,8 +86,7 @@ def clutter(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     variety = each(0, 1, count, rng).square().repeat(1, shape.channels, 1, 1)
     variety[:, :1] = each(0.4, 1, count, rng)
     images = base.expand(count, *shape).clone()
-    for leaf in range(24):
-        mask = patch(count, shape, 0.75, 1.2 * (1 + leaf) ** -0.62, rng)
+    for mask in patches(count, shape, 0.75, 1.2 * torch.arange(1, 25) ** -0.62, rng):
         images.lerp_(base.lerp(1.3 * _colours(count, shape, rng) - 0.15, variety), mask)
         images[:, :1].addcmul_(mask - mask.roll(1, 2), each(-0.05, 0.25, count, rng))
         images[:, :1].addcmul_(mask, y * each(-0.3, 0.2, count, rng))
