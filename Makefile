@@ -15,11 +15,10 @@ check: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # DATA holds mnist, fashion-mnist and notmnist; docs/results.md says where to get the last.
-bench: $(VENV)/.installed
-	$(BIN)/pip install -q -c constraints.txt adversarial-robustness-toolbox
+bench: $(VENV)/.art
 	$(BIN)/python benchmarks/beside_art.py $(if $(DATA),--data-dir $(DATA))
 
 $(BIN)/pip:

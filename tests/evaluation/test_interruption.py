@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 import cloneward
-from cloneward.evaluation import attempt, saved
+from cloneward import saved
+from cloneward.evaluation import attempt
 from cloneward.evaluation.folder import open_folder
 from cloneward.evaluation.jobs import Job, complete
 from cloneward.evaluation.processes import Processes

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cloneward.api.keywords import Keywords
+from cloneward.data.fitting import Fit
 from cloneward.data.sources import open_data
 from cloneward.errors import InputError
 from cloneward.evaluation.victim import Trained, train_target
@@ -44,7 +45,8 @@ def train(
     if out is not None:
         check_destination(Path(out), ".safetensors", inputs=[data])
         checkpoint = Path(f"{out}.checkpoint")
-    trained = train_target(open_data(data, None, progress), settings, checkpoint, progress)
+    dataset = open_data(data, Fit(None, settings.resize, settings.crop), progress)
+    trained = train_target(dataset, settings, checkpoint, progress)
     if out is not None and checkpoint is not None:
         save_model(trained, Path(out))
         checkpoint.unlink(missing_ok=True)

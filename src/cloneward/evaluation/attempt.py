@@ -13,9 +13,9 @@ from cloneward.attacks import Attacker
 from cloneward.attacks.state import restore, snapshot
 from cloneward.attacks.treatments import treat
 from cloneward.evaluation.run import Run
-from cloneward.evaluation.saved import read_state, write_state
 from cloneward.evaluation.scoring import CURVE_IMAGES, Exam, frozen_copy, predict
 from cloneward.randomness import generator
+from cloneward.saved import read_state, write_state
 from cloneward.targets.base import Target
 from cloneward.targets.oracle import Meter, MeteredOracle, Oracle
 

@@ -14,8 +14,8 @@ from cloneward.errors import InputError
 from cloneward.evaluation.calibration import Calibration, calibrate
 from cloneward.evaluation.jobs import Job
 from cloneward.evaluation.run import content_name
-from cloneward.evaluation.saved import read_state, write_state
 from cloneward.randomness import generator, seeded
+from cloneward.saved import read_state, write_state
 from cloneward.targets.base import Target
 
 _HELD_BACK = 5000

@@ -24,7 +24,8 @@ from cloneward.evaluation.suite import Supplies, plan_runs
 from cloneward.evaluation.transfer import transfer_queries
 from cloneward.loading.inputs import Inputs
 from cloneward.loading.model_file import save_model
-from cloneward.models.zoo import stored_name
+from cloneward.models.pretrained import weights_digest
+from cloneward.models.zoo import ARCHITECTURES, stored_name
 from cloneward.options.audit import AuditOptions
 from cloneward.targets.base import Target
 from cloneward.targets.network import NetworkTarget
@@ -57,7 +58,9 @@ class Study:
     @property
     def planned_queries(self) -> int:
         """The most images that a model will be sent, evaluation included, if it is an endpoint."""
-        transfer = transfer_queries(min(TRANSFER_IMAGES, len(self.images))) if self._options.transfer else 0
+        transfer = 0
+        if self._options.transfer:
+            transfer = transfer_queries(min(TRANSFER_IMAGES, len(self.images)), not self.bare.remote)
         runs = [run for run in self.runs.values() if self._twin(run) is None]
         return self.bare.probe_queries + len(self.images) + sum(run.budget + transfer for run in runs)
 
@@ -68,9 +71,13 @@ class Study:
             "model": self._inputs.target.digest(),
             "data": self.images.digest(),
             "pool": self._supplies.pool_digest,
+            "pretrained weights": [weights_digest(clone) for clone in self._pretrained_clones()],
             "device": choose_device(self._options.device).type,
             **self.settings(),
         }
+
+    def _pretrained_clones(self) -> list[str]:
+        return sorted({run.clone for run in self.runs.values()} - set(ARCHITECTURES))
 
     def settings(self) -> dict[str, Any]:
         unrecorded = {"attack", "pool", "workers", "overwrite", "dry_run", "fail_above", "device"}
@@ -225,5 +232,9 @@ class Study:
             targets=targets,
             runs=runs,
             checks=list(checks),
-            notes=self.notes,
+            notes=self.notes
+            + [
+                f"The clone starts from {clone}, so every attacker also has what those weights learnt."
+                for clone in self._pretrained_clones()
+            ],
         )

@@ -61,12 +61,19 @@ class Subject:
             for cell, treatment, seed in product(self.grid.cells(), self.grid.treatment, guarded.seeds):
                 if not makes_sense(cell.attack, cell.answers, treatment):
                     continue
-                chosen = cell._asdict() | {"attack": (cell.attack,), "treatment": (treatment,), "seed": seed}
-                label = chosen.pop("label")
-                (run,) = self.study.add(name, self.study.targets[name], self._options.changed(**chosen))
-                self._run_places[run.id] = self.place | {
+                chosen = self._options.changed(
+                    attack=(cell.attack,),
+                    answers=cell.answers,
+                    clone=cell.clone,
+                    budget=cell.budget,
+                    treatment=(treatment,),
+                    seed=seed,
+                )
+                (run,) = self.study.add(name, self.study.targets[name], chosen)
+                self._run_places[run.id] = {
+                    **self.place,
                     "defense": guarded.label,
-                    "attack": label,
+                    "attack": cell.label,
                     "answers": cell.answers,
                     "treatment": treatment,
                     "clone": cell.clone,

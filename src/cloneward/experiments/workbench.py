@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from cloneward.data.fitting import Fit
 from cloneward.data.images import Dataset
 from cloneward.data.sources import open_data
 from cloneward.evaluation.jobs import Job
@@ -43,7 +44,7 @@ class Workbench:
         path = self.model_file(data, target)
         checkpoint = path.with_suffix(".checkpoint")
         arguments = {
-            "data": self.data(data),
+            "data": open_data(self.data(data), Fit(None, target.resize, target.crop)),
             "options": target.changed(device=device),
             "checkpoint": checkpoint if checkpoints else None,
         }

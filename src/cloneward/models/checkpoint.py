@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from cloneward.errors import InputError
-from cloneward.files import atomic_writer
+from cloneward.saved import FORMAT, write_state
 
-FORMAT = 1
 _LONGEST_GAP_SECONDS = 60
 
 
@@ -53,10 +52,6 @@ class Checkpoint:
     def save(self, steps: int) -> None:
         start = time.monotonic()
         state = {"network": self.network.state_dict(), "optimiser": self.optimiser.state_dict()}
-        with atomic_writer(self.path, private=True) as stream:
-            try:
-                torch.save({"format": FORMAT, "identity": self.identity, "steps": steps, **state}, stream)
-            except RuntimeError as error:  # how torch reports a full disk
-                raise OSError("the write failed") from error
+        write_state(self.path, {"identity": self.identity, "steps": steps, **state})
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - start

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.errors import InputError, first_line
+from cloneward.files import file_digest
 from cloneward.models.weights import read_safetensors
 
 HUB_PREFIX = "hf:"
@@ -55,7 +56,7 @@ def names_weights(name: str) -> bool:
 
 
 def read_pretrained(source: str) -> Pretrained:
-    path = _download(source.removeprefix(HUB_PREFIX)) if source.startswith(HUB_PREFIX) else _locate(source)
+    path = _locate(source)
     header, tensors = read_safetensors(path) if path.suffix.lower() == ".safetensors" else (None, _load(path))
     if header is not None:
         if header.get("kind") != "network":
@@ -71,7 +72,13 @@ def read_pretrained(source: str) -> Pretrained:
     return Pretrained(source, f"resnet{depth}-adapted", body | _normalisation(path), own=False)
 
 
+def weights_digest(source: str) -> str:
+    return file_digest(_locate(source))
+
+
 def _locate(source: str) -> Path:
+    if source.startswith(HUB_PREFIX):
+        return _download(source.removeprefix(HUB_PREFIX))
     path = Path(source)
     if not path.is_dir():
         if not path.is_file():

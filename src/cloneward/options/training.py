@@ -24,5 +24,9 @@ class TrainOptions(WorkOptions):
     """The schedule's highest learning rate. Default: the recipe's."""
     augment: Augmentation | None = None
     """Random changes to training images: shifts of up to an eighth, and mirroring. Default: the recipe's."""
+    resize: int | None = Field(None, ge=1)
+    """Scale each image's shorter side to this many pixels first."""
+    crop: int | None = Field(None, ge=1)
+    """Then cut out a central square of this many pixels."""
     precision: Precision = "auto"
     """auto takes bfloat16 for a large network on hardware that computes it natively."""

@@ -92,7 +92,7 @@ class MeteredOracle(Oracle):
         return self._meter.queries
 
     def query(self, images: Tensor) -> Tensor:
-        if images.shape[1:] != self.shape:
+        if tuple(images.shape[1:]) != self.shape:
             raise ValueError(f"Queries must be Nx{self.shape}, not {tuple(images.shape)}.")
         if len(images) > self.remaining:
             raise BudgetError(f"The attack sent {len(images)} images with {self.remaining} queries left.")
