@@ -88,7 +88,7 @@ class Distillation(Attack, Generic[Source]):
 
     def plan(self, oracle: Oracle) -> list[Round]:
         """A small budget is gone over many times, and a large one a few: more for photographs."""
-        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 10)
+        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 5)
         steps = self.effort * self.usual_effort * passes * oracle.budget / self.batch_size
         kept = Replay.capacity(oracle.shape, oracle.classes, _LONGEST_ROUND)
         return plan_rounds(oracle.budget, math.ceil(steps), longest=kept)
