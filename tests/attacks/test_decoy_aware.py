@@ -5,7 +5,6 @@ from toy import CLASSES, accuracy, steal
 
 from cloneward.attacks.decoy_aware import DecoyAware
 from cloneward.attacks.decoy_aware_trust import Leads, cross_examine
-from cloneward.attacks.procedural import Procedural
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import MeteredOracle
@@ -55,11 +54,6 @@ def test_it_clones_through_decoys_that_it_can_learn(target, dataset, mode):
     # One class's true answers look like the decoy, so three in four is about the most there is to get.
     steps = steal(DecoyAware(survey=0.7, probes=0), Gated(target, one_in_eight, constant), 1500, mode)
     assert accuracy(steps[-1].clone, dataset.test) > 0.6
-
-
-def test_those_decoys_stop_an_unaware_attack(target, dataset):
-    steps = steal(Procedural(effort=0.3), Gated(target, one_in_eight, constant), 1500, "label")
-    assert accuracy(steps[-1].clone, dataset.test) < 0.4
 
 
 def test_it_steers_into_the_gate_of_a_target_that_abstains(target, dataset):

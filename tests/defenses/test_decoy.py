@@ -1,4 +1,5 @@
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def hardened(target, dataset):
 
 @pytest.fixture(scope="module")
 def outliers():
-    return families.draw(1000, SHAPE, generator(1))
+    return families.draw(BANK_SIZE, SHAPE, generator(1))
 
 
 def test_honest_images_get_true_answers_under_every_shift_it_trained_on(hardened, target):
@@ -78,7 +79,7 @@ def test_strength_only_ever_adds_rejections(hardened, dataset, outliers):
     images = torch.cat([dataset.test.floats(), outliers[:200]])
     flags = [refit(hardened, strength=each).answer(images).flagged for each in (0, 1e-4, 0.02, 0.3, 1)]
     assert not flags[0].any() and share(flags[-1]) > 0.9
-    assert all((later >= earlier).all() for earlier, later in zip(flags, flags[1:]))  # noqa: B905, RUF007
+    assert all((later >= earlier).all() for earlier, later in pairwise(flags))
 
 
 def test_the_modes_share_one_verdict(hardened, target, dataset, outliers):

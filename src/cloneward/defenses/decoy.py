@@ -60,14 +60,14 @@ class Decoy(Defense):
     """What a rejected image gets: a decoy, a uniform row (abstain), or the true answer (count)."""
     strength: float | None = Field(None, ge=0, le=1)
     """The share of honest images to reject under their worst mild shift. Unset, it is calibrated."""
-    max_strength: float = Field(0.02, gt=0, le=1)
+    max_strength: float = Field(0.025, gt=0, le=1)
     """The highest strength that calibration may choose, which bounds the loss under mild shifts."""
     steps: Count | None = None
     """Training steps of the gate. Unset, one for every four training images, from 100 to 1,400."""
     withhold: str = ""
     """Families of generated images that the gate must not see, as in strokes+blobs, for a fair test."""
     patches: int = Field(256, ge=1, le=4096)
-    """How many unrelated classifiers the decoys come from."""
+    """How many regions the key cuts the space of images into. With 1, decoys are one smooth function."""
 
     @field_validator("withhold")
     @classmethod

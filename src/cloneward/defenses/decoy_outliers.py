@@ -80,9 +80,17 @@ def cut_up(honest: Tensor, rng: torch.Generator) -> Tensor:
     seam = (8 * (each(-1, 1, count, rng) * y + each(-1, 1, count, rng) * x) + 0.5).clamp(0, 1)
     kind = each(0, 1, count, rng)
     mixed = torch.where(kind < 0.6, turned.lerp(other, seam), torch.maximum(turned, other))
-    return torch.where(kind < 0.3, turned, mixed)
+    return _saturate(torch.where(kind < 0.3, turned, mixed), rng)
 
 
 def mutate(outliers: Tensor, rng: torch.Generator) -> Tensor:
     """Near relatives, as an attacker would breed them from the images that came closest."""
-    return warp(outliers, rng, degrees=20, zoom=0.2, shift=0.08, shear=0.2, bend=0.06)
+    return _saturate(warp(outliers, rng, degrees=20, zoom=0.3, shift=0.08, shear=0.2, bend=0.06), rng)
+
+
+def _saturate(images: Tensor, rng: torch.Generator) -> Tensor:
+    """Push about half of the images to the flat tones and hard edges of print and graphics."""
+    count = len(images)
+    middle = images.mean((1, 2, 3), keepdim=True) * each(0.5, 1.5, count, rng)
+    stark = (0.5 + each(3, 10, count, rng) * (images - middle.clamp_min(0.17))).clamp(0, 1)
+    return torch.where(each(0, 1, count, rng) < 0.5, stark, images)

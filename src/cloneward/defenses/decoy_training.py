@@ -12,9 +12,9 @@ from cloneward.synthetic.families import Family
 
 _ROUND = 20
 """Steps between two searches for hard outliers."""
-_HONEST, _FRESH, _CUT_UP, _HARD = 56, 16, 8, 48
+_HONEST, _FRESH, _CUT_UP, _HARD = 56, 14, 14, 44
 """What one step's batch is made of."""
-_DRAWN, _RETONED, _BRED = 1536, 256, 128
+_DRAWN, _RETONED, _BRED = 1152, 192, 320
 """What one search looks through. The retoned ones are among those drawn."""
 _FOUND, _KEPT = 256, 2048
 
