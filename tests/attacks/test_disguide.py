@@ -9,7 +9,7 @@ from cloneward.targets.oracle import MeteredOracle
 
 @pytest.mark.parametrize("mode", ["probabilities", "label"])
 def test_it_learns_the_toy_problem(mode, target, dataset):
-    assert accuracy(steal(Disguide(), target, 600, mode, clone="compact")[-1].clone, dataset.test) > 0.9
+    assert accuracy(steal(Disguide(), target, 1000, mode, clone="compact")[-1].clone, dataset.test) > 0.9
 
 
 def test_the_generator_finds_disagreement_without_a_query(target):

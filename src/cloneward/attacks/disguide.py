@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -50,10 +51,10 @@ class Disguide(GenerativeAttack):
 
     diversity: float | None = Field(None, ge=0)
     """The weight of class balance in the generator's loss: by default 0.2 for 10 classes, 0.04 for 100."""
-    clone_steps: int = Field(2, ge=1)
+    clone_steps: int = Field(3, ge=1)
     """New batches for every generator step."""
     replay_steps: int | None = Field(None, ge=0)
-    """Steps on old answers for every new batch: by default 3 at small budgets, falling to 1."""
+    """Steps on old answers for every generator step: by default 6 at small budgets, falling to 1."""
 
     def start(self, oracle: Oracle, attacker: Attacker) -> DisguideState:
         return DisguideState(
@@ -65,21 +66,20 @@ class Disguide(GenerativeAttack):
 
     def run(self, state: DisguideState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         count, rng, generator = self.batch(oracle), attacker.rng, state.generator.network
-        scaled = min(3, max(1, 10_000 // oracle.budget))
+        scaled = min(6, max(1, 30_000 // oracle.budget))
         replay_steps = scaled if self.replay_steps is None else self.replay_steps
         while oracle.remaining:
             images = _some_grey(generator(generator.codes(count, rng)))
             state.generator.descend(self.generator_loss(state, images), oracle.spent)
 
-            for _ in range(self.clone_steps):
-                if not oracle.remaining:
-                    break
+            batches: list[tuple[Tensor, Tensor]] = []
+            while len(batches) < self.clone_steps and oracle.remaining:
                 images = _some_grey(generator.sample(min(count, oracle.remaining), rng))
-                fresh = images, oracle.query(images)
-                state.replay.add(*fresh)
-                for batch in [fresh, *(state.replay.sample(count, rng) for _ in range(replay_steps))]:
-                    for clone in state.clones:
-                        clone.fit(*batch, mismatch, oracle.spent)
+                batches.append((images, oracle.query(images)))
+                state.replay.add(*batches[-1])
+            batches += [state.replay.sample(count, rng) for _ in range(replay_steps)]
+            for batch, clone in product(batches, state.clones):
+                clone.fit(*batch, mismatch, oracle.spent)
             if state.agenda.due(oracle.spent):
                 yield Step(state.clones[0].network, oracle.spent)
         yield Step(state.clones[0].network, 1.0)
