@@ -80,8 +80,10 @@ class Augment(Distillation[Tensor]):
         student = self.enrol(attacker.new_clone(oracle))
         fewest, most = _STEPS_WITHOUT_QUERIES
         steps = math.ceil(self.effort * min(max(len(known) / 2, fewest), most))
+        # An image of a class that the target lacks has nothing to teach.
+        usable = known.labels < oracle.classes
         with seeded(rng):
-            for rows in batches(torch.ones(len(known)), steps, self.batch_size, rng):
+            for rows in batches(usable.float(), steps if usable.any() else 0, self.batch_size, rng):
                 images = self.vary(known.floats(rows).to(attacker.device), rng)
                 labels = F.one_hot(known.labels[rows], oracle.classes).float().to(attacker.device)
                 student.learn(images, labels, student.steps / steps)
