@@ -67,7 +67,7 @@ class Registry(Generic[M]):
         values = self._split(choice) if isinstance(choice, str) else dict(choice)
         name = str(values.pop("name", ""))
         method = self[name]
-        if preset := values.pop("preset", None):
+        if preset := str(values.pop("preset", "")):
             if preset not in method.presets:
                 raise InputError(f"{name} has no preset {preset!r}. {suggest(preset, method.presets)}")
             values = {**method.presets[preset], **values}

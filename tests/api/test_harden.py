@@ -60,6 +60,8 @@ def test_refuses_what_it_cannot_harden(decoyed, target, dataset):
     path = decoyed[0] / "model.safetensors"
     with pytest.raises(cloneward.InputError, match="no trainable weights"):
         cloneward.harden(lambda images: target(images), dataset, defense="meco")
+    with pytest.raises(cloneward.InputError, match="own training or test images"):
+        cloneward.harden(target, dataset, validation=dataset)
     with pytest.raises(cloneward.InputError, match="hardened already"):
         cloneward.harden(path, dataset)
     with pytest.raises(cloneward.InputError, match="which is an input"):
@@ -82,6 +84,14 @@ def test_compare_gives_each_defense_its_attackers_and_recommends_one(target, dat
     assert all(target.latency_ms > 0 for target in result.targets)
     assert recommend(result).defense == "decoy"
     assert cloneward.compare(target, dataset, tmp_path, **options, max_accuracy_drop=2).runs == result.runs
+
+
+def test_a_defense_that_ruins_the_model_passes_no_limit_and_keeps_its_folder(target, dataset, tmp_path):
+    options = {**QUICK, "budget": 50, "answers": "label"}
+    with pytest.raises(cloneward.LimitError, match="No defense keeps within"):
+        cloneward.compare(target, dataset, tmp_path, **options, defense="p-poison:strength=2", fail_above=0.9)
+    with pytest.raises(cloneward.InputError, match="other settings"):
+        cloneward.audit(target, dataset, tmp_path, **options)
 
 
 @pytest.mark.parametrize("name", DEFENSES.names)

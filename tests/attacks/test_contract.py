@@ -60,7 +60,8 @@ def supplies(attack, shape=SHAPE):
 def attempt(name, target, mode, budget=BUDGET, exam_seed=1):
     attack = quick(name)
     images = toy_images(60, exam_seed) if target.shape == SHAPE else supplies(quick("knockoff"), target.shape)
-    exam = Exam(images, torch.arange(len(images)) % target.classes)
+    labels = torch.arange(len(images)) % target.classes
+    exam = Exam(Images(images.pixels, labels), labels)
     run = Run(attack, "none", mode, "none", CLONE, budget, 0, "toy")
     result, clone = perform(run, target, exam, supplies(attack, target.shape), Extras(), "cpu", None, float)
     assert result.status != "failed", result.reason

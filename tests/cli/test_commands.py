@@ -69,6 +69,7 @@ def test_audit_summarises_and_its_status_follows_the_limit(command):
         (["audit", "missing.onnx", *AUDIT[2:]], "missing.onnx"),
         (["export", "model.safetensors", "--out", "model.txt"], ".onnx"),
         (["run", "toy.npz", "--out", "out"], "not valid TOML"),
+        (["demo", "--out", "."], "the demo did not write"),
         (["list", "megga"], "Did you mean 'mega'"),
     ],
 )

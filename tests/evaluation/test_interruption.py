@@ -1,6 +1,8 @@
 """Nothing is lost to Ctrl-C, a full disk, a dead worker or a second process."""
 
+import json
 import os
+import shutil
 import signal
 import threading
 
@@ -13,6 +15,7 @@ from cloneward.evaluation import attempt
 from cloneward.evaluation.folder import open_folder
 from cloneward.evaluation.jobs import Job, complete
 from cloneward.evaluation.processes import Processes
+from cloneward.evaluation.result import RunResult
 from cloneward.progress import silent
 
 OPTIONS = {"attack": "procedural:effort=0.2", "budget": 1000, "workers": 1}
@@ -82,6 +85,14 @@ def test_a_folder_in_use_or_holding_other_files_is_refused(tmp_path):
     ):
         pass
     assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_a_stored_folder_of_format_1_resumes(tmp_path, pytestconfig):
+    shutil.copytree(pytestconfig.rootpath / "tests/fixtures/folder-1", tmp_path, dirs_exist_ok=True)
+    settings = json.loads((tmp_path / "cloneward.json").read_text())["settings"]
+    (finished,) = tmp_path.glob("work/noise*.json")
+    with open_folder(tmp_path, settings) as folder:
+        assert folder.recall(finished.stem, RunResult).queries == 300
 
 
 def test_overwrite_discards_only_our_own_files(tmp_path):

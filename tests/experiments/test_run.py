@@ -97,6 +97,8 @@ def test_resumes_and_reuses_what_was_trained(ran):
         ('"0.4k"', '"many"', "budget cannot be"),
         ('rows = "defense"', 'measures = "acuracy"', "Did you mean 'accuracy'"),
         ('"none", {', '"randp", "randp:max_l1=1", {', "comes twice"),
+        ("seed =", 'answers = "label"\ntreatment = "floor"\nseed =', "no attack can use"),
+        ("[[plot]]", '[[scale.cpu]]\n[[scale.cpu]]\nattack = "noise"\n[[plot]]', "noise means two things"),
         ("[grid]", "[scale.paper]", "no scale 'cpu'"),
     ],
 )

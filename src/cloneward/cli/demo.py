@@ -6,11 +6,22 @@ from typing import Any
 import cloneward
 from cloneward.cli import actions
 from cloneward.cli.terminal import show
+from cloneward.errors import InputError
+from cloneward.files import write_atomically
 
 DATA = "demo"
 
 
+def _claim(out: Path) -> None:
+    """The demo replaces its own files each time, so it must never be pointed at real work."""
+    marker = out / ".demo"
+    if out.exists() and not marker.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} holds files that the demo did not write. Choose another --out.")
+    write_atomically(marker, "`cloneward demo` replaces what is in this folder.\n")
+
+
 def run_demo(out: Path, options: dict[str, Any]) -> None:
+    _claim(out)
     model, hardened = out / "model.safetensors", out / "hardened.safetensors"
     audit = {**options, "attack": ["procedural", "augment"], "answers": "probabilities", "overwrite": True}
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -153,3 +154,7 @@ def main() -> None:
 
         show_error(str(error) or "Out of memory. Use fewer --workers, or less data.")
         sys.exit(1 if isinstance(error, LimitError) else 2 if isinstance(error, InputError) else 3)
+    except Exception:
+        # A bug of ours. Python's own status for it, 1, would read as a crossed limit.
+        traceback.print_exc()
+        sys.exit(3)

@@ -48,20 +48,25 @@ def open_data(source: Any, fit: Fit | None = None, progress: Progress = silent) 
 
 
 def open_images(
-    source: Any, fit: Fit | None = None, progress: Progress = silent, class_names: Sequence[str] | None = None
+    source: Any,
+    fit: Fit | None = None,
+    progress: Progress = silent,
+    class_names: Sequence[str] | None = None,
+    prefer: Split = "train",
 ) -> Images:
-    """All of a source's images, or its training split if it is split.
+    """All of a source's images, or the `prefer` split if it is split, else its training split.
 
     Named classes are numbered as in `class_names`, so that a folder that lacks one still agrees with the
     main data.
     """
     fit = fit or Fit()
     if isinstance(source, Dataset):
-        return fit_images(source.train or source.test, fit)
+        preferred = source.validation if prefer == "validation" else None
+        return fit_images(preferred or source.train or source.test, fit)
     with _opened(source, progress) as (found, _, owner):
         found.class_names = found.class_names or class_names
         labels, own_names = number_labels(found, owner)
-        order: tuple[Split, ...] = ("train", "all", "validation", "test")
+        order: tuple[Split, ...] = (prefer, "train", "all", "validation", "test")
         split = min(found.parts, key=order.index)
         found.parts = {split: found.parts[split]}
         pixels = _pixels(found, fit, owner, progress)[split]

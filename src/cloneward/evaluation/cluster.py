@@ -49,6 +49,9 @@ class Cluster:
                 f"The cluster at {address} has too few GPUs. Lower --gpus-per-run, or set it to 0."
             )
         self._gpus = gpus_per_job
+        self.hardware = (
+            f"a Ray cluster with {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs"
+        )
         self._slots = resources.get("CPU", 1)
         if gpus_per_job:
             self._slots = min(self._slots, resources["GPU"] / gpus_per_job)

@@ -199,7 +199,7 @@ def is_inconclusive(result: Result) -> bool:
     return (
         not result.runs
         or any(finding.inconclusive for finding in findings(result))
-        or any(not group.finished for group in groups(result))
+        or any(run.status == "failed" for run in result.runs)
         or any(check.id == "target-near-chance" for check in result.checks)
     )
 

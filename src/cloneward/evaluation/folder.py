@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from cloneward.files import write_atomically
 
 FORMAT = 1
 MANIFEST = "cloneward.json"
-_PRODUCTS = ("result.json", "report.html", "clones", "work", "audits", "tables")
+AUDIT_PRODUCTS = ("result.json", "report.html", "clones", "work")
 
 R = TypeVar("R", bound=Record)
 
@@ -45,8 +45,13 @@ class Folder:
 
 
 @contextmanager
-def open_folder(path: Path, settings: Mapping[str, Any], overwrite: bool = False) -> Iterator[Folder]:
-    """Claim `path` for work with these settings: afresh, or to resume the same work."""
+def open_folder(
+    path: Path, settings: Mapping[str, Any], overwrite: bool = False, products: Sequence[str] = AUDIT_PRODUCTS
+) -> Iterator[Folder]:
+    """Claim `path` for work with these settings: afresh, or to resume the same work.
+
+    `products` are the only entries that the work writes, and that `overwrite` deletes.
+    """
     settings = json.loads(json.dumps(settings, default=str))
     lock = FileLock(path / ".lock", timeout=0)
     try:
@@ -61,15 +66,15 @@ def open_folder(path: Path, settings: Mapping[str, Any], overwrite: bool = False
     except OSError as error:
         raise IncompleteError(f"Cannot write in {path}: {error.strerror}. Choose another --out.") from error
     try:
-        _claim(path, settings, overwrite)
+        _claim(path, settings, overwrite, products)
         yield Folder(path)
     finally:
         lock.release()
 
 
-def _claim(path: Path, settings: dict[str, Any], overwrite: bool) -> None:
+def _claim(path: Path, settings: dict[str, Any], overwrite: bool, products: Sequence[str]) -> None:
     earlier = _read_manifest(path / MANIFEST)
-    present = [path / name for name in _PRODUCTS if (path / name).exists()]
+    present = [path / name for name in products if (path / name).exists()]
     if earlier is None and present:
         raise InputError(
             f"{present[0]} is there already, and no {MANIFEST} marks it as ours. Choose another --out."
@@ -80,7 +85,8 @@ def _claim(path: Path, settings: dict[str, Any], overwrite: bool) -> None:
     elif earlier is not None and present:
         if earlier["format"] > FORMAT:
             raise InputError(f"A newer cloneward wrote {path}. Upgrade, or choose another --out.")
-        if changed := [name for name in settings if earlier["settings"].get(name) != settings[name]]:
+        before = earlier["settings"]
+        if changed := [name for name in before | settings if before.get(name) != settings.get(name)]:
             raise InputError(
                 f"{path} holds work with other settings ({', '.join(changed)}). "
                 "Choose another --out, or add --overwrite to discard that work."

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ class OwnerData:
                 f"Give data with a training split of {_FEWEST_TRAINING_IMAGES} images or more."
             )
         train, notes = data.train, []
+        if validation is not None and validation.digest() in (train.digest(), data.test.digest()):
+            raise InputError(
+                "--validation gives the data's own training or test images. Give others, or none."
+            )
         validation = data.validation if validation is None else validation
         if validation is None:
             validation, train = hold_back(train)
@@ -130,23 +135,33 @@ class Fitting:
             data.validation.digest(),
             hashlib.sha256(key).hexdigest(),
         ]
-        name = content_name(defense.name, [*inputs, defense.model_dump(), max_drop, seed])
+        name = content_name(
+            defense.name, [*inputs, defense.model_dump(), max_drop, seed, version("cloneward")]
+        )
         self.path = folder / f"{name}.guard"
 
     def jobs(self, device: str) -> list[Job]:
         """None if it has been fitted before."""
-        if read_state(self.path) is not None:
+        if self._recall() is not None:
             return []
         arguments = {"model": self._model, "defense": self._defense, "device": device, **self._arguments}
         cost = 60 if self._defense.needs_weights else 20
         return [Job(f"fitting {self._defense.label}", fit_defense, arguments, self._write, cost=cost)]
 
     def outcome(self) -> tuple[Hardened, Calibration]:
-        saved = read_state(self.path)
-        assert saved is not None, "the jobs come first"
+        outcome = self._recall()
+        assert outcome is not None, "the jobs come first"
+        return outcome
+
+    def _recall(self) -> tuple[Hardened, Calibration] | None:
+        if (saved := read_state(self.path)) is None:
+            return None
         with seeded(generator("unused")):
             guard = self._defense.build(self._model)
-        guard.load_state_dict(saved["guard"])
+        try:
+            guard.load_state_dict(saved["guard"])
+        except RuntimeError:  # the defense's code has changed since
+            return None
         return Hardened(self._model, self._defense, guard), Calibration(**saved["calibration"])
 
     def _write(self, outcome: tuple[Hardened, Calibration]) -> None:

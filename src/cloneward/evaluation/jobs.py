@@ -79,8 +79,10 @@ def complete(task: str, jobs: Sequence[Job], executor: Executor, progress: Progr
         for job, finished in outcomes:
             if finished.error is None:
                 job.keep(finished.value)
-            elif job.recover is None or isinstance(finished.error, FatalTargetError):
+            elif isinstance(finished.error, FatalTargetError):
                 raise finished.error
+            elif job.recover is None:
+                raise type(finished.error)(f"Stopped in {job.title!r}. {finished.error}")
             else:
                 job.recover(finished.error)
             report(job, 1)

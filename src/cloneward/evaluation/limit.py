@@ -6,7 +6,7 @@ from cloneward.evaluation.result import Result
 
 
 def enforce_limit(result: Result, fail_above: float | None) -> None:
-    """In a comparison the limit is held against the defense that does best."""
+    """In a comparison the limit is held against the affordable defense that does best."""
     if fail_above is None:
         return
     judged = [result]
@@ -14,7 +14,10 @@ def enforce_limit(result: Result, fail_above: float | None) -> None:
         judged = [
             result.model_copy(update={"runs": [run for run in result.runs if run.defense == target.defense]})
             for target in result.targets[1:]
+            if target.within_limit is not False
         ]
+    if not judged:
+        raise LimitError("No defense keeps within --max-accuracy-drop, so none can pass --fail-above.")
     ratios = [worst_ratio(part) or 0 for part in judged]
     # Beside a model that scores at chance, any ratio is noise.
     near_chance = any(check.id == "target-near-chance" for check in result.checks)

@@ -105,7 +105,7 @@ def _collapse(clone: nn.Module, predicted: Tensor, exam: Exam, meter: Meter, def
     if (predicted < 0).any():
         return "the clone's training diverged"
     guessing = commonest_share(exam.reference)
-    if exam.fidelity(predicted) > guessing + min(0.05, guessing):
+    if exam.fidelity(predicted) > guessing + min(0.05, guessing, (1 - guessing) / 2):
         return None
     # A useless clone is the expected end when a gate has turned the attack away.
     if meter.flagged > meter.queries / 2:

@@ -46,7 +46,7 @@ class _Worker:
         """A job's end or progress, or None from a worker that has died."""
         try:
             return pickle.loads(self.pipe.recv_bytes())
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             return None
 
     def stop(self) -> None:

@@ -74,6 +74,7 @@ class Study:
             "pretrained weights": [weights_digest(clone) for clone in self._pretrained_clones()],
             "device": choose_device(self._options.device).type,
             **self.settings(),
+            "repeats": None,  # each run is named by its seed, so more can be added
         }
 
     def _pretrained_clones(self) -> list[str]:

@@ -1,6 +1,6 @@
 """One block of an experiment: every combination of its axes is run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.defenses import DEFENSES, Defense
 from cloneward.errors import InputError
+from cloneward.evaluation.suite import makes_sense
 from cloneward.models.zoo import DEFAULT_CLONE
 from cloneward.options.audit import AuditOptions, Treatment, as_tuple
 from cloneward.options.training import TrainOptions
@@ -82,6 +83,20 @@ class Grid(Settings):
             if answers == "probabilities" or not attack.needs_probabilities
         ]
 
+    def meanings(self) -> Iterator[tuple[tuple[str, ...], object]]:
+        """What each label stands for on each data set. Blocks must agree, or a table would mix them."""
+        cells = self.cells()
+        if cells and not any(makes_sense(c.attack, c.answers, how) for c in cells for how in self.treatment):
+            raise InputError("no attack can use that `treatment` with those `answers`. Change one of them.")
+        for data in self.data:
+            for label, target in self.targets().items():
+                yield ("target", label, data), (target, self.evaluation_images)
+            for label, defense in self.defenses().items():
+                yield ("defense", label, data), defense and (defense, self.max_accuracy_drop)
+            for cell in cells:
+                images = {"similar-data": self.pool, "few-images": self.known_images}
+                yield ("attack", cell.label, data), (cell.attack, images.get(cell.attack.knowledge))
+
     def shared_options(self, device: str) -> AuditOptions:
         """What all of an audit's runs have in common."""
         shared = self.model_dump(include={"known_images", "evaluation_images", "transfer", "diagnose"})
@@ -99,9 +114,7 @@ def _by_label(
             choice if isinstance(choice, str) else {k: v for k, v in choice.items() if k != "label"}
         )
         label = str(given or name(made))
-        if label in labelled:
-            raise InputError(
-                f'{label} comes twice in one grid. Tell them apart: {{name = "...", label = "..."}}.'
-            )
+        if label in labelled or made in labelled.values():
+            raise InputError(f"{label} comes twice in one grid. Give each its own settings and `label`.")
         labelled[label] = made
     return labelled

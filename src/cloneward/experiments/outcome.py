@@ -16,6 +16,7 @@ from cloneward.reporting.tables import Table, to_csv, to_latex, to_markdown
 from cloneward.settings import format_count
 
 FORMAT = 1
+PRODUCTS = ("result.json", "report.html", "tables", "audits")
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,15 @@ class Outcome:
         grids = self.experiment.grids
         budgets = sorted({budget for grid in grids if grid.attack for budget in grid.budget})
         seeds = sorted({seed for grid in grids for seed in grid.seed})
+        targets = [(result.data.name, target) for result in self.audits.values() for target in result.targets]
+        dear = dict.fromkeys(f"{t.defense} on {data}" for data, t in targets if t.within_limit is False)
         parts = [
             f"Scale {self.experiment.scale}.",
             f"Budget {', '.join(map(format_count, budgets))}." if budgets else "",
             f"Seeds {', '.join(map(str, seeds))}; ± is their standard deviation." if len(seeds) > 1 else "",
             "One seed." if len(seeds) == 1 else "",
             f"{self.hardware}.",
+            f"Outside the accuracy limit: {'; '.join(dear)}." if dear else "",
             f"Failed runs, which are left out: {self.failed}." if self.failed else "",
         ]
         return " ".join(filter(None, parts))

@@ -16,7 +16,7 @@ from cloneward.evaluation.result import Result
 from cloneward.evaluation.run import content_name
 from cloneward.experiments.estimate import describe_plan
 from cloneward.experiments.layout import lay_charts, lay_table
-from cloneward.experiments.outcome import Outcome, write_outcome
+from cloneward.experiments.outcome import PRODUCTS, Outcome, write_outcome
 from cloneward.experiments.spec import Experiment, read_experiment
 from cloneward.experiments.stopwatch import observe_timing
 from cloneward.experiments.subject import Subject
@@ -48,6 +48,8 @@ def run(
     executor = Cluster(settings.ray, settings.gpus_per_run) if settings.ray else Processes(settings.workers)
     announce(describe_plan(experiment, bench, settings.device, executor.worker_count()))
     hardware = describe_hardware(choose_device(settings.device))
+    if isinstance(executor, Cluster):
+        hardware = f"Runs on {executor.hardware}, driven from {hardware}"
     if settings.dry_run:
         return Outcome(experiment, hardware)
 
@@ -55,8 +57,9 @@ def run(
         "cloneward version": version("cloneward"),
         **experiment.model_dump(include={"grids", "timing"}),
     }
-    with open_folder(Path(out), identity, settings.overwrite) as folder:
-        audits = _audit(_prepare(experiment, bench, executor, settings, progress), folder, executor, progress)
+    with open_folder(Path(out), identity, settings.overwrite, PRODUCTS) as folder:
+        subjects = _prepare(experiment, bench, executor, settings, progress)
+        audits = _audit(subjects, folder, executor, hardware, progress)
         named = {
             (name, seen.measure, *seen.place.items()): seen
             for subject, result in audits.values()
@@ -103,7 +106,7 @@ def _prepare(
 
 
 def _audit(
-    subjects: list[Subject], folder: Folder, executor: Executor, progress: Progress
+    subjects: list[Subject], folder: Folder, executor: Executor, hardware: str, progress: Progress
 ) -> dict[str, tuple[Subject, Result]]:
     """Each subject is an audit with a folder of its own. Their runs share the workers."""
     named = {content_name(" ".join(s.place.values()), [s.place, s.grid.model_dump()]): s for s in subjects}
@@ -117,6 +120,7 @@ def _audit(
         complete("Attacking", jobs, executor, progress)
         for name, subject in named.items():
             result = subject.study.result(subject.grid.model_dump(mode="json", exclude={"data", "target"}))
+            result = result.model_copy(update={"hardware": hardware})
             write_result(result, folder.path / "audits" / name)
             audits[name] = subject, result
     return audits

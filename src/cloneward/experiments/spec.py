@@ -2,10 +2,11 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from cloneward.defenses import DEFENSES
 from cloneward.errors import InputError
 from cloneward.experiments.grid import Grid, Several
 from cloneward.experiments.observations import MEASURES, Axis
@@ -39,7 +40,7 @@ class Published(Settings):
 
 class TimingSpec(Settings):
     arch: str
-    classes: Several[int] = (10,)
+    classes: Several[Annotated[int, Field(ge=2)]] = (10,)
     defense: Several[str]
     measure: Literal["answers", "training"] = "answers"
     batch: Count = 128
@@ -75,6 +76,8 @@ def _parse(stored: dict[str, Any], scale: str, name: str) -> Experiment:
         raise InputError(f"there is no scale {scale!r}. {suggest(scale, scales)}")
     blocks = [{**common, **block} for block in _tables(scales[scale], f"scale.{scale}")]
     timing = [block.pop("timing") for block in blocks if "timing" in block]
+    if len(timing) > 1:
+        raise InputError("a scale has one `timing` table at most. Put the others in files of their own.")
     parts: dict[str, Any] = {
         "grids": [Grid.parse(block, owner="the grid") for block in blocks if block or not timing],
         "timing": TimingSpec.parse(_table(timing[0], "timing"), owner="timing") if timing else None,
@@ -90,8 +93,13 @@ def _parse(stored: dict[str, Any], scale: str, name: str) -> Experiment:
 
 
 def _check(experiment: Experiment) -> None:
+    meanings: dict[tuple[str, ...], object] = {}
     for grid in experiment.grids:
-        grid.targets(), grid.defenses(), grid.cells()
+        for name, meaning in grid.meanings():
+            if meanings.setdefault(name, meaning) != meaning:
+                raise InputError(f"the {name[0]} {name[1]} means two things. Give each a `label` of its own.")
+    for defense in experiment.timing.defense if experiment.timing else ():
+        DEFENSES.create(defense)
     measures = [measure for table in experiment.tables for measure in table.measures]
     for measure in [*measures, *(published.measure for published in experiment.published)]:
         if measure not in MEASURES:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from cloneward.data.sources import open_images
-from cloneward.evaluation.hardening import Fitting, OwnerData, check_fits, trial_key
+from cloneward.evaluation.hardening import Fitting, OwnerData, check_fits, check_hardenable, trial_key
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.study import Study
 from cloneward.evaluation.suite import Supplies, makes_sense
@@ -30,7 +30,10 @@ class Subject:
     def __init__(self, grid: Grid, data: str, target: str, bench: Workbench, device: str) -> None:
         self.grid, self.place = grid, {"data": data, "target": target}
         self._options = grid.shared_options(device)
-        inputs = open_inputs(bench.model_file(data, grid.targets()[target]), bench.data(data), ModelOptions())
+        recipe = grid.targets()[target]
+        sizes = {} if isinstance(recipe, str) else recipe.model_dump(include={"resize", "crop"})
+        inputs = open_inputs(bench.model_file(data, recipe), bench.data(data), ModelOptions(**sizes))
+        check_hardenable(inputs.target)
         pool = None if grid.pool is None else open_images(bench.locate(grid.pool), inputs.fit)
         self.study = Study(inputs, self._options, Supplies.gather(inputs.data.train, grid.known_images, pool))
         self._run_places: dict[str, Place] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 from cloneward.data.fitting import Fit
@@ -11,6 +12,8 @@ from cloneward.evaluation.jobs import Job
 from cloneward.evaluation.run import content_name
 from cloneward.evaluation.victim import train_target
 from cloneward.loading.model_file import save_model
+from cloneward.models.pretrained import weights_digest
+from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.training import TrainOptions
 from cloneward.progress import Progress
 from cloneward.targets.base import Target
@@ -37,7 +40,9 @@ class Workbench:
         if isinstance(target, str):
             return Path(self.locate(target))
         self.data(data)
-        recipe = [self._digests[data], target.model_dump(exclude={"device"})]
+        recipe = [self._digests[data], target.model_dump(exclude={"device"}), version("cloneward")]
+        if target.arch not in ARCHITECTURES:
+            recipe.append(weights_digest(target.arch))
         return self.cache / f"{content_name(target.arch, recipe)}.safetensors"
 
     def training_job(self, data: str, target: TrainOptions, device: str, checkpoints: bool) -> Job:

@@ -37,7 +37,7 @@ class Inputs:
     def open_labelled(self, source: Any, progress: Progress = silent) -> Images:
         """More images of the same classes, such as a validation set, fitted and numbered like the data."""
         labelling = self.labelling or Labelling.of(self.target, self.data, None)
-        return labelling.relabel(open_images(source, self.fit, progress, labelling.data_names))
+        return labelling.relabel(open_images(source, self.fit, progress, labelling.data_names, "validation"))
 
 
 def open_inputs(

@@ -37,6 +37,11 @@ def save_model(target: Target, path: str | os.PathLike[str], private: bool = Fal
 
 def check_savable(target: Target, defense: Defense) -> None:
     """Raise now what saving would raise after the fitting."""
+    if defense.name not in DEFENSES.names:
+        raise InputError(
+            f"A file with the defense {defense.name!r} would not open, since no package registers it. "
+            "Add an entry point for it, or use the hardened model from Python."
+        )
     if defense.needs_weights and target.network() is not None and _is_user_code(target):
         _pack(Hardened(target, defense, _new_guard(defense, target)))
     else:

@@ -15,7 +15,7 @@ class CalibrationOptions(Settings):
     validation: Any = None
     """Images to solve on, which the model was not trained on. Default: part of the training split."""
     key_file: Path | None = None
-    """The secret behind keyed answers. It is created if missing. Default: a fresh key."""
+    """The secret behind keyed answers. It is created if missing. Without it, harden draws a fresh one."""
 
 
 class HardenOptions(CalibrationOptions, WorkOptions):
