@@ -84,7 +84,7 @@ class DecoyAnswers(nn.Module):
 
     def forward(self, images: Tensor, reduced: Tensor) -> Tensor:
         grain = ((self.rows @ images.flatten(1, 2)) * self.columns).sum(2)
-        contrast = (_contrast(reduced) / self.usual_contrast).clamp(0.1, 2)
+        contrast = (_contrast(reduced) / self.usual_contrast).clamp(0.1, 2.0)
         return self._logits(self._code(reduced), grain, contrast).softmax(1)
 
     def _features(self, reduced: Tensor) -> Tensor:
