@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 from toy import CLASSES, SHAPE, accuracy
 
-from cloneward.attacks.muon import Muon, orthogonalise
 from cloneward.attacks.student import Student, tempered_cross_entropy
+from cloneward.models.muon import Muon, orthogonalise
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 

@@ -20,7 +20,6 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
-from cloneward.synthetic.styles import is_simple
 from cloneward.synthetic.warps import retone, warp
 from cloneward.targets.oracle import Oracle
 
@@ -88,7 +87,7 @@ class Distillation(Attack, Generic[Source]):
 
     def plan(self, oracle: Oracle) -> list[Round]:
         """A small budget is gone over many times, and a large one a few: more for photographs."""
-        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if is_simple(oracle.shape) else 5)
+        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if oracle.shape.is_simple else 5)
         steps = self.effort * self.usual_effort * passes * oracle.budget / self.batch_size
         kept = Replay.capacity(oracle.shape, oracle.classes, _LONGEST_ROUND)
         return plan_rounds(oracle.budget, math.ceil(steps), longest=kept)
@@ -115,7 +114,7 @@ class Distillation(Attack, Generic[Source]):
         for rows in batches(self.weights(state), goal - student.steps, self.batch_size, rng):
             images, answers = replay[rows]
             # A label holds for an image's neighbours too. Exact probabilities do not.
-            if labels_only or not is_simple(ImageShape(*images.shape[1:])):
+            if labels_only or not ImageShape(*images.shape[1:]).is_simple:
                 images = jitter(images, rng)
             student.learn(images, answers, student.steps / total)
 

@@ -22,7 +22,7 @@ class GenerativeAttack(Attack):
     clone_optimiser: Optimiser = "adam"
     """What trains the clone."""
     clone_rate: float = Field(3e-3, gt=0, le=1)
-    """The clone's learning rate. A pretrained clone takes a tenth of it."""
+    """The clone's learning rate. A pretrained clone takes a third of it."""
     generator_optimiser: Optimiser = "adam"
     """What trains the generator."""
     generator_rate: float = Field(1e-3, gt=0, le=1)
@@ -36,7 +36,7 @@ class GenerativeAttack(Attack):
 
     def new_clone(self, oracle: Oracle, attacker: Attacker) -> Learner[nn.Module]:
         clone = attacker.new_clone(oracle)
-        rate = self.clone_rate / 10 if getattr(clone, "pretrained", False) else self.clone_rate
+        rate = self.clone_rate / 3 if getattr(clone, "pretrained", False) else self.clone_rate
         return Learner(clone, self.clone_optimiser, rate, self.schedule)
 
     def new_generator(self, oracle: Oracle, attacker: Attacker) -> Learner[ImageGenerator]:

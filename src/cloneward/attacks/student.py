@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cloneward.attacks.muon import Muon
 from cloneward.data.images import batch_size_for
+from cloneward.models.muon import muon_with_adam
+from cloneward.models.precision import fastest_dtype
 from cloneward.shape import ImageShape
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -23,15 +24,6 @@ def tempered_cross_entropy(logits: Tensor, answers: Tensor, temperature: float =
     """
     softened = F.normalize(answers.clamp_min(0) ** (1 / temperature), p=1)
     return F.cross_entropy(logits, softened, reduction="none", label_smoothing=0.02)
-
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has instructions for it. Emulated, it is far slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    return torch.bfloat16 if native else torch.float32
 
 
 class Student:
@@ -56,15 +48,10 @@ class Student:
         ]
 
     def optimisers(self, network: nn.Module) -> list[torch.optim.Optimizer]:
-        """Muon for the hidden layers and AdamW for the rest. Pretrained weights get gentle AdamW alone."""
+        """Pretrained weights get gentle AdamW alone."""
         if getattr(network, "pretrained", False):
-            return [torch.optim.AdamW(network.parameters(), 5e-4)]
-        hidden = [layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)][
-            :-1
-        ]
-        rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
-        adam = torch.optim.AdamW(rest, 3e-3, betas=(0.9, 0.99), fused=True)
-        return [adam, Muon(hidden, 0.03, 0.1, self._dtype)] if hidden else [adam]
+            return [torch.optim.AdamW(network.parameters(), 1e-3)]
+        return muon_with_adam(network, self._dtype)
 
     def pace(self, progress: float) -> float:
         """The share of the learning rate in use: a short warm-up, a slow decline and a fall to zero."""

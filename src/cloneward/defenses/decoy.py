@@ -63,7 +63,7 @@ class Decoy(Defense):
     max_strength: float = Field(0.025, gt=0, le=1)
     """The highest strength that calibration may choose, which bounds the loss under mild shifts."""
     steps: Count | None = None
-    """Training steps of the gate. Unset, one for every four training images, from 100 to 1,400."""
+    """Training steps of the gate. Unset, one for every four images: 100 to 4,000, or 2,500 for photos."""
     withhold: str = ""
     """Families of generated images that the gate must not see, as in strokes+blobs, for a fair test."""
     patches: int = Field(256, ge=1, le=4096)
@@ -103,7 +103,7 @@ class Decoy(Defense):
         held_back = owner.train[order[:count]]
         honest = _reduce_and_label(order[count:], model, owner)
         families = [draw for name, draw in FAMILIES.items() if name not in self.withhold.split("+")]
-        steps = self.steps or min(max(len(order) // 4, 100), 1400)
+        steps = self.steps or min(max(len(order) // 4, 100), 4000 if model.shape.is_simple else 2500)
         hard = train_gate(guard.gate, honest, [*families, generated, flat], steps, owner)
         with torch.no_grad():
             guard.gate.set_thresholds(_scores_under_shifts(guard.gate, held_back, owner))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.models.compact import compact
 from cloneward.shape import ImageShape
 
 _LONGEST_SIDE = 40
@@ -32,11 +33,6 @@ def _block(side: int) -> int:
     return math.ceil(side / _LONGEST_SIDE)
 
 
-def _halve(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, 2, kernel // 2, bias=False)
-    return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-
-
 class Gate(nn.Module):
     """A classifier of reduced images with one class more than the model: the last is "outlier"."""
 
@@ -46,20 +42,11 @@ class Gate(nn.Module):
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
         self.outlier_class = classes
-        channels, height, width = reduced_shape(shape)
-        self.layers = nn.Sequential(
-            *_halve(channels, 16, 5),
-            *_halve(16, 32, 3),
-            *_halve(32, 64, 3),
-            nn.Flatten(),
-            nn.Linear(64 * math.ceil(height / 8) * math.ceil(width / 8), 128),
-            nn.ReLU(inplace=True),
-            nn.Linear(128, classes + 1),
-        )
+        self.layers = compact(reduced_shape(shape), classes + 1)
         self.register_buffer("thresholds", torch.zeros(_SHARES + 1))
 
     def forward(self, reduced: Tensor) -> Tensor:
-        return self.layers(standardise(reduced))
+        return self.layers(0.4 + standardise(reduced) / 2)  # about the range of pixels
 
     def score(self, reduced: Tensor) -> Tensor:
         """The log-odds that an image is honest."""

@@ -1,5 +1,7 @@
 """Teach the gate the owner's images against outliers, the hardest of which are mined as it learns."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,15 +10,29 @@ from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
 from cloneward.defenses.decoy_gate import Gate
 from cloneward.defenses.decoy_outliers import cut_up, jostle, mutate, take_tones
+from cloneward.models.muon import muon_with_adam
+from cloneward.models.precision import fastest_dtype
 from cloneward.synthetic.families import Family
 
 _ROUND = 20
 """Steps between two searches for hard outliers."""
-_HONEST, _FRESH, _CUT_UP, _HARD = 56, 14, 14, 44
-"""What one step's batch is made of."""
 _DRAWN, _RETONED, _BRED = 1152, 192, 320
 """What one search looks through. The retoned ones are among those drawn."""
 _FOUND, _KEPT = 256, 2048
+
+
+class Mix(NamedTuple):
+    """What one step's batch is made of."""
+
+    honest: int
+    fresh: int
+    cut_up: int
+    hard: int
+
+
+_FOR_SIMPLE_IMAGES = Mix(56, 14, 14, 44)
+# A turned or spliced photograph is still a photograph, and rejecting those costs honest ones.
+_FOR_PHOTOGRAPHS = Mix(48, 24, 0, 24)
 
 
 class Miner:
@@ -53,31 +69,34 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
     rng, rounds = owner.rng, -(-steps // _ROUND)
     miner = Miner(families, honest, owner)
     gate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(gate.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, rounds * _ROUND, pct_start=0.15)
+    mix = _FOR_SIMPLE_IMAGES if honest.shape.is_simple else _FOR_PHOTOGRAPHS
+    dtype = fastest_dtype(owner.device)
+    optimisers = muon_with_adam(gate, dtype)
 
-    for done in range(1, rounds + 1):
+    for done in range(rounds):
         fresh = miner.search(gate)
-        rows = torch.randint(len(honest), (_ROUND, _HONEST), generator=rng)
-        parts = [
-            honest.pixels[rows.flatten()],
-            pick(fresh, _ROUND * _FRESH, rng),
-            cut_up(pick(honest.pixels, _ROUND * _CUT_UP, rng), rng),
-            pick(miner.hard, _ROUND * _HARD, rng),
-        ]
+        rows = torch.randint(len(honest), (_ROUND, mix.honest), generator=rng)
+        parts = [honest.pixels[rows.flatten()], pick(fresh, _ROUND * mix.fresh, rng)]
+        parts.append(pick(miner.hard, _ROUND * mix.hard, rng))
+        if mix.cut_up:
+            parts.append(cut_up(pick(honest.pixels, _ROUND * mix.cut_up, rng), rng))
         batches = torch.cat([part.unflatten(0, (_ROUND, -1)) for part in parts], 1)
         batches = jostle(batches.flatten(0, 1), rng).view_as(batches)
-        labels = F.pad(honest.labels[rows], (0, _FRESH + _CUT_UP + _HARD), value=gate.outlier_class)
+        labels = F.pad(honest.labels[rows], (0, sum(mix) - mix.honest), value=gate.outlier_class)
 
         gate.train()
-        for batch, targets in zip(batches.to(owner.device), labels.to(owner.device), strict=True):
-            optimiser.zero_grad()
-            F.cross_entropy(gate(batch), targets).backward()
-            optimiser.step()
-            schedule.step()
-        owner.progress("Training the gate", done / rounds)
+        steps_here = zip(batches.to(owner.device), labels.to(owner.device), strict=True)
+        for step, (batch, targets) in enumerate(steps_here, done * _ROUND + 1):
+            with torch.autocast(owner.device.type, dtype, enabled=dtype != torch.float32):
+                logits = gate(batch)
+            F.cross_entropy(logits.float(), targets).backward()
+            pace = min(step / 10, 1, 1.3 * (1 - step / (rounds * _ROUND)))
+            for optimiser in optimisers:
+                optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * pace
+                optimiser.step()
+                optimiser.zero_grad()
+        owner.progress("Training the gate", (done + 1) / rounds)
 
-    optimiser.zero_grad()
     gate.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     return miner.hard
 

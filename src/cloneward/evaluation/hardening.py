@@ -87,11 +87,8 @@ def check_hardenable(model: Target) -> None:
 
 
 def check_fits(model: Target, defense: Defense) -> None:
-    if defense.needs_weights and model.network() is None:
-        raise InputError(
-            f"{defense.name} retrains the model, and {model.name} has no trainable weights. "
-            "Give the torch model instead, or choose a defense that needs none, such as decoy."
-        )
+    if defense.needs_weights:
+        defense.trainable_copy(model)  # refuses a model that has no weights
 
 
 def fit_defense(

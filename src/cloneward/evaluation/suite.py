@@ -18,7 +18,7 @@ from cloneward.randomness import generator
 from cloneward.targets.base import Target
 from cloneward.targets.oracle import AnswerMode
 
-STANDARD_SUITE = ("procedural", "disguide", "noise", "knockoff", "augment")
+STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment")
 """Those that need images the audit does not have are left out."""
 DEFAULT_KNOWN_IMAGES = 100
 

@@ -8,13 +8,12 @@ import math
 from torch import Tensor, nn
 
 from cloneward.shape import ImageShape
-from cloneward.synthetic.styles import is_simple
 
 _WORKING_SIDE = 48
 
 
 def compact(shape: ImageShape, classes: int) -> nn.Module:
-    return _shallow(shape, classes) if is_simple(shape) else _deep(shape, classes)
+    return _shallow(shape, classes) if shape.is_simple else _deep(shape, classes)
 
 
 def _shallow(shape: ImageShape, classes: int) -> nn.Module:

@@ -78,17 +78,10 @@ _TO_RGB = ((1, 1, 0.4), (1, 0, -0.5), (1, -1, 0.4))
 _LARGEST_SIDE = 64
 
 
-def is_simple(shape: ImageShape) -> bool:
-    """Small and grey, as digits and icons are. Anything else is treated as a photograph."""
-    return shape.channels == 1 and max(shape.height, shape.width) <= 48
-
-
 def priors(shape: ImageShape) -> dict[str, Tensor]:
     """Each trait's weights. Simple images tend to be cut-outs on a plain ground."""
     return {
-        trait: torch.tensor(
-            [p.simple if is_simple(shape) else p.photograph for p in options.values()]
-        ).float()
+        trait: torch.tensor([p.simple if shape.is_simple else p.photograph for p in options.values()]).float()
         for trait, options in TRAITS.items()
     }
 

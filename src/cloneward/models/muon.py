@@ -6,7 +6,7 @@ torch's own takes no convolution kernels and always computes in bfloat16, which 
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def orthogonalise(matrix: Tensor, iterations: int = 3) -> Tensor:
@@ -45,3 +45,11 @@ class Muon(torch.optim.Optimizer):
                 rate = group["lr"] * max(1, update.shape[0] / update.shape[1]) ** 0.5
                 kernel = weight.mul_(1 - group["lr"] * group["weight_decay"]).movedim(1, -1)
                 kernel.sub_(update.reshape(kernel.shape), alpha=rate)
+
+
+def muon_with_adam(network: nn.Module, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+    """Muon for the hidden layers, and AdamW for the rest."""
+    *hidden, _ = (layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
+    adam = torch.optim.AdamW(rest, 3e-3, betas=(0.9, 0.99), fused=True)
+    return [adam, Muon(hidden, 0.03, 0.1, dtype)] if hidden else [adam]
