@@ -60,7 +60,9 @@ class Study:
         """The most images that a model will be sent, evaluation included, if it is an endpoint."""
         transfer = 0
         if self._options.transfer:
-            transfer = transfer_queries(min(TRANSFER_IMAGES, len(self.images)), not self.bare.remote)
+            transfer = transfer_queries(
+                min(TRANSFER_IMAGES, len(self.images)), white_box=not self.bare.remote
+            )
         runs = [run for run in self.runs.values() if self._twin(run) is None]
         return self.bare.probe_queries + len(self.images) + sum(run.budget + transfer for run in runs)
 
