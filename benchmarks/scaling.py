@@ -1,4 +1,7 @@
-"""Time and memory of whole audits: as usual, with ten times the budget and data, and of a large model."""
+"""Time and memory of whole audits: as usual, with ten times the budget and data, and of a large model.
+
+Further flags, such as --attack, go to each audit.
+"""
 
 import argparse
 import subprocess
@@ -58,11 +61,11 @@ def write_large(model, data):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--case", action="append", choices=["usual", "tenfold", "large"])
-    arguments = parser.parse_args()
+    arguments, passed_on = parser.parse_known_args()
     rows = []
     for case in arguments.case or ["usual", "tenfold", "large"]:
         with tempfile.TemporaryDirectory() as scratch:
@@ -75,7 +78,9 @@ def main():
             else:
                 model, flags = Path(scratch, "model.safetensors"), ["--budget", "2k"]
                 write_large(model, data)
-            rows.append([case, *measure(model, "--data", data, "--out", Path(scratch, "out"), *flags)])
+            rows.append(
+                [case, *measure(model, "--data", data, "--out", Path(scratch, "out"), *flags, *passed_on)]
+            )
     print(to_markdown(Table("", ["audit", "seconds", "largest process, GB", "all processes, GB"], rows)))
 
 

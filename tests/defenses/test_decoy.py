@@ -42,8 +42,9 @@ def share(mask):
 
 
 @pytest.fixture(scope="module")
-def hardened(target, dataset):
-    return fit(target, Images(dataset.train.pixels), strength=0.02, steps=100, withhold="blobs")
+def hardened(target):
+    # Enough images that the fifth held back fixes a threshold of 2% to within a point.
+    return fit(target, Images(toy_images(4000, seed=0).pixels), strength=0.02, steps=100, withhold="blobs")
 
 
 @pytest.fixture(scope="module")

@@ -159,7 +159,7 @@ def test_grad2s_answer_solves_the_linear_program(classes, budget):
 
 
 def test_grad2s_surrogate_learns_the_models_answers(target, dataset):
-    defense = DEFENSES.create("grad2:steps=50,learning_rate=0.01")
+    defense = DEFENSES.create("grad2:steps=150,learning_rate=0.01")
     guard = Hardened.fit(target, defense, Owner(dataset.train, generator(0), b"key")).guard
     queries = FAMILIES["blobs"](200, target.shape, generator(1))
     assert (guard.surrogate(queries).argmax(1) == target(queries).argmax(1)).float().mean() > 0.6
