@@ -10,6 +10,7 @@ from torch import nn
 
 from cloneward.data.images import Images
 from cloneward.devices import CPU
+from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.registry import Method
 from cloneward.shape import ImageShape
@@ -29,7 +30,7 @@ class Attacker:
     device: torch.device = CPU
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
-        return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)
+        return place(build_network(self.clone, oracle.shape, oracle.classes, self.rng), self.device)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from cloneward.attacks.decoy_aware_trust import Leads, abstained, cross_examine,
 from cloneward.attacks.distil import query
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
+from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import draw
@@ -58,7 +59,7 @@ class DecoyAware(Attack):
     def start(self, oracle: Oracle, attacker: Attacker) -> Hunt:
         def helper(outputs: int) -> Student:
             network = build_network(DEFAULT_CLONE, oracle.shape, outputs, attacker.rng)
-            return Student(network.to(attacker.device))
+            return Student(place(network, attacker.device))
 
         nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
         return Hunt(

@@ -20,6 +20,7 @@ from cloneward.attacks.learner import Learner, Optimiser
 from cloneward.attacks.losses import imbalance, mismatch
 from cloneward.attacks.replay import Replay
 from cloneward.data.images import Images, batch_size_for
+from cloneward.models.placement import place
 from cloneward.randomness import draw_seed, generator
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
@@ -90,7 +91,7 @@ class DfmsHl(GenerativeAttack):
         return "similar-data" if self.proxy == "pool" else "no-data"
 
     def start(self, oracle: Oracle, attacker: Attacker) -> DfmsState:
-        critic = build_discriminator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
+        critic = place(build_discriminator(self.generator, oracle.shape, attacker.rng), attacker.device)
         return DfmsState(
             self.new_clone(oracle, attacker),
             self.new_generator(oracle, attacker),

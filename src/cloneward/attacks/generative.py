@@ -9,6 +9,7 @@ from cloneward.attacks.base import Attack, Attacker
 from cloneward.attacks.generators import GeneratorName, ImageGenerator, build_generator
 from cloneward.attacks.learner import Learner, Optimiser, Schedule
 from cloneward.data.images import batch_size_for
+from cloneward.models.placement import place
 from cloneward.targets.oracle import Oracle
 
 
@@ -40,7 +41,7 @@ class GenerativeAttack(Attack):
         return Learner(clone, self.clone_optimiser, rate, self.schedule)
 
     def new_generator(self, oracle: Oracle, attacker: Attacker) -> Learner[ImageGenerator]:
-        generator = build_generator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
+        generator = place(build_generator(self.generator, oracle.shape, attacker.rng), attacker.device)
         return Learner(generator, self.generator_optimiser, self.generator_rate, self.schedule)
 
     def ask_fresh(

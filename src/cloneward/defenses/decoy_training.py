@@ -11,6 +11,7 @@ from cloneward.defenses.base import Owner
 from cloneward.defenses.decoy_gate import Gate
 from cloneward.defenses.decoy_outliers import cut_up, jostle, mutate, take_tones
 from cloneward.models.muon import muon_with_adam
+from cloneward.models.placement import fastest_layout
 from cloneward.models.precision import fastest_dtype
 from cloneward.synthetic.families import Family
 
@@ -68,7 +69,7 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
     assert honest.labels is not None
     rng, rounds = owner.rng, -(-steps // _ROUND)
     miner = Miner(families, honest, owner)
-    gate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    gate.to(memory_format=fastest_layout(owner.device))  # type: ignore[call-overload]
     mix = _FOR_SIMPLE_IMAGES if honest.shape.is_simple else _FOR_PHOTOGRAPHS
     dtype = fastest_dtype(owner.device)
     optimisers = muon_with_adam(gate, dtype)
@@ -87,7 +88,7 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
         gate.train()
         steps_here = zip(batches.to(owner.device), labels.to(owner.device), strict=True)
         for step, (batch, targets) in enumerate(steps_here, done * _ROUND + 1):
-            with torch.autocast(owner.device.type, dtype, enabled=dtype != torch.float32):
+            with torch.autocast(owner.device.type, torch.bfloat16, enabled=dtype != torch.float32):
                 logits = gate(batch)
             F.cross_entropy(logits.float(), targets).backward()
             pace = min(step / 10, 1, 1.3 * (1 - step / (rounds * _ROUND)))

@@ -15,6 +15,7 @@ from cloneward.defenses.decoy_answers import keyed_normal
 from cloneward.defenses.fitting import batches, descend, fine_tuning_rate, outliers, soft_labels
 from cloneward.defenses.meco import Meco
 from cloneward.defenses.perturber import Perturber
+from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
@@ -148,7 +149,7 @@ class Edm(Defense):
         descend({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
 
     def _start_from_meco(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
-        trained = self._first_stage.build(model).to(owner.device)
+        trained = place(self._first_stage.build(model), owner.device)
         self._first_stage.fit(trained, model, owner)
         guard.strength, guard.perturber = trained.strength, trained.perturber.requires_grad_(False)
         for member in guard.members:

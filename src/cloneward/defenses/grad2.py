@@ -18,6 +18,7 @@ from cloneward.defenses.fitting import BRIEF, batches, descend, outliers
 from cloneward.defenses.simplex import one_hot
 from cloneward.defenses.surrogate import build_surrogate
 from cloneward.defenses.tangent import pushes
+from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
@@ -72,7 +73,7 @@ class Grad2(Adjustable):
         return Grad2Guard(self.initial_strength, build_surrogate(self.surrogate, model))
 
     def fit(self, guard: Grad2Guard, model: Target, owner: Owner) -> None:
-        guard.surrogate = build_surrogate(self.surrogate, model, owner.rng).to(owner.device)
+        guard.surrogate = place(build_surrogate(self.surrogate, model, owner.rng), owner.device)
         queries = outliers(model, self.steps * _BATCH, owner.rng)
         stream = batches(queries, model.answer_all(queries, owner.rng).probabilities, _BATCH, owner)
 

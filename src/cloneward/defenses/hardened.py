@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner
+from cloneward.errors import InputError
+from cloneward.models.placement import place
 from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
 
@@ -23,11 +25,17 @@ class Hardened(Target):
 
     @classmethod
     def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":
+        model = original.on(owner.device)
         if defense.needs_weights:
-            defense.trainable_copy(original)  # refuses a model that has no weights
+            network = defense.trainable_copy(model)  # refuses a model that has no weights
+            if next(network.parameters()).device.type != owner.device.type:
+                raise InputError(
+                    f"{defense.name} retrains {model.name}, which does not run on {owner.device}. "
+                    "Give --device cpu."
+                )
         with seeded(owner.rng):
-            guard = defense.build(original).to(owner.device)
-            defense.fit(guard, original.on(owner.device), owner)
+            guard = place(defense.build(original), owner.device)
+            defense.fit(guard, model, owner)
         return cls(original, defense, guard.cpu())
 
     @torch.no_grad()
@@ -48,7 +56,7 @@ class Hardened(Target):
         return digest.hexdigest()
 
     def on(self, device: torch.device) -> "Hardened":
-        return Hardened(self.original.on(device), self.defense, copy.deepcopy(self.guard).to(device))
+        return Hardened(self.original.on(device), self.defense, place(copy.deepcopy(self.guard), device))
 
     def for_run(self, run: str, position: int = 0) -> "Hardened":
         return Hardened(self.original.for_run(run, position), self.defense, self.guard)

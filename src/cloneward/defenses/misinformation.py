@@ -13,6 +13,7 @@ from cloneward.defenses.base import Adjustable, Guard, Model, Owner
 from cloneward.defenses.fitting import BRIEF, batches, descend, outliers, soft_labels
 from cloneward.defenses.simplex import top_class
 from cloneward.defenses.surrogate import build_surrogate
+from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
@@ -75,7 +76,7 @@ class Misinformation(Adjustable):
 
     def fit(self, guard: MisinformationGuard, model: Target, owner: Owner) -> None:
         liar, detector = guard.liar, guard.detector = self._networks(model, owner.rng)
-        guard.to(owner.device)
+        place(guard, owner.device)
         real = batches(owner.train, soft_labels(model, owner), _BATCH, owner)
         pool = outliers(model, self.steps * _BATCH, owner.rng)
         generated = batches(pool, model.answer_all(pool, owner.rng).probabilities, _BATCH, owner)

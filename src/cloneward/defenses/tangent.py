@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from torch.overrides import TorchFunctionMode
 
+from cloneward.models.placement import has_gaps
+
 # Torch has one forward-mode level a process, and the surrogate's weights are swapped while it is open.
 _FORWARD_MODE = threading.Lock()
 
@@ -44,7 +46,7 @@ def _batch_norm(
 
 
 class _Shortcuts(TorchFunctionMode):
-    """Leaves every other operator, and any unusual use of these two, to torch's own formulas."""
+    """Leaves every other operator, and any unusual use of these, to torch's own formulas."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,6 +59,12 @@ class _Shortcuts(TorchFunctionMode):
             and not kwargs["training"]
         ):
             return _batch_norm(*args, **kwargs)
+        # MPS has kernels of its own for these two, which lack a forward mode.
+        if func is F.linear and has_gaps(args[0].device):
+            features, weight, bias = args
+            return features @ weight.T + (0 if bias is None else bias)
+        if func is F.max_pool2d and has_gaps(args[0].device):
+            return F.max_pool2d_with_indices(*args, **kwargs)[0]
         return func(*args, **kwargs)
 
 

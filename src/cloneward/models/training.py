@@ -13,6 +13,7 @@ from cloneward.data.images import Dataset, Images
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
 from cloneward.models.checkpoint import Checkpoint
+from cloneward.models.placement import place
 from cloneward.models.precision import mixed_precision
 from cloneward.models.recipes import Recipe, choose_recipe
 from cloneward.models.zoo import build_network
@@ -34,7 +35,7 @@ def train_network(
     network = build_network(options.arch, images.shape, count_classes(data), generator(options.seed, "train"))
     recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}
-    optimiser = recipe.optimiser(network.to(device).train().parameters())
+    optimiser = recipe.optimiser(place(network, device).train().parameters())
     saver = Checkpoint(checkpoint, identity, network, optimiser) if checkpoint else None
     precision = mixed_precision(network, options.precision)
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.data.images import batch_size_for
+from cloneward.devices import CPU
+from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -44,9 +46,11 @@ class AdaptedTarget(Target):
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
             return Answers(images.new_zeros(0, self.classes))
+        # MPS has no float64.
+        inputs = images.detach().cpu() if self.preprocessing.dtype == "float64" else images.detach()
         rows = [
             self.reading.read(self.runner.run(self.preprocessing(batch)), len(batch), self.name)
-            for batch in images.detach().split(batch_size_for(self.preprocessing.shape))
+            for batch in inputs.split(batch_size_for(self.preprocessing.shape))
         ]
         return Answers(torch.cat(rows).to(images.device))
 
@@ -74,6 +78,11 @@ class AdaptedTarget(Target):
     def on(self, device: torch.device) -> "AdaptedTarget":
         moved = copy.copy(self)
         moved.runner = self.runner.on(device)
+        if moved.runner is not self.runner and device != CPU:
+            try:
+                moved.answer(probe_images(self.shape, 2))
+            except InputError:  # it keeps constants on the CPU, or uses an operator that the device lacks
+                return self
         return moved
 
 

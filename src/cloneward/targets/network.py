@@ -6,6 +6,7 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.reading import nan_error
@@ -35,7 +36,7 @@ class NetworkTarget(Target):
 
     def on(self, device: torch.device) -> "NetworkTarget":
         moved = copy.copy(self)
-        moved._network = self.network().to(device)
+        moved._network = place(self.network(), device)
         return moved
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
+from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.network import weights_digest
 from cloneward.targets.runner import InputSpec, Outputs, Runner, in_batches_of, named_outputs
@@ -66,7 +67,7 @@ class ModuleRunner(Runner):
             return self
         moved = copy.copy(self)
         try:
-            moved._module, moved._device = copy.deepcopy(self._module).to(device), device
+            moved._module, moved._device = place(copy.deepcopy(self._module), device), device
         except TypeError:  # MPS has no float64
             return self
         return moved
