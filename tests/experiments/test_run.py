@@ -115,7 +115,7 @@ def brief(grid):
     label, defense = next(reversed(grid.defenses().items()))
     if defense:
         short = {"epochs": min(defense.epochs or 1, 1)} if "epochs" in type(defense).model_fields else {}
-        short |= {"members": 2} if "members" in type(defense).model_fields else {}
+        short |= {"steps": 5} if "steps" in type(defense).model_fields else {}
         defense = {"name": defense.name, "label": label, **defense.model_dump(), **short}
     return grid.changed(
         data=grid.data[-1:],

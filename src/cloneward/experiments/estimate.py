@@ -9,6 +9,7 @@ from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.suite import makes_sense
 from cloneward.experiments.spec import Experiment
 from cloneward.experiments.workbench import Workbench
+from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network, check_architecture
 from cloneward.randomness import generator
 from cloneward.reporting.text import counted, duration
@@ -23,7 +24,7 @@ _FITTING_EPOCHS = 4
 @cache
 def _seconds_an_image(arch: str, shape: ImageShape, device: torch.device) -> float:
     check_architecture(arch)
-    network = build_network(arch, shape, 10, generator("estimate")).to(device)
+    network = place(build_network(arch, shape, 10, generator("estimate")), device)
     images = torch.rand(_BATCH, *shape, generator=generator("estimate")).to(device)
     times = []
     with one_thread():
@@ -37,7 +38,7 @@ def _seconds_an_image(arch: str, shape: ImageShape, device: torch.device) -> flo
 
 
 def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers: int) -> list[str]:
-    place = choose_device(device)
+    chosen = choose_device(device)
     runs = queries = fits = 0
     seconds = 0.0
     untrained = {}
@@ -49,7 +50,7 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
             shape, size = data.test.shape, len(data.train or ())
             for target in grid.targets().values():
                 arch = DEFAULT_CLONE if isinstance(target, str) else target.arch
-                epoch = size * _seconds_an_image(arch, shape, place)
+                epoch = size * _seconds_an_image(arch, shape, chosen)
                 if not isinstance(target, str) and not (path := bench.model_file(name, target)).exists():
                     untrained[path] = epoch * (target.epochs or _USUAL_EPOCHS[target.recipe])
                 fitted = [d for d in defenses if d] * (len(grid.seed) if grid.refit else 1)
@@ -58,7 +59,7 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
             for cell in grid.cells():
                 count = repeats * sum(makes_sense(cell.attack, cell.answers, how) for how in grid.treatment)
                 images_trained_on = 800 * cell.budget**0.5 + cell.budget
-                seconds += count * images_trained_on * _seconds_an_image(cell.clone, shape, place)
+                seconds += count * images_trained_on * _seconds_an_image(cell.clone, shape, chosen)
                 runs, queries = runs + count, queries + count * cell.budget
     lines = [f"{experiment.title}, at {experiment.scale} scale."]
     if experiment.grids:
@@ -71,7 +72,7 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
     if timing := experiment.timing:
         timed = len(timing.classes) * (len(timing.defense) + 1) + 3
         shape = ImageShape(3, 32, 32)
-        total = timed * timing.batches * timing.batch * _seconds_an_image(timing.arch, shape, place) / 2
+        total = timed * timing.batches * timing.batch * _seconds_an_image(timing.arch, shape, chosen) / 2
         lines.append(
             f"Plan: time {', '.join(timing.defense)} on {timing.arch}, in roughly {duration(total)}."
         )

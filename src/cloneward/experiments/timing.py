@@ -23,6 +23,7 @@ from cloneward.defenses.fitting import descend
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.meco import Meco
 from cloneward.devices import CPU
+from cloneward.models.placement import place
 from cloneward.models.zoo import build_network
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator, seeded
@@ -69,7 +70,7 @@ def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress
     weights = {"none": _weight_bytes(model.network())}
     for defense in map(DEFENSES.create, defenses):
         with seeded(generator("timing")):
-            guard = defense.build(model).to(workload.device)
+            guard = place(defense.build(model), workload.device)
         targets[defense.label] = Hardened(targets["none"], defense, guard)
         weights[defense.label] = weights["none"] + _weight_bytes(guard)
     calls = {label: partial(target, images) for label, target in targets.items()}
@@ -101,7 +102,7 @@ def time_training(workload: Workload, defenses: Sequence[Meco], progress: Progre
             progress(task, done)
 
         owner = Owner(Images(images[:0].cpu()), rng, b"", workload.device, note)
-        descend({module.to(workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
+        descend({place(module, workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
         return statistics.median(after - before for before, after in pairwise(ends))
 
     def meco_seconds(defense: Meco) -> float:
