@@ -82,6 +82,20 @@ def test_a_class_may_be_called_train(tmp_path):
     )
 
 
+def test_classes_that_sound_like_splits_are_classes(tmp_path):
+    names = ("ant", "bullet_train", "cat", "dog", "test_tube", "yak")
+    data = open_data(class_folders(tmp_path, labels=np.arange(12) % 6, names=names))
+    assert data.class_names == names
+    assert len(data.train) + len(data.test) == 12
+
+
+def test_splits_stay_splits_among_other_folders_of_images(tmp_path):
+    class_folders(tmp_path / "train", COLOUR[:9], LABELS[:9])
+    class_folders(tmp_path / "test", COLOUR[9:], LABELS[9:])
+    class_folders(tmp_path, names=("figures", "previews", "rejected"))
+    assert pairs(open_data(tmp_path).test) == expected(COLOUR[9:], LABELS[9:])
+
+
 def test_folders_named_0_to_11_do_not_sort_as_text(tmp_path):
     class_folders(tmp_path, labels=range(12), names=[str(number) for number in range(12)])
     assert pairs(open_images(tmp_path)) == expected(labels=range(12))

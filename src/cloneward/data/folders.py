@@ -48,8 +48,12 @@ def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
         folders = _folders_in(images, root)
         named = [name for name in folders if split_named(name) != "all"]
         splits = {split_named(name): root / name for name in named}
-        # Beside `bus` and `car`, a folder named `train` is a class.
-        if len(splits) > 1 or len(named) == len(folders) == 1:
+        # Beside `bus` and `car`, `train` is a class. Among many, so are `bullet_train` and `test_tube`.
+        are_classes = len(folders) > 2 * len(named) and not any(
+            _folders_in([file for file in images if file.path.is_relative_to(root / name)], root / name)
+            for name in named
+        )
+        if (len(splits) > 1 and not are_classes) or len(named) == len(folders) == 1:
             if len(named) > len(splits):
                 raise InputError(
                     f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
