@@ -157,6 +157,14 @@ def test_npz_keys(tmp_path, keys):
     assert data.class_names == NAMES
 
 
+def test_unnamed_arrays_are_read_only_as_a_pair(tmp_path):
+    np.savez(tmp_path / "two.npz", *TRAIN)
+    assert pairs(open_images(tmp_path / "two.npz")) == expected(*TRAIN)
+    np.savez(tmp_path / "four.npz", *TRAIN, *TEST)
+    with pytest.raises(InputError, match="have no names"):
+        open_data(tmp_path / "four.npz")
+
+
 def test_a_folder_of_one_npz_of_two_or_of_npy_files(tmp_path):
     save(tmp_path / "one/preview.png", GREY[0])
     np.savez_compressed(tmp_path / "one/a.npz", **KEYED)

@@ -40,6 +40,11 @@ def _meaning(key: str) -> tuple[Split, str | None]:
 def read_keyed(keys: Iterable[str], get: Callable[[str], Any], owner: str) -> Found:
     """`get` is called only for the keys that are used."""
     keys = list(keys)
+    if "arr_2" in keys:
+        raise InputError(
+            f"The arrays in {owner} have no names, and with more than two their order is no guide. "
+            "Save them as x_train, y_train, x_test and y_test."
+        )
     chosen: dict[tuple[Split, str], str] = {}
     for key in keys:
         split, role = _meaning(key)
