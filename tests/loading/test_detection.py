@@ -165,6 +165,18 @@ def test_a_wrong_class_order_is_reported_with_its_fix(order, named, problem, pat
     assert fixed.open_labelled(data).labels.equal(problem.data.train.labels)
 
 
+def test_a_missing_class_that_shifts_only_the_last_is_reported(problem, path, opened):
+    train, test = (split[split.labels != 4] for split in (problem.data.train, problem.data.test))
+    names = (*NAMES[:4], NAMES[5])
+    data = relabelled(Dataset("lacking", train, test), [0, 1, 2, 3, 4, 4], names)
+    inputs, fix = opened(problem.onnx(path), data), ",".join((*NAMES[:4], "?", NAMES[5]))
+    assert fix in dict(inputs.warnings)["class-order"]
+    assert "names 5 of the model's 6 classes" in inputs.notes[-1]
+
+    fixed = opened(path, data, class_order=fix)
+    assert (score(fixed), fixed.warnings, len(fixed.notes)) == (1, (), 1)
+
+
 def test_our_own_models_get_the_class_order_check(dataset, target, opened):
     assert not opened(target, dataset).warnings
     assert "class-order" in dict(opened(target, relabelled(dataset, [1, 2, 3, 0], None)).warnings)

@@ -25,8 +25,9 @@ def better_order(labels: Tensor, answers: Tensor) -> dict[int, int]:
     moved = {label: answer for label, answer in order.items() if label != answer}
     # Any matching gains a little by luck, and a model that is fed wrongly mixes some classes up for good.
     before, after = sum(pairs[label, label] for label in moved), sum(pairs[pair] for pair in moved.items())
+    # One class moves alone where the data lacks the one before it, and then beyond the last label.
     plain = (
-        len(moved) >= 2
+        (len(moved) >= 2 or any(answer > max(sizes) for answer in moved.values()))
         and after >= max(8, 3 * before, 0.6 * sum(sizes[label] for label in moved))
         and sum(pairs[pair] for pair in order.items()) >= 0.6 * len(labels)
     )

@@ -62,7 +62,8 @@ def open_inputs(
     dataset = labelling.apply(dataset)
     settled = settle(forms, dataset, options, progress) if forms else check_classes_only(target, dataset)
     fit = Fit(target.shape, options.resize, options.crop)
-    return Inputs(settled.target, settled.data, fit, settled.notes, settled.warnings, labelling)
+    notes = settled.notes + labelling.notes
+    return Inputs(settled.target, settled.data, fit, notes, settled.warnings, labelling)
 
 
 def _open_endpoint(

@@ -38,6 +38,17 @@ class Labelling:
                 return named
         return given
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Names are numbered in order, so one that is missing shifts all after it."""
+        count = len(self.data_names or ())
+        if self.order is not None or not 0 < count < self.classes:
+            return ()
+        return (
+            f"The data names {count:,} of the model's {self.classes:,} classes, and they were taken to be "
+            f"its first {count:,}. If they are not, the accuracy is too low: give --class-order.",
+        )
+
     def apply(self, data: Dataset) -> Dataset:
         self._check(labels_present(data))
         if self.order is None:
