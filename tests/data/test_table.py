@@ -3,7 +3,7 @@ import csv
 import io
 
 import pytest
-from data_forms import COLOUR, LABELS, NAMES, expected, pairs, save
+from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -139,3 +139,20 @@ def test_two_labels_for_one_image_are_refused(folder):
     (folder / "labels.csv").write_text("0.png,cat\n1.png,dog\n0.png,dog\n")
     with pytest.raises(InputError, match=r"Line 3 .* also listed as 'cat'"):
         open_data(folder)
+
+
+def test_a_table_of_something_else_does_not_replace_class_folders(tmp_path):
+    def write(heading, values):
+        lines = (f"{NAMES[LABELS[row]]}/{row:02}.png,{value}" for row, value in enumerate(values))
+        (tmp_path / "t.csv").write_text("\n".join([f"file,{heading}", *lines]))
+
+    class_folders(tmp_path)
+    write("Klasse", LABELS)
+    assert pairs(open_images(tmp_path)) == expected()
+    halves = [0, 1] * 6
+    write("reviewed", halves)
+    with pytest.raises(InputError, match=r"t\.csv groups the images otherwise"):
+        open_images(tmp_path)
+    assert pairs(open_images(tmp_path / "t.csv")) == expected(labels=halves)
+    write("label", halves)
+    assert pairs(open_images(tmp_path)) == expected(labels=halves)

@@ -49,15 +49,17 @@ class _Finder:
         return [file for file in named if best is None or closeness(file) == best]
 
 
-def read_listed(tables: Sequence[File], tree: Tree) -> Found | None:
-    """None if no table names any image."""
+def read_listed(tables: Sequence[File], tree: Tree, *, chosen: bool = False) -> Found | None:
+    """None if no table names any image. `chosen` means that the user gave the table, not its folder."""
     finder, found = _Finder(tree), Found({})
     listed: dict[Split, dict[str, tuple[File, str | None]]] = {}
     for table in tables:
         content = read_table(table.read(), table.name, cache(partial(_exists, finder, table)))
+        places: set[tuple[str, str | None]] = set()
         for row in content.rows if content else ():
             split = split_named(*table.path.parts[::-1]) if row.split == "all" else row.split
             file = _only(finder.matches(table, row.file, split), row, table)
+            places.add((file.path.parent.name, row.label))
             _, label = listed.setdefault(split, {}).setdefault(file.name, (file, row.label))
             if label != row.label:
                 raise InputError(
@@ -65,6 +67,8 @@ def read_listed(tables: Sequence[File], tree: Tree) -> Found | None:
                     f"listed as {label!r}. Keep one label an image, or give the path of one table."
                 )
         if content and any(row.label for row in content.rows):
+            if content.guessed and not chosen:
+                _check_agrees_with_folders(places, table)
             found.class_names = found.class_names or content.class_names
             found.notes.append(f"Labels were read from {table.path}.")
     for split, entries in listed.items():
@@ -74,6 +78,17 @@ def read_listed(tables: Sequence[File], tree: Tree) -> Found | None:
     if unused := sum(file.is_image and file.name not in used for file in tree.files):
         found.notes.append(f"{unused:,} images are in no table, so they are not used.")
     return found if found.parts else None
+
+
+def _check_agrees_with_folders(places: set[tuple[str, str | None]], table: File) -> None:
+    """A list of sizes or remarks beside class folders must not pass for their labels."""
+    folders, labels = (set(column) for column in zip(*places, strict=True))
+    may_be_classes = sum(split_named(folder) == "all" for folder in folders - {""}) > 1
+    if may_be_classes and not len(folders) == len(labels) == len(places):
+        raise InputError(
+            f"{table.name} groups the images otherwise than their folders do, and no column of it is headed "
+            "'label'. If it holds the classes, head that column so. If the folders do, move the table away."
+        )
 
 
 def _exists(finder: _Finder, table: File, cell: str) -> bool:

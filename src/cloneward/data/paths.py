@@ -35,7 +35,7 @@ def read_path(path: Path, open_files: ExitStack) -> Found:
     file = File.on_disk(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         tree = folder_tree(path.parent)
-        if found := read_listed([file], tree):
+        if found := read_listed([file], tree, chosen=True):
             return _with_class_list(found, tree)
         raise InputError(
             f"{path} names no image file in or under its folder. Give it a column of file names."

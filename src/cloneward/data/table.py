@@ -34,6 +34,8 @@ class Table:
     rows: list[Row]
     class_names: list[str] | None = None
     """The headings of one-hot columns."""
+    guessed: bool = False
+    """Whether no heading says that the labels are labels."""
 
 
 class _Line(NamedTuple):
@@ -59,7 +61,8 @@ def read_table(content: bytes, owner: str, exists: Callable[[str], bool]) -> Tab
     labels, names = _labels(lines, headings, [n for n in others if n != split], owner)
     splits = _splits(lines, split, owner)
     rows = [Row(line.number, line.cells[column], labels[n], splits[n]) for n, line in enumerate(lines)]
-    return Table(rows, names)
+    headed = any(_LABEL_HEADINGS.fullmatch(_plain(headings[n])) for n in others)
+    return Table(rows, names, guessed=not (headed or names))
 
 
 def decode_text(content: bytes) -> str:
