@@ -100,6 +100,12 @@ def test_a_users_module_brings_its_preprocessing_before_and_after_saving(target,
         assert torch.allclose(runtime(path)(images)[0], hardened(images), atol=1e-4)
 
 
+@pytest.mark.parametrize("pixel_range", [None, (0, 1)])
+def test_preprocessing_that_was_only_assumed_is_said(target, path, pixel_range):
+    module = load_model(target.network(), ModelOptions(input_shape="16x16", pixel_range=pixel_range))
+    assert ("assumed to take" in export_model(module, path).notes[-1]) == (pixel_range is None)
+
+
 def test_no_path_or_stack_trace_stays_in_the_file(target, path):
     export_model(target, path)
     model = onnx.load(path)

@@ -233,3 +233,10 @@ def test_bad_files_are_named(name, content, message, tmp_path, load):
     with pytest.raises(InputError, match=message) as error:
         load(tmp_path / name)
     assert name in str(error.value)
+
+
+@pytest.mark.parametrize("url", ["me:sesame@127.0.0.1:1/v2/models/m", "grpc://127.0.0.1:1/m?key=sesame"])
+def test_a_url_that_is_not_http_is_refused_without_its_secret(url, load):
+    with pytest.raises(InputError, match="start it with http://") as error:
+        load(url)
+    assert "sesame" not in str(error.value)

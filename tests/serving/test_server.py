@@ -8,6 +8,8 @@ import httpx
 import pytest
 
 from cloneward.errors import InputError
+from cloneward.loading.sources import load_model
+from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import required_token
 from cloneward.serving.server import serve
@@ -35,6 +37,13 @@ def test_loopback_needs_no_token(host):
 def test_a_port_in_use(target):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="in use"):
         serve(target, ServeOptions(port=taken.getsockname()[1]), print)
+
+
+@pytest.mark.parametrize("pixel_range", [None, (0, 1)])
+def test_preprocessing_that_was_only_assumed_is_logged(target, caplog, pixel_range):
+    module = load_model(target.network(), ModelOptions(input_shape="16x16", pixel_range=pixel_range))
+    serve(module, ServeOptions(port=0), lambda url: signal.raise_signal(signal.SIGTERM))
+    assert ("assumed to take" in caplog.text) == (pixel_range is None)
 
 
 def test_without_fastapi_the_extra_is_named(target, monkeypatch):

@@ -12,6 +12,7 @@ from cloneward.exporting.assembly import scrubbed
 from cloneward.exporting.checking import TOLERANCE, check
 from cloneward.exporting.pipeline import Pipeline, came_as_onnx, onnx_source, tensor_info
 from cloneward.files import write_atomically
+from cloneward.loading.sources import assumption
 from cloneward.targets.adapted import AdaptedTarget, probe_images
 from cloneward.targets.base import Target
 from cloneward.targets.onnx_runner import OnnxRunner
@@ -85,6 +86,8 @@ def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple
     hardened = None if hardened is None else hardened.on(CPU)
     pipeline = Pipeline(original.on(CPU), None if hardened is None else hardened.guard)
     agreement, notes = check(pipeline), _notes(pipeline, verdict)
+    if warning := assumption(hardened or original):
+        notes.append(warning)
     if agreement.on_an_edge:
         notes.append("One test image lay on a step in the defense's answers, and the self-check left it out.")
     outputs = list(pipeline.outputs)

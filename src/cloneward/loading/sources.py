@@ -1,6 +1,7 @@
 """Telling what kind of model a user has named, and opening it."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,18 @@ def load_model(
     return target
 
 
+def assumption(target: Target) -> str | None:
+    """A warning, if the model's preprocessing was neither stated nor detected."""
+    model = getattr(target, "original", target)
+    if not (isinstance(model, AdaptedTarget) and model.remark.startswith("assumed")):
+        return None
+    fix = "Give" if model is target else "Harden it again with"
+    return (
+        f"The model is assumed to take {model.preprocessing.describe()}. If it does not, its answers are "
+        f"wrong. {fix} --pixel-range, --mean, --std or --layout."
+    )
+
+
 def open_model(
     source: Any, options: ModelOptions, endpoint: EndpointOptions | None = None
 ) -> tuple[Target | Runner | StateDict, ModelOptions]:
@@ -88,8 +101,12 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     if not isinstance(source, str | os.PathLike):
         return getattr(source, "__name__", type(source).__name__), source
     text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    if names_code(text) and not os.path.exists(text):  # noqa: PTH110 - Path.exists on a long name
+    exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
+    if not exists and names_code(text):
         return text, call_factory(text)
+    if not exists and re.search(r"://|/v[12]/models/|/invocations\b", text):
+        # Not quoted, as it may hold a password.
+        raise InputError("The model is not a file. If it is a URL, start it with http:// or https://.")
     return Path(text).name, _open_file(Path(text), options)
 
 

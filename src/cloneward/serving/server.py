@@ -1,5 +1,6 @@
 """Listening on a port until told to stop."""
 
+import logging
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from cloneward.errors import InputError
+from cloneward.loading.sources import assumption
 from cloneward.options.serving import ServeOptions
 from cloneward.targets.base import Target
 
@@ -30,6 +32,8 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
 
     app = create_app(target, options)
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
+    if warning := assumption(target):
+        logging.getLogger(__name__).warning(warning)
     config = uvicorn.Config(
         app,
         log_level="warning",
