@@ -38,7 +38,7 @@ class Cluster:
         try:
             _knock(address)
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}. "
                 "Start one with `ray start --head`."
