@@ -68,6 +68,7 @@ def test_audit_summarises_and_its_status_follows_the_limit(command):
         ([*AUDIT[:-1], "toy.npz"], "Choose another --out"),
         (["audit", "missing.onnx", *AUDIT[2:]], "missing.onnx"),
         (["export", "model.safetensors", "--out", "model.txt"], ".onnx"),
+        (["export", "model.safetensors", "--out", "model.onnx", "--crop", "8"], "--crop acts on data"),
         (["run", "toy.npz", "--out", "out"], "not valid TOML"),
         (["demo", "--out", "."], "the demo did not write"),
         (["list", "megga"], "Did you mean 'mega'"),

@@ -22,6 +22,8 @@ from cloneward.targets.base import Target
 if TYPE_CHECKING:
     from cloneward.exporting.export import Exported
 
+_FOR_DATA = ("class_order", "expect_accuracy", "resize", "crop")
+
 
 def load(model: Any, **options: Any) -> Target:
     """Any kind of model as one callable, from float NCHW images in 0..1 to probabilities.
@@ -73,4 +75,7 @@ def serve(model: Any, *, on_ready: Callable[[str], None] = lambda url: None, **o
 def _local(model: Any, given: Keywords) -> Target:
     if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
-    return load_model(model, given[ModelOptions])
+    options = given[ModelOptions]
+    if idle := [name for name in _FOR_DATA if getattr(options, name)]:
+        raise InputError(f"--{idle[0].replace('_', '-')} acts on data, and there is none here. Leave it out.")
+    return load_model(model, options)

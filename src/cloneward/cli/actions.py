@@ -24,7 +24,9 @@ def study(
         result = function(
             model, data, out, progress=progress, announce=_announce, **options | {"fail_above": None}
         )
-    if not options.get("dry_run"):
+    if options.get("dry_run"):
+        show(f"Preprocessing: {result.model.preprocessing}", *(f"Note: {note}" for note in result.notes))
+    else:
         show(*summary(result), "", f"Report: {out / 'report.html'}")
         enforce_limit(result, limit)
         _check_finished(sum(run.status == "failed" for run in result.runs))
@@ -35,14 +37,11 @@ def _announce(outline: Result) -> None:
     plan = outline.settings
     show(
         f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; up to "
-        f"{plan['planned_queries']:,} queries in all, {outline.data.evaluation_images:,} to evaluate.",
-        *(
-            [f"Then the same, and more, against each of: {', '.join(plan['defense'])}."]
-            if "defense" in plan
-            else []
-        ),
-        "",
+        f"{plan['planned_queries']:,} queries in all, {outline.data.evaluation_images:,} to evaluate."
     )
+    if "defense" in plan:
+        show(f"Then the same, and more, against each of: {', '.join(plan['defense'])}.")
+    show("")
 
 
 def _check_finished(failed: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from cloneward.errors import InputError
 from cloneward.evaluation.result import Check, RunResult
 from cloneward.evaluation.scoring import Exam, commonest_share, wilson_rate
+from cloneward.loading.class_order import order_warning
 
 _ENOUGH_IMAGES = 500
 _RISE = 0.03
@@ -62,6 +63,15 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
             message=f"With {count} test images a score can be off by {98 / math.sqrt(count):.0f} points. "
             f"Give {_ENOUGH_IMAGES} or more.",
         )
+
+
+def check_class_order(exam: Exam, class_names: Sequence[str]) -> Iterator[Check]:
+    """For an endpoint, which is spared the trial that a local model gets when it is opened."""
+    labels = exam.images.labels
+    if labels is not None and (
+        message := order_warning(labels, exam.reference, class_names, len(class_names))
+    ):
+        yield Check(id="class-order", message=message)
 
 
 def check_runs(runs: Sequence[RunResult], class_names: Sequence[str]) -> Iterator[Check]:

@@ -12,7 +12,7 @@ from torch import nn
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device, describe_hardware, one_thread
 from cloneward.errors import InputError
-from cloneward.evaluation.checks import check_exam, check_expectation, check_runs
+from cloneward.evaluation.checks import check_class_order, check_exam, check_expectation, check_runs
 from cloneward.evaluation.folder import Folder
 from cloneward.evaluation.honest import measure_target, with_latency
 from cloneward.evaluation.jobs import Job
@@ -178,6 +178,7 @@ class Study:
         checks = [
             *check_exam(self._exam, self.bare.classes),
             *(Check(id=name, message=message) for name, message in self._inputs.warnings),
+            *(check_class_order(self._exam, self._class_names()) if self.bare.remote else ()),
             *check_runs(runs, self._class_names()),
         ]
         return self._describe([self._target_result(label) for label in self.targets], runs, checks, settings)

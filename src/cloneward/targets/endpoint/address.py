@@ -72,6 +72,9 @@ class Address:
     def advice_on_refusal(self) -> str:
         if self._token:
             return f"Check the token in {self.options.token_env}, and --token-header."
+        if "token_env" in self.options.model_fields_set:
+            # The name is not repeated: it may be the token itself, given by mistake.
+            return "The variable that --token-env names is empty. Give its name there, and not the token."
         return f"Put its token in {self.options.token_env}, or name another variable with --token-env."
 
     def redacted(self, text: str) -> str:
