@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -55,6 +56,7 @@ def cluster():
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = os.environ | {
         "HOME": str(home),
+        "RAY_TMPDIR": str(home),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -62,24 +64,14 @@ def cluster():
         "RAY_health_check_initial_delay_ms": "0",
         "RAY_health_check_period_ms": "1000",
     }
-    address, nodes = f"127.0.0.1:{free_port()}", []
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
-    start += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000", "--disable-usage-stats"]
-    head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false", f"--temp-dir={home}"]
+    script = Path(__file__).parents[1] / "peers" / "ray_nodes.py"
+    nodes = psutil.Popen([sys.executable, script], env=environment, stdin=PIPE, stdout=PIPE)
     try:
-        for role in (head, [f"--address={address}"]):
-            log = home / f"node-{len(nodes)}.log"
-            with log.open("w") as stream:
-                unbuffered = environment | {"PYTHONUNBUFFERED": "1"}
-                nodes.append(psutil.Popen([*start, *role], env=unbuffered, stdout=stream, stderr=stream))
-            wait_until(
-                lambda log=log: "Ray runtime started" in log.read_text() or nodes[-1].poll() is not None
-            )
-            assert nodes[-1].poll() is None, log.read_text()
-        yield address, environment, nodes
+        address, second = json.loads(nodes.stdout.readline())
+        yield address, environment, psutil.Process(second)
     finally:
-        for node in nodes:
-            kill_tree(node)
+        kill_tree(nodes)
+        nodes.communicate()
         shutil.rmtree(home, ignore_errors=True)
 
 
@@ -93,7 +85,7 @@ def busy_worker(node):
 
 @pytest.mark.peer
 def test_two_nodes_give_the_local_scores_though_one_is_killed(cluster, data_dir, tmp_path):
-    address, environment, nodes = cluster
+    address, environment, second_node = cluster
     (tmp_path / "grid.toml").write_text(GRID)
     out = tmp_path / "ray"
     command = [
@@ -109,8 +101,8 @@ def test_two_nodes_give_the_local_scores_though_one_is_killed(cluster, data_dir,
     driver = psutil.Popen([sys.executable, "-m", "cloneward", *command, "--ray", address], env=environment)
     try:
         wait_until(lambda: list(out.glob("audits/*/work/procedural*.json")) or driver.poll() is not None)
-        wait_until(lambda: busy_worker(nodes[1]), 60)
-        kill_tree(nodes[1])
+        wait_until(lambda: busy_worker(second_node), 60)
+        kill_tree(second_node)
         assert driver.wait(240) == 0
     finally:
         kill_tree(driver)
