@@ -47,7 +47,7 @@ def curve_charts(result: Result, groups: Sequence[Group]) -> list[Chart]:
 
 
 def trace_charts(groups: Sequence[Group]) -> list[Chart]:
-    """A few of the methods' own measures, each from its first seed. Losses come first."""
+    """A few of the methods' own measures, each from its first seed: losses, then what moved most."""
     lines: dict[tuple[str, str], list[Series]] = defaultdict(list)
     for group in best_treatments(groups):
         run = group.finished[0]
@@ -57,7 +57,9 @@ def trace_charts(groups: Sequence[Group]) -> list[Chart]:
                 name = f"{distinct_name(group, groups)}, {SEES[run.answers]}"
                 series = Series(name, [row["queries"] for row in rows], [row[measure] for row in rows])
                 lines[run.variant, measure.replace("_", " ")].append(series)
-    chosen = sorted(lines, key=lambda key: "loss" not in key[1])
+    chosen = sorted(
+        lines, key=lambda key: ("loss" not in key[1], min(lines[key][0].y) - max(lines[key][0].y))
+    )
     return [
         line_chart(
             lines[variant, measure][:_MOST_LINES],

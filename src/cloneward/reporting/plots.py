@@ -106,6 +106,8 @@ def line_chart(
             handles.append(axes.axhline(level[1], color=INK, linewidth=0.9, linestyle=(0, (4, 3))))
         if shares:
             _show_shares(axes)
+        else:  # few ticks have few digits, which leaves room for the label
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         _show_counts(axes, log_x)
         if standalone:
             axes.set_title(plain(title), loc="left")
