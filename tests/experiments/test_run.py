@@ -9,32 +9,8 @@ import cloneward
 from cloneward.experiments.spec import read_experiment
 
 SHIPPED = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
-
-GRID = """
-title = "A <small> grid"
-
-[grid]
-data = "toy"
-target = { arch = "lenet5-fifth", epochs = 10 }
-defense = ["none", { name = "randp", strength = 2, label = "noisy" }]
-attack = { name = "noise", effort = 0.1 }
-clone = "lenet5-fifth"
-budget = [200, "0.4k"]
-seed = [0, 1]
-
-[[table]]
-rows = "defense"
-columns = "budget"
-
-[[plot]]
-x = "budget"
-lines = "defense"
-
-[[published]]
-source = "Someone else's table."
-by = ["defense", "budget"]
-values = [["noisy", "400", "12.34 ± 0.5"]]
-"""
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+GRID = (FIXTURES / "experiment-1.toml").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +38,16 @@ def test_tables_hold_mean_and_spread_with_the_papers_figure_apart(ran):
     assert {path.suffix for path in (folder / "out/tables").iterdir()} == {".csv", ".md", ".tex", ".svg"}
     assert "A &lt;small&gt; grid" in (folder / "out/report.html").read_text()
     assert json.loads((folder / "out/result.json").read_text())["format"] == 1
+
+
+def test_the_result_keeps_every_key_of_format_1(ran):
+    stored = json.loads((FIXTURES / "experiment-result-1.json").read_text())
+    written = json.loads((ran[0] / "out/result.json").read_text())
+    assert stored.keys() <= written.keys()
+    assert stored["observations"][0].keys() <= written["observations"][0].keys()
+    assert {seen["measure"] for seen in stored["observations"]} <= {
+        seen["measure"] for seen in written["observations"]
+    }
 
 
 def test_gives_the_scores_of_audit(ran, data_dir):
