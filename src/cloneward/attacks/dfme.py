@@ -29,6 +29,7 @@ class Dfme(GenerativeAttack):
     """DFME: a generator seeks images on which clone and target differ, by finite differences."""
 
     name = "dfme"
+    long_run_optimiser = "muon"
     needs_probabilities = True
     smallest_batch = 8  # queries limit the number of steps, so small budgets need small batches
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -43,6 +44,8 @@ class Dfme(GenerativeAttack):
         }
     }
 
+    generator_rate: float = Field(3e-4, gt=0, le=1)
+    """The generator's learning rate. It is low because its gradient is a noisy estimate."""
     clone_steps: int = Field(5, ge=1)
     """Clone steps, each on a new batch, for every generator step."""
     directions: int = Field(1, ge=1)

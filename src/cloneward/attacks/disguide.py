@@ -36,6 +36,7 @@ class Disguide(GenerativeAttack):
     """DisGUIDE: a generator seeks images on which two clones disagree, which costs no queries."""
 
     name = "disguide"
+    long_run_optimiser = "muon"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
             "generator": "dfme",

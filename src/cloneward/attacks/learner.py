@@ -8,7 +8,10 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-Optimiser = Literal["adam", "adam-gan", "sgd", "rmsprop"]
+from cloneward.models.muon import muon_with_adam
+from cloneward.models.precision import fastest_dtype
+
+Optimiser = Literal["adam", "adam-gan", "sgd", "rmsprop", "muon"]
 Schedule = Literal["cosine", "constant", "drops-10-30-50", "drops-40-80"]
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -31,19 +34,23 @@ class Learner(Generic[Network]):
     def __init__(self, network: Network, optimiser: Optimiser, rate: float, schedule: Schedule) -> None:
         self.network = network
         self._weights = [weight for weight in network.parameters() if weight.requires_grad]
-        self._optimiser = _OPTIMISERS[optimiser](self._weights, lr=rate)
-        self._rate, self._schedule = rate, _SCHEDULES[schedule]
+        self._schedule = _SCHEDULES[schedule]
+        if optimiser == "muon":
+            self._optimisers = muon_with_adam(network, fastest_dtype(self._weights[0].device), rate)
+        else:
+            self._optimisers = [_OPTIMISERS[optimiser](self._weights, lr=rate)]
 
     def descend(self, loss: Tensor, clock: float) -> None:
         """One step down the mean loss, `clock` (0..1) into the schedule. Other networks get no gradient."""
-        for group in self._optimiser.param_groups:
-            group["lr"] = self._rate * self._schedule(clock)
-        self._optimiser.zero_grad()
+        for optimiser in self._optimisers:
+            optimiser.zero_grad()
         loss.mean().backward(inputs=self._weights)
-        # The published SGD rates can blow up on a defense's answers; a bounded step stays finite.
-        if isinstance(self._optimiser, torch.optim.SGD):
-            nn.utils.clip_grad_norm_(self._weights, 10.0)
-        self._optimiser.step()
+        for optimiser in self._optimisers:
+            # The published SGD rates can blow up on a defense's answers; a bounded step stays finite.
+            if isinstance(optimiser, torch.optim.SGD):
+                nn.utils.clip_grad_norm_(self._weights, 10.0)
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self._schedule(clock)
+            optimiser.step()
 
     def fit(
         self, images: Tensor, answers: Tensor, loss: Callable[[Tensor, Tensor], Tensor], clock: float
@@ -62,8 +69,12 @@ class Learner(Generic[Network]):
         return self.network if self.network.training == training else self.network.train(training)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"network": self.network.state_dict(), "optimiser": self._optimiser.state_dict()}
+        return {
+            "network": self.network.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
-        self._optimiser.load_state_dict(state["optimiser"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)

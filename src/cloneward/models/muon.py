@@ -47,9 +47,9 @@ class Muon(torch.optim.Optimizer):
                 kernel.sub_(update.reshape(kernel.shape), alpha=rate)
 
 
-def muon_with_adam(network: nn.Module, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
-    """Muon for the hidden layers, and AdamW for the rest."""
+def muon_with_adam(network: nn.Module, dtype: torch.dtype, rate: float = 3e-3) -> list[torch.optim.Optimizer]:
+    """AdamW at `rate`, but for the hidden layers, which get Muon at ten times that."""
     *hidden, _ = (layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
     rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
-    adam = torch.optim.AdamW(rest, 3e-3, betas=(0.9, 0.99), fused=True)
-    return [adam, Muon(hidden, 0.03, 0.1, dtype)] if hidden else [adam]
+    adam = torch.optim.AdamW(rest, rate, betas=(0.9, 0.99), fused=True)
+    return [adam, Muon(hidden, 10 * rate, 0.1, dtype)] if hidden else [adam]
