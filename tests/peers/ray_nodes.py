@@ -12,5 +12,5 @@ if __name__ == "__main__":
     cluster = Cluster()
     cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
     second = cluster.add_node(node_ip_address="127.0.0.1")
-    print(json.dumps([cluster.address, second.all_processes["raylet"][0].process.pid]), flush=True)
+    print(json.dumps([cluster.address, second.all_processes["raylet"][0].process.pid]), flush=True)  # noqa: T201
     sys.stdin.read()
