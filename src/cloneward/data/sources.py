@@ -94,7 +94,7 @@ def _opened(source: Any, progress: Progress) -> Iterator[tuple[Found, str, str]]
 
 def _read_location(text: str, open_files: ExitStack, progress: Progress) -> tuple[Found, str]:
     if text == "demo":
-        return read_path(DEMO_SAMPLE, open_files), "Fashion-MNIST sample"
+        return read_path(DEMO_SAMPLE, open_files), text
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     with naming_damage(text):
         exists = bool(text) and path.exists()
