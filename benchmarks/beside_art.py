@@ -46,7 +46,8 @@ def run_art(target, pool, test, arch, seed):
     torch.manual_seed(seed)
     clone = build_network(arch, target.shape, target.classes, generator(seed))
     thief = as_classifier(clone, target, torch.optim.Adam(clone.parameters(), 1e-3))
-    victim = as_classifier(target.network(), target)
+    # ART takes the victim's output for probabilities, whatever it is.
+    victim = as_classifier(torch.nn.Sequential(target.network(), torch.nn.Softmax(1)), target)
     attack = KnockoffNets(victim, 64, 256, ART_EPOCHS, BUDGET, use_probability=True, verbose=False)
     started = time.perf_counter()
     attack.extract(pool.floats().numpy(), thieved_classifier=thief)
