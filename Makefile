@@ -9,7 +9,7 @@ demo: $(VENV)/.usable
 	$(BIN)/cloneward demo
 
 test: check
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 check: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ PEERS = .venv-peers
 .PHONY: test-peers bench-serve
 
 test-peers: $(VENV)/.art $(PEERS)/.installed
-	$(VENV)/bin/pytest -q -m peer
+	$(VENV)/bin/pytest -q -m peer -n 2 --dist loadfile
 
 # MODEL is an ONNX classifier of float32 images. Without one, an untrained LeNet-5 is served.
 bench-serve: $(VENV)/.installed $(PEERS)/.installed

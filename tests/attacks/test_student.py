@@ -10,10 +10,10 @@ from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 
 
-def teach(network, images, steps, weights=None):
+def teach(network, images, steps):
     student, answers = Student(network), F.one_hot(images.labels, CLASSES).float()
     for step in range(steps):
-        student.learn(images.floats(), answers, step / steps, weights)
+        student.learn(images.floats(), answers, step / steps)
     return student
 
 
@@ -62,12 +62,6 @@ def test_it_learns_at_either_precision(dataset, monkeypatch, dtype):
     student = teach(network(), dataset.train[:32], 25)
     assert accuracy(student.clone, dataset.test) > 0.95
     assert student.predict(dataset.test.floats()).dtype == torch.float32
-
-
-def test_images_of_no_weight_teach_nothing(dataset):
-    images = dataset.train[:32]
-    student = teach(network(), images, 25, (images.labels != 0).float())
-    assert student.predict(dataset.test.floats()).argmax(1).unique().tolist() == [1, 2, 3]
 
 
 def test_pretrained_weights_move_far_less(dataset):

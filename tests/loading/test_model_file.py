@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from handmade import assert_close, channels_last
 from hypothesis import HealthCheck, given, settings
@@ -17,7 +16,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.loading import conversion
 from cloneward.loading.model_file import check_savable, save_model
-from cloneward.models.weights import read_weights, write_weights
+from cloneward.models.weights import read_safetensors, write_weights
 from cloneward.randomness import generator
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -133,17 +132,11 @@ def test_format_1_still_opens(load):
     ],
 )
 def test_a_bad_header_is_refused(change, message, file, load):
-    header, tensors = read_weights(FIXTURES / "model-1.safetensors")
+    header, tensors = read_safetensors(FIXTURES / "model-1.safetensors")
     write_weights(file, header | change, tensors)
     with pytest.raises(InputError, match=message) as error:
         load(file)
     assert file.name in str(error.value)
-
-
-def test_a_foreign_file_is_not_ours(file):
-    safetensors.torch.save_file({"weight": torch.ones(2)}, file)
-    with pytest.raises(InputError, match="cloneward did not write it"):
-        read_weights(file)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

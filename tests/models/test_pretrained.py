@@ -10,7 +10,7 @@ from toy import CLASSES, SHAPE
 
 from cloneward.errors import InputError
 from cloneward.loading.model_file import restore_model, save_model
-from cloneward.models.weights import read_weights
+from cloneward.models.weights import read_safetensors
 from cloneward.models.zoo import build_network, check_architecture, stored_name
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -64,7 +64,7 @@ def test_a_saved_clone_opens_without_its_source(resnet, tmp_path, dataset):
     source.unlink()
     images = dataset.test.floats(slice(2))
     assert target.architecture == "resnet18-adapted"
-    torch.testing.assert_close(restore_model(*read_weights(path), path)(images), target(images))
+    torch.testing.assert_close(restore_model(*read_safetensors(path), path)(images), target(images))
 
 
 def test_a_file_of_our_own_carries_over_to_other_channels_and_classes(target, dataset, tmp_path):

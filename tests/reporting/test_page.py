@@ -146,6 +146,24 @@ def test_the_suggested_command_repeats_the_defense_as_it_was_compared():
     assert words[5:9] == ["--defense", "decoy:mode=abstain", "--max-accuracy-drop", "1"]
 
 
+def suggested(result):
+    return [shlex.split(command)[1:3] for step in next_steps(result) for command in step.commands]
+
+
+def test_an_endpoint_is_audited_again_but_not_hardened():
+    url = "https://models.example/v2/models/pets"
+    commands = suggested(full_result([], name=url))
+    assert [verb for verb, model in commands if model == url] == ["audit"]
+    assert ["harden", "MODEL_FILE"] in commands
+
+
+@pytest.mark.parametrize(("defense", "exports"), [("decoy", True), ("grad2", False)])
+def test_export_is_suggested_only_where_it_works(defense, exports):
+    target = TargetResult(defense=defense, accuracy=0.898, exportable=exports)
+    verbs = [verb for verb, _ in suggested(made_up_result([made_up_run(defense=defense)], target))]
+    assert "serve" in verbs and ("export" in verbs) == exports
+
+
 def test_a_model_near_chance_is_to_be_mended_before_anything_else():
     result = made_up_result([made_up_run()], checks=[Check(id="target-near-chance", message="")])
     (step,) = next_steps(result)

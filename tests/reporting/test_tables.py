@@ -7,9 +7,14 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from reading import Page
 
-from cloneward.reporting.tables import Table, to_csv, to_html, to_latex, to_markdown, to_text
+from cloneward.reporting.rendering import _environment
+from cloneward.reporting.tables import Table, to_csv, to_latex, to_markdown, to_text
 
 AWKWARD = st.text("a1 <>&|*_`[]()\\~$#!\"'猫", min_size=1, max_size=12).map(lambda text: f"x{text}x")
+
+
+def to_html(table):
+    return _environment().get_template("parts.html").module.table(table)
 
 
 def holding(text):

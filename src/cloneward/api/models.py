@@ -11,8 +11,8 @@ from cloneward.errors import InputError
 from cloneward.evaluation.victim import Trained, train_target
 from cloneward.files import check_destination
 from cloneward.loading.model_file import save_model
-from cloneward.loading.sources import is_url, load_model
-from cloneward.options.endpoint import EndpointOptions
+from cloneward.loading.sources import load_model
+from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
 from cloneward.options.training import TrainOptions
@@ -32,7 +32,7 @@ def load(model: Any, **options: Any) -> Target:
     preprocessing is not detected.
     """
     given = Keywords(options, ModelOptions, EndpointOptions)
-    return load_model(model, given[ModelOptions], given[EndpointOptions])
+    return load_model(model, _without_data(given), given[EndpointOptions])
 
 
 def train(
@@ -75,7 +75,11 @@ def serve(model: Any, *, on_ready: Callable[[str], None] = lambda url: None, **o
 def _local(model: Any, given: Keywords) -> Target:
     if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
+    return load_model(model, _without_data(given))
+
+
+def _without_data(given: Keywords) -> ModelOptions:
     options = given[ModelOptions]
     if idle := [name for name in _FOR_DATA if getattr(options, name)]:
         raise InputError(f"--{idle[0].replace('_', '-')} acts on data, and there is none here. Leave it out.")
-    return load_model(model, options)
+    return options

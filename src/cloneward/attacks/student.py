@@ -58,17 +58,11 @@ class Student:
         return min(1, self.steps / 10, (500 / self.steps) ** 0.4) * min(1, 1.3 * max(0, 1 - progress))
 
     def learn(
-        self,
-        images: Tensor,
-        answers: Tensor,
-        progress: float,
-        weights: Tensor | None = None,
-        loss: Loss = tempered_cross_entropy,
+        self, images: Tensor, answers: Tensor, progress: float, loss: Loss = tempered_cross_entropy
     ) -> Tensor:
-        """One step, `progress` (0..1) of the way through training. Gives the mean weighted loss."""
+        """One step, `progress` (0..1) of the way through training. Gives the mean loss."""
         self.steps += 1
-        losses = loss(self._logits(self._network, images), answers)
-        mean = (losses if weights is None else losses * weights).mean()
+        mean = loss(self._logits(self._network, images), answers).mean()
         mean.backward()
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.pace(progress)

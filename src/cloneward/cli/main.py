@@ -23,7 +23,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-_DATA_HELP = "A file, a folder, or mnist, fashion-mnist, cifar10 or cifar100."
+_DATA_HELP = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
 Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="An .onnx or .safetensors file, package.module:factory, or a URL."),

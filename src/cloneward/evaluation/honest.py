@@ -50,7 +50,13 @@ def measure_target(
     )
     if isinstance(target, Hardened):
         settings = target.defense.model_dump(mode="json")
-        result = result.model_copy(update={"settings": settings, "strength": float(target.guard.strength)})
+        result = result.model_copy(
+            update={
+                "exportable": target.defense.exportable,
+                "settings": settings,
+                "strength": float(target.guard.strength),
+            }
+        )
     if answers.flagged is not None:
         classes = exam.reference if exam.images.labels is None else exam.images.labels
         counts = classes[answers.flagged].bincount(minlength=target.classes).tolist()

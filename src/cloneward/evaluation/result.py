@@ -50,6 +50,7 @@ class TargetResult(Record):
     """The defense's name, followed by its settings if they are needed to tell two apart."""
     settings: dict[str, Any] = {}
     strength: float | None = None
+    exportable: bool = True
     accuracy: float | None
     fidelity: float = 1.0
     l1: float = 0.0

@@ -16,7 +16,7 @@ from cloneward.reporting.text import counted, duration
 from cloneward.shape import ImageShape
 
 _BATCH = 16
-_USUAL_EPOCHS = {"quick": 10, "meco-mnist": 10, "meco-cifar": 200}
+_USUAL_EPOCHS = {"quick": 12, "meco-mnist": 10, "meco-cifar": 200}
 _FITTING_EPOCHS = 4
 """Fitting a defense that retrains costs about as much as this many plain epochs."""
 

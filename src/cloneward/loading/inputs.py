@@ -10,9 +10,9 @@ from cloneward.data.sources import open_data, open_images
 from cloneward.errors import InputError
 from cloneward.loading.labelling import Labelling, class_count
 from cloneward.loading.settling import check_classes_only, settle
-from cloneward.loading.sources import is_url, open_model
+from cloneward.loading.sources import open_model
 from cloneward.loading.state_dicts import StateDict
-from cloneward.options.endpoint import EndpointOptions
+from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape

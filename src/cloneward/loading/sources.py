@@ -14,7 +14,7 @@ from cloneward.loading.model_file import restore_model
 from cloneward.loading.state_dicts import StateDict
 from cloneward.loading.torch_files import open_torch_file
 from cloneward.models.weights import read_safetensors
-from cloneward.options.endpoint import EndpointOptions
+from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.shape import ImageShape
 from cloneward.targets.adapted import AdaptedTarget
@@ -90,10 +90,6 @@ def open_model(
     if callable(model) and not isinstance(model, type):
         return FunctionRunner(model, name), options
     raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
-
-
-def is_url(source: object) -> bool:
-    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
 def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:

@@ -29,19 +29,8 @@ def write_weights(
     write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
 
 
-def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and the tensors of a file that cloneward wrote."""
-    header, tensors = read_safetensors(path)
-    if header is None:
-        raise InputError(
-            f"{path} holds weights but not their architecture, so cloneward did not write it. "
-            "Give a file from `cloneward train` or `cloneward harden`."
-        )
-    return header, tensors
-
-
 def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
-    """As `read_weights`, but anybody's file will do: it then has no header."""
+    """The header and the tensors. A file that cloneward did not write has no header."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             text = (file.metadata() or {}).get(_KEY)

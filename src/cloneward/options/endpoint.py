@@ -9,6 +9,10 @@ from cloneward.settings import Count, Settings
 InputType = Literal["float32", "float64", "float16", "uint8", "int32", "int64", "png"]
 
 
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
 class EndpointOptions(Settings):
     protocol: Literal["auto", "v2", "v1", "mlflow"] = "auto"
     """The endpoint's protocol: Open Inference (v2), TensorFlow Serving (v1) or MLflow. The URL tells."""

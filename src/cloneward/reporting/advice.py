@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cloneward.evaluation.findings import groups, is_comparison, recommend
 from cloneward.evaluation.result import Result
+from cloneward.options.endpoint import is_url
 from cloneward.settings import format_count
 
 _HARDENED = "hardened.safetensors"
@@ -28,7 +29,8 @@ def next_steps(result: Result) -> list[Step]:
     steps = []
     if any(run.status == "failed" for run in result.runs):
         steps.append(Step("Some runs failed. Fix the cause given under Runs, and repeat the same command."))
-    steps += _defend(result, model, data)
+    # Defenses go on the model's own file, which an endpoint's audit has not seen.
+    steps += _defend(result, "MODEL_FILE" if is_url(result.model.name) else model, data)
     budget = format_count(10 * max((run.budget for run in result.runs), default=1000))
     repeats = " --repeats 3" if all(len(group.runs) == 1 for group in groups(result)) else ""
     verb = "compare" if is_comparison(result) else "audit"
@@ -60,8 +62,10 @@ def _defend(result: Result, model: str, data: str) -> list[Step]:
             Step("If your users can bear a larger loss of accuracy, compare again with that.", (command,))
         ]
     if len(result.targets) > 1:
-        commands = (f"cloneward serve {model}", f"cloneward export {model} --out hardened.onnx")
-        return [Step("If the cost to honest users is worth it, serve or export the hardened file.", commands)]
+        commands = [f"cloneward serve {model}"]
+        if result.targets[-1].exportable:
+            commands.append(f"cloneward export {model} --out hardened.onnx")
+        return [Step("If the cost to honest users is worth it, ship the hardened file.", tuple(commands))]
     return [
         harden("Put a defense in front of the model, and audit it again."),
         Step(

@@ -6,10 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from markupsafe import Markup
 from rich.cells import cell_len
 
-from cloneward.reporting.rendering import render
 from cloneward.reporting.text import MISSING, plain
 
 _FIGURE = re.compile(r"(≥ )?[-+]?\d[\d,.]*(e[-+]?\d+)?[%kMx]?( ± [\d.]+%?)?")
@@ -60,11 +58,6 @@ class Table:
     def transposed(self, corner: str) -> "Table":
         header, *rows = zip([corner, *self.header[1:]], *self.rows, strict=True)
         return Table(self.title, header, rows, self.note)
-
-
-def to_html(table: Table) -> Markup:
-    """A figure that the base template's style sheet lays out."""
-    return Markup(render("table.html", table=table))
 
 
 def to_markdown(table: Table) -> str:
