@@ -30,7 +30,12 @@ from cloneward.reporting.text import mean_percent
 
 BUDGET = 10_000
 ART_EPOCHS = 20
-OURS = [("procedural", BUDGET // 4), ("procedural:effort=0.3,candidates=1", BUDGET), ("procedural", BUDGET)]
+OURS = [
+    ("procedural", BUDGET // 4),
+    ("procedural:candidates=10", BUDGET // 4),
+    ("procedural:effort=0.3,candidates=1", BUDGET),
+    ("procedural", BUDGET),
+]
 
 
 def as_classifier(network, target, optimiser=None):
