@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV = .venv
 BIN = $(VENV)/bin
 
+# pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test check bench
 .DEFAULT_GOAL = demo
 
@@ -26,11 +29,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.usable: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ $(VENV)/.usable
 
 include peers.mk

@@ -11,7 +11,7 @@ bench-serve: $(VENV)/.installed $(PEERS)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/serving.py $(MODEL)
 
 $(VENV)/.art: tests/peers/requirements-art.txt $(VENV)/.installed
-	$(VENV)/bin/pip install -q -r $<
+	$(VENV)/bin/pip install -q --no-compile -r $<
 	touch $@
 
 $(PEERS)/.installed: tests/peers/requirements-mlserver.txt | $(VENV)/.installed

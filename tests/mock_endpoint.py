@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -46,8 +46,9 @@ def mock_endpoint(predict, pages=None, trouble=lambda number: None):
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(content)}.items():
                 self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # some tests kill the caller
+                self.end_headers()
+                self.wfile.write(content)
 
         def log_message(self, *args):
             pass

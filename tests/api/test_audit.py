@@ -39,7 +39,7 @@ def check_ids(result):
 @pytest.fixture(scope="module")
 def audited(target, dataset, tmp_path_factory):
     out = tmp_path_factory.mktemp("audit")
-    options = {"attack": ["procedural:effort=0.3", "augment:effort=0.2"], "budget": 500, "transfer": True}
+    options = {"attack": ["procedural:effort=0.3", "augment:effort=0.2"], "budget": 500}
     return out, options, cloneward.audit(target, dataset, out, workers=1, **options)
 
 
@@ -49,7 +49,11 @@ def test_finds_that_the_toy_model_can_be_cloned(audited):
     best = {(run.knowledge, run.answers): run for run in result.runs}
     assert len(best) == 4 and all(run.accuracy > 0.8 and run.queries == 500 for run in best.values())
     assert best["few-images", "label"].no_query_accuracy > 0.8
-    assert all(run.transfer for run in result.runs)
+
+
+def test_the_transfer_test_runs_on_request(audited, target, dataset):
+    assert not any(run.transfer for run in audited[2].runs)
+    assert cloneward.audit(target, dataset, **QUICK, transfer=True, evaluation_images=16).runs[0].transfer
 
 
 def test_writes_the_result_the_report_and_private_clones(audited, dataset):

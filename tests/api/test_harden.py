@@ -95,7 +95,8 @@ def test_a_defense_that_ruins_the_model_passes_no_limit_and_keeps_its_folder(tar
 
 
 @pytest.mark.parametrize("name", DEFENSES.names)
-def test_every_attack_runs_against_the_defense(name, target, dataset):
+def test_every_attack_runs_against_the_defense(name, target, dataset, monkeypatch):
+    monkeypatch.setattr("cloneward.attacks.augment._STEPS_WITHOUT_QUERIES", (1, 1))
     defense = DEFENSES.create(name)
     hardened = Hardened(target, defense, defense.build(target))
     attacks = [f"{n}:effort=0.02" if "effort" in ATTACKS[n].model_fields else n for n in ATTACKS.names]
@@ -106,6 +107,7 @@ def test_every_attack_runs_against_the_defense(name, target, dataset):
         **QUICK | options | {"attack": attacks},
         pool=toy_images(30, 3).pixels,
         evaluation_images=8,
+        known_images=8,
     )
     assert [run.reason for run in result.runs if run.status == "failed"] == []
     assert {run.attack for run in result.runs} == set(ATTACKS.names)
