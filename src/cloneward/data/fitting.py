@@ -9,6 +9,7 @@ from torch import Tensor
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
 from cloneward.limits import check_image_shape, check_image_size, check_memory
+from cloneward.options.model import Interpolation
 from cloneward.shape import ImageShape
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
@@ -23,6 +24,7 @@ class Fit:
     """The length of the shorter side."""
     crop: int | None = None
     """The side of the centre square that is kept. A smaller image is padded with black."""
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
         for flag, side in (("--resize", self.resize), ("--crop", self.crop)):

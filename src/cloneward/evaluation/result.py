@@ -32,6 +32,8 @@ class DataInfo(Record):
     training_images: int
     labelled: bool
     """If not, every accuracy is null and fidelity is the score."""
+    guessing: float | None = None
+    """The score of always naming the commonest class."""
 
 
 class Rate(Record):
@@ -98,6 +100,10 @@ class RunResult(Record):
     knowledge: Literal["no-data", "similar-data", "few-images"]
     answers: Literal["probabilities", "label"]
     clone: str
+    prior: Literal["scratch", "pretrained"] = "scratch"
+    """Whether the clone starts from public weights."""
+    backbones: list[str] = []
+    """The frozen public networks on whose features the clone is a head."""
     treatment: str = "none"
     defense_aware: bool = False
     seed: int

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from cloneward.settings import Settings
 
 Layout = Literal["nchw", "nhwc"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 OutputKind = Literal["logits", "probabilities", "log-probabilities", "labels"]
 
 
@@ -65,6 +66,8 @@ class ModelOptions(Settings):
     """Scale each image's shorter side to this many pixels first."""
     crop: _Side | None = None
     """Then cut out a central square of this many pixels."""
+    interpolation: Interpolation | None = None
+    """How images are scaled. Default: what the model says, or else bilinear."""
     output: str | None = None
     """Which of several outputs holds the answer, by name or by position from 0."""
     output_kind: OutputKind | None = None
