@@ -13,19 +13,21 @@ from torch import Tensor
 from cloneward.errors import InputError, first_line
 from cloneward.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A file has the oldest format that can hold it: 2 brought networks that a library builds."""
 _KEY = "cloneward"
 
 
 def write_weights(
     path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor], *, private: bool = False
 ) -> None:
+    """The header may give a `format`. Without one, the file has format 1."""
     # Copies, since safetensors refuses tied and channels-last weights.
     plain = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    metadata = {_KEY: json.dumps({"format": FORMAT, **header})}
+    metadata = {_KEY: json.dumps({"format": 1, **header})}
     write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
 
 
@@ -45,6 +47,17 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
     if text is not None:
         _check_format(path, header.get("format") if isinstance(header, dict) else None)
     return header, tensors
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Anybody's weights. torch's restricted loader takes tensors and refuses code."""
+    if path.suffix.lower() == ".safetensors":
+        return read_safetensors(path)[1]
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        return {str(name): tensor.detach() for name, tensor in saved.get("state_dict", saved).items()}
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise InputError(f"{path} is not a plain state dict. Save the weights as .safetensors.") from error
 
 
 def _check_format(path: Path, version: object) -> None:
