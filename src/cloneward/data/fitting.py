@@ -1,15 +1,18 @@
 """Bringing images to the size and the channels that a model takes."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
 from cloneward.limits import check_image_shape, check_image_size, check_memory
-from cloneward.options.model import Interpolation
+from cloneward.options.model import CropOffset, Interpolation
 from cloneward.shape import ImageShape
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
@@ -25,6 +28,8 @@ class Fit:
     crop: int | None = None
     """The side of the centre square that is kept. A smaller image is padded with black."""
     interpolation: Interpolation = "bilinear"
+    crop_offset: CropOffset = "round"
+    """Libraries disagree on a crop that starts between two pixels, and one pixel can change an answer."""
 
     def __post_init__(self) -> None:
         for flag, side in (("--resize", self.resize), ("--crop", self.crop)):
@@ -45,12 +50,13 @@ class Fit:
         shape = self.result(ImageShape(*pixels.shape[1:]))
         if pixels.shape[1] == 4 != shape.channels:
             pixels = on_white(pixels)
-        pixels = _scale(pixels, *self._resized(*pixels.shape[2:]))
+        pixels = _scale(pixels, *self._resized(*pixels.shape[2:]), self.interpolation)
         if self.crop:
-            top, left = (round((side - self.crop) / 2) for side in pixels.shape[2:])
+            whole = round if self.crop_offset == "round" else math.floor
+            top, left = (whole((side - self.crop) / 2) for side in pixels.shape[2:])
             bottom, right = pixels.shape[2] - self.crop - top, pixels.shape[3] - self.crop - left
             pixels = F.pad(pixels, (-left, -right, -top, -bottom))
-        return _recolour(_scale(pixels, shape.height, shape.width), shape.channels)
+        return _recolour(_scale(pixels, shape.height, shape.width, self.interpolation), shape.channels)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if not self.resize:
@@ -85,10 +91,15 @@ def on_white(pixels: Tensor) -> Tensor:
     return _like(pixels, colour * alpha + white * (1 - alpha))
 
 
-def _scale(pixels: Tensor, height: int, width: int) -> Tensor:
+def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation) -> Tensor:
     if pixels.shape[2:] == (height, width):
         return pixels
-    scaled = F.interpolate(pixels, (height, width), mode="bilinear", antialias=True)
+    if interpolation in ("bilinear", "bicubic"):  # with antialiasing, these are Pillow's filters
+        scaled = F.interpolate(pixels, (height, width), mode=interpolation, antialias=True)
+    else:
+        method = Image.Resampling[interpolation.upper()]
+        planes = [Image.fromarray(p).resize((width, height), method) for p in pixels.flatten(0, 1).numpy()]
+        scaled = torch.from_numpy(np.stack(planes)).view(*pixels.shape[:2], height, width)
     return scaled if scaled.dtype == torch.uint8 else scaled.clamp(0, 1)
 
 

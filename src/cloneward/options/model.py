@@ -12,6 +12,7 @@ from cloneward.settings import Settings
 
 Layout = Literal["nchw", "nhwc"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+CropOffset = Literal["round", "floor"]
 OutputKind = Literal["logits", "probabilities", "log-probabilities", "labels"]
 
 
@@ -63,9 +64,13 @@ class ModelOptions(Settings):
     input_shape: Annotated[tuple[_Side, ...] | None, _Listed] = None
     """One image as channels x height x width, such as 3x32x32, where the model does not say."""
     resize: _Side | None = None
-    """Scale each image's shorter side to this many pixels first."""
+    """Scale each image's shorter side to this many pixels first. Size and crop are detected if not given."""
     crop: _Side | None = None
     """Then cut out a central square of this many pixels."""
+    crop_offset: CropOffset | None = None
+    """Where a crop starts between two pixels: round (torchvision, timm; default) or floor (transformers)."""
+    squash: bool = False
+    """Scale whole images to the model's size, whatever their aspect ratio, and try no crop."""
     interpolation: Interpolation | None = None
     """How images are scaled. Default: what the model says, or else bilinear."""
     output: str | None = None
@@ -77,7 +82,7 @@ class ModelOptions(Settings):
     class_order: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
     """The data's classes, by name or number, in the order of the model's outputs: dog,cat,bird."""
     arch: str | None = None
-    """The network that a bare state dict fills: a name from `cloneward list`, or package.module:factory."""
+    """The network for bare weights: from `cloneward list`, timm:NAME, torchvision:NAME or module:factory."""
     trust: bool = False
     """Open formats that can run code (.pt2, TorchScript, pickled modules). Only for files you trust."""
     expect_accuracy: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)] | None = None
