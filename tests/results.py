@@ -10,6 +10,7 @@ from PIL import Image
 from cloneward.evaluation.result import (
     Check,
     DataInfo,
+    Invocation,
     ModelInfo,
     Point,
     Rate,
@@ -19,7 +20,13 @@ from cloneward.evaluation.result import (
     Transfer,
 )
 
-KNOWLEDGE = {"augment": "few-images", "knockoff": "similar-data"}
+KNOWLEDGE = {
+    "augment": "few-images",
+    "remix": "few-images",
+    "knockoff": "similar-data",
+    "collage": "similar-data",
+}
+BACKBONES = ["hf:facebook/dinov2-small", "timm:resnet18"]
 SHIFTS = ("blur", "noise", "jpeg", "dimming", "move", "rotation", "occlusion", "pixelation")
 
 
@@ -35,7 +42,7 @@ def made_up_run(attack="procedural", score=0.81, *, labelled=True, **changes):
         "budget": 10_000,
         "queries": 10_000,
         "seconds": 12.3,
-        "attacker_images": {"augment": 100, "knockoff": 5000}.get(attack, 0),
+        "attacker_images": {"few-images": 100, "similar-data": 5000}.get(KNOWLEDGE.get(attack), 0),
     }
     if score is None:
         fields |= {"status": "failed", "reason": "Out of memory.", "queries": 0}
@@ -67,8 +74,26 @@ def made_up_result(runs, *defended, accuracy=0.9, class_names=("cat", "dog"), na
         ),
         "settings": {"budget": 10_000, "max_accuracy_drop": 0.5},
         "targets": [TargetResult(accuracy=accuracy), *defended],
+        "invocation": Invocation(model=name, data="pets", out="out"),
     }
     return Result(runs=runs, **fields | changes)
+
+
+def head_run(attack="textures", score=0.81, **changes):
+    """A run whose clone is a head on public backbones."""
+    return made_up_run(
+        attack, score, **{"clone": "head", "prior": "pretrained", "backbones": BACKBONES} | changes
+    )
+
+
+def photo_result(runs, *defended, guessing=0.2, test_images=2000, price=None, currency=None, **changes):
+    result = made_up_result(runs, *defended, class_names=tuple("abcdef"), **changes)
+    update = {
+        "model": result.model.model_copy(update={"shape": (3, 224, 224)}),
+        "data": result.data.model_copy(update={"guessing": guessing, "evaluation_images": test_images}),
+        "settings": result.settings | {"price": price, "currency": currency},
+    }
+    return result.model_copy(update=update)
 
 
 def strip_png():

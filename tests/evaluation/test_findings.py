@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from results import made_up_result, made_up_run
+from results import head_run, made_up_result, made_up_run, photo_result
 
 from cloneward.evaluation.findings import (
     findings,
@@ -13,7 +13,7 @@ from cloneward.evaluation.findings import (
     recommend,
     worst_ratio,
 )
-from cloneward.evaluation.result import Check, Point, TargetResult
+from cloneward.evaluation.result import Check, Point, Result, TargetResult
 
 
 def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
@@ -32,6 +32,8 @@ def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
         {"treatment": "average"},
         {"clone": "lenet5"},
         {"budget": 20_000},
+        {"prior": "pretrained"},
+        {"backbones": ["timm:resnet18"]},
     ],
 )
 def test_runs_that_differ_in_more_than_the_seed_stay_apart(change):
@@ -109,6 +111,41 @@ def test_a_near_miss_is_not_rounded_to_all():
 def test_queries_needed_are_counts_that_were_scored():
     (group,) = groups(made_up_result([made_up_run(score=0.81)]))
     assert [queries_needed(group, share) for share in (0.8, 0.9, 0.95)] == [2500, 10_000, None]
+
+
+def test_a_lucky_crossing_is_not_the_queries_needed():
+    scores = {100: 0.4, 200: 0.85, 400: 0.6, 800: 0.75, 1600: 0.78}
+    curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
+    result = photo_result([head_run(score=0.79, curve=curve)])
+    assert [queries_needed(groups(result)[0], share) for share in (0.8, 0.9)] == [800, None]
+    assert findings(result)[0].queries_needed == 800
+
+
+def test_a_gain_within_sampling_error_has_no_queries_needed():
+    runs = [head_run("remix", 0.84, no_query_accuracy=0.8)]
+    assert findings(photo_result(runs, test_images=200))[0].queries_needed is None
+    assert findings(photo_result(runs, test_images=2000))[0].queries_needed == 10_000
+
+
+def test_the_no_query_figure_is_the_thiefs_best_or_else_guessing():
+    runs = [
+        head_run(score=0.7),
+        made_up_run("augment", 0.86, no_query_accuracy=0.5),
+        head_run("remix", 0.85, no_query_accuracy=0.78, answers="label"),
+        head_run("remix", 0.85, no_query_accuracy=0.82, answers="label", seed=1),
+    ]
+    found = findings(photo_result(runs))
+    assert [finding.no_query for finding in found] == pytest.approx([0.2, 0.8, 0.8])
+    assert [finding.gain for finding in found] == pytest.approx([0.5, 0.06, 0.05])
+    assert findings(photo_result(runs, guessing=None))[0].no_query == 1 / 6
+
+
+def test_an_older_result_shows_its_pretrained_clone():
+    note = "The clone starts from resnet18.pt, so every attacker also has what those weights learnt."
+    stored = made_up_result([made_up_run(clone="resnet18.pt"), made_up_run()], notes=[note]).model_dump()
+    for run in stored["runs"]:
+        del run["prior"]
+    assert [run.prior for run in Result.model_validate(stored).runs] == ["pretrained", "scratch"]
 
 
 def test_seeds_scored_at_different_counts_share_one_curve():

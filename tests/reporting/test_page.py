@@ -1,15 +1,14 @@
 import re
-import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from reading import Page
-from results import full_result, made_up_result, made_up_run
+from results import full_result, head_run, made_up_result, made_up_run, photo_result
 
 from cloneward.evaluation.findings import findings
 from cloneward.evaluation.result import Check, Result, TargetResult
-from cloneward.reporting.advice import next_steps
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import summary
 
@@ -27,6 +26,16 @@ RESULTS = {
     ),
     "hardened": made_up_result([made_up_run(score=0.1, defense="decoy", rejected_queries=9900)], DECOY),
     "nothing helps": made_up_result([made_up_run(), made_up_run(defense="decoy")], DECOY),
+    "photos": photo_result(
+        [
+            head_run(),
+            made_up_run("textures", 0.3),
+            head_run("collage", 0.83),
+            head_run("remix", 0.88, no_query_accuracy=0.87),
+        ],
+        price=1.5,
+        currency="<b>",
+    ),
     "audit": full_result(),
     "comparison": full_result(["decoy", "meco"]),
 }
@@ -138,46 +147,31 @@ def test_control_characters_and_undecodable_file_names_are_spelled_out():
     assert not any("\n" in line for line in summary(result))
 
 
-def test_the_suggested_command_repeats_the_defense_as_it_was_compared():
-    settings = {"defense": ["decoy:mode=abstain"], "max_accuracy_drop": 1.0}
-    result = full_result(["decoy"], name="my model; v2.onnx", settings=settings)
-    words = shlex.split(next_steps(result)[0].commands[0])
-    assert words[:3] == ["cloneward", "harden", "my model; v2.onnx"]
-    assert words[5:9] == ["--defense", "decoy:mode=abstain", "--max-accuracy-drop", "1"]
+def test_each_thief_has_its_start_its_gain_and_its_cost(pages):
+    page, terminal = Page(pages["photos"]), " ".join(summary(RESULTS["photos"]))
+    assert "With no query 87.0% The API adds 1.0 points, within error" in page.text
+    assert (
+        "With no query 20.0%, guessing The API adds 63.0 points Spent 10,000 queries (<b>15.00)" in page.text
+    )
+    assert "unrelated photos 83.0% 20.0% 63.0 5,000 <b>7.50" in " ".join(terminal.split())
+    for output in (page.text, terminal):
+        assert "head on the public backbones hf:facebook/dinov2-small and timm:resnet18" in output
+        assert "unrelated photos" in output and "similar data" not in output
+    assert "textures, compact from scratch" in [row[0] for row in page.rows]
+    assert "unrelated images" in Page(pages["audit"]).text
 
 
-def suggested(result):
-    return [shlex.split(command)[1:3] for step in next_steps(result) for command in step.commands]
-
-
-def test_an_endpoint_is_audited_again_but_not_hardened():
-    url = "https://models.example/v2/models/pets"
-    commands = suggested(full_result([], name=url))
-    assert [verb for verb, model in commands if model == url] == ["audit"]
-    assert ["harden", "MODEL_FILE"] in commands
-
-
-@pytest.mark.parametrize(("defense", "exports"), [("decoy", True), ("grad2", False)])
-def test_export_is_suggested_only_where_it_works(defense, exports):
-    target = TargetResult(defense=defense, accuracy=0.898, exportable=exports)
-    verbs = [verb for verb, _ in suggested(made_up_result([made_up_run(defense=defense)], target))]
-    assert "serve" in verbs and ("export" in verbs) == exports
-
-
-def test_a_model_near_chance_is_to_be_mended_before_anything_else():
-    result = made_up_result([made_up_run()], checks=[Check(id="target-near-chance", message="")])
-    (step,) = next_steps(result)
-    assert "--pixel-range" in step.commands[0]
+def test_a_result_of_the_first_release_renders_without_guessing_at_paths():
+    page = Page(render_report(Result.read(Path(__file__).parents[1] / "fixtures/result-1.json")))
+    assert "Verdict" in page.text and "pre" not in [tag for tag, _ in page.elements]
 
 
 def test_the_summary_of_a_comparison_is_short():
     lines = summary(full_result([f"defense-{number}" for number in range(11)]))
-    assert lines[:2] == [
-        "model.onnx: Accuracy 90.00% on 2,000 images of pets.",
-        "Preprocessing: takes pixels in 0..1",
-    ]
+    assert lines[0].startswith("Verdict: ")
+    assert "model.onnx: Accuracy 90.00% on 2,000 images of pets." in lines
     table = [line for line in lines if line.startswith(("Defense", "undefended", "defense-"))]
-    assert len(table) == 13 and max(map(len, table)) <= 80 and len(lines) < 40
+    assert len(table) == 13 and max(map(len, table)) <= 80 and len(lines) < 60
     assert any(line.startswith("Use defense-0") for line in lines)
     assert lines[-1].startswith("Check (curve-still-rising)")
 

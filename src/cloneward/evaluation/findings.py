@@ -1,127 +1,61 @@
-"""What a result means: the worst case for each kind of attacker, and the defense to choose.
-
-An audit gives a lower bound on the risk. So a collapsed run's score counts, since some clone did
-reach it, and a failed run has no score at all.
-"""
+"""What a result means: the worst case for each kind of thief, and how much of it came from the API."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean, stdev
-from typing import NamedTuple
+from statistics import fmean
 
-import numpy as np
+from cloneward.evaluation.groups import (
+    UNDEFENDED,
+    UNSTOPPED,
+    CurvePoint,
+    Grade,
+    Group,
+    format_ratio,
+    groups,
+    is_comparison,
+    queries_needed,
+    queries_to_hold,
+    sampling_error,
+    score_of,
+    spread_of,
+    strongest,
+)
+from cloneward.evaluation.recommendation import LEAST_GAIN, Recommendation, Standing, recommend, standings
+from cloneward.evaluation.result import Result
 
-from cloneward.evaluation.result import Point, Result, RunResult, TargetResult
+__all__ = [
+    "ANSWERS",
+    "KNOWLEDGE",
+    "LEAST_GAIN",
+    "SHARES",
+    "UNDEFENDED",
+    "UNSTOPPED",
+    "CurvePoint",
+    "Finding",
+    "Group",
+    "Recommendation",
+    "Standing",
+    "findings",
+    "format_ratio",
+    "groups",
+    "is_comparison",
+    "is_inconclusive",
+    "queries_needed",
+    "recommend",
+    "score_of",
+    "spread_of",
+    "standings",
+    "strongest",
+    "worst_ratio",
+]
 
-UNDEFENDED = "none"
 KNOWLEDGE = ("no-data", "similar-data", "few-images")
 ANSWERS = ("probabilities", "label")
 SHARES = (0.8, 0.9, 0.95)
-UNSTOPPED = 0.8
-"""A clone with this share of the model's score has plainly not been stopped."""
-LEAST_GAIN = 0.05
-"""A defense helps if it takes at least this share of the model's score from the best clone."""
-
-
-def score_of(scored: RunResult | Point | TargetResult) -> float | None:
-    """Accuracy or, on unlabelled data, fidelity."""
-    return scored.fidelity if scored.accuracy is None else scored.accuracy
-
-
-def spread_of(values: list[float]) -> float | None:
-    return stdev(values) if len(values) > 1 else None
-
-
-def format_ratio(ratio: float) -> str:
-    """Whole percent, except where that would turn a near miss into 100%."""
-    return f"{min(ratio, 0.999):.1%}" if 0.995 <= ratio < 1 else f"{ratio:.0%}"
-
-
-class CurvePoint(NamedTuple):
-    queries: int
-    score: float
-    spread: float | None
-
-
-@dataclass(frozen=True)
-class Group:
-    """Repeats: runs that differ in their seed alone."""
-
-    runs: tuple[RunResult, ...]
-    reference: float
-    """The undefended model's score."""
-
-    @property
-    def first(self) -> RunResult:
-        """Stands for all in what they share, such as the attack and the defense."""
-        return self.runs[0]
-
-    @property
-    def finished(self) -> list[RunResult]:
-        return [run for run in self.runs if run.status != "failed" and score_of(run) is not None]
-
-    @property
-    def ok(self) -> bool:
-        return any(run.status == "ok" for run in self.finished)
-
-    @property
-    def scores(self) -> list[float]:
-        return [score for run in self.finished if (score := score_of(run)) is not None]
-
-    @property
-    def score(self) -> float | None:
-        return fmean(self.scores) if self.finished else None
-
-    @property
-    def spread(self) -> float | None:
-        """The standard deviation over seeds, if there are several."""
-        return spread_of(self.scores)
-
-    @property
-    def ratio(self) -> float | None:
-        return self.score / self.reference if self.score is not None and self.reference else None
-
-    @property
-    def queries(self) -> int:
-        return max(run.queries for run in self.finished or self.runs)
-
-    @property
-    def curve(self) -> list[CurvePoint]:
-        """The mean over seeds. They may be scored at different counts, so the sparsest sets the grid."""
-        curves = [
-            {point.queries: score_of(point) or 0.0 for point in run.curve} | {run.queries: final}
-            for run, final in zip(self.finished, self.scores, strict=True)
-        ]
-        if not curves:
-            return []
-        start = max(min(curve) for curve in curves)
-        grid = sorted({at for at in min(curves, key=len) if at >= start} | {self.queries})
-        rows = [np.interp(grid, *np.transpose(sorted(curve.items()))).tolist() for curve in curves]
-        return [
-            CurvePoint(at, fmean(scores), spread_of(scores)) for at, *scores in zip(grid, *rows, strict=True)
-        ]
-
-
-def groups(result: Result) -> list[Group]:
-    repeats = defaultdict(list)
-    for run in result.runs:
-        repeats[run.variant, run.defense, run.answers, run.treatment, run.clone, run.budget].append(run)
-    reference = score_of(result.targets[0]) or 0.0
-    return [Group(tuple(runs), reference) for runs in repeats.values()]
-
-
-def strongest(candidates: Iterable[Group]) -> Group | None:
-    finished = [group for group in candidates if group.finished]
-    return max(finished, key=lambda group: (group.score, -group.queries), default=None)
-
-
-def queries_needed(group: Group, share: float) -> int | None:
-    """The first scored count at which the mean clone has `share` of the model's score, if any."""
-    if not group.reference:
-        return None
-    goal = share * group.reference - 1e-9
-    return next((point.queries for point in group.curve if point.score >= goal), None)
+MOST_OF_THE_GAIN = 0.9
+_SLIGHT_GAIN = 0.1
+"""Of the model's lead over guessing."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +67,9 @@ class Finding:
     answers: str
     groups: tuple[Group, ...]
     labelled: bool
+    own_labels: float | None = None
+    """What this thief's labelled images teach with no query, if it has any."""
+    test_images: int = 0
 
     @property
     def group(self) -> Group | None:
@@ -148,14 +85,65 @@ class Finding:
         return self.ratio is None or not any(group.ok for group in self.groups)
 
     @property
-    def sentence(self) -> str:
+    def thief(self) -> str:
+        """What the thief has, such as "100 real images"."""
         group = self.group or self.groups[0]
-        queries = group.queries if self.group else group.first.budget
-        count = f"{group.first.attacker_images:,}" if group.first.attacker_images else "some"
-        means = {"no-data": "no data", "similar-data": "similar data", "few-images": f"{count} real images"}
+        if self.knowledge != "few-images":
+            return group.knows
+        count = group.first.attacker_images
+        return "1 real image" if count == 1 else f"{f'{count:,}' if count else 'some'} real images"
+
+    @property
+    def score(self) -> float | None:
+        return self.group.score if self.group else None
+
+    @property
+    def no_query(self) -> float:
+        """The same thief's score with no query. Any thief can guess."""
+        return max(self.own_labels or 0.0, self.groups[0].guessing)
+
+    @property
+    def guesses(self) -> bool:
+        """Whether `no_query` is only guessing."""
+        return self.no_query != self.own_labels
+
+    @property
+    def gain(self) -> float | None:
+        """What the API adds to `no_query`. It is negative if the attack did worse than that."""
+        return None if self.score is None else self.score - self.no_query
+
+    @property
+    def error(self) -> float:
+        """How far off the clone's score may be, given the number of test images."""
+        return sampling_error(self.score or 0.0, self.test_images)
+
+    @property
+    def reach(self) -> float:
+        """The thief's best score, with queries or without."""
+        return max(self.score or 0.0, self.no_query)
+
+    @property
+    def grade(self) -> Grade:
+        return self.groups[0].grade(self.reach)
+
+    @property
+    def needs_no_query(self) -> bool:
+        """Whether the thief's own images give nearly all that the attack reached."""
+        return not self.guesses and self.gain is not None and self.gain < _SLIGHT_GAIN * self.groups[0].lead
+
+    @property
+    def queries_needed(self) -> int | None:
+        """The count from which the clone keeps 90% of `gain`. None if the gain may be sampling error."""
+        if self.group is None or self.gain is None or self.gain <= self.error:
+            return None
+        return queries_to_hold(self.group, self.no_query + MOST_OF_THE_GAIN * self.gain)
+
+    @property
+    def sentence(self) -> str:
+        queries = self.group.queries if self.group else self.groups[0].first.budget
         opening = "With" if self.defense == UNDEFENDED else f"Against {self.defense}, with"
         kind = "label-only queries" if self.answers == "label" else "queries"
-        return f"{opening} {means[self.knowledge]} and {queries:,} {kind}, {self._outcome}."
+        return f"{opening} {self.thief} and {queries:,} {kind}, {self._outcome}."
 
     @property
     def _outcome(self) -> str:
@@ -177,13 +165,30 @@ class Finding:
 def findings(result: Result) -> list[Finding]:
     """In the order of the targets, then from the least knowledge to the most."""
     kinds: dict[tuple[str, str, str], list[Group]] = defaultdict(list)
-    for group in groups(result):
+    everyone = groups(result)
+    for group in everyone:
         kinds[group.first.defense, group.first.knowledge, group.first.answers].append(group)
     defenses = [target.defense for target in result.targets] + [run.defense for run in result.runs]
     order = sorted(
         kinds, key=lambda kind: (defenses.index(kind[0]), KNOWLEDGE.index(kind[1]), ANSWERS.index(kind[2]))
     )
-    return [Finding(*kind, tuple(kinds[kind]), result.data.labelled) for kind in order]
+    data = result.data
+    return [
+        Finding(
+            *kind, tuple(kinds[kind]), data.labelled, _own_labels(everyone, kind[1]), data.evaluation_images
+        )
+        for kind in order
+    ]
+
+
+def _own_labels(everyone: Iterable[Group], knowledge: str) -> float | None:
+    """The best that any attack got from the images alone. Like a clone's score, it is a mean over seeds."""
+    tried = (
+        [run.no_query_accuracy for run in group.runs if run.no_query_accuracy is not None]
+        for group in everyone
+        if group.first.knowledge == knowledge
+    )
+    return max((fmean(scores) for scores in tried if scores), default=None)
 
 
 def worst_ratio(result: Result) -> float | None:
@@ -202,137 +207,3 @@ def is_inconclusive(result: Result) -> bool:
         or any(run.status == "failed" for run in result.runs)
         or any(check.id == "target-near-chance" for check in result.checks)
     )
-
-
-def is_comparison(result: Result) -> bool:
-    """Whether the model was attacked both bare and defended."""
-    attacked = {run.defense for run in result.runs}
-    return UNDEFENDED in attacked and len(attacked) > 1
-
-
-@dataclass(frozen=True)
-class Standing:
-    """How one defense fared, and what it costs."""
-
-    target: TargetResult
-    cost: float
-    """The score that honest users lose."""
-    within_limit: bool
-    outsiders: tuple[Group, ...]
-    """Attackers with none of the owner's images."""
-    insiders: tuple[Group, ...]
-    """Attackers with a few of them."""
-
-    @property
-    def outsider(self) -> Group | None:
-        return strongest(self.outsiders)
-
-    @property
-    def insider(self) -> Group | None:
-        return strongest(self.insiders)
-
-
-def standings(result: Result) -> list[Standing]:
-    """One for each target, the undefended model first."""
-    everyone = groups(result)
-    reference = score_of(result.targets[0]) or 0.0
-    limit = result.settings.get("max_accuracy_drop")
-    listed = []
-    for target in result.targets:
-        cost = reference - (score_of(target) or 0.0)
-        within = target.within_limit
-        if within is None:
-            within = limit is None or 100 * cost <= limit + 1e-6
-        against = [group for group in everyone if group.first.defense == target.defense]
-        outsiders = tuple(group for group in against if group.first.knowledge != "few-images")
-        insiders = tuple(group for group in against if group.first.knowledge == "few-images")
-        listed.append(Standing(target, cost, within, outsiders, insiders))
-    return listed
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    defense: str | None
-    """None if nothing helps."""
-    sentence: str
-    caveats: tuple[str, ...] = ()
-
-
-def recommend(result: Result) -> Recommendation | None:
-    """The affordable defense that holds its best outsider lowest. None unless this is a comparison."""
-    if not is_comparison(result):
-        return None
-    bare, *defended = standings(result)
-    before = _held_to(bare)
-    if before is None:
-        reason = "no attack without real images gave a score on the undefended model"
-        return Recommendation(None, f"No defense is recommended: {reason}.")
-
-    # A defense must not win because its best attacker crashed.
-    unproven = [standing for standing in defended if _held_to(standing) is None or _lost(standing, bare)]
-    ranked = sorted(
-        (held, standing.cost, index)
-        for index, standing in enumerate(defended)
-        if (held := _held_to(standing)) is not None and standing not in unproven
-    )
-    helping = [(held, defended[index]) for held, _, index in ranked if held <= before - LEAST_GAIN]
-    after, best = next((pair for pair in helping if pair[1].within_limit), (before, None))
-
-    caveats = _caveats(best, bare) if best else []
-    if dearer := [standing for held, standing in helping if held < after]:
-        caveats.append(f"Stronger, but over the accuracy limit: {_names(dearer)}.")
-    if unproven:
-        caveats.append(f"Not judged, because attacks on them failed or did not run: {_names(unproven)}.")
-    if best is None:
-        sentence = (
-            f"No defense is recommended: none within the accuracy limit lowers the best clone by "
-            f"{100 * LEAST_GAIN:.0f} points from its {format_ratio(before)} of your model's score."
-        )
-        return Recommendation(None, sentence, tuple(caveats))
-    cost = f"{100 * best.cost:.2f} points" if best.cost >= 5e-5 else "nothing"
-    reach = "of your model's accuracy" if result.data.labelled else "agreement with your model"
-    sentence = (
-        f"Use {best.target.defense}: it takes the best attacker without real images from "
-        f"{format_ratio(before)} to {format_ratio(after)} {reach}, and costs honest users {cost} "
-        "on clean images."
-    )
-    return Recommendation(best.target.defense, sentence, tuple(caveats))
-
-
-def _held_to(standing: Standing) -> float | None:
-    return standing.outsider.ratio if standing.outsider else None
-
-
-def _lost(standing: Standing, bare: Standing) -> bool:
-    """Whether an attack failed here that is not simply broken everywhere."""
-    broken = {group.first.variant for group in bare.outsiders if not group.finished}
-    return any(not group.finished and group.first.variant not in broken for group in standing.outsiders)
-
-
-def _names(listed: list[Standing]) -> str:
-    return ", ".join(standing.target.defense for standing in listed)
-
-
-def _caveats(best: Standing, bare: Standing) -> list[str]:
-    caveats = []
-    if (_held_to(best) or 0) >= UNSTOPPED:
-        caveats.append("That is still a usable clone: this defense hinders cloning and does not stop it.")
-    if best.insider is None or best.insider.ratio is None:
-        caveats.append("It was not tested against an attacker with a few real images. Assume that one wins.")
-    else:
-        ratio = format_ratio(best.insider.ratio)
-        caveats.append(f"An attacker with a few real images still reaches {ratio} of your model's score.")
-    if not any(group.ok for group in best.outsiders):
-        caveats.append("Every attack on it collapsed, so one tuned for it may do much better.")
-    if not any(group.first.defense_aware or group.first.treatment != "none" for group in best.outsiders):
-        caveats.append("No attacker in this comparison adapted to it.")
-    before = bare.target.shifted_accuracy
-    losses = {
-        kind: before[kind] - after for kind, after in best.target.shifted_accuracy.items() if kind in before
-    }
-    if losses and (worst := max(losses.values())) > 0.02:
-        kind = max(losses, key=losses.__getitem__)
-        caveats.append(f"On shifted images it costs honest users up to {100 * worst:.1f} points ({kind}).")
-    if best.outsider and best.outsider.spread is None:
-        caveats.append("This rests on one seed. Add --repeats 3 to see the spread.")
-    return caveats

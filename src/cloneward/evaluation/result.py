@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from cloneward.errors import InputError, first_line
 
 FORMAT = 1
+_LARGEST_SMALL_SIDE = 64
 
 
 class Record(BaseModel):
@@ -21,6 +22,10 @@ class ModelInfo(Record):
     shape: tuple[int, int, int]
     classes: int
     preprocessing: str
+
+    @property
+    def takes_photos(self) -> bool:
+        return min(self.shape[1:]) > _LARGEST_SMALL_SIDE
 
 
 class DataInfo(Record):
@@ -143,6 +148,24 @@ class Check(Record):
     message: str
 
 
+OptionValue = bool | int | float | str | list[str]
+
+
+class Invocation(Record):
+    """What the user typed, less any secret, so that advice can repeat it."""
+
+    model: str | None = None
+    """None for a Python object, as with `data`."""
+    data: str | None = None
+    out: str | None = None
+    options: dict[str, OptionValue | None] = {}
+    """By keyword. None stands for a Python object."""
+    url_shortened: bool = False
+    """Whether a URL's user, password or query was left out."""
+    taken: list[str] = []
+    """Names that begin as `out` does and were in use beside it, which advice must not write to."""
+
+
 class Result(Record):
     format: int = FORMAT
     cloneward: str
@@ -157,6 +180,23 @@ class Result(Record):
     checks: list[Check] = []
     notes: list[str] = []
     """What was decided on the user's behalf, such as a split or the preprocessing."""
+    invocation: Invocation | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _recover_priors(cls, stored: Any) -> Any:
+        """Before runs had a `prior`, only a note said that a clone started from pretrained weights."""
+        if not isinstance(stored, dict) or not isinstance(runs := stored.get("runs"), list):
+            return stored
+        notes = stored.get("notes")
+
+        def recovered(run: Any) -> Any:
+            if not (isinstance(run, dict) and isinstance(notes, list)):
+                return run
+            noted = any(str(note).startswith(f"The clone starts from {run.get('clone')},") for note in notes)
+            return {"prior": "pretrained", **run} if noted else run
+
+        return {**stored, "runs": [recovered(run) for run in runs]}
 
     @classmethod
     def read(cls, path: str | Path) -> "Result":

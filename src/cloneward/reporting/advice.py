@@ -1,14 +1,21 @@
-"""What to do next, given a result."""
+"""What to do next, given a result. The first step answers the thief who got furthest."""
 
-import shlex
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cloneward.evaluation.findings import groups, is_comparison, recommend
-from cloneward.evaluation.result import Result
+from cloneward.evaluation.findings import Finding
+from cloneward.evaluation.groups import UNDEFENDED, Grade, format_ratio, groups, is_comparison
+from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.result import OptionValue, Result
 from cloneward.options.endpoint import is_url
-from cloneward.settings import format_count
+from cloneward.reporting.commands import Commands
+from cloneward.reporting.text import percent
+from cloneward.reporting.thieves import best_of, gain_text, priced
+from cloneward.reporting.verdict import audited, is_near_chance, lacks_pretrained_thief, raised
+from cloneward.settings import format_count, parse_count
 
-_HARDENED = "hardened.safetensors"
+_MORE_QUERIES = 10
 
 
 class Step(NamedTuple):
@@ -17,68 +24,180 @@ class Step(NamedTuple):
 
 
 def next_steps(result: Result) -> list[Step]:
-    model, data = shlex.quote(result.model.name), f"--data {shlex.quote(result.data.name)}"
-    if any(check.id == "target-near-chance" for check in result.checks):
+    if is_near_chance(result):
         text = (
             "Your model scores near chance, so nothing else here can be trusted yet. Check the order of the "
-            "classes, and state the preprocessing that it was trained with."
+            "classes (--class-order), state the preprocessing that it was trained with (--resize, --crop, "
+            "--pixel-range, --mean, --std), and audit it again. If those are right and one class is most of "
+            "the data, audit it on a test set with balanced classes."
         )
-        flags = "--pixel-range LO HI --mean M --std S"
-        return [Step(text, (f"cloneward audit {model} {data} {flags} --out audit-2",))]
+        return [Step(text)]
+    found = audited(result)
+    repairs, defenses = list(_repairs(result)), _defenses(result, found)
+    # A fuller audit comes before a defense until a thief has won, and always before shipping one.
+    if any(finding.grade is Grade.USABLE and finding.defense == UNDEFENDED for finding in found):
+        return [*defenses, *repairs, _more_queries(result)]
+    if any(finding.grade is not Grade.WEAK for finding in found):
+        return [*repairs, *defenses, _more_queries(result)]
+    return [*repairs, _more_queries(result), *defenses]
 
-    steps = []
+
+def _repairs(result: Result) -> Iterator[Step]:
+    if raised(result, "backbones-missing"):
+        text = "Audit again where the missing backbones can be downloaded, or are in the Hugging Face cache."
+        yield Step(text, _again(result, "backbones"))
+    elif lacks_pretrained_thief(result):
+        text = "Audit again with the standard attacks and backbones, which is where a real thief starts."
+        yield Step(text, _again(result, "backbones", attack=None, backbone=None, clone=None))
     if any(run.status == "failed" for run in result.runs):
-        steps.append(Step("Some runs failed. Fix the cause given under Runs, and repeat the same command."))
-    # Defenses go on the model's own file, which an endpoint's audit has not seen.
-    steps += _defend(result, "MODEL_FILE" if is_url(result.model.name) else model, data)
-    budget = format_count(10 * max((run.budget for run in result.runs), default=1000))
-    repeats = " --repeats 3" if all(len(group.runs) == 1 for group in groups(result)) else ""
-    verb = "compare" if is_comparison(result) else "audit"
-    steps.append(
-        Step(
-            "Set the budget to what one customer could really send before you would notice.",
-            (f"cloneward {verb} {model} {data} --budget {budget}{repeats} --out {verb}-{budget}",),
+        yield Step("Some runs failed. Fix the cause that the checks give, and repeat the same command.")
+    if result.model.takes_photos and not any(run.knowledge == "similar-data" for run in result.runs):
+        given = result.invocation.options if result.invocation else {}
+        if "pool" in given:
+            text = "No attack used your pool. Audit again with the standard attacks, which do."
+            yield Step(text, _again(result, "pool", attack=None))
+        else:
+            yield Step(
+                "Audit again with --pool and a folder of a few thousand unrelated photos"
+                f"{', and without --attack' if 'attack' in given else ''}. Any thief can find those, and "
+                "they usually teach a clone more than generated images do."
+            )
+
+
+def _defenses(result: Result, found: Sequence[Finding]) -> list[Step]:
+    insider = best_of(finding for finding in found if finding.knowledge == "few-images")
+    outsider = best_of(finding for finding in found if finding.knowledge != "few-images")
+    inside, outside = _against_real_images(result, insider), list(_against_outsiders(result, outsider))
+    # A gate must not come first while a thief whom it cannot stop has a good clone, or the best.
+    if insider and (insider.grade is Grade.USABLE or outsider is None or insider.reach >= outsider.reach):
+        if labels := list(_labels_only(result, found, insider)):
+            return [inside, *labels, *outside]
+        return [inside, *outside, *_labels_only(result, found, outsider)]
+    return [*outside, *_labels_only(result, found, outsider), inside]
+
+
+def _against_real_images(result: Result, thief: Finding | None) -> Step:
+    if thief is None or thief.group is None:
+        return Step(
+            "Assume that a thief with real images gets past any gate, since those queries look like an "
+            "honest user's. Against that thief, rely on accounts, quotas and prices."
         )
-    )
+    if thief.needs_no_query:
+        return Step(
+            f"No defense in the API stops the thief with {thief.thief}, who scores {percent(thief.no_query)} "
+            "with no query. Keep your images and their labels private, and do not count on the model staying "
+            "yours alone if others can collect such images."
+        )
     text = (
-        "Queries made from real images look like honest traffic. Against those, rely on accounts, quotas "
-        "and prices, and serve no more of the answer than your users need."
+        f"Limit the thief with {thief.thief} by accounts, quotas and prices. No gate can tell those queries "
+        "from an honest user's."
     )
-    return [*steps, Step(text)]
+    if thief.queries_needed and not thief.inconclusive:
+        text += (
+            f" The API adds {gain_text(thief)}, and {priced(result, thief.queries_needed)} are enough for "
+            "most of that, so a quota must be well below that count, and new accounts hard to get."
+        )
+    return Step(text)
 
 
-def _defend(result: Result, model: str, data: str) -> list[Step]:
-    def harden(text: str, option: str = "") -> Step:
-        audit = f"cloneward audit {_HARDENED} {data} --out audit-hardened"
-        return Step(text, (f"cloneward harden {model} {data}{option} --out {_HARDENED}", audit))
+def _labels_only(result: Result, found: Sequence[Finding], thief: Finding | None) -> Iterator[Step]:
+    """Only where the same thief was tried both ways, and labels taught clearly less."""
+    if thief is None or thief.answers != "probabilities" or thief.needs_no_query:
+        return
+    labels = best_of(f for f in found if f.knowledge == thief.knowledge and f.answers == "label")
+    if labels is None or labels.inconclusive or any(not group.finished for group in labels.groups):
+        return
+    if thief.reach - labels.reach <= math.hypot(thief.error, labels.error):
+        return
+    text = (
+        f"Answer with labels only, if your users can do without probabilities. That takes the thief with "
+        f"{thief.thief} from {percent(thief.reach)} to {percent(labels.reach)} at this budget, and more "
+        "queries may make up for it."
+    )
+    plain_file = thief.defense == UNDEFENDED and not is_url(result.model.name)
+    commands = Commands(result.invocation)
+    out = commands.path("labels", ".safetensors")
+    yield Step(text, commands.call("harden", out, defense="label-only") if plain_file else ())
 
+
+def _against_outsiders(result: Result, thief: Finding | None) -> Iterator[Step]:
+    commands = Commands(result.invocation)
     if advice := recommend(result):
         if advice.defense:
-            text = f"Harden the model with {advice.defense}, and audit the file that you will ship."
-            return [harden(text, _defense_flags(result, advice.defense))]
-        wider = 4 * (result.settings.get("max_accuracy_drop") or 0.5)
-        command = f"cloneward compare {model} {data} --max-accuracy-drop {wider:g} --out compare-wider"
-        return [
-            Step("If your users can bear a larger loss of accuracy, compare again with that.", (command,))
-        ]
-    if len(result.targets) > 1:
-        commands = [f"cloneward serve {model}"]
-        if result.targets[-1].exportable:
-            commands.append(f"cloneward export {model} --out hardened.onnx")
-        return [Step("If the cost to honest users is worth it, ship the hardened file.", tuple(commands))]
-    return [
-        harden("Put a defense in front of the model, and audit it again."),
-        Step(
-            "Or compare the defenses first, each at the same cost to honest users.",
-            (f"cloneward compare {model} {data} --out compare",),
-        ),
-    ]
+            text = (
+                f"Against thieves with no images like yours, harden the model with {advice.defense}, and "
+                "audit the file that you will ship."
+            )
+            yield Step(text, _harden(result, **_as_compared(result, advice.defense)))
+        else:
+            wider = f"{min(100, 4 * (result.settings.get('max_accuracy_drop') or 0.5)):g}"
+            text = "If your users can bear a larger loss, compare again with a larger --max-accuracy-drop."
+            yield Step(text, _again(result, "wider", max_accuracy_drop=wider))
+    elif len(result.targets) > 1:
+        yield from _ship(result, thief)
+    elif thief and thief.grade is not Grade.WEAK:
+        gate = (
+            f"A gate such as decoy can only stop a thief with no images like yours, such as the one with "
+            f"{thief.thief}."
+        )
+        if is_url(result.model.name):
+            yield Step(f"{gate} It goes inside the API, so give the model's own file to cloneward harden.")
+            return
+        text = f"{gate} Harden the model, and audit it again to see whether it does."
+        yield Step(text, _harden(result, defense="decoy"))
+        text = "Or compare the defenses first, each at the same cost to honest users."
+        yield Step(text, commands.call("compare", commands.path("compare")))
 
 
-def _defense_flags(result: Result, defense: str) -> str:
-    """The defense as it was compared: a target's name leaves out settings that tell it from no other."""
+def _ship(result: Result, thief: Finding | None) -> Iterator[Step]:
+    target, commands = result.targets[-1], Commands(result.invocation)
+    if thief and thief.grade is Grade.USABLE:
+        yield Step(
+            f"Do not rely on {target.defense}: behind it, the thief with {thief.thief} reaches "
+            f"{format_ratio(thief.ratio or 0)} of your model's score. Give the plain model to cloneward "
+            "compare to look for a better defense, and use accounts, quotas and prices meanwhile."
+        )
+    calls = commands.call("serve")
+    if target.exportable:
+        calls += commands.call("export", commands.path("hardened", ".onnx"))
+    yield Step(
+        f"If what {target.defense} does stop is worth its cost to honest users, ship the hardened file.",
+        calls,
+    )
+
+
+def _harden(result: Result, **changes: OptionValue | None) -> tuple[str, ...]:
+    commands = Commands(result.invocation)
+    file = commands.path("hardened", ".safetensors")
+    audit = commands.call("audit", commands.path("hardened"), hardened=file)
+    return commands.call("harden", file, hardened=None, **changes) + audit
+
+
+def _as_compared(result: Result, defense: str) -> dict[str, OptionValue | None]:
+    """A target's name leaves out settings that tell it from no other."""
     labels = result.settings.get("defense", ())
     label = next((label for label in labels if label.partition(":")[0] == defense), defense)
     drop = result.settings.get("max_accuracy_drop")
-    flags = f" --defense {shlex.quote(defense if defense in labels else label)}"
-    return flags if drop is None else f"{flags} --max-accuracy-drop {drop:g}"
+    return {
+        "defense": defense if defense in labels else label,
+        "max_accuracy_drop": None if drop is None else f"{drop:g}",
+    }
+
+
+def _more_queries(result: Result) -> Step:
+    budget = format_count(_MORE_QUERIES * max((run.budget for run in result.runs), default=1000))
+    text = f"Set --budget to what one customer could send before you would notice, such as {budget}."
+    changes: dict[str, OptionValue | None] = {"budget": budget}
+    cap = parse_count(result.invocation.options.get("max_queries")) if result.invocation else None
+    if isinstance(cap, int):
+        changes["max_queries"] = format_count(_MORE_QUERIES * cap)
+        text += f" That needs --max-queries {changes['max_queries']}, ten times what you allowed."
+    elif not result.model.takes_photos and all(len(group.runs) == 1 for group in groups(result)):
+        changes["repeats"] = 3
+    return Step(text, _again(result, budget.replace(",", ""), **changes))
+
+
+def _again(result: Result, label: str, **changes: OptionValue | None) -> tuple[str, ...]:
+    commands = Commands(result.invocation)
+    verb = "compare" if is_comparison(result) else "audit"
+    return commands.call(verb, commands.path(label), hardened=None, **changes)

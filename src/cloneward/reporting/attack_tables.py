@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, SHARES, Group, queries_needed, strongest
+from cloneward.evaluation.groups import method_of
+from cloneward.evaluation.result import RunResult
 from cloneward.reporting.tables import Table
 from cloneward.reporting.text import (
-    KNOWS,
     MISSING,
     SEES,
     attack_name,
+    counted,
     mean_percent,
     percent,
     points,
@@ -39,7 +41,7 @@ def best_treatments(groups: Sequence[Group]) -> list[Group]:
     treatments = defaultdict(list)
     for group in groups:
         run = group.first
-        treatments[run.variant, run.answers, run.clone, run.budget].append(group)
+        treatments[method_of(run), run.answers].append(group)
     return ranked([best for tried in treatments.values() if (best := strongest(tried))])
 
 
@@ -49,39 +51,50 @@ def best_by_knowledge(groups: Sequence[Group]) -> list[Group]:
 
 
 def distinct_name(group: Group, among: Sequence[Group]) -> str:
-    """The attack's name, with the clone and the budget if it also ran with others."""
+    """The attack's name, with the clone's start and the budget if it also ran with others."""
     siblings = [other.first for other in among if other.first.variant == group.first.variant]
     name = attack_name(group)
-    if len({run.clone for run in siblings}) > 1:
-        name += f", {group.first.clone}"
+    if len({_start(run) for run in siblings}) > 1:
+        name += f", {_start(group.first)}"
     if len({run.budget for run in siblings}) > 1:
         name += f", {format_count(group.first.budget)}"
     return name
 
 
+def _start(run: RunResult) -> str:
+    if run.backbones:
+        return f"on {' + '.join(run.backbones)}"
+    return f"{run.clone} {'fine-tuned' if run.prior == 'pretrained' else 'from scratch'}"
+
+
 def queries_table(title: str, groups: Sequence[Group]) -> Table:
     rows = []
     for group in best_treatments(groups):
-        needed = (queries_needed(group, share) for share in SHARES)
+        alone = [run.no_query_accuracy for run in group.finished if run.no_query_accuracy is not None]
+        free = max(group.guessing, fmean(alone or [0]))
+        needed = (
+            0 if 0 < share * group.reference <= free else queries_needed(group, share) for share in SHARES
+        )
         counts = (MISSING if count is None else f"{count:,}" for count in needed)
-        rows.append([*_attacker(group, groups), *counts, KNOWS[group.first.knowledge]])
+        rows.append([*_attacker(group, groups), *counts, group.knows])
     return Table(title, ["Attack", "Answers", *(percent(share, 0) for share in SHARES), "Attacker has"], rows)
 
 
 def runs_table(title: str, groups: Sequence[Group]) -> Table:
     header = ["Attack", "Answers", "Of model", "Accuracy", "Fidelity", "Attacker has"]
-    header += ["Seeds", "Queries", "Rejected", "Seconds"]
+    header += ["Seeds", "Queries", "Rejected", "Seconds", "Clone"]
     rows = [
         [
             *_attacker(group, groups),
             _outcome(group),
             mean_percent(run.accuracy for run in group.finished),
             mean_percent(run.fidelity for run in group.finished),
-            KNOWS[group.first.knowledge],
+            group.knows,
             _seeds(group),
             f"{group.queries:,}",
             _rejected(group),
             f"{fmean(run.seconds for run in group.finished or group.runs):,.0f}",
+            counted(len(group.first.backbones), "backbone") if group.first.backbones else _start(group.first),
         ]
         for group in ranked(groups)
     ]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cloneward.evaluation.findings import ANSWERS, Group, standings
+from cloneward.evaluation.groups import method_of
 from cloneward.evaluation.result import Result
 from cloneward.reporting.attack_tables import best_treatments, distinct_name
 from cloneward.reporting.defense_tables import score_name
@@ -17,7 +18,7 @@ _MOST_TRACES = 4
 def curve_charts(result: Result, groups: Sequence[Group]) -> list[Chart]:
     """One for each answer mode of the groups, which ran against one target."""
     # A style belongs to an attack, whatever the target and the treatment.
-    styles = list(dict.fromkeys((run.variant, run.clone, run.budget) for run in result.runs))
+    styles = list(dict.fromkeys(map(method_of, result.runs)))
     charts = []
     for answers in ANSWERS:
         drawn = [group for group in best_treatments(groups) if group.first.answers == answers]
@@ -27,7 +28,7 @@ def curve_charts(result: Result, groups: Sequence[Group]) -> list[Chart]:
         series = []
         for group in drawn[:_MOST_LINES]:
             queries, scores, spreads = zip(*group.curve, strict=True)
-            style = styles.index((group.first.variant, group.first.clone, group.first.budget))
+            style = styles.index(method_of(group.first))
             series.append(
                 Series(distinct_name(group, groups), queries, scores, [s or 0 for s in spreads], style)
             )

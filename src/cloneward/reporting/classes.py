@@ -9,7 +9,7 @@ from cloneward.reporting.attack_tables import best_by_knowledge
 from cloneward.reporting.defense_tables import score_name
 from cloneward.reporting.plots import Chart, Series, line_chart
 from cloneward.reporting.tables import Table
-from cloneward.reporting.text import KNOWS, percent
+from cloneward.reporting.text import percent
 
 _EXTREMES = 10
 
@@ -58,5 +58,5 @@ def _clone_columns(result: Result, groups: Sequence[Group]) -> list[Column]:
         ]
         if all(len(scores) == len(result.data.class_names) for scores in repeats):
             means = [None if None in scores else fmean(scores) for scores in zip(*repeats, strict=True)]
-            columns.append((f"{group.first.variant} ({KNOWS[group.first.knowledge]})", means))
+            columns.append((f"{group.first.variant} ({group.knows})", means))
     return columns

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from cloneward.evaluation.findings import UNSTOPPED, Group, format_ratio, score_of, standings, strongest
+from cloneward.evaluation.findings import Group, format_ratio, score_of, standings, strongest
+from cloneward.evaluation.groups import Grade
 from cloneward.evaluation.result import Rate, Result, TargetResult
 from cloneward.reporting.tables import Table
 from cloneward.reporting.text import MISSING, attack_name, defense_name, percent, points, ratio_text
@@ -62,7 +63,7 @@ def not_stopped(result: Result) -> str:
     ratio, defense, group = min(scored, key=lambda entry: entry[0])
     attacker = f"an attacker with {group.first.attacker_images:,} real images"
     share = f"{format_ratio(ratio)} of your model's {score_name(result)}"
-    if ratio < UNSTOPPED:
+    if group.grade(group.score) is not Grade.USABLE:
         return (
             f"Against {defense}, {attacker} still reaches {share}. "
             "More images or more queries may take that higher."

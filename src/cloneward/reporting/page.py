@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cloneward.evaluation.findings import (
+    KNOWLEDGE,
     UNDEFENDED,
     Finding,
     Group,
@@ -14,13 +15,17 @@ from cloneward.evaluation.findings import (
     is_comparison,
     recommend,
 )
+from cloneward.evaluation.groups import Grade, holdings
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.reporting import attack_tables, charts, classes, defense_tables
 from cloneward.reporting.advice import next_steps
+from cloneward.reporting.commands import Commands
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
 from cloneward.reporting.tables import Table
-from cloneward.reporting.text import KNOWS, SEES
+from cloneward.reporting.text import SEES
+from cloneward.reporting.thieves import figures, starting_point
+from cloneward.reporting.verdict import LOWER_BOUND, verdict
 
 
 class Tables(NamedTuple):
@@ -62,7 +67,12 @@ def render_report(result: Result) -> str:
         result=result,
         headline=headline(result),
         score=defense_tables.score_name(result),
-        knows=KNOWS,
+        verdict=verdict(result),
+        lower_bound=LOWER_BOUND,
+        figures=partial(figures, result),
+        starting_point=starting_point,
+        usable=Grade.USABLE,
+        knows={kind: holdings(kind, result.model.takes_photos) for kind in KNOWLEDGE},
         sees=SEES,
         findings=found,
         featured=featured,
@@ -70,6 +80,7 @@ def render_report(result: Result) -> str:
         checks=checks,
         defenses=_defenses(result, recommended) if len(result.targets) > 1 else None,
         steps=next_steps(result),
+        commands_note=Commands(result.invocation).note,
         curves=[chart for name in featured for chart in charts.curve_charts(result, against[name])],
         queries=tables(attack_tables.queries_table),
         runs=tables(attack_tables.runs_table),
@@ -120,6 +131,7 @@ def _facts(result: Result) -> dict[str, str]:
         "Data": f"{data.name}: {data.evaluation_images:,} test and {data.training_images:,} training images",
         "Data SHA-256": data.sha256,
         "Clone": ", ".join(dict.fromkeys(run.clone for run in result.runs)),
+        "Backbones": ", ".join(dict.fromkeys(name for run in result.runs for name in run.backbones)),
         "Hardware": result.hardware,
         "Created": f"{result.created} by cloneward {result.cloneward}",
     }

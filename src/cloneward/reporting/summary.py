@@ -2,18 +2,29 @@
 
 from collections import Counter
 
-from cloneward.evaluation.findings import UNDEFENDED, findings, is_comparison, recommend, score_of
+from cloneward.evaluation.findings import KNOWLEDGE, is_comparison, recommend, score_of
 from cloneward.evaluation.result import Result
+from cloneward.reporting.advice import next_steps
+from cloneward.reporting.commands import Commands
 from cloneward.reporting.defense_tables import not_stopped, score_name, standings_table
 from cloneward.reporting.tables import to_text
 from cloneward.reporting.text import counted, percent, plain
+from cloneward.reporting.thieves import best_of, starting_point, thieves_table
+from cloneward.reporting.verdict import LOWER_BOUND, audited, verdict
 
 _CHECKS_OF_A_KIND = 2
 
 
 def summary(result: Result) -> list[str]:
     """Plain text, with an empty line between its parts. Print it with any markup turned off."""
-    parts = [_model(result), _findings(result), *_defenses(result), _warnings(result)]
+    parts = [
+        _verdict(result),
+        _model(result),
+        _thieves(result),
+        *_defenses(result),
+        _steps(result),
+        _warnings(result),
+    ]
     lines = [plain(line) for part in parts if part for line in ("", *part)]
     return lines[1:]
 
@@ -24,6 +35,16 @@ def headline(result: Result) -> str:
     if not result.data.labelled:
         return f"Scored on {images}. They have no labels, so the score is agreement with your model."
     return f"Accuracy {percent(result.targets[0].accuracy, 2)} on {images}."
+
+
+def _verdict(result: Result) -> list[str]:
+    said = verdict(result)
+    return [
+        f"Verdict: {said.headline}",
+        *said.paragraphs,
+        *(f"- {doubt}" for doubt in said.doubts),
+        LOWER_BOUND,
+    ]
 
 
 def _model(result: Result) -> list[str]:
@@ -41,18 +62,36 @@ def _model(result: Result) -> list[str]:
     return lines + [f"Note: {note}" for note in result.notes if note != preprocessing]
 
 
-def _findings(result: Result) -> list[str]:
-    shown = [f for f in findings(result) if f.defense == UNDEFENDED or not is_comparison(result)]
-    if not shown:
-        return ["No attack ran, so the audit is inconclusive."]
-    return [*(finding.sentence for finding in shown), "This is a lower bound: another attack may do better."]
+def _thieves(result: Result) -> list[str]:
+    shown = audited(result)
+    if is_comparison(result):
+        kinds = ([finding for finding in shown if finding.knowledge == kind] for kind in KNOWLEDGE)
+        shown = [best_of(kind) or kind[0] for kind in kinds if kind]
+    scored = [(finding, finding.group.first) for finding in shown if finding.group]
+    lines = [finding.sentence for finding in shown]
+    if not scored:
+        return lines
+    lines += ["", *to_text(thieves_table(result, [finding for finding, _ in scored])).splitlines()]
+    starts = dict.fromkeys((finding.thief, starting_point(run)) for finding, run in scored)
+    if len({start for _, start in starts}) == 1:
+        return [*lines, f"Each clone {starting_point(scored[0][1])}."]
+    return lines + [f"With {thief}, a clone {start}." for thief, start in starts]
+
+
+def _steps(result: Result) -> list[str]:
+    steps, lines = next_steps(result), ["What to do next:"]
+    for number, step in enumerate(steps, 1):
+        lines += [f"{number}. {step.text}", *(f"     {command}" for command in step.commands)]
+    if any(step.commands for step in steps):
+        lines.append(Commands(result.invocation).note)
+    return lines
 
 
 def _defenses(result: Result) -> list[list[str]]:
     if advice := recommend(result):
         table = to_text(standings_table(result, brief=True)).splitlines()
-        verdict = [advice.sentence, *(f"- {caveat}" for caveat in advice.caveats)]
-        return [table, verdict if advice.defense else [*verdict, not_stopped(result)]]
+        choice = [advice.sentence, *(f"- {caveat}" for caveat in advice.caveats)]
+        return [table, choice if advice.defense else [*choice, not_stopped(result)]]
     return [[not_stopped(result)]] if len(result.targets) > 1 else []
 
 

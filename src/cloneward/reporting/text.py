@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 from statistics import fmean
 
-from cloneward.evaluation.findings import UNDEFENDED, Group, format_ratio, spread_of
+from cloneward.evaluation.findings import KNOWLEDGE
+from cloneward.evaluation.groups import UNDEFENDED, Group, format_ratio, holdings, spread_of
 
 MISSING = "\N{EN DASH}"
-KNOWS = {"no-data": "no data", "similar-data": "similar data", "few-images": "real images"}
+KNOWS = {kind: holdings(kind, photos=False) for kind in KNOWLEDGE}
 SEES = {"probabilities": "probabilities", "label": "labels only"}
 
 # Controls, direction overrides, and what UTF-8 or XML cannot hold. Joiners stay: scripts need them.

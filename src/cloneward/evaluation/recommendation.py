@@ -1,0 +1,146 @@
+"""How each defense fared in a comparison, and which one to choose."""
+
+from dataclasses import dataclass
+
+from cloneward.evaluation.groups import (
+    Grade,
+    Group,
+    format_ratio,
+    groups,
+    is_comparison,
+    method_of,
+    score_of,
+    strongest,
+)
+from cloneward.evaluation.result import Result, TargetResult
+
+LEAST_GAIN = 0.05
+"""A defense helps if it takes at least this share of the model's score from the best clone."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one defense fared, and what it costs."""
+
+    target: TargetResult
+    cost: float
+    """The score that honest users lose."""
+    within_limit: bool
+    outsiders: tuple[Group, ...]
+    """Attackers with none of the owner's images."""
+    insiders: tuple[Group, ...]
+    """Attackers with a few of them."""
+
+    @property
+    def outsider(self) -> Group | None:
+        return strongest(self.outsiders)
+
+    @property
+    def insider(self) -> Group | None:
+        return strongest(self.insiders)
+
+
+def standings(result: Result) -> list[Standing]:
+    """One for each target, the undefended model first."""
+    everyone = groups(result)
+    reference = score_of(result.targets[0]) or 0.0
+    limit = result.settings.get("max_accuracy_drop")
+    listed = []
+    for target in result.targets:
+        cost = reference - (score_of(target) or 0.0)
+        within = target.within_limit
+        if within is None:
+            within = limit is None or 100 * cost <= limit + 1e-6
+        against = [group for group in everyone if group.first.defense == target.defense]
+        outsiders = tuple(group for group in against if group.first.knowledge != "few-images")
+        insiders = tuple(group for group in against if group.first.knowledge == "few-images")
+        listed.append(Standing(target, cost, within, outsiders, insiders))
+    return listed
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    defense: str | None
+    """None if nothing helps."""
+    sentence: str
+    caveats: tuple[str, ...] = ()
+
+
+def recommend(result: Result) -> Recommendation | None:
+    """The affordable defense that holds its best outsider lowest. None unless this is a comparison."""
+    if not is_comparison(result):
+        return None
+    bare, *defended = standings(result)
+    before = _held_to(bare)
+    if before is None:
+        reason = "no attack without real images gave a score on the undefended model"
+        return Recommendation(None, f"No defense is recommended: {reason}.")
+
+    # A defense must not win because its best attacker crashed.
+    unproven = [standing for standing in defended if _held_to(standing) is None or _lost(standing, bare)]
+    ranked = sorted(
+        (held, standing.cost, index)
+        for index, standing in enumerate(defended)
+        if (held := _held_to(standing)) is not None and standing not in unproven
+    )
+    helping = [(held, defended[index]) for held, _, index in ranked if held <= before - LEAST_GAIN]
+    after, best = next((pair for pair in helping if pair[1].within_limit), (before, None))
+
+    caveats = _caveats(best, bare) if best else []
+    if dearer := [standing for held, standing in helping if held < after]:
+        caveats.append(f"Stronger, but over the accuracy limit: {_names(dearer)}.")
+    if unproven:
+        caveats.append(f"Not judged, because attacks on them failed or did not run: {_names(unproven)}.")
+    if best is None:
+        sentence = (
+            f"No defense is recommended: none within the accuracy limit lowers the best clone by "
+            f"{100 * LEAST_GAIN:.0f} points from its {format_ratio(before)} of your model's score."
+        )
+        return Recommendation(None, sentence, tuple(caveats))
+    cost = f"{100 * best.cost:.2f} points" if best.cost >= 5e-5 else "nothing"
+    reach = "of your model's accuracy" if result.data.labelled else "agreement with your model"
+    sentence = (
+        f"Use {best.target.defense}: it takes the best attacker without real images from "
+        f"{format_ratio(before)} to {format_ratio(after)} {reach}, and costs honest users {cost} "
+        "on clean images."
+    )
+    return Recommendation(best.target.defense, sentence, tuple(caveats))
+
+
+def _held_to(standing: Standing) -> float | None:
+    return standing.outsider.ratio if standing.outsider else None
+
+
+def _lost(standing: Standing, bare: Standing) -> bool:
+    """Whether an attack failed here that is not simply broken everywhere."""
+    broken = {method_of(group.first) for group in bare.outsiders if not group.finished}
+    return any(not group.finished and method_of(group.first) not in broken for group in standing.outsiders)
+
+
+def _names(listed: list[Standing]) -> str:
+    return ", ".join(standing.target.defense for standing in listed)
+
+
+def _caveats(best: Standing, bare: Standing) -> list[str]:
+    caveats = []
+    if best.outsider and best.outsider.grade(best.outsider.score) is Grade.USABLE:
+        caveats.append("That is still a usable clone: this defense hinders cloning and does not stop it.")
+    if best.insider is None or best.insider.ratio is None:
+        caveats.append("It was not tested against an attacker with a few real images. Assume that one wins.")
+    else:
+        ratio = format_ratio(best.insider.ratio)
+        caveats.append(f"An attacker with a few real images still reaches {ratio} of your model's score.")
+    if not any(group.ok for group in best.outsiders):
+        caveats.append("Every attack on it collapsed, so one tuned for it may do much better.")
+    if not any(group.first.defense_aware or group.first.treatment != "none" for group in best.outsiders):
+        caveats.append("No attacker in this comparison adapted to it.")
+    before = bare.target.shifted_accuracy
+    losses = {
+        kind: before[kind] - after for kind, after in best.target.shifted_accuracy.items() if kind in before
+    }
+    if losses and (worst := max(losses.values())) > 0.02:
+        kind = max(losses, key=losses.__getitem__)
+        caveats.append(f"On shifted images it costs honest users up to {100 * worst:.1f} points ({kind}).")
+    if best.outsider and best.outsider.spread is None:
+        caveats.append("This rests on one seed. Add --repeats 3 to see the spread.")
+    return caveats

@@ -1,0 +1,190 @@
+"""The one conclusion that a report opens with. Whatever makes it too low is part of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cloneward.evaluation.findings import Finding, findings, is_inconclusive
+from cloneward.evaluation.groups import (
+    UNDEFENDED,
+    Grade,
+    format_ratio,
+    guessing_score,
+    holdings,
+    is_comparison,
+    sampling_error,
+    score_of,
+)
+from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.result import Result
+from cloneward.reporting.text import counted, percent
+from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
+
+LOWER_BOUND = "This is a lower bound: another attack, or more queries, may do better."
+_HIGH_GUESSING = 0.5
+"""Of the model's score. From here on, a share of that score misleads."""
+
+Tone = Literal["high", "lower", "unknown"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    tone: Tone
+    paragraphs: tuple[str, ...]
+    """The worst case, and then whatever else the reader must not miss."""
+    doubts: tuple[str, ...]
+    """Why the risk may be higher than it says."""
+
+
+def verdict(result: Result) -> Verdict:
+    found = audited(result)
+    worst = _worst(found)
+    paragraphs = [*_thieves(result, worst, found), *_guessing(result, worst)] if worst else []
+    paragraphs += _behind_defenses(result)
+    return Verdict(*_headline(result, worst), tuple(paragraphs), tuple(_doubts(result)))
+
+
+def audited(result: Result) -> list[Finding]:
+    """The findings on the model as it was given. In a comparison, that is the undefended one."""
+    comparison = is_comparison(result)
+    return [finding for finding in findings(result) if not comparison or finding.defense == UNDEFENDED]
+
+
+def raised(result: Result, *ids: str) -> bool:
+    return any(check.id in ids for check in result.checks)
+
+
+def is_near_chance(result: Result) -> bool:
+    score = score_of(result.targets[0]) or 0.0
+    return raised(result, "target-near-chance") or (bool(result.runs) and score <= guessing_score(result))
+
+
+def lacks_pretrained_thief(result: Result) -> bool:
+    """Older results have no check for this, and are just as low."""
+    priors = {run.prior for run in result.runs}
+    return raised(result, "no-pretrained-thief") or (result.model.takes_photos and priors == {"scratch"})
+
+
+def _worst(found: Sequence[Finding]) -> Finding | None:
+    """Of the clones of the highest grade, the best that the API gave. The owner can act on that one."""
+    grade = max((finding.grade for finding in found if finding.ratio is not None), default=None)
+    alike = [finding for finding in found if finding.grade is grade]
+    return best_of(finding for finding in alike if not finding.needs_no_query) or best_of(alike)
+
+
+def _headline(result: Result, worst: Finding | None) -> tuple[str, Tone]:
+    if is_near_chance(result):
+        return "The audit is inconclusive: your model scores near chance.", "unknown"
+    if worst is None:
+        return (
+            f"The audit is inconclusive: {'every run failed' if result.runs else 'no attack ran'}.",
+            "unknown",
+        )
+    # A good clone is proof whatever else went wrong. A poor one is only as good as the audit.
+    if worst.grade is Grade.USABLE:
+        if worst.needs_no_query:
+            return f"A thief with {worst.thief} can rival your model without its API.", "high"
+        return f"Your model can be cloned through its API{_despite(result, worst)}.", "high"
+    if is_inconclusive(result) or _is_blurred(result):
+        return "The audit is inconclusive: the risk may be far higher than it shows.", "unknown"
+    if raised(result, "backbones-missing") or lacks_pretrained_thief(result):
+        return "The audit understates the risk: its thieves lacked public backbones.", "unknown"
+    if worst.grade is Grade.WEAK:
+        return "These attacks built only a weak clone, which does not rule out a good one.", "lower"
+    if worst.needs_no_query:
+        return f"A thief with {worst.thief} can partly match your model, even without its API.", "lower"
+    return f"Your model can be cloned at least in part through its API{_despite(result, worst)}.", "lower"
+
+
+def _despite(result: Result, worst: Finding) -> str:
+    if not is_comparison(result):
+        return "" if worst.defense == UNDEFENDED else f", despite {worst.defense}"
+    beaten = {finding.defense for finding in findings(result) if finding.grade is Grade.USABLE}
+    everyone = all(target.defense in beaten for target in result.targets)
+    return ", and none of these defenses stops every thief" if everyone else ""
+
+
+def _thieves(result: Result, worst: Finding, found: Sequence[Finding]) -> Iterator[str]:
+    yield " ".join(
+        filter(None, (_clone(result, worst), what_the_api_adds(worst), what_it_takes(result, worst)))
+    )
+    best = best_of(found) or worst
+    if best.knowledge != worst.knowledge:
+        yield f"{_clone(result, best)} {what_the_api_adds(best)}"
+    # The thief who needs least is the likeliest.
+    outsiders = [f for f in found if f.knowledge not in ("few-images", worst.knowledge, best.knowledge)]
+    able = [f for f in outsiders if f.grade is Grade.USABLE and f.knowledge == "no-data"]
+    other = best_of(able) or (best_of(outsiders) if worst.knowledge == "few-images" else None)
+    if other and other.grade is not Grade.WEAK:
+        yield f"{_clone(result, other)} It learnt that from the API."
+
+
+def _clone(result: Result, finding: Finding) -> str:
+    queries = finding.group.queries if finding.group else 0
+    spent = priced(result, queries, "label-only queries" if finding.answers == "label" else "queries")
+    thief = "A thief" if finding.defense == UNDEFENDED else f"Against {finding.defense}, a thief"
+    return f"{thief} with {finding.thief} and {spent} gets a clone that {_reaches(result, finding)}."
+
+
+def _reaches(result: Result, finding: Finding) -> str:
+    share = format_ratio(finding.ratio or 0.0)
+    if result.data.labelled:
+        return f"has {share} of your model's accuracy"
+    return f"agrees with your model on {share} of the images"
+
+
+def _guessing(result: Result, worst: Finding) -> Iterator[str]:
+    group = worst.groups[0]
+    if group.lead > 0 and group.guessing >= _HIGH_GUESSING * group.reference:
+        kept = max((worst.score or 0.0) - group.guessing, 0) / group.lead
+        yield (
+            f"Guessing alone scores {percent(group.guessing)} here, against your model's "
+            f"{percent(group.reference)}, so any share looks high and any gain small. The clone made with "
+            f"{worst.thief} has {format_ratio(kept)} of your model's lead over guessing."
+        )
+
+
+def _behind_defenses(result: Result) -> Iterator[str]:
+    if (advice := recommend(result)) is None:
+        return
+    left = best_of(finding for finding in findings(result) if finding.defense == advice.defense)
+    if left is None:
+        yield advice.sentence
+    else:
+        yield (
+            f"Against thieves with no real images, {advice.defense} does best. Behind it, a thief with "
+            f"{left.thief} still gets a clone that {_reaches(result, left)}."
+        )
+
+
+def _is_blurred(result: Result) -> bool:
+    """Whether the test images are too few to place a clone between guessing and the model."""
+    score = score_of(result.targets[0]) or 0.0
+    return 4 * sampling_error(score, result.data.evaluation_images) > score - guessing_score(result)
+
+
+def _doubts(result: Result) -> Iterator[str]:
+    if is_near_chance(result):
+        yield "Your model barely beats guessing. If it is fed or read wrongly, no figure here holds."
+    elif result.runs and _is_blurred(result):
+        images = counted(result.data.evaluation_images, "test image")
+        yield f"With {images}, sampling error is large beside your model's lead over guessing."
+    if raised(result, "class-order", "preprocessing-ambiguous"):
+        yield "Your model may be fed or read wrongly, which would change every figure."
+    if raised(result, "backbones-missing"):
+        yield "These figures are too low: the audit lacked public backbones that a thief would use."
+    if lacks_pretrained_thief(result):
+        yield "These figures are too low: no clone started from a public backbone, as a real thief's would."
+    if failed := sum(run.status == "failed" for run in result.runs):
+        yield f"The audit is inconclusive for {counted(failed, 'run')} of {len(result.runs)}, which failed."
+    if collapsed := [f.thief for f in findings(result) if f.inconclusive and f.ratio is not None]:
+        thieves = " or ".join(dict.fromkeys(collapsed))
+        yield f"The audit is inconclusive for a thief with {thieves}, where attacks collapsed."
+    tried = {run.knowledge for run in result.runs}
+    expected = ["no-data", *(["similar-data"] if result.model.takes_photos else []), "few-images"]
+    if tried and (missing := [kind for kind in expected if kind not in tried]):
+        thieves = " or ".join(holdings(kind, result.model.takes_photos) for kind in missing)
+        yield f"A thief with {thieves} was not tried."
+    if raised(result, "curve-still-rising"):
+        yield "A clone was still improving when the budget ran out."
