@@ -1,7 +1,7 @@
 """Bringing images to the size and the channels that a model takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -40,6 +40,9 @@ class Fit:
         if self.shape:
             check_image_shape(self.shape, "The model")
 
+    def ending_in(self, shape: ImageShape) -> "Fit":
+        return replace(self, shape=shape)
+
     def result(self, shape: ImageShape) -> ImageShape:
         """The shape that an image of `shape` ends in."""
         height, width = (self.crop, self.crop) if self.crop else self._resized(shape.height, shape.width)
@@ -55,7 +58,10 @@ class Fit:
             whole = round if self.crop_offset == "round" else math.floor
             top, left = (whole((side - self.crop) / 2) for side in pixels.shape[2:])
             bottom, right = pixels.shape[2] - self.crop - top, pixels.shape[3] - self.crop - left
-            pixels = F.pad(pixels, (-left, -right, -top, -bottom))
+            if min(top, left, bottom, right) >= 0:  # a view is cheaper
+                pixels = pixels[:, :, top : top + self.crop, left : left + self.crop]
+            else:
+                pixels = F.pad(pixels, (-left, -right, -top, -bottom))
         return _recolour(_scale(pixels, shape.height, shape.width, self.interpolation), shape.channels)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
@@ -68,9 +74,11 @@ class Fit:
 
 
 def fit_images(images: Images, fit: Fit) -> Images:
-    shape = fit.result(images.shape)
-    if shape == images.shape and not fit.resize and not fit.crop:
+    shape, lazy = fit.result(images.shape), images.lazy
+    if shape == images.shape and not fit.resize and not fit.crop and (lazy is None or lazy.fits):
         return images
+    if lazy is not None:
+        return Images(lazy.fitted(fit), images.labels)
     pixels = allocate(len(images), shape, images.pixels.dtype)
     size = min(batch_size_for(shape), batch_size_for(images.shape))
     for start in range(0, len(images), size):
@@ -78,9 +86,13 @@ def fit_images(images: Images, fit: Fit) -> Images:
     return Images(pixels, images.labels)
 
 
-def allocate(count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
+def check_room(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> None:
     needed = count * shape.size * dtype.itemsize
     check_memory(needed, f"{count:,} images of {shape}", "Give fewer images, or smaller ones.")
+
+
+def allocate(count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
+    check_room(count, shape, dtype)
     return torch.empty(count, *shape, dtype=dtype)
 
 

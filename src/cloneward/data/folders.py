@@ -16,7 +16,7 @@ def read_folders(images: Sequence[File], tree: Tree) -> Found:
     empty: set[str] = set()
     used = 0
     for split, root in _split_roots(images).items():
-        inside = [file for file in images if file.path.is_relative_to(root)]
+        inside = _under(images, root)
         root = _below_wrappers(inside, root, split)
         depth = len(root.parts)
         sorted_in = [file for file in inside if len(file.path.parts) > depth + 1]
@@ -30,8 +30,8 @@ def read_folders(images: Sequence[File], tree: Tree) -> Found:
         else:
             labels = [file.path.parts[depth] for file in sorted_in]
             found.parts[split] = Part([file_picture(file) for file in sorted_in], labels)
-            holding = {parent for file in tree.files for parent in file.path.parents}
-            empty |= {path.name for path in tree.folders if path.parent == root and path not in holding}
+            holding = set(_folders_in(_under(tree.files, root), root))
+            empty |= {path.name for path in tree.folders if path.parent == root} - holding
         used += len(found.parts[split].images)
     found.other_labels = sorted(empty - {""})
     if used < len(images):
@@ -50,8 +50,7 @@ def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
         splits = {split_named(name): root / name for name in named}
         # Beside `bus` and `car`, `train` is a class. Among many, so are `bullet_train` and `test_tube`.
         are_classes = len(folders) > 2 * len(named) and not any(
-            _folders_in([file for file in images if file.path.is_relative_to(root / name)], root / name)
-            for name in named
+            _folders_in(_under(images, root / name), root / name) for name in named
         )
         if (len(splits) > 1 and not are_classes) or len(named) == len(folders) == 1:
             if len(named) > len(splits):
@@ -59,18 +58,29 @@ def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
                     f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
                 )
             roots = splits
-        if len(folders) != 1 or any(file.path.parent == root for file in images):
+        if len(folders) != 1 or _has_loose(images, root):
             return roots or {"all": root}
         root /= folders[0]
 
 
 def _below_wrappers(images: Sequence[File], root: PurePosixPath, split: Split) -> PurePosixPath:
     """Steps into a lone folder that is no class, as in `train/train/` or `test/images/`."""
-    while len(folders := _folders_in(images, root)) == 1 and all(file.path.parent != root for file in images):
+    while len(folders := _folders_in(images, root)) == 1 and not _has_loose(images, root):
         if folders[0].lower() not in _NOT_CLASSES and split_named(folders[0]) != split:
             break
         root /= folders[0]
     return root
+
+
+# These compare parts, since pathlib's own methods take seconds for tens of thousands of files.
+def _under(files: Sequence[File], root: PurePosixPath) -> list[File]:
+    parts = root.parts
+    return [file for file in files if file.path.parts[: len(parts)] == parts]
+
+
+def _has_loose(images: Sequence[File], root: PurePosixPath) -> bool:
+    parts = root.parts
+    return any(file.path.parts[:-1] == parts for file in images)
 
 
 def _folders_in(images: Sequence[File], root: PurePosixPath) -> list[str]:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from cloneward.data.tree import File
+
 Split = Literal["train", "validation", "test", "all"]
 
 SPLIT_WORDS: dict[str, Split] = {
@@ -30,13 +32,15 @@ def split_named(*names: str) -> Split:
     return "all"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Picture:
     """One image, decoded only when its final size is known, so that large photos never pile up."""
 
     shape: Callable[[], ImageShape]
     pixels: Callable[[], "Tensor"]
     """1xCxHxW, with any alpha as the second or the fourth channel."""
+    file: "File | None" = None
+    """Unless it comes from a Python object."""
 
 
 @dataclass(frozen=True)

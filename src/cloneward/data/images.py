@@ -1,36 +1,74 @@
-"""Images in memory, whatever they were read from."""
+"""Images of one shape, whatever they were read from. Files are decoded when their pixels are asked for."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape
 
+if TYPE_CHECKING:
+    from cloneward.data.lazy import LazyPixels
 
-@dataclass(frozen=True, eq=False)
+FILES_PREFIX = "files:"
+"""Starts a fingerprint that is not the digest of the pixels."""
+_DIGEST_BYTES = 2**24
+
+
 class Images:
-    pixels: Tensor
-    """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something."""
-    labels: Tensor | None = None
-    """One int64 class an image."""
+    def __init__(self, pixels: "Tensor | LazyPixels", labels: Tensor | None = None) -> None:
+        self._store = pixels
+        self.labels = labels
+        """One int64 class an image."""
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self._store)
 
     def __getitem__(self, rows: Tensor | slice) -> "Images":
-        return Images(self.pixels[rows], None if self.labels is None else self.labels[rows])
+        return Images(self._store[rows], None if self.labels is None else self.labels[rows])
+
+    @property
+    def pixels(self) -> Tensor:
+        """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something.
+
+        This decodes every file and keeps the result. `floats` decodes only its rows.
+        """
+        return self._store if isinstance(self._store, Tensor) else self._store.all()
+
+    @property
+    def lazy(self) -> "LazyPixels | None":
+        return None if isinstance(self._store, Tensor) else self._store
 
     @property
     def shape(self) -> ImageShape:
-        return ImageShape(*self.pixels.shape[1:])
+        return ImageShape(*self._store.shape[1:]) if isinstance(self._store, Tensor) else self._store.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that these images hold, or will once `floats` is used. Many files hold little."""
+        return self._store.nbytes
+
+    def loaded(self, progress: Progress = silent) -> "Images":
+        """The same images with their pixels in memory, for work that goes over them more than once."""
+        if isinstance(self._store, Tensor):
+            return self
+        return Images(self._store.decode(partial(progress, "Reading images")), self.labels)
+
+    def with_labels(self, labels: Tensor | None) -> "Images":
+        return Images(self._store, labels)
 
     def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """A fresh float32 copy in 0..1."""
-        pixels = self.pixels[rows]
+        pixels = self._take(rows)
         return pixels / 255 if pixels.dtype == torch.uint8 else pixels.clone()
+
+    def _take(self, rows: Tensor | slice) -> Tensor:
+        return self._store[rows] if isinstance(self._store, Tensor) else self._store.take(rows)
 
     def batches(self) -> Iterator[Tensor]:
         size = batch_size_for(self.shape)
@@ -58,10 +96,26 @@ class Images:
         return order[position.argsort(stable=True)]
 
     def digest(self) -> str:
+        """Of the pixels and the labels. Files are decoded for it a few at a time, and not kept."""
+        size = max(1, _DIGEST_BYTES // self.shape.size)
+        parts = [slice(start, start + size) for start in range(0, len(self), size)]
         digest = hashlib.sha256(str(self.shape).encode())
-        for tensor in (self.pixels, self.labels):
-            if tensor is not None:
-                digest.update(tensor.contiguous().numpy().data)
+        for pixels in map(self._take, parts):
+            if pixels.is_floating_point():  # then all are, once they are loaded together
+                return self._finish(hashlib.sha256(str(self.shape).encode()), map(self.floats, parts))
+            digest.update(pixels.contiguous().numpy().data)
+        return self._finish(digest)
+
+    def fingerprint(self) -> str:
+        """Tells these images from others without decoding many files. For all else it is the digest."""
+        files = self.lazy.files_digest() if self.lazy and not self.lazy.is_small else None
+        return self.digest() if files is None else FILES_PREFIX + self._finish(hashlib.sha256(files.encode()))
+
+    def _finish(self, digest: "hashlib._Hash", batches: Iterable[Tensor] = ()) -> str:
+        for batch in batches:
+            digest.update(batch.contiguous().numpy().data)
+        if self.labels is not None:
+            digest.update(self.labels.contiguous().numpy().data)
         return digest.hexdigest()
 
 
@@ -74,6 +128,17 @@ class Dataset:
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     """What the reader decided on the user's behalf, such as a split."""
+
+    @property
+    def splits(self) -> dict[str, Images]:
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {split: images for split, images in named.items() if images is not None}
+
+    def with_splits(self, splits: Mapping[str, Any]) -> "Dataset":
+        return replace(self, **splits)
+
+    def loaded(self, progress: Progress = silent) -> "Dataset":
+        return self.with_splits({split: images.loaded(progress) for split, images in self.splits.items()})
 
 
 def batch_size_for(shape: ImageShape) -> int:

@@ -87,8 +87,7 @@ def read_npz_files(files: Sequence[File], owner: str) -> Found:
     """One file, or one a split."""
     merged = Found({})
     for file in files:
-        with archive_tree(file) as tree:
-            found = read_npy_files(tree.files, file.name)
+        found = read_npy_files(archive_tree(file).files, file.name)
         if len(files) > 1 and set(found.parts) == {"all"}:
             found.parts = {split_named(file.path.stem): found.parts["all"]}
         if len(files) > 1 and ("all" in found.parts or found.parts.keys() & merged.parts.keys()):

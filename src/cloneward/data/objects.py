@@ -18,6 +18,7 @@ from cloneward.data.keyed import IMAGE_KEYS, LABEL_KEYS, plain_key, read_keyed
 from cloneward.data.pictures import pillow_pixels, pillow_shape
 from cloneward.errors import InputError
 from cloneward.limits import check_memory
+from cloneward.randomness import generator, seeded
 from cloneward.shape import ImageShape
 
 OWNER = "the data"
@@ -128,7 +129,8 @@ def _unpack(item: Any) -> tuple[Any, Any]:
 
 
 def _item_pixels(items: Any, row: int) -> Tensor:
-    return pillow_pixels(_unpack(items[row])[0])
+    with seeded(generator("data", row)):  # a random transform must give the same image each time
+        return pillow_pixels(_unpack(items[row])[0])
 
 
 def _array_pictures(arrays: list[NDArray[Any]]) -> list[Picture]:

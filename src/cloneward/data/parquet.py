@@ -1,9 +1,7 @@
 """Parquet as Hugging Face stores image sets: a column of encoded images and one of labels."""
 
-import io
 import json
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from cloneward.data.found import Found, Part, Picture, Split, split_named
@@ -63,7 +61,7 @@ def _read_shard(file: File) -> tuple[list[Picture], list[Any], list[str] | None]
         content = cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(content, bytes):
             raise InputError(f"There is no image in {name}. Save the set with its images embedded.")
-        pictures.append(file_picture(File(file.path, name, len(content), partial(io.BytesIO, content))))
+        pictures.append(file_picture(File.held(file.path, name, content)))
     return (pictures, table[label].to_pylist(), classes.get(label)) if label else (pictures, [], None)
 
 

@@ -1,17 +1,16 @@
 """Telling from a file's or a folder's content which reader it needs."""
 
 import re
-from contextlib import ExitStack
 from pathlib import Path
 
 from cloneward.data.cifar import is_cifar, read_cifar_files
+from cloneward.data.class_lists import with_class_list
 from cloneward.data.folders import read_folders
 from cloneward.data.found import Found
 from cloneward.data.idx import is_idx, read_idx_files
 from cloneward.data.keyed import read_npy_files, read_npz_files
 from cloneward.data.listed import is_table, read_listed
 from cloneward.data.parquet import read_parquet_files
-from cloneward.data.table import decode_text
 from cloneward.data.tree import ARCHIVE_SUFFIXES, File, Tree, archive_tree, folder_tree
 from cloneward.errors import InputError
 
@@ -28,15 +27,14 @@ _READERS = {
 }
 
 
-def read_path(path: Path, open_files: ExitStack) -> Found:
-    """Pictures are decoded later, so an archive stays open as long as `open_files`."""
+def read_path(path: Path) -> Found:
     if path.is_dir():
-        return read_tree(folder_tree(path), open_files)
+        return read_tree(folder_tree(path))
     file = File.on_disk(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         tree = folder_tree(path.parent)
         if found := read_listed([file], tree, chosen=True):
-            return _with_class_list(found, tree)
+            return with_class_list(found, tree)
         raise InputError(
             f"{path} names no image file in or under its folder. Give it a column of file names."
         )
@@ -44,10 +42,10 @@ def read_path(path: Path, open_files: ExitStack) -> Found:
     if is_idx(path.name.lower()):
         labels = path.with_name(re.sub(r"idx[34]", "idx1", path.name.replace("images", "labels")))
         files += [File.on_disk(labels)] if labels != path and labels.is_file() else []
-    return read_tree(Tree(str(path), files), open_files)
+    return read_tree(Tree(str(path), files))
 
 
-def read_tree(tree: Tree, open_files: ExitStack, *, in_archive: bool = False) -> Found:
+def read_tree(tree: Tree, *, in_archive: bool = False) -> Found:
     kinds: dict[str, list[File]] = {}
     for file in tree.files:
         if kind := _kind(file):
@@ -60,9 +58,9 @@ def read_tree(tree: Tree, open_files: ExitStack, *, in_archive: bool = False) ->
         found = _read_images(files, tree) if kind == "image files" else _READERS[kind](files, tree.name)
         if kinds:
             found.notes.append(f"The {kind} in {tree.name} were read, and not its {' or '.join(kinds)}.")
-        return _with_class_list(found, tree)
+        return with_class_list(found, tree)
     if len(archives) == 1 and not in_archive:
-        return read_tree(open_files.enter_context(archive_tree(archives[0])), open_files, in_archive=True)
+        return read_tree(archive_tree(archives[0]), in_archive=True)
     if archives:
         raise InputError(f"{tree.name} holds only archives, such as {archives[0].path}. Unpack them first.")
     if any(file.path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth") for file in tree.files):
@@ -73,9 +71,10 @@ def read_tree(tree: Tree, open_files: ExitStack, *, in_archive: bool = False) ->
 
 
 def _kind(file: File) -> str | None:
+    if file.is_image:
+        return "image files"
     name = file.path.name.lower()
     kinds = {
-        "image files": file.is_image,
         "archives": name.endswith(ARCHIVE_SUFFIXES),
         ".npz files": name.endswith(".npz"),
         ".npy files": name.endswith(".npy"),
@@ -88,18 +87,10 @@ def _kind(file: File) -> str | None:
 
 def _read_images(images: list[File], tree: Tree) -> Found:
     tables = [file for file in tree.files if is_table(file)]
-    listed = read_listed(tables, tree)
+    listed = read_listed(tables, tree) if tables else None
     if listed and listed.has_labels:
         return listed
     found = read_folders(images, tree)
     if tables and not found.has_labels:
         found.notes.append(f"{tables[0].path} gives no label to any of the images, so they have none.")
-    return found
-
-
-def _with_class_list(found: Found, tree: Tree) -> Found:
-    lists = [file for file in tree.files if file.path.name.lower() == "classes.txt"]
-    if lists:
-        text = decode_text(min(lists, key=lambda file: len(file.path.parts)).read())
-        found.class_names = [line.strip() for line in text.splitlines() if line.strip()]
     return found

@@ -1,16 +1,15 @@
-"""Image files, decoded with Pillow and stacked at one size."""
+"""Image files, decoded with Pillow."""
 
 import statistics
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from cloneward.data.fitting import Fit, allocate, on_white
 from cloneward.data.found import Picture
 from cloneward.data.tree import File
 from cloneward.errors import InputError, first_line
@@ -24,24 +23,46 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 
 
 def file_picture(file: File) -> Picture:
-    def shape() -> ImageShape:
-        with _opened(file) as image:
-            return pillow_shape(image)
+    return Picture(partial(_file_shape, file), partial(_file_pixels, file), file)
 
-    def pixels() -> Tensor:
-        with _opened(file) as image:
-            return pillow_pixels(image)
 
-    return Picture(shape, pixels)
+def read_start(file: File, count: int = 16) -> bytes:
+    """A file's first bytes, once they are seen to be an image's."""
+    with file.open() as stream:
+        start = stream.read(count)
+    tests = (Image.OPEN[name][1] for name in _formats())
+    if not any(accepts(start[:16]) for accepts in tests if accepts):
+        raise _not_an_image(file)
+    return start
+
+
+def _file_shape(file: File) -> ImageShape:
+    with _opened(file) as image:
+        return pillow_shape(image)
+
+
+def _file_pixels(file: File) -> Tensor:
+    with _opened(file) as image:
+        return pillow_pixels(image)
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _not_an_image(file: File) -> InputError:
+    return InputError(
+        f"{file.name} is damaged, or not one of {', '.join(_formats())}. Replace it or remove it."
+    )
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
-    Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
-    with file.open() as stream, warnings.catch_warnings(action="ignore"):
+    with file.open() as stream:
         try:
-            with Image.open(stream, formats=formats) as image:
+            with Image.open(stream, formats=_formats()) as image:
                 check_image_size(image.height, image.width, file.name)
                 yield image
         except InputError:
@@ -51,9 +72,7 @@ def _opened(file: File) -> Iterator[Image.Image]:
                 f"{file.name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Use a smaller size."
             ) from error
         except UnidentifiedImageError as error:
-            raise InputError(
-                f"{file.name} is damaged, or not one of {', '.join(formats)}. Replace it or remove it."
-            ) from error
+            raise _not_an_image(file) from error
         except Exception as error:  # Pillow's decoders raise many kinds
             raise InputError(
                 f"Cannot read {file.name}: {first_line(error).rstrip('.')}. Replace it or remove it."
@@ -102,25 +121,3 @@ def common_shape(shapes: Sequence[ImageShape], notes: list[str]) -> ImageShape:
     shape = ImageShape(channels, max(1, round(height * scale)), max(1, round(width * scale)))
     notes.append(f"The images come in {len(sizes):,} sizes. All were resized to {shape}.")
     return shape
-
-
-def stack_pictures(
-    pictures: Sequence[Picture], fit: Fit, notes: list[str], progress: Callable[[float], None]
-) -> Tensor:
-    assert fit.shape
-    stack = allocate(len(pictures), fit.shape, torch.uint8)
-    for row, picture in enumerate(pictures):
-        pixels = picture.pixels()
-        if pixels.shape[1] in (2, 4) and pixels.shape[1] != fit.shape.channels:
-            if (pixels[:, -1] < (255 if pixels.dtype == torch.uint8 else 1)).any():
-                notes.append("Images with transparent parts were laid on white.")
-            pixels = on_white(pixels)
-        if pixels.shape[2:] != fit.shape[1:]:
-            notes.append(f"Images of other sizes were brought to {fit.shape}.")
-        pixels = fit.apply(pixels)
-        if pixels.is_floating_point() and not stack.is_floating_point():
-            stack = allocate(len(pictures), fit.shape, torch.float32).copy_(stack).div_(255)
-        stack[row] = pixels[0] if pixels.dtype == stack.dtype else pixels[0] / 255
-        if row % 100 == 0 or row + 1 == len(pictures):
-            progress((row + 1) / len(pictures))
-    return stack

@@ -6,6 +6,7 @@ import torch
 
 from cloneward.data.found import Split
 from cloneward.data.images import Images
+from cloneward.data.lazy import LazyPixels
 from cloneward.randomness import generator
 
 MOST_TEST_IMAGES = 10_000
@@ -49,12 +50,14 @@ def settle_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
 
 
 def join(parts: list[Images]) -> Images:
+    labelled = [part.labels for part in parts if part.labels is not None]
+    labels = torch.cat(labelled) if len(labelled) == len(parts) else None
+    stores = [part.lazy for part in parts if part.lazy]
+    if len(stores) == len(parts) and len({(lazy.shape, lazy.fits) for lazy in stores}) == 1:
+        pictures = [picture for lazy in stores for picture in lazy.pictures]
+        return Images(LazyPixels(pictures, stores[0].shape, stores[0].fits), labels)
     same_type = len({part.pixels.dtype for part in parts}) == 1
-    labels = [part.labels for part in parts if part.labels is not None]
-    return Images(
-        torch.cat([part.pixels if same_type else part.floats() for part in parts]),
-        torch.cat(labels) if len(labels) == len(parts) else None,
-    )
+    return Images(torch.cat([part.pixels if same_type else part.floats() for part in parts]), labels)
 
 
 def _share_no_class(splits: list[Images]) -> bool:

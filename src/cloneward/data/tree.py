@@ -4,13 +4,15 @@ import io
 import lzma
 import os
 import tarfile
+import threading
 import unicodedata
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -26,20 +28,27 @@ _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class File:
+    """It can be pickled, and opened by several threads at once."""
+
     path: PurePosixPath
     """Its place in the tree."""
     name: str
     """How a message names it."""
     size: int
     opener: Callable[[], IO[bytes]]
+    in_memory: bool = False
 
     @classmethod
     def on_disk(cls, path: Path, place: PurePosixPath | None = None) -> "File":
         with naming_damage(str(path)):
             size = path.stat().st_size
-        return cls(place or _tidy(path.name), str(path), size, lambda: path.open("rb"))
+        return cls(place or _tidy(path.name), str(path), size, partial(open, path.absolute(), "rb"))
+
+    @classmethod
+    def held(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
+        return cls(path, name, len(content), partial(io.BytesIO, content), in_memory=True)
 
     @property
     def is_image(self) -> bool:
@@ -79,11 +88,16 @@ def folder_tree(root: Path) -> Tree:
     tree = Tree(str(root), root=root)
 
     def visit(folder: Path, place: PurePosixPath, above: frozenset[Path]) -> None:
-        with naming_damage(str(folder)):
-            children = sorted(child for child in folder.iterdir() if not _is_stray(child.name))
-        for child in children:
-            inside = place / _tidy(child.name)
-            if not child.is_dir():
+        with naming_damage(str(folder)), os.scandir(folder.absolute()) as listing:
+            entries = sorted((entry for entry in listing if not _is_stray(entry.name)), key=lambda e: e.name)
+        shown = str(folder / "_")[:-1]
+        for entry in entries:
+            inside = place / _tidy_text(entry.name)
+            if entry.is_file(follow_symlinks=False):  # nearly all, and Path is slow
+                with naming_damage(shown + entry.name):
+                    size = entry.stat().st_size
+                tree.files.append(File(inside, shown + entry.name, size, partial(open, entry.path, "rb")))
+            elif not (child := folder / entry.name).is_dir():
                 if child.is_file() or (inside.suffix.lower() in IMAGE_SUFFIXES and not child.exists()):
                     tree.files.append(File.on_disk(child, inside))
             elif child.resolve() not in above:  # a link may lead back up
@@ -94,47 +108,70 @@ def folder_tree(root: Path) -> Tree:
     return tree
 
 
-@contextmanager
-def archive_tree(archive: File) -> Iterator[Tree]:
-    """A zip or tar file's content, which can be read until the block ends."""
+def archive_tree(archive: File) -> Tree:
+    """A zip or tar file's content."""
     with archive.open() as stream:
         is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
         stream.seek(0)
         if not is_zip and archive.path.suffix.lower() in (".zip", ".npz"):
             raise zipfile.BadZipFile("it is cut short, or not a zip archive")
         tree = Tree(archive.name)
-        for name, size, opener in (_zip_entries if is_zip else _tar_entries)(archive, stream):
+        for name, size, content in _zip_entries(archive) if is_zip else _tar_entries(archive, stream):
             path = _tidy(name)
             if any(_is_stray(part) for part in path.parts):
                 continue
-            if opener:
-                tree.files.append(File(path, f"{path} in {archive.name}", size, opener))
-            else:
+            if content is None:
                 tree.folders.append(path)
+            elif isinstance(content, bytes):
+                tree.files.append(File.held(path, f"{path} in {archive.name}", content))
+            else:
+                tree.files.append(File(path, f"{path} in {archive.name}", size, content))
         tree.files.sort(key=lambda file: file.path.parts)
-        yield tree
+        return tree
 
 
-_Entry = tuple[str, int, Callable[[], IO[bytes]] | None]
+_Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
 
 
-def _zip_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
-    def open_entry(entry: zipfile.ZipInfo) -> IO[bytes]:
+class _Zip:
+    """Opens its archive once in each process, and closes it with the last file that refers to it."""
+
+    def __init__(self, archive: File) -> None:
+        self._archive, self._lock = archive, threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[File]]:
+        return _Zip, (self._archive,)
+
+    @cached_property
+    def _opened(self) -> zipfile.ZipFile:
+        stream = self._archive.opener()
+        weakref.finalize(self, stream.close)
         try:
-            return opened.open(entry)
+            return zipfile.ZipFile(stream)
+        except (NotImplementedError, UnicodeError) as error:
+            raise zipfile.BadZipFile("its table of contents is damaged") from error
+
+    def entries(self) -> list[zipfile.ZipInfo]:
+        return self._opened.infolist()
+
+    def open(self, number: int) -> IO[bytes]:
+        try:
+            with self._lock:
+                return self._opened.open(self.entries()[number])
+        except IndexError:
+            raise zipfile.BadZipFile("the archive has changed") from None
         except (RuntimeError, UnicodeError) as error:  # a password, or a compression that Python lacks
             raise InputError(
-                f"Cannot read {archive.name}: {first_line(error)}. Unpack it and give the folder."
+                f"Cannot read {self._archive.name}: {first_line(error)}. Unpack it and give the folder."
             ) from error
 
-    try:
-        opened = zipfile.ZipFile(stream)
-    except (NotImplementedError, UnicodeError) as error:
-        raise zipfile.BadZipFile("its table of contents is damaged") from error
-    entries = opened.infolist()
+
+def _zip_entries(archive: File) -> Iterator[_Entry]:
+    opened = _Zip(archive)
+    entries = opened.entries()
     _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
-    for entry in entries:
-        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(open_entry, entry)
+    for number, entry in enumerate(entries):
+        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(opened.open, number)
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
@@ -146,20 +183,31 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
 
 
 def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
-    # A compressed tar file cannot be read out of order at any speed, so its content is kept.
     unpacked = 0
     with tarfile.open(fileobj=stream) as opened:
+        # A compressed tar file cannot be read out of order at any speed, so its content is kept.
+        compressed = id(opened.fileobj) != id(stream)
         for count, entry in enumerate(opened, 1):
             unpacked += entry.size
             _check_archive(archive, count, unpacked)
-            if unpacked > limits.SMALL_ARCHIVE_BYTES:
+            if compressed and unpacked > limits.SMALL_ARCHIVE_BYTES:
                 limits.check_memory(unpacked, archive.name, "Unpack it and give the folder.")
             if entry.isdir():
                 yield entry.name, 0, None
+            elif entry.isfile() and not compressed and not entry.issparse():
+                yield entry.name, entry.size, partial(_span, archive, entry.offset_data, entry.size)
             elif entry.isfile() and (content := opened.extractfile(entry)):
-                yield entry.name, entry.size, partial(io.BytesIO, content.read())
+                yield entry.name, entry.size, content.read()
             elif PurePosixPath(entry.name).suffix.lower() in IMAGE_SUFFIXES:
                 raise InputError(f"{entry.name} in {archive.name} is a link. Unpack it and give the folder.")
+
+
+def _span(archive: File, start: int, size: int) -> IO[bytes]:
+    if size > limits.SMALL_ARCHIVE_BYTES:
+        limits.check_memory(size, archive.name, "Unpack it and give the folder.")
+    with archive.opener() as stream:
+        stream.seek(start)
+        return io.BytesIO(stream.read(size))
 
 
 def _check_archive(archive: File, files: int, unpacked: int) -> None:
@@ -175,6 +223,10 @@ def _is_stray(name: str) -> bool:
 
 
 def _tidy(name: str) -> PurePosixPath:
+    return PurePosixPath(_tidy_text(name))
+
+
+def _tidy_text(name: str) -> str:
     """One spelling for a name, whichever system wrote it, and one that can be printed."""
     text = os.fsencode(name).decode(errors="backslashreplace") if not name.isprintable() else name
-    return PurePosixPath(unicodedata.normalize("NFC", text).replace("\\", "/" if text == name else "%"))
+    return unicodedata.normalize("NFC", text).replace("\\", "/" if text == name else "%")

@@ -100,7 +100,7 @@ class Decoy(Defense):
             )
         order = torch.randperm(len(owner.train), generator=owner.rng)
         count = max(1, min(len(order) // 5, _MOST_HELD_BACK))
-        held_back = owner.train[order[:count]]
+        held_back = owner.train[order[:count]].loaded()
         honest = _reduce_and_label(order[count:], model, owner)
         families = [draw for name, draw in FAMILIES.items() if name not in self.withhold.split("+")]
         steps = self.steps or min(max(len(order) // 4, 100), 4000 if model.shape.is_simple else 2500)

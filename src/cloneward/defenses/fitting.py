@@ -54,7 +54,7 @@ def soft_labels(model: Target, owner: Owner) -> Tensor:
 
 def batches(images: Images, values: Tensor, size: int, owner: Owner) -> Iterator[tuple[Tensor, Tensor]]:
     """Full batches without end, on the owner's device. Each image comes with its row of `values`."""
-    order = torch.empty(0, dtype=torch.long)
+    images, order = images.loaded(), torch.empty(0, dtype=torch.long)
     while True:
         while len(order) < size:
             order = torch.cat([order, torch.randperm(len(images), generator=owner.rng)])

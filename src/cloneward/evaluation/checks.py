@@ -11,6 +11,10 @@ from cloneward.loading.class_order import order_warning
 _ENOUGH_IMAGES = 500
 _RISE = 0.03
 _EXPECTATION_SLACK = 0.02
+_CAUSES = (
+    "the size (--input-shape), the crop (--resize and --crop, or --squash), "
+    "the scaling (--pixel-range, --mean, --std), --layout"
+)
 
 
 def check_expectation(exam: Exam, expected: float | None) -> None:
@@ -28,7 +32,7 @@ def check_expectation(exam: Exam, expected: float | None) -> None:
     ):
         raise InputError(
             f"The model scores {accuracy:.1%} here, not the {expected:.1%} of --expect-accuracy. "
-            "Check --pixel-range, --mean, --std, --layout and the order of the classes."
+            f"Check {_CAUSES}, and the order of the classes."
         )
 
 
@@ -43,7 +47,7 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
                 id="target-near-chance",
                 message=f"The model scores {accuracy:.1%}, where guessing scores {chance:.1%}. It is "
                 "probably being fed or read wrongly, which makes any clone look harmless. Check "
-                "--pixel-range, --mean, --std, --layout and the order of the classes.",
+                f"{_CAUSES}, and the order of the classes.",
             )
         if absent := classes - len(labels.unique()):
             yield Check(
@@ -55,7 +59,7 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
         yield Check(
             id="target-near-chance",
             message="The model gives nearly every image the same class, so agreeing with it is trivial. "
-            "Check --pixel-range, --mean, --std and --layout.",
+            f"Check {_CAUSES}.",
         )
     if count < _ENOUGH_IMAGES:
         yield Check(

@@ -44,7 +44,9 @@ class OwnerData:
                 f"Give data with a training split of {_FEWEST_TRAINING_IMAGES} images or more."
             )
         train, notes = data.train, []
-        if validation is not None and validation.digest() in (train.digest(), data.test.digest()):
+        if validation is not None and any(
+            len(own) == len(validation) and own.digest() == validation.digest() for own in (train, data.test)
+        ):
             raise InputError(
                 "--validation gives the data's own training or test images. Give others, or none."
             )
@@ -105,7 +107,7 @@ def fit_defense(
     owner = Owner(data.train, generator(seed, defense.name), key, place, lambda _, done: report(0.9 * done))
     hardened = Hardened.fit(model, defense, owner)
     calibration = calibrate(
-        hardened.on(place), data.validation, max_drop, lambda _, done: report(0.9 + 0.09 * done)
+        hardened.on(place), data.validation.loaded(), max_drop, lambda _, done: report(0.9 + 0.09 * done)
     )
     hardened.guard.strength.fill_(calibration.strength)
     return hardened, calibration

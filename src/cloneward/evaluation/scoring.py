@@ -77,4 +77,4 @@ def wilson_rate(count: int, total: int, z: float = 1.96) -> Rate:
 def evaluation_images(test: Images, limit: int | None = None) -> Images:
     """The same fair sample whatever the seed, so that repeats differ in the attack alone."""
     default = max(1000, min(10_000, _EVALUATION_PIXELS // test.shape.size))
-    return test.sample(limit or default, generator("evaluation"))
+    return test.sample(limit or default, generator("evaluation")).loaded()

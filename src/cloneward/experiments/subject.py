@@ -34,7 +34,7 @@ class Subject:
         sizes = {} if isinstance(recipe, str) else recipe.model_dump(include={"resize", "crop"})
         inputs = open_inputs(bench.model_file(data, recipe), bench.data(data), ModelOptions(**sizes))
         check_hardenable(inputs.target)
-        pool = None if grid.pool is None else open_images(bench.locate(grid.pool), inputs.fit)
+        pool = None if grid.pool is None else open_images(bench.locate(grid.pool), inputs.fit).loaded()
         self.study = Study(inputs, self._options, Supplies.gather(inputs.data.train, grid.known_images, pool))
         self._run_places: dict[str, Place] = {}
         self._guarded: dict[str, _Guarded] = {}

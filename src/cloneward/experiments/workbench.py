@@ -32,7 +32,9 @@ class Workbench:
 
     def data(self, name: str) -> Dataset:
         if name not in self._data:
-            data = self._data[name] = open_data(self.locate(name), None, self._progress)
+            # Decoded here, since a cluster's nodes may not see these files.
+            data = open_data(self.locate(name), None, self._progress).loaded(self._progress)
+            self._data[name] = data
             self._digests[name] = (data.train or data.test).digest()
         return self._data[name]
 

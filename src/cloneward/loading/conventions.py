@@ -30,12 +30,19 @@ _COLOUR = {
     "Caffe's ImageNet mean": Convention((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
 }
 _SAME_STATISTICS = 0.03
+_FOR_PHOTOS = ("the ImageNet statistics", "-1..1", "0..1", "0..255")
+_CAFFE = "Caffe's ImageNet mean"
+_OWN = "the data's own statistics"
+_STATISTICS_PHOTOS = 48
 
 
 def variants(
     plain: Preprocessing, options: ModelOptions, images: Images
 ) -> Iterator[tuple[str, Preprocessing]]:
-    """Each preprocessing that the options leave possible, by name. The first is `plain`."""
+    """Each preprocessing that the options leave possible, by name. The first is `plain`.
+
+    `images` are a sample of the data, for its own statistics.
+    """
     if options.states_scale:
         yield "the given scaling", plain
         return
@@ -44,7 +51,7 @@ def variants(
     if "float" not in plain.dtype:
         conventions = {"{:g}..{:g}".format(*plain.pixel_range): Convention(plain.pixel_range)}
     elif own := _own_statistics(images, list(conventions.values())):
-        conventions["the data's own statistics"] = own
+        conventions[_OWN] = own
     for bgr in (False, True) if colour and options.bgr is None else (plain.bgr,):
         step = -1 if bgr else 1
         for name, (pixel_range, mean, std) in conventions.items():
@@ -52,9 +59,20 @@ def variants(
             yield name + ", blue first" * bgr, scaled
 
 
+def photo_variants(
+    plain: Preprocessing, options: ModelOptions, images: Images
+) -> Iterator[tuple[str, Preprocessing]]:
+    """Those in use for photos, the most usual first. CIFAR's statistics cannot be told from ImageNet's."""
+    found = dict(variants(plain, options, images[:_STATISTICS_PHOTOS]))
+    if plain.shape.channels == 3 and "float" in plain.dtype and not options.states_scale:
+        order = [*_FOR_PHOTOS, f"{_CAFFE}, blue first", _OWN, _CAFFE]
+        order += [f"{name}, blue first" for name in (*_FOR_PHOTOS, _OWN)]
+        found = {name: found[name] for name in order if name in found}
+    yield from found.items()
+
+
 def _own_statistics(images: Images, known: list[Convention]) -> Convention | None:
-    stride = max(1, len(images) * images.shape.size // 2**22)
-    std, mean = torch.std_mean(images.floats(slice(None, None, stride)), dim=(0, 2, 3), correction=0)
+    std, mean = torch.std_mean(images.floats(), dim=(0, 2, 3), correction=0)
     distances = (
         max((mean - torch.tensor(other.mean)).abs().max(), (std - torch.tensor(other.std)).abs().max())
         for other in known

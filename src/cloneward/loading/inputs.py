@@ -1,25 +1,24 @@
 """A model and its data, opened together so that each settles what the other leaves open."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cloneward.data.fitting import Fit
 from cloneward.data.images import Dataset, Images
-from cloneward.data.pictures import LARGEST_COMMON_SIDE
-from cloneward.data.sources import open_data, open_images
-from cloneward.errors import InputError
+from cloneward.data.pictures import common_shape
+from cloneward.data.scan import Scan
+from cloneward.data.sources import open_images, scan_data
+from cloneward.loading.framing import describe_fit, is_oblong, stated_fit
 from cloneward.loading.labelling import Labelling, class_count
-from cloneward.loading.settling import check_classes_only, settle
+from cloneward.loading.settling import Settled, check_classes_only, settle
 from cloneward.loading.sources import open_model
-from cloneward.loading.state_dicts import StateDict
+from cloneward.loading.space import expected_shape, open_space
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape
-from cloneward.targets.adapted import AdaptedTarget
 from cloneward.targets.base import Target
-from cloneward.targets.forms import adapt, input_forms
-from cloneward.targets.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -47,90 +46,67 @@ def open_inputs(
     endpoint: EndpointOptions | None = None,
     progress: Progress = silent,
 ) -> Inputs:
-    forms: list[AdaptedTarget] = []
-    if is_url(model):
-        target, dataset = _open_endpoint(model, data, options, endpoint or EndpointOptions(), progress)
+    """Scan the data, settle one preprocessing, and fit the images to it. Files are decoded when used."""
+    opened, stated = (None, options) if is_url(model) else open_model(model, options)
+    if opened is None or isinstance(opened, Target):
+        shape = ImageShape(*stated.input_shape) if stated.input_shape else None
+        scan = scan_data(data, shape if opened is None else opened.shape, progress)
+        target = opened or _connect(model, scan, options, endpoint or EndpointOptions())
+        labelling = Labelling.of(target, scan.data, stated.class_order)
+        scan.data = labelling.apply(scan.data)
+        settled = _settle_known(target, scan, options, progress)
     else:
-        opened, options = open_model(model, options)
-        if isinstance(opened, Target):
-            target = opened
-            dataset = open_data(data, Fit(target.shape, options.resize, options.crop), progress)
-        else:
-            forms, dataset, options = _open_together(opened, data, options, progress)
-            target = forms[0]
-    labelling = Labelling.of(target, dataset, options.class_order)
-    dataset = labelling.apply(dataset)
-    settled = settle(forms, dataset, options, progress) if forms else check_classes_only(target, dataset)
-    fit = Fit(target.shape, options.resize, options.crop)
-    notes = settled.notes + labelling.notes
-    return Inputs(settled.target, settled.data, fit, notes, settled.warnings, labelling)
+        scan = scan_data(data, expected_shape(opened, stated), progress)
+        space, origin = open_space(opened, scan, options, stated)
+        labelling = Labelling.of(space.forms[0], scan.data, stated.class_order)
+        scan.data = labelling.apply(scan.data)
+        settled = settle(space, scan, origin, progress)
+    target, notes = _informed(settled, settled.target is model), settled.notes + labelling.notes
+    return Inputs(target, settled.data, settled.fit, notes, settled.warnings, labelling)
 
 
-def _open_endpoint(
-    url: str, source: Any, options: ModelOptions, endpoint: EndpointOptions, progress: Progress
-) -> tuple[Target, Dataset]:
+def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOptions) -> Target:
     """The data comes first: it may be all that tells the shape and the classes, and it costs no query."""
     from cloneward.targets.endpoint import connect
 
-    fit = Fit(ImageShape(*options.input_shape) if options.input_shape else None, options.resize, options.crop)
-    data = open_data(source, fit, progress)
-    target = connect(url, options, endpoint, data.test.shape, _classes(data, options))
-    if target.shape != data.test.shape:
-        data = open_data(source, replace(fit, shape=target.shape), progress)
-    return target, data
+    fit = stated_fit(ImageShape(*options.input_shape) if options.input_shape else None, options)
+    shape = common_shape([fit.result(shape) for shape in scan.shapes()], [])
+    return connect(url, options, endpoint, shape, class_count(scan.data, options.class_order))
 
 
-def _classes(data: Dataset, options: ModelOptions) -> int | None:
-    return len(options.class_order) if options.class_order else class_count(data)
+def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: Progress) -> Settled:
+    """A saved model or an endpoint. No crop is tried: the flags count, or else the fit that it brings."""
+    own: Fit | None = target.fit or getattr(target, "original", target).fit
+    fit = stated_fit(target.shape, options)
+    if own:
+        steps = fit if options.resize or options.crop or options.squash else own.ending_in(target.shape)
+        interpolation, offset = options.interpolation or own.interpolation, options.crop_offset
+        fit = replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
+    notes = []
+    if fit.resize or fit.crop:
+        notes.append(f"Images are {describe_fit(fit)}, {'as the model says' if fit == own else 'as given'}.")
+    elif (
+        not own
+        and not options.squash
+        and any(is_oblong(shape, target.shape) for shape in scan.sampled_shapes)
+    ):
+        side = min(target.shape[1:])
+        notes.append(
+            f"Images are {describe_fit(fit)}, which changes their aspect ratio. "
+            f"If the model was made for central crops, give --resize {side} --crop {side}."
+        )
+    return replace(check_classes_only(target, fit, scan.fitted(fit, progress)), notes=tuple(notes))
 
 
-def _open_together(
-    model: Runner | StateDict, source: Any, options: ModelOptions, progress: Progress
-) -> tuple[list[AdaptedTarget], Dataset, ModelOptions]:
-    """The model in each order of pixels that it takes, and the data in their shape."""
-    taken = _stated_shape(model, options)
-    if taken and not options.crop and (options.resize, options.resize) == taken[1:]:
-        options = options.changed(resize=None)  # the adapter scales up, and the data stays small
-    resize, crop = options.resize, options.crop
-    data = open_data(source, _fit_within(taken, resize, crop), progress)
-    found = data.test.shape
-    if taken and max(found[1:]) == LARGEST_COMMON_SIDE < max(taken[1:]):
-        data = open_data(source, Fit(taken, resize, crop), progress)  # mixed sizes were scaled down too far
-    runner = model if isinstance(model, Runner) else model.runner(options, found)
-    forms = adapt(runner, options, taken or found, _classes(data, options))
-    data = open_data(data, _Within(ceiling=forms[0].shape))
-    shape = data.test.shape
-    forms = [AdaptedTarget(runner, form.preprocessing, form.reading, shape) for form in forms]
-    return forms, data, options
-
-
-def _stated_shape(model: Runner | StateDict, options: ModelOptions) -> ImageShape | None:
-    """The model's image shape, if it is beyond doubt before the data is seen."""
-    if options.input_shape:
-        return ImageShape(*options.input_shape)
-    if isinstance(model, StateDict):
-        return None
-    try:
-        forms = input_forms(model.spec, options, model.name)
-    except InputError:
-        return None
-    shapes = {form.shape for form in forms if form.form != "flat"}
-    return shapes.pop() if len(shapes) == 1 else None
-
-
-def _fit_within(shape: ImageShape | None, resize: int | None, crop: int | None) -> Fit:
-    # Flat rows can only be read as oblong images by a Fit that knows their shape.
-    if shape is None or resize or crop or (shape.height != shape.width and shape.size < 2**14):
-        return Fit(shape, resize, crop)
-    return _Within(ceiling=shape)
-
-
-@dataclass(frozen=True)
-class _Within(Fit):
-    """Brings images to the model's channels and down to its size, but never up."""
-
-    ceiling: ImageShape = field(kw_only=True)
-
-    def result(self, shape: ImageShape) -> ImageShape:
-        smaller = shape.height <= self.ceiling.height and shape.width <= self.ceiling.width
-        return self.shape or (shape._replace(channels=self.ceiling.channels) if smaller else self.ceiling)
+def _informed(settled: Settled, is_callers: bool) -> Target:
+    """The target with what was learnt of it, so that a model that is saved from it needs no flags."""
+    target, names = settled.target, settled.data.class_names
+    if is_callers:
+        if target.remote or not type(target).__module__.startswith("cloneward."):
+            return target  # it may count its calls, which a copy would hide, and it cannot be saved anyway
+        target = copy.copy(target)
+    target.fit = settled.fit
+    misordered = "class-order" in dict(settled.warnings)
+    if not target.class_names and names and len(names) == target.classes and not misordered:
+        target.class_names = names
+    return target

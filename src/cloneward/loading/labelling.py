@@ -67,7 +67,7 @@ class Labelling:
             return images
         present, rows = images.labels.unique(return_inverse=True)
         self._check(present.tolist())
-        return Images(images.pixels, torch.tensor([self._place(label) for label in present.tolist()])[rows])
+        return images.with_labels(torch.tensor([self._place(label) for label in present.tolist()])[rows])
 
     def _name(self, label: int) -> str:
         return (
@@ -110,5 +110,7 @@ def labels_present(data: Dataset) -> list[int]:
     return torch.cat(labels).unique().tolist() if labels else []
 
 
-def class_count(data: Dataset) -> int | None:
+def class_count(data: Dataset, order: Sequence[str] | None = None) -> int | None:
+    if order:
+        return len(order)
     return max(len(data.class_names or ()), *(label + 1 for label in labels_present(data)), 0) or None

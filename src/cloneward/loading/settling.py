@@ -1,112 +1,127 @@
 """Trying a model on a few labelled images before the audit, and saying what that showed."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from cloneward.data.fitting import Fit, fit_images
 from cloneward.data.images import Dataset, Images
-from cloneward.devices import one_thread
-from cloneward.errors import InputError
+from cloneward.data.scan import Scan
 from cloneward.loading.class_order import order_warning
-from cloneward.loading.conventions import variants
-from cloneward.loading.detection import detect
-from cloneward.options.model import ModelOptions
+from cloneward.loading.framing import Framing, describe_fit
+from cloneward.loading.search import Outcome, Search
+from cloneward.loading.space import Space
 from cloneward.progress import Progress
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.adapted import AdaptedTarget
 from cloneward.targets.base import Target
-from cloneward.targets.forms import probed
 
-_FLAGS = "--pixel-range, --mean, --std, --bgr and --layout"
+_SCALING_FLAGS = "--pixel-range, --mean, --std, --bgr and --layout"
+_ALL_FLAGS = "--input-shape, --resize, --crop, --squash, " + _SCALING_FLAGS
 _FEWEST = 8
 _PER_CLASS = 6
+
+Warnings = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Settled:
     target: Target
+    fit: Fit
     data: Dataset
     notes: tuple[str, ...] = ()
-    warnings: tuple[tuple[str, str], ...] = ()
+    warnings: Warnings = ()
 
 
-def check_classes_only(target: Target, data: Dataset) -> Settled:
+def check_classes_only(target: Target, fit: Fit, data: Dataset) -> Settled:
     """For a target whose preprocessing is settled. Nothing is chosen here, so test images will do."""
     source = _labelled(data.train, data.validation, data.test)
     if target.remote or source is None:
-        return Settled(target, data)
+        return Settled(target, fit, data)
     bare = getattr(target, "original", target)
     taken = bare.preprocessing.shape if isinstance(bare, AdaptedTarget) else bare.shape
     images = source[_trial_rows(source, _trial_size(taken))]
     answers = bare.answer_all(images, generator("class order")).probabilities
-    return Settled(target, data, warnings=_order_warnings(images, answers, data))
+    return Settled(target, fit, data, warnings=_order_warnings(images, answers, data))
 
 
-def settle(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions, progress: Progress) -> Settled:
-    """Choose the preprocessing. `forms` holds the model in each order of pixels that it takes."""
-    plain = forms[0]
-    candidates = _candidates(forms, data, options)
-    if len(candidates) == 1:
-        return replace(check_classes_only(plain, data), notes=(f"The model {plain.description}.",))
+def settle(space: Space, scan: Scan, origin: str, progress: Progress) -> Settled:
+    """Choose the preprocessing and fit the data. `origin` says where a framing that is not open came from."""
+    first, data = space.first, scan.data
+    typical, plain = data.train or data.test, space.plain(first)
+    scales = len(space.scalings(first, fit_images(typical[:1], first.fit))) > 1
+    frames = len(space.framings) > 1
+    flags = _ALL_FLAGS if frames else _SCALING_FLAGS
 
-    size, notes = _trial_size(plain.preprocessing.shape), []
+    def described(target: AdaptedTarget, framing: Framing, scaling: str, how: str) -> AdaptedTarget:
+        resized = any(shape[1:] != framing.shape[1:] for shape in scan.sampled_shapes)
+        remarks = [scaling] * scales
+        if frames or resized or framing.fit.resize or framing.fit.crop:
+            remarks.append(f"images are {describe_fit(framing.fit)}, {how if frames else origin}")
+        return AdaptedTarget(
+            target.runner, target.preprocessing, target.reading, target.shape, "; ".join(remarks)
+        )
+
+    if not scales and not frames:
+        target = described(plain, first, "", "")
+        settled = check_classes_only(target, first.fit, scan.fitted(first.fit, progress))
+        return replace(settled, notes=(f"The model {target.description}.",))
+
+    size, notes = _trial_size(first.taken), []
     if source := _labelled(data.train, data.validation):
         images = source[_trial_rows(source, size)]
     elif data.test.labels is not None and len(data.test) >= 5 * _FEWEST:
         rows = _trial_rows(data.test, min(size, len(data.test) // 5))
         scored = torch.ones(len(data.test), dtype=torch.bool).index_fill_(0, rows, False)
-        images, data = data.test[rows], replace(data, test=data.test[scored])
+        images, scan.data = data.test[rows], replace(data, test=data.test[scored])
         notes.append(f"{len(rows):,} test images served to detect the preprocessing, and are not scored.")
     else:
-        target = _remarked(plain, "assumed")
+        target = described(plain, first, "assumed", "by convention")
+        framed = f", from images {describe_fit(first.fit)}" * frames
         warning = (
-            f"There are too few labelled images to detect the preprocessing, so the model is assumed to "
-            f"take {plain.preprocessing.describe()}. If it does not, the scores mislead. Set {_FLAGS}."
+            "There are too few labelled images to detect the preprocessing, so the model is assumed to take "
+            f"{plain.preprocessing.describe()}{framed}. If it does not, the scores mislead. Set {flags}."
         )
-        return Settled(target, data, (f"The model {target.description}.",), (_ambiguous(warning),))
+        said = (f"The model {target.description}.",)
+        return Settled(target, first.fit, scan.fitted(first.fit, progress), said, (_ambiguous(warning),))
 
-    with one_thread():
-        choice = detect(candidates, images, progress)
+    found = Search(space, images, typical, progress).run()
+    choice, framing = found.choice, found.framing
+    how = f"detected on {len(choice.answers):,} labelled images"
     named = f"{choice.name}, " if choice.name[0].isalpha() else ""  # a range is in the description already
-    remark = f"{named}detected on {len(images):,} labelled images"
+    if choice.fits:
+        target = described(choice.target, framing, named + how, "also detected" if scales else how)
+    else:
+        unfit = f"assumed, as none of the {len(found.scalings)} usual conventions fits"
+        target = described(choice.target, framing, unfit, "by convention")
+    notes.append(f"The model {target.description}. {flags} override this.")
+    warnings = _order_warnings(images[: len(choice.answers)], choice.answers, data) + _doubts(found, frames)
+    return Settled(target, framing.fit, scan.fitted(framing.fit, progress), tuple(notes), warnings)
+
+
+def _doubts(found: Outcome, frames: bool) -> Warnings:
+    choice, steps, doubts = found.choice, found.choice.target.preprocessing, []
     if not choice.fits:
-        remark = f"assumed, as none of the {len(candidates)} usual conventions fits"
-    target = _remarked(choice.target, remark)
-    notes.append(f"The model {target.description}. {_FLAGS} override this.")
-    warnings = _order_warnings(images, choice.answers, data)
-    if not choice.fits:
-        warning = (
-            f"The model does poorly with each usual preprocessing, so it is assumed to take "
-            f"{plain.preprocessing.describe()}. If it should do better, set {_FLAGS}."
+        tried = "size, crop and scaling" if frames else "preprocessing"
+        doubts.append(
+            f"The model does poorly with each usual {tried}, so it is assumed to take "
+            f"{steps.describe()}. If it should do better, set {_ALL_FLAGS}."
         )
-        warnings += (_ambiguous(warning),)
     elif choice.rival:
-        warning = (
+        doubts.append(
             f"The preprocessing is in doubt: {choice.name} was chosen, but {choice.rival} fits the labelled "
-            f"images as well, with other answers. Settle it with {target.preprocessing.flags}, "
-            f"or {candidates[choice.rival].preprocessing.flags}."
+            f"images as well, with other answers. Settle it with {steps.flags}, "
+            f"or {found.scalings[choice.rival].preprocessing.flags}."
         )
-        warnings += (_ambiguous(warning),)
-    return Settled(target, data, tuple(notes), warnings)
-
-
-def _candidates(forms: list[AdaptedTarget], data: Dataset, options: ModelOptions) -> dict[str, AdaptedTarget]:
-    plain, candidates = forms[0], {}
-    for form in forms:
-        order = "" if form is plain else f", as {'x'.join(map(str, form.preprocessing.dims))}"
-        order += " with channels last" * (form is not plain and form.preprocessing.layout == "nhwc")
-        for name, preprocessing in variants(form.preprocessing, options, data.train or data.test):
-            # Faint logits can pass for probabilities, so each scale gets a probe of its own.
-            with suppress(InputError):
-                reading, _ = probed(plain.runner, preprocessing, options, plain.classes)
-                if reading.classes == plain.classes:
-                    candidates[name + order] = AdaptedTarget(
-                        plain.runner, preprocessing, reading, plain.shape
-                    )
-    return candidates
+    if found.rival:
+        doubts.append(
+            f"The size and crop are in doubt: images are {describe_fit(found.framing.fit)}, but the model does "
+            f"as well, with other answers, if they are {describe_fit(found.rival.fit)}. "
+            f"Settle it with {found.framing.flags}, or {found.rival.flags}."
+        )
+    return (_ambiguous(" ".join(doubts)),) if doubts else ()
 
 
 def _labelled(*splits: Images | None) -> Images | None:
@@ -129,15 +144,11 @@ def _trial_rows(images: Images, count: int) -> Tensor:
     return Images(rows, images.labels[rows]).sample(count, rng).pixels
 
 
-def _remarked(target: AdaptedTarget, remark: str) -> AdaptedTarget:
-    return AdaptedTarget(target.runner, target.preprocessing, target.reading, target.shape, remark)
-
-
 def _ambiguous(message: str) -> tuple[str, str]:
     return "preprocessing-ambiguous", message
 
 
-def _order_warnings(images: Images, answers: Tensor, data: Dataset) -> tuple[tuple[str, str], ...]:
+def _order_warnings(images: Images, answers: Tensor, data: Dataset) -> Warnings:
     assert images.labels is not None
     message = order_warning(images.labels, answers.argmax(1), data.class_names, answers.shape[1])
     return () if message is None else (("class-order", message),)

@@ -31,7 +31,8 @@ def train_network(
         raise InputError(
             f"{data.name} has no labelled training images of two classes or more. Give data that has some."
         )
-    device = choose_device(options.device)
+    device, images = choose_device(options.device), images.loaded(progress)
+    assert images.labels is not None
     network = build_network(options.arch, images.shape, count_classes(data), generator(options.seed, "train"))
     recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}

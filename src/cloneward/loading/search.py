@@ -1,0 +1,173 @@
+"""Finding a model's scaling, size and crop together, one at a time while the others are held."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from cloneward.data.fitting import fit_images
+from cloneward.data.images import Images
+from cloneward.devices import one_thread
+from cloneward.errors import InputError
+from cloneward.loading.detection import Choice, beats_guessing, detect, rival_of
+from cloneward.loading.framing import Framing
+from cloneward.loading.racing import FIRST_ROUND, Entrant, Race, winner
+from cloneward.loading.space import Space
+from cloneward.progress import Progress
+from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.preprocessing import Preprocessing
+
+TASK = "Detecting the preprocessing"
+_KEPT_SIDE = 640
+_CONFIRMING = 48
+"""The fewest images that a winner answers, and enough to show classes in another order."""
+_SCREENING = 24
+
+
+@dataclass(frozen=True)
+class Outcome:
+    choice: Choice
+    framing: Framing
+    scalings: dict[str, AdaptedTarget]
+    """Those that were tried with this framing."""
+    rival: Framing | None = None
+    """Another framing that fits as well and answers differently."""
+
+
+class Search:
+    def __init__(self, space: Space, images: Images, typical: Images, progress: Progress) -> None:
+        """`images` are labelled and have no fit yet. `typical` are the split that gives own statistics."""
+        assert images.labels is not None
+        self._space, self._labels, self._typical = space, images.labels, typical
+        self._images = Images(images.lazy.remembering(_KEPT_SIDE), images.labels) if images.lazy else images
+        self._fitted: dict[Framing, Images] = {}
+        self._entrants: dict[tuple[Framing, Preprocessing], Entrant] = {}
+        self._progress = _rising(partial(progress, TASK))
+
+    def run(self) -> Outcome:
+        space = self._space
+        found = self._scaling(space.first)
+        if len(space.framings) > 1:
+            found = self._reframed(found) if found.choice.fits else self._rescued(found)
+        if space.races(found.framing):
+            found = self._confirmed(found)
+        self._progress(1)
+        return found
+
+    @cached_property
+    def _race(self) -> Race:
+        return Race(self._space.forms[0].runner, self._labels, lambda done: self._progress(0.95 * done))
+
+    def _images_for(self, framing: Framing) -> Images:
+        if framing not in self._fitted:
+            self._fitted[framing] = fit_images(self._images, framing.fit)
+        return self._fitted[framing]
+
+    def _entrant(self, name: str, framing: Framing, like: AdaptedTarget) -> Entrant:
+        """The same one each time, so that no image is asked about twice."""
+        target = self._space.target(framing, like.preprocessing, like.reading)
+        entrant = self._entrants.setdefault((framing, target.preprocessing), Entrant(name, target))
+        entrant.images = self._images_for(framing)
+        return entrant
+
+    def _scaling(self, framing: Framing) -> Outcome:
+        space, images = self._space, self._images_for(framing)
+        if not space.races(framing):
+            candidates = space.candidates(framing, _sampled(self._typical, framing))
+            candidates = candidates or {"0..1": space.plain(framing)}
+            with one_thread():
+                choice = detect(candidates, images.loaded(), lambda _, done: self._progress(0.6 * done))
+            return Outcome(choice, framing, candidates)
+        candidates = space.candidates(framing, images) or {"0..1": space.plain(framing)}
+        entrants = [self._entrant(name, framing, target) for name, target in candidates.items()]
+        # If the quick race ends badly, the right candidate may have been unlucky in its first few images.
+        for first in (FIRST_ROUND, _CONFIRMING):
+            finalists = self._race.finalists(entrants, first)
+            best = winner(finalists)
+            rival = rival_of(best, finalists)
+            if self._has_skill(best):
+                choice = Choice(best.name, best.target, best.answers, rival=rival.name if rival else None)
+                return Outcome(choice, framing, candidates)
+        (fallback,) = self._race.extend([entrants[0]], len(self._labels))
+        return Outcome(
+            Choice(fallback.name, fallback.target, fallback.answers, fits=False), framing, candidates
+        )
+
+    def _has_skill(self, entrant: Entrant) -> bool:
+        for count in (_SCREENING, len(self._labels)):
+            self._race.extend([entrant], max(count, len(entrant.kept)))
+            if beats_guessing(entrant, self._labels[: len(entrant.right)]):
+                return True
+        # Where one class is most of the data, a weak model shows its skill in its loss alone.
+        gains = -(self._labels.bincount() / len(self._labels))[self._labels].log() - entrant.losses
+        return bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
+
+    def _reframed(self, found: Outcome) -> Outcome:
+        """The size first, and then the crop at that size."""
+        sizes, choice = self._space.sizes, found.choice
+        framing, rival = self._best([size[0] for size in sizes], choice)
+        framing, other = self._best(next(size for size in sizes if size[0] == framing), choice)
+        if framing != found.framing:  # the scaling was chosen on the wrong pixels
+            again = self._scaling(framing)
+            found = again if again.choice.fits else found
+        return replace(found, rival=next((f for f in (other, rival) if f not in (None, found.framing)), None))
+
+    def _best(self, framings: list[Framing], choice: Choice) -> tuple[Framing, Framing | None]:
+        """The framing that suits the chosen scaling best, and any rival."""
+        if len(framings) == 1:
+            return framings[0], None
+        entrants = {self._entrant(choice.name, framing, choice.target): framing for framing in framings}
+        finalists, first = self._race.finalists(list(entrants)), next(iter(entrants))
+        best = winner(finalists)
+        if best is not first and not self._space.races(framings[0]):
+            # Prepared images are left as they are unless that costs accuracy.
+            self._race.extend([first, best], len(self._labels))
+            return entrants[best if first.loses_to(best) else first], None
+        rival = rival_of(best, finalists)
+        return entrants[best], next((framing for e, framing in entrants.items() if e is rival), None)
+
+    def _rescued(self, found: Outcome) -> Outcome:
+        """No scaling fits the first framing, so the commonest ones are screened with each of the others."""
+        usual = [item for item in found.scalings.items() if not item[1].preprocessing.bgr][:4]
+        entrants = {
+            self._entrant(name, framing, target): framing
+            for framing in self._space.framings
+            if framing != found.framing and (framing.taken == found.framing.taken or self._leads(framing))
+            for name, target in usual
+        }
+        with suppress(InputError):  # the model takes none of them
+            left = self._race.extend(list(entrants), _SCREENING)
+            framing = entrants[max(left, key=lambda entrant: (int(entrant.right.sum()), -entrant.loss))]
+            again = self._scaling(framing)
+            if again.choice.fits:
+                return self._reframed(again)
+        return found
+
+    def _leads(self, framing: Framing) -> bool:
+        return any(size[0] == framing for size in self._space.sizes)
+
+    def _confirmed(self, found: Outcome) -> Outcome:
+        """A winner that makes mistakes answers all the images, which may show classes in another order."""
+        entrant = self._entrant(found.choice.name, found.framing, found.choice.target)
+        self._race.extend([entrant], max(_CONFIRMING, len(entrant.kept)))
+        if entrant.reordered or int((~entrant.right).sum()) > len(entrant.right) / 20:
+            self._race.extend([entrant], len(self._labels))
+        return replace(found, choice=replace(found.choice, answers=entrant.answers))
+
+
+def _sampled(images: Images, framing: Framing) -> Images:
+    """An even sample of about four million values."""
+    stride = max(1, len(images) * framing.shape.size // 2**22)
+    return fit_images(images[::stride], framing.fit)
+
+
+def _rising(report: Callable[[float], None]) -> Callable[[float], None]:
+    """Each stage counts from 0, and a bar must not fall back."""
+    most = 0.0
+
+    def rise(done: float) -> None:
+        nonlocal most
+        most = max(most, done)
+        report(most)
+
+    return rise
