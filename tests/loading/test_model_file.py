@@ -16,7 +16,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.loading import conversion
 from cloneward.loading.model_file import check_savable, save_model
-from cloneward.models.weights import read_safetensors, write_weights
+from cloneward.models.weights import FORMAT, read_safetensors, write_weights
 from cloneward.randomness import generator
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -122,7 +122,7 @@ def test_format_1_still_opens(load):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade cloneward"),
+        ({"format": FORMAT + 1}, "Upgrade cloneward"),
         ({"format": "one"}, "damaged"),
         ({"architecture": "os:getcwd"}, "no architecture 'os:getcwd'"),
         ({"architecture": "lenet5"}, "damaged"),

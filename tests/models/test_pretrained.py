@@ -1,10 +1,10 @@
 import json
-import sys
+import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
+from library_models import save_folder, timm_model, vit
 from safetensors.torch import save_file
 from toy import CLASSES, SHAPE
 
@@ -77,32 +77,29 @@ def test_a_file_of_our_own_carries_over_to_other_channels_and_classes(target, da
     assert torch.equal(wider[0].weight, target.network()[0].weight)
 
 
-def test_the_hub_is_asked_once_for_each_file(timm_folder, monkeypatch):
-    cache, asked = {}, []
-
-    def download(name, file, revision):
-        asked.append((name, file, revision))
-        return cache.setdefault(file, str(timm_folder / file))
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda name, file, revision: cache.get(file)
-    )
-    check_architecture("hf:timm/resnet18.a1_in1k@v1")
-    assert stored_name("hf:timm/resnet18.a1_in1k@v1") == "resnet18-adapted"
-    assert asked == [("timm/resnet18.a1_in1k", file, "v1") for file in ("config.json", "model.safetensors")]
+def test_a_timm_resnet_is_stored_as_the_zoos_and_knows_its_base():
+    name = "hf:timm/resnet18.a1_in1k"
+    clone = NetworkTarget(build_network(name, COLOUR, 3, generator(0)), stored_name(name), COLOUR, 3)
+    own = build_network("resnet18-adapted", COLOUR, 3, generator(0))
+    own.load_state_dict(clone.network().state_dict())
+    assert (clone.architecture, clone.base) == ("resnet18-adapted", name)
+    assert NetworkTarget(own, "resnet18-adapted", COLOUR, 3).digest() == clone.digest()
 
 
-def test_the_hub_offline_or_not_installed(monkeypatch):
-    def offline(*_, **__):
-        raise OSError("No route to host")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.raises(InputError, match="Cannot download a/b from Hugging Face: No route"):
-        check_architecture("hf:a/b")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"cloneward\[hub\]"):
-        check_architecture("hf:a/b")
+@pytest.mark.parametrize(("make", "stored"), [(timm_model, "timm:test_resnet"), (vit, "transformers:vit")])
+def test_any_architecture_keeps_its_body_and_opens_without_its_source(make, stored, tmp_path, dataset):
+    source = make()
+    folder = save_folder(source, tmp_path / "source")
+    clone = build_network(str(folder), SHAPE, CLASSES + 3, generator(0))
+    target = NetworkTarget(clone, stored_name(str(folder)), SHAPE, CLASSES + 3)
+    assert (target.architecture, clone.pretrained) == (stored, True)
+    assert torch.equal(next(clone.parameters()), next(source.parameters()))
+    save_model(target, path := tmp_path / "clone.safetensors")
+    shutil.rmtree(folder)
+    images, restored = dataset.test.floats(slice(2)), restore_model(*read_safetensors(path), path)
+    torch.testing.assert_close(restored(images), target(images))
+    assert restored.digest() == target.digest()
+    assert build_network(str(path), SHAPE, 2, generator(1))(images).shape == (2, 2)
 
 
 class Toucher:

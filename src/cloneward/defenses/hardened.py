@@ -22,9 +22,12 @@ class Hardened(Target):
         self.shape, self.classes = original.shape, original.classes
         self.gives_probabilities = original.gives_probabilities
         self.shareable, self.remote = original.shareable, original.remote
+        self.class_names, self.base = original.class_names, original.base
+        # On an instance `fit` is the Target's, and on the class it is the method below.
+        vars(self)["fit"] = original.fit
 
     @classmethod
-    def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":
+    def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":  # type: ignore[override]
         model = original.on(owner.device)
         if defense.needs_weights:
             network = defense.trainable_copy(model)  # refuses a model that has no weights
@@ -56,7 +59,12 @@ class Hardened(Target):
         return digest.hexdigest()
 
     def on(self, device: torch.device) -> "Hardened":
-        return Hardened(self.original.on(device), self.defense, place(copy.deepcopy(self.guard), device))
+        return self._with(self.original.on(device), place(copy.deepcopy(self.guard), device))
 
     def for_run(self, run: str, position: int = 0) -> "Hardened":
-        return Hardened(self.original.for_run(run, position), self.defense, self.guard)
+        return self._with(self.original.for_run(run, position), self.guard)
+
+    def _with(self, original: Target, guard: Guard) -> "Hardened":
+        other = Hardened(original, self.defense, guard)
+        vars(other).update({name: getattr(self, name) for name in ("fit", "class_names", "base")})
+        return other

@@ -85,7 +85,7 @@ def _difference_of_outputs(pipeline: Pipeline, given: Tensor) -> float:
     answer = tensor_info("check/answer", TensorProto.FLOAT, None, pipeline.original.classes)
     model = pipeline.graph.model([pipeline.input], [*pipeline.outputs, (answer, pipeline.probabilities)])
     runner = OnnxRunner(model.SerializeToString(), "the export")
-    runner.class_names = getattr(getattr(pipeline.original, "runner", None), "class_names", None)
+    runner.listed_labels = pipeline.listed_labels
     got = runner.run(given[: pipeline.fixed_batch or 8])
     return max(
         outputs.difference(reading, got[reading.output], got[answer.name]) for reading in pipeline.readings

@@ -10,6 +10,7 @@ from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
 from cloneward.exporting.assembly import scrubbed
 from cloneward.exporting.checking import TOLERANCE, check
+from cloneward.exporting.metadata import describe
 from cloneward.exporting.pipeline import Pipeline, came_as_onnx, onnx_source, tensor_info
 from cloneward.files import write_atomically
 from cloneward.loading.sources import assumption
@@ -73,6 +74,7 @@ def _reason(error: Exception) -> str:
 
 def _as_it_is(target: Target, source: ModelProto) -> tuple[bytes, float, list[str]]:
     assert isinstance(target, AdaptedTarget)
+    describe(source, target, drop_in=True)
     content, images = scrubbed(source).SerializeToString(), probe_images(target.shape)
     copied = AdaptedTarget(
         OnnxRunner(content, target.name), target.preprocessing, target.reading, target.shape
@@ -98,6 +100,7 @@ def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple
     model = pipeline.graph.model([pipeline.input], outputs)
     if pipeline.drop_in and pipeline.source is not None:
         model.metadata_props.extend(pipeline.source.metadata_props)
+    describe(model, hardened or original, pipeline.drop_in)
     return model.SerializeToString(), agreement.difference, notes
 
 

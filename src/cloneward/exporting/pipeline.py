@@ -14,7 +14,7 @@ from cloneward.exporting.stages import guard_stage, stage, tamed, undoing
 from cloneward.randomness import generator
 from cloneward.targets.adapted import AdaptedTarget, probe_images
 from cloneward.targets.base import Target
-from cloneward.targets.onnx_graph import image_inputs
+from cloneward.targets.onnx_graph import class_names, image_inputs
 from cloneward.targets.onnx_runner import OnnxRunner
 from cloneward.targets.reading import Reading
 from cloneward.targets.torch_runner import ModuleRunner
@@ -44,6 +44,7 @@ class Pipeline:
         self.original, self.guard = original, guard
         self._examples = probe_images(original.shape, 11)
         self.source = source = onnx_source(original)
+        self.listed_labels = None if source is None else class_names(source)
         self.graph = Assembly(0 if source is None else opset_of(source))
         self.drop_in = source is not None and came_as_onnx(original, source)
         self.input = tensor_info("images", TensorProto.FLOAT, "batch", *original.shape)
@@ -101,7 +102,7 @@ class Pipeline:
         }
         self._undefended = self.graph.include(outputs.exposing(self.source, self._answers), feeds)
         chosen = next(output for output in self._answers if output.reading == reading)
-        rows = outputs.read(self.graph, chosen, self._undefended[chosen.tensor], original.runner.class_names)
+        rows = outputs.read(self.graph, chosen, self._undefended[chosen.tensor], self.listed_labels)
         example = original.runner.run(original.preprocessing(self._examples))[reading.output]
         return self._through(reading.probabilities, example.reshape(len(self._examples), -1).float(), rows)
 
@@ -130,11 +131,13 @@ class Pipeline:
             )
             self.readings.append(Reading(output="probabilities", kind="probabilities", classes=classes))
             return
-        names = self.original.runner.class_names
         for output in self._answers:
             like = self._undefended[output.tensor]
             self.outputs.append(
-                (output.declared, outputs.write(self.graph, output, self.probabilities, like, names))
+                (
+                    output.declared,
+                    outputs.write(self.graph, output, self.probabilities, like, self.listed_labels),
+                )
             )
             self.readings.append(output.reading)
 

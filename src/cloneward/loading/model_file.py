@@ -9,11 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from cloneward import limits
+from cloneward.data.fitting import Fit
 from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError, first_line
+from cloneward.loading.library_models import rebuilds
+from cloneward.models.adapted import Adapted
+from cloneward.models.blueprint import Blueprint
+from cloneward.models.stated import public_name
 from cloneward.models.weights import write_weights
-from cloneward.models.zoo import ARCHITECTURES, build_network
+from cloneward.models.zoo import ARCHITECTURES, build_adapted, build_network
+from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.shape import ImageShape
@@ -32,7 +38,12 @@ Tensors = dict[str, Tensor]
 def save_model(target: Target, path: str | os.PathLike[str], private: bool = False) -> None:
     """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key."""
     header, tensors = _pack(target)
-    write_weights(Path(path), header, tensors, private=private or isinstance(target, Hardened))
+    write_weights(
+        Path(path),
+        {"format": _format(header), **header},
+        tensors,
+        private=private or isinstance(target, Hardened),
+    )
 
 
 def check_savable(target: Target, defense: Defense) -> None:
@@ -42,10 +53,9 @@ def check_savable(target: Target, defense: Defense) -> None:
             f"A file with the defense {defense.name!r} would not open, since no package registers it. "
             "Add an entry point for it, or use the hardened model from Python."
         )
-    if defense.needs_weights and target.network() is not None and _is_user_code(target):
+    header, _ = _pack(target)
+    if defense.needs_weights and _is_graph(header) and target.network() is not None:
         _pack(Hardened(target, defense, _new_guard(defense, target)))
-    else:
-        _pack(target)
 
 
 def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
@@ -63,19 +73,48 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     return target
 
 
+def fit_values(fit: Fit) -> dict[str, Any]:
+    """The options that ask for this fit."""
+    values = {"resize": fit.resize, "crop": fit.crop, "interpolation": fit.interpolation}
+    return values | ({"crop_offset": fit.crop_offset} if fit.crop else {"squash": not fit.resize})
+
+
+def fit_of(options: ModelOptions, shape: ImageShape) -> Fit:
+    interpolation, offset = options.interpolation or "bilinear", options.crop_offset or "round"
+    return Fit(shape, options.resize, options.crop, interpolation, offset)
+
+
+def _format(header: Header) -> int:
+    """The oldest that can hold it. A reader of format 1 ignores `fit`, `base` and `class_names`."""
+    if "original" in header:
+        return _format(header["original"])
+    return 2 if "blueprint" in header else 1
+
+
 def _pack(target: Target) -> tuple[Header, Tensors]:
+    header, tensors = _pack_kind(target)
+    known = {
+        "fit": target.fit and fit_values(target.fit),
+        "base": target.base,
+        "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
+    }
+    inner = header.get("original", {})
+    return header | {key: value for key, value in known.items() if value and value != inner.get(key)}, tensors
+
+
+def _pack_kind(target: Target) -> tuple[Header, Tensors]:
     sizes = {"shape": target.shape, "classes": target.classes}
     if isinstance(target, Hardened):
         return _pack_hardened(target)
-    if isinstance(target, NetworkTarget) and target.architecture in ARCHITECTURES:
-        return {
-            "kind": "network",
-            "architecture": target.architecture,
-            **sizes,
-        }, target.network().state_dict()
     if isinstance(target, NetworkTarget):
+        network, header = target.network(), {"kind": "network", "architecture": target.architecture, **sizes}
+        if isinstance(network, Adapted) and network.blueprint:
+            built = {"blueprint": network.blueprint.model_dump(mode="json"), "size": network.size}
+            return header | built, network.state_dict()
+        if target.architecture in ARCHITECTURES:
+            return header, network.state_dict()
         reading = Reading(output="0", kind="logits", classes=target.classes)
-        runner = ModuleRunner(target.network(), target.name)
+        runner = ModuleRunner(network, target.name)
         return _pack(AdaptedTarget(runner, Preprocessing(shape=target.shape), reading))
     if target.remote or not isinstance(target, AdaptedTarget) or isinstance(target.runner, FunctionRunner):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
@@ -104,7 +143,9 @@ def _pack_adapted(target: AdaptedTarget) -> tuple[Header, Tensors]:
     if not isinstance(runner, ModuleRunner):
         raise InputError(f"{target.name} cannot be saved in a file. Give it as ONNX or as a torch module.")
     if runner.architecture:
-        return {**header, "architecture": runner.architecture}, runner.bare().state_dict()
+        return {**header, "architecture": runner.architecture}, runner.weights()
+    if runner.blueprint and rebuilds(target, runner):
+        return {**header, "blueprint": runner.blueprint.model_dump(mode="json")}, runner.weights()
     return _pack_adapted(freeze_model(target, runner))
 
 
@@ -120,7 +161,7 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
         "original": inner,
     }
     # Such a guard could only be built again from the user's code.
-    if defense.needs_weights and _is_user_code(original) and (network := original.network()) is not None:
+    if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
         guard = FrozenGuard.of(guard, network, original)
     state = guard.state_dict()
     if isinstance(guard, FrozenGuard):
@@ -134,6 +175,16 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
 
 
 def _unpack(header: Header, tensors: Tensors) -> Target:
+    target = _unpack_kind(header, tensors)
+    if "fit" in header:
+        target.fit = fit_of(ModelOptions.model_validate(header["fit"]), target.shape)
+    if len(names := header.get("class_names", ())) == target.classes:
+        target.class_names = tuple(map(str, names))
+    target.base = public_name(header.get("base")) or target.base
+    return target
+
+
+def _unpack_kind(header: Header, tensors: Tensors) -> Target:
     if header["kind"] == "hardened":
         original = _unpack(header["original"], _under("original.", tensors))
         defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
@@ -149,7 +200,13 @@ def _unpack(header: Header, tensors: Tensors) -> Target:
     shape = ImageShape(*header["shape"])
     limits.check_image_shape(shape, "The model in it")
     if header["kind"] == "network":
-        network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
+        network: nn.Module
+        if "blueprint" in header:
+            with seeded(generator(0)):
+                network = build_adapted(header, header["classes"])
+            network.load_state_dict(tensors)
+        else:
+            network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
         return NetworkTarget(network, header["architecture"], shape, header["classes"])
     preprocessing = Preprocessing.model_validate(header["preprocessing"])
     reading = Reading.model_validate(header["reading"])
@@ -159,6 +216,10 @@ def _unpack(header: Header, tensors: Tensors) -> Target:
             architecture, preprocessing.shape, 1 if reading.single else reading.classes, tensors
         )
         runner = ModuleRunner.from_zoo(network, header["name"], architecture, preprocessing.shape)
+    elif "blueprint" in header:
+        blueprint = Blueprint.model_validate(header["blueprint"])
+        runner = ModuleRunner(blueprint.filled(tensors, "It"), header["name"])
+        runner.blueprint = blueprint
     else:
         from cloneward.targets.onnx_runner import OnnxRunner
 
@@ -180,10 +241,9 @@ def _new_guard(defense: Defense, original: Target) -> Guard:
         return defense.build(original)
 
 
-def _is_user_code(target: Target) -> bool:
-    """Whether its torch network is one that the zoo cannot build."""
-    source = target.runner if isinstance(target, AdaptedTarget) else target
-    return getattr(source, "architecture", None) not in ARCHITECTURES
+def _is_graph(header: Header) -> bool:
+    """Whether the model is stored as ONNX, so that its torch network cannot be built again."""
+    return not header.keys() & {"architecture", "blueprint"}
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

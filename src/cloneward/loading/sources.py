@@ -10,9 +10,11 @@ from torch import nn
 
 from cloneward.errors import InputError
 from cloneward.loading.factories import call_factory, names_code
-from cloneward.loading.model_file import restore_model
+from cloneward.loading.library_models import open_module, open_repository
+from cloneward.loading.model_file import fit_of, fit_values, restore_model
 from cloneward.loading.state_dicts import StateDict
 from cloneward.loading.torch_files import open_torch_file
+from cloneward.models.stated import REPOSITORY, Stated
 from cloneward.models.weights import read_safetensors
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
@@ -22,13 +24,13 @@ from cloneward.targets.base import Target
 from cloneward.targets.forms import adapt, stated_scale
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.runner import Runner
-from cloneward.targets.torch_runner import FunctionRunner, ModuleRunner
+from cloneward.targets.torch_runner import FunctionRunner
 
 ModelSource = str | os.PathLike[str] | Target | nn.Module | Mapping[str, Any] | Callable[..., Any]
 
 _FORMS = (
-    "Give an .onnx file, a .safetensors file, a torch file, package.module:factory, or a URL; "
-    "from Python, also a torch module or a function."
+    "Give an .onnx file, a .safetensors file, a torch file, a folder from save_pretrained, hf:ORG/NAME, "
+    "package.module:factory, or a URL; from Python, also a torch module or a function."
 )
 
 
@@ -38,16 +40,20 @@ def load_model(
     """Open a model with no data at hand, so preprocessing that the options leave unsaid is assumed."""
     if isinstance(source, Target) and options in (None, ModelOptions()):
         return source
-    model, options = open_model(source, options or ModelOptions(), endpoint)
+    model, flags = _open(source, options or ModelOptions(), endpoint)
     if isinstance(model, Target):
         return model
-    runner = model if isinstance(model, Runner) else model.runner(options, None)
+    runner = model if isinstance(model, Runner) else model.runner(flags, None)
+    stated = runner.stated.under(flags)
+    options = runner.usual.under(stated)
     likeliest, *others = adapt(runner, options)
-    assumed = others or ("float" in runner.spec.dtype and not options.states_scale)
+    assumed = others or ("float" in runner.spec.dtype and not stated.states_scale)
     target = AdaptedTarget(
         runner, likeliest.preprocessing, likeliest.reading, remark="assumed" * bool(assumed)
     )
-    target.unchecked = options
+    if options.resize or options.crop or options.interpolation or options.squash:
+        target.fit = fit_of(options, target.shape)
+    target.unchecked = flags
     return target
 
 
@@ -67,6 +73,17 @@ def open_model(
     source: Any, options: ModelOptions, endpoint: EndpointOptions | None = None
 ) -> tuple[Target | Runner | StateDict, ModelOptions]:
     """As much as can be opened without the data, and the options with what the model adds to them."""
+    model, options = _open(source, options, endpoint)
+    if isinstance(model, Runner):
+        return model, model.stated.under(options)
+    if isinstance(model, Target) and model.fit:
+        return model, Stated.of("", fit_values(model.fit)).under(options)
+    return model, options
+
+
+def _open(
+    source: Any, options: ModelOptions, endpoint: EndpointOptions | None
+) -> tuple[Target | Runner | StateDict, ModelOptions]:
     if is_url(source):
         from cloneward.targets.endpoint import connect
 
@@ -74,6 +91,8 @@ def open_model(
     name, model = _resolve(source, options)
     if isinstance(model, Mapping):
         weights = StateDict.find(model, name, options.arch)
+        if weights.is_of_library:
+            return weights.library_runner(options), options
         if not names_code(weights.arch):
             return weights, options
         model = weights.filled_factory()
@@ -86,7 +105,7 @@ def open_model(
     if isinstance(model, Target | Runner):
         return model, options
     if isinstance(model, nn.Module):
-        return ModuleRunner(model, name), _with_timm_config(model, options)
+        return open_module(model, name), options
     if callable(model) and not isinstance(model, type):
         return FunctionRunner(model, name), options
     raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
@@ -98,6 +117,9 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
         return getattr(source, "__name__", type(source).__name__), source
     text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
+    if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
+        runner = open_repository(text)
+        return runner.name, runner
     if not exists and names_code(text):
         return text, call_factory(text)
     if not exists and re.search(r"://|/v[12]/models/|/invocations\b", text):
@@ -106,24 +128,14 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     return Path(text).name, _open_file(Path(text), options)
 
 
-def _with_timm_config(module: nn.Module, options: ModelOptions) -> ModelOptions:
-    """A timm model carries the statistics and the size that it was trained with."""
-    config = getattr(module, "pretrained_cfg", None)
-    if not isinstance(config, Mapping) or not {"mean", "std", "input_size"} <= config.keys():
-        return options
-    # Fine-tuning may have changed either without saying so, so flags come first.
-    published = {"input_shape": options.input_shape or config["input_size"]}
-    if not options.states_scale:
-        published |= {"mean": config["mean"], "std": config["std"]}
-    return ModelOptions.parse(options.model_dump() | published, owner=type(module).__name__)
-
-
 def _open_file(path: Path, options: ModelOptions) -> Any:
     try:
         with path.open("rb") as stream:
             start = stream.read(64)
     except OSError as error:
-        raise InputError(f"Cannot open the model {path}: {error.strerror}. {_FORMS}") from error
+        on_hub = re.fullmatch(REPOSITORY, str(path)) and not path.suffix and not path.parent.exists()
+        fix = f"If it is on Hugging Face, write hf:{path}." if on_hub else _FORMS
+        raise InputError(f"Cannot open the model {path}: {error.strerror}. {fix}") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     suffix = path.suffix.lower()

@@ -1,7 +1,7 @@
 """Bare weights, and the network that `--arch` names for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from cloneward.errors import InputError
 from cloneward.loading.factories import call_factory, names_code
+from cloneward.models.blueprint import Blueprint, misfits, summary
+from cloneward.models.libraries import timm_base, usual_for
+from cloneward.models.stated import Stated
 from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
-from cloneward.randomness import generator
+from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.shape import ImageShape
+from cloneward.targets.runner import InputSpec
 from cloneward.targets.torch_runner import ModuleRunner
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
+_LIBRARIES = ("timm:", "torchvision:")
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,44 @@ class StateDict:
         if arch is None:
             raise InputError(
                 f"{name} holds weights but not their architecture. Name it with --arch: "
-                "a network from `cloneward list`, or package.module:factory for your own."
+                "timm:NAME, torchvision:NAME, a network from `cloneward list`, "
+                "or package.module:factory for your own."
             )
-        if arch not in ARCHITECTURES and not names_code(arch):
+        if arch not in ARCHITECTURES and not arch.startswith(_LIBRARIES) and not names_code(arch):
             raise InputError(f"There is no architecture {arch!r} for --arch. {suggest(arch, ARCHITECTURES)}")
         return cls(name, arch, tensors)
+
+    @property
+    def is_of_library(self) -> bool:
+        return self.arch.startswith(_LIBRARIES)
+
+    def library_runner(self, options: ModelOptions) -> ModuleRunner:
+        """For timm:NAME and torchvision:NAME. The name says nothing certain of how it was fine-tuned."""
+        library, _, tagged = self.arch.partition(":")
+        blueprint = Blueprint.model_validate({"library": library, "name": tagged.partition(".")[0]})
+        blueprint.check()
+        values, fixed = usual_for(library, tagged)
+        size = (options.input_shape or values["input_shape"])[1:]
+        if fixed and size != tuple(values["input_shape"][1:]):
+            blueprint = blueprint.with_config(
+                **{"img_size": size} if library == "timm" else {"image_size": size[0]}
+            )
+        weights = replace(self, tensors=self._without_prefix(list(blueprint.outline().state_dict())))
+        if library == "torchvision" and blueprint.name in ("googlenet", "inception_v3"):
+            # Their auxiliary heads serve training only, and often keep ImageNet's classes.
+            kept = {key: value for key, value in weights.tensors.items() if not key.lower().startswith("aux")}
+            blueprint, weights = blueprint.with_config(aux_logits=False), replace(weights, tensors=kept)
+        blueprint = blueprint.sized_for(weights.tensors)
+        if not blueprint.config["num_classes"]:
+            weights._check(blueprint.with_classes(2).outline())  # says what is missing
+        weights._check(blueprint.outline())
+        with seeded(generator("filled")):
+            network = weights._fill(blueprint.build())
+        channels = blueprint.config.get("in_chans", 3)
+        runner = ModuleRunner(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
+        runner.blueprint, runner.base = blueprint, timm_base(tagged)
+        runner.usual = Stated.of(self.arch, values).with_channels(channels)
+        return runner
 
     def filled_factory(self) -> nn.Module:
         network = call_factory(self.arch)
@@ -63,25 +101,18 @@ class StateDict:
         return ModuleRunner.from_zoo(self._fill(network), self.name, self.arch, shape)
 
     def _fill(self, network: nn.Module) -> nn.Module:
+        network.load_state_dict(self._check(network), strict=False)
+        return network
+
+    def _check(self, network: nn.Module) -> dict[str, Tensor]:
         wanted = network.state_dict()
         tensors = self._without_prefix(list(wanted))
-        problems = [
-            *(f"it lacks {key}" for key in wanted if key not in tensors and "num_batches" not in key),
-            *(f"{key} has no place" for key in tensors if key not in wanted),
-            *(
-                f"{key} is {tuple(tensors[key].shape)}, not {tuple(value.shape)}"
-                for key, value in wanted.items()
-                if key in tensors and not nn.parameter.is_lazy(value) and tensors[key].shape != value.shape
-            ),
-        ]
-        if problems:
-            more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
+        if problems := misfits(wanted, tensors):
             raise InputError(
-                f"{self.name} does not fit --arch {self.arch}: {problems[0]}{more}. Check --input-shape, "
+                f"{self.name} does not fit --arch {self.arch}: {summary(problems)}. Check --input-shape, "
                 "or name the code that builds this network with --arch package.module:factory."
             )
-        network.load_state_dict(tensors, strict=False)
-        return network
+        return tensors
 
     def _without_prefix(self, wanted: list[str]) -> dict[str, Tensor]:
         """Drop what wrappers put before every key: `module.`, `_orig_mod.`, Lightning's `model.`."""

@@ -76,10 +76,15 @@ class Blueprint(Settings):
                 return self.build()
             return self.build()  # a few compute their widths with tensors
 
+    def weights_and_head(self) -> tuple[dict[str, Tensor], list[str]]:
+        """The outline of each weight, and the names of those that have a row for each class."""
+        wanted = self.with_classes(_MARKER).outline().state_dict()
+        return wanted, [key for key, value in wanted.items() if value.shape[:1] == (_MARKER,)]
+
     def sized_for(self, tensors: Mapping[str, Tensor]) -> Self:
         """With the classes and the channels that these weights have. No head counts as 0 classes."""
-        wanted = self.with_classes(_MARKER).outline().state_dict()
-        heads = [key for key, value in wanted.items() if value.shape[:1] == (_MARKER,) and key in tensors]
+        wanted, head = self.weights_and_head()
+        heads = [key for key in head if key in tensors]
         classes = tensors[heads[-1]].shape[:1].numel() if heads else 0
         limits.check_classes(classes, str(self))
         first = next((key for key, value in wanted.items() if value.ndim == 4 and value.shape[1] == 3), "")
@@ -107,7 +112,8 @@ class Blueprint(Settings):
         """The network and the weights that it lacks. The library knows its older names for them."""
         self.check()
         try:
-            with quiet(self.library), seeded(generator("filled")):
+            # Whatever is missing gets fresh weights, without moving the caller's generator.
+            with quiet(self.library), torch.random.fork_rng(devices=[]):
                 config = self._transformers_config()
                 kind = self._transformers_class(config, head)
                 with torch.device("meta"):
@@ -188,10 +194,10 @@ def _names(library: Library) -> tuple[list[str], str]:
         from torchvision import models
 
         return models.list_models(models), "torchvision.models.list_models()"
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
     # These two pass their config on to timm, which would take a repository for a name.
-    return [name for name in CONFIG_MAPPING_NAMES if not name.startswith("timm_")], "Its documentation"
+    return [name for name in CONFIG_MAPPING if not name.startswith("timm_")], "Its documentation"
 
 
 def _build_timm(name: str, config: dict[str, Any]) -> nn.Module:

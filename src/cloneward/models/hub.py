@@ -1,5 +1,6 @@
 """Models by name: their folder, from Hugging Face's cache or from its hub, and a backbone built from it."""
 
+import importlib
 import logging
 import os
 import re
@@ -138,7 +139,7 @@ def _download(repository: str, revision: str) -> Path:
 @contextmanager
 def _asking(repository: str) -> Iterator[None]:
     """No logs or progress bars, and one error for whatever goes wrong."""
-    from huggingface_hub import utils
+    utils = importlib.import_module("huggingface_hub.utils")
 
     logger, shown = logging.getLogger("huggingface_hub"), not utils.are_progress_bars_disabled()
     level = logger.level

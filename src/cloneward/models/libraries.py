@@ -1,11 +1,14 @@
 """timm, torchvision and transformers take seconds to import, so each is imported only where it is used."""
 
+import difflib
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from cloneward.errors import InputError
+from cloneward.models.stated import timm_values
 
 _IN_TIMM = {
     "mobilenet_v2": "mobilenetv2_100",
@@ -61,10 +64,28 @@ def timm_base(name: str) -> str | None:
     return next((f"timm:{name}" for name in names if _timm_repository(name)), None)
 
 
+def usual_for(library: str, name: str) -> tuple[dict[str, Any], bool]:
+    """The options that its published weights take, and whether it can only take images of their size."""
+    if library == "timm":
+        from timm.models import PretrainedCfg, get_pretrained_cfg
+
+        try:
+            config = get_pretrained_cfg(name) or PretrainedCfg()
+        except RuntimeError:  # an unknown tag
+            config = get_pretrained_cfg(name.partition(".")[0]) or PretrainedCfg()
+        return timm_values(vars(config)), config.fixed_input_size
+    from torchvision.models import get_model_weights
+
+    name = name.partition(".")[0]
+    steps = get_model_weights(name).DEFAULT.transforms()
+    crop = 224 if name.startswith("vit_") else steps.crop_size[0]  # as it is built without weights
+    values = {"input_shape": (3, crop, crop), "resize": max(steps.resize_size[0], crop), "crop": crop}
+    values |= {"mean": steps.mean, "std": steps.std, "interpolation": steps.interpolation.value}
+    return values, name.startswith(("vit_", "maxvit_"))
+
+
 def closest(name: str, names: list[str], listing: str) -> str:
     """As `suggest`, for more names than a message can list."""
-    import difflib
-
     close = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"{listing} lists them."
 

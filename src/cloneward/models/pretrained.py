@@ -1,47 +1,93 @@
-"""Weights to start a clone from: cloneward's own file, or a ResNet's from a path or Hugging Face."""
+"""Weights to start from: a model of timm or transformers, a bare ResNet, or cloneward's own file."""
 
-import json
+import hashlib
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError
 from cloneward.files import file_digest
-from cloneward.models.weights import read_safetensors
+from cloneward.models.adapted import Adapted, adapted_name, working_size
+from cloneward.models.blueprint import Blueprint, misfits, summary
+from cloneward.models.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate
+from cloneward.models.repository import Repository, UsualInput, usual_input, weight_files
+from cloneward.models.stated import CONFIG, public_name, read_json
+from cloneward.models.weights import read_safetensors, read_tensors
+from cloneward.shape import ImageShape
 
-HUB_PREFIX = "hf:"
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
-_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
-_RESNETS = "ResNet-18, -34 or -50 as torchvision and timm save them"
+_RESNETS = (
+    *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2"),
+)
+"""The networks that bare weights are tried in."""
+_WITH_CONFIG = "Give a folder that holds them beside their config.json, hf:ORG/NAME or timm:NAME."
 
 
 @dataclass(frozen=True)
-class Pretrained:
-    source: str
-    architecture: str
-    tensors: Mapping[str, Tensor]
-    own: bool
-    """Whether cloneward wrote them, so that they are known to fit the architecture."""
+class Published:
+    """A library's network. It keeps all but its head."""
 
-    def load_into(self, network: nn.Module) -> None:
-        """Copy whatever fits. A layer sized for other images or classes keeps its fresh weights."""
-        fresh = network.state_dict()
-        fitted = {
-            name: _fitted(tensor, fresh[name]) for name, tensor in self.tensors.items() if name in fresh
-        }
-        kept = {name: tensor for name, tensor in fitted.items() if tensor.shape == fresh[name].shape}
-        if not self.own:
-            needed = {name for name in fresh if not name.endswith(("_tracked", "fc.weight", "fc.bias"))}
-            if odd := (needed - {"mean", "std"} - kept.keys()) | (self.tensors.keys() - fresh.keys()):
-                raise InputError(
-                    f"{self.source} is a variant of ResNet: {min(odd)} differs. Give a plain {_RESNETS}."
-                )
-        network.load_state_dict(kept, strict=False)
-        network.pretrained = True  # type: ignore[assignment]
+    source: str
+    blueprint: Blueprint
+    tensors: Mapping[str, Tensor]
+    usual: UsualInput
+
+    @property
+    def architecture(self) -> str:
+        return adapted_name(self.blueprint)
+
+    def build(self, shape: ImageShape, classes: int) -> Adapted:
+        blueprint = self.blueprint.with_classes(classes)
+        if blueprint.library == "transformers":
+            body = {key: tensor for key, tensor in self.tensors.items() if "classifier" not in key}
+            network, missing = blueprint.load_transformers(body, self.source, head=True)
+            if lacking := [key for key in missing if "classifier" not in key and "pooler" not in key]:
+                raise InputError(f"{self.source} does not fit its config: it lacks {summary(lacking)}.")
+        else:
+            network = blueprint.build()
+            _load_what_fits(network, self.tensors)
+        native = self.usual.shape.height, self.usual.shape.width
+        adapted = Adapted(network, native if self.usual.fixed_size else working_size(shape), blueprint)
+        if adapted.blueprint and adapted.size != native:
+            try:
+                with torch.no_grad():
+                    adapted(torch.zeros(1, *shape))
+            except (RuntimeError, ValueError, AssertionError):  # it cannot take images of this size
+                adapted.size = native
+        adapted.mean[:], adapted.std[:] = torch.tensor(self.usual.mean), torch.tensor(self.usual.std)
+        adapted.base = public_name(full_name(self.source)) if _is_on_hub(self.source) else None
+        return adapted.train()
+
+
+@dataclass(frozen=True)
+class Own:
+    """A network that cloneward saved. A layer sized for other images or classes gets fresh weights."""
+
+    source: str
+    header: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.header.get("architecture"))
+
+    def load_into(self, network: nn.Module) -> nn.Module:
+        _load_what_fits(network, self.tensors)
+        return network
+
+
+def _load_what_fits(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    fresh = network.state_dict()
+    fitted = {name: _fitted(tensor, fresh[name]) for name, tensor in tensors.items() if name in fresh}
+    kept = {name: tensor for name, tensor in fitted.items() if tensor.shape == fresh[name].shape}
+    network.load_state_dict(kept, strict=False)
 
 
 def _fitted(saved: Tensor, fresh: Tensor) -> Tensor:
@@ -52,80 +98,95 @@ def _fitted(saved: Tensor, fresh: Tensor) -> Tensor:
 
 
 def names_weights(name: str) -> bool:
-    return name.startswith(HUB_PREFIX) or name.lower().endswith(_SUFFIXES) or os.path.isdir(name)  # noqa: PTH112
+    return _is_on_hub(name) or name.lower().endswith(_SUFFIXES) or os.path.isdir(name)  # noqa: PTH112
 
 
-def read_pretrained(source: str) -> Pretrained:
-    path = _locate(source)
-    header, tensors = read_safetensors(path) if path.suffix.lower() == ".safetensors" else (None, _load(path))
-    if header is not None:
-        if header.get("kind") != "network":
+def _is_on_hub(name: str) -> bool:
+    return name.startswith((HUB_PREFIX, TIMM_PREFIX))
+
+
+def read_pretrained(source: str) -> Published | Own:
+    files = _files(source)
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        safe = file.suffix.lower() == ".safetensors"
+        header, part = read_safetensors(file) if safe else (None, read_tensors(file))
+        if header is not None:
+            if header.get("kind") != "network":
+                raise InputError(
+                    f"{source} is a hardened or wrapped model. "
+                    "Give a clone, or a file from `cloneward train`."
+                )
+            return Own(source, header, part)
+        tensors |= {key.removeprefix("module.").removeprefix("timm_model."): part[key] for key in part}
+    folder = files[0].parent
+    try:
+        return _as_configured(source, folder, tensors)
+    except InputError:
+        # The config beside a file may be absent, or another model's.
+        if "layer4.1.conv2.weight" in tensors:
+            return _as_resnet(source, folder, tensors)
+        if (folder / CONFIG).is_file():
+            raise
+    raise InputError(f"The weights in {source} are of no network that cloneward has. {_WITH_CONFIG}")
+
+
+def _as_configured(source: str, folder: Path, tensors: Mapping[str, Tensor]) -> Published:
+    repository = Repository.open(folder, source)
+    blueprint = repository.blueprint
+    if blueprint.library == "timm":
+        blueprint = blueprint.changed(config={k: v for k, v in blueprint.config.items() if k != "in_chans"})
+        tensors, problems = _body(blueprint, tensors)
+        if problems:
             raise InputError(
-                f"{source} is a hardened or wrapped model. Give a clone, or a file from `cloneward train`."
+                f"{source} does not fit {blueprint}: {summary(problems)}. Copy or save it again."
             )
-        return Pretrained(source, str(header.get("architecture")), tensors, own=True)
-    tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
-    if "layer4.1.conv2.weight" not in tensors:
-        raise InputError(f"The weights in {source} are of no network that cloneward has. Give a {_RESNETS}.")
-    depth = 50 if "layer1.0.conv3.weight" in tensors else 34 if "layer1.2.conv1.weight" in tensors else 18
-    body = {f"resnet.{name}": tensor for name, tensor in tensors.items() if not name.startswith("fc.")}
-    return Pretrained(source, f"resnet{depth}-adapted", body | _normalisation(path), own=False)
+    elif "conv1.weight" in tensors:
+        raise InputError(f"{source} does not fit the {CONFIG} beside it. {_WITH_CONFIG}")
+    return Published(source, blueprint, tensors, repository.usual_input())
+
+
+def _as_resnet(source: str, folder: Path, tensors: Mapping[str, Tensor]) -> Published:
+    usual, closest = UsualInput(), None
+    with suppress(InputError):
+        if "pretrained_cfg" in (config := read_json(folder / CONFIG)):
+            usual = usual_input(folder, config)._replace(fixed_size=False)
+    for name in _RESNETS:
+        blueprint = Blueprint(library="torchvision", name=name)
+        body, problems = _body(blueprint, tensors)
+        if not problems:
+            return Published(source, blueprint, body, usual)
+        closest = min(closest or problems, problems, key=len)
+    raise InputError(f"{source} is a variant of ResNet: {summary(closest or [''])}. {_WITH_CONFIG}")
+
+
+def _body(blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """The weights without the head, and how they differ from the network's."""
+    wanted, head = blueprint.weights_and_head()
+    layers = tuple({key.rpartition(".")[0] + "." for key in head})
+    wanted = {key: value for key, value in wanted.items() if not key.startswith(layers)}
+    body = {
+        key: _fitted(tensor, wanted.get(key, tensor))
+        for key, tensor in tensors.items()
+        if not key.startswith(layers)
+    }
+    return body, misfits(wanted, body)
 
 
 def weights_digest(source: str) -> str:
-    return file_digest(_locate(source))
+    first, *others = map(file_digest, _files(source))
+    return hashlib.sha256(" ".join([first, *others]).encode()).hexdigest() if others else first
 
 
-def _locate(source: str) -> Path:
-    if source.startswith(HUB_PREFIX):
-        return _download(source.removeprefix(HUB_PREFIX))
-    path = Path(source)
-    if not path.is_dir():
-        if not path.is_file():
+def _files(source: str) -> list[Path]:
+    if not _is_on_hub(source) and not Path(source).is_dir():
+        if not Path(source).is_file():
             raise InputError(f"There is no file {source}. Check the path of the pretrained weights.")
-        return path
-    usual = [path / name for name in _USUAL_FILES if (path / name).is_file()]
-    files = usual[:1] or [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES]
+        return [Path(source)]
+    folder = locate(source)
+    if files := weight_files(folder):
+        return files
+    files = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES]
     if len(files) != 1:
         raise InputError(f"{source} holds {len(files)} files of weights. Give the path of one such file.")
-    return files[0]
-
-
-def _load(path: Path) -> dict[str, Tensor]:
-    """torch's restricted loader, which takes tensors and refuses code."""
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        return {str(name): tensor.detach() for name, tensor in saved.get("state_dict", saved).items()}
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise InputError(f"{path} is not a plain state dict. Save the weights as .safetensors.") from error
-
-
-def _normalisation(weights: Path) -> dict[str, Tensor]:
-    """What timm's config.json beside the weights says. Without one, ImageNet's statistics stay."""
-    try:
-        config = json.loads(weights.with_name("config.json").read_bytes())["pretrained_cfg"]
-        return {name: torch.tensor(config[name], dtype=torch.float32).view(3) for name in ("mean", "std")}
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError):
-        return {}
-
-
-def _download(repository: str) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    except ImportError:
-        raise InputError(f"To download {repository}: pip install 'cloneward[hub]'.") from None
-    name, _, revision = repository.partition("@")
-    try:
-        paths = []
-        for file in ("config.json", "model.safetensors"):
-            # Every run builds its clone anew, and all must start from the same weights without asking again.
-            cached = try_to_load_from_cache(name, file, revision=revision or None)
-            paths.append(
-                cached if isinstance(cached, str) else hf_hub_download(name, file, revision=revision or None)
-            )
-    except Exception as error:  # the client's own errors, and its HTTP library's
-        raise InputError(
-            f"Cannot download {repository} from Hugging Face: {first_line(error).rstrip('.')}. "
-            "Check the name and the connection, or give the path of a folder with its model.safetensors."
-        ) from error
-    return Path(paths[-1])
+    return files

@@ -12,7 +12,7 @@ _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillo
 _STEPS = (
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
     *("do_rescale", "rescale_factor", "rescale_offset", "do_normalize", "image_mean", "image_std"),
-    "include_top",
+    *("include_top", "do_flip_channel_order"),
 )
 
 
@@ -24,7 +24,7 @@ def read_processor(folder: Path, model_type: str) -> tuple[str, dict[str, Any]]:
         if isinstance(config, dict) and config.keys() & {"size", "image_mean", "rescale_factor"}:
             kind = config.get("image_processor_type") or config.get("feature_extractor_type") or model_type
             # Older files leave much to the defaults of the processor's class, which are slow to import.
-            if not (isinstance(config.get("size"), dict) and config.keys() >= {"resample", "do_rescale"}):
+            if not (isinstance(config.get("size"), dict) and config.keys() >= {"resample", "do_normalize"}):
                 config = _with_defaults(config, str(kind))
             values: dict[str, Any] = {}
             for read in (_size, _scale):
@@ -37,14 +37,14 @@ def read_processor(folder: Path, model_type: str) -> tuple[str, dict[str, Any]]:
 def _with_defaults(config: Mapping[str, Any], kind: str) -> dict[str, Any]:
     with quiet("transformers"), suppress(Exception):  # no such class, or values that it refuses
         import transformers
-        from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+        from transformers.models.auto import image_processing_auto
 
-        listed: Any = IMAGE_PROCESSOR_MAPPING_NAMES.get(kind, [kind])
+        listed = vars(image_processing_auto)["IMAGE_PROCESSOR_MAPPING_NAMES"].get(kind, [kind])
         name = next(filter(None, listed.values() if isinstance(listed, dict) else listed))
         name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
         if "ImageProcessor" in name and not name.startswith("Auto"):
             processor = getattr(transformers, name)(**{key: config[key] for key in _STEPS if key in config})
-            return processor.to_dict() | {key: value for key, value in config.items() if key not in _STEPS}
+            return {**config, "do_normalize": None, **processor.to_dict()}
     return dict(config)
 
 
@@ -61,11 +61,12 @@ def _size(config: Mapping[str, Any], kind: str) -> dict[str, Any]:
     if not crop or (crop == size and not shorter):
         if "height" not in size:
             return values | {"resize": shorter}
-        return values | {"input_shape": (3, size["height"], size["width"]), "squashes": True}
+        return values | {"input_shape": (3, size["height"], size["width"]), "squash": True}
     values["input_shape"] = (3, crop["height"], crop["width"])
     if crop["height"] == crop["width"]:
         resize = shorter or size.get("height")
         values |= {"resize": resize and max(resize, crop["height"]), "crop": crop["height"]}
+        values["crop_offset"] = "floor"
     return values
 
 

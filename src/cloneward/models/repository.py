@@ -1,5 +1,6 @@
 """A folder as transformers' `save_pretrained` or timm's hub writes it."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from cloneward.errors import InputError
 from cloneward.models.blueprint import Blueprint, structure, summary
 from cloneward.models.libraries import quiet, timm_base
 from cloneward.models.processors import read_processor
-from cloneward.models.stated import CARD, CONFIG, REPOSITORY, Stated, is_timm_config, read_json, timm_values
+from cloneward.models.stated import CARD, CONFIG, Stated, is_timm_config, public_name, read_json, timm_values
 from cloneward.models.weights import read_tensors
 from cloneward.shape import ImageShape
 
@@ -112,21 +113,20 @@ class Repository:
         return network
 
     def usual_input(self) -> UsualInput:
-        """What it says, and ImageNet's conventions where it is silent."""
-        options, usual = self.stated.options, UsualInput()
-        shape = ImageShape(*options.input_shape) if options.input_shape else usual.shape
-        if self.blueprint.library == "timm":
-            fixed = bool(pretrained_cfg(self.config).get("fixed_input_size"))
-        else:
-            fixed = _attends(_vision(self.config))
-        if not options.states_scale:
-            return usual._replace(shape=shape, fixed_size=fixed)
-        black, white = options.pixel_range or (0, 1)
-        mean, std = (
-            values * (3 // len(values)) for values in (options.mean or (0.0,), options.std or (1.0,))
-        )
-        span = white - black
-        return UsualInput(tuple((m - black) / span for m in mean), tuple(s / span for s in std), shape, fixed)
+        return usual_input(self.folder, self.config)
+
+
+def usual_input(folder: Path, config: Mapping[str, Any]) -> UsualInput:
+    """What a model says, and ImageNet's conventions where it is silent."""
+    options, usual = stated_in(folder, config).options, UsualInput()
+    shape = ImageShape(*options.input_shape) if options.input_shape else usual.shape
+    fixed = bool(pretrained_cfg(config).get("fixed_input_size")) or _attends(_vision(config))
+    if not options.states_scale:
+        return usual._replace(shape=shape, fixed_size=fixed)
+    black, white = options.pixel_range or (0, 1)
+    mean, std = (values * (3 // len(values)) for values in (options.mean or (0.0,), options.std or (1.0,)))
+    span = white - black
+    return UsualInput(tuple((m - black) / span for m in mean), tuple(s / span for s in std), shape, fixed)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -144,8 +144,6 @@ def blueprint_of(config: Mapping[str, Any]) -> Blueprint:
     if is_timm_config(config):
         arguments = config.get("model_args")
         arguments = structure(arguments) if isinstance(arguments, Mapping) else {}
-        if isinstance(config.get("global_pool"), str):
-            arguments = {"global_pool": config["global_pool"]} | arguments
         return Blueprint(library="timm", name=config["architecture"].partition(".")[0], config=arguments)
     blueprint = Blueprint(library="transformers", name=config["model_type"], config=structure(config))
     labels = config.get("id2label")
@@ -163,9 +161,12 @@ def stated_in(folder: Path | None, config: Mapping[str, Any]) -> Stated:
     if is_timm_config(config) or "pretrained_cfg" in config:
         inner = pretrained_cfg(config)
         names = config.get("label_names") or inner.get("label_names") or inner.get("labels")
-        stated = Stated.of(f"its {CONFIG}", timm_values(inner), names or config.get("id2label"))
         arguments = config.get("model_args")
-        return stated.with_channels(arguments.get("in_chans") if isinstance(arguments, Mapping) else None)
+        arguments = arguments if isinstance(arguments, Mapping) else {}
+        if side := arguments.get("img_size"):
+            inner = {**inner, "input_size": (3, *side) if isinstance(side, list) else (3, side, side)}
+        stated = Stated.of(f"its {CONFIG}", timm_values(inner), names or config.get("id2label"))
+        return stated.with_channels(arguments.get("in_chans"))
     file, values = read_processor(folder, str(config.get("model_type"))) if folder else ("", {})
     vision = _vision(config)
     # Convolutional networks give a mere default here, and DINOv2 the size of its position embeddings.
@@ -180,9 +181,8 @@ def published_base(folder: Path | None, config: Mapping[str, Any]) -> str | None
     """From the model card, or else from the config."""
     for name in (_card_base(folder) if folder else None, config.get("_name_or_path")):
         # A path such as out/checkpoint-500 looks like a repository.
-        is_repository = isinstance(name, str) and re.fullmatch(REPOSITORY, name[:200]) and len(name) < 200
-        if is_repository and not re.search(r"/checkpoint-\d+$", str(name)) and not Path(str(name)).exists():
-            return f"hf:{name}"
+        if (base := public_name(f"hf:{name}")) and not re.search(r"/checkpoint-\d+$", base):
+            return None if os.path.exists(str(name)) else base  # noqa: PTH110 - Path.exists raises on a long name
     if not is_timm_config(config):
         return None
     tag = pretrained_cfg(config).get("tag")
@@ -190,11 +190,12 @@ def published_base(folder: Path | None, config: Mapping[str, Any]) -> str | None
 
 
 def _card_base(folder: Path) -> object:
-    import yaml
+    with suppress(Exception):  # no card, or one whose YAML is broken
+        if b"base_model" not in (folder / CARD).read_bytes():
+            return None
+        from huggingface_hub import metadata_load
 
-    with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
-        front = re.match(r"\s*---\r?\n(.*?)\n---", (folder / CARD).read_text(encoding="utf-8"), re.DOTALL)
-        card = yaml.safe_load(front[1]) if front else {}
+        card = metadata_load(folder / CARD) or {}
         # The base of a quantised or merged model is the owner's own.
         if card.get("base_model_relation") in (None, "finetune", "adapter"):
             base = card.get("base_model")

@@ -18,7 +18,8 @@ PROCESSORS = ("processor_config.json", "preprocessor_config.json")
 CARD = "README.md"
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
-SIZE = ("input_shape", "resize", "crop")
+FRAMING = ("resize", "crop", "crop_offset", "squash")
+SIZE = ("input_shape", *FRAMING)
 SCALE = ("pixel_range", "mean", "std")
 
 
@@ -26,8 +27,6 @@ class Stated(Settings):
     source: str = ""
     """Where the options were read, in words for the report."""
     options: ModelOptions = ModelOptions()
-    squashes: bool = False
-    """Whether it says that a photo is scaled whole to the input's size, with no crop."""
     class_names: tuple[str, ...] | None = None
     base: str | None = None
 
@@ -43,17 +42,11 @@ class Stated(Settings):
                 continue
             kept |= part
         options = ModelOptions.model_validate(kept)
-        return cls(
-            source=source,
-            options=options,
-            squashes=bool(values.get("squashes") and options.input_shape),
-            class_names=class_names(names),
-            base=public_name(base),
-        )
+        return cls(source=source, options=options, class_names=class_names(names), base=public_name(base))
 
     def without(self, *names: str) -> Self:
-        options = self.options.changed(**dict.fromkeys(names))
-        return self.changed(options=options, squashes=self.squashes and options.input_shape is not None)
+        unset = {name: ModelOptions.model_fields[name].default for name in names}
+        return self.changed(options=self.options.changed(**unset))
 
     def with_channels(self, channels: int | None) -> Self:
         """A first layer is often replaced without a change to the config."""
@@ -73,12 +66,14 @@ class Stated(Settings):
         filled: dict[str, Any] = {
             "input_shape": shape or own.input_shape,
             "interpolation": flags.interpolation or own.interpolation,
+            "crop_offset": flags.crop_offset or own.crop_offset,
         }
         if not flags.states_scale:
             filled |= {name: getattr(own, name) for name in SCALE}
         if flags.bgr is None:
             filled["bgr"] = own.bgr
-        if not flags.resize and not flags.crop:
+        if not (flags.resize or flags.crop or flags.squash):
+            filled["squash"] = own.squash
             if not shape or not own.input_shape or shape[1:] == own.input_shape[1:]:
                 filled |= {"resize": own.resize, "crop": own.crop}
             elif own.resize and own.crop and shape[1] == shape[2]:  # the same share of the photo
@@ -132,7 +127,7 @@ def timm_values(config: Mapping[str, Any]) -> dict[str, Any]:
     if not (isinstance(size, Sequence) and len(size) == 3 and isinstance(share, int | float) and share > 0):
         return values
     if mode == "squash" and share >= 1:
-        return values | {"squashes": True}
+        return values | {"squash": True}
     if size[1] == size[2] and isinstance(size[1], int):
         values |= {"resize": max(math.floor(size[1] / share), size[1]), "crop": size[1]}
     return values

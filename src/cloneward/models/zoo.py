@@ -1,16 +1,18 @@
 """Networks by name. Each takes images in 0..1 and gives logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from cloneward.errors import InputError
-from cloneward.limits import check_classes, check_image_shape
+from cloneward.limits import check_classes, check_image_shape, check_memory
 from cloneward.models import compact, densenet, googlenet, lenet, mobilenet
-from cloneward.models.adapted import AdaptedResNet
-from cloneward.models.pretrained import Pretrained, names_weights, read_pretrained
+from cloneward.models.adapted import Adapted, AdaptedResNet
+from cloneward.models.blueprint import Blueprint
+from cloneward.models.pretrained import Own, Published, names_weights, read_pretrained
 from cloneward.models.resnet import ResNet
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
@@ -38,15 +40,39 @@ ARCHITECTURES: dict[str, Callable[[ImageShape, int], nn.Module]] = {
 
 
 def build_network(name: str, shape: ImageShape, classes: int, rng: torch.Generator) -> nn.Module:
-    """`name` is an architecture, or pretrained weights: a file, a folder or `hf:OWNER/MODEL`."""
+    """`name` is an architecture, or pretrained weights: a file, a folder, `hf:ORG/NAME` or `timm:NAME`."""
     check_image_shape(shape, "The network")
     check_classes(classes, "The network")
     weights = _weights(name)
     with seeded(rng):
-        network = ARCHITECTURES[weights.architecture if weights else name](shape, classes)
+        network: nn.Module
+        if weights is None:
+            network = ARCHITECTURES[name](shape, classes)
+        elif isinstance(weights, Published):
+            network = weights.build(shape, classes)
+        elif "blueprint" in weights.header:
+            network = weights.load_into(build_adapted(weights.header, classes).train())
+        else:
+            network = weights.load_into(ARCHITECTURES[weights.architecture](shape, classes))
     if weights:
-        weights.load_into(network)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.pretrained = True  # type: ignore[assignment]
+    return network.to(memory_format=torch.channels_last)
+
+
+def build_adapted(header: Mapping[str, Any], classes: int) -> Adapted:
+    """The library's network that a model file describes, with fresh weights."""
+    try:
+        blueprint = Blueprint.model_validate(header["blueprint"]).with_classes(classes)
+        height, width = map(int, header["size"])
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError("The file's header is damaged. Copy or write it again.") from error
+    check_image_shape(ImageShape(3, height, width), "The network")
+    check_memory(
+        sum(4 * weight.numel() for weight in blueprint.outline().parameters()),
+        "The network",
+        "Check the file.",
+    )
+    return Adapted(blueprint.build(), (height, width), blueprint)
 
 
 def check_architecture(name: str) -> None:
@@ -61,12 +87,16 @@ def stored_name(name: str) -> str:
     return weights.architecture if weights else name
 
 
-def _weights(name: str) -> Pretrained | None:
+def _weights(name: str) -> Published | Own | None:
     if name in ARCHITECTURES:
         return None
     if not names_weights(name):
         raise InputError(f"There is no architecture {name!r}. {suggest(name, ARCHITECTURES)}")
     weights = read_pretrained(name)
-    if weights.architecture not in ARCHITECTURES:
+    if (
+        isinstance(weights, Own)
+        and "blueprint" not in weights.header
+        and weights.architecture not in ARCHITECTURES
+    ):
         raise InputError(f"{name} has the unknown architecture {weights.architecture!r}. Upgrade cloneward.")
     return weights

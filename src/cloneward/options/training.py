@@ -13,7 +13,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 class TrainOptions(WorkOptions):
     arch: str = "compact"
-    """The network: a name from `cloneward list`, or pretrained weights to fine-tune."""
+    """The network: a name from `cloneward list`, or weights to fine-tune, such as hf:ORG/NAME."""
     recipe: RecipeName = "quick"
     """How to train. meco-mnist and meco-cifar are the recipes of MeCo's target models."""
     epochs: int | None = Field(None, ge=1, le=100_000)

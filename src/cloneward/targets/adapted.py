@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cloneward.data.images import batch_size_for
 from cloneward.devices import CPU
 from cloneward.errors import InputError
+from cloneward.models.stated import Stated
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -33,10 +34,12 @@ class AdaptedTarget(Target):
         remark: str = "",
     ) -> None:
         """`shape` may be smaller than the model's input. `remark` says how the preprocessing was chosen."""
+        remark = remark or _credit(runner.stated, preprocessing)
         self.runner, self.preprocessing, self.reading, self.remark = runner, preprocessing, reading, remark
         self.name, self.shareable, self.remote = runner.name, runner.shareable, runner.remote
         self.shape, self.classes = shape or preprocessing.shape, reading.classes
         self.class_names = runner.class_names if len(runner.class_names or ()) == self.classes else None
+        self.base = runner.base
         self.gives_probabilities = reading.kind != "labels"
         scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
         takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
@@ -84,6 +87,15 @@ class AdaptedTarget(Target):
             except InputError:  # it keeps constants on the CPU, or uses an operator that the device lacks
                 return self
         return moved
+
+
+def _credit(stated: Stated, steps: Preprocessing) -> str:
+    """Where the scaling was read, unless a flag has changed it."""
+    said = stated.options
+    same = (said.mean or (0,), said.std or (1,)) == (steps.mean, steps.std)
+    return f"as {stated.source} says" * (
+        said.states_scale and same and said.pixel_range in (None, steps.pixel_range)
+    )
 
 
 class _Pipeline(nn.Module):

@@ -6,6 +6,7 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
+from cloneward.models.adapted import Adapted
 from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
@@ -19,6 +20,7 @@ class NetworkTarget(Target):
         self._network = copy.deepcopy(network).eval()
         self.name = self.architecture = architecture
         self.shape, self.classes = shape, classes
+        self.base = network.base if isinstance(network, Adapted) else None
 
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cloneward.errors import InputError, first_line
 from cloneward.targets.onnx_graph import class_names, input_spec, read_graph, with_free_batch
+from cloneward.targets.onnx_metadata import read_beside, read_metadata
 from cloneward.targets.runner import Outputs, Runner, answer_alike, in_batches_of
 
 
@@ -68,7 +69,9 @@ class OnnxRunner(Runner):
         model = onnx.load_model_from_string(graph)
         self.graph, self.name = graph, name
         self.input, self.spec = input_spec(model, name)
-        self.class_names = class_names(model)
+        self.listed_labels = self.class_names = class_names(model)
+        """The labels that a scikit-learn model answers with."""
+        self.adopt(read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec))
         self._outputs = [output.name for output in model.graph.output]
         self._session, self._batch = Session(graph, name), self.spec.batch
         if self._batch:
@@ -78,7 +81,15 @@ class OnnxRunner(Runner):
 
     @classmethod
     def open(cls, path: Path) -> "OnnxRunner":
-        return cls(read_graph(path), path.name)
+        runner = cls(read_graph(path), path.name)
+        if beside := read_beside(path, runner.input, runner.spec):
+            says_more = runner.stated.options.states_scale
+            runner.adopt(
+                runner.stated.changed(class_names=runner.class_names or beside.class_names)
+                if says_more
+                else beside
+            )
+        return runner
 
     def run(self, batch: Tensor) -> Outputs:
         return in_batches_of(self._batch, partial(self._run, self._session), batch.cpu())
@@ -97,10 +108,10 @@ class OnnxRunner(Runner):
             if not value or not isinstance(value[0], dict):
                 return np.array(None)
             keys = {str(key): key for key in value[0]}
-            order = [keys[name] for name in self.class_names or keys]
+            order = [keys[name] for name in self.listed_labels or keys]
             return np.array([[row[key] for key in order] for row in value], np.float32)
         array = np.asarray(value)
-        if self.class_names and array.dtype.kind in "iOU":
-            positions = {name: position for position, name in enumerate(self.class_names)}
+        if self.listed_labels and array.dtype.kind in "iOU":
+            positions = {name: position for position, name in enumerate(self.listed_labels)}
             return np.array([positions.get(str(label), -1) for label in array.flat]).reshape(array.shape)
         return array

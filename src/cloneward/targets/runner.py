@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
+from cloneward.models.stated import Stated
 from cloneward.randomness import generator
 
 Outputs = dict[str, Tensor]
@@ -35,8 +36,18 @@ class Runner(ABC):
     spec: InputSpec = InputSpec()
     class_names: tuple[str, ...] | None = None
     """The classes in the order of the scores, if the model names them."""
+    base: str | None = None
+    """The public model that it was fine-tuned from, as hf:ORG/NAME or timm:NAME, if that is known."""
+    stated: Stated = Stated()
+    """What it says of its input."""
+    usual: Stated = Stated()
+    """What is usual for its architecture, which is assumed where there is no data to try it on."""
     shareable: bool = True
     remote: bool = False
+
+    def adopt(self, stated: Stated) -> None:
+        self.stated = stated
+        self.class_names, self.base = stated.class_names or self.class_names, stated.base or self.base
 
     @abstractmethod
     def run(self, batch: Tensor) -> Outputs:

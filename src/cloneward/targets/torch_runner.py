@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
+from cloneward.models.blueprint import Blueprint
 from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.network import weights_digest
@@ -24,11 +25,11 @@ class ModuleRunner(Runner):
 
     architecture: str | None = None
     """Its name in the zoo, if it is from there."""
+    blueprint: Blueprint | None = None
+    """How a library builds it, if it is from one."""
 
     def __init__(self, module: nn.Module, name: str, spec: InputSpec | None = None) -> None:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            module = module.module
-        module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+        module = self.unwrapped(module)
         self.name, self.spec = name, spec or InputSpec(dtype=_dtype_of(module))
         self._device = CPU
         try:
@@ -42,6 +43,12 @@ class ModuleRunner(Runner):
             cloudpickle.dumps(self._module)
         except Exception:
             self.shareable = False
+
+    @staticmethod
+    def unwrapped(module: nn.Module) -> nn.Module:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        return getattr(module, "_orig_mod", module)  # what torch.compile wraps
 
     @classmethod
     def from_zoo(cls, network: nn.Module, name: str, architecture: str, shape: ImageShape) -> Self:
@@ -61,6 +68,10 @@ class ModuleRunner(Runner):
     def bare(self) -> nn.Module:
         """A copy of the module as it was given."""
         return _copied(self._module.module)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The state dict of the module as it was given. These are not copies."""
+        return self._module.module.state_dict()
 
     def on(self, device: torch.device) -> "ModuleRunner":
         if device == self._device:

@@ -1,0 +1,35 @@
+"""What an exported file says of itself, so that whoever opens it treats a photo as the audit did."""
+
+from typing import Any
+
+from onnx import ModelProto, helper
+
+from cloneward.loading.model_file import fit_values
+from cloneward.loading.sources import assumption
+from cloneward.models.stated import Stated
+from cloneward.targets.adapted import AdaptedTarget
+from cloneward.targets.base import Target
+from cloneward.targets.onnx_metadata import as_metadata
+from cloneward.targets.onnx_runner import OnnxRunner
+
+
+def describe(model: ModelProto, target: Target, drop_in: bool) -> None:
+    """Add to the model's metadata. A `drop_in` takes the original's input, and any other pixels in 0..1."""
+    original, fit = getattr(target, "original", target), target.fit
+    values: dict[str, Any] = {"input_shape": target.shape, "pixel_range": (0, 1)}
+    names = target.class_names if len(target.class_names or ()) == target.classes else None
+    if drop_in:
+        assert isinstance(original, AdaptedTarget) and isinstance(original.runner, OnnxRunner)
+        steps = original.preprocessing
+        values = {"input_shape": steps.shape}
+        if not assumption(target):
+            values |= steps.model_dump(include={"pixel_range", "mean", "std", "bgr"})
+        names = None if names == original.runner.listed_labels else names
+    if fit:
+        values |= fit_values(fit)
+    stated = Stated.of("", values, names, target.base)
+    scales = fit and (fit.resize or fit.crop or fit.interpolation != "bilinear")
+    if drop_in and not (scales or stated.class_names or stated.base):
+        return  # there is nothing to tell a server that has run the original
+    held = {entry.key: entry.value for entry in model.metadata_props}
+    helper.set_model_props(model, held | as_metadata(stated))
