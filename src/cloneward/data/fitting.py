@@ -111,7 +111,9 @@ def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation
     else:
         method = Image.Resampling[interpolation.upper()]
         planes = [Image.fromarray(p).resize((width, height), method) for p in pixels.flatten(0, 1).numpy()]
-        scaled = torch.from_numpy(np.stack(planes)).view(*pixels.shape[:2], height, width)
+        scaled = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes])).view(
+            *pixels.shape[:2], height, width
+        )
     return scaled if scaled.dtype == torch.uint8 else scaled.clamp(0, 1)
 
 

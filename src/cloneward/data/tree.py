@@ -44,7 +44,7 @@ class File:
     def on_disk(cls, path: Path, place: PurePosixPath | None = None) -> "File":
         with naming_damage(str(path)):
             size = path.stat().st_size
-        return cls(place or _tidy(path.name), str(path), size, partial(open, path.absolute(), "rb"))
+        return cls(place or _tidy(path.name), str(path), size, partial(_open_path, path.absolute()))
 
     @classmethod
     def held(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
@@ -84,6 +84,10 @@ def naming_damage(name: str) -> Iterator[None]:
         raise InputError(f"Cannot read {name}: {reason.rstrip('.')}. Replace it or remove it.") from error
 
 
+def _open_path(path: str | Path) -> IO[bytes]:
+    return open(path, "rb")  # noqa: PTH123 - a Path for each of many files is slow
+
+
 def folder_tree(root: Path) -> Tree:
     tree = Tree(str(root), root=root)
 
@@ -96,7 +100,7 @@ def folder_tree(root: Path) -> Tree:
             if entry.is_file(follow_symlinks=False):  # nearly all, and Path is slow
                 with naming_damage(shown + entry.name):
                     size = entry.stat().st_size
-                tree.files.append(File(inside, shown + entry.name, size, partial(open, entry.path, "rb")))
+                tree.files.append(File(inside, shown + entry.name, size, partial(_open_path, entry.path)))
             elif not (child := folder / entry.name).is_dir():
                 if child.is_file() or (inside.suffix.lower() in IMAGE_SUFFIXES and not child.exists()):
                     tree.files.append(File.on_disk(child, inside))

@@ -85,10 +85,6 @@ def within(ceiling: ImageShape, shapes: Sequence[ImageShape], notes: list[str]) 
     return shape
 
 
-def squashed(shape: ImageShape, options: ModelOptions) -> Framing:
-    return Framing(shape, stated_fit(shape, options))
-
-
 def cropped(shape: ImageShape, options: ModelOptions, margin: bool = False) -> Framing:
     # The margin is torchvision's recipe. A plain crop is mostly written by hand, with //.
     side, offset = shape.height, options.crop_offset or ("round" if margin else "floor")

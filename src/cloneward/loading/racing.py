@@ -39,6 +39,8 @@ class Entrant(Trial):
     """A candidate, with the trial images as it is to see them."""
 
     images: Images
+    rank: int = 0
+    """Its place in the race. The most usual comes first."""
 
     @property
     def is_plain(self) -> bool:
@@ -48,12 +50,17 @@ class Entrant(Trial):
         return abs(sum(self.target.preprocessing.affine()[0]))
 
 
+def thread_count(runner: Runner) -> int:
+    """Each thread runs whole batches by itself. A function may not be safe for that."""
+    return min(torch.get_num_threads(), _MOST_THREADS) if runner.shareable else 1
+
+
 class Race:
     def __init__(self, runner: Runner, labels: Tensor, progress: Callable[[float], None]) -> None:
         self._labels, self._progress = labels, progress
         shares = labels.bincount() / len(labels)
         self._guessing_loss = float(torch.special.entr(shares).sum())
-        self._threads = min(torch.get_num_threads(), _MOST_THREADS) if runner.shareable else 1
+        self._threads = thread_count(runner)
         self._runners: SimpleQueue[Runner] = SimpleQueue()
         for thread in range(self._threads):
             # A module may keep something on itself during a forward pass. onnxruntime is safe for threads.
@@ -64,6 +71,8 @@ class Race:
     def finalists(self, entrants: Sequence[Entrant], first: int = FIRST_ROUND) -> list[Entrant]:
         """Those that were not beaten, in the given order, which is the most usual first."""
         left, count = list(entrants), first
+        for rank, entrant in enumerate(entrants):
+            entrant.rank = rank
         while True:
             count = len(self._labels) if count > 0.7 * len(self._labels) else count
             left = self.extend(left, count)
@@ -133,7 +142,7 @@ def winner(finalists: Sequence[Entrant]) -> Entrant:
     """The most usual, unless another is likely to be better."""
     best, *others = [entrant for entrant in finalists if not entrant.reordered] or finalists
     for other in others:
-        # Pixels as they come need no more than to do as well.
+        # Plain pixels need only do about as well as a stronger scaling.
         needed = -1 if other.is_plain else 2
         if _beats(other, best, _LIKELY) or (_is_fainter(other, best) and _more_right(other, best) >= needed):
             best = other
@@ -153,7 +162,9 @@ def _is_fainter(one: Entrant, other: Entrant) -> bool:
 
 def _beats(one: Entrant, other: Entrant, errors: float) -> bool:
     lead, error = _lead(one, other)
-    on_accuracy = _is_fainter(other, one) and (other.is_plain or len(other.right) < _LONG_RUN)
+    # A long run with no gain in accuracy ends the chances of a less usual candidate, plain pixels aside.
+    spent = len(other.right) >= _LONG_RUN and one.rank < other.rank and not other.is_plain
+    on_accuracy = _is_fainter(other, one) and not spent
     return lead > max(errors * error, _LEAST_GAIN) and _more_right(one, other) >= (2 if on_accuracy else 0)
 
 

@@ -41,6 +41,7 @@ class Search:
         self._space, self._labels, self._typical = space, images.labels, typical
         self._images = Images(images.lazy.remembering(_KEPT_SIDE), images.labels) if images.lazy else images
         self._fitted: dict[Framing, Images] = {}
+        self._scalings: dict[Framing, Outcome] = {}
         self._entrants: dict[tuple[Framing, Preprocessing], Entrant] = {}
         self._progress = _rising(partial(progress, TASK))
 
@@ -71,6 +72,11 @@ class Search:
         return entrant
 
     def _scaling(self, framing: Framing) -> Outcome:
+        if framing not in self._scalings:
+            self._scalings[framing] = self._choose_scaling(framing)
+        return self._scalings[framing]
+
+    def _choose_scaling(self, framing: Framing) -> Outcome:
         space, images = self._space, self._images_for(framing)
         if not space.races(framing):
             candidates = space.candidates(framing, _sampled(self._typical, framing))
@@ -88,7 +94,7 @@ class Search:
             if self._has_skill(best):
                 choice = Choice(best.name, best.target, best.answers, rival=rival.name if rival else None)
                 return Outcome(choice, framing, candidates)
-        (fallback,) = self._race.extend([entrants[0]], len(self._labels))
+        (fallback,) = self._race.extend(finalists[:1], len(self._labels))
         return Outcome(
             Choice(fallback.name, fallback.target, fallback.answers, fits=False), framing, candidates
         )
@@ -104,37 +110,40 @@ class Search:
 
     def _reframed(self, found: Outcome) -> Outcome:
         """The size first, and then the crop at that size."""
-        sizes, choice = self._space.sizes, found.choice
-        framing, rival = self._best([size[0] for size in sizes], choice)
-        framing, other = self._best(next(size for size in sizes if size[0] == framing), choice)
-        if framing != found.framing:  # the scaling was chosen on the wrong pixels
-            again = self._scaling(framing)
-            found = again if again.choice.fits else found
-        return replace(found, rival=next((f for f in (other, rival) if f not in (None, found.framing)), None))
+        sizes = self._space.sizes
+        found = self._best([replace(found, framing=size[0]) for size in sizes], found)
+        crops = next(size for size in sizes if found.framing in size)
+        # A small model is cheap to ask, so each crop gets the scaling that suits it.
+        outcomes = [replace(found, framing=f) if f.for_photos else self._scaling(f) for f in crops]
+        return self._best(outcomes, found)
 
-    def _best(self, framings: list[Framing], choice: Choice) -> tuple[Framing, Framing | None]:
-        """The framing that suits the chosen scaling best, and any rival."""
-        if len(framings) == 1:
-            return framings[0], None
-        entrants = {self._entrant(choice.name, framing, choice.target): framing for framing in framings}
+    def _best(self, outcomes: list[Outcome], so_far: Outcome) -> Outcome:
+        """The best of several framings, with its scaling chosen anew if it was chosen for another."""
+        if len(outcomes) == 1:
+            return so_far
+        entrants = {self._entrant(o.choice.name, o.framing, o.choice.target): o for o in outcomes}
         finalists, first = self._race.finalists(list(entrants)), next(iter(entrants))
         best = winner(finalists)
-        if best is not first and not self._space.races(framings[0]):
-            # Prepared images are left as they are unless that costs accuracy.
-            self._race.extend([first, best], len(self._labels))
-            return entrants[best if first.loses_to(best) else first], None
         rival = rival_of(best, finalists)
-        return entrants[best], next((framing for e, framing in entrants.items() if e is rival), None)
+        # Images that were prepared for the model are left as they are, unless that costs accuracy.
+        guarded = best is not first and not self._space.races(outcomes[0].framing)
+        if (
+            guarded
+            and first in self._race.extend([first, best], len(self._labels))
+            and not first.loses_to(best)
+        ):
+            best, rival = first, rival_of(first, [best])
+        found = self._scaling(entrants[best].framing)
+        doubt = next((outcome.framing for entrant, outcome in entrants.items() if entrant is rival), None)
+        return replace(found, rival=doubt or so_far.rival) if found.choice.fits else so_far
 
     def _rescued(self, found: Outcome) -> Outcome:
         """No scaling fits the first framing, so the commonest ones are screened with each of the others."""
         usual = [item for item in found.scalings.items() if not item[1].preprocessing.bgr][:4]
-        entrants = {
-            self._entrant(name, framing, target): framing
-            for framing in self._space.framings
-            if framing != found.framing and (framing.taken == found.framing.taken or self._leads(framing))
-            for name, target in usual
-        }
+        # Large inputs are slow, so only the first size is screened with every crop.
+        first, *others = self._space.sizes
+        framings = [*first[1:], *(f for size in others for f in size[: 1 if size[0].for_photos else None])]
+        entrants = {self._entrant(name, f, target): f for f in framings for name, target in usual}
         with suppress(InputError):  # the model takes none of them
             left = self._race.extend(list(entrants), _SCREENING)
             framing = entrants[max(left, key=lambda entrant: (int(entrant.right.sum()), -entrant.loss))]
@@ -142,9 +151,6 @@ class Search:
             if again.choice.fits:
                 return self._reframed(again)
         return found
-
-    def _leads(self, framing: Framing) -> bool:
-        return any(size[0] == framing for size in self._space.sizes)
 
     def _confirmed(self, found: Outcome) -> Outcome:
         """A winner that makes mistakes answers all the images, which may show classes in another order."""

@@ -52,12 +52,14 @@ def settle(space: Space, scan: Scan, origin: str, progress: Progress) -> Settled
     first, data = space.first, scan.data
     typical, plain = data.train or data.test, space.plain(first)
     scales = len(space.scalings(first, fit_images(typical[:1], first.fit))) > 1
+    if not scales and not space.files and not _labelled(data.train, data.validation):
+        space = replace(space, sizes=[[first]])  # arrays are seldom wrong enough to spend test images on
     frames = len(space.framings) > 1
     flags = _ALL_FLAGS if frames else _SCALING_FLAGS
 
     def described(target: AdaptedTarget, framing: Framing, scaling: str, how: str) -> AdaptedTarget:
         resized = any(shape[1:] != framing.shape[1:] for shape in scan.sampled_shapes)
-        remarks = [scaling] * scales
+        remarks = [remark] if (remark := scaling if scales else target.remark) else []
         if frames or resized or framing.fit.resize or framing.fit.crop:
             remarks.append(f"images are {describe_fit(framing.fit)}, {how if frames else origin}")
         return AdaptedTarget(
@@ -117,8 +119,8 @@ def _doubts(found: Outcome, frames: bool) -> Warnings:
         )
     if found.rival:
         doubts.append(
-            f"The size and crop are in doubt: images are {describe_fit(found.framing.fit)}, but the model does "
-            f"as well, with other answers, if they are {describe_fit(found.rival.fit)}. "
+            f"The size and crop are in doubt: images are {describe_fit(found.framing.fit)}, but the model "
+            f"does as well, with other answers, if they are {describe_fit(found.rival.fit)}. "
             f"Settle it with {found.framing.flags}, or {found.rival.flags}."
         )
     return (_ambiguous(" ".join(doubts)),) if doubts else ()

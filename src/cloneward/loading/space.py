@@ -8,7 +8,7 @@ from cloneward.data.pictures import common_shape
 from cloneward.data.scan import Scan
 from cloneward.errors import InputError
 from cloneward.loading.conventions import photo_variants, variants
-from cloneward.loading.framing import Framing, are_thumbnails, crops, sizes, squashed, stated_fit, within
+from cloneward.loading.framing import Framing, are_thumbnails, crops, sizes, stated_fit, within
 from cloneward.loading.labelling import class_count
 from cloneward.loading.state_dicts import StateDict
 from cloneward.options.model import ModelOptions
@@ -45,7 +45,8 @@ class Space:
 
     def scalings(self, framing: Framing, images: Images) -> dict[str, Preprocessing]:
         """Each by name, in each order of pixels. `images` give the data's own statistics."""
-        plain, found = self.forms[0], {}
+        plain = self.forms[0]
+        found: dict[str, Preprocessing] = {}
         for form in self.forms:
             steps = form.preprocessing.changed(shape=framing.taken)
             order = "" if form is plain else f", as {'x'.join(map(str, steps.dims))}"
@@ -120,10 +121,9 @@ def open_space(
     inputs = [own, *(shape._replace(channels=own.channels) for shape in inputs[place + 1 :])]
     framings = []
     for shape in inputs:
-        whole = squashed(shape, options)
-        if not free or shape[1:] == found[1:]:
-            whole = Framing(shape, stated_fit(within(shape, [found], []), options))
-        framings.append(crops(whole, shapes, options, files))
+        native = not free or shape[1:] == found[1:]
+        whole = Framing(shape, stated_fit(within(shape, [found], []) if native else shape, options))
+        framings.append(crops(whole, shapes, options, files or not native))
     if len(inputs) == 1 and framings[0][0].shape[1:] == found[1:] and not framings[0][0].fit.crop:
         scan.data = replace(scan.data, notes=(*scan.data.notes, *notes))
     return Space(forms, framings, options, files), origin
