@@ -1,7 +1,9 @@
 """The way in for all data: a path, a name or a Python object becomes images of one shape."""
 
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +81,8 @@ def _find(source: Any, progress: Progress) -> tuple[Found, str, str]:
     """What the source holds, its short name, and its name in messages."""
     if isinstance(source, str | os.PathLike):
         owner = os.fspath(source)
-        found, name = _read_location(owner, progress)
+        with _no_collection():
+            found, name = _read_location(owner, progress)
     else:
         # A torch data set may draw random numbers, which must neither vary nor disturb the caller's.
         with seeded(generator("data")):
@@ -89,6 +92,18 @@ def _find(source: Any, progress: Progress) -> tuple[Found, str, str]:
     if not found.parts:
         raise InputError(f"There are no images in {owner}. Give at least one.")
     return found, name, owner
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A listing is many small objects and no garbage. Looking through them would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _read_location(text: str, progress: Progress) -> tuple[Found, str]:

@@ -29,6 +29,7 @@ _COLOUR = {
     "the CIFAR-100 statistics": Convention(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
     "Caffe's ImageNet mean": Convention((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
 }
+BLUE_FIRST = ", blue first"
 _SAME_STATISTICS = 0.03
 _FOR_PHOTOS = ("the ImageNet statistics", "-1..1", "0..1", "0..255")
 _CAFFE = "Caffe's ImageNet mean"
@@ -56,7 +57,7 @@ def variants(
         step = -1 if bgr else 1
         for name, (pixel_range, mean, std) in conventions.items():
             scaled = plain.changed(pixel_range=pixel_range, mean=mean[::step], std=std[::step], bgr=bgr)
-            yield name + ", blue first" * bgr, scaled
+            yield name + BLUE_FIRST * bgr, scaled
 
 
 def photo_variants(
@@ -65,8 +66,8 @@ def photo_variants(
     """Those in use for photos, the most usual first. CIFAR's statistics cannot be told from ImageNet's."""
     found = dict(variants(plain, options, images[:_STATISTICS_PHOTOS]))
     if plain.shape.channels == 3 and "float" in plain.dtype and not options.states_scale:
-        order = [*_FOR_PHOTOS, f"{_CAFFE}, blue first", _OWN, _CAFFE]
-        order += [f"{name}, blue first" for name in (*_FOR_PHOTOS, _OWN)]
+        order = [*_FOR_PHOTOS, _CAFFE + BLUE_FIRST, _OWN, _CAFFE]
+        order += [name + BLUE_FIRST for name in (*_FOR_PHOTOS, _OWN)]
         found = {name: found[name] for name in order if name in found}
     yield from found.items()
 

@@ -31,6 +31,8 @@ _LIKELY = 1.5
 """And by which one must lead at the end, to be preferred to a more usual one."""
 _LEAST_GAIN = 0.015
 """In the root of the loss. Less than this is a tie, however steady."""
+_HOPELESS = 1.5
+"""Nats an image. A few huge losses have a huge standard error, and are telling all the same."""
 _FAIR_SAMPLE = 24
 _LONG_RUN = 48
 
@@ -161,6 +163,8 @@ def _is_fainter(one: Entrant, other: Entrant) -> bool:
 
 
 def _beats(one: Entrant, other: Entrant, errors: float) -> bool:
+    if other.loss - one.loss > _HOPELESS and _more_right(one, other) >= 3:
+        return True
     lead, error = _lead(one, other)
     # A long run with no gain in accuracy ends the chances of a less usual candidate, plain pixels aside.
     spent = len(other.right) >= _LONG_RUN and one.rank < other.rank and not other.is_plain

@@ -9,6 +9,8 @@ from cloneward.data.fitting import fit_images
 from cloneward.data.images import Images
 from cloneward.devices import one_thread
 from cloneward.errors import InputError
+from cloneward.loading.class_order import hints_at_order
+from cloneward.loading.conventions import BLUE_FIRST
 from cloneward.loading.detection import Choice, beats_guessing, detect, rival_of
 from cloneward.loading.framing import Framing
 from cloneward.loading.racing import FIRST_ROUND, Entrant, Race, winner
@@ -88,7 +90,9 @@ class Search:
         entrants = [self._entrant(name, framing, target) for name, target in candidates.items()]
         # If the quick race ends badly, the right candidate may have been unlucky in its first few images.
         for first in (FIRST_ROUND, _CONFIRMING):
-            finalists = self._race.finalists(entrants, first)
+            finalists = (
+                self._finalists(entrants) if first == FIRST_ROUND else self._race.finalists(entrants, first)
+            )
             best = winner(finalists)
             rival = rival_of(best, finalists)
             if self._has_skill(best):
@@ -98,6 +102,21 @@ class Search:
         return Outcome(
             Choice(fallback.name, fallback.target, fallback.answers, fits=False), framing, candidates
         )
+
+    def _finalists(self, entrants: list[Entrant]) -> list[Entrant]:
+        """Blue first is rare, so it is tried with the best scaling alone, unless that leaves a doubt."""
+        twins = {
+            entrant.name.replace(BLUE_FIRST, ""): entrant
+            for entrant in entrants
+            if BLUE_FIRST in entrant.name
+        }
+        usual = [entrant for entrant in entrants if entrant not in twins.values()]
+        if twins and usual:
+            finalists = self._race.finalists(usual)
+            best = winner(finalists)
+            if best.name in twins and winner(self._race.finalists([best, twins[best.name]])) is best:
+                return self._race.extend(finalists, max(len(entrant.kept) for entrant in finalists))
+        return self._race.finalists(entrants)
 
     def _has_skill(self, entrant: Entrant) -> bool:
         for count in (_SCREENING, len(self._labels)):
@@ -153,10 +172,10 @@ class Search:
         return found
 
     def _confirmed(self, found: Outcome) -> Outcome:
-        """A winner that makes mistakes answers all the images, which may show classes in another order."""
+        """A winner that keeps mistaking a class answers every image, in case classes are out of order."""
         entrant = self._entrant(found.choice.name, found.framing, found.choice.target)
         self._race.extend([entrant], max(_CONFIRMING, len(entrant.kept)))
-        if entrant.reordered or int((~entrant.right).sum()) > len(entrant.right) / 20:
+        if hints_at_order(self._labels[: len(entrant.answers)], entrant.answers.argmax(1)):
             self._race.extend([entrant], len(self._labels))
         return replace(found, choice=replace(found.choice, answers=entrant.answers))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from cloneward.data.images import Images
 from cloneward.data.pictures import common_shape
 from cloneward.data.scan import Scan
+from cloneward.devices import one_thread
 from cloneward.errors import InputError
 from cloneward.loading.conventions import photo_variants, variants
 from cloneward.loading.framing import Framing, are_thumbnails, crops, sizes, stated_fit, within
@@ -135,7 +136,8 @@ def _first_that_runs(
     errors = []
     for place, shape in enumerate(inputs):
         try:
-            return adapt(runner, options, shape, classes), place
+            with one_thread():  # as in the trial, so that onnxruntime opens the graph once
+                return adapt(runner, options, shape, classes), place
         except InputError as error:
             if error.__cause__ is None and len(inputs) > 1:  # it ran, so the size is not the trouble
                 raise
