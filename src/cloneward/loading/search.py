@@ -154,7 +154,9 @@ class Search:
             best, rival = first, rival_of(first, [best])
         found = self._scaling(entrants[best].framing)
         doubt = next((outcome.framing for entrant, outcome in entrants.items() if entrant is rival), None)
-        return replace(found, rival=doubt or so_far.rival) if found.choice.fits else so_far
+        if found.framing == so_far.framing:  # an earlier doubt ends once something has done better
+            doubt = doubt or so_far.rival
+        return replace(found, rival=doubt) if found.choice.fits else so_far
 
     def _rescued(self, found: Outcome) -> Outcome:
         """No scaling fits the first framing, so the commonest ones are screened with each of the others."""
