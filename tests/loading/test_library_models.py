@@ -176,6 +176,11 @@ def test_a_hardened_model_stays_a_torch_model(make, defense, tmp_path, load):
     assert options_of(path).items() >= {"resize": 40, "crop_offset": "floor"}.items()
 
 
+def test_a_transformer_exports_behind_meco(folder, path, load):
+    bare, defense = load(folder), DEFENSES.create("meco")
+    assert export_model(Hardened(bare, defense, defense.build(bare)), path).difference < 1e-3
+
+
 def test_an_object_that_its_library_would_build_otherwise_is_stored_as_onnx(tmp_path, load):
     module = timm_model()
     module.act1 = nn.Tanh()

@@ -14,6 +14,8 @@ from cloneward.errors import InputError, first_line
 from cloneward.targets.onnx_runner import Session
 
 _TOLERANCE = 2e-3
+_OPSET = 18
+"""That of a joined export. Newer operators, such as Gelu, cannot be converted down to it."""
 
 
 def to_onnx(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], name: str) -> bytes:
@@ -48,7 +50,7 @@ def _trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[st
         input_names=list(inputs),
         output_names=list(outputs),
         dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
-        opset_version=18,
+        opset_version=_OPSET,
         dynamo=False,
     )
     return stream.getvalue()
@@ -61,6 +63,7 @@ def _capture(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[
         input_names=list(inputs),
         output_names=list(outputs),
         dynamic_shapes=tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),
+        opset_version=_OPSET,
         dynamo=True,
         verbose=False,
     )

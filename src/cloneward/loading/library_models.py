@@ -43,7 +43,7 @@ def open_module(module: nn.Module, name: str) -> ModuleRunner:
         library = "timm"
     _refuse_headless(inner, library, name)
     runner = ModuleRunner(module, name)
-    with suppress(InputError, TypeError, ValueError):  # it is then saved as ONNX
+    with suppress(InputError, TypeError, ValueError, IndexError):  # it is then saved as ONNX
         runner.blueprint = _blueprint(inner, library, config)
     timm_config = config.get("pretrained_cfg") or getattr(inner, "pretrained_cfg", None)
     if isinstance(timm_config, Mapping):
@@ -108,7 +108,7 @@ def _blueprint(module: Any, library: str, config: Mapping[str, Any]) -> Blueprin
 
 
 def _torchvision_blueprints(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[Blueprint]:
-    """Its networks do not know their names, so each of the family is tried."""
+    """Its networks do not know their names, so those of its family that are nearest in size are tried."""
     from torchvision import models
 
     settings = {
@@ -116,11 +116,18 @@ def _torchvision_blueprints(module: nn.Module, tensors: Mapping[str, Tensor]) ->
         for key in ("aux_logits", "transform_input", "image_size")
         if hasattr(module, key)
     }
-    for name in sorted(models.list_models(models), key=lambda name: (len(name), name)):
-        if models.get_model_builder(name).__module__ == type(module).__module__:
-            blueprint = Blueprint(library="torchvision", name=name, config=settings).sized_for(tensors)
-            if not misfits(blueprint.outline().state_dict(), tensors):
-                yield blueprint
+    family = [
+        name
+        for name in models.list_models(models)
+        if models.get_model_builder(name).__module__ == type(module).__module__
+    ]
+    head = [weight for weight in module.parameters() if weight.ndim > 1][-1]
+    size = sum(weight.numel() for weight in module.parameters()) + (1000 - len(head)) * (head[0].numel() + 1)
+    family.sort(key=lambda name: abs(models.get_model_weights(name).DEFAULT.meta["num_params"] - size))
+    for name in family[:2]:
+        blueprint = Blueprint(library="torchvision", name=name, config=settings).sized_for(tensors)
+        if not misfits(blueprint.outline().state_dict(), tensors):
+            yield blueprint
 
 
 def _timm_size(module: nn.Module) -> tuple[int, ...] | None:
