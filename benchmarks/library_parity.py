@@ -45,7 +45,7 @@ def by_cloneward(name: str, files: list[Path]) -> torch.Tensor:
     with tempfile.TemporaryDirectory() as folder:
         for place, file in enumerate(files):  # numbered, so that both read them in the same order
             shutil.copy(file, Path(folder, f"{place:06}{file.suffix}"))
-        return target.answer_all(open_images(folder, target.fit)).probabilities
+        return target.answer_all(open_images(folder, target.resizing)).probabilities
 
 
 def main() -> int:

@@ -44,3 +44,8 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def inference_batch(device: torch.device) -> int:
+    """Photos in one forward pass. A CPU is quickest while the maps fit its caches."""
+    return 4 if device.type == "cpu" else 32

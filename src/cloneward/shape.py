@@ -14,8 +14,13 @@ class ImageShape(NamedTuple):
 
     @property
     def is_simple(self) -> bool:
-        """Small and grey, as digits and icons are. Anything else is treated as a photograph."""
+        """Small and grey, as digits and icons are. Anything else is drawn as a photograph."""
         return self.channels == 1 and max(self.height, self.width) <= 48
+
+    @property
+    def is_photo(self) -> bool:
+        """Large enough that its owner, and so a thief, would start from a public backbone."""
+        return min(self.height, self.width) > 64
 
     def __str__(self) -> str:
         return f"{self.channels}x{self.height}x{self.width}"

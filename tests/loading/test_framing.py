@@ -66,7 +66,7 @@ def test_the_crop_is_found(scene, photos, opened):
     inputs = opened(Network(), photos / scene, input_shape="3x96x96")
     assert (inputs.fit.resize, inputs.fit.crop) == SCENES[scene][2]
     assert (score(inputs), inputs.warnings) == (1, ())
-    assert (inputs.target.fit, inputs.target.class_names) == (inputs.fit, NAMES)
+    assert (inputs.target.resizing, inputs.target.class_names) == (inputs.fit, NAMES)
     assert "bilinear, also detected" in inputs.target.description
 
 
@@ -141,8 +141,8 @@ def test_a_model_that_nothing_suits_has_size_and_crop_named_as_causes(photos, op
 def test_a_settled_model_brings_its_fit_and_is_not_changed_by_flags(photos, opened):
     target = opened(Network(), photos / "margin", input_shape="3x96x96").target
     again = opened(target, photos / "margin")
-    assert (again.fit, score(again)) == (target.fit, 1)
-    assert opened(target, photos / "margin", squash=True).target.fit.crop is None
-    assert target.fit.crop == 96
-    target.fit = None
+    assert (again.fit, score(again)) == (target.resizing, 1)
+    assert opened(target, photos / "margin", squash=True).target.resizing.crop is None
+    assert target.resizing.crop == 96
+    target.resizing = None
     assert "--resize 96 --crop 96" in opened(target, photos / "margin").notes[0]

@@ -57,7 +57,7 @@ def test_a_photo_reaches_the_model_as_its_processor_would_send_it(kind, settings
     processor = getattr(transformers, f"{kind}ImageProcessor")(**{"size": 16, **settings})
     processor.save_pretrained(folder)
     target, wanted = load(folder), processor(photo(), return_tensors="pt").pixel_values
-    got = target.preprocessing(target.fit.apply(as_batch(photo())) / 255)
+    got = target.preprocessing(target.resizing.apply(as_batch(photo())) / 255)
     assert (got - wanted).abs().max() < 0.01 * (wanted.max() - wanted.min())
 
 
@@ -85,7 +85,7 @@ def test_a_real_timm_model_answers_as_timm_does(load):
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
     target, picture = load("hf:timm/resnet18.a1_in1k"), photo(330, 250)
     wanted = module(prepare(picture)[None]).softmax(1)
-    assert_close(target(target.fit.apply(as_batch(picture))), wanted, atol=2e-3, rtol=0)
+    assert_close(target(target.resizing.apply(as_batch(picture))), wanted, atol=2e-3, rtol=0)
     assert target.base is None  # it is not fine-tuned from itself
 
 
@@ -163,7 +163,7 @@ def test_what_is_not_a_classifier_is_refused(folder, tmp_path, load):
 )
 def test_a_hardened_model_stays_a_torch_model(make, defense, tmp_path, load):
     bare = load(make(), input_shape=None if make is vit else "3x32x32")
-    bare.fit = Fit(bare.shape, 40, bare.shape.height, "bicubic", "floor")
+    bare.resizing = Fit(bare.shape, 40, bare.shape.height, "bicubic", "floor")
     bare.base, bare.class_names, defense = "hf:org/public", NAMES, DEFENSES.create(defense)
     hardened = Hardened(bare, defense, defense.build(bare))
     save_model(hardened, path := tmp_path / "hardened.safetensors")
@@ -171,7 +171,7 @@ def test_a_hardened_model_stays_a_torch_model(make, defense, tmp_path, load):
     assert (header["format"], "frozen" in header) == (2, False)
     assert restored.original.network() is not None
     assert restored.digest() == hardened.digest()
-    assert (restored.fit, restored.base, restored.class_names) == (bare.fit, bare.base, NAMES)
+    assert (restored.resizing, restored.base, restored.class_names) == (bare.resizing, bare.base, NAMES)
     assert_close(restored(images, generator(0)), hardened(images, generator(0)))
     assert options_of(path).items() >= {"resize": 40, "crop_offset": "floor"}.items()
 
@@ -188,7 +188,7 @@ def test_an_object_that_its_library_would_build_otherwise_is_stored_as_onnx(tmp_
     save_model(target, path := tmp_path / "model.safetensors")
     header, tensors = read_safetensors(path)
     assert (header["format"], list(tensors)) == (1, ["onnx"])
-    assert (load(path).fit, load(path).base) == (target.fit, target.base)
+    assert (load(path).resizing, load(path).base) == (target.resizing, target.base)
 
 
 def test_format_2_still_opens(load):
@@ -198,7 +198,7 @@ def test_format_2_still_opens(load):
     )
     images = torch.linspace(0, 1, 1536).view(2, 3, 16, 16)
     assert_close(target(images), torch.tensor(expected), atol=1e-5, rtol=0)
-    assert (target.class_names, target.base, target.fit.crop) == (NAMES, "hf:org/public", 16)
+    assert (target.class_names, target.base, target.resizing.crop) == (NAMES, "hf:org/public", 16)
 
 
 def test_a_files_config_only_shapes_the_network(tmp_path, load):
@@ -227,7 +227,11 @@ def test_an_export_says_what_the_model_said(folder, path, load):
     target = load(folder)
     export_model(target, path)
     exported, images = load(path), probe_images(target.shape, 3)
-    assert (exported.fit, exported.base, exported.class_names) == (target.fit, "hf:org/public", NAMES)
+    assert (exported.resizing, exported.base, exported.class_names) == (
+        target.resizing,
+        "hf:org/public",
+        NAMES,
+    )
     assert assumption(exported) is None
     assert_close(exported(images), target(images), atol=1e-4, rtol=0)
 

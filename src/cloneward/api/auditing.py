@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from cloneward.api.invocation import record_invocation
 from cloneward.api.keywords import Keywords
 from cloneward.data.sources import open_images
 from cloneward.defenses import DEFENSES, Defense
@@ -25,7 +26,7 @@ from cloneward.evaluation.jobs import complete
 from cloneward.evaluation.keys import obtain_key
 from cloneward.evaluation.limit import enforce_limit
 from cloneward.evaluation.processes import Processes
-from cloneward.evaluation.result import Result
+from cloneward.evaluation.result import Invocation, Result
 from cloneward.evaluation.study import Study
 from cloneward.evaluation.suite import Supplies
 from cloneward.loading.inputs import Inputs, open_inputs
@@ -62,11 +63,13 @@ def audit(
     """
     given = Keywords(options, AuditOptions, ModelOptions, EndpointOptions)
     settings, endpoint = given[AuditOptions], given[EndpointOptions]
+    invocation = record_invocation(model, data, out, options)
     inputs = open_inputs(model, data, given[ModelOptions], endpoint, progress)
     study = _open_study(inputs, settings, progress)
     target = inputs.target
     study.add(target.defense.name if isinstance(target, Hardened) else "none", target)
-    outline = study.outline({})
+    executor = _executor(target, settings)
+    outline = study.outline({}, executor.worker_count())
     announce(outline)
     if settings.dry_run:
         return outline
@@ -77,8 +80,8 @@ def audit(
         )
     with _output(out, study.identity(), settings) as folder:
         study.begin(folder, given[ModelOptions].expect_accuracy)
-        complete("Attacking", study.jobs(), _executor(target, settings), progress)
-        return _conclude(study.result({}), folder if out else None, settings)
+        complete("Attacking", study.jobs(), executor, progress)
+        return _conclude(study.result({}), invocation, folder if out else None, settings)
 
 
 def compare(
@@ -96,6 +99,7 @@ def compare(
     """
     given = Keywords(options, CompareOptions, AuditOptions, ModelOptions)
     settings, comparison = given[AuditOptions], given[CompareOptions]
+    invocation = record_invocation(model, data, out, options)
     inputs = open_inputs(model, data, given[ModelOptions], None, progress)
     target, max_drop = inputs.target, comparison.max_accuracy_drop
     check_hardenable(target)
@@ -106,14 +110,14 @@ def compare(
     owner_data = OwnerData.gather(inputs.data, validation, max_drop)
     study.notes += owner_data.notes
     compared = {"defense": [defense.label for defense in defenses.values()], "max_accuracy_drop": max_drop}
-    outline = study.outline(compared)
+    executor = _executor(target, settings)
+    outline = study.outline(compared, executor.worker_count())
     announce(outline)
     if settings.dry_run:
         return outline
     key = trial_key(settings.seed) if comparison.key_file is None else obtain_key(comparison.key_file)
     identity = {**study.identity(), **compared, "validation": owner_data.validation.digest()}
     with _output(out, identity, settings) as folder:
-        executor = _executor(target, settings)
         study.begin(folder, given[ModelOptions].expect_accuracy)
         fittings = {
             label: Fitting(target, defense, owner_data, max_drop, key, settings.seed, folder.work)
@@ -126,13 +130,13 @@ def compare(
             study.add(label, hardened)
             study.within_limit[label] = calibration.within_limit
         complete("Attacking", study.jobs(), executor, progress)
-        return _conclude(study.result(compared), folder if out else None, settings)
+        return _conclude(study.result(compared), invocation, folder if out else None, settings)
 
 
 def _open_study(inputs: Inputs, settings: AuditOptions, progress: Progress) -> Study:
     choose_device(settings.device)
     pool = None if settings.pool is None else open_images(settings.pool, inputs.fit, progress)
-    return Study(inputs, settings, Supplies.gather(inputs.data.train, settings.known_images, pool))
+    return Study(inputs, settings, Supplies.gather(inputs.data.train, settings.known_images, pool), progress)
 
 
 def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) -> dict[str, Defense]:
@@ -153,7 +157,7 @@ def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) 
 
 
 def _executor(target: Target, settings: AuditOptions) -> Processes:
-    return Processes(settings.workers or (None if target.shareable else 1))
+    return Processes(settings.workers or (None if target.shareable else 1), choose_device(settings.device))
 
 
 @contextmanager
@@ -166,7 +170,10 @@ def _output(out: str | Path | None, identity: Mapping[str, Any], settings: Audit
             yield Folder(Path(scratch))
 
 
-def _conclude(result: Result, folder: Folder | None, settings: AuditOptions) -> Result:
+def _conclude(
+    result: Result, invocation: Invocation, folder: Folder | None, settings: AuditOptions
+) -> Result:
+    result = result.model_copy(update={"invocation": invocation})
     if folder is None:
         runs = [run.model_copy(update={"clone_file": None}) for run in result.runs]
         result = result.model_copy(update={"runs": runs})

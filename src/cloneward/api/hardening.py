@@ -1,5 +1,6 @@
 """`harden`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from cloneward.evaluation.hardening import (
     create_defense,
     fit_defense,
 )
-from cloneward.evaluation.honest import measure_target
+from cloneward.evaluation.honest import answer_test_images, measure_target
 from cloneward.evaluation.keys import obtain_key
 from cloneward.evaluation.result import TargetResult
 from cloneward.evaluation.scoring import Exam, evaluation_images
@@ -61,8 +62,8 @@ def harden(
         check_savable(bare, defense)
     validation = None if settings.validation is None else inputs.open_labelled(settings.validation, progress)
     owner_data = OwnerData.gather(inputs.data, validation, max_drop)
-    images = evaluation_images(inputs.data.test)
-    probabilities = bare.on(device).answer_all(images).probabilities
+    images = evaluation_images(inputs.data.test, None, progress)
+    probabilities = answer_test_images(bare.on(device), images, device, progress)
     exam = Exam(images, probabilities.argmax(1))
     check_expectation(exam, given[ModelOptions].expect_accuracy)
 
@@ -89,10 +90,12 @@ def harden(
         save_model(fitted, Path(out))
 
     hardened = HardenedModel(bare, defense, fitted.guard)
-    hardened.calibration, hardened.class_names = calibration, inputs.data.class_names
+    hardened.calibration, hardened.class_names = calibration, inputs.data.class_names or bare.class_names
     hardened.before, hardened.after = (
-        measure_target(label, target, exam, probabilities, True, settings.device)
-        for label, target in (("none", bare), (defense.name, fitted))
+        measure_target(
+            label, target, exam, probabilities, True, settings.device, partial(progress, f"Scoring {title}")
+        )
+        for label, target, title in (("none", bare, "shifted images"), (defense.name, fitted, defense.name))
     )
     warnings = [message for _, message in inputs.warnings] + [
         c.message for c in check_exam(exam, bare.classes)

@@ -49,6 +49,10 @@ def train(
         checkpoint = Path(f"{out}.checkpoint")
     dataset = open_data(data, Fit(None, settings.resize, settings.crop), progress)
     trained = train_target(dataset, settings, checkpoint, progress)
+    trained.resizing = (
+        Fit(trained.shape, settings.resize, settings.crop) if settings.resize or settings.crop else None
+    )
+    trained.class_names = dataset.class_names
     if out is not None and checkpoint is not None:
         save_model(trained, Path(out))
         checkpoint.unlink(missing_ok=True)

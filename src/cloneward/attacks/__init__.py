@@ -8,6 +8,9 @@ __all__ = ["ATTACKS", "Attack", "Attacker", "Step"]
 ATTACKS = Registry[Attack](
     "attack",
     {
+        "scenes": "cloneward.attacks.scenes:Scenes",
+        "collage": "cloneward.attacks.collage:Collage",
+        "remix": "cloneward.attacks.collage:Remix",
         "procedural": "cloneward.attacks.procedural:Procedural",
         "augment": "cloneward.attacks.augment:Augment",
         "noise": "cloneward.attacks.noise:Noise",

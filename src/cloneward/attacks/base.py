@@ -10,6 +10,7 @@ from torch import nn
 
 from cloneward.data.images import Images
 from cloneward.devices import CPU
+from cloneward.models.head import Embedder
 from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.registry import Method
@@ -28,6 +29,8 @@ class Attacker:
     images: Images | None = None
     """The pool for `similar-data`, the known images for `few-images`; in the oracle's shape."""
     device: torch.device = CPU
+    embedder: Embedder | None = None
+    """Frozen public backbones, if the clone is to be a head on them."""
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
         return place(build_network(self.clone, oracle.shape, oracle.classes, self.rng), self.device)

@@ -14,10 +14,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attack, Attacker, Step
+from cloneward.attacks.head_trainer import HeadTrainer
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
+from cloneward.models.head import EMBEDDING_CHUNK
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
 from cloneward.synthetic.warps import retone, warp
@@ -26,6 +28,8 @@ from cloneward.targets.oracle import Oracle
 Source = TypeVar("Source")
 
 _FIRST_ROUND = 200
+_FIRST_HEAD = 30
+"""A head learns from far fewer answers than a network does."""
 _GROWTH = 1.5
 _LONGEST_ROUND = 50_000
 
@@ -37,10 +41,12 @@ class Round(NamedTuple):
     steps: int
 
 
-def plan_rounds(queries: int, steps: int, longest: int = _LONGEST_ROUND) -> list[Round]:
+def plan_rounds(
+    queries: int, steps: int, longest: int = _LONGEST_ROUND, first: int = _FIRST_ROUND
+) -> list[Round]:
     """Rounds that grow by half each time, so that the curve has points at every scale."""
     ends = [queries]
-    while (earlier := max(round(ends[-1] / _GROWTH), ends[-1] - longest)) >= _FIRST_ROUND:
+    while (earlier := max(round(ends[-1] / _GROWTH), ends[-1] - longest)) >= first:
         ends.append(earlier)
     return [Round(end, math.ceil(steps * end / queries)) for end in reversed(ends)]
 
@@ -49,8 +55,9 @@ def plan_rounds(queries: int, steps: int, longest: int = _LONGEST_ROUND) -> list
 class Progress(Generic[Source]):
     source: Source
     """Whatever the subclass keeps between rounds."""
-    student: Student
-    replay: Replay
+    student: Student | HeadTrainer
+    replay: Replay | HeadTrainer
+    """A head's trainer keeps its own answers, so it stands in both places."""
 
 
 class Distillation(Attack, Generic[Source]):
@@ -61,6 +68,8 @@ class Distillation(Attack, Generic[Source]):
     batch_size: int = Field(64, ge=2, le=4096)
     """Images in a training step."""
 
+    for_backbones: ClassVar[bool] = False
+    """Whether it trains a head on backbones when it meets a photo model, without being told to."""
     usual_effort: ClassVar[float] = 1
     """What an `effort` of 1 means for this attack."""
 
@@ -94,15 +103,23 @@ class Distillation(Attack, Generic[Source]):
 
     def start(self, oracle: Oracle, attacker: Attacker) -> Progress[Source]:
         source = self.open(oracle, attacker)
+        if attacker.embedder:
+            real = attacker.images if self.knowledge == "few-images" else None
+            head = HeadTrainer(attacker.embedder, oracle.classes, attacker.device, real)
+            return Progress(source, head, head)
         return Progress(source, self.enrol(attacker.new_clone(oracle)), Replay(oracle, attacker.device))
 
     def run(self, state: Progress[Source], oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
-        rounds = self.plan(oracle)
-        chunk = 2 * batch_size_for(oracle.shape)
+        if attacker.embedder:
+            rounds, chunk = plan_rounds(oracle.budget, oracle.budget, first=_FIRST_HEAD), EMBEDDING_CHUNK
+        else:
+            rounds, chunk = self.plan(oracle), 2 * batch_size_for(oracle.shape, attacker.device)
         for goal in [goal for goal in rounds if goal.queries > oracle.used]:
             while count := min(chunk, goal.queries - oracle.used):
                 state.replay.add(*self.ask(state, count, oracle, attacker))
-            if len(state.replay):
+            if isinstance(state.student, HeadTrainer):
+                state.student.train()
+            elif len(state.replay):
                 with seeded(attacker.rng):  # for dropout
                     self.train(state, goal.steps, rounds[-1].steps, attacker.rng)
             yield Step(state.student.clone, goal.steps / rounds[-1].steps, self.measures(state))
@@ -110,6 +127,7 @@ class Distillation(Attack, Generic[Source]):
     def train(self, state: Progress[Source], goal: int, total: int, rng: torch.Generator) -> None:
         """Bring the student to `goal` of the run's `total` steps."""
         student, replay = state.student, state.replay
+        assert isinstance(student, Student) and isinstance(replay, Replay)
         labels_only = bool((replay.answers.amax(1) == 1).all())
         for rows in batches(self.weights(state), goal - student.steps, self.batch_size, rng):
             images, answers = replay[rows]

@@ -148,7 +148,7 @@ _GENERATORS: dict[GeneratorName, Callable[[ImageShape], ImageGenerator]] = {
 def build_generator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> ImageGenerator:
     with seeded(rng):
         generator = _GENERATORS[name](shape)
-    return generator.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return generator.to(memory_format=torch.channels_last)
 
 
 def build_discriminator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> nn.Module:
@@ -160,4 +160,4 @@ def build_discriminator(name: GeneratorName, shape: ImageShape, rng: torch.Gener
             layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.LeakyReLU(0.2, inplace=True)]
         cells = math.prod(math.ceil(side / 2 ** (len(widths) - 1)) for side in shape[1:])
         network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(widths[-1] * cells, 1))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.distil import Distillation, Progress, Round, batches, own_images, query
 from cloneward.attacks.losses import cross_entropy
+from cloneward.attacks.replay import Replay
 from cloneward.attacks.student import Student
 from cloneward.synthetic.warps import flip, retone, warp
 from cloneward.targets.oracle import Oracle
@@ -68,5 +69,6 @@ class Knockoff(Distillation[Tensor]):
             super().train(state, goal, total, rng)
             return
         student, replay = state.student, state.replay
+        assert isinstance(student, Student) and isinstance(replay, Replay)
         for rows in batches(torch.ones(len(replay)), goal, self.batch_size, rng):
             student.learn(*replay[rows], student.steps / total, loss=cross_entropy)

@@ -12,7 +12,7 @@ from cloneward.evaluation.result import Result
 from cloneward.options.audit import AuditOptions
 from cloneward.reporting.hardening import hardening_summary
 from cloneward.reporting.summary import summary
-from cloneward.reporting.text import counted, percent
+from cloneward.reporting.text import counted, duration, percent
 
 
 def study(
@@ -39,8 +39,13 @@ def _announce(outline: Result) -> None:
         f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; up to "
         f"{plan['planned_queries']:,} queries in all, {outline.data.evaluation_images:,} to evaluate."
     )
+    if plan["backbone"]:
+        show(f"Thieves start from {', '.join(plan['backbone'])}.")
+    extra = ", and the endpoint's own time" if plan["remote"] else ""
+    show(f"From the start, that takes about {duration(plan['planned_seconds'])}{extra}.")
+    show(*(f"Check ({check.id}): {check.message}" for check in outline.checks))
     if "defense" in plan:
-        show(f"Then the same, and more, against each of: {', '.join(plan['defense'])}.")
+        show(f"Then at least as long again for each of: {', '.join(plan['defense'])}.")
     show("")
 
 

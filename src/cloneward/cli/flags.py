@@ -14,12 +14,15 @@ Command = TypeVar("Command", bound=Callable[..., None])
 _METAVARS = {
     "arch": "NAME",
     "attack": "NAME",
+    "backbone": "NAME",
+    "cache": "DIR",
     "clone": "ARCH",
     "defense": "NAME",
     "fail_above": "RATIO",
     "key_file": "FILE",
     "max_accuracy_drop": "POINTS",
     "pixel_range": "LO HI",
+    "price": "AMOUNT",
     "pool": "DATA",
     "validation": "DATA",
 }

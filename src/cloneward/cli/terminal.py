@@ -12,6 +12,7 @@ from cloneward.progress import Progress
 from cloneward.reporting.text import duration, plain
 
 _LOG_EVERY_SECONDS = 10
+_SHORTEST_ESTIMATE = 5
 
 
 def show(*lines: str, stderr: bool = False) -> None:
@@ -32,8 +33,10 @@ class _Clock:
         self._started: dict[str, float] = {}
 
     def left(self, task: str, done: float) -> str:
+        """Nothing at the very start or the very end, where the pace so far is no guide."""
         spent = time.monotonic() - self._started.setdefault(task, time.monotonic())
-        return f"about {duration(spent * (1 - done) / done)} left" if done > 0.02 and spent > 2 else ""
+        seconds = spent * (1 - done) / done if done > 0.02 and spent > 2 else 0
+        return f"about {duration(seconds)} left" if seconds >= _SHORTEST_ESTIMATE else ""
 
 
 @contextmanager
@@ -77,8 +80,8 @@ def _log() -> Progress:
     def progress(task: str, done: float) -> None:
         nonlocal last
         left = clock.left(task, done)
-        if left and done < 1 and not task.startswith(" ") and time.monotonic() - last >= _LOG_EVERY_SECONDS:
+        if done < 1 and not task.startswith(" ") and time.monotonic() - last >= _LOG_EVERY_SECONDS:
             last = time.monotonic()
-            show(f"{task}: {done:.0%}, {left}", stderr=True)
+            show(f"{task}: {min(done, 0.99):.0%}" + (f", {left}" if left else ""), stderr=True)
 
     return progress

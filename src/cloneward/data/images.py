@@ -141,6 +141,7 @@ class Dataset:
         return self.with_splits({split: images.loaded(progress) for split, images in self.splits.items()})
 
 
-def batch_size_for(shape: ImageShape) -> int:
+def batch_size_for(shape: ImageShape, device: torch.device | None = None) -> int:
     """How many images to push through a network at once without straining memory or the caches."""
-    return max(8, min(256, 2**20 // shape.size))
+    on_cpu = max(8, min(256, 2**20 // shape.size))
+    return on_cpu if device is None or device.type == "cpu" else min(8 * on_cpu, 1024)

@@ -69,7 +69,7 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
     assert honest.labels is not None
     rng, rounds = owner.rng, -(-steps // _ROUND)
     miner = Miner(families, honest, owner)
-    gate.to(memory_format=fastest_layout(owner.device))  # type: ignore[call-overload]
+    gate.to(memory_format=fastest_layout(owner.device))
     mix = _FOR_SIMPLE_IMAGES if honest.shape.is_simple else _FOR_PHOTOGRAPHS
     dtype = fastest_dtype(owner.device)
     optimisers = muon_with_adam(gate, dtype)
@@ -98,7 +98,7 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
                 optimiser.zero_grad()
         owner.progress("Training the gate", (done + 1) / rounds)
 
-    gate.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    gate.eval().to(memory_format=torch.contiguous_format)
     return miner.hard
 
 

@@ -23,11 +23,10 @@ class Hardened(Target):
         self.gives_probabilities = original.gives_probabilities
         self.shareable, self.remote = original.shareable, original.remote
         self.class_names, self.base = original.class_names, original.base
-        # On an instance `fit` is the Target's, and on the class it is the method below.
-        vars(self)["fit"] = original.fit
+        self.resizing = original.resizing
 
     @classmethod
-    def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":  # type: ignore[override]
+    def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":
         model = original.on(owner.device)
         if defense.needs_weights:
             network = defense.trainable_copy(model)  # refuses a model that has no weights
@@ -66,5 +65,5 @@ class Hardened(Target):
 
     def _with(self, original: Target, guard: Guard) -> "Hardened":
         other = Hardened(original, self.defense, guard)
-        vars(other).update({name: getattr(self, name) for name in ("fit", "class_names", "base")})
+        vars(other).update({name: getattr(self, name) for name in ("resizing", "class_names", "base")})
         return other

@@ -13,7 +13,7 @@ from cloneward.attacks import Attacker
 from cloneward.attacks.state import restore, snapshot
 from cloneward.attacks.treatments import treat
 from cloneward.evaluation.run import Run
-from cloneward.evaluation.scoring import CURVE_IMAGES, Exam, frozen_copy, predict
+from cloneward.evaluation.scoring import CURVE_IMAGES, Exam, frozen_copy
 from cloneward.randomness import generator
 from cloneward.saved import read_state, write_state
 from cloneward.targets.base import Target
@@ -60,11 +60,12 @@ class Attempt:
     ) -> None:
         self._run, self._attacker, self._checkpoint = run, attacker, checkpoint
         self.meter, self.log = Meter(target.classes, samples_kept), Log()
+        self._report: Callable[[float], None] = lambda done: None
         target_rng = generator(run.seed, "target")
         saved = read_state(checkpoint) if checkpoint else None
         position = saved["meter"]["queries"] if saved else 0
         metered = MeteredOracle(
-            target.for_run(run.id, position), run.budget, run.answers, target_rng, self.meter
+            target.for_run(run.id, position), run.budget, run.answers, target_rng, self.meter, self._answered
         )
         self.oracle: Oracle = treat(metered, run.treatment)
         self._parts: dict[str, Any] = {
@@ -79,9 +80,15 @@ class Attempt:
                 name: restore(part, saved[name], attacker.device) for name, part in self._parts.items()
             }
 
+    def _answered(self) -> None:
+        if self._run.backbones:  # its time goes into queries, and its rounds are long
+            self._report(self.meter.queries / self._run.budget)
+
     def finish(self, exam: Exam, report: Callable[[float], None]) -> nn.Module:
         """The final clone."""
-        quiz = exam.quiz(CURVE_IMAGES)
+        # A head costs next to nothing to score, so its curve is drawn on every image.
+        quiz = exam if self._run.backbones else exam.quiz(CURVE_IMAGES)
+        self._report = report
         step = None
         started = time.perf_counter()
         next_save = started + CHECKPOINT_SECONDS
@@ -92,7 +99,7 @@ class Attempt:
                 self.log.add_measures(queries, {name: float(value) for name, value in step.measures.items()})
             # The last point is the final score on the whole exam, so it is not drawn here.
             if self.oracle.remaining and self.log.wants_point(queries, self._run.budget):
-                self.log.add_point(queries, quiz, predict(frozen_copy(step.clone), quiz.images))
+                self.log.add_point(queries, quiz, quiz.predict(frozen_copy(step.clone)))
             # A loop that has just ended might not yield again, so its last state is never saved.
             if self._checkpoint and step.done < 1 and (now := time.perf_counter()) >= next_save:
                 write_state(self._checkpoint, {name: snapshot(part) for name, part in self._parts.items()})

@@ -78,6 +78,16 @@ def check_class_order(exam: Exam, class_names: Sequence[str]) -> Iterator[Check]
         yield Check(id="class-order", message=message)
 
 
+def check_priors(runs: Sequence[RunResult], photos: bool) -> Iterator[Check]:
+    if photos and runs and all(run.prior == "scratch" for run in runs):
+        yield Check(
+            id="no-pretrained-thief",
+            message="Every clone was trained from scratch. A thief of a photo model starts from public "
+            "weights and needs far fewer queries, so these figures are too low. Leave out --attack, --clone "
+            "and --backbone none, or name a --backbone.",
+        )
+
+
 def check_runs(runs: Sequence[RunResult], class_names: Sequence[str]) -> Iterator[Check]:
     if failed := [run for run in runs if run.status == "failed"]:
         yield Check(

@@ -199,11 +199,14 @@ def worst_ratio(result: Result) -> float | None:
     return max(ratios, default=None)
 
 
+_UNDERSTATING = ("target-near-chance", "backbones-missing", "no-pretrained-thief")
+
+
 def is_inconclusive(result: Result) -> bool:
     """Whether a low `worst_ratio` may only mean that the audit itself went wrong."""
     return (
         not result.runs
         or any(finding.inconclusive for finding in findings(result))
         or any(run.status == "failed" for run in result.runs)
-        or any(check.id == "target-near-chance" for check in result.checks)
+        or any(check.id in _UNDERSTATING for check in result.checks)
     )

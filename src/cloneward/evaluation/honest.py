@@ -3,7 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import torch
 from torch import Tensor
 
 from cloneward.data.images import Images, batch_size_for
@@ -11,6 +13,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.result import TargetResult
 from cloneward.evaluation.scoring import Exam, by_class, share, wilson_rate
+from cloneward.progress import Progress
 from cloneward.randomness import generator
 from cloneward.synthetic.shifts import SHIFTS, UNSEEN_SHIFTS
 from cloneward.targets.base import Answers, Target
@@ -22,6 +25,23 @@ def served_labels(target: Target, answers: Answers) -> Tensor:
     if isinstance(target, Hardened) and target.guard.abstains and answers.flagged is not None:
         return labels.where(~answers.flagged, -1)
     return labels
+
+
+def answer_test_images(target: Target, images: Images, device: torch.device, progress: Progress) -> Tensor:
+    """Each batch is answered on one thread, so the bits do not depend on the number of cores."""
+    side_by_side = images.shape.is_photo and target.shareable and not target.remote and device.type == "cpu"
+    threads, size = torch.get_num_threads(), batch_size_for(images.shape, device)
+    starts = range(0, len(images), size)
+
+    def answer(start: int) -> Tensor:
+        return target.answer(images.floats(slice(start, start + size)).to(device)).probabilities.cpu()
+
+    parts = []
+    with one_thread(), ThreadPoolExecutor(threads) as pool:
+        for part in pool.map(answer, starts) if side_by_side else map(answer, starts):
+            parts.append(part)
+            progress("Scoring your model", len(parts) / len(starts))
+    return torch.cat(parts)
 
 
 def measure_target(
@@ -38,7 +58,7 @@ def measure_target(
     defended = isinstance(target, Hardened)
     answers = target.answer_all(exam.images, generator("clean")) if defended else Answers(bare)
     predicted = served_labels(target, answers)
-    shifted = _shifted_accuracy(target, exam.quiz(4000 if thorough else 1000).images, report)
+    shifted = _shifted_accuracy(target, exam.images[: _shift_sample(exam.images, thorough)], report)
     result = TargetResult(
         defense=label,
         accuracy=exam.accuracy(predicted),
@@ -66,6 +86,18 @@ def measure_target(
             update={"rejected": wilson_rate(sum(counts), sum(sizes)), "class_rejected": rates}
         )
     return result
+
+
+def shifted_images(images: Images, thorough: bool) -> int:
+    """How many shifted images `measure_target` asks about."""
+    return 0 if images.labels is None else len(SHIFTS) * _shift_sample(images, thorough)
+
+
+def _shift_sample(images: Images, thorough: bool) -> int:
+    """Fewer of large images. With no defense to weigh, the report does not use the scores."""
+    usual = 4000 if thorough else 1000
+    fewest = 32 if images.shape.is_photo and not thorough else 200
+    return min(len(images), usual, max(fewest, usual * 3 * 32 * 32 // images.shape.size))
 
 
 def _shifted_accuracy(target: Target, images: Images, report: Callable[[float], None]) -> dict[str, float]:

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 from cloneward.attacks import Attacker
 from cloneward.attacks.augment import Augment
+from cloneward.attacks.head_trainer import HeadTrainer
 from cloneward.data.images import Images
+from cloneward.data.row_cache import RowCache
+from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, first_line
 from cloneward.evaluation.attempt import Attempt
@@ -22,8 +25,10 @@ from cloneward.evaluation.result import RunResult, Transfer
 from cloneward.evaluation.run import Run
 from cloneward.evaluation.scoring import Exam, by_class, commonest_share, frozen_copy, predict
 from cloneward.evaluation.transfer import transfer_test
+from cloneward.models.head import Embedder
 from cloneward.randomness import generator, seeded
 from cloneward.targets.base import Target
+from cloneward.targets.cached import CachedTarget
 from cloneward.targets.oracle import Meter
 
 TRANSFER_IMAGES = 300
@@ -49,15 +54,26 @@ def perform(
     device: str,
     checkpoint: Path | None,
     report: Callable[[float], None],
+    cache: RowCache | None = None,
 ) -> tuple[RunResult, nn.Module | None]:
     """The result and the final clone. An attack that breaks gives a failed result and no clone."""
-    attacker = Attacker(generator(run.seed, run.attack.name), run.clone, images, choose_device(device))
+    cache = cache or RowCache()
+    embedder = Embedder(run.backbones, cache) if run.backbones else None
+    if images is not None and len(images) < run.budget:
+        images = images.loaded()  # they will be needed more than once
+    attacker = Attacker(
+        generator(run.seed, run.attack.name), run.clone, images, choose_device(device), embedder
+    )
     target = target.on(attacker.device)
+    asked = _sharing_answers(target, cache, attacker.device) if embedder else target
+    # Scoring comes after the attack, and so may a clone that is trained with no queries.
+    trains_again = run.attack.knowledge == "few-images" and not embedder
+    attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
     attempt = None
     try:
         with seeded(generator(run.seed, "layers")):
-            attempt = Attempt(run, target, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
-            clone = attempt.finish(exam, report)
+            attempt = Attempt(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
+            clone = attempt.finish(exam, lambda done: report(attacking * done))
             sent = torch.stack(attempt.meter.samples)
             result = run.result(
                 **_scores(attempt, clone, exam, run),
@@ -74,6 +90,14 @@ def perform(
     return result, clone.cpu()
 
 
+def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> Target:
+    """Runs on backbones send the same images whatever they are told, so a local model answers each once."""
+    if isinstance(target, Hardened):
+        return Hardened(_sharing_answers(target.original, cache, device), target.defense, target.guard)
+    # Nothing is known of a function, which may count its callers or answer at random.
+    return CachedTarget(target, cache, device) if target.shareable and not target.remote else target
+
+
 def failure(run: Run, error: BaseException, attempt: Attempt | None = None) -> RunResult:
     queries, seconds = (attempt.meter.queries, attempt.log.seconds) if attempt else (0, 0.0)
     return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
@@ -81,7 +105,7 @@ def failure(run: Run, error: BaseException, attempt: Attempt | None = None) -> R
 
 def _scores(attempt: Attempt, clone: nn.Module, exam: Exam, run: Run) -> dict[str, object]:
     meter, log, classes = attempt.meter, attempt.log, attempt.oracle.classes
-    predicted = predict(clone, exam.images)
+    predicted = exam.predict(clone)
     log.add_point(meter.queries, exam, predicted)
     collapse = _collapse(clone, predicted, exam, meter, defended=run.defense != "none")
     return {
@@ -123,6 +147,10 @@ def _collapse(clone: nn.Module, predicted: Tensor, exam: Exam, meter: Meter, def
 def _no_query_accuracy(run: Run, attempt: Attempt, attacker: Attacker, exam: Exam) -> float | None:
     if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
         return None
+    if attacker.embedder:
+        head = HeadTrainer(attacker.embedder, attempt.oracle.classes, attacker.device, attacker.images)
+        head.train()
+        return exam.accuracy(exam.predict(head.clone))
     offline = Attacker(generator(run.seed, "no queries"), attacker.clone, attacker.images, attacker.device)
     clone = Augment().without_queries(attempt.oracle, offline)
     return exam.accuracy(predict(frozen_copy(clone), exam.images))

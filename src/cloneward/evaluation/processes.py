@@ -1,5 +1,6 @@
 """Jobs on this machine's cores. Each worker has its own pipe, so one that dies takes only its job along."""
 
+import gc
 import pickle
 import signal
 from collections import deque
@@ -10,15 +11,21 @@ from multiprocessing.connection import Connection, wait
 import cloudpickle
 import loky
 import psutil
+import torch
 from loky.backend import get_context
 
+from cloneward.devices import CPU
 from cloneward.errors import IncompleteError, InputError
 from cloneward.evaluation.jobs import Finished, InProcess, Job, Reporter, call
 
 WORKER_BYTES = 600 * 2**20
+_GPU_WORKER_BYTES = 3 * 2**30
+_MOST_ON_A_GPU = 4
+"""Processes take turns on a GPU, so more of them only help while some are busy on the CPU."""
 
 
 def _work(pipe: Connection) -> None:
+    gc.set_threshold(100_000)  # as in the command line: imports are quicker
     # Ctrl-C is the parent's to handle. If the parent dies, the pipe breaks and the worker ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
@@ -58,8 +65,8 @@ class _Worker:
 class Processes:
     shares_files = True
 
-    def __init__(self, workers: int | None = None) -> None:
-        self._workers = workers
+    def __init__(self, workers: int | None = None, device: torch.device = CPU) -> None:
+        self._workers, self._device = workers, device
 
     def run(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
         count = min(len(jobs), self.worker_count(max(job.memory for job in jobs)))
@@ -104,7 +111,13 @@ class Processes:
                 f"One run needs about {job_bytes / 2**30:.1f} GB and {available / 2**30:.1f} GB are free. "
                 "Lower --budget or --evaluation-images, or use smaller images."
             )
-        return self._workers or max(1, min(loky.cpu_count(), available // (WORKER_BYTES + job_bytes)))
+        fitting = min(loky.cpu_count(), available // (WORKER_BYTES + job_bytes))
+        if self._device.type == "cuda":
+            free = torch.cuda.mem_get_info(self._device)[0]
+            fitting = min(fitting, _MOST_ON_A_GPU, free // (_GPU_WORKER_BYTES + job_bytes))
+        elif self._device.type != "cpu":
+            fitting = 1
+        return self._workers or max(1, fitting)
 
 
 _DIED = "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."

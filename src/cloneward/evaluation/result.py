@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from cloneward.errors import InputError, first_line
+from cloneward.shape import ImageShape
 
 FORMAT = 1
-_LARGEST_SMALL_SIDE = 64
 
 
 class Record(BaseModel):
@@ -25,7 +25,7 @@ class ModelInfo(Record):
 
     @property
     def takes_photos(self) -> bool:
-        return min(self.shape[1:]) > _LARGEST_SMALL_SIDE
+        return ImageShape(*self.shape).is_photo
 
 
 class DataInfo(Record):

@@ -9,8 +9,9 @@ from typing import Any
 
 from cloneward.attacks import Attack
 from cloneward.evaluation.result import RunResult
+from cloneward.models.backbones import BackboneSpec
+from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.audit import Treatment
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import AnswerMode
 
 
@@ -32,11 +33,14 @@ class Run:
     target_digest: str
     images_digest: str | None = None
     """Names the attacker's images, if the attack has any."""
+    backbones: tuple[BackboneSpec, ...] = ()
 
     @cached_property
     def id(self) -> str:
         readable = f"{self.attack.name} {self.defense.partition(':')[0]} {self.answers} {self.seed}"
-        return content_name(readable, {**vars(self), "attack": [self.attack.name, self.attack.model_dump()]})
+        content = {**vars(self), "attack": [self.attack.name, self.attack.model_dump()]}
+        # An id names stored work, so a field that is not in use must not change it.
+        return content_name(readable, {name: value for name, value in content.items() if value != ()})
 
     @property
     def title(self) -> str:
@@ -44,10 +48,6 @@ class Run:
         parts += [] if self.defense == "none" else [f"against {self.defense}"]
         parts += [] if self.treatment == "none" else [self.treatment]
         return ", ".join(parts)
-
-    def rough_seconds(self, shape: ImageShape) -> float:
-        """On one CPU core with a small clone. Good to a factor of a few: enough to order and weigh runs."""
-        return (self.budget**0.5 / 15 + self.budget / 5000) * (shape.size / 784) ** 0.7
 
     def result(self, **outcome: Any) -> RunResult:
         return RunResult(
@@ -61,6 +61,8 @@ class Run:
             answers=self.answers,
             treatment=self.treatment,
             clone=self.clone,
+            prior="scratch" if self.clone in ARCHITECTURES else "pretrained",
+            backbones=[backbone.name for backbone in self.backbones],
             budget=self.budget,
             seed=self.seed,
             **outcome,

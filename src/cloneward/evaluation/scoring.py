@@ -2,13 +2,15 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.evaluation.result import Rate
+from cloneward.models.head import Embedder, HeadClone
+from cloneward.progress import Progress, silent
 from cloneward.randomness import generator
 
 CURVE_IMAGES = 2000
@@ -21,6 +23,7 @@ class Exam:
 
     images: Images
     reference: Tensor
+    _features: dict[Embedder, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def first(self, count: int) -> "Exam":
         return Exam(self.images[:count], self.reference[:count])
@@ -28,6 +31,14 @@ class Exam:
     def quiz(self, count: int) -> "Exam":
         """For scores that are taken often: `count` images, or fewer if they are larger than 32x32."""
         return self.first(max(200, min(count, count * 3 * 32 * 32 // self.images.shape.size)))
+
+    def predict(self, clone: nn.Module) -> Tensor:
+        """A head is scored on features that are computed once, and that no attack is given."""
+        if not isinstance(clone, HeadClone):
+            return predict(clone, self.images)
+        if clone.embedder not in self._features:
+            self._features[clone.embedder] = clone.embedder.all(self.images, clone.head.weight.device)
+        return _top_classes(clone.classify(self._features[clone.embedder]).cpu())
 
     def accuracy(self, predicted: Tensor) -> float | None:
         return None if self.images.labels is None else share(predicted == self.images.labels)
@@ -62,7 +73,10 @@ def frozen_copy(network: nn.Module) -> nn.Module:
 def predict(network: nn.Module, images: Images) -> Tensor:
     """Each image's top class, or -1 where the network's output is not a number."""
     device = next(network.parameters()).device
-    logits = torch.cat([network(batch.to(device)).cpu() for batch in images.batches()])
+    return _top_classes(torch.cat([network(batch.to(device)).cpu() for batch in images.batches()]))
+
+
+def _top_classes(logits: Tensor) -> Tensor:
     return logits.argmax(1).where(logits.isfinite().all(1), -1)
 
 
@@ -74,7 +88,7 @@ def wilson_rate(count: int, total: int, z: float = 1.96) -> Rate:
     return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 
-def evaluation_images(test: Images, limit: int | None = None) -> Images:
+def evaluation_images(test: Images, limit: int | None = None, progress: Progress = silent) -> Images:
     """The same fair sample whatever the seed, so that repeats differ in the attack alone."""
     default = max(1000, min(10_000, _EVALUATION_PIXELS // test.shape.size))
-    return test.sample(limit or default, generator("evaluation")).loaded()
+    return test.sample(limit or default, generator("evaluation")).loaded(progress)

@@ -1,7 +1,7 @@
 """From what the owner asked for to the list of runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 
@@ -11,7 +11,9 @@ from cloneward.attacks import ATTACKS, Attack
 from cloneward.data.images import Images
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
+from cloneward.evaluation.priors import Backbones, Priors
 from cloneward.evaluation.run import Run
+from cloneward.models.head import HEAD
 from cloneward.models.zoo import DEFAULT_CLONE, check_architecture
 from cloneward.options.audit import AuditOptions, Treatment
 from cloneward.randomness import generator
@@ -19,7 +21,10 @@ from cloneward.targets.base import Target
 from cloneward.targets.oracle import AnswerMode
 
 STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment")
-"""Those that need images the audit does not have are left out."""
+PHOTO_SUITE = ("scenes", "collage", "remix")
+"""For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
+DEFAULT_BUDGET = 10_000
+PHOTO_BUDGET = 1_500
 DEFAULT_KNOWN_IMAGES = 100
 
 
@@ -30,6 +35,9 @@ class Supplies:
     train: Images | None
     known: int
     pool: Images | None
+    by_pixels: bool = True
+    """Whether the pool is named by its pixels, which decodes all of it. Stored runs without backbones are."""
+    _known: dict[int, Images] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def gather(cls, train: Images | None, known: int | None, pool: Images | None) -> "Supplies":
@@ -52,7 +60,9 @@ class Supplies:
 
     def images(self, attack: Attack, seed: int) -> Images | None:
         if attack.knowledge == "few-images" and self.train is not None:
-            return self.train.sample(self.known, generator(seed, "known images"))
+            if seed not in self._known:
+                self._known[seed] = self.train.sample(self.known, generator(seed, "known images")).loaded()
+            return self._known[seed]
         return self.pool if attack.knowledge == "similar-data" else None
 
     def digest(self, attack: Attack, seed: int) -> str | None:
@@ -63,11 +73,13 @@ class Supplies:
 
     @cached_property
     def pool_digest(self) -> str | None:
-        return None if self.pool is None else self.pool.digest()
+        if self.pool is None:
+            return None
+        return self.pool.digest() if self.by_pixels else self.pool.fingerprint()
 
 
 def plan_runs(
-    options: AuditOptions, label: str, target: Target, supplies: Supplies, probe: Images
+    options: AuditOptions, label: str, target: Target, supplies: Supplies, probe: Images, priors: Priors
 ) -> list[Run]:
     """Every run on one target. `probe` shows whether a defense answers with zeros."""
     clone = options.clone or DEFAULT_CLONE
@@ -76,11 +88,22 @@ def plan_runs(
     treatments = options.treatment or _invited_treatments(target, probe)
     seeds = range(options.seed, options.seed + options.repeats)
     digest = target.digest()
+    assert options.budget is not None
     runs = [
         Run(
-            attack, label, mode, treatment, clone, options.budget, seed, digest, supplies.digest(attack, seed)
+            attack,
+            label,
+            mode,
+            treatment,
+            HEAD if backbones else clone,
+            options.budget,
+            seed,
+            digest,
+            supplies.digest(attack, seed),
+            backbones,
         )
-        for attack in _attacks(options, target, supplies, modes)
+        for attack in _attacks(options, target, supplies, modes, priors)
+        for backbones in _backbones(attack, options, priors)
         for mode, treatment, seed in product(modes, treatments, seeds)
         if makes_sense(attack, mode, treatment)
     ]
@@ -99,9 +122,10 @@ def _modes(options: AuditOptions, target: Target) -> list[AnswerMode]:
 
 
 def _attacks(
-    options: AuditOptions, target: Target, supplies: Supplies, modes: list[AnswerMode]
+    options: AuditOptions, target: Target, supplies: Supplies, modes: list[AnswerMode], priors: Priors
 ) -> Iterator[Attack]:
-    for choice in options.attack or STANDARD_SUITE:
+    suite = PHOTO_SUITE * bool(priors.backbones) + STANDARD_SUITE * priors.scratch
+    for choice in options.attack or suite:
         attack = ATTACKS.create(choice)
         if not isinstance(attack, Attack):
             raise InputError(f"{choice!r} is not an attack. Give a name from `cloneward list`, or an Attack.")
@@ -116,6 +140,13 @@ def _attacks(
             raise InputError(problem)
     if options.defense_aware and isinstance(target, Hardened):
         yield from (ATTACKS.create(name) for name in ATTACKS.names if _aimed_at(name) == target.defense.name)
+
+
+def _backbones(attack: Attack, options: AuditOptions, priors: Priors) -> list[Backbones]:
+    """An attack that the user named runs with each prior. Each suite keeps to the prior that it is for."""
+    if options.attack:
+        return priors.of(attack)
+    return [priors.backbones if attack.name in PHOTO_SUITE else ()]
 
 
 def _aimed_at(name: str) -> str | None:

@@ -1,40 +1,17 @@
 """An experiment's plan in words, with a rough time from a few timed training steps."""
 
-import time
-from functools import cache
-
-import torch
-
-from cloneward.devices import choose_device, one_thread
+from cloneward.devices import choose_device
 from cloneward.evaluation.suite import makes_sense
+from cloneward.evaluation.timing import images_trained_on, training_seconds
 from cloneward.experiments.spec import Experiment
 from cloneward.experiments.workbench import Workbench
-from cloneward.models.placement import place
-from cloneward.models.zoo import DEFAULT_CLONE, build_network, check_architecture
-from cloneward.randomness import generator
+from cloneward.models.zoo import DEFAULT_CLONE
 from cloneward.reporting.text import counted, duration
 from cloneward.shape import ImageShape
 
-_BATCH = 16
 _USUAL_EPOCHS = {"quick": 12, "meco-mnist": 10, "meco-cifar": 200}
 _FITTING_EPOCHS = 4
 """Fitting a defense that retrains costs about as much as this many plain epochs."""
-
-
-@cache
-def _seconds_an_image(arch: str, shape: ImageShape, device: torch.device) -> float:
-    check_architecture(arch)
-    network = place(build_network(arch, shape, 10, generator("estimate")), device)
-    images = torch.rand(_BATCH, *shape, generator=generator("estimate")).to(device)
-    times = []
-    with one_thread():
-        for _ in range(3):
-            started = time.perf_counter()
-            loss = network(images).sum()
-            loss.backward()
-            loss.item()
-            times.append(time.perf_counter() - started)
-    return min(times) / _BATCH
 
 
 def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers: int) -> list[str]:
@@ -50,7 +27,7 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
             shape, size = data.test.shape, len(data.train or ())
             for target in grid.targets().values():
                 arch = DEFAULT_CLONE if isinstance(target, str) else target.arch
-                epoch = size * _seconds_an_image(arch, shape, chosen)
+                epoch = size * training_seconds(arch, shape, chosen)
                 if not isinstance(target, str) and not (path := bench.model_file(name, target)).exists():
                     untrained[path] = epoch * (target.epochs or _USUAL_EPOCHS[target.recipe])
                 fitted = [d for d in defenses if d] * (len(grid.seed) if grid.refit else 1)
@@ -58,8 +35,9 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
                 seconds += epoch * sum(_FITTING_EPOCHS if defense.needs_weights else 1 for defense in fitted)
             for cell in grid.cells():
                 count = repeats * sum(makes_sense(cell.attack, cell.answers, how) for how in grid.treatment)
-                images_trained_on = 800 * cell.budget**0.5 + cell.budget
-                seconds += count * images_trained_on * _seconds_an_image(cell.clone, shape, chosen)
+                seconds += (
+                    count * images_trained_on(cell.budget) * training_seconds(cell.clone, shape, chosen)
+                )
                 runs, queries = runs + count, queries + count * cell.budget
     lines = [f"{experiment.title}, at {experiment.scale} scale."]
     if experiment.grids:
@@ -72,7 +50,7 @@ def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers
     if timing := experiment.timing:
         timed = len(timing.classes) * (len(timing.defense) + 1) + 3
         shape = ImageShape(3, 32, 32)
-        total = timed * timing.batches * timing.batch * _seconds_an_image(timing.arch, shape, chosen) / 2
+        total = timed * timing.batches * timing.batch * training_seconds(timing.arch, shape, chosen) / 2
         lines.append(
             f"Plan: time {', '.join(timing.defense)} on {timing.arch}, in roughly {duration(total)}."
         )

@@ -100,7 +100,7 @@ class Grid(Settings):
     def shared_options(self, device: str) -> AuditOptions:
         """What all of an audit's runs have in common."""
         shared = self.model_dump(include={"known_images", "evaluation_images", "transfer", "diagnose"})
-        return AuditOptions(**shared, device=device, defense_aware=False)
+        return AuditOptions(**shared, device=device, defense_aware=False, backbone=("none",))
 
 
 def _by_label(

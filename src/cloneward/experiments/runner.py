@@ -45,7 +45,11 @@ def run(
         folders.append(Path(experiment).parent)
         experiment = read_experiment(Path(experiment), settings.scale)
     bench = Workbench(folders, settings.cache or cache_folder() / "trained", progress)
-    executor = Cluster(settings.ray, settings.gpus_per_run) if settings.ray else Processes(settings.workers)
+    executor = (
+        Cluster(settings.ray, settings.gpus_per_run)
+        if settings.ray
+        else Processes(settings.workers, choose_device(settings.device))
+    )
     announce(describe_plan(experiment, bench, settings.device, executor.worker_count()))
     hardware = describe_hardware(choose_device(settings.device))
     if isinstance(executor, Cluster):

@@ -15,7 +15,7 @@ from cloneward.targets.onnx_runner import OnnxRunner
 
 def describe(model: ModelProto, target: Target, drop_in: bool) -> None:
     """Add to the model's metadata. A `drop_in` takes the original's input, and any other pixels in 0..1."""
-    original, fit = getattr(target, "original", target), target.fit
+    original, fit = getattr(target, "original", target), target.resizing
     values: dict[str, Any] = {"input_shape": target.shape, "pixel_range": (0, 1)}
     names = target.class_names if len(target.class_names or ()) == target.classes else None
     if drop_in:

@@ -76,7 +76,7 @@ def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOpti
 
 def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: Progress) -> Settled:
     """A saved model or an endpoint. No crop is tried: the flags count, or else the fit that it brings."""
-    own: Fit | None = target.fit or getattr(target, "original", target).fit
+    own: Fit | None = target.resizing or getattr(target, "original", target).resizing
     fit = stated_fit(target.shape, options)
     if own:
         steps = fit if options.resize or options.crop or options.squash else own.ending_in(target.shape)
@@ -105,7 +105,7 @@ def _informed(settled: Settled, is_callers: bool) -> Target:
         if target.remote or not type(target).__module__.startswith("cloneward."):
             return target  # it may count its calls, which a copy would hide, and it cannot be saved anyway
         target = copy.copy(target)
-    target.fit = settled.fit
+    target.resizing = settled.fit
     misordered = "class-order" in dict(settled.warnings)
     if not target.class_names and names and len(names) == target.classes and not misordered:
         target.class_names = names

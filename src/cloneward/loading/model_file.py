@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from cloneward import limits
@@ -15,7 +17,9 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError, first_line
 from cloneward.loading.library_models import rebuilds
 from cloneward.models.adapted import Adapted
+from cloneward.models.backbones import BackboneSpec
 from cloneward.models.blueprint import Blueprint
+from cloneward.models.head import Embedder, HeadClone
 from cloneward.models.stated import public_name
 from cloneward.models.weights import write_weights
 from cloneward.models.zoo import ARCHITECTURES, build_adapted, build_network
@@ -88,13 +92,13 @@ def _format(header: Header) -> int:
     """The oldest that can hold it. A reader of format 1 ignores `fit`, `base` and `class_names`."""
     if "original" in header:
         return _format(header["original"])
-    return 2 if "blueprint" in header else 1
+    return 2 if header.keys() & {"blueprint", "backbones"} else 1
 
 
 def _pack(target: Target) -> tuple[Header, Tensors]:
     header, tensors = _pack_kind(target)
     known = {
-        "fit": target.fit and fit_values(target.fit),
+        "fit": target.resizing and fit_values(target.resizing),
         "base": target.base,
         "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
     }
@@ -111,6 +115,8 @@ def _pack_kind(target: Target) -> tuple[Header, Tensors]:
         if isinstance(network, Adapted) and network.blueprint:
             built = {"blueprint": network.blueprint.model_dump(mode="json"), "size": network.size}
             return header | built, network.state_dict()
+        if isinstance(network, HeadClone):
+            return header | {"backbones": list(map(asdict, network.embedder.backbones))}, network.state_dict()
         if target.architecture in ARCHITECTURES:
             return header, network.state_dict()
         reading = Reading(output="0", kind="logits", classes=target.classes)
@@ -177,7 +183,7 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
 def _unpack(header: Header, tensors: Tensors) -> Target:
     target = _unpack_kind(header, tensors)
     if "fit" in header:
-        target.fit = fit_of(ModelOptions.model_validate(header["fit"]), target.shape)
+        target.resizing = fit_of(ModelOptions.model_validate(header["fit"]), target.shape)
     if len(names := header.get("class_names", ())) == target.classes:
         target.class_names = tuple(map(str, names))
     target.base = public_name(header.get("base")) or target.base
@@ -204,6 +210,10 @@ def _unpack_kind(header: Header, tensors: Tensors) -> Target:
         if "blueprint" in header:
             with seeded(generator(0)):
                 network = build_adapted(header, header["classes"])
+            network.load_state_dict(tensors)
+        elif "backbones" in header:
+            backbones = TypeAdapter(tuple[BackboneSpec, ...]).validate_python(header["backbones"])
+            network = HeadClone(Embedder(backbones), header["classes"])
             network.load_state_dict(tensors)
         else:
             network = _zoo_network(header["architecture"], shape, header["classes"], tensors)

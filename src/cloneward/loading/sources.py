@@ -52,7 +52,7 @@ def load_model(
         runner, likeliest.preprocessing, likeliest.reading, remark="assumed" * bool(assumed)
     )
     if options.resize or options.crop or options.interpolation or options.squash:
-        target.fit = fit_of(options, target.shape)
+        target.resizing = fit_of(options, target.shape)
     target.unchecked = flags
     return target
 
@@ -76,8 +76,8 @@ def open_model(
     model, options = _open(source, options, endpoint)
     if isinstance(model, Runner):
         return model, model.stated.under(options)
-    if isinstance(model, Target) and model.fit:
-        return model, Stated.of("", fit_values(model.fit)).under(options)
+    if isinstance(model, Target) and model.resizing:
+        return model, Stated.of("", fit_values(model.resizing)).under(options)
     return model, options
 
 

@@ -21,7 +21,7 @@ def fastest_layout(device: torch.device) -> torch.memory_format:
 def place(network: Network, device: torch.device) -> Network:
     """As `network.to(device)`. The hooks that it may add do nothing once the network is back on the CPU."""
     if has_gaps(device):
-        network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        network.to(memory_format=torch.contiguous_format)
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.BatchNorm2d):
                 layer.register_forward_pre_hook(_channels_first)

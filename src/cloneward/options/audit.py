@@ -1,5 +1,8 @@
 """What `audit` and `compare` can be told."""
 
+import os
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -16,6 +19,26 @@ def as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _as_names(value: Any) -> Any:
+    return tuple(os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_tuple(value))
+
+
+def split_price(text: str) -> tuple[float, str | None]:
+    """The amount, and any currency before or after it."""
+    match = re.fullmatch(
+        r"([^\d\s.,+-]{1,5})? ?(\d+\.?\d*|\.\d+|[\d.]+e-\d+) ?([^\d\s.,+-]{1,5})?", text.strip()
+    )
+    if not match or (match[1] and match[3]):
+        raise ValueError("write the price of 1,000 queries with a decimal point, such as 1.50 or '1.50 EUR'")
+    return float(match[2]), match[1] or match[3]
+
+
+def _as_price(value: Any) -> str | None:
+    if value is not None:
+        split_price(str(value))
+    return None if value is None else str(value)
+
+
 Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
 
 
@@ -29,14 +52,19 @@ class WorkOptions(Settings):
 class AuditOptions(WorkOptions):
     attack: Methods = ()
     """An attack, as NAME or NAME:setting=value,other=value. Repeatable. Default: the standard suite."""
-    budget: Count = 10_000
-    """Queries for each run, such as 5000, 10k or 2M."""
+    budget: Count | None = None
+    """Queries for each run, such as 5000, 10k or 2M. Default: 10k, or 1,500 for thieves with backbones."""
+    backbone: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
+    """A public model that thieves start from: hf:ORG/NAME, timm:NAME, a folder, or none. Repeatable.
+    Default for photos: ResNet-18, DINOv2-small and your model's own base."""
+    price: Annotated[str | None, BeforeValidator(_as_price)] = None
+    """What 1,000 queries cost a caller, such as 1.50 or '1.50 EUR'. The report then gives money too."""
     answers: Literal["probabilities", "label"] | None = None
     """What the API returns. Default: each mode that the model offers."""
     clone: str | None = None
     """The attacker's network: an architecture, or pretrained weights to fine-tune. Default: compact."""
     pool: Any = None
-    """Images like yours that an attacker could find, for knockoff."""
+    """Unrelated images that a thief could find, such as a folder of any photos."""
     known_images: Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | None = None
     """How many of your training images an attacker has. Default: 100. With 0, none is used."""
     repeats: int = Field(1, ge=1, le=1000)
@@ -57,8 +85,10 @@ class AuditOptions(WorkOptions):
     """The most test images to score on. Default: 10k, or fewer if they are large."""
     show_images: bool = False
     """Let the report show queries that were made from your images."""
+    cache: Path | None = None
+    """A folder in which features and answers are kept for later audits too. Default: inside --out."""
     workers: int | None = Field(None, ge=1)
-    """Worker processes. Default: one a core, as far as memory allows."""
+    """Worker processes. Default: one a core, as far as memory allows, and at most four on a GPU."""
     overwrite: bool = False
     """Discard the earlier work in the output folder instead of resuming it."""
     dry_run: bool = False

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from cloneward.evaluation.result import Result
 from cloneward.files import write_atomically
-from cloneward.reporting.page import render_report
 
 
 def write_result(result: Result, folder: Path) -> None:
+    from cloneward.reporting.page import render_report  # matplotlib need not delay the first query
+
     write_atomically(folder / "result.json", result.model_dump_json(indent=1) + "\n")
     write_atomically(folder / "report.html", render_report(result))

@@ -53,7 +53,7 @@ class AdaptedTarget(Target):
         inputs = images.detach().cpu() if self.preprocessing.dtype == "float64" else images.detach()
         rows = [
             self.reading.read(self.runner.run(self.preprocessing(batch)), len(batch), self.name)
-            for batch in inputs.split(batch_size_for(self.preprocessing.shape))
+            for batch in inputs.split(batch_size_for(self.preprocessing.shape, images.device))
         ]
         return Answers(torch.cat(rows).to(images.device))
 

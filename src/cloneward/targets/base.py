@@ -32,7 +32,7 @@ class Target(ABC):
     classes: int
     class_names: tuple[str, ...] | None = None
     """The classes in the order of the answers, if the model names them."""
-    fit: Fit | None = None
+    resizing: Fit | None = None
     """How a photo is brought to `shape`, if the model says so or an audit has found it."""
     base: str | None = None
     """The public model that it was fine-tuned from, as hf:ORG/NAME or timm:NAME, if that is known."""
@@ -43,6 +43,8 @@ class Target(ABC):
     """False if a copy in another process might not be the same thing, as with a function."""
     remote: bool = False
     """True if each answer costs the owner a request, so none may be spent on extras."""
+    largest_batch: int = 0
+    """How many images it would like at once, if that is more than suits a network."""
     probe_queries: int = 0
     """Images that an endpoint is sent to learn how its answers are read."""
 

@@ -1,6 +1,7 @@
 """The only thing an attack sees: a target behind a budget and an answer mode."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -81,10 +82,11 @@ class MeteredOracle(Oracle):
         mode: AnswerMode,
         rng: torch.Generator,
         meter: Meter | None = None,
+        on_answer: Callable[[], None] = lambda: None,
     ) -> None:
         self.shape, self.classes = target.shape, target.classes
         self.budget, self.mode = budget, mode
-        self._target, self._rng = target, rng
+        self._target, self._rng, self._on_answer = target, rng, on_answer
         self._meter = meter or Meter(target.classes)
 
     @property
@@ -98,10 +100,12 @@ class MeteredOracle(Oracle):
             raise BudgetError(f"The attack sent {len(images)} images with {self.remaining} queries left.")
         if not len(images):
             return images.new_zeros(0, self.classes)
-        return torch.cat([self._ask(batch) for batch in images.detach().split(batch_size_for(self.shape))])
+        size = max(batch_size_for(self.shape, images.device), self._target.largest_batch)
+        return torch.cat([self._ask(batch) for batch in images.detach().split(size)])
 
     def _ask(self, images: Tensor) -> Tensor:
         images = images.float().nan_to_num().clamp(0, 1).contiguous()
         answers = self._target.answer(images, self._rng)
         self._meter.record(images, answers.probabilities.argmax(1), answers.flagged, self.budget)
+        self._on_answer()
         return top_label(answers.probabilities) if self.mode == "label" else answers.probabilities

@@ -1,0 +1,126 @@
+"""Generated images with the statistics of photographs: shaded, textured objects in front of each other.
+
+They extend the dead leaves model, as in Baradad et al., "Learning to See by Looking at Noise" (2021).
+"""
+
+import colorsys
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
+from torch import Tensor
+
+from cloneward.randomness import draw_seed
+from cloneward.shape import ImageShape
+from cloneward.synthetic.patterns import Plane, lettering, log_uniform, pattern
+
+Colour = tuple[int, ...]
+Size = tuple[int, int]
+SIDE = 224
+_SMOOTH = Image.Resampling.BILINEAR
+
+
+def draw_scenes(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
+    """Float32 NCHW in 0..1."""
+    numbers = np.random.default_rng(draw_seed(rng))
+    pixels = np.empty((count, shape.height, shape.width, shape.channels), np.uint8)
+    for row in range(count):
+        image = scene(numbers).resize((shape.width, shape.height), _SMOOTH)
+        pixels[row] = np.atleast_3d(np.asarray(image.convert("L") if shape.channels == 1 else image))
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+
+
+def scene(rng: Generator) -> Image.Image:
+    palette = [_colour(rng) for _ in range(3)]
+    layout = rng.choice(["surface", "object", "heap", "clutter"], p=[0.1, 0.35, 0.35, 0.2])
+    if layout == "surface":
+        return _surface((SIDE, SIDE), palette, rng)
+    image = _backdrop(rng)
+    if layout == "object":
+        thing = _object(SIDE * rng.uniform(0.6, 1.1), palette, rng)
+        _place(image, _turned(thing, rng), rng.normal(SIDE / 2, SIDE / 12, 2))
+    elif layout == "heap":
+        size = SIDE * log_uniform(0.12, 0.55, rng)
+        thing = _object(size, palette, rng)
+        poses = [_turned(thing, rng) for _ in range(3)]
+        for _ in range(min(120, int(log_uniform(1, 4, rng) * (SIDE / size) ** 2))):
+            _place(image, poses[rng.integers(3)], rng.uniform(0, SIDE, 2))
+    else:
+        for rank in range(1, int(rng.integers(4, 10))):
+            thing = _object(0.8 * SIDE / rank**0.7, [_colour(rng), *palette[:2]], rng)
+            for _ in range(rank):
+                _place(image, thing, rng.uniform(0, SIDE, 2))
+    return image.filter(ImageFilter.BoxBlur(rng.uniform(0.1, 0.8)))
+
+
+def _colour(rng: Generator) -> Colour:
+    """Often grey, and more often warm than cold, as the world is."""
+    hue = rng.random() if rng.random() < 0.5 else rng.normal(0.1, 0.1) % 1
+    saturation = rng.uniform(0, 0.15) if rng.random() < 0.3 else rng.uniform(0.15, 1)
+    return tuple(int(255 * value) for value in colorsys.hsv_to_rgb(hue, saturation, rng.random() ** 0.5))
+
+
+def _backdrop(rng: Generator) -> Image.Image:
+    if rng.random() < 0.5:
+        return _surface((SIDE, SIDE), [_colour(rng) for _ in range(3)], rng)
+    corners = 255 * rng.random() ** 0.5 + rng.normal(0, 15, (2, 2, 1)) + rng.normal(0, 8, 3)
+    return Image.fromarray(corners.clip(0, 255).astype(np.uint8)).resize((SIDE, SIDE), _SMOOTH)
+
+
+def _surface(size: Size, palette: list[Colour], rng: Generator) -> Image.Image:
+    """The first colour, under a pattern in another, and sometimes printed with panels and letters."""
+    image = Image.new("RGB", size, palette[0])
+    other = palette[1] if rng.random() < 0.5 else (255 * int(rng.integers(2)),) * 3
+    strength = rng.random()
+    image.paste(
+        tuple(int(a + strength * (b - a)) for a, b in zip(palette[0], other, strict=True)),
+        None,
+        pattern(size, rng),
+    )
+    if rng.random() < 0.35:
+        pen = ImageDraw.Draw(image)
+        for _ in range(rng.integers(1, 6)):
+            box = np.sort(rng.uniform(-0.3, 1.3, (2, 2)), 0) * size
+            colour = palette[rng.integers(3)] if rng.random() < 0.7 else (240, 240, 240)
+            (pen.rectangle if rng.random() < 0.6 else pen.ellipse)(box.ravel().tolist(), colour)
+        image.paste(palette[2], None, pattern(size, rng, lettering))
+    return image
+
+
+def _object(length: float, palette: list[Colour], rng: Generator) -> Image.Image:
+    """A ball, a rod, a box or a lump, lit from one side. It is RGBA, and may be see-through."""
+    size = max(4, int(length * (1 if rng.random() < 0.3 else rng.uniform(0.25, 1)))), int(length)
+    # Shape and light are smooth, so they are worked out on a coarse grid.
+    y, x = np.ogrid[-1.1:1.1:48j, -1.1:1.1:48j]
+    x = (x + rng.uniform(-0.7, 0.7) ** 3 * (2 * y**2 - 1)) * (
+        1 + rng.uniform(-0.8, 0.8) ** 3 * np.tanh(3 * y)
+    )
+    power = 2 if rng.random() < 0.55 else log_uniform(2, 30, rng)
+    radius = (np.abs(x) ** power + np.abs(y) ** power) ** (1 / power)
+    bumps = rng.uniform(0, 0.7) ** 2 * np.asarray(pattern((6, 6), rng).resize((48, 48), _SMOOTH)) / 255
+    inside = 1 - radius - bumps
+    light = rng.normal(0, 0.3, 2)
+    distance = np.hypot(x - light[0], (y - light[1]) * 2 / power)
+    shade = 1.1 - rng.uniform(0.1, 0.5) * distance**2 - rng.uniform(0, 0.4) * radius**4
+    gloss = rng.uniform(-0.5, 1) * np.exp(-((distance / rng.uniform(0.08, 0.35)) ** 2))
+
+    def enlarged(values: Plane) -> Image.Image:
+        return Image.fromarray((255 * values).clip(0, 255).astype(np.uint8)).resize(size, _SMOOTH)
+
+    image = ImageChops.multiply(_surface(size, palette, rng), enlarged(shade).convert("RGB"))
+    image.paste((255, 255, 255), None, enlarged(gloss))
+    opacity = 1 if rng.random() < 0.85 else rng.uniform(0.3, 0.8)
+    edge = np.clip((np.arange(256) - 128) * length / 500 + 0.5, 0, 1)
+    image.putalpha(enlarged(0.5 + inside).point((255 * opacity * edge).astype(int).tolist()))
+    return image
+
+
+def _turned(thing: Image.Image, rng: Generator) -> Image.Image:
+    degrees = rng.normal(0, 8) if rng.random() < 0.4 else rng.uniform(0, 360)
+    return thing.rotate(degrees, expand=True)
+
+
+def _place(image: Image.Image, thing: Image.Image, centre: Plane) -> None:
+    left, top = int(centre[0] - thing.width / 2), int(centre[1] - thing.height / 2)
+    image.paste(thing, (left, top), thing)

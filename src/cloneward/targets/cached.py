@@ -1,0 +1,27 @@
+"""A local model that computes its answer to an image once, however many runs ask."""
+
+import torch
+from torch import Tensor
+
+from cloneward.data.row_cache import RowCache
+from cloneward.devices import inference_batch
+from cloneward.targets.base import Answers, Target
+
+
+class CachedTarget(Target):
+    """It stands behind the Oracle and any defense, so every query is still counted and defended."""
+
+    largest_batch = 128  # workers share out a batch, and wait for each other at its end
+
+    def __init__(self, target: Target, cache: RowCache, device: torch.device) -> None:
+        self._target, self._cache, self._digest = target, cache, target.digest()
+        self._batch = inference_batch(device)
+        self.name, self.shape, self.classes = target.name, target.shape, target.classes
+        self.gives_probabilities = target.gives_probabilities
+
+    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        rows = self._cache.rows(self._digest, images, self._target, torch.float32, self._batch)
+        return Answers(rows.to(images.device))
+
+    def digest(self) -> str:
+        return self._digest
