@@ -77,8 +77,8 @@ class PooledFeatures:
             " ".join(map(file_digest, weight_files(backbone.folder))).encode()
         ).hexdigest()
         self.dtype, self._channels = fastest_dtype(device), backbone.shape.channels
-        self._network = backbone.network.requires_grad_(False).to(device, self.dtype)
-        self._network.to(memory_format=torch.channels_last)
+        self.network = backbone.network.requires_grad_(False).to(device, self.dtype)
+        self.network.to(memory_format=torch.channels_last)
         self._mean, self._std = (
             torch.tensor(values, device=device).view(-1, 1, 1) for values in (backbone.mean, backbone.std)
         )
@@ -105,7 +105,7 @@ class PooledFeatures:
         return self._widths
 
     def _choose_layers(self, images: Tensor) -> list[nn.Module]:
-        layers = [layer for layer in self._network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         # Layers that share an input count once. Those on a pooled map, or on windows of one, are left out.
         distinct = {
             id(given): layer
@@ -135,7 +135,7 @@ class PooledFeatures:
             for layer in layers
         ]
         try:
-            return inputs, self._network(batch.to(self.dtype, memory_format=torch.channels_last))
+            return inputs, self.network(batch.to(self.dtype, memory_format=torch.channels_last))
         finally:
             for hook in hooks:
                 hook.remove()
