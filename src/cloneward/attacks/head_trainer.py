@@ -40,9 +40,9 @@ class HeadTrainer:
 
     @staticmethod
     def bytes_needed(embedder: Embedder, queries: int) -> int:
-        """The backbones with their libraries, the features and their copies, and the linear system."""
+        """The features and their copies, and the linear system."""
         width = sum(embedder.widths)
-        return 2**29 + 12 * queries * width + 8 * min(queries, width) ** 2
+        return 12 * queries * width + 8 * min(queries, width) ** 2
 
     def __len__(self) -> int:
         return len(self.answers)

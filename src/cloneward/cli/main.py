@@ -1,6 +1,5 @@
 """The commands. Each imports the library only when it runs, which keeps --help quick."""
 
-import gc
 import signal
 import sys
 import traceback
@@ -146,7 +145,6 @@ def list_methods(
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # a quarter of the time that imports take goes into collecting
     # A scheduler's polite stop then cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -27,15 +27,19 @@ def show_error(message: str) -> None:
 
 
 class _Clock:
-    """Time left, from the pace so far."""
+    """Time left, from the pace since a task first moved. What comes before that is starting up."""
 
     def __init__(self) -> None:
-        self._started: dict[str, float] = {}
+        self._first: dict[str, tuple[float, float]] = {}
 
     def left(self, task: str, done: float) -> str:
         """Nothing at the very start or the very end, where the pace so far is no guide."""
-        spent = time.monotonic() - self._started.setdefault(task, time.monotonic())
-        seconds = spent * (1 - done) / done if done > 0.02 and spent > 2 else 0
+        if done <= 0:
+            return ""
+        now = time.monotonic()
+        started, before = self._first.setdefault(task, (now, done))
+        known = done - before > 0.02 and now - started > 2
+        seconds = (now - started) * (1 - done) / (done - before) if known else 0
         return f"about {duration(seconds)} left" if seconds >= _SHORTEST_ESTIMATE else ""
 
 

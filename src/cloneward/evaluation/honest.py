@@ -1,9 +1,11 @@
 """What honest users get from a model: on clean images, on shifted ones, and how soon."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -33,8 +35,16 @@ def answer_test_images(target: Target, images: Images, device: torch.device, pro
     threads, size = torch.get_num_threads(), batch_size_for(images.shape, device)
     starts = range(0, len(images), size)
 
+    @cache
+    def own_target(thread: int) -> Target:
+        return target.for_thread() if side_by_side else target
+
     def answer(start: int) -> Tensor:
-        return target.answer(images.floats(slice(start, start + size)).to(device)).probabilities.cpu()
+        return (
+            own_target(threading.get_ident())
+            .answer(images.floats(slice(start, start + size)).to(device))
+            .probabilities.cpu()
+        )
 
     parts = []
     with one_thread(), ThreadPoolExecutor(threads) as pool:
@@ -54,7 +64,7 @@ def measure_target(
     report: Callable[[float], None] = lambda done: None,
 ) -> TargetResult:
     """`bare` holds the undefended model's answers to the exam. Weighing a defense needs `thorough`."""
-    target = target.on(choose_device(device))
+    target = (target.for_thread() if target.shape.is_photo else target).on(choose_device(device))
     defended = isinstance(target, Hardened)
     answers = target.answer_all(exam.images, generator("clean")) if defended else Answers(bare)
     predicted = served_labels(target, answers)

@@ -23,6 +23,8 @@ class Job:
     cost: float = 1.0
     """Roughly its seconds, to start the longest first and to weigh progress."""
     memory: int = 0
+    threaded: bool = False
+    """Whether it is better done on a thread of this process than in a process of its own."""
 
 
 @dataclass(frozen=True)

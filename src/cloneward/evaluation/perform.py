@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def perform(
     attacker = Attacker(
         generator(run.seed, run.attack.name), run.clone, images, choose_device(device), embedder
     )
-    target = target.on(attacker.device)
+    target = (target.for_thread() if embedder else target).on(attacker.device)
     asked = _sharing_answers(target, cache, attacker.device) if embedder else target
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
@@ -83,7 +84,7 @@ def perform(
                 diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
                 sent_png=_strip(sent) if images is None or extras.show_images else None,
             )
-    except (IncompleteError, BrokenPipeError):
+    except (IncompleteError, BrokenPipeError, CancelledError):
         raise
     except Exception as error:
         return failure(run, error, attempt), None

@@ -1,6 +1,5 @@
 """Jobs on this machine's cores. Each worker has its own pipe, so one that dies takes only its job along."""
 
-import gc
 import pickle
 import signal
 from collections import deque
@@ -17,6 +16,7 @@ from loky.backend import get_context
 from cloneward.devices import CPU
 from cloneward.errors import IncompleteError, InputError
 from cloneward.evaluation.jobs import Finished, InProcess, Job, Reporter, call
+from cloneward.evaluation.threads import Threads
 
 WORKER_BYTES = 600 * 2**20
 _GPU_WORKER_BYTES = 3 * 2**30
@@ -25,7 +25,6 @@ _MOST_ON_A_GPU = 4
 
 
 def _work(pipe: Connection) -> None:
-    gc.set_threshold(100_000)  # as in the command line: imports are quicker
     # Ctrl-C is the parent's to handle. If the parent dies, the pipe breaks and the worker ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
@@ -69,6 +68,12 @@ class Processes:
         self._workers, self._device = workers, device
 
     def run(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
+        if threaded := [job for job in jobs if job.threaded]:
+            yield from Threads(self.worker_count(max(job.memory for job in threaded))).run(threaded, report)
+        if apart := [job for job in jobs if not job.threaded]:
+            yield from self._run_apart(apart, report)
+
+    def _run_apart(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
         count = min(len(jobs), self.worker_count(max(job.memory for job in jobs)))
         if count == 1:
             yield from InProcess().run(jobs, report)

@@ -1,6 +1,5 @@
 """One model, its defended versions and the runs on them: the core of audit, compare and run."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -42,6 +41,8 @@ from cloneward.options.audit import AuditOptions, split_price
 from cloneward.progress import Progress, silent
 from cloneward.targets.base import Target
 from cloneward.targets.network import NetworkTarget
+
+_WORKER_SECONDS = 5
 
 
 class Study:
@@ -93,9 +94,8 @@ class Study:
         scoring = len(self.images) + len(self.targets) * shifted_images(self.images, len(self.targets) > 1)
         total = sum(seconds) + scoring * self._answering
         workers = min(workers, len(seconds) + len(self.targets))
-        # A worker starts about as slowly as this process did.
-        starting = (workers > 1) * min(time.process_time() / 2, 15 if self._priors.backbones else 4)
-        return starting + max(total / workers, *seconds)
+        starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))
+        return starting + max(total / workers, 0 if self._priors.backbones else max(seconds))
 
     @cached_property
     def _answering(self) -> float:
@@ -188,7 +188,14 @@ class Study:
             "device": self._options.device,
         }
         cost = 1e-3 + self._answering * shifted_images(self.images, len(self.targets) > 1)
-        return Job(f"honest users, defense {label}", measure_target, arguments, keep, cost=cost)
+        return Job(
+            f"honest users, defense {label}",
+            measure_target,
+            arguments,
+            keep,
+            cost=cost,
+            threaded=bool(self._priors.backbones),
+        )
 
     def _attacking_job(self, run: Run, checkpoints: bool, seconds: float) -> Job:
         options, shape = self._options, self.bare.shape
@@ -215,6 +222,7 @@ class Study:
             keep=partial(self._keep_run, run),
             recover=lambda error: self._keep_run(run, (failure(run, error), None)),
             cost=seconds,
+            threaded=bool(run.backbones),
             memory=needed + 2 * held,
         )
 

@@ -1,7 +1,6 @@
 """How long work will take on this machine, from a few timed images."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -18,8 +17,7 @@ from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 
-_DRAWING_SECONDS = 8e-8
-"""For each pixel value of a query: making the image, hashing it and its share of fitting a head."""
+_OVERHEAD = 0.2
 
 
 def _seconds_an_image(
@@ -70,24 +68,20 @@ def answering_seconds(target: Target, device: torch.device) -> float:
 def run_seconds(
     runs: Iterable[Run], shape: ImageShape, answering: float, evaluation_images: int, device: torch.device
 ) -> dict[str, float]:
-    """By each run's id, on one worker. Runs that send the same images share the cost of them."""
-    runs = list(runs)
-    sharing = Counter(
-        (run.attack.label, run.seed, run.treatment == "average") for run in runs if run.backbones
-    )
-    seconds = {}
+    """By each run's id, on one worker. Of runs that send the same images, the first pays for them."""
+    seconds, paid = {}, set[object]()
     for run in runs:
-        if run.backbones:
-            embedding = sum(embedding_seconds(backbone, shape, device) for backbone in run.backbones)
-            sharers = sharing[run.attack.label, run.seed, run.treatment == "average"]
-            forward = (
-                run.budget * (answering + embedding) / sharers
-                + evaluation_images * embedding / sharing.total()
-            )
-            seconds[run.id] = forward + run.budget * shape.size * _DRAWING_SECONDS
-        else:
+        if not run.backbones:
             trained = images_trained_on(run.budget) + evaluation_images
             seconds[run.id] = run.budget * answering + trained * training_seconds(run.clone, shape, device)
+            continue
+        embedding = sum(embedding_seconds(backbone, shape, device) for backbone in run.backbones)
+        sent = run.attack.label, run.seed, run.treatment == "average"
+        # An image costs a little before it reaches any network, and the head a little for each answer.
+        seconds[run.id] = run.budget * embedding * _OVERHEAD
+        seconds[run.id] += run.budget * (answering + embedding) * (sent not in paid)
+        seconds[run.id] += evaluation_images * embedding * (not paid)
+        paid.add(sent)
     return seconds
 
 

@@ -1,6 +1,7 @@
 """Frozen public networks, read at several depths: what a thief has before the first query."""
 
 import hashlib
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -82,6 +83,10 @@ class PooledFeatures:
         self._mean, self._std = (
             torch.tensor(values, device=device).view(-1, 1, 1) for values in (backbone.mean, backbone.std)
         )
+        self._layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        self._pass = threading.local()  # runs on several threads share the network
+        for layer in self._layers:
+            layer.register_forward_pre_hook(self._note_input)
         self._tapped: list[nn.Module] = []
         self._widths: list[int] = []
 
@@ -105,11 +110,10 @@ class PooledFeatures:
         return self._widths
 
     def _choose_layers(self, images: Tensor) -> list[nn.Module]:
-        layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
         # Layers that share an input count once. Those on a pooled map, or on windows of one, are left out.
         distinct = {
             id(given): layer
-            for layer, given in self._run(images, images.shape[2], layers)[0].items()
+            for layer, given in self._run(images, images.shape[2], self._layers)[0].items()
             if len(given) == len(images) and given[0].numel() > _channels(layer, given).shape[-1]
         }
         later = list(distinct.values())[len(distinct) // 2 :]
@@ -129,16 +133,14 @@ class PooledFeatures:
         if self._channels == 1:
             images = images.mean(1, keepdim=True)
         batch = ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
-        inputs: dict[nn.Module, Tensor] = {}
-        hooks = [
-            layer.register_forward_pre_hook(lambda layer, given: inputs.update({layer: given[0]}))
-            for layer in layers
-        ]
-        try:
-            return inputs, self.network(batch.to(self.dtype, memory_format=torch.channels_last))
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self._pass.layers, self._pass.inputs = layers, {}
+        output = self.network(batch.to(self.dtype, memory_format=torch.channels_last))
+        inputs, self._pass.layers, self._pass.inputs = self._pass.inputs, (), {}
+        return inputs, output
+
+    def _note_input(self, layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        if layer in getattr(self._pass, "layers", ()):
+            self._pass.inputs[layer] = given[0]
 
 
 def _channels(layer: nn.Module, given: Tensor) -> Tensor:

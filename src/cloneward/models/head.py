@@ -13,7 +13,7 @@ from cloneward.models.backbones import BackboneSpec
 
 HEAD = "head"
 """Stands where other clones name their architecture."""
-EMBEDDING_CHUNK = 128
+EMBEDDING_CHUNK = 32
 
 
 @dataclass(frozen=True)

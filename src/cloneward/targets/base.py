@@ -1,5 +1,6 @@
 """What every model looks like once its adapter has hidden the details."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,10 @@ class Target(ABC):
     def on(self, device: torch.device) -> "Target":
         """This target computing on `device`, if it can. The original stays where it is."""
         return self
+
+    def for_thread(self) -> "Target":
+        """One that can answer beside this one. A user's module may keep state during a forward pass."""
+        return copy.deepcopy(self) if self.shareable else self
 
     def keeping_ledger(self, folder: Path) -> "Target":
         """This target, keeping in `folder` whatever answers would cost something to ask for again."""
