@@ -15,17 +15,17 @@ from art.attacks.extraction import KnockoffNets
 from art.estimators.classification import PyTorchClassifier
 
 import cloneward
-from cloneward.attacks.losses import cross_entropy
+from cloneward.attacks.common.losses import cross_entropy
 from cloneward.data.downloads import cache_folder
-from cloneward.data.sources import open_images
+from cloneward.data.load import open_images
 from cloneward.devices import CPU, describe_hardware
-from cloneward.evaluation.scoring import predict, share
-from cloneward.experiments.workbench import Workbench
+from cloneward.evaluation.metrics.accuracy import predict, share
+from cloneward.experiments.target_cache import TargetCache
 from cloneward.models.zoo import build_network
 from cloneward.options.training import TrainOptions
 from cloneward.progress import silent
 from cloneward.randomness import generator
-from cloneward.reporting.tables import Table, to_markdown
+from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.reporting.text import mean_percent
 
 BUDGET = 10_000
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    bench = Workbench([arguments.data_dir], cache_folder() / "trained", silent)
+    bench = TargetCache([arguments.data_dir], cache_folder() / "trained", silent)
     if isinstance(bench.locate("notmnist"), str):
         sys.exit(f"Put notMNIST in {arguments.data_dir}, as notmnist.npz or as a folder named notmnist.")
     pool, seeds, rows = open_images(bench.locate("notmnist")), range(arguments.seeds), []

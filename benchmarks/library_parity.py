@@ -15,10 +15,10 @@ import torch
 from PIL import Image, ImageOps
 
 import cloneward
-from cloneward.data.sources import open_images
+from cloneward.data.load import open_images
 from cloneward.errors import ClonewardError
-from cloneward.models.hub import locate
-from cloneward.models.libraries import quiet
+from cloneward.models.libraries.hub import locate
+from cloneward.models.libraries.imports import quiet
 
 MODELS = ("hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")

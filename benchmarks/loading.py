@@ -31,7 +31,7 @@ def parse() -> argparse.Namespace:
 def measure(options: argparse.Namespace) -> dict[str, float]:
     """Seconds for each phase, up to the first batch of evaluation images, and the peak memory."""
     marks = {"start": time.perf_counter()}
-    from cloneward.evaluation.scoring import evaluation_images
+    from cloneward.evaluation.metrics.accuracy import evaluation_images
     from cloneward.loading.inputs import open_inputs
     from cloneward.options.model import ModelOptions
 
@@ -64,7 +64,7 @@ def main() -> None:
     if options.measure:
         print(json.dumps(measure(options)))
         return
-    from cloneward.data.tree import IMAGE_SUFFIXES
+    from cloneward.data.readers.filesystem import IMAGE_SUFFIXES
     from cloneward.devices import CPU, describe_hardware
 
     photos = sorted(path for path in options.photos.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES)

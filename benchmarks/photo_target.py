@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cloneward.data.fitting import Fit
-from cloneward.data.sources import open_data
-from cloneward.models.precision import has_bfloat16
+from cloneward.data.load import open_data
+from cloneward.data.resize import ResizeSpec
+from cloneward.models.training.precision import has_bfloat16
 from cloneward.shape import ImageShape
 
 EPOCHS, BATCH, WINDOW = 4, 32, 10
@@ -22,7 +22,7 @@ EPOCHS, BATCH, WINDOW = 4, 32, 10
 
 def main(folder, out):
     torch.manual_seed(0)
-    data = open_data(folder, Fit(ImageShape(3, 224, 224), resize=224, crop=224))
+    data = open_data(folder, ResizeSpec(ImageShape(3, 224, 224), resize=224, crop=224))
     network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(data.class_names))
     network.eval().to(memory_format=torch.channels_last)
     mean, std = (torch.tensor(network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))

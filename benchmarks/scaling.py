@@ -16,11 +16,11 @@ import psutil
 import torch
 
 from cloneward.data.images import Images
-from cloneward.data.sources import open_data
-from cloneward.loading.model_file import save_model
+from cloneward.data.load import open_data
+from cloneward.loading.formats.model_file import save_model
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.reporting.tables import Table, to_markdown
+from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import FAMILIES
 from cloneward.targets.network import NetworkTarget

@@ -10,7 +10,7 @@ import numpy as np
 
 from cloneward.data.downloads import FASHION_CLASSES
 from cloneward.data.images import Images
-from cloneward.data.sources import DEMO_SAMPLE, open_data
+from cloneward.data.load import DEMO_SAMPLE, open_data
 
 PER_CLASS = {"train": 500, "test": 200}
 

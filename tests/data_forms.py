@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cloneward.data.tree import File
+from cloneward.data.readers.filesystem import File
 
 NAMES = ("bird", "cat", "dog")
 LABELS = np.arange(12) % 3

@@ -27,7 +27,7 @@ KNOWLEDGE = {
     "collage": "similar-data",
 }
 BACKBONES = ["hf:facebook/dinov2-small", "timm:resnet18"]
-SHIFTS = ("blur", "noise", "jpeg", "dimming", "move", "rotation", "occlusion", "pixelation")
+CORRUPTIONS = ("blur", "noise", "jpeg", "dimming", "move", "rotation", "occlusion", "pixelation")
 
 
 def made_up_run(attack="procedural", score=0.81, *, labelled=True, **changes):
@@ -117,8 +117,10 @@ def full_result(defenses=(), class_names=("cat", "dog", "fox"), seeds=2, attacks
             accuracy=accuracy,
             l1=0.02 * place,
             class_accuracy=per_class(accuracy),
-            shifted_accuracy={kind: accuracy - 0.01 * size * (1 + gated) for size, kind in enumerate(SHIFTS)},
-            unseen_shifts=list(SHIFTS[-2:]),
+            shifted_accuracy={
+                kind: accuracy - 0.01 * size * (1 + gated) for size, kind in enumerate(CORRUPTIONS)
+            },
+            unseen_shifts=list(CORRUPTIONS[-2:]),
             rejected=Rate(count=6, total=2000, low=0.0014, high=0.0065) if gated else None,
             class_rejected=[Rate(count=2, total=200, low=0.003, high=0.036)] * len(class_names) * gated,
             latency_ms=2 + 0.3 * place,

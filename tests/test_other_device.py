@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cloneward.attacks import ATTACKS
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES
-from cloneward.evaluation.hardening import OwnerData, fit_defense
-from cloneward.evaluation.perform import Extras, perform
-from cloneward.evaluation.run import Run
-from cloneward.evaluation.scoring import Exam
+from cloneward.evaluation.metrics.accuracy import EvalSet
+from cloneward.evaluation.run_attack import ExtraMetrics, run_attack
+from cloneward.evaluation.run_spec import RunSpec
+from cloneward.hardening.fit import DefenseData, fit_defense
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -82,23 +82,23 @@ def install():
             lambda *args, op=op, device=None, **kwargs: Elsewhere(op(*args, **kwargs))
         )
     torch.library.impl("aten::_copy_from", "PrivateUse1")(lambda source, to, *_: to.held.copy_(source))
-    for module in ("perform", "hardening"):
-        patch(f"cloneward.evaluation.{module}.choose_device", torch.device).start()
+    for module in ("evaluation.run_attack", "hardening.fit"):
+        patch(f"cloneward.{module}.choose_device", torch.device).start()
 
 
 def try_everything():
-    patch("cloneward.attacks.augment._STEPS_WITHOUT_QUERIES", (1, 1)).start()
-    patch("cloneward.defenses.decoy_training._ROUND", 2).start()
+    patch("cloneward.attacks.few_shot.augment._STEPS_WITHOUT_QUERIES", (1, 1)).start()
+    patch("cloneward.defenses.gated.decoy.gate_training._ROUND", 2).start()
     shape = ImageShape(3, 34, 9)
     pixels = torch.randint(256, (8, *shape), generator=generator(0), dtype=torch.uint8)
     images = Images(pixels, torch.arange(8) % 4)
-    exam, data = Exam(images, images.labels), OwnerData(images, images)
+    eval_set, data = EvalSet(images, images.labels), DefenseData(images, images)
     target = NetworkTarget(build_network(CLONE, shape, 4, generator(0)), CLONE, shape, 4)
     for name in ATTACKS.names:
         attack = ATTACKS.create(f"{name}:effort=0.1" if "effort" in ATTACKS[name].model_fields else name)
-        run = Run(attack, "none", "probabilities", "none", CLONE, 20, 0, "toy")
-        extras = Extras(0.1, diagnose=True) if name == "noise" else Extras()
-        result, clone = perform(run, target, exam, images, extras, "other:0", None, float)
+        run = RunSpec(attack, "none", "probabilities", "none", CLONE, 20, 0, "toy")
+        extras = ExtraMetrics(0.1, diagnose=True) if name == "noise" else ExtraMetrics()
+        result, clone = run_attack(run, target, eval_set, images, extras, "other:0", None, float)
         assert result.status != "failed", f"{name}: {result.reason}"
         assert all(weights.is_cpu for weights in clone.parameters())
     for name in DEFENSES.names:

@@ -13,7 +13,7 @@ class ImageShape(NamedTuple):
         return self.channels * self.height * self.width
 
     @property
-    def is_simple(self) -> bool:
+    def is_small_grayscale(self) -> bool:
         """Small and grey, as digits and icons are. Anything else is drawn as a photograph."""
         return self.channels == 1 and max(self.height, self.width) <= 48
 

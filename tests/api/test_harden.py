@@ -8,7 +8,8 @@ import cloneward
 from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
-from cloneward.evaluation.findings import findings, recommend
+from cloneward.evaluation.findings import findings
+from cloneward.evaluation.recommendation import recommend
 
 QUICK = {"attack": "procedural:effort=0.15", "budget": 400, "workers": 1, "clone": "lenet5-fifth"}
 
@@ -96,7 +97,7 @@ def test_a_defense_that_ruins_the_model_passes_no_limit_and_keeps_its_folder(tar
 
 @pytest.mark.parametrize("name", DEFENSES.names)
 def test_every_attack_runs_against_the_defense(name, target, dataset, monkeypatch):
-    monkeypatch.setattr("cloneward.attacks.augment._STEPS_WITHOUT_QUERIES", (1, 1))
+    monkeypatch.setattr("cloneward.attacks.few_shot.augment._STEPS_WITHOUT_QUERIES", (1, 1))
     defense = DEFENSES.create(name)
     hardened = Hardened(target, defense, defense.build(target))
     attacks = [f"{n}:effort=0.02" if "effort" in ATTACKS[n].model_fields else n for n in ATTACKS.names]

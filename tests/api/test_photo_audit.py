@@ -7,9 +7,9 @@ from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
 from cloneward.cli.terminal import _Clock
-from cloneward.evaluation import priors
-from cloneward.models.backbones import BackboneSpec, PooledFeatures
-from cloneward.models.head import Embedder
+from cloneward.evaluation.planning import priors
+from cloneward.models.backbones.features import BackboneSpec, PooledFeatures
+from cloneward.models.backbones.head import Embedder
 
 QUICK = {"budget": 60, "known_images": 6, "workers": 1}
 

@@ -8,11 +8,11 @@ import torch
 from toy import CLASSES, SHAPE, toy_images
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.state import restore, snapshot
+from cloneward.attacks.common.snapshot import restore, snapshot
 from cloneward.data.images import Images
-from cloneward.evaluation.perform import Extras, perform
-from cloneward.evaluation.run import Run
-from cloneward.evaluation.scoring import Exam
+from cloneward.evaluation.metrics.accuracy import EvalSet
+from cloneward.evaluation.run_attack import ExtraMetrics, run_attack
+from cloneward.evaluation.run_spec import RunSpec
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -49,7 +49,7 @@ def quick(name):
     return ATTACKS.create(f"{name}:effort=0.1" if "effort" in ATTACKS[name].model_fields else name)
 
 
-def supplies(attack, shape=SHAPE):
+def attacker_data(attack, shape=SHAPE):
     if attack.knowledge == "no-data":
         return None
     if shape == SHAPE:
@@ -57,13 +57,17 @@ def supplies(attack, shape=SHAPE):
     return Images(torch.randint(256, (30, *shape), generator=generator(5), dtype=torch.uint8))
 
 
-def attempt(name, target, mode, budget=BUDGET, exam_seed=1):
+def attempt(name, target, mode, budget=BUDGET, eval_seed=1):
     attack = quick(name)
-    images = toy_images(60, exam_seed) if target.shape == SHAPE else supplies(quick("knockoff"), target.shape)
+    images = (
+        toy_images(60, eval_seed) if target.shape == SHAPE else attacker_data(quick("knockoff"), target.shape)
+    )
     labels = torch.arange(len(images)) % target.classes
-    exam = Exam(Images(images.pixels, labels), labels)
-    run = Run(attack, "none", mode, "none", CLONE, budget, 0, "toy")
-    result, clone = perform(run, target, exam, supplies(attack, target.shape), Extras(), "cpu", None, float)
+    eval_set = EvalSet(Images(images.pixels, labels), labels)
+    run = RunSpec(attack, "none", mode, "none", CLONE, budget, 0, "toy")
+    result, clone = run_attack(
+        run, target, eval_set, attacker_data(attack, target.shape), ExtraMetrics(), "cpu", None, float
+    )
     assert result.status != "failed", result.reason
     return result, clone
 
@@ -81,7 +85,7 @@ def test_counts_exactly_and_learns_nothing_from_what_it_must_not_see(name, targe
     assert watched.range[0] >= 0 and watched.range[1] <= 1
 
     # Other evaluation images and, for an attack on labels, other scores behind the same labels.
-    _, again = attempt(name, Watched(target, 1.0 if mode == "probabilities" else 3.0), mode, exam_seed=2)
+    _, again = attempt(name, Watched(target, 1.0 if mode == "probabilities" else 3.0), mode, eval_seed=2)
     assert same_weights(clone, again)
 
 
@@ -89,7 +93,7 @@ def test_resumes_to_the_same_clone(name, target):
     attack = quick(name)
 
     def begin():
-        attacker, meter = Attacker(generator(0), CLONE, supplies(attack)), Meter(CLASSES)
+        attacker, meter = Attacker(generator(0), CLONE, attacker_data(attack)), Meter(CLASSES)
         oracle = MeteredOracle(target, 600, "probabilities", generator(1), meter)
         return [attack.start(oracle, attacker), attacker.rng, meter], oracle, attacker
 

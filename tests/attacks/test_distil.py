@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from toy import accuracy, steal
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.augment import Augment
+from cloneward.attacks.data_free.noise import Noise
 from cloneward.attacks.distil import batches, plan_rounds
-from cloneward.attacks.knockoff import Knockoff
-from cloneward.attacks.noise import Noise
+from cloneward.attacks.few_shot.augment import Augment
+from cloneward.attacks.public_data.knockoff import Knockoff
 from cloneward.data.images import Images
 from cloneward.errors import InputError
 from cloneward.randomness import generator

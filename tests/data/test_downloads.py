@@ -7,7 +7,7 @@ import pytest
 from data_forms import GREY, LABELS, expected, idx_files, pairs, write_files
 
 from cloneward.data.downloads import DOWNLOADS, FASHION_CLASSES, Download, download_named
-from cloneward.data.sources import DEMO_SAMPLE, open_data
+from cloneward.data.load import DEMO_SAMPLE, open_data
 from cloneward.errors import InputError
 
 FILES = idx_files()

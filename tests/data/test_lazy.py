@@ -10,17 +10,18 @@ import torch
 from data_forms import NAMES, class_folders, nchw, save
 from PIL import Image
 
-from cloneward.data import lazy, pictures, scan
-from cloneward.data.fitting import Fit
+from cloneward.data import lazy, scan
+from cloneward.data.decode import image_files as pictures
 from cloneward.data.images import FILES_PREFIX, Images
-from cloneward.data.sources import open_data, open_images
+from cloneward.data.load import open_data, open_images
+from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 
 PHOTOS = np.random.default_rng(0).integers(0, 256, (30, 40, 50, 3), np.uint8)
 LABELS = np.arange(30) // 10
-FIT = Fit(ImageShape(3, 32, 32), 36, 32)
+FIT = ResizeSpec(ImageShape(3, 32, 32), 36, 32)
 PLAIN = Images(FIT.apply(nchw(PHOTOS)), torch.from_numpy(LABELS))
 
 
@@ -124,7 +125,7 @@ def test_the_digest_of_mixed_depths_is_that_of_the_loaded_images(tmp_path, monke
 
 
 def test_a_fingerprint_follows_the_files_and_the_fit_and_decodes_nothing(folder, decoders):
-    images, other_fit = open_images(folder, FIT), open_images(folder, Fit(FIT.shape))
+    images, other_fit = open_images(folder, FIT), open_images(folder, ResizeSpec(FIT.shape))
     moved = open_images(shutil.copytree(folder, folder.with_name("copy")), FIT)
     decoders.clear()
     before = images.fingerprint()
@@ -156,14 +157,14 @@ def test_a_file_that_is_cut_short_is_named_when_it_is_used(folder, monkeypatch):
 def test_each_interpolation_agrees_with_pillow(interpolation, side):
     method = Image.Resampling[interpolation.upper()]
     wanted = nchw(np.asarray(Image.fromarray(PHOTOS[0]).resize((side * 5 // 4, side), method))[None])
-    got = Fit(resize=side, interpolation=interpolation).apply(nchw(PHOTOS[:1]))
+    got = ResizeSpec(resize=side, interpolation=interpolation).apply(nchw(PHOTOS[:1]))
     assert (got.int() - wanted.int()).abs().max() <= 2
 
 
 def test_a_crop_between_two_pixels_starts_where_it_is_told_to():
     pixels = nchw(PHOTOS[:1, :11, :18])
-    assert Fit(crop=11).apply(pixels).equal(pixels[..., 4:15])
-    assert Fit(crop=11, crop_offset="floor").apply(pixels).equal(pixels[..., 3:14])
+    assert ResizeSpec(crop=11).apply(pixels).equal(pixels[..., 4:15])
+    assert ResizeSpec(crop=11, crop_offset="floor").apply(pixels).equal(pixels[..., 3:14])
 
 
 @pytest.mark.parametrize(

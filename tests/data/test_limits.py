@@ -12,8 +12,8 @@ import pytest
 from data_forms import COLOUR, class_folders
 
 from cloneward import limits
-from cloneward.data.fitting import Fit
-from cloneward.data.sources import open_data
+from cloneward.data.load import open_data
+from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
 
@@ -35,7 +35,7 @@ def test_image_size(tmp_path, size):
 
 def test_model_input_size():
     with pytest.raises(InputError, match="1 to 4,096"):
-        Fit(ImageShape(3, 5000, 5000))
+        ResizeSpec(ImageShape(3, 5000, 5000))
 
 
 def test_class_count():
@@ -75,4 +75,4 @@ def test_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "machine_memory", lambda: 10**8)
     for source in (class_folders(tmp_path), COLOUR):
         with pytest.raises(InputError, match=r"12 images of 3x4000x4000 would take 576\.0 MB"):
-            open_data(source, Fit(ImageShape(3, 4000, 4000)))
+            open_data(source, ResizeSpec(ImageShape(3, 4000, 4000)))

@@ -13,8 +13,8 @@ from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
-from cloneward.loading.model_file import save_model
-from cloneward.loading.sources import load_model
+from cloneward.loading.formats.model_file import save_model
+from cloneward.loading.load import load_model
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -29,7 +29,7 @@ VARIANTS = [
     "misinformation:detector=model",
 ]
 CHOICES = DEFENSES.names + VARIANTS
-BRIEF = {"steps": 2, "epochs": 2, "meco_epochs": 1, "members": 2}
+DEFAULT_RECIPE = {"steps": 2, "epochs": 2, "meco_epochs": 1, "members": 2}
 SHAPES = {2: ImageShape(1, 16, 16), 100: ImageShape(3, 15, 18)}
 KEY = b"a key for tests only"
 
@@ -39,7 +39,9 @@ few_and_many_classes = pytest.mark.parametrize("classes", SHAPES)
 
 def brief(choice):
     defense = DEFENSES.create(choice)
-    return defense.changed(**{name: BRIEF[name] for name in BRIEF.keys() & type(defense).model_fields.keys()})
+    return defense.changed(
+        **{name: DEFAULT_RECIPE[name] for name in DEFAULT_RECIPE.keys() & type(defense).model_fields.keys()}
+    )
 
 
 def images_for(classes, count):

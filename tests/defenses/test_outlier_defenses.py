@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from cloneward.defenses import DEFENSES, Owner
-from cloneward.defenses.edm import Chooser, coherence
-from cloneward.defenses.fitting import outliers
+from cloneward.defenses.common.training import outliers
+from cloneward.defenses.gated.misinformation import reverse_cross_entropy
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.misinformation import reverse_cross_entropy
+from cloneward.defenses.retraining.edm import HashRouter, coherence
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 
@@ -59,7 +59,7 @@ def test_edms_hash_is_even_stable_and_keyed(edm, strange):
     images = strange.floats()
     chosen = edm.guard.chooser(images)
     jittered = images + 0.01 * torch.randn(images.shape, generator=generator(0))
-    other = Chooser(strange.shape, 3)
+    other = HashRouter(strange.shape, 3)
     other.fit(b"another key", strange)
     assert chosen.bincount().min() > 0.25 * len(images)
     assert (edm.guard.chooser(jittered) == chosen).float().mean() > 0.9

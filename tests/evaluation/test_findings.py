@@ -4,16 +4,10 @@ import sys
 import pytest
 from results import head_run, made_up_result, made_up_run, photo_result
 
-from cloneward.evaluation.findings import (
-    findings,
-    format_ratio,
-    groups,
-    is_inconclusive,
-    queries_needed,
-    recommend,
-    worst_ratio,
-)
+from cloneward.evaluation.findings import findings, is_inconclusive, worst_ratio
+from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
+from cloneward.evaluation.seed_groups import format_ratio, groups, queries_needed
 
 
 def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
@@ -174,8 +168,8 @@ def test_the_strongest_affordable_defense_is_recommended():
 
 def test_a_defense_is_judged_by_its_best_attacker_without_real_images():
     adapted = made_up_run(score=0.8, defense="brittle", treatment="top-label")
-    insider = made_up_run("augment", 0.882, defense="steady")
-    advice = recommend(comparison(adapted, insider, brittle=(0.9, 0.1), steady=(0.9, 0.5)))
+    best_with_real_images = made_up_run("augment", 0.882, defense="steady")
+    advice = recommend(comparison(adapted, best_with_real_images, brittle=(0.9, 0.1), steady=(0.9, 0.5)))
     assert advice.defense == "steady"
     assert any("real images still reaches 98%" in text for text in advice.caveats)
 

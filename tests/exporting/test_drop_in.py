@@ -10,12 +10,12 @@ import torch
 from cloneward.defenses import DEFENSES, Guard
 from cloneward.defenses.hardened import Hardened
 from cloneward.exporting.export import export_model
-from cloneward.loading.sources import load_model
+from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
-from cloneward.targets.adapted import AdaptedTarget
-from cloneward.targets.onnx_runner import OnnxRunner
+from cloneward.targets.backends.onnx import OnnxBackend
+from cloneward.targets.wrapped import WrappedTarget
 
 ZIP_MAP = """
     p = Softmax(scores)
@@ -109,8 +109,8 @@ def signature_of(path):
 
 
 def read_back(path, like):
-    runner = OnnxRunner.open(path)
-    return runner, AdaptedTarget(runner, like.preprocessing, like.reading, like.shape)
+    runner = OnnxBackend.open(path)
+    return runner, WrappedTarget(runner, like.preprocessing, like.reading, like.shape)
 
 
 @pytest.mark.parametrize("case", ORIGINALS)
@@ -145,7 +145,7 @@ def test_a_model_hardened_on_smaller_images(tmp_path):
     plain = original(
         tmp_path / "a.onnx", "(float[n,3,4,6] x) => (float[n,3] y)", "y = Softmax(scores)", 13, {}
     )
-    small = AdaptedTarget(plain.runner, plain.preprocessing, plain.reading, ImageShape(3, 2, 4))
+    small = WrappedTarget(plain.runner, plain.preprocessing, plain.reading, ImageShape(3, 2, 4))
     hardened = Hardened(small, DEFENSES.create("round"), Mirror())
     export_model(hardened, tmp_path / "b.onnx")
     images = IMAGES[:, :, :2, :4]

@@ -4,7 +4,7 @@ import pytest
 from handmade import Problem
 
 from cloneward.loading.inputs import open_inputs
-from cloneward.loading.sources import load_model
+from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
 
 

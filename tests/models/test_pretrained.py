@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from toy import CLASSES, SHAPE
 
 from cloneward.errors import InputError
-from cloneward.loading.model_file import restore_model, save_model
-from cloneward.models.weights import read_safetensors
+from cloneward.loading.formats.model_file import restore_model, save_model
+from cloneward.models.safetensors_io import read_safetensors
 from cloneward.models.zoo import build_network, check_architecture, stored_name
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from cloneward.errors import InputError
-from cloneward.loading.sources import load_model
+from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import required_token

@@ -7,28 +7,28 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cloneward.api.invocation import record_invocation
-from cloneward.api.keywords import Keywords
-from cloneward.data.sources import open_images
+from cloneward.api.kwargs import Kwargs
+from cloneward.data.load import open_images
 from cloneward.defenses import DEFENSES, Defense
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
-from cloneward.evaluation.folder import Folder, open_folder
-from cloneward.evaluation.hardening import (
-    Fitting,
-    OwnerData,
+from cloneward.evaluation.audit import Audit
+from cloneward.evaluation.planning.runs import AttackerData
+from cloneward.evaluation.result import Invocation, Result
+from cloneward.evaluation.threshold import enforce_limit
+from cloneward.execution.jobs import run_jobs
+from cloneward.execution.output_dir import OutputDir, open_output_dir
+from cloneward.execution.processes import Processes
+from cloneward.hardening.fit import (
+    CachedDefenseFit,
+    DefenseData,
     check_fits,
     check_hardenable,
     create_defense,
     trial_key,
 )
-from cloneward.evaluation.jobs import complete
-from cloneward.evaluation.keys import obtain_key
-from cloneward.evaluation.limit import enforce_limit
-from cloneward.evaluation.processes import Processes
-from cloneward.evaluation.result import Invocation, Result
-from cloneward.evaluation.study import Study
-from cloneward.evaluation.suite import Supplies
+from cloneward.hardening.keys import obtain_key
 from cloneward.loading.inputs import Inputs, open_inputs
 from cloneward.options.audit import AuditOptions
 from cloneward.options.endpoint import EndpointOptions
@@ -61,7 +61,7 @@ def audit(
     fields of AuditOptions, ModelOptions and EndpointOptions. Crossing `fail_above` raises LimitError
     once everything is written.
     """
-    given = Keywords(options, AuditOptions, ModelOptions, EndpointOptions)
+    given = Kwargs(options, AuditOptions, ModelOptions, EndpointOptions)
     settings, endpoint = given[AuditOptions], given[EndpointOptions]
     invocation = record_invocation(model, data, out, options)
     inputs = open_inputs(model, data, given[ModelOptions], endpoint, progress)
@@ -80,7 +80,7 @@ def audit(
         )
     with _output(out, study.identity(), settings) as folder:
         study.begin(folder, given[ModelOptions].expect_accuracy)
-        complete("Attacking", study.jobs(), executor, progress)
+        run_jobs("Attacking", study.jobs(), executor, progress)
         return _conclude(study.result({}), invocation, folder if out else None, settings)
 
 
@@ -97,7 +97,7 @@ def compare(
 
     As `audit`, with the fields of CompareOptions too.
     """
-    given = Keywords(options, CompareOptions, AuditOptions, ModelOptions)
+    given = Kwargs(options, CompareOptions, AuditOptions, ModelOptions)
     settings, comparison = given[AuditOptions], given[CompareOptions]
     invocation = record_invocation(model, data, out, options)
     inputs = open_inputs(model, data, given[ModelOptions], None, progress)
@@ -107,7 +107,7 @@ def compare(
     study.add("none", target)
     defenses = _choose_defenses(comparison.defense, target, study.notes)
     validation = None if comparison.validation is None else inputs.open_labelled(comparison.validation)
-    owner_data = OwnerData.gather(inputs.data, validation, max_drop)
+    owner_data = DefenseData.gather(inputs.data, validation, max_drop)
     study.notes += owner_data.notes
     compared = {"defense": [defense.label for defense in defenses.values()], "max_accuracy_drop": max_drop}
     executor = _executor(target, settings)
@@ -120,23 +120,25 @@ def compare(
     with _output(out, identity, settings) as folder:
         study.begin(folder, given[ModelOptions].expect_accuracy)
         fittings = {
-            label: Fitting(target, defense, owner_data, max_drop, key, settings.seed, folder.work)
+            label: CachedDefenseFit(target, defense, owner_data, max_drop, key, settings.seed, folder.work)
             for label, defense in defenses.items()
         }
         jobs = [job for fitting in fittings.values() for job in fitting.jobs(settings.device)]
-        complete("Fitting defenses", jobs, executor, progress)
+        run_jobs("Fitting defenses", jobs, executor, progress)
         for label, fitting in fittings.items():
             hardened, calibration = fitting.outcome()
             study.add(label, hardened)
             study.within_limit[label] = calibration.within_limit
-        complete("Attacking", study.jobs(), executor, progress)
+        run_jobs("Attacking", study.jobs(), executor, progress)
         return _conclude(study.result(compared), invocation, folder if out else None, settings)
 
 
-def _open_study(inputs: Inputs, settings: AuditOptions, progress: Progress) -> Study:
+def _open_study(inputs: Inputs, settings: AuditOptions, progress: Progress) -> Audit:
     choose_device(settings.device)
     pool = None if settings.pool is None else open_images(settings.pool, inputs.fit, progress)
-    return Study(inputs, settings, Supplies.gather(inputs.data.train, settings.known_images, pool), progress)
+    return Audit(
+        inputs, settings, AttackerData.gather(inputs.data.train, settings.known_images, pool), progress
+    )
 
 
 def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) -> dict[str, Defense]:
@@ -161,17 +163,19 @@ def _executor(target: Target, settings: AuditOptions) -> Processes:
 
 
 @contextmanager
-def _output(out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions) -> Iterator[Folder]:
+def _output(
+    out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions
+) -> Iterator[OutputDir]:
     if out is not None:
-        with open_folder(Path(out), identity, settings.overwrite) as folder:
+        with open_output_dir(Path(out), identity, settings.overwrite) as folder:
             yield folder
     else:
         with TemporaryDirectory(prefix="cloneward-") as scratch:
-            yield Folder(Path(scratch))
+            yield OutputDir(Path(scratch))
 
 
 def _conclude(
-    result: Result, invocation: Invocation, folder: Folder | None, settings: AuditOptions
+    result: Result, invocation: Invocation, folder: OutputDir | None, settings: AuditOptions
 ) -> Result:
     result = result.model_copy(update={"invocation": invocation})
     if folder is None:

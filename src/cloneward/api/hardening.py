@@ -4,26 +4,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cloneward.api.keywords import Keywords
+from cloneward.api.kwargs import Kwargs
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import LimitError
-from cloneward.evaluation.calibration import Calibration
-from cloneward.evaluation.checks import check_exam, check_expectation
-from cloneward.evaluation.hardening import (
-    OwnerData,
+from cloneward.evaluation.checks import check_eval_set, check_expectation
+from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
+from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
+from cloneward.evaluation.result import TargetResult
+from cloneward.files import check_destination
+from cloneward.hardening.calibration import Calibration
+from cloneward.hardening.fit import (
+    DefenseData,
     check_fits,
     check_hardenable,
     create_defense,
     fit_defense,
 )
-from cloneward.evaluation.honest import answer_test_images, measure_target
-from cloneward.evaluation.keys import obtain_key
-from cloneward.evaluation.result import TargetResult
-from cloneward.evaluation.scoring import Exam, evaluation_images
-from cloneward.files import check_destination
+from cloneward.hardening.keys import obtain_key
+from cloneward.loading.formats.model_file import check_savable, save_model
 from cloneward.loading.inputs import open_inputs
-from cloneward.loading.model_file import check_savable, save_model
 from cloneward.options.harden import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
@@ -48,7 +48,7 @@ def harden(
     `options` are the fields of HardenOptions and ModelOptions. If the limit cannot be met, LimitError
     says by how much and nothing is written.
     """
-    given = Keywords(options, HardenOptions, ModelOptions)
+    given = Kwargs(options, HardenOptions, ModelOptions)
     settings = given[HardenOptions]
     defense, max_drop = create_defense(settings.defense), settings.max_accuracy_drop
     device = choose_device(settings.device)
@@ -61,11 +61,11 @@ def harden(
     if out is not None:
         check_savable(bare, defense)
     validation = None if settings.validation is None else inputs.open_labelled(settings.validation, progress)
-    owner_data = OwnerData.gather(inputs.data, validation, max_drop)
+    owner_data = DefenseData.gather(inputs.data, validation, max_drop)
     images = evaluation_images(inputs.data.test, None, progress)
     probabilities = answer_test_images(bare.on(device), images, device, progress)
-    exam = Exam(images, probabilities.argmax(1))
-    check_expectation(exam, given[ModelOptions].expect_accuracy)
+    eval_set = EvalSet(images, probabilities.argmax(1))
+    check_expectation(eval_set, given[ModelOptions].expect_accuracy)
 
     task = f"Fitting {defense.name}"
     key = obtain_key(settings.key_file)
@@ -93,12 +93,18 @@ def harden(
     hardened.calibration, hardened.class_names = calibration, inputs.data.class_names or bare.class_names
     hardened.before, hardened.after = (
         measure_target(
-            label, target, exam, probabilities, True, settings.device, partial(progress, f"Scoring {title}")
+            label,
+            target,
+            eval_set,
+            probabilities,
+            True,
+            settings.device,
+            partial(progress, f"Scoring {title}"),
         )
         for label, target, title in (("none", bare, "shifted images"), (defense.name, fitted, defense.name))
     )
     warnings = [message for _, message in inputs.warnings] + [
-        c.message for c in check_exam(exam, bare.classes)
+        c.message for c in check_eval_set(eval_set, bare.classes)
     ]
     hardened.notes = tuple(dict.fromkeys([*inputs.data.notes, *inputs.notes, *owner_data.notes, *warnings]))
     return hardened

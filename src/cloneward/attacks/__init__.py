@@ -1,4 +1,4 @@
-"""Model-extraction attacks, one file each."""
+"""Model-extraction attacks, in folders by what the attacker has."""
 
 from cloneward.attacks.base import Attack, Attacker, Step
 from cloneward.registry import Registry
@@ -8,21 +8,21 @@ __all__ = ["ATTACKS", "Attack", "Attacker", "Step"]
 ATTACKS = Registry[Attack](
     "attack",
     {
-        "scenes": "cloneward.attacks.scenes:Scenes",
-        "collage": "cloneward.attacks.collage:Collage",
-        "remix": "cloneward.attacks.collage:Remix",
-        "procedural": "cloneward.attacks.procedural:Procedural",
-        "augment": "cloneward.attacks.augment:Augment",
-        "noise": "cloneward.attacks.noise:Noise",
-        "mega": "cloneward.attacks.mega:Mega",
-        "dfme": "cloneward.attacks.dfme:Dfme",
-        "maze": "cloneward.attacks.maze:Maze",
-        "disguide": "cloneward.attacks.disguide:Disguide",
-        "dfms-hl": "cloneward.attacks.dfms_hl:DfmsHl",
-        "zsdb3kd": "cloneward.attacks.zsdb3kd:Zsdb3kd",
-        "knockoff": "cloneward.attacks.knockoff:Knockoff",
-        "knockoff-adaptive": "cloneward.attacks.knockoff_adaptive:AdaptiveKnockoff",
-        "jbda": "cloneward.attacks.jbda:Jbda",
-        "decoy-aware": "cloneward.attacks.decoy_aware:DecoyAware",
+        "scenes": "cloneward.attacks.data_free.scenes:Scenes",
+        "collage": "cloneward.attacks.public_data.collage:Collage",
+        "remix": "cloneward.attacks.few_shot.remix:Remix",
+        "procedural": "cloneward.attacks.data_free.procedural.attack:Procedural",
+        "augment": "cloneward.attacks.few_shot.augment:Augment",
+        "noise": "cloneward.attacks.data_free.noise:Noise",
+        "mega": "cloneward.attacks.data_free.mega:Mega",
+        "dfme": "cloneward.attacks.data_free.dfme:Dfme",
+        "maze": "cloneward.attacks.data_free.maze:Maze",
+        "disguide": "cloneward.attacks.data_free.disguide:Disguide",
+        "dfms-hl": "cloneward.attacks.data_free.dfms_hl.attack:DfmsHl",
+        "zsdb3kd": "cloneward.attacks.data_free.zsdb3kd.attack:Zsdb3kd",
+        "knockoff": "cloneward.attacks.public_data.knockoff:Knockoff",
+        "knockoff-adaptive": "cloneward.attacks.public_data.knockoff_adaptive:AdaptiveKnockoff",
+        "jbda": "cloneward.attacks.few_shot.jbda:Jbda",
+        "decoy-aware": "cloneward.attacks.adaptive.decoy_aware.attack:DecoyAware",
     },
 )

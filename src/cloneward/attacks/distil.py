@@ -14,16 +14,16 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attack, Attacker, Step
-from cloneward.attacks.head_trainer import HeadTrainer
-from cloneward.attacks.replay import Replay
-from cloneward.attacks.student import Student
+from cloneward.attacks.common.head_trainer import HeadTrainer
+from cloneward.attacks.common.replay import Replay
+from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
-from cloneward.models.head import EMBEDDING_CHUNK
+from cloneward.models.backbones.head import EMBEDDING_CHUNK
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
-from cloneward.synthetic.warps import retone, warp
 from cloneward.targets.oracle import Oracle
+from cloneward.transforms.augmentations import gain_gamma_jitter, warp
 
 Source = TypeVar("Source")
 
@@ -55,7 +55,7 @@ def plan_rounds(
 class Progress(Generic[Source]):
     source: Source
     """Whatever the subclass keeps between rounds."""
-    student: Student | HeadTrainer
+    student: CloneTrainer | HeadTrainer
     replay: Replay | HeadTrainer
     """A head's trainer keeps its own answers, so it stands in both places."""
 
@@ -91,12 +91,12 @@ class Distillation(Attack, Generic[Source]):
     def measures(self, state: Progress[Source]) -> Mapping[str, float]:
         return {}
 
-    def enrol(self, network: nn.Module) -> Student:
-        return Student(network)
+    def enrol(self, network: nn.Module) -> CloneTrainer:
+        return CloneTrainer(network)
 
     def plan(self, oracle: Oracle) -> list[Round]:
         """A small budget is gone over many times, and a large one a few: more for photographs."""
-        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if oracle.shape.is_simple else 5)
+        passes = max(6.5 * (10_000 / oracle.budget) ** 0.4, 2 if oracle.shape.is_small_grayscale else 5)
         steps = self.effort * self.usual_effort * passes * oracle.budget / self.batch_size
         kept = Replay.capacity(oracle.shape, oracle.classes, _LONGEST_ROUND)
         return plan_rounds(oracle.budget, math.ceil(steps), longest=kept)
@@ -127,12 +127,12 @@ class Distillation(Attack, Generic[Source]):
     def train(self, state: Progress[Source], goal: int, total: int, rng: torch.Generator) -> None:
         """Bring the student to `goal` of the run's `total` steps."""
         student, replay = state.student, state.replay
-        assert isinstance(student, Student) and isinstance(replay, Replay)
+        assert isinstance(student, CloneTrainer) and isinstance(replay, Replay)
         labels_only = bool((replay.answers.amax(1) == 1).all())
         for rows in batches(self.weights(state), goal - student.steps, self.batch_size, rng):
             images, answers = replay[rows]
             # A label holds for an image's neighbours too. Exact probabilities do not.
-            if labels_only or not ImageShape(*images.shape[1:]).is_simple:
+            if labels_only or not ImageShape(*images.shape[1:]).is_small_grayscale:
                 images = jitter(images, rng)
             student.learn(images, answers, student.steps / total)
 
@@ -164,4 +164,4 @@ def batches(weights: Tensor, steps: int, size: int, rng: torch.Generator) -> Ite
 
 def jitter(images: Tensor, rng: torch.Generator) -> Tensor:
     """A change too slight to alter most labels."""
-    return retone(warp(images, rng, degrees=5, zoom=0.05, shift=0.025, shear=0.04), rng, 0.2)
+    return gain_gamma_jitter(warp(images, rng, degrees=5, zoom=0.05, shift=0.025, shear=0.04), rng, 0.2)

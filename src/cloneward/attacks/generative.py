@@ -6,8 +6,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attack, Attacker
-from cloneward.attacks.generators import GeneratorName, ImageGenerator, build_generator
-from cloneward.attacks.learner import Learner, Optimiser, Schedule
+from cloneward.attacks.common.generators import GeneratorName, ImageGenerator, build_generator
+from cloneward.attacks.common.learner import Learner, Optimiser, Schedule
 from cloneward.data.images import batch_size_for
 from cloneward.models.placement import place
 from cloneward.targets.oracle import Oracle

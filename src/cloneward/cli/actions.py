@@ -7,8 +7,8 @@ from typing import Any
 import cloneward
 from cloneward.cli.terminal import show, showing_progress
 from cloneward.errors import IncompleteError
-from cloneward.evaluation.limit import enforce_limit
 from cloneward.evaluation.result import Result
+from cloneward.evaluation.threshold import enforce_limit
 from cloneward.options.audit import AuditOptions
 from cloneward.reporting.hardening import hardening_summary
 from cloneward.reporting.summary import summary
@@ -83,7 +83,7 @@ def train(data: str, out: Path, options: dict[str, Any]) -> None:
 
 
 def run(experiment: Path, out: Path, options: dict[str, Any]) -> None:
-    from cloneward.reporting.tables import to_text
+    from cloneward.reporting.tables.table import to_text
 
     with showing_progress() as progress:
         outcome = cloneward.run(

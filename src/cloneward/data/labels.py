@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cloneward.data.found import Found, Part, Split
+from cloneward.data.readers.raw import RawDataset, RawSplit, Split
 from cloneward.errors import InputError
 from cloneward.limits import MAX_CLASSES, check_classes
 
 Label = int | str
 
 
-def number_labels(found: Found, owner: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
+def number_labels(found: RawDataset, owner: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
     """The classes of each labelled split, and their names if they have any."""
     columns = {split: _column(part, owner) for split, part in found.parts.items() if part.labels is not None}
     # Hugging Face marks a split whose labels are withheld with -1.
@@ -71,7 +71,7 @@ def _index(
     return {label: rank[number] for label, number in numbers.items()}, tuple(map(str, values))
 
 
-def _column(part: Part, owner: str) -> list[Label]:
+def _column(part: RawSplit, owner: str) -> list[Label]:
     try:
         labels = np.asarray(part.labels)
     except ValueError:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cloneward.data.fitting import Fit, allocate, on_white
-from cloneward.data.found import Picture
-from cloneward.data.pictures import read_start
+from cloneward.data.decode.image_files import read_start
+from cloneward.data.readers.raw import LazyImage
+from cloneward.data.resize import ResizeSpec, allocate, on_white
 from cloneward.shape import ImageShape
 
 SMALL_BYTES = 2**25
@@ -26,7 +26,9 @@ _FINGERPRINT_BYTES = 2**16
 
 
 class LazyPixels:
-    def __init__(self, pictures: Sequence[Picture], shape: ImageShape, fits: tuple[Fit, ...] = ()) -> None:
+    def __init__(
+        self, pictures: Sequence[LazyImage], shape: ImageShape, fits: tuple[ResizeSpec, ...] = ()
+    ) -> None:
         """`fits` end in `shape`. With none the pictures are as they came, and `shape` is a typical one."""
         self.pictures, self.shape, self.fits = pictures, shape, fits
         self._kept: Tensor | None = None
@@ -59,7 +61,7 @@ class LazyPixels:
             return held + self._kept.nbytes
         return held + len(self) * self.shape.size * (self.is_small or len(files) < len(self))
 
-    def fitted(self, fit: Fit) -> "LazyPixels":
+    def fitted(self, fit: ResizeSpec) -> "LazyPixels":
         fit = fit.ending_in(fit.result(self.shape))
         assert fit.shape
         return LazyPixels(self.pictures, fit.shape, (*self.fits, fit))
@@ -68,7 +70,7 @@ class LazyPixels:
         """For trying several fits: each picture is decoded once, and kept with a shorter side of `side`."""
         if self.fits:
             return self
-        pictures = [Picture(p.shape, cache(partial(_at_most, p, side)), p.file) for p in self.pictures]
+        pictures = [LazyImage(p.shape, cache(partial(_at_most, p, side)), p.file) for p in self.pictures]
         return LazyPixels(pictures, self.shape)
 
     def all(self) -> Tensor:
@@ -90,7 +92,7 @@ class LazyPixels:
         """NCHW pixels: uint8, or float32 if any picture has more than 8 bits."""
         if self._kept is not None:
             return self._kept
-        fits = self.fits or (Fit(self.shape),)
+        fits = self.fits or (ResizeSpec(self.shape),)
         channels = (fits[0].shape or self.shape).channels
         stack = allocate(len(self), self.shape, torch.uint8)
         with warnings.catch_warnings(action="ignore"):  # Pillow's; a thread cannot safely set this itself
@@ -120,7 +122,7 @@ class LazyPixels:
         return digest.hexdigest()
 
 
-def _decoded(pictures: Sequence[Picture]) -> Iterator[Tensor]:
+def _decoded(pictures: Sequence[LazyImage]) -> Iterator[Tensor]:
     """In order. The threads keep only a little ahead, so that large photos never pile up."""
     threads = min(torch.get_num_threads(), len(pictures))
     files = [picture.file for picture in pictures if picture.file]
@@ -137,8 +139,8 @@ def _decoded(pictures: Sequence[Picture]) -> Iterator[Tensor]:
         yield from (future.result() for future in ahead)
 
 
-def _at_most(picture: Picture, side: int) -> Tensor:
+def _at_most(picture: LazyImage, side: int) -> Tensor:
     pixels = picture.pixels()
     if min(pixels.shape[2:]) <= side:
         return pixels
-    return Fit(resize=side).apply(on_white(pixels) if pixels.shape[1] == 2 else pixels)
+    return ResizeSpec(resize=side).apply(on_white(pixels) if pixels.shape[1] == 2 else pixels)

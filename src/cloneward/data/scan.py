@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from cloneward.data.arrays import array_pixels, channels_first, white_level
-from cloneward.data.fitting import Fit, check_room, fit_images
-from cloneward.data.found import Found, Picture, Split
+from cloneward.data.decode.arrays import array_pixels, channels_first, infer_pixel_max
+from cloneward.data.decode.image_files import common_shape, read_start
 from cloneward.data.images import Dataset, Images
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
-from cloneward.data.pictures import common_shape, read_start
+from cloneward.data.readers.raw import LazyImage, RawDataset, Split
+from cloneward.data.resize import ResizeSpec, check_room, resize_images
 from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape
 
@@ -30,7 +30,7 @@ class Scan:
         """Its pictures have no fit yet, so any can be tried on them. Labels and rows may be changed."""
 
     @cached_property
-    def pictures(self) -> list[Picture]:
+    def pictures(self) -> list[LazyImage]:
         """Empty for arrays, and for images that were fitted before."""
         stores = [images.lazy for images in self.data.splits.values()]
         return [picture for lazy in stores if lazy and not lazy.fits for picture in lazy.pictures]
@@ -51,7 +51,7 @@ class Scan:
     def _every_shape(self) -> list[ImageShape]:
         return _shapes(self.pictures)
 
-    def fitted(self, fit: Fit, progress: Progress = silent) -> Dataset:
+    def fitted(self, fit: ResizeSpec, progress: Progress = silent) -> Dataset:
         """The images at one shape. Small data is decoded now, and other pictures when they are used."""
         notes, splits = list(self.data.notes), self.data.splits
         if fit.shape is None:
@@ -67,7 +67,7 @@ class Scan:
         if at_once and fit.shape not in self.sampled_shapes:
             held = [images for images in splits.values() if self.pictures or not images.lazy]
             check_room(sum(map(len, held)), fit.shape)
-        fitted = {split: fit_images(images, fit) for split, images in splits.items()}
+        fitted = {split: resize_images(images, fit) for split, images in splits.items()}
         if not at_once:
             self._look_for_damage(fit, notes)
         elif self.pictures:
@@ -77,7 +77,7 @@ class Scan:
                 fitted[split] = Images(images.lazy.decode(partial(progress, task), notes), images.labels)
         return replace(self.data.with_splits(fitted), notes=tuple(dict.fromkeys(notes)))
 
-    def _look_for_damage(self, fit: Fit, notes: list[str]) -> None:
+    def _look_for_damage(self, fit: ResizeSpec, notes: list[str]) -> None:
         """What is cheap to find is better found now than in the middle of an audit."""
         files = [picture.file for picture in self.pictures if picture.file]
         for file in [*(file for file in files if not file.size), *_spread(files, _CHECKED)]:
@@ -85,18 +85,18 @@ class Scan:
         LazyPixels(_spread(self.pictures, _TRIED), self.data.test.shape).fitted(fit).decode(notes=notes)
 
 
-def unfitted(found: Found, expected: ImageShape | None, owner: str) -> dict[Split, Images]:
+def unfitted(found: RawDataset, expected: ImageShape | None, owner: str) -> dict[Split, Images]:
     """Each split without its labels. `expected` helps to tell an array's axes."""
     arrays = {
         split: channels_first(part.images, expected, owner, found.notes)
         for split, part in found.parts.items()
         if not isinstance(part.images, list)
     }
-    white = white_level(list(arrays.values()), owner, found.notes) if arrays else 1
+    white = infer_pixel_max(list(arrays.values()), owner, found.notes) if arrays else 1
     pixels = {split: Images(array_pixels(array, white, owner)) for split, array in arrays.items()}
     if len(pixels) == len(found.parts) and len({images.shape for images in pixels.values()}) == 1:
         return pixels
-    pictures: Mapping[Split, list[Picture]] = {
+    pictures: Mapping[Split, list[LazyImage]] = {
         split: part.images if isinstance(part.images, list) else _as_pictures(pixels[split])
         for split, part in found.parts.items()
     }
@@ -104,11 +104,11 @@ def unfitted(found: Found, expected: ImageShape | None, owner: str) -> dict[Spli
     return {split: Images(LazyPixels(listed, first)) for split, listed in pictures.items()}
 
 
-def _as_pictures(images: Images) -> list[Picture]:
-    return [Picture(partial(ImageShape, *images.shape), row.clone) for row in images.pixels.split(1)]
+def _as_pictures(images: Images) -> list[LazyImage]:
+    return [LazyImage(partial(ImageShape, *images.shape), row.clone) for row in images.pixels.split(1)]
 
 
-def _shapes(pictures: Sequence[Picture]) -> list[ImageShape]:
+def _shapes(pictures: Sequence[LazyImage]) -> list[ImageShape]:
     with warnings.catch_warnings(action="ignore"):
         return [picture.shape() for picture in pictures]
 

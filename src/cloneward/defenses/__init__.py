@@ -1,4 +1,4 @@
-"""Defenses against model extraction, one file each."""
+"""Defenses against model extraction, in folders by kind."""
 
 from cloneward.defenses.base import Defense, Guard, Owner
 from cloneward.registry import Registry
@@ -8,16 +8,16 @@ __all__ = ["DEFENSES", "Defense", "Guard", "Owner"]
 DEFENSES = Registry[Defense](
     "defense",
     {
-        "decoy": "cloneward.defenses.decoy:Decoy",
-        "meco": "cloneward.defenses.meco:Meco",
-        "edm": "cloneward.defenses.edm:Edm",
-        "misinformation": "cloneward.defenses.misinformation:Misinformation",
-        "p-poison": "cloneward.defenses.p_poison:PPoison",
-        "grad2": "cloneward.defenses.grad2:Grad2",
-        "randp": "cloneward.defenses.randp:RandP",
-        "reverse-sigmoid": "cloneward.defenses.reverse_sigmoid:ReverseSigmoid",
-        "top-k": "cloneward.defenses.truncation:TopK",
-        "round": "cloneward.defenses.truncation:Round",
-        "label-only": "cloneward.defenses.truncation:LabelOnly",
+        "decoy": "cloneward.defenses.gated.decoy.defense:Decoy",
+        "meco": "cloneward.defenses.retraining.meco.defense:Meco",
+        "edm": "cloneward.defenses.retraining.edm:Edm",
+        "misinformation": "cloneward.defenses.gated.misinformation:Misinformation",
+        "p-poison": "cloneward.defenses.output.p_poison:PPoison",
+        "grad2": "cloneward.defenses.output.grad2.defense:Grad2",
+        "randp": "cloneward.defenses.output.randp:RandP",
+        "reverse-sigmoid": "cloneward.defenses.output.reverse_sigmoid:ReverseSigmoid",
+        "top-k": "cloneward.defenses.output.truncation:TopK",
+        "round": "cloneward.defenses.output.truncation:Round",
+        "label-only": "cloneward.defenses.output.truncation:LabelOnly",
     },
 )

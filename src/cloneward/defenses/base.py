@@ -90,7 +90,7 @@ class Defense(Method):
         return 2.0
 
 
-class Adjustable(Defense):
+class TunableDefense(Defense):
     """A defense with one dial: 0 perturbs nothing, and the cost to honest users grows with it."""
 
     typical_strength: ClassVar[float]
@@ -110,3 +110,6 @@ class Adjustable(Defense):
     @property
     def strength_range(self) -> tuple[float, float] | None:
         return (0.0, self.strongest) if self.strength is None else None
+
+
+Adjustable = TunableDefense  # its released name

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from cloneward.errors import InputError
+from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share, wilson_rate
 from cloneward.evaluation.result import Check, RunResult
-from cloneward.evaluation.scoring import Exam, commonest_share, wilson_rate
-from cloneward.loading.class_order import order_warning
+from cloneward.loading.detect.class_order import order_warning
 
 _ENOUGH_IMAGES = 500
 _RISE = 0.03
@@ -17,14 +17,14 @@ _CAUSES = (
 )
 
 
-def check_expectation(exam: Exam, expected: float | None) -> None:
+def check_expectation(eval_set: EvalSet, expected: float | None) -> None:
     """Stops an audit before its first attack if the model is plainly not being read right."""
     if expected is None:
         return
-    accuracy = exam.accuracy(exam.reference)
+    accuracy = eval_set.accuracy(eval_set.reference)
     if accuracy is None:
         raise InputError("--expect-accuracy needs labelled images. Give labels, or leave the flag out.")
-    interval = wilson_rate(round(accuracy * len(exam.images)), len(exam.images))
+    interval = wilson_rate(round(accuracy * len(eval_set.images)), len(eval_set.images))
     if (
         not min(interval.low, accuracy - _EXPECTATION_SLACK)
         <= expected
@@ -36,9 +36,9 @@ def check_expectation(exam: Exam, expected: float | None) -> None:
         )
 
 
-def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
-    count, labels = len(exam.images), exam.images.labels
-    accuracy = exam.accuracy(exam.reference)
+def check_eval_set(eval_set: EvalSet, classes: int) -> Iterator[Check]:
+    count, labels = len(eval_set.images), eval_set.images.labels
+    accuracy = eval_set.accuracy(eval_set.reference)
     if labels is not None and accuracy is not None:
         chance = commonest_share(labels)
         # A model fed wrongly often keeps a little skill, so "near" reaches well above chance itself.
@@ -55,7 +55,7 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
                 message=f"The evaluation images lack {absent} of the model's {classes} classes, so the "
                 "scores say nothing about those. Give a test set that has them all.",
             )
-    elif commonest_share(exam.reference) > 0.95:
+    elif commonest_share(eval_set.reference) > 0.95:
         yield Check(
             id="target-near-chance",
             message="The model gives nearly every image the same class, so agreeing with it is trivial. "
@@ -69,11 +69,11 @@ def check_exam(exam: Exam, classes: int) -> Iterator[Check]:
         )
 
 
-def check_class_order(exam: Exam, class_names: Sequence[str]) -> Iterator[Check]:
+def check_class_order(eval_set: EvalSet, class_names: Sequence[str]) -> Iterator[Check]:
     """For an endpoint, which is spared the trial that a local model gets when it is opened."""
-    labels = exam.images.labels
+    labels = eval_set.images.labels
     if labels is not None and (
-        message := order_warning(labels, exam.reference, class_names, len(class_names))
+        message := order_warning(labels, eval_set.reference, class_names, len(class_names))
     ):
         yield Check(id="class-order", message=message)
 

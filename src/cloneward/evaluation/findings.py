@@ -5,12 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from cloneward.evaluation.groups import (
+from cloneward.evaluation.recommendation import (
+    LEAST_GAIN,
+    DefenseSummary,
+    Recommendation,
+    defense_summaries,
+    recommend,
+)
+from cloneward.evaluation.result import Result
+from cloneward.evaluation.seed_groups import (
     UNDEFENDED,
     UNSTOPPED,
     CurvePoint,
     Grade,
-    Group,
+    SeedGroup,
     format_ratio,
     groups,
     is_comparison,
@@ -21,8 +29,6 @@ from cloneward.evaluation.groups import (
     spread_of,
     strongest,
 )
-from cloneward.evaluation.recommendation import LEAST_GAIN, Recommendation, Standing, recommend, standings
-from cloneward.evaluation.result import Result
 
 __all__ = [
     "ANSWERS",
@@ -50,6 +56,8 @@ __all__ = [
     "worst_ratio",
 ]
 
+Group, Standing, standings = SeedGroup, DefenseSummary, defense_summaries  # their released names
+
 KNOWLEDGE = ("no-data", "similar-data", "few-images")
 ANSWERS = ("probabilities", "label")
 SHARES = (0.8, 0.9, 0.95)
@@ -65,14 +73,14 @@ class Finding:
     defense: str
     knowledge: str
     answers: str
-    groups: tuple[Group, ...]
+    groups: tuple[SeedGroup, ...]
     labelled: bool
     own_labels: float | None = None
     """What this thief's labelled images teach with no query, if it has any."""
     test_images: int = 0
 
     @property
-    def group(self) -> Group | None:
+    def group(self) -> SeedGroup | None:
         """The strongest, or None if every run failed."""
         return strongest(self.groups)
 
@@ -164,7 +172,7 @@ class Finding:
 
 def findings(result: Result) -> list[Finding]:
     """In the order of the targets, then from the least knowledge to the most."""
-    kinds: dict[tuple[str, str, str], list[Group]] = defaultdict(list)
+    kinds: dict[tuple[str, str, str], list[SeedGroup]] = defaultdict(list)
     everyone = groups(result)
     for group in everyone:
         kinds[group.first.defense, group.first.knowledge, group.first.answers].append(group)
@@ -181,7 +189,7 @@ def findings(result: Result) -> list[Finding]:
     ]
 
 
-def _own_labels(everyone: Iterable[Group], knowledge: str) -> float | None:
+def _own_labels(everyone: Iterable[SeedGroup], knowledge: str) -> float | None:
     """The best that any attack got from the images alone. Like a clone's score, it is a mean over seeds."""
     tried = (
         [run.no_query_accuracy for run in group.runs if run.no_query_accuracy is not None]

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from cloneward.evaluation.groups import (
+from cloneward.evaluation.result import Result, TargetResult
+from cloneward.evaluation.seed_groups import (
     Grade,
-    Group,
+    SeedGroup,
     format_ratio,
     groups,
     is_comparison,
@@ -12,35 +13,34 @@ from cloneward.evaluation.groups import (
     score_of,
     strongest,
 )
-from cloneward.evaluation.result import Result, TargetResult
 
 LEAST_GAIN = 0.05
 """A defense helps if it takes at least this share of the model's score from the best clone."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class DefenseSummary:
     """How one defense fared, and what it costs."""
 
     target: TargetResult
     cost: float
     """The score that honest users lose."""
     within_limit: bool
-    outsiders: tuple[Group, ...]
+    without_real_images: tuple[SeedGroup, ...]
     """Attackers with none of the owner's images."""
-    insiders: tuple[Group, ...]
+    with_real_images: tuple[SeedGroup, ...]
     """Attackers with a few of them."""
 
     @property
-    def outsider(self) -> Group | None:
-        return strongest(self.outsiders)
+    def best_without_real_images(self) -> SeedGroup | None:
+        return strongest(self.without_real_images)
 
     @property
-    def insider(self) -> Group | None:
-        return strongest(self.insiders)
+    def best_with_real_images(self) -> SeedGroup | None:
+        return strongest(self.with_real_images)
 
 
-def standings(result: Result) -> list[Standing]:
+def defense_summaries(result: Result) -> list[DefenseSummary]:
     """One for each target, the undefended model first."""
     everyone = groups(result)
     reference = score_of(result.targets[0]) or 0.0
@@ -52,9 +52,9 @@ def standings(result: Result) -> list[Standing]:
         if within is None:
             within = limit is None or 100 * cost <= limit + 1e-6
         against = [group for group in everyone if group.first.defense == target.defense]
-        outsiders = tuple(group for group in against if group.first.knowledge != "few-images")
-        insiders = tuple(group for group in against if group.first.knowledge == "few-images")
-        listed.append(Standing(target, cost, within, outsiders, insiders))
+        without_real_images = tuple(group for group in against if group.first.knowledge != "few-images")
+        with_real_images = tuple(group for group in against if group.first.knowledge == "few-images")
+        listed.append(DefenseSummary(target, cost, within, without_real_images, with_real_images))
     return listed
 
 
@@ -70,24 +70,28 @@ def recommend(result: Result) -> Recommendation | None:
     """The affordable defense that holds its best outsider lowest. None unless this is a comparison."""
     if not is_comparison(result):
         return None
-    bare, *defended = standings(result)
+    bare, *defended = defense_summaries(result)
     before = _held_to(bare)
     if before is None:
         reason = "no attack without real images gave a score on the undefended model"
         return Recommendation(None, f"No defense is recommended: {reason}.")
 
     # A defense must not win because its best attacker crashed.
-    unproven = [standing for standing in defended if _held_to(standing) is None or _lost(standing, bare)]
+    unproven = [
+        defense_summary
+        for defense_summary in defended
+        if _held_to(defense_summary) is None or _lost(defense_summary, bare)
+    ]
     ranked = sorted(
-        (held, standing.cost, index)
-        for index, standing in enumerate(defended)
-        if (held := _held_to(standing)) is not None and standing not in unproven
+        (held, defense_summary.cost, index)
+        for index, defense_summary in enumerate(defended)
+        if (held := _held_to(defense_summary)) is not None and defense_summary not in unproven
     )
     helping = [(held, defended[index]) for held, _, index in ranked if held <= before - LEAST_GAIN]
     after, best = next((pair for pair in helping if pair[1].within_limit), (before, None))
 
     caveats = _caveats(best, bare) if best else []
-    if dearer := [standing for held, standing in helping if held < after]:
+    if dearer := [defense_summary for held, defense_summary in helping if held < after]:
         caveats.append(f"Stronger, but over the accuracy limit: {_names(dearer)}.")
     if unproven:
         caveats.append(f"Not judged, because attacks on them failed or did not run: {_names(unproven)}.")
@@ -107,32 +111,42 @@ def recommend(result: Result) -> Recommendation | None:
     return Recommendation(best.target.defense, sentence, tuple(caveats))
 
 
-def _held_to(standing: Standing) -> float | None:
-    return standing.outsider.ratio if standing.outsider else None
+def _held_to(defense_summary: DefenseSummary) -> float | None:
+    return (
+        defense_summary.best_without_real_images.ratio if defense_summary.best_without_real_images else None
+    )
 
 
-def _lost(standing: Standing, bare: Standing) -> bool:
+def _lost(defense_summary: DefenseSummary, bare: DefenseSummary) -> bool:
     """Whether an attack failed here that is not simply broken everywhere."""
-    broken = {method_of(group.first) for group in bare.outsiders if not group.finished}
-    return any(not group.finished and method_of(group.first) not in broken for group in standing.outsiders)
+    broken = {method_of(group.first) for group in bare.without_real_images if not group.finished}
+    return any(
+        not group.finished and method_of(group.first) not in broken
+        for group in defense_summary.without_real_images
+    )
 
 
-def _names(listed: list[Standing]) -> str:
-    return ", ".join(standing.target.defense for standing in listed)
+def _names(listed: list[DefenseSummary]) -> str:
+    return ", ".join(defense_summary.target.defense for defense_summary in listed)
 
 
-def _caveats(best: Standing, bare: Standing) -> list[str]:
+def _caveats(best: DefenseSummary, bare: DefenseSummary) -> list[str]:
     caveats = []
-    if best.outsider and best.outsider.grade(best.outsider.score) is Grade.USABLE:
+    if (
+        best.best_without_real_images
+        and best.best_without_real_images.grade(best.best_without_real_images.score) is Grade.USABLE
+    ):
         caveats.append("That is still a usable clone: this defense hinders cloning and does not stop it.")
-    if best.insider is None or best.insider.ratio is None:
+    if best.best_with_real_images is None or best.best_with_real_images.ratio is None:
         caveats.append("It was not tested against an attacker with a few real images. Assume that one wins.")
     else:
-        ratio = format_ratio(best.insider.ratio)
+        ratio = format_ratio(best.best_with_real_images.ratio)
         caveats.append(f"An attacker with a few real images still reaches {ratio} of your model's score.")
-    if not any(group.ok for group in best.outsiders):
+    if not any(group.ok for group in best.without_real_images):
         caveats.append("Every attack on it collapsed, so one tuned for it may do much better.")
-    if not any(group.first.defense_aware or group.first.treatment != "none" for group in best.outsiders):
+    if not any(
+        group.first.defense_aware or group.first.treatment != "none" for group in best.without_real_images
+    ):
         caveats.append("No attacker in this comparison adapted to it.")
     before = bare.target.shifted_accuracy
     losses = {
@@ -141,6 +155,6 @@ def _caveats(best: Standing, bare: Standing) -> list[str]:
     if losses and (worst := max(losses.values())) > 0.02:
         kind = max(losses, key=losses.__getitem__)
         caveats.append(f"On shifted images it costs honest users up to {100 * worst:.1f} points ({kind}).")
-    if best.outsider and best.outsider.spread is None:
+    if best.best_without_real_images and best.best_without_real_images.spread is None:
         caveats.append("This rests on one seed. Add --repeats 3 to see the spread.")
     return caveats

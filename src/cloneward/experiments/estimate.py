@@ -1,10 +1,10 @@
 """An experiment's plan in words, with a rough time from a few timed training steps."""
 
 from cloneward.devices import choose_device
-from cloneward.evaluation.suite import makes_sense
-from cloneward.evaluation.timing import images_trained_on, training_seconds
+from cloneward.evaluation.planning.runs import makes_sense
+from cloneward.evaluation.planning.time_estimate import images_trained_on, training_seconds
 from cloneward.experiments.spec import Experiment
-from cloneward.experiments.workbench import Workbench
+from cloneward.experiments.target_cache import TargetCache
 from cloneward.models.zoo import DEFAULT_CLONE
 from cloneward.reporting.text import counted, duration
 from cloneward.shape import ImageShape
@@ -14,7 +14,7 @@ _FITTING_EPOCHS = 4
 """Fitting a defense that retrains costs about as much as this many plain epochs."""
 
 
-def describe_plan(experiment: Experiment, bench: Workbench, device: str, workers: int) -> list[str]:
+def describe_plan(experiment: Experiment, bench: TargetCache, device: str, workers: int) -> list[str]:
     chosen = choose_device(device)
     runs = queries = fits = 0
     seconds = 0.0

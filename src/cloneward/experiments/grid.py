@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.defenses import DEFENSES, Defense
 from cloneward.errors import InputError
-from cloneward.evaluation.suite import makes_sense
+from cloneward.evaluation.planning.runs import makes_sense
 from cloneward.models.zoo import DEFAULT_CLONE
 from cloneward.options.audit import AuditOptions, Treatment, as_tuple
 from cloneward.options.training import TrainOptions

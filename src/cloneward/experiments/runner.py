@@ -8,19 +8,18 @@ from typing import Any
 
 from cloneward.data.downloads import cache_folder
 from cloneward.devices import choose_device, describe_hardware
-from cloneward.evaluation.cluster import Cluster
-from cloneward.evaluation.folder import Folder, open_folder
-from cloneward.evaluation.jobs import Executor, complete
-from cloneward.evaluation.processes import Processes
 from cloneward.evaluation.result import Result
-from cloneward.evaluation.run import content_name
+from cloneward.execution.jobs import Executor, run_jobs
+from cloneward.execution.output_dir import OutputDir, content_name, open_output_dir
+from cloneward.execution.processes import Processes
+from cloneward.execution.ray import Cluster
 from cloneward.experiments.estimate import describe_plan
-from cloneward.experiments.layout import lay_charts, lay_table
-from cloneward.experiments.outcome import PRODUCTS, Outcome, write_outcome
+from cloneward.experiments.pivot import lay_charts, lay_table
+from cloneward.experiments.result import PRODUCTS, Outcome, write_outcome
 from cloneward.experiments.spec import Experiment, read_experiment
-from cloneward.experiments.stopwatch import observe_timing
-from cloneward.experiments.subject import Subject
-from cloneward.experiments.workbench import Workbench
+from cloneward.experiments.target_audit import TargetAudit
+from cloneward.experiments.target_cache import TargetCache
+from cloneward.experiments.timing_records import observe_timing
 from cloneward.options.experiment import RunOptions
 from cloneward.options.training import TrainOptions
 from cloneward.progress import Progress, silent
@@ -44,7 +43,7 @@ def run(
     if not isinstance(experiment, Experiment):
         folders.append(Path(experiment).parent)
         experiment = read_experiment(Path(experiment), settings.scale)
-    bench = Workbench(folders, settings.cache or cache_folder() / "trained", progress)
+    bench = TargetCache(folders, settings.cache or cache_folder() / "trained", progress)
     executor = (
         Cluster(settings.ray, settings.gpus_per_run)
         if settings.ray
@@ -61,7 +60,7 @@ def run(
         "cloneward version": version("cloneward"),
         **experiment.model_dump(include={"grids", "timing"}),
     }
-    with open_folder(Path(out), identity, settings.overwrite, PRODUCTS) as folder:
+    with open_output_dir(Path(out), identity, settings.overwrite, PRODUCTS) as folder:
         subjects = _prepare(experiment, bench, executor, settings, progress)
         audits = _audit(subjects, folder, executor, hardware, progress)
         named = {
@@ -87,8 +86,8 @@ def run(
 
 
 def _prepare(
-    experiment: Experiment, bench: Workbench, executor: Executor, settings: RunOptions, progress: Progress
-) -> list[Subject]:
+    experiment: Experiment, bench: TargetCache, executor: Executor, settings: RunOptions, progress: Progress
+) -> list[TargetAudit]:
     """Train and fit whatever the cache lacks, each thing once however many grids use it."""
     wanted = [
         (grid, data, *named)
@@ -101,17 +100,17 @@ def _prepare(
         for _, data, _, target in wanted
         if isinstance(target, TrainOptions) and not (path := bench.model_file(data, target)).exists()
     }
-    complete("Training targets", list(training.values()), executor, progress)
-    subjects = [Subject(grid, data, label, bench, settings.device) for grid, data, label, _ in wanted]
+    run_jobs("Training targets", list(training.values()), executor, progress)
+    subjects = [TargetAudit(grid, data, label, bench, settings.device) for grid, data, label, _ in wanted]
     fittings = {fitting.path: fitting for subject in subjects for fitting in subject.fittings}
     jobs = [job for fitting in fittings.values() for job in fitting.jobs(settings.device)]
-    complete("Fitting defenses", jobs, executor, progress)
+    run_jobs("Fitting defenses", jobs, executor, progress)
     return subjects
 
 
 def _audit(
-    subjects: list[Subject], folder: Folder, executor: Executor, hardware: str, progress: Progress
-) -> dict[str, tuple[Subject, Result]]:
+    subjects: list[TargetAudit], folder: OutputDir, executor: Executor, hardware: str, progress: Progress
+) -> dict[str, tuple[TargetAudit, Result]]:
     """Each subject is an audit with a folder of its own. Their runs share the workers."""
     named = {content_name(" ".join(s.place.values()), [s.place, s.grid.model_dump()]): s for s in subjects}
     audits = {}
@@ -119,9 +118,9 @@ def _audit(
         for name, subject in named.items():
             subject.plan()
             study = subject.study
-            study.begin(stack.enter_context(open_folder(folder.path / "audits" / name, study.identity())))
+            study.begin(stack.enter_context(open_output_dir(folder.path / "audits" / name, study.identity())))
         jobs = [job for subject in named.values() for job in subject.study.jobs(executor.shares_files)]
-        complete("Attacking", jobs, executor, progress)
+        run_jobs("Attacking", jobs, executor, progress)
         for name, subject in named.items():
             result = subject.study.result(subject.grid.model_dump(mode="json", exclude={"data", "target"}))
             result = result.model_copy(update={"hardware": hardware})

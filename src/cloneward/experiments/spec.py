@@ -9,7 +9,7 @@ from pydantic import Field
 from cloneward.defenses import DEFENSES
 from cloneward.errors import InputError
 from cloneward.experiments.grid import Grid, Several
-from cloneward.experiments.observations import MEASURES, Axis
+from cloneward.experiments.records import MEASURES, Axis
 from cloneward.settings import Count, Settings, suggest
 
 

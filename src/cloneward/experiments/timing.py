@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
-from cloneward.defenses.fitting import descend
+from cloneward.defenses.common.training import descend
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.meco import Meco
+from cloneward.defenses.retraining.meco.defense import Meco
 from cloneward.devices import CPU
 from cloneward.models.placement import place
 from cloneward.models.zoo import build_network

@@ -8,16 +8,16 @@ from onnx import ModelProto, TensorProto
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
-from cloneward.exporting.assembly import scrubbed
-from cloneward.exporting.checking import TOLERANCE, check
+from cloneward.exporting.graph_builder import strip_metadata
 from cloneward.exporting.metadata import describe
+from cloneward.exporting.parity import TOLERANCE, check
 from cloneward.exporting.pipeline import Pipeline, came_as_onnx, onnx_source, tensor_info
 from cloneward.files import write_atomically
-from cloneward.loading.sources import assumption
-from cloneward.targets.adapted import AdaptedTarget, probe_images
+from cloneward.loading.load import assumption
+from cloneward.targets.backends.onnx import OnnxBackend
+from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Target
-from cloneward.targets.onnx_runner import OnnxRunner
-from cloneward.targets.torch_runner import ModuleRunner
+from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 VERDICT = "rejected"
 
@@ -62,8 +62,8 @@ def _check_exportable(original: Target, hardened: Hardened | None) -> None:
         raise InputError(f"The defense {hardened.defense.name} cannot be written as ONNX. {_USE_SERVE}")
     if original.remote:
         raise InputError(f"{original.name} is an endpoint, which has no weights to export. Give its file.")
-    runner = original.runner if isinstance(original, AdaptedTarget) else None
-    if not isinstance(runner, OnnxRunner | ModuleRunner) and original.network() is None:
+    runner = original.runner if isinstance(original, WrappedTarget) else None
+    if not isinstance(runner, OnnxBackend | ModuleBackend) and original.network() is None:
         raise InputError(f"{original.name} is neither a torch module nor an ONNX graph. {_USE_SERVE}")
 
 
@@ -73,11 +73,11 @@ def _reason(error: Exception) -> str:
 
 
 def _as_it_is(target: Target, source: ModelProto) -> tuple[bytes, float, list[str]]:
-    assert isinstance(target, AdaptedTarget)
+    assert isinstance(target, WrappedTarget)
     describe(source, target, drop_in=True)
-    content, images = scrubbed(source).SerializeToString(), probe_images(target.shape)
-    copied = AdaptedTarget(
-        OnnxRunner(content, target.name), target.preprocessing, target.reading, target.shape
+    content, images = strip_metadata(source).SerializeToString(), probe_images(target.shape)
+    copied = WrappedTarget(
+        OnnxBackend(content, target.name), target.preprocessing, target.reading, target.shape
     )
     if (difference := float((copied(images) - target(images)).abs().max())) > TOLERANCE:
         raise ValueError(f"two runs of its graph differ by {difference:.2g}")
@@ -106,7 +106,7 @@ def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple
 
 def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
     original, kinds = pipeline.original, {reading.kind for reading in pipeline.readings}
-    if not (pipeline.drop_in and pipeline.source is not None and isinstance(original, AdaptedTarget)):
+    if not (pipeline.drop_in and pipeline.source is not None and isinstance(original, WrappedTarget)):
         notes = [f"It takes `images`, float32 Nx{original.shape} in 0..1, and gives `probabilities`."]
     else:
         notes = [f"It has the original's signature, and {original.description}."]

@@ -4,13 +4,13 @@ from typing import Any
 
 from onnx import ModelProto, helper
 
-from cloneward.loading.model_file import fit_values
-from cloneward.loading.sources import assumption
-from cloneward.models.stated import Stated
-from cloneward.targets.adapted import AdaptedTarget
+from cloneward.loading.formats.model_file import fit_values
+from cloneward.loading.load import assumption
+from cloneward.models.libraries.declared import Declared
+from cloneward.targets.backends.onnx import OnnxBackend
+from cloneward.targets.backends.onnx_metadata import as_metadata
 from cloneward.targets.base import Target
-from cloneward.targets.onnx_metadata import as_metadata
-from cloneward.targets.onnx_runner import OnnxRunner
+from cloneward.targets.wrapped import WrappedTarget
 
 
 def describe(model: ModelProto, target: Target, drop_in: bool) -> None:
@@ -19,7 +19,7 @@ def describe(model: ModelProto, target: Target, drop_in: bool) -> None:
     values: dict[str, Any] = {"input_shape": target.shape, "pixel_range": (0, 1)}
     names = target.class_names if len(target.class_names or ()) == target.classes else None
     if drop_in:
-        assert isinstance(original, AdaptedTarget) and isinstance(original.runner, OnnxRunner)
+        assert isinstance(original, WrappedTarget) and isinstance(original.runner, OnnxBackend)
         steps = original.preprocessing
         values = {"input_shape": steps.shape}
         if not assumption(target):
@@ -27,7 +27,7 @@ def describe(model: ModelProto, target: Target, drop_in: bool) -> None:
         names = None if names == original.runner.listed_labels else names
     if fit:
         values |= fit_values(fit)
-    stated = Stated.of("", values, names, target.base)
+    stated = Declared.of("", values, names, target.base)
     scales = fit and (fit.resize or fit.crop or fit.interpolation != "bilinear")
     if drop_in and not (scales or stated.class_names or stated.base):
         return  # there is nothing to tell a server that has run the original

@@ -8,10 +8,10 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
-from cloneward.exporting.assembly import Assembly
+from cloneward.exporting.graph_builder import GraphBuilder
 from cloneward.options.model import OutputKind
-from cloneward.targets.adapted import AdaptedTarget
-from cloneward.targets.reading import Reading
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.wrapped import WrappedTarget
 
 ML_DOMAIN = "ai.onnx.ml"
 SLACK = 0.02
@@ -26,7 +26,7 @@ class Output:
     """One of the original's outputs that holds its answer in some form."""
 
     declared: ValueInfoProto
-    reading: Reading
+    reading: OutputSpec
     total: float
     """What its probabilities sum to: 1, 100 or 255."""
     zip_map: NodeProto | None
@@ -41,7 +41,7 @@ class Output:
         return TensorProto.FLOAT if self.zip_map else self.declared.type.tensor_type.elem_type
 
 
-def difference(reading: Reading, values: Tensor, probabilities: Tensor) -> float:
+def difference(reading: OutputSpec, values: Tensor, probabilities: Tensor) -> float:
     """How far an output, read in this way, lies from these probabilities."""
     count = len(probabilities)
     if reading.kind == "labels":
@@ -58,7 +58,7 @@ def difference(reading: Reading, values: Tensor, probabilities: Tensor) -> float
     return float((reading.probabilities(values) - probabilities).abs().nan_to_num(1).max())
 
 
-def answer_outputs(model: ModelProto, target: AdaptedTarget, images: Tensor) -> list[Output]:
+def answer_outputs(model: ModelProto, target: WrappedTarget, images: Tensor) -> list[Output]:
     """The outputs that are seen, on these images, to say what the chosen one says."""
     seen, truth = target.runner.run(target.preprocessing(images)), target(images)
     found = []
@@ -67,7 +67,7 @@ def answer_outputs(model: ModelProto, target: AdaptedTarget, images: Tensor) -> 
             continue
         single = values.numel() == len(images) and target.classes == 2
         readings = [
-            Reading(
+            OutputSpec(
                 output=declared.name, kind=kind, classes=target.classes, single=single and kind != "labels"
             )
             for kind in _KINDS
@@ -83,7 +83,7 @@ def answer_outputs(model: ModelProto, target: AdaptedTarget, images: Tensor) -> 
     return found
 
 
-def exposing(model: ModelProto, outputs: list[Output]) -> ModelProto:
+def add_outputs(model: ModelProto, outputs: list[Output]) -> ModelProto:
     """The model with the tensor behind each ZipMap as an output too."""
     model = copy.deepcopy(model)
     hidden = {output.tensor for output in outputs} - {declared.name for declared in model.graph.output}
@@ -91,8 +91,8 @@ def exposing(model: ModelProto, outputs: list[Output]) -> ModelProto:
     return model
 
 
-def read(graph: Assembly, output: Output, value: str, names: tuple[str, ...] | None) -> str:
-    """The output as `Reading.probabilities` takes it: float rows, with classes by position."""
+def read(graph: GraphBuilder, output: Output, value: str, names: tuple[str, ...] | None) -> str:
+    """The output as `OutputSpec.probabilities` takes it: float rows, with classes by position."""
     if output.elem_type == TensorProto.STRING and names:
         graph.needs(ML_DOMAIN, 1)
         positions = list(range(len(names)))
@@ -110,7 +110,7 @@ def read(graph: Assembly, output: Output, value: str, names: tuple[str, ...] | N
 
 
 def write(
-    graph: Assembly, output: Output, probabilities: str, like: str, names: tuple[str, ...] | None
+    graph: GraphBuilder, output: Output, probabilities: str, like: str, names: tuple[str, ...] | None
 ) -> str:
     """The defended probabilities in the form of this output, whose undefended value is `like`."""
     if output.reading.kind == "labels":
@@ -130,7 +130,7 @@ def write(
     return graph.node("ZipMap", value, domain=ML_DOMAIN, **keys)
 
 
-def _scores(graph: Assembly, output: Output, probabilities: str) -> str:
+def _scores(graph: GraphBuilder, output: Output, probabilities: str) -> str:
     reading = output.reading
     if reading.kind == "probabilities":
         rows = graph.node("Mul", probabilities, graph.constant(output.total, np.float32))

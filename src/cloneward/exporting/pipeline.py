@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard
 from cloneward.exporting import outputs
-from cloneward.exporting.assembly import Assembly, opset_of
-from cloneward.exporting.stages import guard_stage, stage, tamed, undoing
+from cloneward.exporting.graph_builder import GraphBuilder, opset_of
+from cloneward.exporting.stages import guard_stage, inverse_preprocessing, sanitise_input, stage
 from cloneward.randomness import generator
-from cloneward.targets.adapted import AdaptedTarget, probe_images
+from cloneward.targets.backends.onnx import OnnxBackend
+from cloneward.targets.backends.onnx_graph import class_names, image_inputs
+from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Target
-from cloneward.targets.onnx_graph import class_names, image_inputs
-from cloneward.targets.onnx_runner import OnnxRunner
-from cloneward.targets.reading import Reading
-from cloneward.targets.torch_runner import ModuleRunner
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 
 def onnx_source(target: Target) -> ModelProto | None:
-    if isinstance(target, AdaptedTarget) and isinstance(target.runner, OnnxRunner):
+    if isinstance(target, WrappedTarget) and isinstance(target.runner, OnnxBackend):
         return onnx.load_model_from_string(target.runner.graph)
     return None
 
@@ -45,7 +45,7 @@ class Pipeline:
         self._examples = probe_images(original.shape, 11)
         self.source = source = onnx_source(original)
         self.listed_labels = None if source is None else class_names(source)
-        self.graph = Assembly(0 if source is None else opset_of(source))
+        self.graph = GraphBuilder(0 if source is None else opset_of(source))
         self.drop_in = source is not None and came_as_onnx(original, source)
         self.input = tensor_info("images", TensorProto.FLOAT, "batch", *original.shape)
         self.given: Callable[[Tensor], Tensor] = torch.clone
@@ -64,15 +64,19 @@ class Pipeline:
             answered = self._add_guard(guard, images)
             self.probabilities, self.flagged = answered["probabilities"], answered.get("flagged")
         self.outputs: list[tuple[ValueInfoProto, str]] = []
-        self.readings: list[Reading] = []
+        self.readings: list[OutputSpec] = []
         self._add_outputs()
 
     def _add_input(self) -> str:
-        if not (self.drop_in and self.source and isinstance(self.original, AdaptedTarget)):
-            return self._through(tamed, self._examples, self.input.name) if self.guard else self.input.name
+        if not (self.drop_in and self.source and isinstance(self.original, WrappedTarget)):
+            return (
+                self._through(sanitise_input, self._examples, self.input.name)
+                if self.guard
+                else self.input.name
+            )
         (self.input,) = image_inputs(self.source)
-        undo = undoing(self.original)
-        self.given, self.seen = self.original.preprocessing, lambda given: tamed(undo(given.float()))
+        undo = inverse_preprocessing(self.original)
+        self.given, self.seen = self.original.preprocessing, lambda given: sanitise_input(undo(given.float()))
         self.fixed_batch = self.original.runner.spec.batch
         floats = self.graph.node("Cast", self.input.name, to=TensorProto.FLOAT)
         return self._through(self.seen, self.given(self._examples).float(), floats)
@@ -80,12 +84,12 @@ class Pipeline:
     def _add_model(self, images: str) -> str:
         """The model is fed from the guard's images, so it never sees what a gate has not."""
         original = self.original
-        if not isinstance(original, AdaptedTarget):
+        if not isinstance(original, WrappedTarget):
             network = original.network()
             assert network is not None
             return self._through(lambda x: network(x).softmax(1), self._examples, images, network)
         reading = original.reading
-        if isinstance(original.runner, ModuleRunner):
+        if isinstance(original.runner, ModuleBackend):
             module, steps = original.runner.module(), original.preprocessing
             if "float" in steps.dtype:  # onnxruntime lacks many operators in other precisions
                 module, steps = module.float(), steps.changed(dtype="float32")
@@ -100,7 +104,7 @@ class Pipeline:
         feeds = {
             image_inputs(self.source)[0].name: self._through(original.preprocessing, self._examples, images)
         }
-        self._undefended = self.graph.include(outputs.exposing(self.source, self._answers), feeds)
+        self._undefended = self.graph.include(outputs.add_outputs(self.source, self._answers), feeds)
         chosen = next(output for output in self._answers if output.reading == reading)
         rows = outputs.read(self.graph, chosen, self._undefended[chosen.tensor], self.listed_labels)
         example = original.runner.run(original.preprocessing(self._examples))[reading.output]
@@ -125,11 +129,11 @@ class Pipeline:
 
     def _add_outputs(self) -> None:
         classes = self.original.classes
-        if not (self.drop_in and isinstance(self.original, AdaptedTarget)):
+        if not (self.drop_in and isinstance(self.original, WrappedTarget)):
             self.outputs.append(
                 (tensor_info("probabilities", TensorProto.FLOAT, "batch", classes), self.probabilities)
             )
-            self.readings.append(Reading(output="probabilities", kind="probabilities", classes=classes))
+            self.readings.append(OutputSpec(output="probabilities", kind="probabilities", classes=classes))
             return
         for output in self._answers:
             like = self._undefended[output.tensor]

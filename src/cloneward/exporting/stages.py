@@ -9,9 +9,9 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard
-from cloneward.loading.conversion import to_onnx
-from cloneward.loading.frozen import FrozenGuard
-from cloneward.targets.adapted import AdaptedTarget
+from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+from cloneward.loading.formats.to_onnx import to_onnx
+from cloneward.targets.wrapped import WrappedTarget
 
 
 class _Stage(nn.Module):
@@ -54,12 +54,12 @@ def guard_stage(guard: Guard, examples: Mapping[str, Tensor], name: str) -> Mode
     return onnx.load_model_from_string(to_onnx(wrapped, examples, outputs, name))
 
 
-def tamed(images: Tensor) -> Tensor:
+def sanitise_input(images: Tensor) -> Tensor:
     """A guard is audited on 0..1 only, and NaN fails every comparison that a gate makes."""
     return torch.where(images == images, images, 0.0).clamp(0, 1)
 
 
-def undoing(target: AdaptedTarget) -> Callable[[Tensor], Tensor]:
+def inverse_preprocessing(target: WrappedTarget) -> Callable[[Tensor], Tensor]:
     """The inverse of its preprocessing: from the model's own input, as floats, to images in 0..1."""
     steps = target.preprocessing
     channels, height, width = steps.shape

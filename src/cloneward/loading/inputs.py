@@ -4,16 +4,16 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cloneward.data.fitting import Fit
+from cloneward.data.decode.image_files import common_shape
 from cloneward.data.images import Dataset, Images
-from cloneward.data.pictures import common_shape
+from cloneward.data.load import open_images, scan_data
+from cloneward.data.resize import ResizeSpec
 from cloneward.data.scan import Scan
-from cloneward.data.sources import open_images, scan_data
-from cloneward.loading.framing import describe_fit, is_oblong, stated_fit
-from cloneward.loading.labelling import Labelling, class_count
-from cloneward.loading.settling import Settled, check_classes_only, settle
-from cloneward.loading.sources import open_model
-from cloneward.loading.space import expected_shape, open_space
+from cloneward.loading.detect.candidates import expected_shape, open_space
+from cloneward.loading.detect.class_mapping import ClassMapping, class_count
+from cloneward.loading.detect.preprocessing import DetectionResult, check_classes_only, detect_preprocessing
+from cloneward.loading.detect.size_and_crop import describe_fit, is_oblong, stated_fit
+from cloneward.loading.load import open_model
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
@@ -26,17 +26,19 @@ class Inputs:
     target: Target
     data: Dataset
     """In the target's shape, and with its classes numbered as the target's are."""
-    fit: Fit
+    fit: ResizeSpec
     """Brings further images to the target's shape."""
     notes: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()
     """Each a check's id and its message."""
-    labelling: Labelling | None = field(default=None, repr=False)
+    class_mapping: ClassMapping | None = field(default=None, repr=False)
 
     def open_labelled(self, source: Any, progress: Progress = silent) -> Images:
         """More images of the same classes, such as a validation set, fitted and numbered like the data."""
-        labelling = self.labelling or Labelling.of(self.target, self.data, None)
-        return labelling.relabel(open_images(source, self.fit, progress, labelling.data_names, "validation"))
+        class_mapping = self.class_mapping or ClassMapping.of(self.target, self.data, None)
+        return class_mapping.relabel(
+            open_images(source, self.fit, progress, class_mapping.data_names, "validation")
+        )
 
 
 def open_inputs(
@@ -52,31 +54,31 @@ def open_inputs(
         shape = ImageShape(*stated.input_shape) if stated.input_shape else None
         scan = scan_data(data, shape if opened is None else opened.shape, progress)
         target = opened or _connect(model, scan, options, endpoint or EndpointOptions())
-        labelling = Labelling.of(target, scan.data, stated.class_order)
-        scan.data = labelling.apply(scan.data)
+        class_mapping = ClassMapping.of(target, scan.data, stated.class_order)
+        scan.data = class_mapping.apply(scan.data)
         settled = _settle_known(target, scan, options, progress)
     else:
         scan = scan_data(data, expected_shape(opened, stated), progress)
         space, origin = open_space(opened, scan, options, stated)
-        labelling = Labelling.of(space.forms[0], scan.data, stated.class_order)
-        scan.data = labelling.apply(scan.data)
-        settled = settle(space, scan, origin, progress)
-    target, notes = _informed(settled, settled.target is model), settled.notes + labelling.notes
-    return Inputs(target, settled.data, settled.fit, notes, settled.warnings, labelling)
+        class_mapping = ClassMapping.of(space.forms[0], scan.data, stated.class_order)
+        scan.data = class_mapping.apply(scan.data)
+        settled = detect_preprocessing(space, scan, origin, progress)
+    target, notes = _informed(settled, settled.target is model), settled.notes + class_mapping.notes
+    return Inputs(target, settled.data, settled.fit, notes, settled.warnings, class_mapping)
 
 
 def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOptions) -> Target:
     """The data comes first: it may be all that tells the shape and the classes, and it costs no query."""
-    from cloneward.targets.endpoint import connect
+    from cloneward.loading.endpoint import connect
 
     fit = stated_fit(ImageShape(*options.input_shape) if options.input_shape else None, options)
     shape = common_shape([fit.result(shape) for shape in scan.shapes()], [])
     return connect(url, options, endpoint, shape, class_count(scan.data, options.class_order))
 
 
-def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: Progress) -> Settled:
+def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: Progress) -> DetectionResult:
     """A saved model or an endpoint. No crop is tried: the flags count, or else the fit that it brings."""
-    own: Fit | None = target.resizing or getattr(target, "original", target).resizing
+    own: ResizeSpec | None = target.resizing or getattr(target, "original", target).resizing
     fit = stated_fit(target.shape, options)
     if own:
         steps = fit if options.resize or options.crop or options.squash else own.ending_in(target.shape)
@@ -98,7 +100,7 @@ def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: P
     return replace(check_classes_only(target, fit, scan.fitted(fit, progress)), notes=tuple(notes))
 
 
-def _informed(settled: Settled, is_callers: bool) -> Target:
+def _informed(settled: DetectionResult, is_callers: bool) -> Target:
     """The target with what was learnt of it, so that a model that is saved from it needs no flags."""
     target, names = settled.target, settled.data.class_names
     if is_callers:

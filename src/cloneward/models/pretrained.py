@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from cloneward.errors import InputError
 from cloneward.files import file_digest
-from cloneward.models.adapted import Adapted, adapted_name, working_size
-from cloneward.models.blueprint import Blueprint, misfits, summary
-from cloneward.models.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate
-from cloneward.models.repository import Repository, UsualInput, usual_input, weight_files
-from cloneward.models.stated import CONFIG, public_name, read_json
-from cloneward.models.weights import read_safetensors, read_tensors
+from cloneward.models.input_adapter import Adapted, adapted_name, working_size
+from cloneward.models.libraries.blueprint import Blueprint, misfits, summary
+from cloneward.models.libraries.declared import CONFIG, public_name, read_json
+from cloneward.models.libraries.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate
+from cloneward.models.libraries.repository import Repository, UsualInput, usual_input, weight_files
+from cloneward.models.safetensors_io import read_safetensors, read_tensors
 from cloneward.shape import ImageShape
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")

@@ -9,11 +9,11 @@ from torch import nn
 
 from cloneward.errors import InputError
 from cloneward.limits import check_classes, check_image_shape, check_memory
-from cloneward.models import compact, densenet, googlenet, lenet, mobilenet
-from cloneward.models.adapted import Adapted, AdaptedResNet
-from cloneward.models.blueprint import Blueprint
+from cloneward.models.architectures import compact, densenet, googlenet, lenet, mobilenet
+from cloneward.models.architectures.resnet import ResNet
+from cloneward.models.input_adapter import Adapted, AdaptedResNet
+from cloneward.models.libraries.blueprint import Blueprint
 from cloneward.models.pretrained import Own, Published, names_weights, read_pretrained
-from cloneward.models.resnet import ResNet
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.shape import ImageShape

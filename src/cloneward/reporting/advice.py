@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cloneward.evaluation.findings import Finding
-from cloneward.evaluation.groups import UNDEFENDED, Grade, format_ratio, groups, is_comparison
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import OptionValue, Result
+from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, format_ratio, groups, is_comparison
 from cloneward.options.endpoint import is_url
 from cloneward.reporting.commands import Commands
 from cloneward.reporting.text import percent
@@ -65,15 +65,22 @@ def _repairs(result: Result) -> Iterator[Step]:
 
 
 def _defenses(result: Result, found: Sequence[Finding]) -> list[Step]:
-    insider = best_of(finding for finding in found if finding.knowledge == "few-images")
-    outsider = best_of(finding for finding in found if finding.knowledge != "few-images")
-    inside, outside = _against_real_images(result, insider), list(_against_outsiders(result, outsider))
+    best_with_real_images = best_of(finding for finding in found if finding.knowledge == "few-images")
+    best_without_real_images = best_of(finding for finding in found if finding.knowledge != "few-images")
+    inside, outside = (
+        _against_real_images(result, best_with_real_images),
+        list(_against_outsiders(result, best_without_real_images)),
+    )
     # A gate must not come first while a thief whom it cannot stop has a good clone, or the best.
-    if insider and (insider.grade is Grade.USABLE or outsider is None or insider.reach >= outsider.reach):
-        if labels := list(_labels_only(result, found, insider)):
+    if best_with_real_images and (
+        best_with_real_images.grade is Grade.USABLE
+        or best_without_real_images is None
+        or best_with_real_images.reach >= best_without_real_images.reach
+    ):
+        if labels := list(_labels_only(result, found, best_with_real_images)):
             return [inside, *labels, *outside]
-        return [inside, *outside, *_labels_only(result, found, outsider)]
-    return [*outside, *_labels_only(result, found, outsider), inside]
+        return [inside, *outside, *_labels_only(result, found, best_without_real_images)]
+    return [*outside, *_labels_only(result, found, best_without_real_images), inside]
 
 
 def _against_real_images(result: Result, thief: Finding | None) -> Step:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cloneward.evaluation.findings import score_of
 from cloneward.evaluation.result import Rate, TargetResult
-from cloneward.reporting.tables import Table, to_text
+from cloneward.evaluation.seed_groups import score_of
+from cloneward.reporting.tables.table import Table, to_text
 from cloneward.reporting.text import percent
 
 _CLASSES_SHOWN = 12

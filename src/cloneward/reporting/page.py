@@ -5,24 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from cloneward.evaluation.findings import (
-    KNOWLEDGE,
-    UNDEFENDED,
-    Finding,
-    Group,
-    findings,
-    groups,
-    is_comparison,
-    recommend,
-)
-from cloneward.evaluation.groups import Grade, holdings
+from cloneward.evaluation.findings import KNOWLEDGE, Finding, findings
+from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, RunResult
-from cloneward.reporting import attack_tables, charts, classes, defense_tables
+from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings, is_comparison
 from cloneward.reporting.advice import next_steps
+from cloneward.reporting.charts import audit as charts
 from cloneward.reporting.commands import Commands
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
-from cloneward.reporting.tables import Table
+from cloneward.reporting.tables import attacks as attack_tables
+from cloneward.reporting.tables import classes
+from cloneward.reporting.tables import defenses as defense_tables
+from cloneward.reporting.tables.table import Table
 from cloneward.reporting.text import SEES
 from cloneward.reporting.thieves import figures, starting_point
 from cloneward.reporting.verdict import LOWER_BOUND, verdict
@@ -39,7 +34,7 @@ def render_report(result: Result) -> str:
     """The same result always gives the same page."""
     advice = recommend(result)
     recommended = advice.defense if advice else None
-    against: dict[str, list[Group]] = defaultdict(list)
+    against: dict[str, list[SeedGroup]] = defaultdict(list)
     for group in groups(result):
         against[group.first.defense].append(group)
     featured = [name for name in against if not is_comparison(result) or name in (UNDEFENDED, recommended)]
@@ -50,7 +45,7 @@ def render_report(result: Result) -> str:
             return ""
         return "Undefended" if defense == UNDEFENDED else f"Against {defense}"
 
-    def tables(build: Callable[[str, Sequence[Group]], Table]) -> Tables:
+    def tables(build: Callable[[str, Sequence[SeedGroup]], Table]) -> Tables:
         built = {name: table for name in against if (table := build(title(name), against[name])).rows}
         folded = [table for name, table in built.items() if name not in featured]
         return Tables([built[name] for name in featured if name in built], folded)
@@ -103,7 +98,7 @@ def _defenses(result: Result, recommended: str | None) -> dict[str, Any]:
     return {
         "chart": charts.trade_off_chart(result, recommended),
         "not_stopped": defense_tables.not_stopped(result),
-        "standings": defense_tables.standings_table(result),
+        "standings": defense_tables.defense_summary_table(result),
         "costs": defense_tables.cost_table(result),
         "shifts": defense_tables.shift_table(result),
         "rejections": Tables(

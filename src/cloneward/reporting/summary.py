@@ -2,12 +2,14 @@
 
 from collections import Counter
 
-from cloneward.evaluation.findings import KNOWLEDGE, is_comparison, recommend, score_of
+from cloneward.evaluation.findings import KNOWLEDGE
+from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result
+from cloneward.evaluation.seed_groups import is_comparison, score_of
 from cloneward.reporting.advice import next_steps
 from cloneward.reporting.commands import Commands
-from cloneward.reporting.defense_tables import not_stopped, score_name, standings_table
-from cloneward.reporting.tables import to_text
+from cloneward.reporting.tables.defenses import defense_summary_table, not_stopped, score_name
+from cloneward.reporting.tables.table import to_text
 from cloneward.reporting.text import counted, percent, plain
 from cloneward.reporting.thieves import best_of, starting_point, thieves_table
 from cloneward.reporting.verdict import LOWER_BOUND, audited, verdict
@@ -42,7 +44,7 @@ def _verdict(result: Result) -> list[str]:
     return [
         f"Verdict: {said.headline}",
         *said.paragraphs,
-        *(f"- {doubt}" for doubt in said.doubts),
+        *(f"- {confidence_loss}" for confidence_loss in said.doubts),
         LOWER_BOUND,
     ]
 
@@ -89,7 +91,7 @@ def _steps(result: Result) -> list[str]:
 
 def _defenses(result: Result) -> list[list[str]]:
     if advice := recommend(result):
-        table = to_text(standings_table(result, brief=True)).splitlines()
+        table = to_text(defense_summary_table(result, brief=True)).splitlines()
         choice = [advice.sentence, *(f"- {caveat}" for caveat in advice.caveats)]
         return [table, choice if advice.defense else [*choice, not_stopped(result)]]
     return [[not_stopped(result)]] if len(result.targets) > 1 else []

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from cloneward.evaluation.findings import KNOWLEDGE
-from cloneward.evaluation.groups import UNDEFENDED, Group, format_ratio, holdings, spread_of
+from cloneward.evaluation.seed_groups import UNDEFENDED, SeedGroup, format_ratio, holdings, spread_of
 
 MISSING = "\N{EN DASH}"
 KNOWS = {kind: holdings(kind, photos=False) for kind in KNOWLEDGE}
@@ -37,7 +37,7 @@ def mean_percent(shares: Iterable[float | None]) -> str:
     return percent(fmean(known)) + ("" if spread is None else f" ± {100 * spread:.1f}")
 
 
-def ratio_text(group: Group | None) -> str:
+def ratio_text(group: SeedGroup | None) -> str:
     return MISSING if group is None or group.ratio is None else format_ratio(group.ratio)
 
 
@@ -49,7 +49,7 @@ def defense_name(defense: str) -> str:
     return "undefended" if defense == UNDEFENDED else defense
 
 
-def attack_name(group: Group) -> str:
+def attack_name(group: SeedGroup) -> str:
     run = group.first
     return run.variant if run.treatment == "none" else f"{run.variant} + {run.treatment}"
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cloneward.evaluation.findings import Finding, findings, is_inconclusive
-from cloneward.evaluation.groups import (
+from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.result import Result
+from cloneward.evaluation.seed_groups import (
     UNDEFENDED,
     Grade,
     format_ratio,
@@ -15,8 +17,6 @@ from cloneward.evaluation.groups import (
     sampling_error,
     score_of,
 )
-from cloneward.evaluation.recommendation import recommend
-from cloneward.evaluation.result import Result
 from cloneward.reporting.text import counted, percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
 
@@ -113,9 +113,11 @@ def _thieves(result: Result, worst: Finding, found: Sequence[Finding]) -> Iterat
     if best.knowledge != worst.knowledge:
         yield f"{_clone(result, best)} {what_the_api_adds(best)}"
     # The thief who needs least is the likeliest.
-    outsiders = [f for f in found if f.knowledge not in ("few-images", worst.knowledge, best.knowledge)]
-    able = [f for f in outsiders if f.grade is Grade.USABLE and f.knowledge == "no-data"]
-    other = best_of(able) or (best_of(outsiders) if worst.knowledge == "few-images" else None)
+    without_real_images = [
+        f for f in found if f.knowledge not in ("few-images", worst.knowledge, best.knowledge)
+    ]
+    able = [f for f in without_real_images if f.grade is Grade.USABLE and f.knowledge == "no-data"]
+    other = best_of(able) or (best_of(without_real_images) if worst.knowledge == "few-images" else None)
     if other and other.grade is not Grade.WEAK:
         yield f"{_clone(result, other)} It learnt that from the API."
 

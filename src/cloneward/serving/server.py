@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from cloneward.errors import InputError
-from cloneward.loading.sources import assumption
+from cloneward.loading.load import assumption
 from cloneward.options.serving import ServeOptions
 from cloneward.targets.base import Target
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.shape import ImageShape
-from cloneward.synthetic import figures, textures
+from cloneward.synthetic import shapes, textures
 
 Family = Callable[[int, ImageShape, torch.Generator], Tensor]
 Styles = Mapping[str, Tensor]
@@ -56,11 +56,11 @@ TRAITS: Mapping[str, Mapping[str, Prior]] = {
 }
 
 _FIGURES: Mapping[str, Family] = {
-    "strokes": figures.strokes,
-    "contours": figures.contours,
-    "blobs": figures.blobs,
-    "silhouettes": figures.silhouettes,
-    "assemblies": figures.assemblies,
+    "strokes": shapes.strokes,
+    "contours": shapes.contours,
+    "blobs": shapes.blobs,
+    "silhouettes": shapes.silhouettes,
+    "assemblies": shapes.assemblies,
 }
 _TEXTURES: Mapping[str, Family] = {
     "black": textures.black,
@@ -81,7 +81,9 @@ _LARGEST_SIDE = 64
 def priors(shape: ImageShape) -> dict[str, Tensor]:
     """Each trait's weights. Simple images tend to be cut-outs on a plain ground."""
     return {
-        trait: torch.tensor([p.simple if shape.is_simple else p.photograph for p in options.values()]).float()
+        trait: torch.tensor(
+            [p.simple if shape.is_small_grayscale else p.photograph for p in options.values()]
+        ).float()
         for trait, options in TRAITS.items()
     }
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from cloneward.shape import ImageShape
-from cloneward.synthetic.fields import axes, each, field, fractal, uniform
-from cloneward.synthetic.figures import patches
-from cloneward.synthetic.warps import warp
+from cloneward.synthetic.shapes import patches
+from cloneward.transforms.augmentations import warp
+from cloneward.transforms.random_fields import axes, field, fractal, uniform, uniform_per_image
 
 
 def black(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
@@ -29,8 +29,10 @@ def clouds(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     waves = _grain(count, shape, 0.2, rng)
     if tints := shape.channels - 1:
         # Tints change slowly, or along with the brightness.
-        drift = field(count, shape._replace(channels=tints), each(1, 5, count, rng), rng)
-        drift = drift * each(0, 0.15, count, rng) + waves * uniform(-1, 1, (count, tints, 1, 1), rng)
+        drift = field(count, shape._replace(channels=tints), uniform_per_image(1, 5, count, rng), rng)
+        drift = drift * uniform_per_image(0, 0.15, count, rng) + waves * uniform(
+            -1, 1, (count, tints, 1, 1), rng
+        )
         waves = torch.cat([waves, drift], 1)
     return waves.add_(0.15 + 0.75 * _colours(count, shape, rng))
 
@@ -40,21 +42,28 @@ def creases(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     y, x = axes(shape)
     images = clouds(count, shape, rng)
     for _ in range(3):
-        angle = each(-1, 1, count, rng) ** 5 * math.pi / 4 + (each(0, 1, count, rng) < 0.3) * math.pi / 2
-        sharpness = each(8, 20, count, rng)
-        across = (x - each(-0.6, 0.6, count, rng)) * sharpness * angle.cos()
-        down = (y - each(-0.8, 0.8, count, rng)) * sharpness * angle.sin()
+        angle = (
+            uniform_per_image(-1, 1, count, rng) ** 5 * math.pi / 4
+            + (uniform_per_image(0, 1, count, rng) < 0.3) * math.pi / 2
+        )
+        sharpness = uniform_per_image(8, 20, count, rng)
+        across = (x - uniform_per_image(-0.6, 0.6, count, rng)) * sharpness * angle.cos()
+        down = (y - uniform_per_image(-0.8, 0.8, count, rng)) * sharpness * angle.sin()
         line = (1 - (across + down).abs_()).relu_()
-        reach = (4 * (1 + each(-1.5, 1.5, count, rng) * y)).clamp_(0, 1)
-        images[:, :1] *= 1 + line.mul_(reach * each(-1, 0.5, count, rng))
+        reach = (4 * (1 + uniform_per_image(-1.5, 1.5, count, rng) * y)).clamp_(0, 1)
+        images[:, :1] *= 1 + line.mul_(reach * uniform_per_image(-1, 0.5, count, rng))
     return images
 
 
 def horizons(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """A faint cloud above a ragged line, and another below it."""
     y, _ = axes(shape)
-    ragged = field(count, shape._replace(channels=1), each(1, 6, count, rng), rng) * each(0, 0.3, count, rng)
-    below = ((y + ragged + each(-0.7, 0.7, count, rng)) * each(1, 12, count, rng)).clamp_(0, 1)
+    ragged = field(
+        count, shape._replace(channels=1), uniform_per_image(1, 6, count, rng), rng
+    ) * uniform_per_image(0, 0.3, count, rng)
+    below = (
+        (y + ragged + uniform_per_image(-0.7, 0.7, count, rng)) * uniform_per_image(1, 12, count, rng)
+    ).clamp_(0, 1)
     sky = clouds(count, shape, rng).lerp_(_colours(count, shape, rng), 0.7)
     return sky.lerp_(clouds(count, shape, rng), below)
 
@@ -62,11 +71,13 @@ def horizons(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
 def gratings(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """Wavy stripes and checks."""
     y, x = axes(shape)
-    angle, pitch = each(0, math.pi, count, rng), each(1, 3.3, count, rng).exp()
-    sway = field(count, shape._replace(channels=1), each(1, 4, count, rng), rng) * each(0, 2, count, rng)
+    angle, pitch = uniform_per_image(0, math.pi, count, rng), uniform_per_image(1, 3.3, count, rng).exp()
+    sway = field(
+        count, shape._replace(channels=1), uniform_per_image(1, 4, count, rng), rng
+    ) * uniform_per_image(0, 2, count, rng)
     stripes = (x * (pitch * angle.cos()) + y * (pitch * angle.sin()) + sway).sin_()
     crossing = (y * (pitch * angle.cos()) - x * (pitch * angle.sin()) + sway).sin_()
-    pattern = (stripes + crossing * each(-1, 1, count, rng).relu()).add_(0.5).clamp_(0, 1)
+    pattern = (stripes + crossing * uniform_per_image(-1, 1, count, rng).relu()).add_(0.5).clamp_(0, 1)
     return _colours(count, shape, rng).lerp(_colours(count, shape, rng), pattern)
 
 
@@ -83,14 +94,14 @@ def clutter(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """Dead leaves as a camera would see them: related colours, lit from above, and often bent."""
     y, _ = axes(shape)
     base = _colours(count, shape, rng)
-    variety = each(0, 1, count, rng).square().repeat(1, shape.channels, 1, 1)
-    variety[:, :1] = each(0.4, 1, count, rng)
+    variety = uniform_per_image(0, 1, count, rng).square().repeat(1, shape.channels, 1, 1)
+    variety[:, :1] = uniform_per_image(0.4, 1, count, rng)
     images = base.expand(count, *shape).clone()
     for mask in patches(count, shape, 0.75, 1.2 * torch.arange(1, 25) ** -0.62, rng):
         images.lerp_(base.lerp(1.3 * _colours(count, shape, rng) - 0.15, variety), mask)
-        images[:, :1].addcmul_(mask - mask.roll(1, 2), each(-0.05, 0.25, count, rng))
-        images[:, :1].addcmul_(mask, y * each(-0.3, 0.2, count, rng))
-    bent = each(0, 1, count, rng) < 0.6
+        images[:, :1].addcmul_(mask - mask.roll(1, 2), uniform_per_image(-0.05, 0.25, count, rng))
+        images[:, :1].addcmul_(mask, y * uniform_per_image(-0.3, 0.2, count, rng))
+    bent = uniform_per_image(0, 1, count, rng) < 0.6
     images = torch.where(bent, warp(images, rng, degrees=20, bend=0.12), images)
     images[:, :1] += _grain(count, shape, 0.12, rng)
     return images
@@ -101,5 +112,5 @@ def _colours(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
 
 
 def _grain(count: int, shape: ImageShape, strongest: float, rng: torch.Generator) -> Tensor:
-    waves = fractal(count, shape._replace(channels=1), each(0.6, 2, count, rng), rng)
-    return waves.mul_(strongest * each(0.1, 1, count, rng))
+    waves = fractal(count, shape._replace(channels=1), uniform_per_image(0.6, 2, count, rng), rng)
+    return waves.mul_(strongest * uniform_per_image(0.1, 1, count, rng))

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from cloneward.data.fitting import Fit
 from cloneward.data.images import Images
+from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
 
@@ -33,7 +33,7 @@ class Target(ABC):
     classes: int
     class_names: tuple[str, ...] | None = None
     """The classes in the order of the answers, if the model names them."""
-    resizing: Fit | None = None
+    resizing: ResizeSpec | None = None
     """How a photo is brought to `shape`, if the model says so or an audit has found it."""
     base: str | None = None
     """The public model that it was fine-tuned from, as hf:ORG/NAME or timm:NAME, if that is known."""

@@ -6,11 +6,11 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from cloneward.models.adapted import Adapted
+from cloneward.models.input_adapter import Adapted
 from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
-from cloneward.targets.reading import nan_error
+from cloneward.targets.outputs import nan_error
 
 
 class NetworkTarget(Target):

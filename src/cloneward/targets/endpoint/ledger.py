@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from cloneward.errors import FatalTargetError, InputError
-from cloneward.targets.runner import Outputs
+from cloneward.targets.backends.base import Outputs
 
 FORMAT = 1
 FILE_NAME = "ledger.sqlite"
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     """A digest of the endpoint and the images, so that another query never gets this answer."""
 
 
-class Tally:
+class InMemoryCounter:
     """Counts the traffic of one process, and keeps no answers."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Tally:
         pass
 
 
-class Ledger(Tally):
+class Ledger(InMemoryCounter):
     """A SQLite file. No connection outlives a call, so a ledger can be pickled and a process killed."""
 
     def __init__(self, folder: Path) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from cloneward.targets.endpoint.columns import UNNAMED, Columns, columns_of
-from cloneward.targets.endpoint.transport import Transport
+from cloneward.targets.endpoint.http import Transport
+from cloneward.targets.endpoint.json_outputs import UNNAMED, Columns, columns_of
 
 Payload = NDArray[Any] | list[str]
 """A batch as the endpoint takes it: numbers, or one PNG in base64 an image."""

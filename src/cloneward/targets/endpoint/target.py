@@ -11,30 +11,30 @@ from torch import Tensor
 
 from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions
-from cloneward.targets.adapted import probe_images
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.endpoint.client import Client
 from cloneward.targets.endpoint.ledger import Entry, Ledger
-from cloneward.targets.endpoint.predictor import Predictor
-from cloneward.targets.endpoint.readings import Verbatim, choose_endpoint_reading
-from cloneward.targets.reading import Reading
+from cloneward.targets.endpoint.top_k import PassthroughOutput, choose_endpoint_output_spec
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.wrapped import probe_images
 
 PROBE_IMAGES = 11
 
 
 @dataclass(frozen=True)
-class Promise:
+class DeclaredOutput:
     """Enough about an endpoint's answers to plan an audit, so that a dry run need send no probe."""
 
     classes: int
     gives_probabilities: bool
 
 
-def probe(predictor: Predictor, options: ModelOptions, classes: int | None) -> Reading:
+def probe(predictor: Client, options: ModelOptions, classes: int | None) -> OutputSpec:
     """Learn how the answers are to be read, from the answers to a few fixed images."""
     images, ledger = probe_images(predictor.preprocessing.shape, PROBE_IMAGES), predictor.transport.tally
     entry = Entry("probe", 0, predictor.digest(images))
     outputs = ledger.recall(entry) or predictor.predict_all(images)
-    reading = choose_endpoint_reading(
+    reading = choose_endpoint_output_spec(
         outputs, len(images), options, str(predictor.transport.address), classes
     )
     ledger.record(entry, outputs)
@@ -45,7 +45,11 @@ class EndpointTarget(Target):
     remote = True
 
     def __init__(
-        self, predictor: Predictor, options: ModelOptions, answers: Reading | Promise, probe_queries: int
+        self,
+        predictor: Client,
+        options: ModelOptions,
+        answers: OutputSpec | DeclaredOutput,
+        probe_queries: int,
     ) -> None:
         """`probe_queries` images have been sent to learn how answers are read or, for a promise, will be."""
         self._predictor, self._options, self.probe_queries = predictor, options, probe_queries
@@ -53,14 +57,14 @@ class EndpointTarget(Target):
         self._run: str | None = None
         self._position = 0
         self.classes = answers.classes
-        if isinstance(answers, Reading):
-            self._reading: Reading | None = answers
+        if isinstance(answers, OutputSpec):
+            self._reading: OutputSpec | None = answers
             self.gives_probabilities, gives = answers.kind != "labels", answers.describe()
         else:
             self._reading, self.gives_probabilities = None, answers.gives_probabilities
             gives = f"{'scores' if self.gives_probabilities else 'labels'} for {self.classes} classes"
         takes = f"{self.shape} images as PNG" if predictor.as_png else predictor.preprocessing.describe()
-        known = options.states_scale or isinstance(answers, Verbatim)
+        known = options.states_scale or isinstance(answers, PassthroughOutput)
         assumed = "float" in predictor.preprocessing.dtype and not known
         self.description = f"takes {takes}{' (assumed)' * assumed} and gives {gives}"
 
@@ -95,7 +99,7 @@ class EndpointTarget(Target):
         running._run, running._position = run, position
         return running
 
-    def _ask(self, images: Tensor, reading: Reading) -> Tensor:
+    def _ask(self, images: Tensor, reading: OutputSpec) -> Tensor:
         if self._run is None:
             return reading.read(self._predictor.predict(images), len(images), self.name)
         ledger = self._predictor.transport.tally
@@ -107,7 +111,7 @@ class EndpointTarget(Target):
         ledger.record(entry, outputs)
         return probabilities
 
-    def _settled_reading(self) -> Reading:
+    def _settled_reading(self) -> OutputSpec:
         if self._reading is None:
             reading = probe(self._predictor, self._options, self.classes)
             if reading.classes != self.classes:

@@ -1,0 +1,175 @@
+"""An attacker who knows how the decoy defense works, but has neither its key nor the owner's data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cloneward.attacks.adaptive.decoy_aware.filtering import (
+    Candidates,
+    abstained,
+    logit_correlation,
+    requery_consistency,
+    weak_augment,
+)
+from cloneward.attacks.base import Attack, Attacker, Step
+from cloneward.attacks.common.replay import Replay
+from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.attacks.distil import query
+from cloneward.models.placement import place
+from cloneward.models.zoo import DEFAULT_CLONE, build_network
+from cloneward.shape import ImageShape
+from cloneward.synthetic.families import draw
+from cloneward.targets.oracle import Oracle
+from cloneward.transforms.augmentations import warp
+
+_ROUNDS = 12
+_SHORTEST_ROUND = 100
+_ROUND_PIXELS = 2**23
+_BATCH = 64
+_MOST_TRUSTED = 20_000
+
+
+@dataclass
+class DecoyAwareState:
+    mimic: CloneTrainer
+    """Learns the answers that are not trusted, and so the decoys."""
+    scout: CloneTrainer
+    """Learns which images earn trust, and so the gate."""
+    student: CloneTrainer
+    doubted: Replay
+    trusted: Candidates
+    """The most trusted first."""
+    abstains: bool = False
+    """Whether the target has owned up to a rejection. Every other answer is then true."""
+
+
+class DecoyAware(Attack):
+    """Aimed at decoy: sorts true answers from decoys, and breeds the images that got them."""
+
+    name = "decoy-aware"
+    aimed_at = "decoy"
+
+    survey: float = Field(0.25, gt=0, le=1)
+    """The share of the budget that goes to unselected images first, to learn what decoys look like."""
+    probes: float = Field(0.3, ge=0, le=0.9)
+    """The share of each round that goes to asking again about promising images."""
+    trusted: float = Field(0.02, gt=0, le=1)
+    """How many answers the clone learns from, as a share of the queries sent."""
+    effort: float = Field(1, gt=0, le=1000)
+    """Multiplies the number of training steps. The queries stay the same."""
+
+    def start(self, oracle: Oracle, attacker: Attacker) -> DecoyAwareState:
+        def helper(outputs: int) -> CloneTrainer:
+            network = build_network(DEFAULT_CLONE, oracle.shape, outputs, attacker.rng)
+            return CloneTrainer(place(network, attacker.device))
+
+        nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
+        return DecoyAwareState(
+            mimic=helper(oracle.classes),
+            scout=helper(2),
+            student=CloneTrainer(attacker.new_clone(oracle)),
+            doubted=Replay(oracle, attacker.device),
+            trusted=_new_leads(*(part.to(attacker.device) for part in nothing)),
+        )
+
+    def run(self, state: DecoyAwareState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
+        usual = max(math.ceil(oracle.budget / _ROUNDS), _SHORTEST_ROUND)
+        while count := min(usual, _longest_round(oracle.shape), oracle.remaining):
+            surveying = oracle.spent < self.survey
+            probes = 0 if state.abstains else int(self.probes * count)
+            if surveying:
+                images = draw(count - probes, oracle.shape, attacker.rng).to(attacker.device)
+            else:
+                images = _choose(state, count - probes, oracle.shape, attacker.rng)
+            leads = _new_leads(*query(oracle, images))
+            state.abstains |= bool(abstained(leads.answers).any())
+
+            if surveying:
+                # There is no telling decoys yet, and nearly all answers are.
+                state.doubted.add(leads.images, leads.answers)
+                self._mimic_decoys(state, oracle, attacker)
+            else:
+                leads.support += 0.5 * logit_correlation(state.student.predict(leads.images), leads.answers)
+            leads = leads + state.trusted
+            if state.abstains:
+                leads.surprise = (~abstained(leads.answers)).float()
+            else:
+                leads.surprise = 1 - logit_correlation(state.mimic.predict(leads.images), leads.answers)
+            requery_consistency(leads, probes, oracle, attacker.rng)
+
+            ranking, kept = leads.ranking(), self._room(state, leads, oracle)
+            state.trusted, others = leads[ranking[:kept]], leads[ranking[kept:]]
+            if not surveying and len(others):
+                state.doubted.add(others.images, others.answers)
+                self._mimic_decoys(state, oracle, attacker)
+            self._learn_from_trusted(state, others, oracle, attacker)
+            yield Step(state.student.clone, oracle.spent, {"trust": state.trusted.trust.mean().item()})
+
+    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
+        # Sorting the leads makes a few copies of them, one in floats.
+        leads = min(budget, _MOST_TRUSTED + _longest_round(shape))
+        return Replay.bytes_needed(shape, classes, budget) + 6 * Replay.bytes_needed(shape, classes, leads)
+
+    def _room(self, state: DecoyAwareState, leads: Candidates, oracle: Oracle) -> int:
+        """How many leads to trust."""
+        if state.abstains:
+            wanted = int(leads.surprise.sum())
+        else:
+            wanted = max(math.ceil(self.trusted * oracle.used), min(oracle.used // 10, 100))
+        return Replay.capacity(oracle.shape, oracle.classes, min(wanted, _MOST_TRUSTED))
+
+    def _steps(self, oracle: Oracle) -> float:
+        """How many training steps the clone takes in the whole run."""
+        return self.effort * min(4 * oracle.budget**0.5, oracle.budget / 15)
+
+    def _mimic_decoys(self, state: DecoyAwareState, oracle: Oracle, attacker: Attacker) -> None:
+        steps = 1.5 * self._steps(oracle)
+        while state.mimic.steps < steps * oracle.spent**0.7 and not state.abstains:
+            state.mimic.learn(*state.doubted.sample(_BATCH, attacker.rng), 0.9 * state.mimic.steps / steps)
+
+    def _learn_from_trusted(
+        self, state: DecoyAwareState, others: Candidates, oracle: Oracle, attacker: Attacker
+    ) -> None:
+        steps, rng, half = self._steps(oracle), attacker.rng, _BATCH // 2
+        sides = torch.eye(2, device=attacker.device).repeat_interleave(half, 0)
+        while state.student.steps < steps * oracle.spent**1.5:
+            progress = state.student.steps / steps
+            batch = _favourites(state.trusted, _BATCH, rng)
+            state.student.learn(weak_augment(batch.images, rng), batch.answers, progress)
+            if state.student.steps % 2 and len(others):
+                doubted = others[torch.randint(len(others), (half,), generator=rng)]
+                state.scout.learn(
+                    weak_augment(torch.cat([doubted.images, batch.images[:half]]), rng), sides, progress
+                )
+
+
+def _longest_round(shape: ImageShape) -> int:
+    return max(_ROUND_PIXELS // shape.size, _SHORTEST_ROUND)
+
+
+def _new_leads(images: Tensor, answers: Tensor) -> Candidates:
+    ones = answers.new_ones(len(answers))
+    return Candidates(images.mul(255).round().byte(), answers, surprise=ones, support=ones.clone())
+
+
+def _favourites(trusted: Candidates, count: int, rng: torch.Generator) -> Candidates:
+    """A sample that leans to the most trusted, and to classes that have few."""
+    labels = trusted.answers.argmax(1).cpu()
+    weights = torch.linspace(1, 0.1, len(labels)) / torch.bincount(labels)[labels].sqrt()
+    return trusted[torch.multinomial(weights, count, replacement=True, generator=rng)]
+
+
+def _choose(state: DecoyAwareState, count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
+    """Half bred from trusted images and half fresh: of each, those that the scout likes best."""
+
+    def best(images: Tensor, count: int) -> Tensor:
+        return images[state.scout.predict(images).diff()[:, 0].topk(count).indices]
+
+    parents = _favourites(state.trusted, count, rng).images
+    bred = warp(parents, rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
+    fresh = draw(2 * count, shape, rng).to(bred.device)
+    return torch.cat([best(bred, count // 2), best(fresh, count - count // 2)])

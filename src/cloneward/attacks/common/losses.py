@@ -1,0 +1,45 @@
+"""Losses between a clone's logits and the target's answers, one value an image."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SMALLEST = torch.finfo(torch.float32).tiny
+
+
+def recover_logits(probabilities: Tensor) -> Tensor:
+    """The target's logits less their mean (DFME). An exact zero counts as the smallest float."""
+    logs = probabilities.clamp_min(_SMALLEST).log()
+    return logs - logs.mean(1, keepdim=True)
+
+
+def logit_distance(logits: Tensor, probabilities: Tensor) -> Tensor:
+    return (logits - recover_logits(probabilities)).abs().mean(1)
+
+
+def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
+    return -(probabilities * F.log_softmax(logits, 1)).sum(1)
+
+
+def kl_divergence(logits: Tensor, probabilities: Tensor) -> Tensor:
+    return cross_entropy(logits, probabilities) + torch.xlogy(probabilities, probabilities).sum(1)
+
+
+def distillation_loss(logits: Tensor, answers: Tensor) -> Tensor:
+    """`logit_distance` where logits can be recovered, and KL for answers that hold a zero.
+
+    On a one-hot answer KL is the cross entropy of its label, so this serves both answer modes.
+    """
+    recoverable = (answers > 0).all(1)
+    return torch.where(recoverable, logit_distance(logits, answers), kl_divergence(logits, answers))
+
+
+def confidence_loss(logits: Tensor) -> Tensor:
+    """Minus the log of the top probability: what MEGA's generator lowers."""
+    return -F.log_softmax(logits, 1).amax(1)
+
+
+def class_balance_loss(probabilities: Tensor) -> Tensor:
+    """Minus the entropy of the mean prediction: one value for the batch, least when classes are even."""
+    shares = probabilities.mean(0)
+    return (shares * shares.clamp_min(_SMALLEST).log()).sum()

@@ -1,0 +1,1 @@
+"""Attacks that need no images: they generate their queries."""

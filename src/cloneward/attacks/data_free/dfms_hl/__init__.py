@@ -1,0 +1,1 @@
+"""DFMS-HL, and the shapes that its generator starts from."""

@@ -1,0 +1,188 @@
+"""DFMS-HL (Sanyal, Addepalli and Babu, CVPR 2022)."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from cloneward.attacks.base import Attacker, Knowledge, Step
+from cloneward.attacks.common.generators import ImageGenerator, build_discriminator
+from cloneward.attacks.common.learner import Learner, Optimiser
+from cloneward.attacks.common.losses import class_balance_loss, distillation_loss
+from cloneward.attacks.common.replay import Replay
+from cloneward.attacks.common.stage_tracker import StageTracker, even_slices
+from cloneward.attacks.data_free.dfms_hl.proxy_shapes import draw_shapes
+from cloneward.attacks.distil import own_images
+from cloneward.attacks.generative import GenerativeAttack
+from cloneward.data.images import Images, batch_size_for
+from cloneward.models.placement import place
+from cloneward.randomness import draw_seed, generator
+from cloneward.shape import ImageShape
+from cloneward.targets.oracle import Oracle
+
+_LARGEST_PROXY = 50_000
+_EARLY_DIVERSITY = 10.0
+
+
+@dataclass
+class DfmsState:
+    clone: Learner[nn.Module]
+    generator: Learner[ImageGenerator]
+    discriminator: Learner[nn.Module]
+    replay: Replay
+    agenda: StageTracker
+    shapes_seed: int
+    """Drawing the shapes again is cheaper than saving them."""
+
+
+class DfmsHl(GenerativeAttack):
+    """DFMS-HL: a GAN on unrelated images, steered by the clone to cover every class."""
+
+    name = "dfms-hl"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            "generator": "dfme",
+            "batch_size": 64,
+            "clone_optimiser": "sgd",
+            "clone_rate": 0.01,
+            "generator_rate": 2e-4,
+            "shapes": 50,
+            "shape_size": 0.1,
+            "contrast": 1,
+            "gan_epochs": 200,
+            "clone_epochs": 200,
+            "restart_clone": True,
+            "diversity": 500,
+            "replay_steps": 0,
+            "clone_steps": 1,
+        }
+    }
+
+    proxy: Literal["shapes", "pool"] = "shapes"
+    """What the GAN imitates: shapes that it draws itself, or the images of `--pool`."""
+    shapes: int = Field(24, ge=1, le=1000)
+    """Shapes in a drawn image."""
+    shape_size: float = Field(0.3, gt=0, le=2)
+    """The largest shape, as a fraction of the image's side."""
+    contrast: float = Field(4, gt=0)
+    """Above 1, pushes the drawn greys towards black and white."""
+    gan_epochs: float = Field(1, ge=0)
+    """Passes over the proxy images that train the GAN before any query; half as many tune it later."""
+    clone_epochs: float = Field(2, gt=0)
+    """Passes over the answers in each of the clone's two first trainings."""
+    restart_clone: bool = False
+    """Throw the first clone away once it has tuned the generator."""
+    diversity: float = Field(20, ge=0)
+    """The weight of class balance in the generator's loss, in the last stage."""
+    clone_steps: int = Field(4, ge=1)
+    """New batches for every step of the GAN, in the last stage."""
+    replay_steps: int = Field(1, ge=0)
+    """Clone steps on old answers for every new batch, in the last stage."""
+    generator_optimiser: Optimiser = "adam-gan"
+    """What trains the generator and the discriminator."""
+
+    @property
+    def knowledge(self) -> Knowledge:  # type: ignore[override]
+        return "similar-data" if self.proxy == "pool" else "no-data"
+
+    def start(self, oracle: Oracle, attacker: Attacker) -> DfmsState:
+        critic = place(build_discriminator(self.generator, oracle.shape, attacker.rng), attacker.device)
+        return DfmsState(
+            self.new_clone(oracle, attacker),
+            self.new_generator(oracle, attacker),
+            Learner(critic, self.generator_optimiser, self.generator_rate, self.schedule),
+            Replay(oracle, attacker.device),
+            StageTracker(oracle),
+            draw_seed(attacker.rng),
+        )
+
+    def run(self, state: DfmsState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
+        for _ in self._algorithm(state, self._proxy(state, oracle, attacker), oracle, attacker):
+            if state.agenda.due():
+                yield Step(state.clone.network, state.agenda.done)
+        yield Step(state.clone.network, 1.0)
+
+    def _algorithm(
+        self, state: DfmsState, proxy: Images, oracle: Oracle, attacker: Attacker
+    ) -> Iterator[None]:
+        agenda, count, size = state.agenda, self.batch(oracle), self._proxy_size(oracle.shape, oracle.budget)
+        gan_steps = math.ceil(self.gan_epochs * size / count)
+        for _ in agenda.steps("train the GAN", gan_steps, 0.06):
+            self._gan_step(state, proxy, 0.0, oracle, attacker)
+            yield
+        yield from self._first_clone(state, "first clone", proxy, oracle, attacker)
+        for _ in agenda.steps("tune the GAN", gan_steps // 2, 0.04):
+            self._gan_step(state, proxy, _EARLY_DIVERSITY, oracle, attacker)
+            yield
+        if self.restart_clone and agenda.once("restart"):
+            state.clone = self.new_clone(oracle, attacker)
+        yield from self._first_clone(state, "second clone", proxy, oracle, attacker)
+
+        batches = math.ceil((oracle.budget - 2 * (size // 2)) / count)
+        for step in agenda.steps("alternate", batches, 0.78):
+            fresh = self.ask_fresh(state.generator.network, oracle, attacker)
+            state.replay.add(*fresh)
+            state.clone.fit(*fresh, distillation_loss, oracle.spent)
+            for _ in range(self.replay_steps):
+                state.clone.fit(*state.replay.sample(count, attacker.rng), distillation_loss, oracle.spent)
+            if step % self.clone_steps == 0:
+                self._gan_step(state, proxy, self.diversity, oracle, attacker)
+            yield
+
+    def _first_clone(
+        self, state: DfmsState, stage: str, proxy: Images, oracle: Oracle, attacker: Attacker
+    ) -> Iterator[None]:
+        """Have proxy and generated images labelled, half and half, and train the clone on the answers."""
+        count, total = self.batch(oracle), self._proxy_size(oracle.shape, oracle.budget) // 2
+        parts = even_slices(total, count)
+        for step in state.agenda.steps(f"ask for the {stage}", len(parts), 0.01):
+            wanted = parts[step].stop - parts[step].start
+            made = state.generator.network.sample(wanted - wanted // 2, attacker.rng)
+            images = torch.cat([made, _sample(proxy, wanted // 2, attacker)])
+            state.replay.add(images, oracle.query(images))
+            yield
+        for _ in state.agenda.steps(stage, math.ceil(self.clone_epochs * total / count), 0.05):
+            state.clone.fit(*state.replay.sample(count, attacker.rng), distillation_loss, oracle.spent)
+            yield
+
+    def _gan_step(
+        self, state: DfmsState, proxy: Images, diversity: float, oracle: Oracle, attacker: Attacker
+    ) -> None:
+        count, generator, critic = self.batch(oracle), state.generator.network, state.discriminator.network
+        made = generator(generator.codes(count, attacker.rng))
+        loss = F.softplus(-critic(made)).mean()  # -log D(G(z))
+        if diversity:
+            loss = loss + diversity * class_balance_loss(state.clone.predict(made).softmax(1))
+        state.generator.descend(loss, oracle.spent)
+        real, fake = critic(torch.cat([_sample(proxy, count, attacker), made.detach()])).chunk(2)
+        state.discriminator.descend(F.softplus(-real) + F.softplus(fake), oracle.spent)
+
+    def _proxy(self, state: DfmsState, oracle: Oracle, attacker: Attacker) -> Images:
+        if self.proxy == "pool":
+            return own_images(attacker)
+        rng, size = generator(state.shapes_seed), self._proxy_size(oracle.shape, oracle.budget)
+        pixels = torch.empty(size, *oracle.shape, dtype=torch.uint8)
+        for part in pixels.split(batch_size_for(oracle.shape)):
+            part.copy_(
+                draw_shapes(len(part), oracle.shape, rng, self.shapes, self.shape_size, self.contrast)
+                .mul(255)
+                .round()
+            )
+        return Images(pixels)
+
+    @staticmethod
+    def _proxy_size(shape: ImageShape, budget: int) -> int:
+        """How many shape images are drawn, and how many queries the two first clones get between them."""
+        return max(1, min(budget // 10, _LARGEST_PROXY, 2**28 // shape.size))
+
+    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
+        return Replay.bytes_needed(shape, classes, budget) + self._proxy_size(shape, budget) * shape.size
+
+
+def _sample(proxy: Images, count: int, attacker: Attacker) -> Tensor:
+    return proxy.floats(torch.randint(len(proxy), (count,), generator=attacker.rng)).to(attacker.device)

@@ -1,0 +1,1 @@
+"""Generated queries in styles that a bandit chooses."""

@@ -1,0 +1,76 @@
+"""Generated images as queries, steered by the answers towards what the target responds to."""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from cloneward.attacks.base import Attacker
+from cloneward.attacks.data_free.procedural.style_bandit import StyleBandit
+from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.synthetic.families import FAMILIES, priors_within
+from cloneward.synthetic.styles import TRAITS, pick, render
+from cloneward.targets.oracle import Oracle
+
+_STEPS_BEFORE_CHOOSING = 30
+
+
+class Procedural(Distillation[StyleBandit]):
+    """Generated strokes, shapes and textures, in the styles that the answers favour. It needs no data."""
+
+    name = "procedural"
+
+    families: str = "all"
+    """The families to draw from, joined by +, as in strokes+blobs."""
+    greed: float = Field(6, ge=0, le=100)
+    """How strongly the answers steer the choice of styles. At 0 they do not."""
+    candidates: int = Field(3, ge=1, le=20)
+    """Images drawn for each one sent. The clone picks those that it takes for rare classes."""
+
+    @field_validator("families")
+    @classmethod
+    def _known(cls, families: str) -> str:
+        for name in families.split("+"):
+            if name not in FAMILIES and families != "all":
+                raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+        return families
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> StyleBandit:
+        return StyleBandit.blank(oracle.classes)
+
+    def ask(
+        self, state: Progress[StyleBandit], count: int, oracle: Oracle, attacker: Attacker
+    ) -> tuple[Tensor, Tensor]:
+        drawn = count * (self.candidates if state.student.steps >= _STEPS_BEFORE_CHOOSING else 1)
+        styles = pick(self.chances(state.source, oracle.shape), drawn, attacker.rng)
+        images = render(styles, oracle.shape, attacker.rng).to(attacker.device)
+        if drawn > count:
+            rows = balance(state.student.predict(images).cpu(), count, attacker.rng)
+            images, styles = images[rows], {trait: options[rows] for trait, options in styles.items()}
+        images, answers = query(oracle, images)
+        state.source.learn(styles, answers.cpu())
+        return images, answers
+
+    def chances(self, taste: StyleBandit, shape: ImageShape) -> dict[str, Tensor]:
+        allowed = FAMILIES if self.families == "all" else self.families.split("+")
+        return taste.weights(priors_within(allowed, shape), self.greed)
+
+    def measures(self, state: Progress[StyleBandit]) -> Mapping[str, float]:
+        """The share of the queries so far that each family and each ground has had."""
+        tries = dict(zip(TRAITS, state.source.tries, strict=True))
+        return {
+            f"{trait}_{option}": float(count / tries[trait].sum())
+            for trait in ("family", "ground")
+            for option, count in zip(TRAITS[trait], tries[trait], strict=True)
+        }
+
+
+def balance(logits: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """Choose rows at random, each with a chance inverse to how common its predicted class is."""
+    labels = logits.argmax(1)
+    # The second term keeps a lone, probably mistaken, prediction from being a sure pick.
+    commonness = torch.bincount(labels)[labels] + len(labels) / logits.shape[1] / 20
+    return torch.multinomial(1 / commonness, count, generator=rng)

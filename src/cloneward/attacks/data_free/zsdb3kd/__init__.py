@@ -1,0 +1,1 @@
+"""ZSDB3KD, and its search for decision boundaries."""

@@ -1,0 +1,1 @@
+"""Attacks that start from a few of the owner's own images."""

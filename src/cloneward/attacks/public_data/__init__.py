@@ -1,0 +1,1 @@
+"""Attacks that query with a pool of unrelated public images."""

@@ -1,0 +1,1 @@
+"""From arrays and image files to pixels."""

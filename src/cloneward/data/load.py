@@ -1,0 +1,125 @@
+"""The way in for all data: a path, a name or a Python object becomes images of one shape."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cloneward.data.downloads import DOWNLOADS, download_named, fetch
+from cloneward.data.images import Dataset, Images
+from cloneward.data.labels import as_text, number_labels, renumber
+from cloneward.data.readers.dispatch import read_path, read_tree
+from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
+from cloneward.data.readers.in_memory import OWNER, read_object
+from cloneward.data.readers.raw import RawDataset, Split
+from cloneward.data.resize import ResizeSpec, resize_images
+from cloneward.data.scan import Scan, unfitted
+from cloneward.data.splits import assign_splits
+from cloneward.errors import InputError
+from cloneward.progress import Progress, silent
+from cloneward.randomness import generator, seeded
+from cloneward.shape import ImageShape
+
+DEMO_SAMPLE = Path(__file__).with_name("demo") / "fashion-mnist-sample.npz"
+
+
+def open_data(source: Any, fit: ResizeSpec | None = None, progress: Progress = silent) -> Dataset:
+    """Read a data set, and split it if it has no test split. Its `notes` say what was decided."""
+    fit = fit or ResizeSpec()
+    if isinstance(source, Dataset):
+        return source.with_splits(
+            {split: resize_images(images, fit) for split, images in source.splits.items()}
+        )
+    return scan_data(source, fit.shape, progress).fitted(fit, progress)
+
+
+def scan_data(source: Any, expected: ImageShape | None = None, progress: Progress = silent) -> Scan:
+    """Find the images, their labels and their splits. No image file is decoded."""
+    if isinstance(source, Dataset):
+        return Scan(source)
+    found, name, owner = _find(source, progress)
+    labels, class_names = number_labels(found, owner)
+    parts = unfitted(found, expected, owner)
+    splits = assign_splits({s: images.with_labels(labels.get(s)) for s, images in parts.items()}, found.notes)
+    notes = tuple(found.notes)
+    return Scan(
+        Dataset(name, splits.get("train"), splits["test"], splits.get("validation"), class_names, notes)
+    )
+
+
+def open_images(
+    source: Any,
+    fit: ResizeSpec | None = None,
+    progress: Progress = silent,
+    class_names: Sequence[str] | None = None,
+    prefer: Split = "train",
+) -> Images:
+    """All of a source's images, or the `prefer` split if it is split, else its training split.
+
+    Named classes are numbered as in `class_names`, so that a folder that lacks one still agrees with the
+    main data.
+    """
+    fit = fit or ResizeSpec()
+    if isinstance(source, Dataset):
+        preferred = source.validation if prefer == "validation" else None
+        return resize_images(preferred or source.train or source.test, fit)
+    if isinstance(source, Images) and source.lazy:
+        return resize_images(source, fit)
+    found, name, owner = _find(source, progress)
+    found.class_names = found.class_names or class_names
+    labels, own_names = number_labels(found, owner)
+    order: tuple[Split, ...] = (prefer, "train", "all", "validation", "test")
+    split = min(found.parts, key=order.index)
+    found.parts = {split: found.parts[split]}
+    images = Scan(Dataset(name, None, unfitted(found, fit.shape, owner)[split])).fitted(fit, progress).test
+    if split in labels and class_names and own_names:
+        return images.with_labels(renumber(labels[split], own_names, class_names))
+    return images.with_labels(labels.get(split))
+
+
+def _find(source: Any, progress: Progress) -> tuple[RawDataset, str, str]:
+    """What the source holds, its short name, and its name in messages."""
+    if isinstance(source, str | os.PathLike):
+        owner = os.fspath(source)
+        with _no_collection():
+            found, name = _read_location(owner, progress)
+    else:
+        # A torch data set may draw random numbers, which must neither vary nor disturb the caller's.
+        with seeded(generator("data")):
+            found, name, owner = read_object(source), type(source).__name__, OWNER
+        name = "arrays" if isinstance(source, tuple | list | dict) or hasattr(source, "shape") else name
+    found.parts = {split: part for split, part in found.parts.items() if len(part.images)}
+    if not found.parts:
+        raise InputError(f"There are no images in {owner}. Give at least one.")
+    return found, name, owner
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A listing is many small objects and no garbage. Looking through them would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _read_location(text: str, progress: Progress) -> tuple[RawDataset, str]:
+    if text == "demo":
+        return read_path(DEMO_SAMPLE), text
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    with wrap_io_errors(text):
+        exists = bool(text) and path.exists()
+    if exists:
+        return read_path(path), as_text(os.fsencode(path.resolve().name))
+    if name := download_named(text):
+        found = read_tree(Tree(name, [File.on_disk(file) for file in fetch(name, progress)]))
+        found.class_names = DOWNLOADS[name].class_names or found.class_names
+        return found, name
+    raise InputError(
+        f"There is no file or folder {text!r}. Give a path, or one of: {', '.join(DOWNLOADS)}, demo."
+    )

@@ -1,0 +1,1 @@
+"""One reader for each data format. `dispatch` chooses among them."""

@@ -1,0 +1,236 @@
+"""The files of a folder or an archive, seen alike. Nothing is ever unpacked to disk."""
+
+import io
+import lzma
+import os
+import tarfile
+import threading
+import unicodedata
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from cloneward import limits
+from cloneward.errors import InputError, first_line
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"}
+    | {".pbm", ".pgm", ".ppm", ".pnm"}
+)
+_SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """It can be pickled, and opened by several threads at once."""
+
+    path: PurePosixPath
+    """Its place in the tree."""
+    name: str
+    """How a message names it."""
+    size: int
+    opener: Callable[[], IO[bytes]]
+    in_memory: bool = False
+
+    @classmethod
+    def on_disk(cls, path: Path, place: PurePosixPath | None = None) -> "File":
+        with wrap_io_errors(str(path)):
+            size = path.stat().st_size
+        return cls(place or _tidy(path.name), str(path), size, partial(_open_path, path.absolute()))
+
+    @classmethod
+    def held(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
+        return cls(path, name, len(content), partial(io.BytesIO, content), in_memory=True)
+
+    @property
+    def is_image(self) -> bool:
+        return self.path.suffix.lower() in IMAGE_SUFFIXES
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with wrap_io_errors(self.name), self.opener() as stream:
+            yield stream
+
+    def read(self) -> bytes:
+        limits.check_memory(self.size, self.name)
+        with self.open() as stream:
+            return stream.read()
+
+
+@dataclass
+class Tree:
+    name: str
+    files: list[File] = field(default_factory=list)
+    folders: list[PurePosixPath] = field(default_factory=list)
+    """Listed apart, since an empty one still stands for a class."""
+    root: Path | None = None
+    """Where it is on disk, unless it is an archive."""
+
+
+@contextmanager
+def wrap_io_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"Cannot read {name}: {reason.rstrip('.')}. Replace it or remove it.") from error
+
+
+def _open_path(path: str | Path) -> IO[bytes]:
+    return open(path, "rb")  # noqa: PTH123 - a Path for each of many files is slow
+
+
+def folder_tree(root: Path) -> Tree:
+    tree = Tree(str(root), root=root)
+
+    def visit(folder: Path, place: PurePosixPath, above: frozenset[Path]) -> None:
+        with wrap_io_errors(str(folder)), os.scandir(folder.absolute()) as listing:
+            entries = sorted((entry for entry in listing if not _is_stray(entry.name)), key=lambda e: e.name)
+        shown = str(folder / "_")[:-1]
+        for entry in entries:
+            inside = place / _tidy_text(entry.name)
+            if entry.is_file(follow_symlinks=False):  # nearly all, and Path is slow
+                with wrap_io_errors(shown + entry.name):
+                    size = entry.stat().st_size
+                tree.files.append(File(inside, shown + entry.name, size, partial(_open_path, entry.path)))
+            elif not (child := folder / entry.name).is_dir():
+                if child.is_file() or (inside.suffix.lower() in IMAGE_SUFFIXES and not child.exists()):
+                    tree.files.append(File.on_disk(child, inside))
+            elif child.resolve() not in above:  # a link may lead back up
+                tree.folders.append(inside)
+                visit(child, inside, above | {child.resolve()})
+
+    visit(root, PurePosixPath(), frozenset({root.resolve()}))
+    return tree
+
+
+def archive_tree(archive: File) -> Tree:
+    """A zip or tar file's content."""
+    with archive.open() as stream:
+        is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
+        stream.seek(0)
+        if not is_zip and archive.path.suffix.lower() in (".zip", ".npz"):
+            raise zipfile.BadZipFile("it is cut short, or not a zip archive")
+        tree = Tree(archive.name)
+        for name, size, content in _zip_entries(archive) if is_zip else _tar_entries(archive, stream):
+            path = _tidy(name)
+            if any(_is_stray(part) for part in path.parts):
+                continue
+            if content is None:
+                tree.folders.append(path)
+            elif isinstance(content, bytes):
+                tree.files.append(File.held(path, f"{path} in {archive.name}", content))
+            else:
+                tree.files.append(File(path, f"{path} in {archive.name}", size, content))
+        tree.files.sort(key=lambda file: file.path.parts)
+        return tree
+
+
+_Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
+
+
+class _Zip:
+    """Opens its archive once in each process, and closes it with the last file that refers to it."""
+
+    def __init__(self, archive: File) -> None:
+        self._archive, self._lock = archive, threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[File]]:
+        return _Zip, (self._archive,)
+
+    @cached_property
+    def _opened(self) -> zipfile.ZipFile:
+        stream = self._archive.opener()
+        weakref.finalize(self, stream.close)
+        try:
+            return zipfile.ZipFile(stream)
+        except (NotImplementedError, UnicodeError) as error:
+            raise zipfile.BadZipFile("its table of contents is damaged") from error
+
+    def entries(self) -> list[zipfile.ZipInfo]:
+        return self._opened.infolist()
+
+    def open(self, number: int) -> IO[bytes]:
+        try:
+            with self._lock:
+                return self._opened.open(self.entries()[number])
+        except IndexError:
+            raise zipfile.BadZipFile("the archive has changed") from None
+        except (RuntimeError, UnicodeError) as error:  # a password, or a compression that Python lacks
+            raise InputError(
+                f"Cannot read {self._archive.name}: {first_line(error)}. Unpack it and give the folder."
+            ) from error
+
+
+def _zip_entries(archive: File) -> Iterator[_Entry]:
+    opened = _Zip(archive)
+    entries = opened.entries()
+    _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
+    for number, entry in enumerate(entries):
+        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(opened.open, number)
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 names without the flag that says so."""
+    try:
+        return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
+    except UnicodeError:
+        return entry.filename
+
+
+def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
+    unpacked = 0
+    with tarfile.open(fileobj=stream) as opened:
+        # A compressed tar file cannot be read out of order at any speed, so its content is kept.
+        compressed = id(opened.fileobj) != id(stream)
+        for count, entry in enumerate(opened, 1):
+            unpacked += entry.size
+            _check_archive(archive, count, unpacked)
+            if compressed and unpacked > limits.SMALL_ARCHIVE_BYTES:
+                limits.check_memory(unpacked, archive.name, "Unpack it and give the folder.")
+            if entry.isdir():
+                yield entry.name, 0, None
+            elif entry.isfile() and not compressed and not entry.issparse():
+                yield entry.name, entry.size, partial(_span, archive, entry.offset_data, entry.size)
+            elif entry.isfile() and (content := opened.extractfile(entry)):
+                yield entry.name, entry.size, content.read()
+            elif PurePosixPath(entry.name).suffix.lower() in IMAGE_SUFFIXES:
+                raise InputError(f"{entry.name} in {archive.name} is a link. Unpack it and give the folder.")
+
+
+def _span(archive: File, start: int, size: int) -> IO[bytes]:
+    if size > limits.SMALL_ARCHIVE_BYTES:
+        limits.check_memory(size, archive.name, "Unpack it and give the folder.")
+    with archive.opener() as stream:
+        stream.seek(start)
+        return io.BytesIO(stream.read(size))
+
+
+def _check_archive(archive: File, files: int, unpacked: int) -> None:
+    limits.check_expansion(archive.size, unpacked, archive.name)
+    if files > limits.MAX_ARCHIVE_FILES:
+        raise InputError(
+            f"{archive.name} holds more than {limits.MAX_ARCHIVE_FILES:,} files. Give a part of the data."
+        )
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def _tidy(name: str) -> PurePosixPath:
+    return PurePosixPath(_tidy_text(name))
+
+
+def _tidy_text(name: str) -> str:
+    """One spelling for a name, whichever system wrote it, and one that can be printed."""
+    text = os.fsencode(name).decode(errors="backslashreplace") if not name.isprintable() else name
+    return unicodedata.normalize("NFC", text).replace("\\", "/" if text == name else "%")

@@ -1,0 +1,141 @@
+"""Data that is already in Python: arrays, tensors, pairs, mappings and torch data sets."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from cloneward.data.decode.arrays import array_pixels, channels_first, infer_pixel_max
+from cloneward.data.decode.image_files import pillow_pixels, pillow_shape
+from cloneward.data.images import Images
+from cloneward.data.readers.npz import IMAGE_KEYS, LABEL_KEYS, plain_key, read_named_arrays
+from cloneward.data.readers.raw import SPLIT_WORDS, LazyImage, RawDataset, RawSplit
+from cloneward.errors import InputError
+from cloneward.limits import check_memory
+from cloneward.randomness import generator, seeded
+from cloneward.shape import ImageShape
+
+OWNER = "the data"
+
+
+def read_object(source: Any) -> RawDataset:
+    if isinstance(source, Mapping):
+        if source and all(key in SPLIT_WORDS for key in source):
+            return RawDataset(
+                {SPLIT_WORDS[key]: _part(value) for key, value in source.items()}, _names(source.values())
+            )
+        values = {str(key): value for key, value in source.items()}
+        found = read_named_arrays(values, values.__getitem__, OWNER)
+        found.parts = {split: _part((part.images, part.labels)) for split, part in found.parts.items()}
+        return found
+    if isinstance(source, tuple) and len(source) == 2 and all(map(_is_split, source)):
+        return RawDataset({"train": _part(source[0]), "test": _part(source[1])}, _names(source))
+    return RawDataset({"all": _part(source)}, _names([source]))
+
+
+def _is_split(value: object) -> bool:
+    return isinstance(value, Images | torch.utils.data.Dataset) or (
+        isinstance(value, tuple) and len(value) == 2
+    )
+
+
+def _is_pair(value: object) -> bool:
+    """(images, labels), which in a list must be told from two images."""
+    if isinstance(value, list) and len(value) == 2:
+        return getattr(value[0], "ndim", 0) > getattr(value[1], "ndim", 1) == 1
+    return isinstance(value, tuple) and len(value) == 2
+
+
+def _names(sources: Iterable[Any]) -> list[str] | None:
+    """torchvision's data sets list their classes."""
+    lists = [getattr(source, "classes", None) for source in sources]
+    return next((list(names) for names in lists if isinstance(names, list | tuple)), None)
+
+
+def _part(source: Any) -> RawSplit:
+    if isinstance(source, Images):
+        return RawSplit(_array(source.pixels), _plain(source.labels))
+    if _is_pair(source):
+        return RawSplit(_part(source[0]).images, _plain(source[1]))
+    if isinstance(source, DataLoader):
+        raise InputError("The data is a DataLoader. Give its .dataset instead.")
+    if hasattr(source, "__array__"):
+        array = _array(source)
+        if array.ndim == 0:
+            raise InputError("The data is a single number. Give an array of images.")
+        return _items(array) if array.dtype == object else RawSplit(array)
+    if isinstance(source, IterableDataset):
+        return _items(list(source))
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | bytes):
+        return _items(source)
+    raise InputError(
+        f"Cannot read images from an object of type {type(source).__name__}. "
+        "Give an array, a pair (images, labels) or a torch Dataset."
+    )
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _plain(labels: Any) -> Any:
+    if isinstance(labels, list | tuple):
+        return [_plain(label) for label in labels]
+    return _array(labels) if isinstance(labels, Tensor) else labels
+
+
+def _items(items: Any) -> RawSplit:
+    """A sequence of images, of (image, label) pairs or of records."""
+    arrays: list[NDArray[Any]] = []
+    pictures, labels = [], []
+    for row in range(len(items)):
+        image, label = _unpack(items[row])
+        labels.append(_plain(label))
+        if isinstance(image, Image.Image):
+            shape = partial(ImageShape, *pillow_shape(image))
+            pictures.append(LazyImage(shape, partial(_item_pixels, items, row)))
+        else:
+            arrays.append(_array(image))
+            if row == 0:
+                check_memory(2 * len(items) * arrays[0].nbytes, "The data")
+    known = labels if any(label is not None for label in labels) else None
+    if len({array.shape for array in arrays}) == 1 and not pictures:
+        return RawSplit(np.stack(arrays), known)
+    if arrays and pictures:
+        raise InputError("The data mixes Pillow images with arrays. Give one kind.")
+    return RawSplit(pictures or _array_pictures(arrays), known)
+
+
+def _unpack(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        values = {plain_key(key): value for key, value in item.items()}
+        image, label = (
+            next((values[k] for k in keys if k in values), None) for keys in (IMAGE_KEYS, LABEL_KEYS)
+        )
+        if image is None:
+            raise InputError(f"The data's items have the keys {list(item)}. Name them 'image' and 'label'.")
+        return image, label
+    if isinstance(item, tuple) or (isinstance(item, list) and len(item) == 2 and np.ndim(item[0]) > 1):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _item_pixels(items: Any, row: int) -> Tensor:
+    with seeded(generator("data", row)):  # a random transform must give the same image each time
+        return pillow_pixels(_unpack(items[row])[0])
+
+
+def _array_pictures(arrays: list[NDArray[Any]]) -> list[LazyImage]:
+    views = [channels_first(array[None], None, OWNER, []) for array in arrays]
+    white = infer_pixel_max(views, OWNER, []) if views else 1
+    return [
+        LazyImage(partial(ImageShape, *v.shape[1:]), partial(array_pixels, v, white, OWNER)) for v in views
+    ]

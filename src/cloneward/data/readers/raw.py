@@ -1,0 +1,63 @@
+"""What a reader finds, before pixels are scaled, labels numbered and splits settled."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from cloneward.shape import ImageShape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from cloneward.data.readers.filesystem import File
+
+Split = Literal["train", "validation", "test", "all"]
+
+SPLIT_WORDS: dict[str, Split] = {
+    **dict.fromkeys(("training", "train"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("testing", "test", "t10k"), "test"),
+}
+
+
+def split_named(*names: str) -> Split:
+    """The split that the first telling name speaks of, as `seg_train` and `t10k-images` do."""
+    for name in names:
+        for word in re.findall(r"t10k|[a-z]+", unicodedata.normalize("NFKC", name).lower()):
+            if split := SPLIT_WORDS.get(word.removesuffix("set")):
+                return split
+    return "all"
+
+
+@dataclass(frozen=True, slots=True)
+class LazyImage:
+    """One image, decoded only when its final size is known, so that large photos never pile up."""
+
+    shape: Callable[[], ImageShape]
+    pixels: Callable[[], "Tensor"]
+    """1xCxHxW, with any alpha as the second or the fourth channel."""
+    file: "File | None" = None
+    """Unless it comes from a Python object."""
+
+
+@dataclass(frozen=True)
+class RawSplit:
+    images: "NDArray[Any] | list[LazyImage]"
+    labels: "NDArray[Any] | Sequence[Any] | None" = None
+
+
+@dataclass
+class RawDataset:
+    parts: dict[Split, RawSplit]
+    class_names: Sequence[str] | None = None
+    """The classes in their order, where the source gives one."""
+    other_labels: Sequence[str] = ()
+    """Classes that exist though they may have no image, such as an empty folder's."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_labels(self) -> bool:
+        return any(part.labels is not None for part in self.parts.values())

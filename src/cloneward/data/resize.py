@@ -1,0 +1,132 @@
+"""Bringing images to the size and the channels that a model takes."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from cloneward.data.images import Images, batch_size_for
+from cloneward.errors import InputError
+from cloneward.limits import check_image_shape, check_image_size, check_memory
+from cloneward.options.model import CropOffset, Interpolation
+from cloneward.shape import ImageShape
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
+
+
+@dataclass(frozen=True)
+class ResizeSpec:
+    """Resize, then crop, then bring the channels and the size to `shape`. None skips a step."""
+
+    shape: ImageShape | None = None
+    resize: int | None = None
+    """The length of the shorter side."""
+    crop: int | None = None
+    """The side of the centre square that is kept. A smaller image is padded with black."""
+    interpolation: Interpolation = "bilinear"
+    crop_offset: CropOffset = "round"
+    """Libraries disagree on a crop that starts between two pixels, and one pixel can change an answer."""
+
+    def __post_init__(self) -> None:
+        for flag, side in (("--resize", self.resize), ("--crop", self.crop)):
+            if side is not None:
+                if side < 1:
+                    raise InputError(f"{flag} cannot be {side}. Give a number of pixels, such as 224.")
+                check_image_size(side, side, f"An image after {flag}")
+        if self.shape:
+            check_image_shape(self.shape, "The model")
+
+    def ending_in(self, shape: ImageShape) -> "ResizeSpec":
+        return replace(self, shape=shape)
+
+    def result(self, shape: ImageShape) -> ImageShape:
+        """The shape that an image of `shape` ends in."""
+        height, width = (self.crop, self.crop) if self.crop else self._resized(shape.height, shape.width)
+        return self.shape or ImageShape(3 if shape.channels == 4 else shape.channels, height, width)
+
+    def apply(self, pixels: Tensor) -> Tensor:
+        """Fit an NCHW batch, which keeps its type: uint8, or float32 in 0..1."""
+        shape = self.result(ImageShape(*pixels.shape[1:]))
+        if pixels.shape[1] == 4 != shape.channels:
+            pixels = on_white(pixels)
+        pixels = _scale(pixels, *self._resized(*pixels.shape[2:]), self.interpolation)
+        if self.crop:
+            whole = round if self.crop_offset == "round" else math.floor
+            top, left = (whole((side - self.crop) / 2) for side in pixels.shape[2:])
+            bottom, right = pixels.shape[2] - self.crop - top, pixels.shape[3] - self.crop - left
+            if min(top, left, bottom, right) >= 0:  # a view is cheaper
+                pixels = pixels[:, :, top : top + self.crop, left : left + self.crop]
+            else:
+                pixels = F.pad(pixels, (-left, -right, -top, -bottom))
+        return _recolour(_scale(pixels, shape.height, shape.width, self.interpolation), shape.channels)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if not self.resize:
+            return height, width
+        shorter = min(height, width)
+        height, width = height * self.resize // shorter, width * self.resize // shorter
+        check_image_size(height, width, "An image after --resize")
+        return height, width
+
+
+def resize_images(images: Images, fit: ResizeSpec) -> Images:
+    shape, lazy = fit.result(images.shape), images.lazy
+    if shape == images.shape and not fit.resize and not fit.crop and (lazy is None or lazy.fits):
+        return images
+    if lazy is not None:
+        return Images(lazy.fitted(fit), images.labels)
+    pixels = allocate(len(images), shape, images.pixels.dtype)
+    size = min(batch_size_for(shape), batch_size_for(images.shape))
+    for start in range(0, len(images), size):
+        pixels[start : start + size] = fit.apply(images.pixels[start : start + size])
+    return Images(pixels, images.labels)
+
+
+def check_room(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> None:
+    needed = count * shape.size * dtype.itemsize
+    check_memory(needed, f"{count:,} images of {shape}", "Give fewer images, or smaller ones.")
+
+
+def allocate(count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
+    check_room(count, shape, dtype)
+    return torch.empty(count, *shape, dtype=dtype)
+
+
+def on_white(pixels: Tensor) -> Tensor:
+    """Lay images whose last channel is alpha on a white background."""
+    white = 255 if pixels.dtype == torch.uint8 else 1
+    colour, alpha = pixels[:, :-1], pixels[:, -1:] / white
+    return _like(pixels, colour * alpha + white * (1 - alpha))
+
+
+def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation) -> Tensor:
+    if pixels.shape[2:] == (height, width):
+        return pixels
+    if interpolation in ("bilinear", "bicubic"):  # with antialiasing, these are Pillow's filters
+        scaled = F.interpolate(pixels, (height, width), mode=interpolation, antialias=True)
+    else:
+        method = Image.Resampling[interpolation.upper()]
+        planes = [Image.fromarray(p).resize((width, height), method) for p in pixels.flatten(0, 1).numpy()]
+        scaled = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes])).view(
+            *pixels.shape[:2], height, width
+        )
+    return scaled if scaled.dtype == torch.uint8 else scaled.clamp(0, 1)
+
+
+def _recolour(pixels: Tensor, channels: int) -> Tensor:
+    if pixels.shape[1] in (1, channels):
+        return pixels.expand(-1, channels, -1, -1)
+    if (pixels.shape[1], channels) == (3, 1):
+        return _like(pixels, (pixels * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True))
+    raise InputError(
+        f"The images have {pixels.shape[1]} channels, and the model takes {channels}. "
+        "Give images with the model's channels."
+    )
+
+
+def _like(pixels: Tensor, values: Tensor) -> Tensor:
+    return values.round().byte() if pixels.dtype == torch.uint8 else values.clamp(0, 1)

@@ -1,0 +1,66 @@
+"""Which images train and which are scored, whatever splits the source has."""
+
+import itertools
+
+import torch
+
+from cloneward.data.images import Images
+from cloneward.data.lazy import LazyPixels
+from cloneward.data.readers.raw import Split
+from cloneward.randomness import generator
+
+MOST_TEST_IMAGES = 10_000
+ENOUGH_TEST_IMAGES = 1_000
+
+
+def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, Images]:
+    """Gives a `test` split always, and `train` and `validation` where there are images for them."""
+    splits = dict(splits)
+    if any(images.labels is not None for images in splits.values()):
+        for split in ("test", "validation"):
+            if split in splits and splits[split].labels is None:
+                notes.append(f"The {split} split has no labels, so it is not used.")
+                del splits[split]
+    if _share_no_class(list(splits.values())):
+        notes.append("The splits have no class in common, as in few-shot learning, so they were merged.")
+        splits = {"all": join(list(splits.values()))}
+    if "all" in splits:
+        rest = splits.pop("all")
+        if "train" not in splits:
+            splits["train"] = rest
+        elif "test" not in splits:
+            splits["test"] = rest
+        else:
+            notes.append(f"{len(rest):,} images belong to no split, so they are not used.")
+    if "test" not in splits and "validation" in splits:
+        notes.append("There is no test split, so scores use the validation split.")
+        splits["test"] = splits.pop("validation")
+    if "test" in splits:
+        return splits
+    images = splits["train"]
+    if len(images) == 1:
+        return {"test": images}
+    count = min(MOST_TEST_IMAGES, max(len(images) // 5, min(len(images) // 2, ENOUGH_TEST_IMAGES)))
+    test, train = images.split(count, generator("split"))
+    notes.append(
+        f"The data has no test split, so it was split: {len(test):,} images for scores and {len(train):,} "
+        "for training. A model that was trained on this data has seen both."
+    )
+    return {"train": train, "test": test}
+
+
+def join(parts: list[Images]) -> Images:
+    labelled = [part.labels for part in parts if part.labels is not None]
+    labels = torch.cat(labelled) if len(labelled) == len(parts) else None
+    stores = [part.lazy for part in parts if part.lazy]
+    if len(stores) == len(parts) and len({(lazy.shape, lazy.fits) for lazy in stores}) == 1:
+        pictures = [picture for lazy in stores for picture in lazy.pictures]
+        return Images(LazyPixels(pictures, stores[0].shape, stores[0].fits), labels)
+    same_type = len({part.pixels.dtype for part in parts}) == 1
+    return Images(torch.cat([part.pixels if same_type else part.floats() for part in parts]), labels)
+
+
+def _share_no_class(splits: list[Images]) -> bool:
+    classes = [set(images.labels.tolist()) for images in splits if images.labels is not None]
+    overlap = any(first & second for first, second in itertools.combinations(classes, 2))
+    return len(classes) == len(splits) > 1 and not overlap

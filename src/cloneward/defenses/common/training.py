@@ -1,0 +1,101 @@
+"""What the defenses that train a network share: the owner's batches, outliers and the descent."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.data.images import Images, batch_size_for
+from cloneward.defenses.base import Owner
+from cloneward.defenses.common.probabilities import one_hot
+from cloneward.errors import IncompleteError, InputError
+from cloneward.models.training.recipes import Recipe
+from cloneward.synthetic.families import FAMILIES
+from cloneward.targets.base import Target
+
+DEFAULT_RECIPE = Recipe(
+    partial(torch.optim.AdamW, fused=True),
+    lambda done: min(done / 0.1, (1 - done) / 0.9),
+    epochs=10,
+    batch_size=64,
+    learning_rate=3e-3,
+    augment="none",
+)
+"""How a defense trains a fresh network unless it is told otherwise."""
+
+_MOST_OUTLIERS = 20_000
+_MOST_OUTLIER_BYTES = 2**28
+
+
+def outliers(model: Target, count: int, rng: torch.Generator) -> Images:
+    """About `count` generated images, or as many as are worth keeping, in equal parts of each family."""
+    count = min(count, _MOST_OUTLIERS, _MOST_OUTLIER_BYTES // model.shape.size)
+    size = min(batch_size_for(model.shape), count // len(FAMILIES) + 1)
+    parts = [
+        (family(size, model.shape, rng) * 255).round().byte()
+        for _ in range(0, count, size * len(FAMILIES))
+        for family in FAMILIES.values()
+    ]
+    return Images(torch.cat(parts))
+
+
+def soft_labels(model: Target, owner: Owner) -> Tensor:
+    """What a retrained model aims for: the mean of each image's label and the original's answer.
+
+    Labels alone move a fine-tuned model further from the original, which costs honest users more.
+    """
+    if not len(owner.train):
+        raise InputError("This defense learns from the owner's images, and got none. Give training data.")
+    answers = model.answer_all(owner.train, owner.rng).probabilities
+    labels = answers.argmax(1) if owner.train.labels is None else owner.train.labels
+    return (answers + one_hot(labels, answers)) / 2
+
+
+def batches(images: Images, values: Tensor, size: int, owner: Owner) -> Iterator[tuple[Tensor, Tensor]]:
+    """Full batches without end, on the owner's device. Each image comes with its row of `values`."""
+    images, order = images.loaded(), torch.empty(0, dtype=torch.long)
+    while True:
+        while len(order) < size:
+            order = torch.cat([order, torch.randperm(len(images), generator=owner.rng)])
+        rows, order = order[:size], order[size:]
+        yield images.floats(rows).to(owner.device), values[rows].to(owner.device)
+
+
+@torch.enable_grad()
+def descend(
+    rates: Mapping[nn.Module, float],
+    loss: Callable[[], Tensor],
+    steps: int,
+    task: str,
+    owner: Owner,
+    recipe: Recipe = DEFAULT_RECIPE,
+) -> None:
+    """Minimise `loss` with the recipe's optimiser and schedule, each module at its own peak rate."""
+    modules = nn.ModuleList(rates).train()
+    optimisers = [recipe.optimiser(module.parameters()) for module in modules]
+    for step in range(steps):
+        loss().backward()
+        for optimiser, rate in zip(optimisers, rates.values(), strict=True):
+            optimiser.param_groups[0]["lr"] = rate * recipe.schedule((step + 0.5) / steps)
+            optimiser.step()
+            optimiser.zero_grad()
+        owner.progress(task, (step + 1) / steps)
+    modules.eval()
+    if not all(weights.isfinite().all() for weights in modules.parameters()):
+        raise IncompleteError(f"{task} diverged. Give the defense a lower learning_rate.")
+
+
+def fine_tuning_rate(network: nn.Module) -> float:
+    """A hundredth of the mean weight: Adam's steps ignore that size, and a deep network's is far smaller."""
+    weights = torch.cat([tensor.detach().flatten() for tensor in network.parameters()])
+    return float(weights.abs().mean()) / 100
+
+
+def reset_weights(network: nn.Module) -> None:
+    """Draw each layer's weights afresh. That is done on the CPU, whose generator `Hardened.fit` seeds."""
+    device = next(network.parameters()).device
+    for layer in network.cpu().modules():
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            reset()
+    network.to(device)

@@ -1,0 +1,1 @@
+"""Defenses that answer falsely only for images unlike the owner's."""

@@ -1,0 +1,1 @@
+"""`decoy`: its gate and its keyed answers."""

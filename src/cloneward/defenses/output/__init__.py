@@ -1,0 +1,1 @@
+"""Defenses that change every answer and leave the model alone."""

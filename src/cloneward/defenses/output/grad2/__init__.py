@@ -1,0 +1,1 @@
+"""GRAD2, and the Jacobian-vector product that it needs."""

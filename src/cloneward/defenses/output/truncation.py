@@ -1,0 +1,79 @@
+"""Defenses that say less: the top class, the top few, or fewer digits. None changes a prediction."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cloneward.defenses.base import Defense, Guard, Model
+from cloneward.defenses.common.probabilities import normalised, top_class
+from cloneward.targets.base import Target
+
+_TIE_BREAK = 1e-5
+
+
+class TruncationGuard(Guard):
+    def __init__(self, truncate: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.truncate = truncate
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        return self.truncate(model(images)), None
+
+
+class LabelOnly(Defense):
+    """Answer with the top class and no probabilities."""
+
+    name: ClassVar[str] = "label-only"
+
+    def build(self, model: Target) -> Guard:
+        return TruncationGuard(top_class)
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return True
+
+
+class TopK(Defense):
+    """Answer with the k likeliest classes, rescaled to sum to 1."""
+
+    name: ClassVar[str] = "top-k"
+
+    k: int = Field(3, ge=1)
+    """How many classes an answer names."""
+
+    def build(self, model: Target) -> Guard:
+        return TruncationGuard(self.truncate)
+
+    def truncate(self, rows: Tensor) -> Tensor:
+        # Among tied classes, topk need not pick the one that argmax does.
+        kept = (rows + top_class(rows)).topk(min(self.k, rows.shape[1])).indices
+        return normalised(torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)))
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return True
+
+
+class Round(Defense):
+    """Round the probabilities to a few decimals, then rescale them to sum to 1."""
+
+    name: ClassVar[str] = "round"
+
+    decimals: int = Field(1, ge=0, le=6)
+    """How many digits are kept after the point."""
+
+    def build(self, model: Target) -> Guard:
+        return TruncationGuard(self.truncate)
+
+    def truncate(self, rows: Tensor) -> Tensor:
+        rounded = (rows * 10**self.decimals).round() / 10**self.decimals
+        # Rounding can tie the top class with another, or leave a row of zeros.
+        tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
+        return normalised(rounded + _TIE_BREAK * tied * top_class(rows))
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return True

@@ -1,0 +1,1 @@
+"""Defenses that train the model again."""

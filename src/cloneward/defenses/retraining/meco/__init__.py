@@ -1,0 +1,1 @@
+"""MeCo: its input perturbation and its robust training."""

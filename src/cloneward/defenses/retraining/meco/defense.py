@@ -1,0 +1,136 @@
+"""Wang et al., "Defending against Data-Free Model Extraction by Distributionally Robust Defensive
+Training", NeurIPS 2023. Equation numbers are those of its appendix."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
+from cloneward.defenses.common.training import (
+    DEFAULT_RECIPE,
+    batches,
+    descend,
+    fine_tuning_rate,
+    reset_weights,
+    soft_labels,
+)
+from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
+from cloneward.defenses.retraining.meco.wasserstein_flow import flow
+from cloneward.models.training.recipes import PUBLISHED
+from cloneward.models.training.supervised import augmented
+from cloneward.options.training import Augmentation, RecipeName
+from cloneward.shape import ImageShape
+from cloneward.targets.base import Target
+
+_PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch"}
+_RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}
+_FINE_TUNING_EPOCHS = 1.5
+_GENERATOR_RATE = 0.1
+_STEERING = 6.0
+
+
+class MecoGuard(Guard):
+    def __init__(self, strength: float, network: nn.Module, shape: ImageShape) -> None:
+        super().__init__(strength)
+        self.network, self.perturber = network, PerturbationNetwork(shape)
+        self.noise_size = self.perturber.noise_size
+
+    def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
+        return images + self.strength * self.perturber(images, noise)
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        return self.network(self.perturb(images, noise)).softmax(1), None
+
+
+class Meco(TunableDefense):
+    """Perturb every query at random, and retrain the model to ignore that on real data (MeCo)."""
+
+    name: ClassVar[str] = "meco"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {**_PAPER, "recipe": "meco-mnist"},
+        "paper-cifar": {**_PAPER, "recipe": "meco-cifar"},
+        "released": {**_RELEASED, "recipe": "meco-cifar", "batch_size": 64, "strength": 0.054},
+    }
+    needs_weights: ClassVar[bool] = True
+    typical_strength: ClassVar[float] = 0.1
+
+    strength: float | None = Field(None, ge=0, le=1)
+    """The perturbation's standard deviation, for pixels in 0..1. Unset, it is solved for."""
+    generator: Literal["learned", "random"] = "learned"
+    """Trained with the classifier, as in the paper, or left random, as in its released code."""
+    gamma: float = Field(0.5, ge=0)
+    """The weight of the l1 distance between the clean and the perturbed answer."""
+    flow_steps: int = Field(0, ge=0)
+    """Q, the robust steps that move each batch towards a higher loss. The paper takes 2."""
+    flow_step_size: float = Field(0.002, gt=0, le=1)
+    """How far one such step moves the pixels, as a root mean square."""
+    start: Literal["fine-tune", "scratch"] = "fine-tune"
+    """Whether training starts from the model's weights or from fresh ones."""
+    recipe: RecipeName = "quick"
+    """The optimiser and its schedule. meco-mnist and meco-cifar are those of the paper's target models."""
+    epochs: float | None = Field(None, ge=0, le=100_000)
+    """Unset, 1.5 to fine-tune, else the recipe's. At 0 the original model answers the perturbed queries."""
+    batch_size: int | None = Field(None, ge=2)
+    """Images a step, which are also the flow's particles. Unset, the recipe's."""
+    learning_rate: float | None = Field(None, gt=0, le=1000)
+    """The classifier's peak rate. Unset, a hundredth of the mean weight to fine-tune, else the recipe's."""
+    augment: Augmentation | None = None
+    """Random shifts and mirroring of the training images. Unset, the recipe's."""
+    training_drop: float = Field(0.8, gt=0, le=100)
+    """With no strength set, training steers it to cost the right class this many points of probability."""
+
+    @model_validator(mode="after")
+    def _trains_from_scratch(self) -> Self:
+        if self.start == "scratch" and self.epochs == 0:
+            raise ValueError("start=scratch needs epochs above 0")
+        return self
+
+    @property
+    def strongest(self) -> float:
+        return 1.0
+
+    def build(self, model: Target) -> MecoGuard:
+        return MecoGuard(self.initial_strength, self.trainable_copy(model), model.shape)
+
+    def fit(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
+        if self.epochs == 0:
+            return
+        recipe = PUBLISHED.get(self.recipe, DEFAULT_RECIPE)
+        if self.start == "scratch":
+            reset_weights(guard.network)
+            epochs, rate = float(recipe.epochs), recipe.learning_rate
+        else:
+            epochs, rate = _FINE_TUNING_EPOCHS, fine_tuning_rate(guard.network)
+        size = self.batch_size or recipe.batch_size
+        stream = batches(owner.train, soft_labels(model, owner), size, owner)
+        steps = math.ceil((self.epochs or epochs) * len(owner.train) / size)
+        guard.perturber.requires_grad_(self.generator == "learned")
+
+        def loss() -> Tensor:
+            images, labels = next(stream)
+            images = augmented(images, self.augment or recipe.augment, owner.rng)
+            value, drop = self.objective(guard, images, labels, owner.rng)
+            if self.strength is None:
+                # What a model can learn to ignore differs tenfold between data sets.
+                change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
+                guard.strength = (guard.strength * change.exp()).clamp(0.01, self.strongest)
+            return value
+
+        rates = {guard.network: self.learning_rate or rate, guard.perturber: _GENERATOR_RATE}
+        descend(rates, loss, steps, "Training MeCo", owner, recipe)
+
+    def objective(
+        self, guard: MecoGuard, images: Tensor, labels: Tensor, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Equation 21 plus the clean loss, and the points that the perturbation takes from the labels."""
+        images = flow(guard.network, images, labels, self.flow_steps, self.flow_step_size)
+        noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
+        clean, noisy = guard.network(torch.cat([images, guard.perturb(images, noise)])).chunk(2)
+        change = clean.softmax(1) - noisy.softmax(1)
+        risk = F.cross_entropy(noisy, labels) + F.cross_entropy(clean, labels)
+        return risk + self.gamma * change.abs().sum(1).mean(), 100 * (change.detach() * labels).sum(1).mean()

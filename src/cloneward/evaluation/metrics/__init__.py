@@ -1,0 +1,1 @@
+"""How clones and defended models are scored."""

@@ -1,0 +1,94 @@
+"""Accuracy and fidelity, overall and by class."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.data.images import Images
+from cloneward.evaluation.result import Rate
+from cloneward.models.backbones.head import Embedder, HeadClone
+from cloneward.progress import Progress, silent
+from cloneward.randomness import generator
+
+CURVE_IMAGES = 2000
+_EVALUATION_PIXELS = 2**27
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSet:
+    """The evaluation images in an order whose every prefix is a fair sample, and the bare model's labels."""
+
+    images: Images
+    reference: Tensor
+    _features: dict[Embedder, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    def first(self, count: int) -> "EvalSet":
+        return EvalSet(self.images[:count], self.reference[:count])
+
+    def subset(self, count: int) -> "EvalSet":
+        """For scores that are taken often: `count` images, or fewer if they are larger than 32x32."""
+        return self.first(max(200, min(count, count * 3 * 32 * 32 // self.images.shape.size)))
+
+    def predict(self, clone: nn.Module) -> Tensor:
+        """A head is scored on features that are computed once, and that no attack is given."""
+        if not isinstance(clone, HeadClone):
+            return predict(clone, self.images)
+        if clone.embedder not in self._features:
+            self._features[clone.embedder] = clone.embedder.all(self.images, clone.head.weight.device)
+        return _top_classes(clone.classify(self._features[clone.embedder]).cpu())
+
+    def accuracy(self, predicted: Tensor) -> float | None:
+        return None if self.images.labels is None else share(predicted == self.images.labels)
+
+    def fidelity(self, predicted: Tensor) -> float:
+        return share(predicted == self.reference)
+
+
+def share(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits)
+
+
+def commonest_share(labels: Tensor) -> float:
+    """What always answering the commonest class would score."""
+    return int(labels.bincount().max()) / len(labels)
+
+
+def by_class(predicted: Tensor, truth: Tensor | None, classes: int) -> list[float | None]:
+    if truth is None:
+        return []
+    hits = truth[predicted == truth].bincount(minlength=classes).tolist()
+    sizes = truth.bincount(minlength=classes).tolist()
+    return [hit / size if size else None for hit, size in zip(hits, sizes, strict=True)]
+
+
+def frozen_copy(network: nn.Module) -> nn.Module:
+    """Scoring a copy means that evaluation data cannot touch the attack's weights or statistics."""
+    return copy.deepcopy(network).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def predict(network: nn.Module, images: Images) -> Tensor:
+    """Each image's top class, or -1 where the network's output is not a number."""
+    device = next(network.parameters()).device
+    return _top_classes(torch.cat([network(batch.to(device)).cpu() for batch in images.batches()]))
+
+
+def _top_classes(logits: Tensor) -> Tensor:
+    return logits.argmax(1).where(logits.isfinite().all(1), -1)
+
+
+def wilson_rate(count: int, total: int, z: float = 1.96) -> Rate:
+    if not total:
+        return Rate(count=0, total=0, low=0, high=1)
+    centre = (count + z**2 / 2) / (total + z**2)
+    half = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
+    return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
+
+
+def evaluation_images(test: Images, limit: int | None = None, progress: Progress = silent) -> Images:
+    """The same fair sample whatever the seed, so that repeats differ in the attack alone."""
+    default = max(1000, min(10_000, _EVALUATION_PIXELS // test.shape.size))
+    return test.sample(limit or default, generator("evaluation")).loaded(progress)

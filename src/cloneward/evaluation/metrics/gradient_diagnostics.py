@@ -1,0 +1,86 @@
+"""How a defense hinders an attack: sections 8 and 12 of MeCo's appendix, measured on a run's queries."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.attacks.common.losses import kl_divergence
+from cloneward.attacks.data_free.zsdb3kd.attack import Zsdb3kd
+from cloneward.attacks.data_free.zsdb3kd.boundary import bisect, coarse_noise, signs, unit
+from cloneward.defenses.hardened import Hardened
+from cloneward.evaluation.metrics.accuracy import share
+from cloneward.evaluation.run_spec import RunSpec
+from cloneward.randomness import generator
+from cloneward.targets.base import Target
+from cloneward.targets.oracle import MeteredOracle
+
+SAMPLES = 256
+_DRAWS = 16
+
+
+def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> dict[str, float]:
+    """`sent` is an even sample of the run's queries, on the clone's device."""
+    rng, truth = generator(run.seed, "diagnosis"), _unperturbed(target)
+    honest = truth(sent)
+    served = [target(sent, rng) for _ in range(_DRAWS)]
+    figures = {
+        "label_flips": share(torch.cat([draw.argmax(1) != honest.argmax(1) for draw in served])),
+        **gradient_errors(clone, sent, honest, served),
+    }
+    if isinstance(run.attack, Zsdb3kd):
+        figures["sign_flips"] = sign_flips(run.attack, truth, target, sent, rng)
+    return figures
+
+
+def _unperturbed(target: Target) -> Target:
+    """The paper's T(x). For a defense that retrains, that is the retrained network without its noise."""
+    if not isinstance(target, Hardened):
+        return target
+    if target.defense.name != "meco":
+        return target.original
+    quiet = copy.deepcopy(target.guard)
+    quiet.strength.zero_()
+    return Hardened(target.original, target.defense, quiet)
+
+
+def gradient_errors(
+    clone: nn.Module, images: Tensor, honest: Tensor, served: list[Tensor]
+) -> dict[str, float]:
+    """Section 12's G = grad L + B + N at the final clone. B and N are given relative to grad L."""
+    clone = copy.deepcopy(clone).requires_grad_()
+    logits = clone(images)
+
+    def gradient(answers: Tensor) -> Tensor:
+        loss = kl_divergence(logits, answers).mean()
+        parts = torch.autograd.grad(loss, list(clone.parameters()), retain_graph=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    # The gradient is linear in the answers, so that of their mean is the mean gradient.
+    true, mean = gradient(honest), gradient(torch.stack(served).mean(0))
+    variance = sum(float((gradient(draw) - mean).square().sum()) for draw in served) / (len(served) - 1)
+    # A mean of finitely many draws keeps some of their noise, which is not bias.
+    bias_squared = max(0.0, float((mean - true).square().sum()) - variance / len(served))
+    size = max(float(true.norm()), 1e-12)
+    return {
+        "gradient_bias": bias_squared**0.5 / size,
+        "gradient_noise": variance**0.5 / size,
+        "clone_loss": float(kl_divergence(logits.detach(), honest).mean()),
+    }
+
+
+def sign_flips(attack: Zsdb3kd, truth: Target, target: Target, images: Tensor, rng: torch.Generator) -> float:
+    """The share of equation 16's signs that the defense changes, at points on the true boundary."""
+    true, defended = (MeteredOracle(asked, 10**9, "label", rng) for asked in (truth, target))
+    labels = true.query(images).argmax(1)
+    others = torch.randperm(len(images), generator=rng)
+    crossing = labels != labels[others]
+    if not crossing.any():
+        return 0.0
+    labels = labels[crossing]
+    boundary = bisect(true, images[crossing], images[others][crossing], labels, attack.halvings)
+    radius = attack.probe_radius * truth.shape.size**0.5
+    probes = (boundary + radius * unit(coarse_noise(boundary, attack.grid, rng)) for _ in range(_DRAWS))
+    return share(
+        torch.cat([signs(true, probe, labels) != signs(defended, probe, labels) for probe in probes])
+    )

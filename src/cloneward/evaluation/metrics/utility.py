@@ -1,0 +1,138 @@
+"""What honest users get from a model: on clean images, on shifted ones, and how soon."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from cloneward.data.images import Images, batch_size_for
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device, one_thread
+from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, share, wilson_rate
+from cloneward.evaluation.result import TargetResult
+from cloneward.progress import Progress
+from cloneward.randomness import generator
+from cloneward.targets.base import Answers, Target
+from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
+
+
+def served_labels(target: Target, answers: Answers) -> Tensor:
+    """The top classes, with -1 for an abstention, which is never the right answer."""
+    labels = answers.probabilities.argmax(1)
+    if isinstance(target, Hardened) and target.guard.abstains and answers.flagged is not None:
+        return labels.where(~answers.flagged, -1)
+    return labels
+
+
+def answer_test_images(target: Target, images: Images, device: torch.device, progress: Progress) -> Tensor:
+    """Each batch is answered on one thread, so the bits do not depend on the number of cores."""
+    side_by_side = images.shape.is_photo and target.shareable and not target.remote and device.type == "cpu"
+    threads, size = torch.get_num_threads(), batch_size_for(images.shape, device)
+    starts = range(0, len(images), size)
+
+    @cache
+    def own_target(thread: int) -> Target:
+        return target.for_thread() if side_by_side else target
+
+    def answer(start: int) -> Tensor:
+        return (
+            own_target(threading.get_ident())
+            .answer(images.floats(slice(start, start + size)).to(device))
+            .probabilities.cpu()
+        )
+
+    parts = []
+    with one_thread(), ThreadPoolExecutor(threads) as pool:
+        for part in pool.map(answer, starts) if side_by_side else map(answer, starts):
+            parts.append(part)
+            progress("Scoring your model", len(parts) / len(starts))
+    return torch.cat(parts)
+
+
+def measure_target(
+    label: str,
+    target: Target,
+    eval_set: EvalSet,
+    bare: Tensor,
+    thorough: bool,
+    device: str,
+    report: Callable[[float], None] = lambda done: None,
+) -> TargetResult:
+    """`bare` holds the undefended model's answers to the exam. Weighing a defense needs `thorough`."""
+    target = (target.for_thread() if target.shape.is_photo else target).on(choose_device(device))
+    defended = isinstance(target, Hardened)
+    answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(bare)
+    predicted = served_labels(target, answers)
+    shifted = _shifted_accuracy(target, eval_set.images[: _shift_sample(eval_set.images, thorough)], report)
+    result = TargetResult(
+        defense=label,
+        accuracy=eval_set.accuracy(predicted),
+        fidelity=eval_set.fidelity(predicted),
+        l1=float((answers.probabilities - bare).abs().sum(1).mean()),
+        class_accuracy=by_class(predicted, eval_set.images.labels, target.classes),
+        shifted_accuracy=shifted,
+        unseen_shifts=[name for name in shifted if name in UNSEEN_CORRUPTIONS],
+    )
+    if isinstance(target, Hardened):
+        settings = target.defense.model_dump(mode="json")
+        result = result.model_copy(
+            update={
+                "exportable": target.defense.exportable,
+                "settings": settings,
+                "strength": float(target.guard.strength),
+            }
+        )
+    if answers.flagged is not None:
+        classes = eval_set.reference if eval_set.images.labels is None else eval_set.images.labels
+        counts = classes[answers.flagged].bincount(minlength=target.classes).tolist()
+        sizes = classes.bincount(minlength=target.classes).tolist()
+        rates = [wilson_rate(count, size) for count, size in zip(counts, sizes, strict=True)]
+        result = result.model_copy(
+            update={"rejected": wilson_rate(sum(counts), sum(sizes)), "class_rejected": rates}
+        )
+    return result
+
+
+def shifted_images(images: Images, thorough: bool) -> int:
+    """How many shifted images `measure_target` asks about."""
+    return 0 if images.labels is None else len(CORRUPTIONS) * _shift_sample(images, thorough)
+
+
+def _shift_sample(images: Images, thorough: bool) -> int:
+    """Fewer of large images. With no defense to weigh, the report does not use the scores."""
+    usual = 4000 if thorough else 1000
+    fewest = 32 if images.shape.is_photo and not thorough else 200
+    return min(len(images), usual, max(fewest, usual * 3 * 32 * 32 // images.shape.size))
+
+
+def _shifted_accuracy(target: Target, images: Images, report: Callable[[float], None]) -> dict[str, float]:
+    if images.labels is None or target.remote:
+        return {}
+    scores = {}
+    for name, shift in CORRUPTIONS.items():
+        # Every target gets the same shifted images, so differences between them are paired.
+        shifted = Images(shift(images.floats(), generator("shift", name)))
+        answers = target.answer_all(shifted, generator("shifted", name))
+        scores[name] = share(served_labels(target, answers) == images.labels)
+        report(len(scores) / len(CORRUPTIONS))
+    return scores
+
+
+def with_latency(result: TargetResult, target: Target, images: Images, device: str) -> TargetResult:
+    batch = images.floats(slice(min(64, batch_size_for(images.shape))))
+    target = target.on(choose_device(device))
+    seconds: list[float] = []
+    with one_thread():
+        target(batch)
+        while len(seconds) < 3 or (len(seconds) < 25 and sum(seconds) < 1):
+            started = time.perf_counter()
+            target(batch)
+            seconds.append(time.perf_counter() - started)
+    return result.model_copy(
+        update={"latency_ms": 1000 * statistics.median(seconds), "latency_batch": len(batch)}
+    )

@@ -1,0 +1,1 @@
+"""Which runs an audit has, and how long they will take."""

@@ -1,0 +1,183 @@
+"""From what the owner asked for to the list of runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+
+import torch
+
+from cloneward.attacks import ATTACKS, Attack
+from cloneward.data.images import Images
+from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError
+from cloneward.evaluation.planning.priors import Backbones, Priors
+from cloneward.evaluation.run_spec import RunSpec
+from cloneward.models.backbones.head import HEAD
+from cloneward.models.zoo import DEFAULT_CLONE, check_architecture
+from cloneward.options.audit import AuditOptions, Treatment
+from cloneward.randomness import generator
+from cloneward.targets.base import Target
+from cloneward.targets.oracle import AnswerMode
+
+STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment")
+PHOTO_SUITE = ("scenes", "collage", "remix")
+"""For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
+DEFAULT_BUDGET = 10_000
+PHOTO_BUDGET = 1_500
+DEFAULT_KNOWN_IMAGES = 100
+
+
+@dataclass(frozen=True, eq=False)
+class AttackerData:
+    """The images that attackers may be given. The test split is not among them."""
+
+    train: Images | None
+    known: int
+    pool: Images | None
+    by_pixels: bool = True
+    """Whether the pool is named by its pixels, which decodes all of it. Stored runs without backbones are."""
+    _known: dict[int, Images] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def gather(cls, train: Images | None, known: int | None, pool: Images | None) -> "AttackerData":
+        available = 0 if train is None else len(train)
+        if known is not None and known > available:
+            raise InputError(
+                f"--known-images is {known:,}, and the data has {available:,} training images. "
+                "Lower it, or give data with a larger training split."
+            )
+        return cls(train, min(DEFAULT_KNOWN_IMAGES, available) if known is None else known, pool)
+
+    def lack(self, attack: Attack) -> str | None:
+        if attack.knowledge == "similar-data" and self.pool is None:
+            return f"{attack.name} draws its queries from other images. Give them with --pool."
+        if attack.knowledge == "few-images" and not self.known:
+            return (
+                f"{attack.name} needs a few real images. Give data with a training split, and --known-images."
+            )
+        return None
+
+    def images(self, attack: Attack, seed: int) -> Images | None:
+        if attack.knowledge == "few-images" and self.train is not None:
+            if seed not in self._known:
+                self._known[seed] = self.train.sample(self.known, generator(seed, "known images")).loaded()
+            return self._known[seed]
+        return self.pool if attack.knowledge == "similar-data" else None
+
+    def digest(self, attack: Attack, seed: int) -> str | None:
+        images = self.images(attack, seed)
+        if images is None:
+            return None
+        return self.pool_digest if images is self.pool else images.digest()
+
+    @cached_property
+    def pool_digest(self) -> str | None:
+        if self.pool is None:
+            return None
+        return self.pool.digest() if self.by_pixels else self.pool.fingerprint()
+
+
+def plan_runs(
+    options: AuditOptions,
+    label: str,
+    target: Target,
+    attacker_data: AttackerData,
+    probe: Images,
+    priors: Priors,
+) -> list[RunSpec]:
+    """Every run on one target. `probe` shows whether a defense answers with zeros."""
+    clone = options.clone or DEFAULT_CLONE
+    check_architecture(clone)
+    modes = _modes(options, target)
+    treatments = options.treatment or _invited_treatments(target, probe)
+    seeds = range(options.seed, options.seed + options.repeats)
+    digest = target.digest()
+    assert options.budget is not None
+    runs = [
+        RunSpec(
+            attack,
+            label,
+            mode,
+            treatment,
+            HEAD if backbones else clone,
+            options.budget,
+            seed,
+            digest,
+            attacker_data.digest(attack, seed),
+            backbones,
+        )
+        for attack in _attacks(options, target, attacker_data, modes, priors)
+        for backbones in _backbones(attack, options, priors)
+        for mode, treatment, seed in product(modes, treatments, seeds)
+        if makes_sense(attack, mode, treatment)
+    ]
+    if not runs:
+        raise InputError(
+            "No chosen attack can use that --treatment with those --answers. Leave one of them out."
+        )
+    return list({run.id: run for run in runs}.values())
+
+
+def _modes(options: AuditOptions, target: Target) -> list[AnswerMode]:
+    offered: list[AnswerMode] = ["probabilities", "label"] if target.gives_probabilities else ["label"]
+    if options.answers is not None and options.answers not in offered:
+        raise InputError(f"{target.name} gives labels only. Use --answers label, or leave the flag out.")
+    return [options.answers] if options.answers else offered
+
+
+def _attacks(
+    options: AuditOptions,
+    target: Target,
+    attacker_data: AttackerData,
+    modes: list[AnswerMode],
+    priors: Priors,
+) -> Iterator[Attack]:
+    suite = PHOTO_SUITE * bool(priors.backbones) + STANDARD_SUITE * priors.scratch
+    for choice in options.attack or suite:
+        attack = ATTACKS.create(choice)
+        if not isinstance(attack, Attack):
+            raise InputError(f"{choice!r} is not an attack. Give a name from `cloneward list`, or an Attack.")
+        problem = attacker_data.lack(attack)
+        if attack.needs_probabilities and "probabilities" not in modes:
+            problem = (
+                f"{attack.name} needs probabilities and gets labels only. Choose another, such as procedural."
+            )
+        if problem is None:
+            yield attack
+        elif options.attack:
+            raise InputError(problem)
+    if options.defense_aware and isinstance(target, Hardened):
+        yield from (ATTACKS.create(name) for name in ATTACKS.names if _aimed_at(name) == target.defense.name)
+
+
+def _backbones(attack: Attack, options: AuditOptions, priors: Priors) -> list[Backbones]:
+    """An attack that the user named runs with each prior. Each suite keeps to the prior that it is for."""
+    if options.attack:
+        return priors.of(attack)
+    return [priors.backbones if attack.name in PHOTO_SUITE else ()]
+
+
+def _aimed_at(name: str) -> str | None:
+    try:
+        return ATTACKS[name].aimed_at
+    except InputError:  # a broken plug-in that nobody asked for must not stop an audit
+        return None
+
+
+def _invited_treatments(target: Target, probe: Images) -> list[Treatment]:
+    if not isinstance(target, Hardened):
+        return ["none"]
+    treatments: list[Treatment] = ["none", "top-label"]
+    if target.guard.noise_size:
+        treatments.append("average")
+    images = probe.floats(slice(64))
+    if torch.any((target(images, generator("probe")) == 0) & (target.original(images) > 1e-12)):
+        treatments.append("floor")
+    return treatments
+
+
+def makes_sense(attack: Attack, mode: AnswerMode, treatment: Treatment) -> bool:
+    if attack.needs_probabilities and (mode == "label" or treatment == "top-label"):
+        return False
+    return mode == "probabilities" or treatment in ("none", "average")

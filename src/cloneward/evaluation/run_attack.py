@@ -1,0 +1,185 @@
+"""A run from start to result. This is what a worker process does."""
+
+import base64
+import io
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from cloneward.attacks import Attacker
+from cloneward.attacks.common.head_trainer import HeadTrainer
+from cloneward.attacks.few_shot.augment import Augment
+from cloneward.data.images import Images
+from cloneward.data.row_cache import RowCache
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device
+from cloneward.errors import IncompleteError, first_line
+from cloneward.evaluation.attack_runner import AttackRunner
+from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, commonest_share, frozen_copy, predict
+from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
+from cloneward.evaluation.metrics.transferability import transfer_test
+from cloneward.evaluation.result import RunResult, Transfer
+from cloneward.evaluation.run_spec import RunSpec
+from cloneward.models.backbones.head import Embedder
+from cloneward.randomness import generator, seeded
+from cloneward.targets.base import Target
+from cloneward.targets.cached import CachedTarget
+from cloneward.targets.oracle import Meter
+
+TRANSFER_IMAGES = 300
+_PICTURES = 12
+_THUMBNAIL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class ExtraMetrics:
+    """What the owner wants from each run besides its scores. None of it changes the clone."""
+
+    transfer_epsilon: float | None = None
+    show_images: bool = False
+    diagnose: bool = False
+
+
+def run_attack(
+    run: RunSpec,
+    target: Target,
+    eval_set: EvalSet,
+    images: Images | None,
+    extras: ExtraMetrics,
+    device: str,
+    checkpoint: Path | None,
+    report: Callable[[float], None],
+    cache: RowCache | None = None,
+) -> tuple[RunResult, nn.Module | None]:
+    """The result and the final clone. An attack that breaks gives a failed result and no clone."""
+    cache = cache or RowCache()
+    embedder = Embedder(run.backbones, cache) if run.backbones else None
+    if images is not None and len(images) < run.budget:
+        images = images.loaded()  # they will be needed more than once
+    attacker = Attacker(
+        generator(run.seed, run.attack.name), run.clone, images, choose_device(device), embedder
+    )
+    target = (target.for_thread() if embedder else target).on(attacker.device)
+    asked = _sharing_answers(target, cache, attacker.device) if embedder else target
+    # Scoring comes after the attack, and so may a clone that is trained with no queries.
+    trains_again = run.attack.knowledge == "few-images" and not embedder
+    attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
+    attempt = None
+    try:
+        with seeded(generator(run.seed, "layers")):
+            attempt = AttackRunner(
+                run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint
+            )
+            clone = attempt.finish(eval_set, lambda done: report(attacking * done))
+            sent = torch.stack(attempt.meter.samples)
+            result = run.result(
+                **_scores(attempt, clone, eval_set, run),
+                attacker_images=0 if images is None else len(images),
+                no_query_accuracy=_no_query_accuracy(run, attempt, attacker, eval_set),
+                transfer=_transfer(run, clone, target, eval_set, extras.transfer_epsilon),
+                diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
+                sent_png=_strip(sent) if images is None or extras.show_images else None,
+            )
+    except (IncompleteError, BrokenPipeError, CancelledError):
+        raise
+    except Exception as error:
+        return failure(run, error, attempt), None
+    return result, clone.cpu()
+
+
+def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> Target:
+    """Runs on backbones send the same images whatever they are told, so a local model answers each once."""
+    if isinstance(target, Hardened):
+        return Hardened(_sharing_answers(target.original, cache, device), target.defense, target.guard)
+    # Nothing is known of a function, which may count its callers or answer at random.
+    return CachedTarget(target, cache, device) if target.shareable and not target.remote else target
+
+
+def failure(run: RunSpec, error: BaseException, attempt: AttackRunner | None = None) -> RunResult:
+    queries, seconds = (attempt.meter.queries, attempt.log.seconds) if attempt else (0, 0.0)
+    return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
+
+
+def _scores(attempt: AttackRunner, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
+    meter, log, classes = attempt.meter, attempt.log, attempt.oracle.classes
+    predicted = eval_set.predict(clone)
+    log.add_point(meter.queries, eval_set, predicted)
+    collapse = _collapse(clone, predicted, eval_set, meter, defended=run.defense != "none")
+    return {
+        "queries": meter.queries,
+        "seconds": round(log.seconds, 3),
+        "status": "inconclusive" if collapse else "ok",
+        "reason": collapse,
+        "accuracy": eval_set.accuracy(predicted),
+        "fidelity": eval_set.fidelity(predicted),
+        "class_accuracy": by_class(predicted, eval_set.images.labels, classes),
+        "class_fidelity": by_class(predicted, eval_set.reference, classes),
+        "answered_classes": meter.class_counts.tolist(),
+        "rejected_queries": meter.flagged,
+        "curve": log.curve,
+        "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],
+    }
+
+
+def _collapse(
+    clone: nn.Module, predicted: Tensor, eval_set: EvalSet, meter: Meter, defended: bool
+) -> str | None:
+    """Why a low score says more about the attack than about the model, if it does."""
+    if (predicted < 0).any():
+        return "the clone's training diverged"
+    guessing = commonest_share(eval_set.reference)
+    if eval_set.fidelity(predicted) > guessing + min(0.05, guessing, (1 - guessing) / 2):
+        return None
+    # A useless clone is the expected end when a gate has turned the attack away.
+    if meter.flagged > meter.queries / 2:
+        return None
+    if meter.class_counts.max() >= 0.95 * meter.queries:
+        return "nearly every answer named the same class"
+    if not defended:
+        return "the clone does no better than guessing"
+    on_own_queries = predict(clone, Images(torch.stack(meter.samples)))
+    if commonest_share(torch.cat([on_own_queries.clamp_min(0), predicted])) == 1:
+        return "the clone gives one class for everything"
+    return None
+
+
+def _no_query_accuracy(
+    run: RunSpec, attempt: AttackRunner, attacker: Attacker, eval_set: EvalSet
+) -> float | None:
+    if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
+        return None
+    if attacker.embedder:
+        head = HeadTrainer(attacker.embedder, attempt.oracle.classes, attacker.device, attacker.images)
+        head.train()
+        return eval_set.accuracy(eval_set.predict(head.clone))
+    offline = Attacker(generator(run.seed, "no queries"), attacker.clone, attacker.images, attacker.device)
+    clone = Augment().without_queries(attempt.oracle, offline)
+    return eval_set.accuracy(predict(frozen_copy(clone), eval_set.images))
+
+
+def _transfer(
+    run: RunSpec, clone: nn.Module, target: Target, eval_set: EvalSet, epsilon: float | None
+) -> list[Transfer]:
+    if epsilon is None:
+        return []
+    images = eval_set.first(TRANSFER_IMAGES).images
+    asked = target.for_run(f"{run.id}-transfer")
+    return transfer_test(clone, asked, images, epsilon, generator(run.seed, "transfer"), target.network())
+
+
+def _strip(sent: Tensor) -> str:
+    images = sent[:: max(1, len(sent) // _PICTURES)][:_PICTURES]
+    if (scale := _THUMBNAIL_SIDE / max(images.shape[2:])) < 1:
+        size = [max(1, round(side * scale)) for side in images.shape[2:]]
+        images = F.interpolate(images, size, mode="area")
+    images = images if images.shape[1] == 3 else images[:, :1].expand(-1, 3, -1, -1)
+    row = torch.cat(list(F.pad(images, (0, 2), value=1)), dim=2)[:, :, :-2]
+    stream = io.BytesIO()
+    Image.fromarray(row.mul(255).round().byte().permute(1, 2, 0).numpy()).save(stream, "PNG")
+    return base64.b64encode(stream.getvalue()).decode()

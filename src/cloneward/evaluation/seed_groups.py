@@ -1,0 +1,184 @@
+"""Runs gathered into repeats, and how good their clone is.
+
+An audit gives a lower bound on the risk. So a collapsed run's score counts, since some clone did
+reach it, and a failed run has no score at all.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import takewhile
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import numpy as np
+
+from cloneward.evaluation.result import Point, Result, RunResult, TargetResult
+
+UNDEFENDED = "none"
+UNSTOPPED = 0.8
+"""A clone with this share of the model's score has plainly not been stopped, unless it is guessing."""
+_USABLE_LEAD, _PARTIAL_LEAD = 0.5, 0.2
+
+
+def score_of(scored: RunResult | Point | TargetResult) -> float | None:
+    """Accuracy or, on unlabelled data, fidelity."""
+    return scored.fidelity if scored.accuracy is None else scored.accuracy
+
+
+def spread_of(values: list[float]) -> float | None:
+    return stdev(values) if len(values) > 1 else None
+
+
+def format_ratio(ratio: float) -> str:
+    """Whole percent, except where that would turn a near miss into 100%."""
+    return f"{min(ratio, 0.999):.1%}" if 0.995 <= ratio < 1 else f"{ratio:.0%}"
+
+
+def holdings(knowledge: str, photos: bool) -> str:
+    """What a kind of thief has, in words."""
+    pool = "unrelated photos" if photos else "unrelated images"
+    return {"no-data": "no data", "similar-data": pool, "few-images": "real images"}[knowledge]
+
+
+class Grade(IntEnum):
+    WEAK = 0
+    PARTIAL = 1
+    USABLE = 2
+
+
+class CurvePoint(NamedTuple):
+    queries: int
+    score: float
+    spread: float | None
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    """Repeats: runs that differ in their seed alone."""
+
+    runs: tuple[RunResult, ...]
+    reference: float
+    """The undefended model's score."""
+    guessing: float = 0.0
+    photos: bool = False
+
+    @property
+    def first(self) -> RunResult:
+        """Stands for all in what they share, such as the attack and the defense."""
+        return self.runs[0]
+
+    @property
+    def knows(self) -> str:
+        return holdings(self.first.knowledge, self.photos)
+
+    @property
+    def finished(self) -> list[RunResult]:
+        return [run for run in self.runs if run.status != "failed" and score_of(run) is not None]
+
+    @property
+    def ok(self) -> bool:
+        return any(run.status == "ok" for run in self.finished)
+
+    @property
+    def scores(self) -> list[float]:
+        return [score for run in self.finished if (score := score_of(run)) is not None]
+
+    @property
+    def score(self) -> float | None:
+        return fmean(self.scores) if self.finished else None
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation over seeds, if there are several."""
+        return spread_of(self.scores)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.score / self.reference if self.score is not None and self.reference else None
+
+    @property
+    def queries(self) -> int:
+        return max(run.queries for run in self.finished or self.runs)
+
+    @property
+    def curve(self) -> list[CurvePoint]:
+        """The mean over seeds. They may be scored at different counts, so the sparsest sets the grid."""
+        curves = [
+            {point.queries: score_of(point) or 0.0 for point in run.curve} | {run.queries: final}
+            for run, final in zip(self.finished, self.scores, strict=True)
+        ]
+        if not curves:
+            return []
+        start = max(min(curve) for curve in curves)
+        grid = sorted({at for at in min(curves, key=len) if at >= start} | {self.queries})
+        rows = [np.interp(grid, *np.transpose(sorted(curve.items()))).tolist() for curve in curves]
+        return [
+            CurvePoint(at, fmean(scores), spread_of(scores)) for at, *scores in zip(grid, *rows, strict=True)
+        ]
+
+    @property
+    def lead(self) -> float:
+        """How far the model is above guessing, which is all that there is to steal."""
+        return self.reference - self.guessing
+
+    def grade(self, score: float | None) -> Grade:
+        """Where guessing scores high, a high share of the model's score does not make a clone."""
+        if score is None or self.lead <= 0:
+            return Grade.WEAK
+        kept = (score - self.guessing) / self.lead
+        if kept >= _USABLE_LEAD and score >= UNSTOPPED * self.reference - 1e-9:
+            return Grade.USABLE
+        return Grade.PARTIAL if kept >= _PARTIAL_LEAD else Grade.WEAK
+
+
+def guessing_score(result: Result) -> float:
+    return 1 / result.model.classes if result.data.guessing is None else result.data.guessing
+
+
+def sampling_error(score: float, images: int) -> float:
+    """Half the width of a score's 95% Agresti-Coull interval, which does not vanish at 0 or 1."""
+    share = (score * images + 2) / (images + 4)
+    return 1.96 * math.sqrt(share * (1 - share) / (images + 4))
+
+
+def method_of(run: RunResult) -> tuple[object, ...]:
+    """What makes two runs the same attack, whatever they faced."""
+    return run.variant, run.clone, run.prior, tuple(run.backbones), run.budget
+
+
+def groups(result: Result) -> list[SeedGroup]:
+    repeats = defaultdict(list)
+    for run in result.runs:
+        repeats[method_of(run), run.defense, run.answers, run.treatment].append(run)
+    reference, guessing = score_of(result.targets[0]) or 0.0, guessing_score(result)
+    return [
+        SeedGroup(tuple(runs), reference, guessing, result.model.takes_photos) for runs in repeats.values()
+    ]
+
+
+def strongest(candidates: Iterable[SeedGroup]) -> SeedGroup | None:
+    finished = [group for group in candidates if group.finished]
+    return max(finished, key=lambda group: (group.score, -group.queries), default=None)
+
+
+def queries_to_hold(group: SeedGroup, score: float) -> int | None:
+    """The first scored count from which the mean clone never falls below `score` again, if any.
+
+    Points before the last are scored on a small sample, so a first crossing may be luck.
+    """
+    held = list(takewhile(lambda point: point.score >= score - 1e-9, reversed(group.curve)))
+    return held[-1].queries if held else None
+
+
+def queries_needed(group: SeedGroup, share: float) -> int | None:
+    """The count from which the mean clone keeps `share` of the model's score, if any."""
+    return queries_to_hold(group, share * group.reference) if group.reference else None
+
+
+def is_comparison(result: Result) -> bool:
+    """Whether the model was attacked both bare and defended."""
+    attacked = {run.defense for run in result.runs}
+    return UNDEFENDED in attacked and len(attacked) > 1

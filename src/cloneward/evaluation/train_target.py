@@ -1,0 +1,41 @@
+"""Train a model to audit."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cloneward.data.images import Dataset
+from cloneward.errors import InputError
+from cloneward.evaluation.metrics.accuracy import evaluation_images, frozen_copy, predict, share
+from cloneward.hardening.fit import hold_back
+from cloneward.models.training.supervised import train_network
+from cloneward.models.zoo import stored_name
+from cloneward.options.training import TrainOptions
+from cloneward.progress import Progress
+from cloneward.targets.network import NetworkTarget
+
+
+class Trained(NetworkTarget):
+    accuracy: float | None
+    """On the test split, if that has labels."""
+    notes: tuple[str, ...]
+
+
+def train_target(
+    data: Dataset, options: TrainOptions, checkpoint: Path | None, progress: Progress
+) -> Trained:
+    if data.train is None or data.train.labels is None:
+        raise InputError(f"{data.name} has no labelled training images. Give data that has some.")
+    notes = data.notes
+    if data.validation is None:
+        validation, rest = hold_back(data.train)
+        data = replace(data, train=rest, validation=validation)
+        notes += (
+            f"{len(validation):,} training images were left out, for `harden` to solve its strength on.",
+        )
+    network = frozen_copy(train_network(data, options, checkpoint, progress)).requires_grad_()
+    test = evaluation_images(data.test)
+    accuracy = None if test.labels is None else share(predict(network, test) == test.labels)
+    classes = network.cpu()(test.floats(slice(1))).shape[1]
+    trained = Trained(network, stored_name(options.arch), test.shape, classes)
+    trained.accuracy, trained.notes = accuracy, notes
+    return trained

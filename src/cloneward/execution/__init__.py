@@ -1,0 +1,1 @@
+"""Running jobs on threads, processes or Ray. It knows nothing of attacks."""

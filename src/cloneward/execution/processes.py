@@ -1,0 +1,136 @@
+"""Jobs on this machine's cores. Each worker has its own pipe, so one that dies takes only its job along."""
+
+import pickle
+import signal
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+import cloudpickle
+import loky
+import psutil
+import torch
+from loky.backend import get_context
+
+from cloneward.devices import CPU
+from cloneward.errors import IncompleteError, InputError
+from cloneward.execution.jobs import Finished, InProcess, Job, Reporter, call
+from cloneward.execution.threads import Threads
+
+WORKER_BYTES = 600 * 2**20
+_GPU_WORKER_BYTES = 3 * 2**30
+_MOST_ON_A_GPU = 4
+"""Processes take turns on a GPU, so more of them only help while some are busy on the CPU."""
+
+
+def _work(pipe: Connection) -> None:
+    # Ctrl-C is the parent's to handle. If the parent dies, the pipe breaks and the worker ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            function, arguments = pickle.loads(pipe.recv_bytes())
+            pipe.send_bytes(cloudpickle.dumps(call(function, arguments, pipe.send)))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # Unlike multiprocessing's, loky's processes do not run the user's script a second time.
+        context = get_context("loky")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_work, args=(theirs,), env={"OMP_NUM_THREADS": "1"}, daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def send(self, parcel: bytes) -> None:
+        with suppress(ConnectionError):  # a dead worker shows when its pipe is read
+            self.pipe.send_bytes(parcel)
+
+    def receive(self) -> Finished | float | None:
+        """A job's end or progress, or None from a worker that has died."""
+        try:
+            return pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, OSError):
+            return None
+
+    def stop(self) -> None:
+        self.pipe.close()
+        self._process.terminate()
+        self._process.join()
+
+
+class Processes:
+    shares_files = True
+
+    def __init__(self, workers: int | None = None, device: torch.device = CPU) -> None:
+        self._workers, self._device = workers, device
+
+    def run(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
+        if threaded := [job for job in jobs if job.threaded]:
+            yield from Threads(self.worker_count(max(job.memory for job in threaded))).run(threaded, report)
+        if apart := [job for job in jobs if not job.threaded]:
+            yield from self._run_apart(apart, report)
+
+    def _run_apart(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
+        count = min(len(jobs), self.worker_count(max(job.memory for job in jobs)))
+        if count == 1:
+            yield from InProcess().run(jobs, report)
+            return
+        waiting = deque(jobs)
+        idle = [_Worker() for _ in range(count)]
+        busy: dict[Connection, tuple[_Worker, Job]] = {}
+        try:
+            while waiting or busy:
+                while waiting and len(busy) < count:
+                    job = waiting.popleft()
+                    if (parcel := _pack(job)) is None:
+                        yield from InProcess().run([job], report)
+                        continue
+                    worker = idle.pop() if idle else _Worker()
+                    busy[worker.pipe] = worker, job
+                    worker.send(parcel)
+                for pipe in wait(list(busy)) if busy else []:
+                    assert isinstance(pipe, Connection)
+                    worker, job = busy[pipe]
+                    message = worker.receive()
+                    if isinstance(message, int | float):
+                        report(job, message)
+                        continue
+                    del busy[pipe]
+                    if message is None:
+                        worker.stop()
+                        message = Finished(error=IncompleteError(_DIED))
+                    else:
+                        idle.append(worker)
+                    yield job, message
+        finally:
+            for worker in [*idle, *(worker for worker, _ in busy.values())]:
+                worker.stop()
+
+    def worker_count(self, job_bytes: int = 0) -> int:
+        available = psutil.virtual_memory().available
+        if job_bytes > available:
+            raise InputError(
+                f"One run needs about {job_bytes / 2**30:.1f} GB and {available / 2**30:.1f} GB are free. "
+                "Lower --budget or --evaluation-images, or use smaller images."
+            )
+        fitting = min(loky.cpu_count(), available // (WORKER_BYTES + job_bytes))
+        if self._device.type == "cuda":
+            free = torch.cuda.mem_get_info(self._device)[0]
+            fitting = min(fitting, _MOST_ON_A_GPU, free // (_GPU_WORKER_BYTES + job_bytes))
+        elif self._device.type != "cpu":
+            fitting = 1
+        return self._workers or max(1, fitting)
+
+
+_DIED = "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
+
+
+def _pack(job: Job) -> bytes | None:
+    """None if something in the job, such as a lock inside a user's module, cannot leave this process."""
+    try:
+        return cloudpickle.dumps((job.function, job.arguments))
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        return None

@@ -1,0 +1,90 @@
+"""Jobs on a Ray cluster. Inputs and results travel through Ray, so no file system need be shared."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from cloneward.errors import IncompleteError, InputError, first_line
+from cloneward.execution.jobs import Finished, Job, Reporter, call
+
+RETRIES = 3
+
+
+def _work(function: Callable[..., Any], /, **arguments: Any) -> Finished:
+    return call(function, arguments, lambda done: None)
+
+
+def _knock(address: str) -> None:
+    """Ray itself waits many minutes for an address where nothing listens."""
+    if address != "auto":
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is None:
+            raise ValueError("write HOST:PORT, ray://HOST:PORT or auto")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+
+
+class Cluster:
+    shares_files = False
+
+    def __init__(self, address: str, gpus_per_job: float = 0) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError as error:
+            raise InputError("--ray needs Ray. Install cloneward with its `ray` extra.") from error
+        try:
+            _knock(address)
+            ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}. "
+                "Start one with `ray start --head`."
+            ) from error
+        resources = ray.cluster_resources()
+        if gpus_per_job > resources.get("GPU", 0):
+            raise InputError(
+                f"The cluster at {address} has too few GPUs. Lower --gpus-per-run, or set it to 0."
+            )
+        self._gpus = gpus_per_job
+        self.hardware = (
+            f"a Ray cluster with {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs"
+        )
+        self._slots = resources.get("CPU", 1)
+        if gpus_per_job:
+            self._slots = min(self._slots, resources["GPU"] / gpus_per_job)
+
+    def worker_count(self) -> int:
+        return max(1, int(self._slots))
+
+    def run(self, jobs: Sequence[Job], report: Reporter) -> Generator[tuple[Job, Finished]]:
+        import ray
+
+        # Ray tries a task again when its worker or node is lost. Runs are seeded, so it ends the same.
+        task = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=RETRIES)(_work)
+        stored: dict[int, Any] = {}
+
+        def reference(value: Any) -> Any:
+            if id(value) not in stored:
+                stored[id(value)] = ray.put(value)
+            return stored[id(value)]
+
+        pending = {
+            task.remote(
+                job.function, **{name: reference(value) for name, value in job.arguments.items()}
+            ): job
+            for job in jobs
+        }
+        try:
+            while pending:
+                (ready,), _ = ray.wait(list(pending))
+                try:
+                    finished = ray.get(ready)
+                except ray.exceptions.RayError as error:
+                    finished = Finished(error=IncompleteError(f"Ray lost the job: {first_line(error)}"))
+                yield pending.pop(ready), finished
+        finally:
+            for unfinished in pending:
+                ray.cancel(unfinished, force=True)

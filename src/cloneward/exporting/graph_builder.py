@@ -1,0 +1,141 @@
+"""Joining several ONNX graphs, and a few nodes between them, into one model."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+from cloneward.targets.backends.onnx_graph import image_inputs
+
+OPSET = 18
+"""The oldest operator set that a joined model has."""
+
+
+class GraphBuilder:
+    """A graph under construction. A value is its name, and every name made here is unique."""
+
+    def __init__(self, opset: int = OPSET) -> None:
+        self._graph = GraphProto(name="cloneward")
+        self._opsets = {"": max(opset, OPSET)}
+        self._names = 0
+
+    def include(self, part: ModelProto, feeds: Mapping[str, str]) -> dict[str, str]:
+        """Add a model whose inputs, by name, are fed these values. Gives its outputs' values by name."""
+        part = onnx.inliner.inline_local_functions(part) if part.functions else copy.deepcopy(part)
+        if opset_of(part) not in (0, self._opsets[""]):
+            part = onnx.version_converter.convert_version(part, self._opsets[""])
+        for imported in part.opset_import:
+            if imported.domain not in ("", "ai.onnx"):
+                self.needs(imported.domain, imported.version)
+        prefix, outputs = self._fresh() + "/", [output.name for output in part.graph.output]
+        _rename(part.graph, prefix, {value.name: feeds[value.name] for value in image_inputs(part)})
+        self._graph.node.extend(part.graph.node)
+        self._graph.initializer.extend(part.graph.initializer)
+        self._graph.sparse_initializer.extend(part.graph.sparse_initializer)
+        return {name: output.name for name, output in zip(outputs, part.graph.output, strict=True)}
+
+    def needs(self, domain: str, opset: int) -> None:
+        self._opsets.setdefault(domain, opset)
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        output = self._fresh()
+        self._graph.node.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, values: Any, dtype: Any = np.int64) -> str:
+        name = self._fresh()
+        self._graph.initializer.append(numpy_helper.from_array(np.array(values, dtype), name))
+        return name
+
+    def model(
+        self,
+        inputs: Sequence[ValueInfoProto],
+        outputs: Sequence[tuple[ValueInfoProto, str]],
+        fed: Mapping[str, str] = {},
+    ) -> ModelProto:
+        """What it takes to compute these values as these outputs. `fed` takes some values from inputs."""
+        graph = copy.deepcopy(self._graph)
+        for node in graph.node:
+            if node.output[0] in fed:
+                node.CopyFrom(helper.make_node("Identity", [fed[node.output[0]]], node.output))
+        for shown, value in outputs:
+            if shown.type.HasField("tensor_type"):
+                graph.node.append(helper.make_node("Identity", [value], [shown.name]))
+            else:  # Identity takes no sequence of maps
+                next(node for node in graph.node if node.output[0] == value).output[0] = shown.name
+        graph.input.extend(inputs)
+        graph.output.extend(shown for shown, _ in outputs)
+        _prune(graph)
+        opsets = [helper.make_opsetid(domain, opset) for domain, opset in self._opsets.items()]
+        model = helper.make_model(
+            graph, opset_imports=opsets, producer_name="cloneward", producer_version=version("cloneward")
+        )
+        model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+        return strip_metadata(model)
+
+    def _fresh(self) -> str:
+        self._names += 1
+        return f"cloneward/{self._names}"
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0)
+
+
+def strip_metadata(model: ModelProto) -> ModelProto:
+    """Without the stack traces and paths that exporters leave on nodes and values."""
+    parts: list[Any] = [part for function in model.functions for part in (function, *function.node)]
+    for graph in _graphs(model.graph):
+        parts += [graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for part in parts:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    return model
+
+
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _graphs(graph)
+
+
+def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        yield from _subgraphs(node)
+
+
+def _rename(outermost: GraphProto, prefix: str, feeds: Mapping[str, str]) -> None:
+    def renamed(name: str) -> str:
+        return name and feeds.get(name, prefix + name)  # an empty name is an input left out
+
+    for graph in _graphs(outermost):
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        named: list[Any] = [*graph.input, *graph.output, *graph.initializer, *sparse]
+        for value in named:
+            value.name = renamed(value.name)
+        del graph.value_info[:]
+        for node in graph.node:
+            node.name = node.name and prefix + node.name
+            node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
+
+
+def _prune(graph: GraphProto) -> None:
+    needed, kept = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            kept.append(node)
+            needed.update(node.input)
+            for inner in _subgraphs(node):
+                needed.update(name for inner_node in inner.node for name in inner_node.input)
+                needed.update(output.name for output in inner.output)
+    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
+    del graph.node[:], graph.initializer[:]
+    graph.node.extend(reversed(kept))
+    graph.initializer.extend(weights)

@@ -1,0 +1,1 @@
+"""Fitting a defense to a model, and calibrating its strength."""

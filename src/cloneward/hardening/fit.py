@@ -1,0 +1,168 @@
+"""Fit a defense to a model and solve for its strength."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from cloneward.data.images import Dataset, Images
+from cloneward.defenses import DEFENSES, Defense, Owner
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device
+from cloneward.errors import InputError
+from cloneward.execution.jobs import Job
+from cloneward.execution.output_dir import content_name
+from cloneward.hardening.calibration import Calibration, calibrate
+from cloneward.randomness import generator, seeded
+from cloneward.state_io import read_state, write_state
+from cloneward.targets.base import Target
+
+_HELD_BACK = 5000
+_FEWEST_TRAINING_IMAGES = 20
+
+
+def hold_back(train: Images) -> tuple[Images, Images]:
+    """Validation images and the rest. `cloneward train` leaves out the same ones."""
+    return train.split(min(_HELD_BACK, len(train) // 5), generator("validation"))
+
+
+@dataclass(frozen=True, eq=False)
+class DefenseData:
+    """What a defense is fitted and calibrated on. The test split is not in it."""
+
+    train: Images
+    validation: Images
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def gather(cls, data: Dataset, validation: Images | None, max_drop: float) -> "DefenseData":
+        if data.train is None or len(data.train) < _FEWEST_TRAINING_IMAGES:
+            raise InputError(
+                f"A defense is fitted on training images, and {data.name} has too few. "
+                f"Give data with a training split of {_FEWEST_TRAINING_IMAGES} images or more."
+            )
+        train, notes = data.train, []
+        if validation is not None and any(
+            len(own) == len(validation) and own.digest() == validation.digest() for own in (train, data.test)
+        ):
+            raise InputError(
+                "--validation gives the data's own training or test images. Give others, or none."
+            )
+        validation = data.validation if validation is None else validation
+        if validation is None:
+            validation, train = hold_back(train)
+            notes.append(
+                f"Strength was solved on {len(validation):,} images held back from the training split. "
+                "The model may have seen them, unless `cloneward train` made it; --validation takes others."
+            )
+        if 0 < max_drop < 300 / len(validation):
+            notes.append(
+                f"{len(validation):,} validation images are few for a limit of {max_drop:g} points, "
+                "so the loss on new images may be larger."
+            )
+        return cls(train, validation, tuple(notes))
+
+
+def trial_key(seed: int) -> bytes:
+    """For guards that are only ever measured, so that the same seed gives the same scores."""
+    return hashlib.sha256(f"trial {seed}".encode()).digest()
+
+
+def create_defense(choice: Any) -> Defense:
+    defense = DEFENSES.create(choice)
+    if not isinstance(defense, Defense):
+        raise InputError(f"{choice!r} is not a defense. Give a name from `cloneward list`, or a Defense.")
+    return defense
+
+
+def check_hardenable(model: Target) -> None:
+    if isinstance(model, Hardened):
+        raise InputError(
+            f"{model.name} is hardened already, with {model.defense.name}. Give the plain model."
+        )
+    if model.remote:
+        raise InputError(
+            f"A defense goes inside the API, and {model.name} is an endpoint. Give the model's file."
+        )
+
+
+def check_fits(model: Target, defense: Defense) -> None:
+    if defense.needs_weights:
+        defense.trainable_copy(model)  # refuses a model that has no weights
+
+
+def fit_defense(
+    model: Target,
+    defense: Defense,
+    data: DefenseData,
+    max_drop: float,
+    key: bytes,
+    seed: int,
+    device: str,
+    report: Callable[[float], None],
+) -> tuple[Hardened, Calibration]:
+    place = choose_device(device)
+    owner = Owner(data.train, generator(seed, defense.name), key, place, lambda _, done: report(0.9 * done))
+    hardened = Hardened.fit(model, defense, owner)
+    calibration = calibrate(
+        hardened.on(place), data.validation.loaded(), max_drop, lambda _, done: report(0.9 + 0.09 * done)
+    )
+    hardened.guard.strength.fill_(calibration.strength)
+    return hardened, calibration
+
+
+class CachedDefenseFit:
+    """A defense that is fitted once for a model, and kept in `folder` for whoever asks again."""
+
+    def __init__(
+        self,
+        model: Target,
+        defense: Defense,
+        data: DefenseData,
+        max_drop: float,
+        key: bytes,
+        seed: int,
+        folder: Path,
+    ) -> None:
+        self._model, self._defense = model, defense
+        self._arguments = {"data": data, "max_drop": max_drop, "key": key, "seed": seed}
+        inputs = [
+            model.digest(),
+            data.train.digest(),
+            data.validation.digest(),
+            hashlib.sha256(key).hexdigest(),
+        ]
+        name = content_name(
+            defense.name, [*inputs, defense.model_dump(), max_drop, seed, version("cloneward")]
+        )
+        self.path = folder / f"{name}.guard"
+
+    def jobs(self, device: str) -> list[Job]:
+        """None if it has been fitted before."""
+        if self._recall() is not None:
+            return []
+        arguments = {"model": self._model, "defense": self._defense, "device": device, **self._arguments}
+        cost = 60 if self._defense.needs_weights else 20
+        return [Job(f"fitting {self._defense.label}", fit_defense, arguments, self._write, cost=cost)]
+
+    def outcome(self) -> tuple[Hardened, Calibration]:
+        outcome = self._recall()
+        assert outcome is not None, "the jobs come first"
+        return outcome
+
+    def _recall(self) -> tuple[Hardened, Calibration] | None:
+        if (saved := read_state(self.path)) is None:
+            return None
+        with seeded(generator("unused")):
+            guard = self._defense.build(self._model)
+        try:
+            guard.load_state_dict(saved["guard"])
+        except RuntimeError:  # the defense's code has changed since
+            return None
+        return Hardened(self._model, self._defense, guard), Calibration(**saved["calibration"])
+
+    def _write(self, outcome: tuple[Hardened, Calibration]) -> None:
+        hardened, calibration = outcome
+        write_state(self.path, {"guard": hardened.guard.state_dict(), "calibration": asdict(calibration)})

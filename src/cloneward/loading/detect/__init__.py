@@ -1,0 +1,1 @@
+"""Finding a model's preprocessing and the order of its classes by trial."""

@@ -1,0 +1,116 @@
+"""Numbering the data's classes as the model does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from cloneward.data.images import Dataset, Images
+from cloneward.data.labels import as_text
+from cloneward.errors import InputError
+from cloneward.targets.base import Target
+
+
+@dataclass(frozen=True)
+class ClassMapping:
+    model: str
+    classes: int
+    data_names: tuple[str, ...] | None
+    """The data's class names, in its own order."""
+    order: tuple[str, ...] | None = None
+    """Its classes, by name or number, in the model's order. None leaves the labels as they are."""
+
+    @classmethod
+    def of(cls, target: Target, data: Dataset, stated: Sequence[str] | None) -> "ClassMapping":
+        """The order that the user stated, else the model's own names if the data uses them too."""
+        given = cls(target.name, target.classes, data.class_names)
+        if stated is not None:
+            if len(stated) > target.classes:
+                raise InputError(
+                    f"--class-order lists {len(stated)} classes, but {target.name} has {target.classes}. "
+                    "List one for each of its outputs."
+                )
+            return replace(given, order=tuple(map(as_text, stated)))
+        if names := getattr(target, "original", target).class_names:
+            named = replace(given, order=tuple(map(as_text, names)))
+            if all(named._place(label) is not None for label in labels_present(data)):
+                return named
+        return given
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Names are numbered in order, so one that is missing shifts all after it."""
+        count = len(self.data_names or ())
+        if self.order is not None or not 0 < count < self.classes:
+            return ()
+        return (
+            f"The data names {count:,} of the model's {self.classes:,} classes, and they were taken to be "
+            f"its first {count:,}. If they are not, the accuracy is too low: give --class-order.",
+        )
+
+    def apply(self, data: Dataset) -> Dataset:
+        self._check(labels_present(data))
+        if self.order is None:
+            return data
+        known = {self._place(label): name for label, name in enumerate(self.data_names or ())}
+        return replace(
+            data,
+            train=data.train and self.relabel(data.train),
+            test=self.relabel(data.test),
+            validation=data.validation and self.relabel(data.validation),
+            class_names=tuple(known.get(place, name) for place, name in enumerate(self.order)),
+        )
+
+    def relabel(self, images: Images) -> Images:
+        if images.labels is None:
+            return images
+        present, rows = images.labels.unique(return_inverse=True)
+        self._check(present.tolist())
+        return images.with_labels(torch.tensor([self._place(label) for label in present.tolist()])[rows])
+
+    def _name(self, label: int) -> str:
+        return (
+            self.data_names[label] if label < len(self.data_names or ()) and self.data_names else str(label)
+        )
+
+    def _place(self, label: int) -> int | None:
+        if self.order is None:
+            return label
+        by_name = any(name in self._places for name in self.data_names or ())
+        return self._places.get(self._name(label) if by_name else str(label))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.order or ())}
+
+    def _check(self, present: list[int]) -> None:
+        if unplaced := [label for label in present if self._place(label) is None]:
+            raise InputError(
+                f"--class-order lacks the data's class {self._name(unplaced[0])!r}. "
+                "List every class, in the order of the model's outputs."
+            )
+        if self.order is not None or not present or present[-1] < self.classes:
+            return
+        low, high = present[0], present[-1]
+        fix = "Check that the data is this model's, and holds no stray folder or label."
+        if len(present) <= self.classes:
+            example = f", such as --class-order {low}..{high}" if high - low + 1 == self.classes else ""
+            fix = f"List the data's classes in the model's order with --class-order{example}."
+        name = f" ({self._name(high)!r})" if self.data_names else ""
+        raise InputError(
+            f"The data has labels up to {high}{name}, but {self.model} has {self.classes} classes, "
+            f"0 to {self.classes - 1}. {fix}"
+        )
+
+
+def labels_present(data: Dataset) -> list[int]:
+    splits = (data.train, data.validation, data.test)
+    labels = [images.labels for images in splits if images and images.labels is not None]
+    return torch.cat(labels).unique().tolist() if labels else []
+
+
+def class_count(data: Dataset, order: Sequence[str] | None = None) -> int | None:
+    if order:
+        return len(order)
+    return max(len(data.class_names or ()), *(label + 1 for label in labels_present(data)), 0) or None

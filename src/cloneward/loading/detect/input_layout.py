@@ -1,0 +1,141 @@
+"""The ways in which an image could fill a model's input, and the Targets that follow from them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cloneward import limits
+from cloneward.errors import InputError
+from cloneward.options.model import Layout, ModelOptions
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import Backend, InputSpec
+from cloneward.targets.outputs import OutputSpec, choose_output_spec
+from cloneward.targets.preprocessing import Form, Preprocessing
+from cloneward.targets.wrapped import WrappedTarget, probe_images
+
+_ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
+    ("image", "nchw"),
+    ("image", "nhwc"),
+    ("plane", "nchw"),
+    ("flat", "nchw"),
+    ("flat", "nhwc"),
+)
+
+
+def adapt(
+    runner: Backend, options: ModelOptions, images: ImageShape | None = None, classes: int | None = None
+) -> list[WrappedTarget]:
+    """A Target for each arrangement of the pixels that the model takes, likeliest first.
+
+    `images` and `classes` are the data's, and fill in what the model and the options leave open.
+    """
+    found: list[tuple[WrappedTarget, Tensor]] = []
+    errors: list[InputError] = []
+    for form in input_forms(runner.spec, options, runner.name, images):
+        if found and form.shape != found[0][0].shape:
+            continue
+        try:
+            reading, answers = probed(runner, form, options, classes)
+        except InputError as error:
+            errors.append(error)
+            continue
+        # Code that flattens whatever it gets takes several forms, most of them to the same effect.
+        if not any(answers.equal(known) for _, known in found):
+            found.append((WrappedTarget(runner, form, reading), answers))
+    if not found:
+        # A model that ran, but whose answer could not be read, was probably given the right input.
+        raise min(errors, key=lambda error: error.__cause__ is not None)
+    return sorted((target for target, _ in found), key=lambda target: target.classes != classes)
+
+
+def probed(
+    runner: Backend, form: Preprocessing, options: ModelOptions, classes: int | None
+) -> tuple[OutputSpec, Tensor]:
+    """How to read the model's output, and its answers to the probe that showed it."""
+    probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)  # unlike any other axis
+    outputs = runner.run(form(probe))
+    reading = choose_output_spec(outputs, len(probe), options, runner.name, classes)
+    limits.check_classes(reading.classes, runner.name)
+    return reading, reading.read(outputs, len(probe), runner.name)
+
+
+def input_forms(
+    spec: InputSpec, options: ModelOptions, name: str, images: ImageShape | None = None
+) -> list[Preprocessing]:
+    """Each preprocessing that agrees with the spec and the options. It asks the model nothing."""
+    stated = ImageShape(*options.input_shape) if options.input_shape else None
+    forms = [
+        Preprocessing(shape=shape, form=form, layout=layout, dtype=spec.dtype)
+        for form, layout in _ARRANGEMENTS
+        for shape in ([stated] if stated else _shapes(spec, form, layout, images))
+        if options.layout in (None, layout) or (form != "image" and shape.channels == 1)
+    ]
+    forms = [form for form in forms if _agrees(form, spec)]
+    if not forms:
+        raise InputError(_no_form(spec, options, name))
+    forms.sort(key=lambda form: (not _takes(form, options), images and form.shape[0] != images.channels))
+    limits.check_image_shape(forms[0].shape, name)
+    usable = forms[:1] + [form for form in forms[1:] if _takes(form, options)]
+    return [form.changed(**stated_scale(options, form)) for form in usable]
+
+
+def stated_scale(options: ModelOptions, form: Preprocessing) -> dict[str, Any]:
+    """The fields of a preprocessing that the options set, with the usual values for the rest."""
+    if not _takes(form, options):
+        raise InputError("The model takes grey images, so --mean and --std are one value each, not three.")
+    pixel_range = (0.0, 1.0)
+    if not getattr(torch, form.dtype).is_floating_point:
+        pixel_range = (-128.0, 127.0) if form.dtype == "int8" else (0.0, 255.0)
+    elif max(options.mean or (0,)) > 1:
+        pixel_range = (0.0, 255.0)
+    return {
+        "pixel_range": options.pixel_range or pixel_range,
+        "mean": options.mean or (0.0,),
+        "std": options.std or (1.0,),
+        "bgr": bool(options.bgr) and form.shape.channels == 3,
+    }
+
+
+def _takes(form: Preprocessing, options: ModelOptions) -> bool:
+    return all(len(values or ()) <= form.shape.channels for values in (options.mean, options.std))
+
+
+def _shapes(spec: InputSpec, form: Form, layout: Layout, images: ImageShape | None) -> Iterator[ImageShape]:
+    """Guesses at the image behind the input. Those that disagree with the spec are dropped later."""
+    dims = spec.dims or ()
+    height, width = images[1:] if images else (None, None)
+    guesses = [(height, width)]
+    if form == "image" and len(dims) == 3:
+        sides = dims[1:] if layout == "nchw" else dims[:2]
+        guesses = [(sides[0] or height, sides[1] or width)]
+    elif form == "plane" and len(dims) == 2:
+        guesses = [(dims[0] or height, dims[1] or width)]
+    elif form == "flat" and len(dims) == 1 and dims[0]:
+        guesses += [(math.isqrt(dims[0] // channels),) * 2 for channels in (1, 3)]
+    for height, width in dict.fromkeys(guesses):
+        if height and width:
+            yield from (ImageShape(channels, height, width) for channels in (3, 1))
+
+
+def _agrees(form: Preprocessing, spec: InputSpec) -> bool:
+    if math.prod(form.dims) != form.shape.size:
+        return False
+    return spec.dims is None or (
+        len(spec.dims) == len(form.dims)
+        and all(wanted in (None, size) for wanted, size in zip(spec.dims, form.dims, strict=True))
+    )
+
+
+def _no_form(spec: InputSpec, options: ModelOptions, name: str) -> str:
+    if spec.dims is not None and len(spec.dims) not in (1, 2, 3):
+        return f"{name} takes {spec}, which is not a batch of images. Export it with an input of NxCxHxW."
+    if options.input_shape or (options.layout and spec.dims and None not in spec.dims):
+        return f"{name} takes {spec}, which --input-shape and --layout contradict. Change or drop them."
+    takes = "does not say what it takes" if spec.dims is None else f"takes {spec}"
+    return (
+        f"{name} {takes}, so the shape of its images is unknown. "
+        "Give it with --input-shape, such as --input-shape 3x32x32 (1 or 3 channels, height, width)."
+    )

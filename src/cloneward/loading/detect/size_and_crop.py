@@ -1,0 +1,119 @@
+"""The usual ways of bringing a photo to a model's input: its size, and the part of the photo that is kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cloneward.data.decode.image_files import LARGEST_COMMON_SIDE, common_shape
+from cloneward.data.resize import ResizeSpec
+from cloneward.options.model import ModelOptions
+from cloneward.shape import ImageShape
+
+PHOTO_SIDE = 96
+"""A model that takes this many pixels a side, or more, was made for photos."""
+THUMBNAIL_SIDE = 64
+"""Images up to this size were made for a model, and are given to it whole."""
+_SIDES = (224, 256, 299, 384, 160, 128, 96, 64, 32, 28)
+"""Common input sizes, the most usual first."""
+_MOST_ENLARGED = 1.5
+_LARGEST_NATIVE = 512
+_MARGIN = 224 / 256
+
+
+@dataclass(frozen=True)
+class Framing:
+    taken: ImageShape
+    """The model's input."""
+    fit: ResizeSpec
+    """It ends in `taken`, or in a smaller shape that the adapter scales up."""
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.fit.shape or self.taken
+
+    @property
+    def for_photos(self) -> bool:
+        return min(self.shape[1:]) >= PHOTO_SIDE
+
+    @property
+    def flags(self) -> str:
+        """What to type to get it."""
+        fit = self.fit
+        if not fit.crop:
+            return f"--input-shape {self.taken} --squash"
+        return f"--resize {fit.resize} --crop {fit.crop}" + " --crop-offset floor" * (
+            fit.crop_offset == "floor"
+        )
+
+
+def describe_fit(fit: ResizeSpec) -> str:
+    assert fit.shape
+    size = f"{fit.shape.height}x{fit.shape.width}"
+    steps = [f"scaled to a shorter side of {fit.resize}"] if fit.resize else []
+    steps += [f"cropped to their central {fit.crop}x{fit.crop}"] if fit.crop else []
+    if (fit.crop, fit.crop) != fit.shape[1:]:
+        steps.append(f"scaled to {size}" if fit.crop else f"scaled whole to {size}")
+    return f"{' and '.join(steps)}, {fit.interpolation}"
+
+
+def stated_fit(shape: ImageShape | None, options: ModelOptions) -> ResizeSpec:
+    interpolation, offset = options.interpolation or "bilinear", options.crop_offset or "round"
+    return ResizeSpec(shape, options.resize, options.crop, interpolation, offset)
+
+
+def are_thumbnails(shapes: Sequence[ImageShape]) -> bool:
+    return all(max(shape[1:]) <= THUMBNAIL_SIDE for shape in shapes)
+
+
+def is_oblong(shape: ImageShape, wanted: ImageShape) -> bool:
+    """Whether scaling it to `wanted` would squash it."""
+    return abs(shape.width * wanted.height / (shape.height * wanted.width) - 1) > 0.02
+
+
+def within(ceiling: ImageShape, shapes: Sequence[ImageShape], notes: list[str]) -> ImageShape:
+    """The model's channels, and its size unless the images are smaller: those stay small."""
+    results = [
+        shape._replace(channels=ceiling.channels)
+        if shape.height <= ceiling.height and shape.width <= ceiling.width
+        else ceiling
+        for shape in shapes
+    ]
+    said: list[str] = []
+    shape = common_shape(results, said)
+    if shape == ceiling or max(shape[1:]) == LARGEST_COMMON_SIDE < max(ceiling[1:]):
+        return ceiling
+    notes += said
+    return shape
+
+
+def cropped(shape: ImageShape, options: ModelOptions, margin: bool = False) -> Framing:
+    # The margin is torchvision's recipe. A plain crop is mostly written by hand, with //.
+    side, offset = shape.height, options.crop_offset or ("round" if margin else "floor")
+    steps = {"resize": int(side / _MARGIN) if margin else side, "crop": side, "crop_offset": offset}
+    return Framing(shape, stated_fit(shape, options.changed(**steps)))
+
+
+def crops(whole: Framing, shapes: Sequence[ImageShape], options: ModelOptions, files: bool) -> list[Framing]:
+    """The framings at one size, the one that wins a tie first. `whole` is the one that crops nothing."""
+    taken = whole.taken
+    small = all(2 * max(shape[1:]) <= taken.height for shape in shapes)
+    if options.squash or options.resize or options.crop or small or taken.height != taken.width:
+        return [whole]
+    oblong, photos = any(is_oblong(shape, taken) for shape in shapes), taken.height >= PHOTO_SIDE
+    found = [whole, cropped(taken, options)] if oblong else [whole]
+    if photos and files and (oblong or whole.shape == taken):
+        # Even if these photos are square, those of a pool or a caller may not be.
+        found = [cropped(taken, options), whole] if oblong else [cropped(taken, options)]
+    if photos and (files or any(shape[1:] != taken[1:] for shape in shapes)):
+        found.append(cropped(taken, options, margin=True))
+    return found
+
+
+def sizes(native: ImageShape, shapes: Sequence[ImageShape], files: bool) -> list[ImageShape]:
+    """The inputs that a model of any size may be meant for, the one that wins a tie first."""
+    shorter = sorted(min(shape[1:]) for shape in shapes)[len(shapes) // 2]
+    likely = [side for side in _SIDES if side <= max(_MOST_ENLARGED * shorter, _SIDES[0])]
+    common = [ImageShape(native.channels, side, side) for side in likely]
+    prepared = len({shape[1:] for shape in shapes}) == 1 and native.height == native.width <= _SIDES[0]
+    if not files or prepared or shorter * _MOST_ENLARGED < _SIDES[0]:
+        return list(dict.fromkeys([native, *common]))
+    return list(dict.fromkeys([*common, *[native] * (max(native[1:]) <= _LARGEST_NATIVE)]))

@@ -1,0 +1,109 @@
+"""From a URL and options to a Target. The endpoint's metadata fills in what the options leave open."""
+
+from cloneward import limits
+from cloneward.data.images import batch_size_for
+from cloneward.errors import InputError
+from cloneward.loading.detect.input_layout import input_forms
+from cloneward.options.endpoint import EndpointOptions
+from cloneward.options.model import ModelOptions
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import InputSpec
+from cloneward.targets.endpoint.client import Client
+from cloneward.targets.endpoint.http import Transport
+from cloneward.targets.endpoint.ledger import InMemoryCounter
+from cloneward.targets.endpoint.protocols import MALFORMED, PROTOCOLS, Metadata, Signature
+from cloneward.targets.endpoint.target import PROBE_IMAGES, DeclaredOutput, EndpointTarget, probe
+from cloneward.targets.endpoint.top_k import PassthroughOutput
+from cloneward.targets.endpoint.url import EndpointUrl
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.preprocessing import Preprocessing
+
+_SENDABLE = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64")
+
+
+def connect(
+    url: str,
+    options: ModelOptions,
+    endpoint: EndpointOptions,
+    images: ImageShape | None = None,
+    classes: int | None = None,
+) -> EndpointTarget:
+    """`images` and `classes` are the data's, and fill in what the endpoint and the options leave open."""
+    address = EndpointUrl.parse(url, endpoint)
+    classes = len(endpoint.class_names) or classes
+    transport, protocol = Transport(address, InMemoryCounter()), PROTOCOLS[address.protocol](address.path)
+    try:
+        metadata = protocol.describe(transport, optional=options.input_shape is not None)
+    except InputError:
+        raise
+    except MALFORMED:
+        metadata = Metadata()
+    given = _choose_input(metadata, address)
+    dtype = endpoint.input_type or (given.dtype if given else None) or "float32"
+    as_png = dtype in ("png", "text")
+    spec = _input_spec(given, "uint8" if as_png else dtype, address)
+    if as_png:
+        preprocessing = _png_form(options, images, address)
+    else:
+        preprocessing = input_forms(spec, options, str(address), images)[0]
+    batch = min(endpoint.request_batch, metadata.max_batch or endpoint.request_batch)
+    batch = spec.batch or min(batch, batch_size_for(preprocessing.shape))
+    predictor = Client(transport, protocol, given, preprocessing, as_png, batch, spec.batch is not None)
+
+    foreseen = _foresee(metadata, options, classes)
+    answers = foreseen or probe(predictor, options, classes)
+    if answers.classes > limits.MAX_CLASSES:
+        raise InputError(
+            f"{address} answers with {answers.classes:,} classes, and the limit is {limits.MAX_CLASSES:,}. "
+            "If that output is not its class scores, choose with --output."
+        )
+    return EndpointTarget(
+        predictor, options, answers, 0 if isinstance(foreseen, OutputSpec) else PROBE_IMAGES
+    )
+
+
+def _choose_input(metadata: Metadata, address: EndpointUrl) -> Signature | None:
+    name, listed = address.options.input_name, {given.name: given for given in metadata.inputs}
+    if not listed:
+        return None if name is None else Signature(name, None, ())
+    if name is None and len(listed) > 1:
+        raise InputError(f"{address} has several inputs: {', '.join(listed)}. Choose with --input-name.")
+    if name is not None and name not in listed:
+        raise InputError(f"{address} has no input {name!r} for --input-name. {suggest(name, listed)}")
+    return metadata.inputs[0] if name is None else listed[name]
+
+
+def _input_spec(given: Signature | None, dtype: str, address: EndpointUrl) -> InputSpec:
+    if dtype not in _SENDABLE:
+        raise InputError(f"{address} takes {dtype}, which images are not sent as. Choose an --input-type.")
+    sizes = [size if size > 0 else None for size in (given.shape if given else ())]
+    return InputSpec(tuple(sizes[1:]) or None, dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
+
+
+def _png_form(options: ModelOptions, images: ImageShape | None, address: EndpointUrl) -> Preprocessing:
+    if options.states_scale or options.bgr:
+        raise InputError(f"{address} takes PNG files. Leave out --pixel-range, --mean, --std and --bgr.")
+    return input_forms(InputSpec(dtype="uint8"), options.changed(layout="nhwc"), str(address), images)[0]
+
+
+def _foresee(
+    metadata: Metadata, options: ModelOptions, classes: int | None
+) -> OutputSpec | DeclaredOutput | None:
+    """What is known of the answers without asking for one."""
+    kind, classes = options.output_kind, options.classes or classes
+    match metadata.outputs:
+        case [Signature(name, _, (_, width)), *_] if metadata.platform == "cloneward":
+            return PassthroughOutput(output=name, kind="probabilities", classes=width)
+        case [Signature(name, _, _)] if options.output not in (None, name):
+            return None
+        case [Signature(name, "float32" | "float64" | "float16", (_, width))] if width > 1:
+            if kind != "labels" and options.classes in (None, width):
+                return (
+                    OutputSpec(output=name, kind=kind, classes=width) if kind else DeclaredOutput(width, True)
+                )
+        case [Signature(name, "int32" | "int64" | "text", (_,) | (_, 1))] if (
+            kind in (None, "labels") and classes
+        ):
+            return OutputSpec(output=name, kind="labels", classes=classes)
+    return DeclaredOutput(options.classes, kind != "labels") if options.classes and kind else None

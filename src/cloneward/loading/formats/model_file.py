@@ -1,0 +1,272 @@
+"""A plain or hardened model as one file, which opens without running any code from it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+
+from cloneward import limits
+from cloneward.data.resize import ResizeSpec
+from cloneward.defenses import DEFENSES, Defense, Guard
+from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError, first_line
+from cloneward.loading.formats.library_models import rebuilds
+from cloneward.models.backbones.features import BackboneSpec
+from cloneward.models.backbones.head import Embedder, HeadClone
+from cloneward.models.input_adapter import Adapted
+from cloneward.models.libraries.blueprint import Blueprint
+from cloneward.models.libraries.declared import public_name
+from cloneward.models.safetensors_io import write_weights
+from cloneward.models.zoo import ARCHITECTURES, build_adapted, build_network
+from cloneward.options.model import ModelOptions
+from cloneward.randomness import generator, seeded
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import Backend
+from cloneward.targets.backends.torch import FunctionBackend, ModuleBackend
+from cloneward.targets.base import Target
+from cloneward.targets.network import NetworkTarget
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.preprocessing import Preprocessing
+from cloneward.targets.wrapped import WrappedTarget, probe_images
+
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def save_model(target: Target, path: str | os.PathLike[str], private: bool = False) -> None:
+    """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key."""
+    header, tensors = _pack(target)
+    write_weights(
+        Path(path),
+        {"format": _format(header), **header},
+        tensors,
+        private=private or isinstance(target, Hardened),
+    )
+
+
+def check_savable(target: Target, defense: Defense) -> None:
+    """Raise now what saving would raise after the fitting."""
+    if defense.name not in DEFENSES.names:
+        raise InputError(
+            f"A file with the defense {defense.name!r} would not open, since no package registers it. "
+            "Add an entry point for it, or use the hardened model from Python."
+        )
+    header, _ = _pack(target)
+    if defense.needs_weights and _is_graph(header) and target.network() is not None:
+        _pack(Hardened(target, defense, _new_guard(defense, target)))
+
+
+def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
+    try:
+        target = _unpack(header, tensors)
+        target.answer(probe_images(target.shape, 2), generator("probe"))  # damage shows now, not mid-audit
+    except InputError as error:
+        raise InputError(f"Cannot open {path}. {error}") from error
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged, or another version of cloneward wrote it: {first_line(error)}. "
+            "Copy or write it again."
+        ) from error
+    target.name = path.name
+    return target
+
+
+def fit_values(fit: ResizeSpec) -> dict[str, Any]:
+    """The options that ask for this fit."""
+    values = {"resize": fit.resize, "crop": fit.crop, "interpolation": fit.interpolation}
+    return values | ({"crop_offset": fit.crop_offset} if fit.crop else {"squash": not fit.resize})
+
+
+def fit_of(options: ModelOptions, shape: ImageShape) -> ResizeSpec:
+    interpolation, offset = options.interpolation or "bilinear", options.crop_offset or "round"
+    return ResizeSpec(shape, options.resize, options.crop, interpolation, offset)
+
+
+def _format(header: Header) -> int:
+    """The oldest that can hold it. A reader of format 1 ignores `fit`, `base` and `class_names`."""
+    if "original" in header:
+        return _format(header["original"])
+    return 2 if header.keys() & {"blueprint", "backbones"} else 1
+
+
+def _pack(target: Target) -> tuple[Header, Tensors]:
+    header, tensors = _pack_kind(target)
+    known = {
+        "fit": target.resizing and fit_values(target.resizing),
+        "base": target.base,
+        "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
+    }
+    inner = header.get("original", {})
+    return header | {key: value for key, value in known.items() if value and value != inner.get(key)}, tensors
+
+
+def _pack_kind(target: Target) -> tuple[Header, Tensors]:
+    sizes = {"shape": target.shape, "classes": target.classes}
+    if isinstance(target, Hardened):
+        return _pack_hardened(target)
+    if isinstance(target, NetworkTarget):
+        network, header = target.network(), {"kind": "network", "architecture": target.architecture, **sizes}
+        if isinstance(network, Adapted) and network.blueprint:
+            built = {"blueprint": network.blueprint.model_dump(mode="json"), "size": network.size}
+            return header | built, network.state_dict()
+        if isinstance(network, HeadClone):
+            return header | {"backbones": list(map(asdict, network.embedder.backbones))}, network.state_dict()
+        if target.architecture in ARCHITECTURES:
+            return header, network.state_dict()
+        reading = OutputSpec(output="0", kind="logits", classes=target.classes)
+        runner = ModuleBackend(network, target.name)
+        return _pack(WrappedTarget(runner, Preprocessing(shape=target.shape), reading))
+    if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.runner, FunctionBackend):
+        kind = "an endpoint" if target.remote else "Python code with no weights in sight"
+        raise InputError(
+            f"{target.name} is {kind}, so it cannot be saved in a file. "
+            "Give the model itself, as ONNX or as a torch module."
+        )
+    return _pack_adapted(target.on(torch.device("cpu")))
+
+
+def _pack_adapted(target: WrappedTarget) -> tuple[Header, Tensors]:
+    from cloneward.loading.formats.onnx_snapshot import freeze_model
+    from cloneward.targets.backends.onnx import OnnxBackend
+
+    header = {
+        "kind": "adapted",
+        "name": target.name,
+        "shape": target.shape,
+        "preprocessing": target.preprocessing.model_dump(mode="json"),
+        "reading": target.reading.model_dump(mode="json"),
+        "remark": target.remark,
+    }
+    runner = target.runner
+    if isinstance(runner, OnnxBackend):
+        return header, {"onnx": _as_tensor(runner.graph)}
+    if not isinstance(runner, ModuleBackend):
+        raise InputError(f"{target.name} cannot be saved in a file. Give it as ONNX or as a torch module.")
+    if runner.architecture:
+        return {**header, "architecture": runner.architecture}, runner.weights()
+    if runner.blueprint and rebuilds(target, runner):
+        return {**header, "blueprint": runner.blueprint.model_dump(mode="json")}, runner.weights()
+    return _pack_adapted(freeze_model(target, runner))
+
+
+def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
+    from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+
+    original, defense, guard = target.original, target.defense, target.guard
+    inner, tensors = _pack(original)
+    header: Header = {
+        "kind": "hardened",
+        "defense": defense.name,
+        "settings": defense.model_dump(mode="json"),
+        "original": inner,
+    }
+    # Such a guard could only be built again from the user's code.
+    if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
+        guard = FrozenGuard.of(guard, network, original)
+    state = guard.state_dict()
+    if isinstance(guard, FrozenGuard):
+        header["frozen"] = {
+            "strength": float(guard.strength),
+            "noise_size": guard.noise_size,
+            "abstains": guard.abstains,
+        }
+        state = {"onnx": _as_tensor(guard.graph)}
+    return header, {**_prefixed("original.", tensors), **_prefixed("guard.", state)}
+
+
+def _unpack(header: Header, tensors: Tensors) -> Target:
+    target = _unpack_kind(header, tensors)
+    if "fit" in header:
+        target.resizing = fit_of(ModelOptions.model_validate(header["fit"]), target.shape)
+    if len(names := header.get("class_names", ())) == target.classes:
+        target.class_names = tuple(map(str, names))
+    target.base = public_name(header.get("base")) or target.base
+    return target
+
+
+def _unpack_kind(header: Header, tensors: Tensors) -> Target:
+    if header["kind"] == "hardened":
+        original = _unpack(header["original"], _under("original.", tensors))
+        defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
+        if "frozen" in header:
+            from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+
+            return Hardened(
+                original, defense, FrozenGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
+            )
+        guard = _new_guard(defense, original)
+        guard.load_state_dict(_under("guard.", tensors))
+        return Hardened(original, defense, guard)
+    shape = ImageShape(*header["shape"])
+    limits.check_image_shape(shape, "The model in it")
+    if header["kind"] == "network":
+        network: nn.Module
+        if "blueprint" in header:
+            with seeded(generator(0)):
+                network = build_adapted(header, header["classes"])
+            network.load_state_dict(tensors)
+        elif "backbones" in header:
+            backbones = TypeAdapter(tuple[BackboneSpec, ...]).validate_python(header["backbones"])
+            network = HeadClone(Embedder(backbones), header["classes"])
+            network.load_state_dict(tensors)
+        else:
+            network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
+        return NetworkTarget(network, header["architecture"], shape, header["classes"])
+    preprocessing = Preprocessing.model_validate(header["preprocessing"])
+    reading = OutputSpec.model_validate(header["reading"])
+    runner: Backend
+    if architecture := header.get("architecture"):
+        network = _zoo_network(
+            architecture, preprocessing.shape, 1 if reading.single else reading.classes, tensors
+        )
+        runner = ModuleBackend.from_zoo(network, header["name"], architecture, preprocessing.shape)
+    elif "blueprint" in header:
+        blueprint = Blueprint.model_validate(header["blueprint"])
+        runner = ModuleBackend(blueprint.filled(tensors, "It"), header["name"])
+        runner.blueprint = blueprint
+    else:
+        from cloneward.targets.backends.onnx import OnnxBackend
+
+        runner = OnnxBackend(_as_bytes(tensors["onnx"]), header["name"])
+    return WrappedTarget(runner, preprocessing, reading, shape, header["remark"])
+
+
+def _zoo_network(architecture: str, shape: ImageShape, classes: int, tensors: Tensors) -> nn.Module:
+    # A name from a file may only ever choose among our own networks.
+    if architecture not in ARCHITECTURES:
+        raise InputError(f"There is no architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
+    network = build_network(architecture, shape, classes, generator(0))
+    network.load_state_dict(tensors)
+    return network
+
+
+def _new_guard(defense: Defense, original: Target) -> Guard:
+    with seeded(generator(0)):
+        return defense.build(original)
+
+
+def _is_graph(header: Header) -> bool:
+    """Whether the model is stored as ONNX, so that its torch network cannot be built again."""
+    return not header.keys() & {"architecture", "blueprint"}
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()

@@ -1,0 +1,125 @@
+"""Bare weights, and the network that `--arch` names for them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.errors import InputError
+from cloneward.loading.formats.factories import call_factory, names_code
+from cloneward.models.libraries.blueprint import Blueprint, misfits, summary
+from cloneward.models.libraries.declared import Declared
+from cloneward.models.libraries.imports import timm_base, usual_for
+from cloneward.models.zoo import ARCHITECTURES, build_network
+from cloneward.options.model import ModelOptions
+from cloneward.randomness import generator, seeded
+from cloneward.settings import suggest
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import InputSpec
+from cloneward.targets.backends.torch import ModuleBackend
+
+_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
+_LIBRARIES = ("timm:", "torchvision:")
+
+
+@dataclass(frozen=True)
+class StateDict:
+    name: str
+    arch: str
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def find(cls, saved: Mapping[Any, Any], name: str, arch: str | None) -> "StateDict":
+        """The weights in a state dict, or in a training checkpoint around one."""
+        saved = next((saved[key] for key in _CHECKPOINT_KEYS if isinstance(saved.get(key), Mapping)), saved)
+        tensors = {str(key): value for key, value in saved.items() if isinstance(value, Tensor)}
+        if not tensors:
+            raise InputError(f"{name} holds no weights. Save them with torch.save(model.state_dict(), ...).")
+        if arch is None:
+            raise InputError(
+                f"{name} holds weights but not their architecture. Name it with --arch: "
+                "timm:NAME, torchvision:NAME, a network from `cloneward list`, "
+                "or package.module:factory for your own."
+            )
+        if arch not in ARCHITECTURES and not arch.startswith(_LIBRARIES) and not names_code(arch):
+            raise InputError(f"There is no architecture {arch!r} for --arch. {suggest(arch, ARCHITECTURES)}")
+        return cls(name, arch, tensors)
+
+    @property
+    def is_of_library(self) -> bool:
+        return self.arch.startswith(_LIBRARIES)
+
+    def library_runner(self, options: ModelOptions) -> ModuleBackend:
+        """For timm:NAME and torchvision:NAME. The name says nothing certain of how it was fine-tuned."""
+        library, _, tagged = self.arch.partition(":")
+        blueprint = Blueprint.model_validate({"library": library, "name": tagged.partition(".")[0]})
+        blueprint.check()
+        values, fixed = usual_for(library, tagged)
+        size = (options.input_shape or values["input_shape"])[1:]
+        if fixed and size != tuple(values["input_shape"][1:]):
+            blueprint = blueprint.with_config(
+                **{"img_size": size} if library == "timm" else {"image_size": size[0]}
+            )
+        weights = replace(self, tensors=self._without_prefix(list(blueprint.outline().state_dict())))
+        if library == "torchvision" and blueprint.name in ("googlenet", "inception_v3"):
+            # Their auxiliary heads serve training only, and often keep ImageNet's classes.
+            kept = {key: value for key, value in weights.tensors.items() if not key.lower().startswith("aux")}
+            blueprint, weights = blueprint.with_config(aux_logits=False), replace(weights, tensors=kept)
+        blueprint = blueprint.sized_for(weights.tensors)
+        if not blueprint.config["num_classes"]:
+            weights._check(blueprint.with_classes(2).outline())  # says what is missing
+        weights._check(blueprint.outline())
+        with seeded(generator("filled")):
+            network = weights._fill(blueprint.build())
+        channels = blueprint.config.get("in_chans", 3)
+        runner = ModuleBackend(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
+        runner.blueprint, runner.base = blueprint, timm_base(tagged)
+        runner.usual = Declared.of(self.arch, values).with_channels(channels)
+        return runner
+
+    def filled_factory(self) -> nn.Module:
+        network = call_factory(self.arch)
+        if not isinstance(network, nn.Module):
+            raise InputError(f"--arch {self.arch} must return a torch module for the weights to fill.")
+        return self._fill(ModuleBackend(network, self.name).bare())  # a copy, as the factory may keep its own
+
+    def runner(self, options: ModelOptions, images: ImageShape | None) -> ModuleBackend:
+        """For an architecture of the zoo, which is built to the size of the images."""
+        shape = ImageShape(*options.input_shape) if options.input_shape else images
+        if shape is None:
+            raise InputError(f"Give the shape of {self.name}'s images with --input-shape, such as 1x28x28.")
+        # The first and the last layer of any network in the zoo tell its channels and its classes.
+        keys = list(build_network(self.arch, shape, 2, generator(0)).state_dict())
+        tensors = self._without_prefix(keys)
+        first = next((tensors[key] for key in keys if key in tensors and tensors[key].ndim == 4), None)
+        if first is not None and first.shape[1] in (1, 3):
+            shape = shape._replace(channels=first.shape[1])
+        classes = tensors.get(keys[-1], torch.empty(2)).shape[:1].numel()
+        network = build_network(self.arch, shape, classes, generator(0))
+        return ModuleBackend.from_zoo(self._fill(network), self.name, self.arch, shape)
+
+    def _fill(self, network: nn.Module) -> nn.Module:
+        network.load_state_dict(self._check(network), strict=False)
+        return network
+
+    def _check(self, network: nn.Module) -> dict[str, Tensor]:
+        wanted = network.state_dict()
+        tensors = self._without_prefix(list(wanted))
+        if problems := misfits(wanted, tensors):
+            raise InputError(
+                f"{self.name} does not fit --arch {self.arch}: {summary(problems)}. Check --input-shape, "
+                "or name the code that builds this network with --arch package.module:factory."
+            )
+        return tensors
+
+    def _without_prefix(self, wanted: list[str]) -> dict[str, Tensor]:
+        """Drop what wrappers put before every key: `module.`, `_orig_mod.`, Lightning's `model.`."""
+        tensors = self.tensors
+        while tensors.keys().isdisjoint(wanted):
+            prefixes = {key.partition(".")[0] if "." in key else None for key in tensors}
+            if len(prefixes) > 1 or None in prefixes:
+                return self.tensors
+            tensors = {key.partition(".")[2]: value for key, value in tensors.items()}
+        return tensors

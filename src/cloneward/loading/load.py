@@ -1,0 +1,174 @@
+"""Telling what kind of model a user has named, and opening it."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cloneward.errors import InputError
+from cloneward.loading.detect.input_layout import adapt, stated_scale
+from cloneward.loading.formats.factories import call_factory, names_code
+from cloneward.loading.formats.library_models import open_module, open_repository
+from cloneward.loading.formats.model_file import fit_of, fit_values, restore_model
+from cloneward.loading.formats.state_dicts import StateDict
+from cloneward.loading.formats.torch_files import open_torch_file
+from cloneward.models.libraries.declared import REPOSITORY, Declared
+from cloneward.models.safetensors_io import read_safetensors
+from cloneward.options.endpoint import EndpointOptions, is_url
+from cloneward.options.model import ModelOptions
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import Backend
+from cloneward.targets.backends.torch import FunctionBackend
+from cloneward.targets.base import Target
+from cloneward.targets.preprocessing import Preprocessing
+from cloneward.targets.wrapped import WrappedTarget
+
+ModelSource = str | os.PathLike[str] | Target | nn.Module | Mapping[str, Any] | Callable[..., Any]
+
+_FORMS = (
+    "Give an .onnx file, a .safetensors file, a torch file, a folder from save_pretrained, hf:ORG/NAME, "
+    "package.module:factory, or a URL; from Python, also a torch module or a function."
+)
+
+
+def load_model(
+    source: ModelSource, options: ModelOptions | None = None, endpoint: EndpointOptions | None = None
+) -> Target:
+    """Open a model with no data at hand, so preprocessing that the options leave unsaid is assumed."""
+    if isinstance(source, Target) and options in (None, ModelOptions()):
+        return source
+    model, flags = _open(source, options or ModelOptions(), endpoint)
+    if isinstance(model, Target):
+        return model
+    runner = model if isinstance(model, Backend) else model.runner(flags, None)
+    stated = runner.stated.under(flags)
+    options = runner.usual.under(stated)
+    likeliest, *others = adapt(runner, options)
+    assumed = others or ("float" in runner.spec.dtype and not stated.states_scale)
+    target = WrappedTarget(
+        runner, likeliest.preprocessing, likeliest.reading, remark="assumed" * bool(assumed)
+    )
+    if options.resize or options.crop or options.interpolation or options.squash:
+        target.resizing = fit_of(options, target.shape)
+    target.unchecked = flags
+    return target
+
+
+def assumption(target: Target) -> str | None:
+    """A warning, if the model's preprocessing was neither stated nor detected."""
+    model = getattr(target, "original", target)
+    if not (isinstance(model, WrappedTarget) and model.remark.startswith("assumed")):
+        return None
+    fix = "Give" if model is target else "Harden it again with"
+    return (
+        f"The model is assumed to take {model.preprocessing.describe()}. If it does not, its answers are "
+        f"wrong. {fix} --pixel-range, --mean, --std or --layout."
+    )
+
+
+def open_model(
+    source: Any, options: ModelOptions, endpoint: EndpointOptions | None = None
+) -> tuple[Target | Backend | StateDict, ModelOptions]:
+    """As much as can be opened without the data, and the options with what the model adds to them."""
+    model, options = _open(source, options, endpoint)
+    if isinstance(model, Backend):
+        return model, model.stated.under(options)
+    if isinstance(model, Target) and model.resizing:
+        return model, Declared.of("", fit_values(model.resizing)).under(options)
+    return model, options
+
+
+def _open(
+    source: Any, options: ModelOptions, endpoint: EndpointOptions | None
+) -> tuple[Target | Backend | StateDict, ModelOptions]:
+    if is_url(source):
+        from cloneward.loading.endpoint import connect
+
+        return connect(source, options, endpoint or EndpointOptions()), options
+    name, model = _resolve(source, options)
+    if isinstance(model, Mapping):
+        weights = StateDict.find(model, name, options.arch)
+        if weights.is_of_library:
+            return weights.library_runner(options), options
+        if not names_code(weights.arch):
+            return weights, options
+        model = weights.filled_factory()
+    elif options.arch:
+        raise InputError(f"--arch is for a bare state dict, and {name} is a whole model. Leave it out.")
+    if isinstance(model, WrappedTarget) and model.unchecked:
+        return model.runner, model.unchecked.changed(**options.model_dump(exclude_defaults=True))
+    if isinstance(model, Target):
+        _refuse_contradictions(model, options)
+    if isinstance(model, Target | Backend):
+        return model, options
+    if isinstance(model, nn.Module):
+        return open_module(model, name), options
+    if callable(model) and not isinstance(model, type):
+        return FunctionBackend(model, name), options
+    raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
+
+
+def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
+    """The model's name, and the object behind a path or a factory."""
+    if not isinstance(source, str | os.PathLike):
+        return getattr(source, "__name__", type(source).__name__), source
+    text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
+    if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
+        runner = open_repository(text)
+        return runner.name, runner
+    if not exists and names_code(text):
+        return text, call_factory(text)
+    if not exists and re.search(r"://|/v[12]/models/|/invocations\b", text):
+        # Not quoted, as it may hold a password.
+        raise InputError("The model is not a file. If it is a URL, start it with http:// or https://.")
+    return Path(text).name, _open_file(Path(text), options)
+
+
+def _open_file(path: Path, options: ModelOptions) -> Any:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(64)
+    except OSError as error:
+        on_hub = re.fullmatch(REPOSITORY, str(path)) and not path.suffix and not path.parent.exists()
+        fix = f"If it is on Hugging Face, write hf:{path}." if on_hub else _FORMS
+        raise InputError(f"Cannot open the model {path}: {error.strerror}. {fix}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
+    suffix = path.suffix.lower()
+    if start[8:10] == b'{"' or suffix == ".safetensors":
+        header, tensors = read_safetensors(path)
+        return tensors if header is None else restore_model(header, tensors, path)
+    if start.startswith(b"\x08") or suffix == ".onnx":
+        from cloneward.targets.backends.onnx import OnnxBackend
+
+        return OnnxBackend.open(path)
+    if start.startswith((b"PK", b"\x80")) and suffix not in (".keras", ".npz"):
+        return open_torch_file(path, options.trust)
+    raise InputError(
+        f"{path} is {'not a kind of model that cloneward reads' if start else 'empty'}. {_FORMS}"
+    )
+
+
+def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
+    """A flag that cannot act must not pass in silence."""
+    while hasattr(target, "original"):
+        target = target.original
+    held = target.preprocessing if isinstance(target, WrappedTarget) else Preprocessing(shape=target.shape)
+    if target.remote:
+        return
+    stated = held.changed(**stated_scale(options, held))
+    contradicted = {
+        "--pixel-range, --mean and --std": options.states_scale and stated.affine() != held.affine(),
+        "--bgr": options.bgr is not None and stated.bgr != held.bgr,
+        "--layout": options.layout not in (None, held.layout) and held.shape.channels > 1,
+        "--input-shape": options.input_shape and ImageShape(*options.input_shape) != held.shape,
+        "--classes": options.classes not in (None, target.classes),
+    }
+    if flags := [flag for flag, differs in contradicted.items() if differs]:
+        raise InputError(
+            f"{target.name} carries its own preprocessing: it {target.description}. Leave out {flags[0]}."
+        )

@@ -1,0 +1,1 @@
+"""Networks for small images, with the layer sizes of the papers."""

@@ -1,0 +1,75 @@
+"""The default clone: a small network that fits any image size and class count.
+
+Pooling comes before normalisation and activation, which then see a quarter of the values.
+"""
+
+import math
+
+from torch import Tensor, nn
+
+from cloneward.shape import ImageShape
+
+_WORKING_SIDE = 48
+
+
+def compact(shape: ImageShape, classes: int) -> nn.Module:
+    return _shallow(shape, classes) if shape.is_small_grayscale else _deep(shape, classes)
+
+
+def _shallow(shape: ImageShape, classes: int) -> nn.Module:
+    """Two convolutions and a dense layer, which keeps track of where things are."""
+    side = max(shape.height, shape.width)
+    stride, pool = (2 if side > 12 else 1), (2 if side > 4 else 1)
+    cells = math.prod(math.ceil(length / (stride * pool * pool)) for length in shape[1:])
+    return nn.Sequential(
+        _Centre(),
+        _block(shape.channels, 32, kernel=5, stride=stride, pool=pool),
+        _block(32, 48, pool=pool),
+        nn.Flatten(),
+        nn.Linear(48 * cells, 128),
+        nn.SiLU(),
+        nn.Linear(128, classes),
+    )
+
+
+def _deep(shape: ImageShape, classes: int) -> nn.Module:
+    """Three residual stages. The first stride brings large images down to the working size."""
+    side = max(shape.height, shape.width)
+    stride = math.ceil(side / _WORKING_SIDE)
+    pools = [2 if side > least else 1 for least in (16, 8, 4)]
+    features = 128 if classes <= 64 else 256
+    return nn.Sequential(
+        _Centre(),
+        _block(shape.channels, 32, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0]),
+        _Residual(32),
+        _block(32, 64, pool=pools[1]),
+        _Residual(64),
+        _block(64, features, pool=pools[2]),
+        _Residual(features),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(features, classes),
+    )
+
+
+def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+        nn.MaxPool2d(pool, ceil_mode=True) if pool > 1 else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.SiLU(),
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.block = _block(width, width)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + self.block(maps)
+
+
+class _Centre(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return 2 * images - 0.8

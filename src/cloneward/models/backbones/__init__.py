@@ -1,0 +1,1 @@
+"""Frozen public networks, and linear heads on their features."""

@@ -1,0 +1,162 @@
+"""Frozen public networks, read at several depths: what a thief has before the first query."""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.devices import CPU
+from cloneward.errors import InputError, first_line
+from cloneward.files import file_digest
+from cloneward.limits import MAX_INPUT_SIDE
+from cloneward.models.libraries.hub import HUB_PREFIX, full_name, load_backbone, locate
+from cloneward.models.libraries.repository import weight_files
+from cloneward.models.training.precision import fastest_dtype
+from cloneward.shape import ImageShape
+
+DEFAULT_BACKBONES = {"hf:timm/resnet18.a1_in1k": None, "hf:facebook/dinov2-small": 140}
+"""A convolutional network and a transformer, each with the largest side that is worth its time."""
+_DEPTHS = 7
+_SMALLEST_SIDE = 112
+"""Smaller images are enlarged to this, since a backbone shrinks its maps up to 32 times."""
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that it takes to compute the same features again, on any machine that can fetch the weights."""
+
+    name: str
+    side: int
+    digest: str
+    """Of the weights."""
+    widths: tuple[int, ...]
+    """How many features each depth gives."""
+
+    @classmethod
+    def choose(cls, name: str, shape: ImageShape, largest: int | None = None) -> "BackboneSpec":
+        """For a model that takes `shape`. The backbone is fetched and tried now.
+
+        `largest` limits the side of one that is known to take any size.
+        """
+        name = full_name(name)
+        name = name if name.startswith(HUB_PREFIX) else str(locate(name).resolve())
+        features = _load(name, CPU)
+        side = features.native_side
+        if largest or not features.fixed_size:
+            side = min(max(*shape[1:], _SMALLEST_SIDE), largest or 2 * side)
+        return cls(name, side, features.digest, tuple(features.widths(side)))
+
+    def identity(self, device: torch.device) -> str:
+        """All that decides the bits of the features."""
+        return f"{self.digest} {self.side} {self.widths} {device.type} {fastest_dtype(device)}"
+
+    def network(self, device: torch.device) -> "PooledFeatures":
+        features = _load(self.name, device)
+        if features.digest != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
+            raise InputError(
+                f"The weights of {self.name} are not those that the clone was made with. Audit again."
+            )
+        return features
+
+
+class PooledFeatures:
+    """The inputs of some layers in the later half of a network, and its output, each averaged over the image.
+
+    Fine-tuning changes the later layers most, so their inputs explain a fine-tuned model better than the
+    output alone does. A layer's input also has its channels in a known place, whatever the architecture.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        backbone = load_backbone(name)
+        self.name, self.fixed_size, self.native_side = name, backbone.fixed_size, backbone.shape.height
+        self.digest = hashlib.sha256(
+            " ".join(map(file_digest, weight_files(backbone.folder))).encode()
+        ).hexdigest()
+        self.dtype, self._channels = fastest_dtype(device), backbone.shape.channels
+        self.network = backbone.network.requires_grad_(False).to(device, self.dtype)
+        self.network.to(memory_format=torch.channels_last)
+        self._mean, self._std = (
+            torch.tensor(values, device=device).view(-1, 1, 1) for values in (backbone.mean, backbone.std)
+        )
+        self._layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+        self._pass = threading.local()  # runs on several threads share the network
+        for layer in self._layers:
+            layer.register_forward_pre_hook(self._note_input)
+        self._tapped: list[nn.Module] = []
+        self._widths: list[int] = []
+
+    def __call__(self, images: Tensor, side: int) -> Tensor:
+        """One row an image: a vector of length 1 for each depth, end to end."""
+        self.widths(side)
+        return torch.cat(self._pooled(images, side), 1)
+
+    def widths(self, side: int) -> list[int]:
+        """How many features each depth gives."""
+        if not self._widths:
+            blank = self._mean.new_zeros(2, 3, side, side)
+            try:
+                self._tapped = self._choose_layers(blank)
+                self._widths = [part.shape[1] for part in self._pooled(blank, side)]
+            except Exception as error:
+                raise InputError(
+                    f"{self.name} gives no features for an image: {first_line(error)}. "
+                    "Give --backbone an image model of transformers or timm."
+                ) from error
+        return self._widths
+
+    def _choose_layers(self, images: Tensor) -> list[nn.Module]:
+        # Layers that share an input count once. Those on a pooled map, or on windows of one, are left out.
+        distinct = {
+            id(given): layer
+            for layer, given in self._run(images, images.shape[2], self._layers)[0].items()
+            if len(given) == len(images) and given[0].numel() > _channels(layer, given).shape[-1]
+        }
+        later = list(distinct.values())[len(distinct) // 2 :]
+        places = torch.linspace(len(later) - 1, 0, min(_DEPTHS, len(later))).round().long().flip(0)
+        return [later[place] for place in places]
+
+    def _pooled(self, images: Tensor, side: int) -> list[Tensor]:
+        inputs, output = self._run(images, side, self._tapped)
+        parts = [_channels(layer, inputs[layer]).flatten(1, -2).float().mean(1) for layer in self._tapped]
+        return [F.normalize(part) for part in (*parts, *_summaries(output))]
+
+    def _run(
+        self, images: Tensor, side: int, layers: Sequence[nn.Module]
+    ) -> tuple[dict[nn.Module, Tensor], object]:
+        if images.shape[2:] != (side, side):
+            images = F.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        if self._channels == 1:
+            images = images.mean(1, keepdim=True)
+        batch = ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
+        self._pass.layers, self._pass.inputs = layers, {}
+        output = self.network(batch.to(self.dtype, memory_format=torch.channels_last))
+        inputs, self._pass.layers, self._pass.inputs = self._pass.inputs, (), {}
+        return inputs, output
+
+    def _note_input(self, layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        if layer in getattr(self._pass, "layers", ()):
+            self._pass.inputs[layer] = given[0]
+
+
+def _channels(layer: nn.Module, given: Tensor) -> Tensor:
+    """The layer's input with its channels last."""
+    return given.movedim(1, -1) if isinstance(layer, nn.Conv2d) else given
+
+
+def _summaries(output: object) -> list[Tensor]:
+    """timm gives one vector. transformers gives maps, or tokens of which the first may be a summary."""
+    if isinstance(output, Tensor):
+        return [output.flatten(1).float()]
+    last = output.last_hidden_state.float()  # type: ignore[attr-defined]
+    return [last.mean((2, 3))] if last.ndim == 4 else [last[:, 0], last.mean(1)]
+
+
+@cache
+def _load(name: str, device: torch.device) -> PooledFeatures:
+    """Once in each process, however many runs and clones use it."""
+    return PooledFeatures(name, device)

@@ -1,0 +1,1 @@
+"""Networks that transformers, timm or torchvision build."""

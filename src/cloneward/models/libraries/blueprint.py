@@ -1,0 +1,219 @@
+"""How a library builds a network again: plain data, which is safe to take from a file."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from cloneward import limits
+from cloneward.errors import InputError, first_line
+from cloneward.models.libraries.imports import closest, quiet
+from cloneward.randomness import generator, seeded
+from cloneward.settings import Settings
+
+Library = Literal["transformers", "timm", "torchvision"]
+
+_NOT_STRUCTURE = re.compile(
+    r"_.*|.*(implementation|_path|_dir|_file|_url|_plan|_weights|dtype)|(use_)?(pretrained|kernels)"
+    r"|pretrained_(cfg|strict).*|(use_\w+_)?backbone(_\w+)?|weights|device|auto_map|custom_\w+"
+    r"|(quantization|kernel|fusion|distributed)_config|trust_remote_code|features_only|scriptable"
+    r"|return_dict|torchscript|output_(attentions|hidden_states)|id2label|label2id|transformers_version"
+)
+"""Arguments that could fetch weights or kernels, open a file, or change what the network returns."""
+_TORCHVISION = ("num_classes", "image_size", "aux_logits", "transform_input")
+_MARKER = 7919
+"""A class count that no layer has as its width."""
+
+
+class Blueprint(Settings):
+    library: Library
+    name: str
+    """timm's or torchvision's name for the architecture, or the model type in transformers."""
+    config: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+
+    def __str__(self) -> str:
+        return f"{self.library}:{self.name}"
+
+    def with_config(self, **values: Any) -> Self:
+        return self.changed(config=self.config | values)
+
+    def with_classes(self, classes: int) -> Self:
+        return self.with_config(
+            **{"num_labels" if self.library == "transformers" else "num_classes": classes}
+        )
+
+    def check(self) -> None:
+        """A name may only choose among the networks that come with the library."""
+        with quiet(self.library):
+            names, listing = _names(self.library)
+        if self.name not in names:
+            raise InputError(
+                f"{self.library} has no architecture {self.name!r}. {closest(self.name, names, listing)}"
+            )
+
+    def build(self) -> nn.Module:
+        """With fresh weights, drawn from torch's global generator."""
+        self.check()
+        try:
+            with quiet(self.library):
+                if self.library == "transformers":
+                    config = self._transformers_config()
+                    return self._transformers_class(config, head=True)(config).eval()
+                build = _build_timm if self.library == "timm" else _build_torchvision
+                return build(self.name, structure(self.config)).eval()
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._unbuildable(error) from error
+
+    def outline(self) -> nn.Module:
+        """The network with shapes for weights, which costs next to no time or memory."""
+        with seeded(generator("outline")):
+            with suppress(InputError), torch.device("meta"):
+                return self.build()
+            return self.build()  # a few compute their widths with tensors
+
+    def weights_and_head(self) -> tuple[dict[str, Tensor], list[str]]:
+        """The outline of each weight, and the names of those that have a row for each class."""
+        wanted = self.with_classes(_MARKER).outline().state_dict()
+        return wanted, [key for key, value in wanted.items() if value.shape[:1] == (_MARKER,)]
+
+    def sized_for(self, tensors: Mapping[str, Tensor]) -> Self:
+        """With the classes and the channels that these weights have. No head counts as 0 classes."""
+        wanted, head = self.weights_and_head()
+        heads = [key for key in head if key in tensors]
+        classes = tensors[heads[-1]].shape[:1].numel() if heads else 0
+        limits.check_classes(classes, str(self))
+        first = next((key for key, value in wanted.items() if value.ndim == 4 and value.shape[1] == 3), "")
+        grey = first in tensors and tensors[first].shape[1:2] == (1,)
+        return (self.with_config(in_chans=1) if grey else self).with_classes(classes)
+
+    def filled(self, tensors: Mapping[str, Tensor], owner: str) -> nn.Module:
+        """The classifier with exactly these weights."""
+        if self.library == "transformers":
+            network, missing = self.load_transformers(tensors, owner, head=True)
+            problems = [f"it lacks {key}" for key in missing]
+        else:
+            problems = misfits(self.outline().state_dict(), tensors)
+        if problems:
+            raise InputError(f"{owner} does not fit {self}: {summary(problems)}. Copy or save it again.")
+        if self.library != "transformers":
+            with seeded(generator("filled")):
+                network = self.build()
+            network.load_state_dict(tensors, strict=False)
+        return network
+
+    def load_transformers(
+        self, tensors: Mapping[str, Tensor], owner: str, head: bool
+    ) -> tuple[nn.Module, list[str]]:
+        """The network and the weights that it lacks. The library knows its older names for them."""
+        self.check()
+        try:
+            # Whatever is missing gets fresh weights, without moving the caller's generator.
+            with quiet(self.library), torch.random.fork_rng(devices=[]):
+                config = self._transformers_config()
+                kind = self._transformers_class(config, head)
+                with torch.device("meta"):
+                    needed = sum(4 * weight.numel() for weight in kind(config).parameters())
+                limits.check_memory(needed, owner, "Check its config.")
+                network, report = kind.from_pretrained(
+                    None,
+                    config=config,
+                    state_dict=dict(tensors),
+                    dtype=torch.float32,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                )
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._unbuildable(error) from error
+        odd = [f"{key} in the right shape" for key, *_ in report["mismatched_keys"]]
+        return network.eval(), sorted([*report["missing_keys"], *odd])
+
+    def _transformers_config(self) -> Any:
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+        return CONFIG_MAPPING[self.name].from_dict(structure(self.config) | {"model_type": self.name})
+
+    def _transformers_class(self, config: Any, head: bool) -> Any:
+        from transformers.models.auto import modeling_auto as auto
+
+        mapping = auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if head else auto.MODEL_MAPPING
+        if type(config) not in mapping:
+            raise InputError(
+                f"transformers has no image {'classifier' if head else 'encoder'} of the type {self.name!r}. "
+                "Give a model for image classification."
+            )
+        found: Any = mapping[type(config)]
+        kinds = found if isinstance(found, tuple | list) else [found]
+        return next((kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0])
+
+    def _unbuildable(self, error: Exception) -> InputError:
+        return InputError(
+            f"{self.library} cannot build {self.name} from this config: {first_line(error).rstrip('.')}. "
+            f"Upgrade {self.library}, or give the model as ONNX."
+        )
+
+
+def structure(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that only shape the network. Text that could be a path or an address is not one."""
+    return {
+        key: structure(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if not _NOT_STRUCTURE.fullmatch(str(key))
+        and not (isinstance(value, str) and re.search(r"[/\\:]", value))
+    }
+
+
+def misfits(wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list[str]:
+    return [
+        *(f"it lacks {key}" for key in wanted if key not in tensors and "num_batches" not in key),
+        *(f"{key} has no place" for key in tensors if key not in wanted),
+        *(
+            f"{key} is {tuple(tensors[key].shape)}, not {tuple(value.shape)}"
+            for key, value in wanted.items()
+            if key in tensors and not nn.parameter.is_lazy(value) and tensors[key].shape != value.shape
+        ),
+    ]
+
+
+def summary(problems: list[str]) -> str:
+    return problems[0] + (f", and {len(problems) - 1} more" if len(problems) > 1 else "")
+
+
+def _names(library: Library) -> tuple[list[str], str]:
+    if library == "timm":
+        import timm
+
+        return timm.list_models(), "timm.list_models()"
+    if library == "torchvision":
+        from torchvision import models
+
+        return models.list_models(models), "torchvision.models.list_models()"
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    # These two pass their config on to timm, which would take a repository for a name.
+    return [name for name in CONFIG_MAPPING if not name.startswith("timm_")], "Its documentation"
+
+
+def _build_timm(name: str, config: dict[str, Any]) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, pretrained=False, **config)
+
+
+def _build_torchvision(name: str, config: dict[str, Any]) -> nn.Module:
+    from torchvision import models
+
+    arguments = {key: config[key] for key in _TORCHVISION if key in config}
+    if name in ("googlenet", "inception_v3"):
+        arguments["init_weights"] = False  # which takes seconds
+    network = models.get_model(name, weights=None, **arguments)
+    if config.get("in_chans") == 1:  # it has no argument for this, so people replace the first layer
+        first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+        first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach()[:, :1].clone())
+    return network

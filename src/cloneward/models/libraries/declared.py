@@ -1,0 +1,133 @@
+"""What a model says of itself: how images reach it, what its classes are called, and where it came from."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from cloneward.errors import InputError
+from cloneward.options.model import ModelOptions
+from cloneward.settings import Settings
+
+CONFIG = "config.json"
+PROCESSORS = ("processor_config.json", "preprocessor_config.json")
+CARD = "README.md"
+REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+
+FRAMING = ("resize", "crop", "crop_offset", "squash")
+SIZE = ("input_shape", *FRAMING)
+SCALE = ("pixel_range", "mean", "std")
+
+
+class Declared(Settings):
+    source: str = ""
+    """Where the options were read, in words for the report."""
+    options: ModelOptions = ModelOptions()
+    class_names: tuple[str, ...] | None = None
+    base: str | None = None
+
+    @classmethod
+    def of(cls, source: str, values: Mapping[str, Any], names: object = None, base: object = None) -> Self:
+        """Configs are other people's work, so a group of values that makes no sense is left out."""
+        kept: dict[str, Any] = {}
+        for group in (SIZE, SCALE, ("interpolation",), ("bgr",)):
+            part = {name: values[name] for name in group if values.get(name) is not None}
+            try:
+                ModelOptions.model_validate(part)
+            except (ValidationError, TypeError):
+                continue
+            kept |= part
+        options = ModelOptions.model_validate(kept)
+        return cls(source=source, options=options, class_names=class_names(names), base=public_name(base))
+
+    def without(self, *names: str) -> Self:
+        unset = {name: ModelOptions.model_fields[name].default for name in names}
+        return self.changed(options=self.options.changed(**unset))
+
+    def with_channels(self, channels: int | None) -> Self:
+        """A first layer is often replaced without a change to the config."""
+        shape, options = self.options.input_shape, self.options
+        if channels not in (1, 3):
+            return self
+        stated = self.changed(options=options.changed(input_shape=shape and (channels, *shape[1:])))
+        if max(len(options.mean or ()), len(options.std or ())) > channels:
+            return stated.without(*SCALE)
+        return stated
+
+    def under(self, flags: ModelOptions) -> ModelOptions:
+        """The flags, with what they leave unsaid filled in. Fine-tuning may have changed any of it."""
+        own, shape = self.options, flags.input_shape
+        if shape and shape[0] == 1:
+            own = self.with_channels(1).options
+        filled: dict[str, Any] = {
+            "input_shape": shape or own.input_shape,
+            "interpolation": flags.interpolation or own.interpolation,
+            "crop_offset": flags.crop_offset or own.crop_offset,
+        }
+        if not flags.states_scale:
+            filled |= {name: getattr(own, name) for name in SCALE}
+        if flags.bgr is None:
+            filled["bgr"] = own.bgr
+        if not (flags.resize or flags.crop or flags.squash):
+            filled["squash"] = own.squash
+            if not shape or not own.input_shape or shape[1:] == own.input_shape[1:]:
+                filled |= {"resize": own.resize, "crop": own.crop}
+            elif own.resize and own.crop and shape[1] == shape[2]:  # the same share of the photo
+                filled |= {"resize": shape[1] * own.resize // own.crop, "crop": shape[1]}
+        return flags.changed(**filled)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as JSON. Copy or save the model again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a model's config. Copy or save the model again.")
+    return content
+
+
+def class_names(labels: object) -> tuple[str, ...] | None:
+    """From a list, or a mapping by position. A name that recurs, as in ImageNet, gains its position."""
+    if isinstance(labels, Mapping):
+        by_position = {str(position): name for position, name in labels.items()}
+        labels = [by_position.get(str(position)) for position in range(len(labels))]
+    if not isinstance(labels, list | tuple) or not all(isinstance(name, str | int) for name in labels):
+        return None
+    if all(str(name).lower() in (f"label_{i}", f"class{i}") for i, name in enumerate(labels)):
+        return None  # what transformers and Ultralytics fill in
+    names: dict[str, None] = {}
+    for position, name in enumerate(map(str, labels)):
+        while name in names:
+            name = f"{name} ({position})"
+        names[name] = None
+    return tuple(names)
+
+
+def public_name(base: object) -> str | None:
+    """A name from a file may point to a public model, and never to a path."""
+    known = isinstance(base, str) and re.fullmatch(rf"hf:{REPOSITORY}|timm:\w[\w.]*", base)
+    return str(base) if known else None
+
+
+def is_timm_config(config: Mapping[str, Any]) -> bool:
+    return isinstance(config.get("architecture"), str) and config.get("model_type") in (None, "timm_wrapper")
+
+
+def timm_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for what timm's own evaluation does with a `pretrained_cfg`."""
+    values = {name: config.get(name) for name in ("mean", "std", "interpolation")}
+    values["input_shape"] = size = config.get("input_size")
+    share, mode = config.get("crop_pct"), config.get("crop_mode") or "center"
+    if not (isinstance(size, Sequence) and len(size) == 3 and isinstance(share, int | float) and share > 0):
+        return values
+    if mode == "squash" and share >= 1:
+        return values | {"squash": True}
+    if size[1] == size[2] and isinstance(size[1], int):
+        values |= {"resize": max(math.floor(size[1] / share), size[1]), "crop": size[1]}
+    return values

@@ -1,0 +1,134 @@
+"""A model exactly as its owner has it: its own input in, its own outputs out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cloneward.errors import InputError
+from cloneward.models.libraries.declared import Declared
+from cloneward.randomness import generator
+
+Outputs = dict[str, Tensor]
+"""By name, or by position for outputs that have none."""
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model says about its input. None is a size that it leaves open, or does not state."""
+
+    dims: tuple[int | None, ...] | None = None
+    """The axes after the batch."""
+    dtype: str = "float32"
+    batch: int | None = None
+
+    def __str__(self) -> str:
+        sizes = (self.batch or "N", *(size or "?" for size in self.dims or ()))
+        return "x".join(map(str, sizes))
+
+
+class Backend(ABC):
+    name: str
+    spec: InputSpec = InputSpec()
+    class_names: tuple[str, ...] | None = None
+    """The classes in the order of the scores, if the model names them."""
+    base: str | None = None
+    """The public model that it was fine-tuned from, as hf:ORG/NAME or timm:NAME, if that is known."""
+    stated: Declared = Declared()
+    """What it says of its input."""
+    usual: Declared = Declared()
+    """What is usual for its architecture, which is assumed where there is no data to try it on."""
+    shareable: bool = True
+    remote: bool = False
+
+    def adopt(self, stated: Declared) -> None:
+        self.stated = stated
+        self.class_names, self.base = stated.class_names or self.class_names, stated.base or self.base
+
+    @abstractmethod
+    def run(self, batch: Tensor) -> Outputs:
+        """Answer a batch of any size."""
+
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    def module(self) -> nn.Module | None:
+        """A differentiable copy that does what `run` does, if there is one."""
+        return None
+
+    def on(self, device: torch.device) -> "Backend":
+        return self
+
+
+def in_batches_of(size: int | None, run: Callable[[Tensor], Outputs], batch: Tensor) -> Outputs:
+    """Feed a model whose batch size is fixed: pad the last batch, and trim the answers."""
+    if size is None:
+        return run(batch)
+    count = len(batch)
+    if missing := -count % size:
+        batch = torch.cat([batch, batch[-1:].expand(missing, *batch.shape[1:])])
+    parts = [run(part) for part in batch.split(size)]
+    # A model for one image may leave the batch axis out of its outputs.
+    return {
+        name: torch.cat([part[name].reshape(size, -1) for part in parts])[:count]
+        for name, first in parts[0].items()
+        if first.numel() and first.numel() % size == 0
+    }
+
+
+def outputs_match(
+    spec: InputSpec, fixed: Callable[[Tensor], Outputs], freed: Callable[[Tensor], Outputs]
+) -> bool:
+    """Whether a model rewritten for any batch size is seen to answer as it does at its fixed one."""
+    if spec.dims is None or None in spec.dims:
+        return False
+    noise = torch.rand(7, *filter(None, spec.dims), generator=generator("batch"))
+    gains = torch.tensor([0.3, 1, 1, 3, 30, 127, 127]).view(-1, *[1] * len(spec.dims))
+    batch = (noise * gains).to(getattr(torch, spec.dtype))
+    try:
+        expected, got = fixed(batch), freed(batch)
+    except InputError:
+        return False
+    # Rows that are all alike would hide a graph that mixes them.
+    varied = any(len(rows.unique(dim=0)) > 2 for rows in expected.values())
+    return varied and all(name in got and _same(got[name], rows) for name, rows in expected.items())
+
+
+def _same(got: Tensor, expected: Tensor) -> bool:
+    if got.shape[:1] != expected.shape[:1] or got.numel() != expected.numel():
+        return False
+    error = (got.reshape(expected.shape).double() - expected.double()).abs()
+    return bool((error <= 1e-4 * expected.double().abs().amax(1, keepdim=True)).all())
+
+
+def named_outputs(returned: Any) -> Outputs:
+    """The numeric arrays in whatever Python code returns: one, a tuple, a named tuple or a dict."""
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    if isinstance(returned, Mapping):
+        items = list(returned.items())
+    elif isinstance(returned, tuple) or _is_list_of_batches(returned):
+        items = list(enumerate(returned))
+    else:
+        items = [(0, returned)]
+    tensors = {str(name): _as_tensor(value) for name, value in items}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _is_list_of_batches(value: Any) -> bool:
+    """As opposed to a list of one row, or one label, an image."""
+    return isinstance(value, list) and any(getattr(item, "ndim", 0) > 1 for item in value)
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = np.array(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return torch.from_numpy(array) if array.dtype.kind in "biuf" else None

@@ -1,0 +1,117 @@
+"""An ONNX graph, run by onnxruntime on the CPU."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cloneward.errors import InputError, first_line
+from cloneward.targets.backends.base import Backend, Outputs, in_batches_of, outputs_match
+from cloneward.targets.backends.onnx_graph import class_names, input_spec, read_graph, with_free_batch
+from cloneward.targets.backends.onnx_metadata import read_beside, read_metadata
+
+
+class Session:
+    """A graph that can be pickled. It computes on as many threads as torch does."""
+
+    def __init__(self, graph: bytes, name: str) -> None:
+        self.graph, self.name = graph, name
+        self._open: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
+    def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
+        session = self._session()
+        try:
+            # An exporter drops an input that the graph does not use.
+            return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
+        except Exception as error:
+            shapes = ", ".join("x".join(map(str, feed.shape)) for feed in feeds.values())
+            raise InputError(
+                f"{self.name} fails on an input of {shapes}: {first_line(error)}. "
+                "Say what it takes with --input-shape and --layout."
+            ) from error
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.graph).hexdigest()
+
+    def _session(self) -> Any:
+        threads = torch.get_num_threads()
+        if threads not in self._open:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = threads
+            options.log_severity_level = 4  # errors are raised, so they need not be printed too
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            try:
+                self._open[threads] = onnxruntime.InferenceSession(
+                    self.graph, options, providers=["CPUExecutionProvider"]
+                )
+            except Exception as error:
+                raise InputError(
+                    f"onnxruntime cannot open {self.name}: {first_line(error)}. "
+                    "Export the model again, or upgrade onnxruntime."
+                ) from error
+        return self._open[threads]
+
+
+class OnnxBackend(Backend):
+    def __init__(self, graph: bytes, name: str) -> None:
+        """`graph` is a serialised model with its weights inside."""
+        model = onnx.load_model_from_string(graph)
+        self.graph, self.name = graph, name
+        self.input, self.spec = input_spec(model, name)
+        self.listed_labels = self.class_names = class_names(model)
+        """The labels that a scikit-learn model answers with."""
+        self.adopt(read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec))
+        self._outputs = [output.name for output in model.graph.output]
+        self._session, self._batch = Session(graph, name), self.spec.batch
+        if self._batch:
+            freed = Session(with_free_batch(model, self._batch).SerializeToString(), name)
+            if outputs_match(self.spec, self.run, partial(self._run, freed)):
+                self._session, self._batch = freed, None
+
+    @classmethod
+    def open(cls, path: Path) -> "OnnxBackend":
+        runner = cls(read_graph(path), path.name)
+        if beside := read_beside(path, runner.input, runner.spec):
+            says_more = runner.stated.options.states_scale
+            runner.adopt(
+                runner.stated.changed(class_names=runner.class_names or beside.class_names)
+                if says_more
+                else beside
+            )
+        return runner
+
+    def run(self, batch: Tensor) -> Outputs:
+        return in_batches_of(self._batch, partial(self._run, self._session), batch.cpu())
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.graph).hexdigest()
+
+    def _run(self, session: Session, batch: Tensor) -> Outputs:
+        values = zip(self._outputs, session.run({self.input: batch.numpy()}), strict=True)
+        arrays = {name: self._numbers(value) for name, value in values}
+        return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind in "biuf"}
+
+    def _numbers(self, value: Any) -> NDArray[Any]:
+        """Undo what scikit-learn's converter does: scores in a dict an image, labels by name."""
+        if isinstance(value, list):
+            if not value or not isinstance(value[0], dict):
+                return np.array(None)
+            keys = {str(key): key for key in value[0]}
+            order = [keys[name] for name in self.listed_labels or keys]
+            return np.array([[row[key] for key in order] for row in value], np.float32)
+        array = np.asarray(value)
+        if self.listed_labels and array.dtype.kind in "iOU":
+            positions = {name: position for position, name in enumerate(self.listed_labels)}
+            return np.array([positions.get(str(label), -1) for label in array.flat]).reshape(array.shape)
+        return array

@@ -1,0 +1,103 @@
+"""What an ONNX model says of itself: in its metadata, or in the configs that optimum leaves beside it."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cloneward.errors import InputError
+from cloneward.models.libraries.declared import CONFIG, SIZE, Declared, is_timm_config, read_json, timm_values
+from cloneward.models.libraries.repository import stated_in
+from cloneward.targets.backends.base import InputSpec
+
+_KEYS = {
+    "names": ("class_names", "names", "labels", "classes", "id2label"),
+    "mean": ("mean", "image_mean", "mean_values"),
+    "std": ("std", "image_std", "scale_values"),
+    "size": ("input_shape", "input_size", "imgsz", "image_size", "img_size"),
+    "resize": ("resize", "resize_size"),
+    "crop": ("crop", "crop_size"),
+    "base": ("base_model",),
+    **{
+        name: (name,) for name in ("pixel_range", "bgr", "interpolation", "crop_pct", "crop_offset", "squash")
+    },
+}
+"""Each value's usual keys. The first is the one that an export writes."""
+
+
+def read_metadata(metadata: Mapping[str, str], spec: InputSpec) -> Declared:
+    lowered = {key.lower(): text for key, text in metadata.items()}
+    values = {
+        name: next((_parsed(lowered[key]) for key in keys if key in lowered), None)
+        for name, keys in _KEYS.items()
+    }
+    shape = _shape(values["size"], spec)
+    if shape and not values["resize"] and not values["crop"] and not values["squash"]:
+        if lowered.get("task") == "classify" and "imgsz" in lowered:  # Ultralytics crops the centre
+            values["crop_pct"] = 1
+        values |= timm_values({**values, "input_size": shape})
+    if lowered.get("author") == "Ultralytics" and not values["mean"] and not values["pixel_range"]:
+        values["pixel_range"] = (0, 1)
+    names = values["names"]
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split("\n" if "\n" in names else ",")]
+    return _agreeing(
+        Declared.of("its metadata", values | {"input_shape": shape}, names, values["base"]), spec
+    )
+
+
+def read_beside(path: Path, input_name: str, spec: InputSpec) -> Declared | None:
+    """From the folder of the file, or the one above `onnx/`. That may hold any program's config.json."""
+    folders = [path.parent, *[path.parent.parent] * (path.parent.name == "onnx")]
+    for folder in folders:
+        with suppress(InputError):
+            config = read_json(folder / CONFIG)
+            if input_name == "pixel_values" or (is_timm_config(config) and "pretrained_cfg" in config):
+                stated = _agreeing(stated_in(folder, config), spec)
+                if stated.class_names or stated.options.model_dump(exclude_defaults=True):
+                    return stated
+    return None
+
+
+def as_metadata(stated: Declared) -> dict[str, str]:
+    values = stated.options.model_dump(exclude_defaults=True)
+    values |= {"class_names": stated.class_names, "base_model": stated.base}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or a Python literal as Ultralytics writes them. Neither can run code."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
+
+
+def _shape(size: Any, spec: InputSpec) -> tuple[int, ...] | None:
+    sides = [size] * 2 if isinstance(size, int) else size
+    if not isinstance(sides, list | tuple) or not all(isinstance(side, int) for side in sides):
+        return None
+    channels = next((side for side in spec.dims or () if side in (1, 3)), 3)
+    return {2: (channels, *sides), 3: tuple(sides), 4: tuple(sides[1:])}.get(len(sides))
+
+
+def _agreeing(stated: Declared, spec: InputSpec) -> Declared:
+    """The graph's own input comes before what is said about it."""
+    dims = spec.dims or ()
+    if len(dims) == 3:
+        stated = stated.with_channels(next((side for side in (dims[0], dims[2]) if side in (1, 3)), None))
+    if not (shape := stated.options.input_shape) or not dims:
+        return stated
+    channels, height, width = shape
+    forms = (shape, (height, width, channels), (height, width), (channels * height * width,))
+    fits = any(
+        len(form) == len(dims) and all(dim in (None, side) for dim, side in zip(dims, form, strict=True))
+        for form in forms
+    )
+    return stated if fits else stated.without(*SIZE)

@@ -1,0 +1,178 @@
+"""Models that are Python objects: torch modules, and plain functions of tensors or arrays."""
+
+import copy
+import hashlib
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from cloneward.devices import CPU
+from cloneward.errors import InputError, first_line
+from cloneward.models.libraries.blueprint import Blueprint
+from cloneward.models.placement import place
+from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import Backend, InputSpec, Outputs, in_batches_of, named_outputs
+from cloneward.targets.network import weights_digest
+
+
+class ModuleBackend(Backend):
+    """Runs its own copy of a module, in evaluation mode."""
+
+    architecture: str | None = None
+    """Its name in the zoo, if it is from there."""
+    blueprint: Blueprint | None = None
+    """How a library builds it, if it is from one."""
+
+    def __init__(self, module: nn.Module, name: str, spec: InputSpec | None = None) -> None:
+        module = self.unwrapped(module)
+        self.name, self.spec = name, spec or InputSpec(dtype=_dtype_of(module))
+        self._device = CPU
+        try:
+            self._module = _ModuleWrapper(_copied(module), self.spec.batch).cpu().eval()
+        except Exception as error:
+            raise InputError(
+                f"{name} cannot be copied, and is never used in place: {first_line(error)}. "
+                "Pass a function that calls it instead."
+            ) from error
+        try:
+            cloudpickle.dumps(self._module)
+        except Exception:
+            self.shareable = False
+
+    @staticmethod
+    def unwrapped(module: nn.Module) -> nn.Module:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        return getattr(module, "_orig_mod", module)  # what torch.compile wraps
+
+    @classmethod
+    def from_zoo(cls, network: nn.Module, name: str, architecture: str, shape: ImageShape) -> Self:
+        runner = cls(network, name, InputSpec(shape))
+        runner.architecture = architecture
+        return runner
+
+    def run(self, batch: Tensor) -> Outputs:
+        return _guarded(self._module, batch.to(self._device, copy=True), self.name)
+
+    def digest(self) -> str:
+        return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
+
+    def module(self) -> nn.Module:
+        return _copied(self._module)
+
+    def bare(self) -> nn.Module:
+        """A copy of the module as it was given."""
+        return _copied(self._module.module)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The state dict of the module as it was given. These are not copies."""
+        return self._module.module.state_dict()
+
+    def on(self, device: torch.device) -> "ModuleBackend":
+        if device == self._device:
+            return self
+        moved = copy.copy(self)
+        try:
+            moved._module, moved._device = place(copy.deepcopy(self._module), device), device
+        except TypeError:  # MPS has no float64
+            return self
+        return moved
+
+
+class FunctionBackend(Backend):
+    shareable = False
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name, self._function = name, function
+        self._takes_arrays: bool | None = None
+
+    def run(self, batch: Tensor) -> Outputs:
+        return _guarded(self._call, batch.cpu(), self.name)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.name.encode()).hexdigest()
+
+    def _call(self, batch: Tensor) -> Outputs:
+        if self._takes_arrays is not None:
+            return self._call_with(batch, self._takes_arrays)
+        try:
+            outputs, self._takes_arrays = self._call_with(batch, arrays=False), False
+        except Exception as with_tensor:
+            try:
+                outputs, self._takes_arrays = self._call_with(batch, arrays=True), True
+            except Exception as with_array:
+                reasons = dict.fromkeys(map(first_line, (with_tensor, with_array)))
+                raise ValueError("; and as a numpy array: ".join(reasons)) from with_tensor
+        return outputs
+
+    def _call_with(self, batch: Tensor, arrays: bool) -> Outputs:
+        batch = batch.clone()  # it may work in place
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "__array", DeprecationWarning)  # numpy, given a tensor
+            return named_outputs(self._function(batch.numpy() if arrays else batch))
+
+
+class _ModuleWrapper(nn.Module):
+    """Gives any module named outputs, any batch size and a way to be pickled."""
+
+    def __init__(self, module: nn.Module, batch: int | None) -> None:
+        super().__init__()
+        self.module, self.batch = module, batch
+
+    def forward(self, batch: Tensor) -> Outputs:
+        return in_batches_of(self.batch, lambda part: named_outputs(self.module(part)), batch)
+
+    def train(self, mode: bool = True) -> Self:
+        try:
+            return super().train(mode)
+        except NotImplementedError:  # an exported program has one mode
+            return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_ModuleWrapper":
+        held = _ModuleWrapper(_copied(self.module), self.batch)
+        held.training = self.training
+        return held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self.module, torch.jit.ScriptModule):
+            return _ModuleWrapper, (self.module, self.batch)
+        return _held_script, (self.module.save_to_buffer(), self.batch)
+
+
+def _held_script(archive: bytes, batch: int | None) -> _ModuleWrapper:
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        return _ModuleWrapper(torch.jit.load(io.BytesIO(archive)), batch)
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        # Tensors kept from a training step, or by weight_norm, are part of a graph and refuse a deep copy.
+        kept = [value for part in module.modules() for value in vars(part).values()]
+        memo = {id(value): value.clone() for value in kept if isinstance(value, Tensor) and not value.is_leaf}
+        copied = copy.deepcopy(module, memo)
+    for weight, original in zip(copied.parameters(), module.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)  # TorchScript's copy forgets
+    return copied
+
+
+def _dtype_of(module: nn.Module) -> str:
+    dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    return str(next(dtypes, torch.float32)).removeprefix("torch.")
+
+
+def _guarded(run: Callable[[Tensor], Outputs], batch: Tensor, name: str) -> Outputs:
+    try:
+        with torch.no_grad():
+            return run(batch)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} fails on an input of {'x'.join(map(str, batch.shape))}: {first_line(error)}. "
+            "If it takes another shape, say which with --input-shape and --layout."
+        ) from error

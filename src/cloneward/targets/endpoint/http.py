@@ -1,0 +1,183 @@
+"""Requests that keep to the owner's limits and the server's, and outlast its bad moments."""
+
+import copy
+import time
+import weakref
+from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from importlib.metadata import version
+from typing import Any, Self
+
+import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
+
+from cloneward.errors import FatalTargetError, IncompleteError, InputError, first_line
+from cloneward.targets.endpoint.ledger import InMemoryCounter
+from cloneward.targets.endpoint.url import EndpointUrl
+
+FIRST_BACKOFF = 0.25
+LONGEST_BACKOFF = 30.0
+LONGEST_PAUSE = 3600.0
+"""A server that asks for a longer pause ends the audit, which can be resumed."""
+
+_TRANSIENT = {408, 429, *range(500, 600)} - {501, 505}
+_RETRIES_BEFORE_CONTACT = 2
+
+
+class _TransientError(Exception):
+    """A failure that may not happen again."""
+
+
+class Transport:
+    def __init__(self, address: EndpointUrl, tally: InMemoryCounter) -> None:
+        self.address, self.tally, self._options = address, tally, address.options
+        self._client: httpx.Client | None = None
+        self._reached = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None}
+
+    def counting_in(self, tally: InMemoryCounter) -> Self:
+        moved = copy.copy(self)
+        moved.tally = tally
+        return moved
+
+    def get(self, path: str, *, optional: bool = False) -> object:
+        """The JSON at a route that a server need not offer, or None.
+
+        Gateways answer 403 for routes that they do not know, so an `optional` one may be forbidden.
+        """
+        reply = self._send("GET", path)
+        if not (optional and reply.status_code == 403):
+            self._check_access(reply)
+        try:
+            return reply.json() if reply.is_success else None
+        except ValueError:
+            return None
+
+    def post(self, path: str, body: bytes, headers: Mapping[str, str], images: int) -> httpx.Response:
+        reply = self._send("POST", path, body, headers, images)
+        self._check_access(reply)
+        if reply.is_success:
+            return reply
+        advice = {
+            404: "Check the URL and the model's name.",
+            405: "Check the URL and --protocol.",
+            413: "Lower --request-batch.",
+        }.get(
+            reply.status_code,
+            "Check --input-name, --input-type, --input-shape, --layout and --request-batch.",
+        )
+        raise InputError(f"{self.address} answered {self._describe(reply)}. {advice}")
+
+    def _send(
+        self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = {}, images: int = 0
+    ) -> httpx.Response:
+        retrying = Retrying(
+            retry=retry_if_exception_type(_TransientError),
+            stop=self._should_stop,
+            wait=wait_exponential(FIRST_BACKOFF, LONGEST_BACKOFF),
+            reraise=True,
+        )
+        try:
+            return retrying(self._attempt, method, path, body, headers, images)
+        except _TransientError as error:
+            raise IncompleteError(
+                f"{self.address} failed {retrying.statistics['attempt_number']} times in a row, last with "
+                f"{error}. Check the server and the URL, or raise --timeout or --retries. "
+                "The same command resumes."
+            ) from None
+
+    def _should_stop(self, state: RetryCallState) -> bool:
+        # A server that was never there is more likely a wrong URL than an outage.
+        retries = self._options.retries
+        return state.attempt_number > (retries if self._reached else min(retries, _RETRIES_BEFORE_CONTACT))
+
+    def _attempt(
+        self, method: str, path: str, body: bytes, headers: Mapping[str, str], images: int
+    ) -> httpx.Response:
+        client, headers = self._connection(), {**headers, **self.address.credentials()}
+        self._take_turn(images)
+        try:
+            reply = client.request(method, self.address.at(path), content=body or None, headers=headers)
+        except httpx.RequestError as error:
+            self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise _TransientError(
+                f"{type(error).__name__} ({self.address.redacted(first_line(error))})"
+            ) from None
+        self._reached = True
+        if reply.status_code not in _TRANSIENT:
+            return reply
+        pause = retry_after(reply.headers.get("Retry-After", ""))
+        if pause is not None or reply.status_code == 429:
+            self._pause_everyone(FIRST_BACKOFF if pause is None else pause)
+        raise _TransientError(self._describe(reply))
+
+    def _take_turn(self, images: int) -> None:
+        """Wait for the rate limit and any pause, and count the images before they leave."""
+        cap, rate = self._options.max_queries, self._options.rate_limit
+        while True:
+            with self.tally.traffic() as traffic:
+                if cap is not None and traffic.sent + images > cap:
+                    raise FatalTargetError(
+                        f"{traffic.sent:,} images have been sent to {self.address}, and {images} more would "
+                        f"pass --max-queries {cap:,}. Raise it and run the same command to resume."
+                    )
+                now = time.time()
+                traffic.last_request = min(traffic.last_request, now)  # the clock may have been set back
+                wait = max(traffic.paused_until, traffic.last_request + 1 / rate if rate else 0) - now
+                if wait <= 0:
+                    traffic.sent += images
+                    traffic.last_request = now
+                    return
+            time.sleep(wait)
+
+    def _pause_everyone(self, seconds: float) -> None:
+        if seconds > LONGEST_PAUSE:
+            raise FatalTargetError(
+                f"{self.address} asks for a pause of {seconds / 3600:,.1f} hours. "
+                "Run the same command after that to resume."
+            )
+        with self.tally.traffic() as traffic:
+            traffic.paused_until = max(traffic.paused_until, time.time() + seconds)
+
+    def _check_access(self, reply: httpx.Response) -> None:
+        if reply.status_code in (401, 403):
+            raise FatalTargetError(
+                f"{self.address} refused access with {self._describe(reply)}. "
+                + self.address.advice_on_refusal()
+            )
+        if reply.next_request and reply.request.method == "POST":
+            elsewhere = self.address.redacted(str(EndpointUrl(reply.next_request.url, self._options)))
+            raise InputError(
+                f"{self.address} redirects to {elsewhere}, and no image or token follows a redirect. "
+                "If that is the model's URL, give it instead."
+            )
+
+    def _describe(self, reply: httpx.Response) -> str:
+        """The status, and the reason under any of the names that servers give it."""
+        try:
+            document = reply.json()
+            reason = str(next(document[key] for key in ("error", "message", "detail") if key in document))
+        except (ValueError, TypeError, StopIteration):
+            reason = reply.text.strip().rpartition("\n")[2]  # of a traceback, the last line says most
+        return f"status {reply.status_code}" + (f" ({self.address.redacted(reason)})" if reason else "")
+
+    def _connection(self) -> httpx.Client:
+        if self._client is None:
+            agent = {"User-Agent": f"cloneward/{version('cloneward')}"}
+            self._client = httpx.Client(headers=agent, timeout=self._options.timeout, follow_redirects=False)
+            weakref.finalize(self, self._client.close)
+        return self._client
+
+
+def retry_after(header: str) -> float | None:
+    """The seconds that a Retry-After header asks for, given as a number or as a date."""
+    try:
+        if header.replace(".", "", 1).isdecimal():
+            return float(header)
+        date = parsedate_to_datetime(header)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None

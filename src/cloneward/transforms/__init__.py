@@ -1,0 +1,1 @@
+"""Random changes to images: augmentations for training and corruptions for testing."""

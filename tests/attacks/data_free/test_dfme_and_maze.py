@@ -1,0 +1,64 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from toy import accuracy, steal
+
+from cloneward.attacks import Attacker
+from cloneward.attacks.common.losses import distillation_loss, kl_divergence
+from cloneward.attacks.common.zeroth_order import estimate_gradient
+from cloneward.attacks.data_free.dfme import Dfme
+from cloneward.attacks.data_free.maze import Maze
+from cloneward.randomness import generator
+from cloneward.targets.oracle import MeteredOracle
+
+
+def begin(attack, target, budget):
+    oracle = MeteredOracle(target, budget, "probabilities", generator(0))
+    attacker = Attacker(generator(0), "lenet5-fifth")
+    return attack.start(oracle, attacker), oracle, attacker
+
+
+def test_the_estimate_has_the_direction_and_length_of_the_true_gradient():
+    rng = generator(0)
+    points = torch.randn(4, 2, 3, 3, generator=rng, requires_grad=True)
+
+    def loss(points):
+        return points.sin().flatten(1).logsumexp(1)
+
+    truth = torch.autograd.grad(loss(points).sum(), points)[0].flatten(1)
+    estimate = estimate_gradient(loss, points, loss(points), 1000, 1e-2, rng).flatten(1)
+    assert F.cosine_similarity(estimate, truth).min() > 0.97
+    torch.testing.assert_close(estimate.norm(dim=1), truth.norm(dim=1), rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("attack", "loss"), [(Dfme(), distillation_loss), (Maze(directions=2), kl_divergence)]
+)
+def test_probes_alone_lead_the_generator_to_where_the_clone_is_wrong(attack, loss, target):
+    attack = attack.changed(batch_size=32)
+    state, oracle, attacker = begin(attack, target, 10**6)
+    state.clone.network = target.network()
+    state.clone.network[-1].weight.data[0] = 0  # a perfect clone, but for one class
+
+    def gap():
+        images = state.generator.network.sample(256, generator(1))
+        return loss(state.clone.predict(images), target(images)).mean()
+
+    before = gap()
+    for _ in range(30):
+        attack.generator_step(state, loss, oracle, attacker)
+    assert oracle.used == 30 * 32 * (attack.directions + 1)
+    assert gap() > 1.25 * before
+
+
+@pytest.mark.parametrize(("keep_all", "batches_kept"), [(True, 5), (False, 1)])
+def test_an_iteration_of_maze_costs_fifteen_batches_and_feeds_the_replay(keep_all, batches_kept, target):
+    attack = Maze(batch_size=4, keep_all=keep_all)
+    state, oracle, attacker = begin(attack, target, 2 * 15 * 4)
+    list(attack.run(state, oracle, attacker))
+    assert len(state.replay) == 2 * 4 * batches_kept
+
+
+@pytest.mark.parametrize("attack", [Dfme(), Maze()])
+def test_they_learn_the_toy_problem(attack, target, dataset):
+    assert accuracy(steal(attack, target, 3000, clone="compact")[-1].clone, dataset.test) > 0.9

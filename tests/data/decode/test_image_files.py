@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from data_forms import COLOUR, GREY, nchw, save
+from PIL import ExifTags, Image
+
+from cloneward.data.images import Images
+from cloneward.data.load import open_data, open_images
+from cloneward.data.resize import ResizeSpec, resize_images
+from cloneward.errors import InputError
+from cloneward.shape import ImageShape
+
+
+def distance(pixels, image):
+    return (pixels.int() - nchw(np.asarray(image)[None]).int()).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "clean"),
+    [
+        ("grey.png", GREY[0], GREY),
+        ("colour.BMP", COLOUR[0], COLOUR),
+        ("palette.png", Image.fromarray(COLOUR[0]).quantize(48), COLOUR),
+        ("grey-palette.gif", Image.fromarray(GREY[0]).convert("P"), GREY),
+        ("opaque.png", Image.fromarray(COLOUR[0]).convert("RGBA"), COLOUR),
+        ("opaque-grey.png", Image.fromarray(GREY[0]).convert("LA"), GREY),
+        ("deep.png", GREY[0].astype(np.uint16) * 257, GREY),
+        ("deep.tif", GREY[0].astype(np.uint16) * 257, GREY),
+        ("float.tiff", GREY[0].astype(np.float32) / 255, GREY),
+        ("cmyk.tif", Image.fromarray(COLOUR[0]).convert("CMYK"), COLOUR),
+        ("bits.png", GREY[0] > 127, np.uint8(255) * (GREY > 127)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_kind_of_file_gives_the_clean_pixels(tmp_path, name, image, clean):
+    save(tmp_path / name, image)
+    assert torch.equal(open_images(tmp_path).pixels, nchw(clean[:1]))
+
+
+def test_16_bits_are_kept_beside_8(tmp_path):
+    deep = GREY[1].astype(np.uint16) * 256 + 7
+    for name, image in (("a.png", GREY[0]), ("b.png", deep), ("c.png", GREY[2])):
+        save(tmp_path / name, image)
+    wanted = np.stack([GREY[0] / 255, deep / 65535, GREY[2] / 255]).astype(np.float32)
+    torch.testing.assert_close(open_images(tmp_path).floats(), nchw(wanted), atol=1e-6, rtol=0)
+
+
+def test_transparent_parts_are_laid_on_white(tmp_path):
+    save(tmp_path / "a.png", np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 0, 51]]], np.uint8))
+    data = open_data(tmp_path)
+    assert data.test.pixels[0, :, 0].T.tolist() == [[10, 20, 30], [255] * 3, [204] * 3]
+    assert "laid on white" in data.notes[0]
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_exif_rotation_is_undone(tmp_path, orientation, turns, suffix):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    save(tmp_path / f"a.{suffix}", np.rot90(COLOUR[0], turns), exif=exif)
+    assert torch.equal(open_images(tmp_path).pixels, nchw(COLOUR[:1]))
+
+
+def test_mixed_sizes_and_colours_get_a_stated_common_shape(tmp_path):
+    large = Image.fromarray(COLOUR[2]).resize((40, 20))
+    for name, image in (("a.png", COLOUR[0]), ("b.png", GREY[1]), ("c.png", large)):
+        save(tmp_path / "test" / name, image)
+    data = open_data(tmp_path)
+    assert "2 sizes. All were resized to 3x6x8" in data.notes[0]
+    assert distance(data.test.pixels[1:2], Image.fromarray(GREY[1]).convert("RGB")) == 0
+    assert distance(data.test.pixels[2:], large.resize((8, 6), Image.BILINEAR)) <= 1
+
+
+def test_resize_and_crop_agree_with_pillow_for_files_and_arrays(tmp_path):
+    image = Image.fromarray(COLOUR[0]).resize((80, 60))
+    wanted = image.resize((40, 30), Image.BILINEAR).crop((10, 5, 30, 25))
+    for source in (save(tmp_path / "a.png", image), np.asarray(image)[None]):
+        assert distance(open_images(source, ResizeSpec(resize=30, crop=20)).pixels, wanted) <= 1
+
+
+def test_channels_follow_the_model():
+    grey = resize_images(Images(nchw(COLOUR[:1])), ResizeSpec(ImageShape(1, 6, 8)))
+    assert distance(grey.pixels, Image.fromarray(COLOUR[0]).convert("L")) <= 1
+    assert torch.equal(
+        resize_images(grey, ResizeSpec(ImageShape(3, 6, 8))).pixels, grey.pixels.repeat(1, 3, 1, 1)
+    )
+
+
+def test_a_crop_larger_than_the_image_pads_it():
+    pixels = resize_images(Images(nchw(GREY)), ResizeSpec(crop=10)).pixels
+    assert torch.equal(pixels[:, :, 2:8, 1:9], nchw(GREY))
+    assert pixels.sum() == GREY.sum()
+
+
+def test_an_impossible_fit_is_refused():
+    with pytest.raises(InputError, match="--resize cannot be 0"):
+        ResizeSpec(resize=0)

@@ -1,0 +1,158 @@
+import contextlib
+import csv
+import io
+
+import pytest
+from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cloneward.data.load import open_data, open_images
+from cloneward.data.readers.table import read_table
+from cloneward.errors import InputError
+
+FILES = {"a.png", "b.png", "c.png", "a", "b", "c"}
+CLEAN = "file,label\na.png,cat\nb.png,café\nc.png,cat\n"
+
+
+def labels(content):
+    table = read_table(
+        content if isinstance(content, bytes) else content.encode(), "t.csv", FILES.__contains__
+    )
+    return [(row.file[0], row.label) for row in table.rows]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        CLEAN.replace("\n", ",,\n,,,\n\n"),
+        CLEAN.replace(",", " , "),
+        CLEAN.removeprefix("file,label\n"),
+        CLEAN.replace("file,label", "Datei,Klasse"),
+        CLEAN.replace("b.png", "file,label\n# checked\nb.png"),
+        "Pets, spring, by kind;\n\n" + CLEAN.replace(",", ";"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN + "Total,3\n",
+        "label,id\ncat,a\ncafé,b\ncat,c\n",
+        ",image,width,Class\n0,a.png,5,cat\n1,b.png,6,café\n2,c.png,7,cat\n",
+        "file,cat,café\na.png,1.0,0.0\nb.png,0,1\nc.png,1,0\n",
+    ],
+)
+def test_forms_that_spreadsheets_save(content):
+    assert labels(content) == [("a", "cat"), ("b", "café"), ("c", "cat")]
+
+
+def test_numbers_win_over_names_for_the_same_classes():
+    assert labels("file,class_name,class_id\na.png,cat,1\nb.png,dog,0\n") == [("a", "1"), ("b", "0")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("b.png", "x.png"), "Line 3 of t.csv names 'x.png'"),
+        ("x.png,cat\na.png,cat\n", "Line 1 of t.csv names 'x.png'"),
+        ("id,label\nx,cat\na,cat\n", "Line 2 of t.csv names 'x'"),
+        ("id,label\na,cat\nx,cat\n", "Line 3 of t.csv names 'x'"),
+        (CLEAN.replace("café", ""), "Line 3 of t.csv has no label"),
+        (CLEAN.replace("café", '"café'), "quote opens on line 3 of t.csv"),
+        ("file,label,split\na.png,cat,train\nb.png,cat,tset\n", "Line 3 of t.csv has the split 'tset'"),
+        ("file,kind,size\na.png,cat,1\nb.png,cat,2\n", "kind, size. Head that one 'label'"),
+    ],
+)
+def test_faults_name_their_line(content, message):
+    with pytest.raises(InputError, match=message):
+        labels(content)
+
+
+@given(
+    st.lists(st.text("ab é犬,;\t|\"'<", min_size=1).map(lambda text: f"x{text}x"), min_size=3, max_size=3),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from([[], [["file", "label"]], [["Title"], [], ["file", "label"], ["", ""]]]),
+)
+def test_round_trip(names, delimiter, ending, quoting, encoding, above):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=ending, quoting=quoting)
+    writer.writerows([*above, *zip(["a.png", "b.png", "c.png"], names, strict=True)])
+    assert labels(text.getvalue().encode(encoding)) == list(zip("abc", names, strict=True))
+
+
+@given(
+    st.lists(
+        st.sampled_from([b"a.png", b"x.png", b"b", b"label", b"#", b"1", *map(str.encode, ',;\n"\0')])
+        | st.binary(max_size=3)
+    )
+)
+def test_any_bytes_are_refused_or_name_only_files_that_exist(pieces):
+    with contextlib.suppress(InputError):
+        table = read_table(b"".join(pieces), "t.csv", FILES.__contains__)
+        assert table is None or {row.file for row in table.rows} <= FILES
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for row, image in enumerate(COLOUR):
+        save(tmp_path / f"images/{row}.png", image)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "images/{row}.png,{name}",
+        "./images/{row}.png,{label}.0",
+        "{row}.PNG,{name}",
+        "{row},{label}",
+        "{row}.0,{label:e}",
+        "C:\\Users\\me\\images\\{row}.png,{name}",
+    ],
+)
+def test_a_table_finds_its_images(folder, line):
+    lines = [line.format(row=row, label=label, name=NAMES[label]) for row, label in enumerate(LABELS)]
+    (folder / "labels.csv").write_text("\n".join(["image,label", *lines]))
+    assert pairs(open_images(folder)) == pairs(open_images(folder / "labels.csv")) == expected()
+
+
+def test_a_split_column_and_paths_that_lead_out_of_the_folder(folder):
+    lines = [
+        f"../images/{row}.png,{label},{'train' if row < 9 else 'test'}" for row, label in enumerate(LABELS)
+    ]
+    (folder / "lists").mkdir()
+    (folder / "lists/all.csv").write_text("\n".join(["path,label,split", *lines]))
+    assert pairs(open_data(folder / "lists/all.csv").test) == expected(COLOUR[9:], LABELS[9:])
+
+
+def test_a_table_in_each_split_folder(tmp_path):
+    for split, row in (("train", 0), ("test", 1)):
+        save(tmp_path / split / "a.png", COLOUR[row])
+        (tmp_path / split / "metadata.csv").write_text("file_name,label\na.png,4\n")
+    assert pairs(open_data(tmp_path).test) == expected(COLOUR[1:2], [4])
+
+
+def test_two_labels_for_one_image_are_refused(folder):
+    (folder / "labels.csv").write_text("0.png,cat\n1.png,dog\n0.png,dog\n")
+    with pytest.raises(InputError, match=r"Line 3 .* also listed as 'cat'"):
+        open_data(folder)
+
+
+def test_a_table_of_something_else_does_not_replace_class_folders(tmp_path):
+    def write(heading, values):
+        lines = (f"{NAMES[LABELS[row]]}/{row:02}.png,{value}" for row, value in enumerate(values))
+        (tmp_path / "t.csv").write_text("\n".join([f"file,{heading}", *lines]))
+
+    class_folders(tmp_path)
+    write("Klasse", LABELS)
+    assert pairs(open_images(tmp_path)) == expected()
+    halves = [0, 1] * 6
+    write("reviewed", halves)
+    with pytest.raises(InputError, match=r"t\.csv groups the images otherwise"):
+        open_images(tmp_path)
+    assert pairs(open_images(tmp_path / "t.csv")) == expected(labels=halves)
+    write("label", halves)
+    assert pairs(open_images(tmp_path)) == expected(labels=halves)

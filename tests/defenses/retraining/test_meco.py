@@ -1,0 +1,136 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
+from cloneward.defenses.retraining.meco.wasserstein_flow import flow, velocity
+from cloneward.errors import IncompleteError, InputError
+from cloneward.randomness import generator
+from cloneward.shape import ImageShape
+
+
+def fit(target, train, settings):
+    return Hardened.fit(target, DEFENSES.create(f"meco:{settings}"), Owner(train, generator(0), b"key"))
+
+
+def accuracy(model, images):
+    return (model(images.floats(), generator(1)).argmax(1) == images.labels).float().mean()
+
+
+def test_velocity_is_equation_27_by_autograd():
+    points, gradients = torch.randn(2, 6, 5, generator=generator(0)).double()
+    bandwidth = torch.pdist(points).square().median() / math.log(7)
+    expected = torch.zeros_like(points)
+    for i in range(6):
+        for j in range(6):
+            other = points[j].clone().requires_grad_()
+            kernel = torch.exp(-(points[i] - other).square().sum() / bandwidth)
+            expected[i] += (kernel.detach() * gradients[j] + torch.autograd.grad(kernel, other)[0]) / 6
+    torch.testing.assert_close(velocity(points, gradients), expected)
+
+
+def test_with_no_gradient_points_repel_and_keep_their_mean():
+    points = torch.randn(16, 50, generator=generator(0))
+    move = velocity(points, torch.zeros_like(points))
+    assert (torch.pdist(points + move) > torch.pdist(points)).all()
+    torch.testing.assert_close(move.sum(0), torch.zeros(50))
+
+
+def test_the_kernel_shares_gradients_between_images(dataset):
+    points = dataset.train.floats(slice(64)).flatten(1)
+    gradients = torch.zeros_like(points)
+    gradients[0] = 1
+    shared = (velocity(points, gradients) - velocity(points, 0 * gradients))[:, 0]
+    assert shared[1:].sum() > 0.5 * shared[0]
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_identical_points_have_a_finite_velocity(count):
+    torch.testing.assert_close(velocity(torch.ones(count, 3), torch.ones(count, 3)), torch.ones(count, 3))
+
+
+def test_the_flow_moves_by_its_step_and_raises_the_loss(target, dataset):
+    network, labels = target.network(), dataset.train.labels[:32]
+    images = 0.45 + 0.1 * dataset.train.floats(slice(32))
+    moved = [flow(network, images, labels, steps, 0.01) for steps in range(3)]
+    losses = [F.cross_entropy(network(batch), labels) for batch in moved]
+    assert torch.equal(moved[0], images)
+    assert (moved[1] - images).square().mean().sqrt() == pytest.approx(0.01, rel=1e-3)
+    assert losses[0] < losses[1] < losses[2]
+
+
+def test_the_flow_leaves_the_network_as_it_was():
+    network = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(4, 2)).train()
+    flow(network, torch.rand(3, 1, 2, 2, generator=generator(0)), torch.tensor([0, 1, 0]), 2, 0.1)
+    assert network.training and network[0].num_batches_tracked == 0
+    assert all(weights.grad is None for weights in network.parameters())
+
+
+@pytest.mark.parametrize("shape", [ImageShape(1, 28, 28), ImageShape(3, 9, 14)])
+@pytest.mark.parametrize("learned", [0, 100])
+def test_the_perturbation_keeps_its_size_and_randomness_whatever_is_learned(shape, learned):
+    rng, perturber = generator(0), PerturbationNetwork(shape).requires_grad_(False)
+    perturber.centre.copy_(learned * torch.randn(perturber.noise_size, generator=rng))
+    images = torch.cat([torch.rand(30, *shape, generator=rng), torch.zeros(1, *shape), torch.ones(1, *shape)])
+    first, second = (perturber(images, torch.rand(32, perturber.noise_size, generator=rng)) for _ in range(2))
+    assert first.std((2, 3), correction=0).sub(1).abs().max() < 0.05
+    assert (first - second).std() > 0.5
+
+
+def test_the_perturber_is_a_convolutional_network_for_each_image():
+    rng, perturber = generator(0), PerturbationNetwork(ImageShape(3, 9, 14))
+    images, noise = torch.rand(2, 3, 9, 14, generator=rng), torch.rand(2, 96, generator=rng)
+    for maps, weights, fast in zip(
+        images + perturber.texture, 2 * noise - 1, perturber(images, noise), strict=True
+    ):
+        for block in weights.view(2, 48):
+            narrow, spread, widen = block.split([6, 36, 6])
+            maps = F.instance_norm(F.conv2d(maps.view(1, 3, 9, 14), narrow.view(2, 3, 1, 1))).relu()
+            kernel = spread.view(2, 3, 3, 2).permute(0, 3, 1, 2)
+            maps = F.instance_norm(F.conv2d(maps, kernel, padding=2, dilation=2)).relu()
+            maps = F.instance_norm(F.conv2d(maps, widen.view(3, 2, 1, 1)))
+        torch.testing.assert_close(fast, maps[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings", ["flow_steps=2", "generator=random", "start=scratch,learning_rate=0.01,augment=shift"]
+)
+def test_training_wins_back_the_accuracy_that_the_perturbation_costs(target, dataset, settings):
+    untrained = fit(target, dataset.train, "strength=0.6,epochs=0")
+    trained = fit(target, dataset.train, f"strength=0.6,epochs=4,batch_size=32,{settings}")
+    assert accuracy(trained, dataset.test) > accuracy(untrained, dataset.test) + 0.05
+    assert trained.guard.strength == 0.6
+    assert trained.guard.perturber.centre.any() == ("random" not in settings)
+
+
+def test_with_no_epochs_the_original_answers(target, dataset):
+    images = dataset.test.floats()
+    assert torch.equal(fit(target, dataset.train, "epochs=0,strength=0")(images), target(images))
+
+
+def test_gamma_weighs_the_distance_between_clean_and_perturbed_answers(target, dataset):
+    images, labels = dataset.test.floats(), F.one_hot(dataset.test.labels).float()
+    free, weighed = (DEFENSES.create(f"meco:strength=0.5,flow_steps=0,gamma={gamma}") for gamma in (0, 2))
+    guard = free.build(target)
+    losses = [defense.objective(guard, images, labels, generator(1))[0].item() for defense in (free, weighed)]
+    distance = (Hardened(target, free, guard)(images, generator(1)) - target(images)).abs().sum(1).mean()
+    assert losses[1] - losses[0] == pytest.approx(2 * distance.item(), rel=1e-3)
+
+
+def test_training_steers_an_unset_strength_by_its_cost(target, dataset):
+    cheap, dear = (fit(target, dataset.train, f"epochs=2,training_drop={drop}") for drop in (0.01, 20))
+    assert dear.guard.strength > 2 * cheap.guard.strength
+
+
+def test_impossible_training_is_explained(target, dataset):
+    with pytest.raises(InputError, match="needs epochs above 0"):
+        DEFENSES.create("meco:start=scratch,epochs=0")
+    with pytest.raises(InputError, match="Give training data"):
+        fit(target, dataset.train[:0], "epochs=1")
+    with pytest.raises(IncompleteError, match="diverged"):
+        fit(target, dataset.train, "epochs=2,recipe=meco-cifar,learning_rate=1000,gamma=1e30")

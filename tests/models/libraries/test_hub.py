@@ -1,0 +1,101 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from library_models import save_folder, timm_model, vit
+
+from cloneward.errors import InputError
+from cloneward.models.libraries.hub import full_name, load_backbone, locate
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository a/b, an empty cache, and a list of the requests."""
+    remote, cache, asked = save_folder(vit(), tmp_path / "remote"), tmp_path / "cache", []
+    for extra in ("pytorch_model.bin", "modeling.py", "README.md"):
+        (remote / extra).write_text("")
+
+    def listing(name, revision, timeout):
+        asked.append("listing")
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file.name) for file in remote.iterdir()])
+
+    def download(name, file, revision):
+        asked.append(file)
+        root = cache / "models--a--b"
+        for part in (root / "snapshots" / COMMIT, root / "refs"):
+            part.mkdir(parents=True, exist_ok=True)
+        (root / "refs" / (revision or "main")).write_text(COMMIT)
+        return shutil.copy(remote / file, root / "snapshots" / COMMIT)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(huggingface_hub, "model_info", listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return SimpleNamespace(remote=remote, asked=asked)
+
+
+def test_only_configs_the_card_and_weights_are_fetched_and_only_once(hub):
+    folder = locate("hf:a/b@v1")
+    wanted = ["listing", "config.json", "preprocessor_config.json", "README.md", "model.safetensors"]
+    assert hub.asked == wanted
+    assert (locate("hf:a/b@v1"), hub.asked) == (folder, wanted)
+
+
+def test_a_repository_without_a_processor_is_not_asked_again(hub):
+    (hub.remote / "preprocessor_config.json").unlink()
+    assert locate("hf:a/b") == locate("hf:a/b")
+    assert hub.asked.count("listing") == 1
+
+
+def test_remote_code_is_refused_before_the_weights_are_fetched(hub):
+    config = {"model_type": "theirs", "auto_map": {"AutoModel": "modeling.Theirs"}}
+    (hub.remote / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="needs code from its repository"):
+        locate("hf:a/b")
+    assert hub.asked == ["listing", "config.json"]
+
+
+def test_offline(hub, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("No route to host")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
+    with pytest.raises(InputError, match="Cannot download a/b from Hugging Face: No route"):
+        locate("hf:a/b")
+
+
+@pytest.mark.parametrize("name", ["hf:../x", "hf:a/b/c", "hf:a/b@../..", "no-such-folder", "timm:resnet19"])
+def test_bad_names_cost_no_request(name, hub):
+    with pytest.raises(InputError):
+        locate(name)
+    assert not hub.asked
+
+
+def test_each_way_of_naming_a_repository():
+    names = ("timm:resnet18", "timm/resnet18.a1_in1k", "hf:timm/resnet18.a1_in1k")
+    assert set(map(full_name, names)) == {"hf:timm/resnet18.a1_in1k"}
+
+
+@torch.no_grad()
+def test_backbones_have_no_head_and_load_in_silence(tmp_path, capfd):
+    images = torch.rand(2, 3, 16, 16)
+    folders = save_folder(vit(), tmp_path / "vit"), save_folder(timm_model(), tmp_path / "timm")
+    capfd.readouterr()
+    first, second = (load_backbone(str(folder)) for folder in folders)
+    assert capfd.readouterr() == ("", "")
+    assert (first.library, first.mean, first.shape, first.fixed_size) == (
+        "transformers",
+        (0.4,) * 3,
+        (3, 16, 16),
+        True,
+    )
+    assert list(first.network(images)) == ["last_hidden_state"]
+    torch.testing.assert_close(first.network(images)[0], vit().vit(images)[0])
+    whole = timm_model()
+    assert (second.library, second.fixed_size) == ("timm", False)
+    torch.testing.assert_close(whole.fc(second.network(images)), whole(images))

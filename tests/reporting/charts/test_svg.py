@@ -1,0 +1,54 @@
+import math
+from itertools import pairwise
+from xml.etree import ElementTree
+
+import matplotlib
+import pytest
+
+from cloneward.reporting.charts.svg import Dot, Series, dot_chart, line_chart
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def texts(chart):
+    found = ElementTree.fromstring(chart.svg).iter("{http://www.w3.org/2000/svg}text")
+    return {element.text: element for element in found}
+
+
+def draw(*series, **options):
+    return line_chart(series, x_label="Queries", y_label="Accuracy", **options)
+
+
+def test_names_stay_text_in_a_chart_that_stands_alone():
+    name = r"$\frac$ <b>&猫 قطة"
+    chart = draw(Series(name, [1, 2], [0, 1]), title="\x1b$x^$", standalone=True)
+    assert {name, r"\x1b$x^$"} <= texts(chart).keys()
+
+
+def test_a_log_axis_reads_as_counts_and_skips_what_it_cannot_place():
+    chart = draw(Series("a", [0, 100, 1000, 1e6], [0.1, 0.2, math.nan, 0.9]), log_x=True, shares=True)
+    assert {"100", "10k", "1M", "0%", "100%"} <= texts(chart).keys()
+
+
+@pytest.mark.parametrize("x", [[], [0], [1000]])
+def test_a_line_of_one_point_or_none_is_drawn(x):
+    assert "Queries" in texts(draw(Series("a", x, [0.5] * len(x)), log_x=True))
+
+
+def test_a_spread_draws_a_band():
+    assert "fill-opacity" in draw(Series("a", [1, 2], [1, 2], [0.1, 0.1])).svg
+    assert "fill-opacity" not in draw(Series("a", [1, 2], [1, 2])).svg
+
+
+def test_the_callers_matplotlib_settings_neither_count_nor_change():
+    usual = draw(Series("a", [1, 2], [1, 2])).svg
+    with matplotlib.rc_context({"text.usetex": True, "lines.linewidth": 9}):
+        assert draw(Series("a", [1, 2], [1, 2])).svg == usual
+        assert matplotlib.rcParams["lines.linewidth"] == 9
+
+
+def test_the_names_of_dots_in_one_place_do_not_overlap():
+    dots = [Dot(f"defense {number}", 0.9, 0.97) for number in range(12)]
+    drawn = texts(dot_chart(dots, title="", x_label="x", y_label="y"))
+    heights = sorted(float(drawn[dot.name].get("y")) for dot in dots)
+    assert heights[0] > 0 and min(b - a for a, b in pairwise(heights)) > 10
