@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import cloneward
-from cloneward import saved
+from cloneward import state_io
 from cloneward.evaluation import attack_runner as attempt
 from cloneward.evaluation.result import RunResult
 from cloneward.execution.jobs import Job, run_jobs
@@ -64,10 +64,10 @@ def test_a_full_disk_is_said_and_the_same_call_finishes_later(target, dataset, t
 
 
 def test_a_damaged_checkpoint_counts_as_none(tmp_path):
-    saved.write_state(tmp_path / "state", {"queries": 3})
-    assert saved.read_state(tmp_path / "state")["queries"] == 3
+    state_io.write_state(tmp_path / "state", {"queries": 3})
+    assert state_io.read_state(tmp_path / "state")["queries"] == 3
     (tmp_path / "state").write_bytes((tmp_path / "state").read_bytes()[:100])
-    assert saved.read_state(tmp_path / "state") is None
+    assert state_io.read_state(tmp_path / "state") is None
 
 
 def test_a_folder_in_use_or_holding_other_files_is_refused(tmp_path):
