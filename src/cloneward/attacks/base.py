@@ -11,7 +11,6 @@ from torch import nn
 from cloneward.data.images import Images
 from cloneward.devices import CPU
 from cloneward.models.backbones.head import Embedder
-from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.registry import Method
 from cloneward.shape import ImageShape
@@ -33,7 +32,7 @@ class Attacker:
     """Frozen public backbones, if the clone is to be a head on them."""
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
-        return place(build_network(self.clone, oracle.shape, oracle.classes, self.rng), self.device)
+        return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)
 
 
 @dataclass(frozen=True)

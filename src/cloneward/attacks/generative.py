@@ -9,7 +9,6 @@ from cloneward.attacks.base import Attack, Attacker
 from cloneward.attacks.common.generators import GeneratorName, ImageGenerator, build_generator
 from cloneward.attacks.common.learner import Learner, Optimiser, Schedule
 from cloneward.data.images import batch_size_for
-from cloneward.models.placement import place
 from cloneward.targets.oracle import Oracle
 
 _LONG_RUN = 20_000
@@ -46,7 +45,7 @@ class GenerativeAttack(Attack):
         return Learner(clone, self.clone_optimiser or usual, self.clone_rate, self.schedule)
 
     def new_generator(self, oracle: Oracle, attacker: Attacker) -> Learner[ImageGenerator]:
-        generator = place(build_generator(self.generator, oracle.shape, attacker.rng), attacker.device)
+        generator = build_generator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
         return Learner(generator, self.generator_optimiser, self.generator_rate, self.schedule)
 
     def ask_fresh(

@@ -13,7 +13,7 @@ DEFENSES = Registry[Defense](
         "edm": "cloneward.defenses.retraining.edm:Edm",
         "misinformation": "cloneward.defenses.gated.misinformation:Misinformation",
         "p-poison": "cloneward.defenses.output.p_poison:PPoison",
-        "grad2": "cloneward.defenses.output.grad2.defense:Grad2",
+        "grad2": "cloneward.defenses.output.grad2:Grad2",
         "randp": "cloneward.defenses.output.randp:RandP",
         "reverse-sigmoid": "cloneward.defenses.output.reverse_sigmoid:ReverseSigmoid",
         "top-k": "cloneward.defenses.output.truncation:TopK",

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner
 from cloneward.errors import InputError
-from cloneward.models.placement import place
 from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
 
@@ -36,7 +35,7 @@ class Hardened(Target):
                     "Give --device cpu."
                 )
         with seeded(owner.rng):
-            guard = place(defense.build(original), owner.device)
+            guard = defense.build(original).to(owner.device)
             defense.fit(guard, model, owner)
         return cls(original, defense, guard.cpu())
 
@@ -58,7 +57,7 @@ class Hardened(Target):
         return digest.hexdigest()
 
     def on(self, device: torch.device) -> "Hardened":
-        return self._with(self.original.on(device), place(copy.deepcopy(self.guard), device))
+        return self._with(self.original.on(device), copy.deepcopy(self.guard).to(device))
 
     def for_run(self, run: str, position: int = 0) -> "Hardened":
         return self._with(self.original.for_run(run, position), self.guard)

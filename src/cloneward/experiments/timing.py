@@ -23,7 +23,6 @@ from cloneward.defenses.common.training import descend
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.retraining.meco.defense import Meco
 from cloneward.devices import CPU
-from cloneward.models.placement import place
 from cloneward.models.zoo import build_network
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator, seeded
@@ -54,23 +53,23 @@ class Workload:
 @dataclass(frozen=True)
 class Cost:
     defense: str
-    """`none` for the bare model."""
+    """`none` for the undefended model."""
     seconds: float
     """The median for one batch."""
     ratio: float
-    """Over the bare model's seconds."""
+    """Over the undefended model's seconds."""
     memory: int | None = None
     """Bytes of all the weights held, plus the most that the tensors of one answer take at once."""
 
 
 def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress = silent) -> list[Cost]:
-    """The bare model first, then each defense."""
+    """The undefended model first, then each defense."""
     model, images = workload.model(), workload.images()
     targets: dict[str, Target] = {"none": model.on(workload.device)}
     weights = {"none": _weight_bytes(model.network())}
     for defense in map(DEFENSES.create, defenses):
         with seeded(generator("timing")):
-            guard = place(defense.build(model), workload.device)
+            guard = defense.build(model).to(workload.device)
         targets[defense.label] = Hardened(targets["none"], defense, guard)
         weights[defense.label] = weights["none"] + _weight_bytes(guard)
     calls = {label: partial(target, images) for label, target in targets.items()}
@@ -102,7 +101,7 @@ def time_training(workload: Workload, defenses: Sequence[Meco], progress: Progre
             progress(task, done)
 
         owner = Owner(Images(images[:0].cpu()), rng, b"", workload.device, note)
-        descend({place(module, workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
+        descend({module.to(workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
         return statistics.median(after - before for before, after in pairwise(ends))
 
     def meco_seconds(defense: Meco) -> float:

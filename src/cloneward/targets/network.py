@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.models.input_adapter import Adapted
-from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.outputs import nan_error
@@ -38,7 +37,7 @@ class NetworkTarget(Target):
 
     def on(self, device: torch.device) -> "NetworkTarget":
         moved = copy.copy(self)
-        moved._network = place(self.network(), device)
+        moved._network = self.network().to(device)
         return moved
 
 

@@ -42,7 +42,7 @@ def warp(
     if bend:
         knots = 2 * bend * uniform(-1, 1, (count, 2, 4, 4), rng).to(images.device)
         grid += F.interpolate(knots, (height, width), mode="bilinear", align_corners=True)
-    if padding == "border":  # by hand, since MPS lacks this mode
+    if padding == "border":  # torch's own mode rounds differently, which would change every seeded score
         edge = torch.stack([x[-1], y[-1, 0]]).view(2, 1, 1)
         grid, padding = grid.clamp(-edge, edge), "zeros"
     return F.grid_sample(images, grid.permute(0, 2, 3, 1), padding_mode=padding, align_corners=False)

@@ -112,7 +112,7 @@ def _pixel(images: Tensor) -> float:
 
 def _resample(images: Tensor, matrices: Tensor) -> Tensor:
     grid = F.affine_grid(matrices.to(images), list(images.shape), align_corners=False)
-    # Clamping the grid repeats the border, which MPS has no padding mode for.
+    # This repeats the border. torch's own mode rounds differently, which would change seeded scores.
     edge = 1 - 1 / torch.tensor([images.shape[3], images.shape[2]]).to(grid)
     return F.grid_sample(images, grid.clamp(-edge, edge), align_corners=False).clamp(0, 1)
 

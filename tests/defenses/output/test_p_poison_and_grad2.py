@@ -12,8 +12,7 @@ from torch import nn
 
 from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.output.grad2.defense import redirect
-from cloneward.defenses.output.grad2.jvp import logit_jvp
+from cloneward.defenses.output.grad2 import logit_jvp, redirect
 from cloneward.defenses.output.p_poison import most_misleading_class, most_misleading_set
 from cloneward.errors import InputError
 from cloneward.models.zoo import build_network

@@ -13,7 +13,6 @@ from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.common.surrogate import build_surrogate
 from cloneward.defenses.common.training import DEFAULT_RECIPE, batches, descend, outliers, soft_labels
-from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
@@ -76,7 +75,7 @@ class Misinformation(TunableDefense):
 
     def fit(self, guard: MisinformationGuard, model: Target, owner: Owner) -> None:
         liar, detector = guard.liar, guard.detector = self._networks(model, owner.rng)
-        place(guard, owner.device)
+        guard.to(owner.device)
         real = batches(owner.train, soft_labels(model, owner), _BATCH, owner)
         pool = outliers(model, self.steps * _BATCH, owner.rng)
         generated = batches(pool, model.answer_all(pool, owner.rng).probabilities, _BATCH, owner)

@@ -15,7 +15,6 @@ from cloneward.defenses.common.training import batches, descend, fine_tuning_rat
 from cloneward.defenses.gated.decoy.responses import keyed_normal
 from cloneward.defenses.retraining.meco.defense import Meco
 from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
-from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
@@ -149,7 +148,7 @@ class Edm(Defense):
         descend({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
 
     def _start_from_meco(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
-        trained = place(self._first_stage.build(model), owner.device)
+        trained = self._first_stage.build(model).to(owner.device)
         self._first_stage.fit(trained, model, owner)
         guard.strength, guard.perturber = trained.strength, trained.perturber.requires_grad_(False)
         for member in guard.members:

@@ -10,7 +10,6 @@ from torch import Tensor
 from cloneward.devices import inference_batch, one_thread
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.models.backbones.features import BackboneSpec
-from cloneward.models.placement import place
 from cloneward.models.training.precision import fastest_dtype
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
@@ -36,7 +35,7 @@ def _seconds_an_image(
 @cache
 def training_seconds(arch: str, shape: ImageShape, device: torch.device) -> float:
     """For one image, forward and back."""
-    network = place(build_network(arch, shape, 10, generator("estimate")), device)
+    network = build_network(arch, shape, 10, generator("estimate")).to(device)
 
     def step(images: Tensor) -> Tensor:
         half = fastest_dtype(device) == torch.bfloat16

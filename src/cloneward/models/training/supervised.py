@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from cloneward.data.images import Dataset, Images
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
-from cloneward.models.placement import place
 from cloneward.models.training.checkpoint import Checkpoint
 from cloneward.models.training.precision import mixed_precision
 from cloneward.models.training.recipes import Recipe, choose_recipe
@@ -36,7 +35,7 @@ def train_network(
     network = build_network(options.arch, images.shape, count_classes(data), generator(options.seed, "train"))
     recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}
-    optimiser = recipe.optimiser(place(network, device).train().parameters())
+    optimiser = recipe.optimiser(network.to(device).train().parameters())
     saver = Checkpoint(checkpoint, identity, network, optimiser) if checkpoint else None
     precision = mixed_precision(network, options.precision)
 

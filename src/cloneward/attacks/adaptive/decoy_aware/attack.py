@@ -19,7 +19,6 @@ from cloneward.attacks.base import Attack, Attacker, Step
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.attacks.distil import query
-from cloneward.models.placement import place
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import draw
@@ -65,7 +64,7 @@ class DecoyAware(Attack):
     def start(self, oracle: Oracle, attacker: Attacker) -> DecoyAwareState:
         def helper(outputs: int) -> CloneTrainer:
             network = build_network(DEFAULT_CLONE, oracle.shape, outputs, attacker.rng)
-            return CloneTrainer(place(network, attacker.device))
+            return CloneTrainer(network.to(attacker.device))
 
         nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
         return DecoyAwareState(

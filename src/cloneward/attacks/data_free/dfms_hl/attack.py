@@ -20,7 +20,6 @@ from cloneward.attacks.data_free.dfms_hl.proxy_shapes import draw_shapes
 from cloneward.attacks.distil import own_images
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.data.images import Images, batch_size_for
-from cloneward.models.placement import place
 from cloneward.randomness import draw_seed, generator
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
@@ -91,7 +90,7 @@ class DfmsHl(GenerativeAttack):
         return "similar-data" if self.proxy == "pool" else "no-data"
 
     def start(self, oracle: Oracle, attacker: Attacker) -> DfmsState:
-        critic = place(build_discriminator(self.generator, oracle.shape, attacker.rng), attacker.device)
+        critic = build_discriminator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
         return DfmsState(
             self.new_clone(oracle, attacker),
             self.new_generator(oracle, attacker),

@@ -10,7 +10,6 @@ from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
 from cloneward.defenses.gated.decoy.gate import Gate
 from cloneward.defenses.gated.decoy.outliers import benign_augment, match_histogram, mutate, splice_outliers
-from cloneward.models.placement import fastest_layout
 from cloneward.models.training.muon import muon_with_adam
 from cloneward.models.training.precision import fastest_dtype
 from cloneward.synthetic.families import Family
@@ -69,7 +68,7 @@ def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, o
     assert honest.labels is not None
     rng, rounds = owner.rng, -(-steps // _ROUND)
     miner = HardNegativeMiner(families, honest, owner)
-    gate.to(memory_format=fastest_layout(owner.device))
+    gate.to(memory_format=torch.channels_last)
     mix = _FOR_SIMPLE_IMAGES if honest.shape.is_small_grayscale else _FOR_PHOTOGRAPHS
     dtype = fastest_dtype(owner.device)
     optimisers = muon_with_adam(gate, dtype)

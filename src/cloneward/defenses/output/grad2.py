@@ -6,6 +6,8 @@ hard each class pushes is the derivative of the surrogate's logits along that di
 forward-mode product, where the paper backpropagates twice.
 """
 
+import threading
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -17,12 +19,21 @@ from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common.probabilities import one_hot
 from cloneward.defenses.common.surrogate import build_surrogate
 from cloneward.defenses.common.training import DEFAULT_RECIPE, batches, descend, outliers
-from cloneward.defenses.output.grad2.jvp import logit_jvp
-from cloneward.models.placement import place
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
 _BATCH = 128
+# Torch has one forward-mode level a process, and the surrogate's weights are swapped while it is open.
+_FORWARD_MODE = threading.Lock()
+
+
+def logit_jvp(surrogate: nn.Module, images: Tensor) -> Tensor:
+    """The Jacobian of the logits with respect to the weights, times a vector of ones."""
+    with _FORWARD_MODE, torch.inference_mode(False), torch.no_grad():
+        weights = dict(surrogate.named_parameters())
+        ones = {name: torch.ones_like(value) for name, value in weights.items()}
+        logits = partial(torch.func.functional_call, surrogate, args=images)
+        return torch.func.jvp(logits, (weights,), (ones,))[1]
 
 
 def redirect(honest: Tensor, values: Tensor, budget: Tensor | float) -> Tensor:
@@ -73,7 +84,7 @@ class Grad2(TunableDefense):
         return Grad2Guard(self.initial_strength, build_surrogate(self.surrogate, model))
 
     def fit(self, guard: Grad2Guard, model: Target, owner: Owner) -> None:
-        guard.surrogate = place(build_surrogate(self.surrogate, model, owner.rng), owner.device)
+        guard.surrogate = build_surrogate(self.surrogate, model, owner.rng).to(owner.device)
         queries = outliers(model, self.steps * _BATCH, owner.rng)
         stream = batches(queries, model.answer_all(queries, owner.rng).probabilities, _BATCH, owner)
 

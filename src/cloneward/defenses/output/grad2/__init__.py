@@ -1,1 +1,0 @@
-"""GRAD2, and the Jacobian-vector product that it needs."""
