@@ -11,7 +11,7 @@ from data_forms import NAMES, class_folders, nchw, save
 from PIL import Image
 
 from cloneward.data import lazy, scan
-from cloneward.data.decode import image_files as pictures
+from cloneward.data.decode import image_files
 from cloneward.data.images import FILES_PREFIX, Images
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
@@ -21,8 +21,8 @@ from cloneward.shape import ImageShape
 
 PHOTOS = np.random.default_rng(0).integers(0, 256, (30, 40, 50, 3), np.uint8)
 LABELS = np.arange(30) // 10
-FIT = ResizeSpec(ImageShape(3, 32, 32), 36, 32)
-PLAIN = Images(FIT.apply(nchw(PHOTOS)), torch.from_numpy(LABELS))
+SPEC = ResizeSpec(ImageShape(3, 32, 32), 36, 32)
+PLAIN = Images(SPEC.apply(nchw(PHOTOS)), torch.from_numpy(LABELS))
 
 
 @pytest.fixture(autouse=True)
@@ -41,18 +41,18 @@ def folder(tmp_path):
 @pytest.fixture
 def decoders(monkeypatch):
     """The thread that decoded each file."""
-    threads, decode = [], pictures.pillow_pixels
+    threads, decode = [], image_files.pillow_pixels
     monkeypatch.setattr(
-        pictures, "pillow_pixels", lambda image: threads.append(threading.get_ident()) or decode(image)
+        image_files, "pillow_pixels", lambda image: threads.append(threading.get_ident()) or decode(image)
     )
     return threads
 
 
 def test_only_the_rows_that_are_asked_for_are_decoded(folder, decoders):
-    images = open_images(folder, FIT)
+    images = open_images(folder, SPEC)
     decoders.clear()
     some, _ = images[2:].with_labels(images.labels[2:] + 1).split(9, generator(0))
-    assert (len(some), some.shape, decoders) == (9, FIT.shape, [])
+    assert (len(some), some.shape, decoders) == (9, SPEC.shape, [])
     rows = torch.tensor([7, 3, 7, -1])
     assert images.floats(rows).equal(PLAIN.floats(rows))
     assert len(decoders) == 3
@@ -62,7 +62,7 @@ def test_only_the_rows_that_are_asked_for_are_decoded(folder, decoders):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_loading_uses_torchs_threads_and_gives_the_plain_pixels(folder, decoders, monkeypatch, threads):
-    images, reports = open_images(folder, FIT), []
+    images, reports = open_images(folder, SPEC), []
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     decoders.clear()
     loaded = images.loaded(lambda task, done: reports.append(done))
@@ -92,7 +92,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_lazy_and_pickles_no_more_than_its_rows(folder, form, monkeypatch):
     make, carries_content = FORMS[form]
-    images = open_images(make(folder), FIT)
+    images = open_images(make(folder), SPEC)
     assert images.lazy is not None and images.digest() == PLAIN.digest()
     parcel = pickle.dumps(images[4:9])
     assert len(parcel) < (6 if carries_content else 0.6) * PHOTOS[0].nbytes
@@ -102,13 +102,13 @@ def test_each_form_is_lazy_and_pickles_no_more_than_its_rows(folder, form, monke
 
 def test_a_relative_path_survives_a_change_of_directory(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    images = open_images("photos", FIT)
+    images = open_images("photos", SPEC)
     monkeypatch.chdir(folder)
     assert images.digest() == PLAIN.digest()
 
 
 def test_loaded_data_needs_no_files(folder):
-    data = open_data(folder, FIT)
+    data = open_data(folder, SPEC)
     parcel, digest = pickle.dumps(data.loaded()), data.train.digest()
     shutil.rmtree(folder)
     assert pickle.loads(parcel).train.digest() == digest
@@ -124,15 +124,15 @@ def test_the_digest_of_mixed_depths_is_that_of_the_loaded_images(tmp_path, monke
     assert images.digest() == images.loaded().digest()
 
 
-def test_a_fingerprint_follows_the_files_and_the_fit_and_decodes_nothing(folder, decoders):
-    images, other_fit = open_images(folder, FIT), open_images(folder, ResizeSpec(FIT.shape))
-    moved = open_images(shutil.copytree(folder, folder.with_name("copy")), FIT)
+def test_a_fingerprint_follows_the_files_and_the_resizing_and_decodes_nothing(folder, decoders):
+    images, other_spec = open_images(folder, SPEC), open_images(folder, ResizeSpec(SPEC.shape))
+    moved = open_images(shutil.copytree(folder, folder.with_name("copy")), SPEC)
     decoders.clear()
     before = images.fingerprint()
-    assert before == moved.fingerprint() != other_fit.fingerprint()
+    assert before == moved.fingerprint() != other_spec.fingerprint()
     assert before.startswith(FILES_PREFIX) and not decoders
     save(folder / NAMES[1] / "15.png", PHOTOS[0])
-    assert open_images(folder, FIT).fingerprint() != before
+    assert open_images(folder, SPEC).fingerprint() != before
     assert PLAIN.fingerprint() == PLAIN.digest()
 
 
@@ -140,13 +140,13 @@ def test_a_fingerprint_follows_the_files_and_the_fit_and_decodes_nothing(folder,
 def test_a_file_that_is_no_image_is_named_at_once(folder, content):
     (folder / "cat/17.png").write_bytes(content)
     with pytest.raises(InputError, match=r"cat/17\.png is damaged"):
-        open_images(folder, FIT)
+        open_images(folder, SPEC)
 
 
 def test_a_file_that_is_cut_short_is_named_when_it_is_used(folder, monkeypatch):
     broken = folder / "cat/17.png"
     broken.write_bytes(broken.read_bytes()[:3000])
-    images = open_images(folder, FIT)
+    images = open_images(folder, SPEC)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     with pytest.raises(InputError, match=r"cat/17\.png"):
         images.loaded()

@@ -77,14 +77,14 @@ class Images:
 
     def split(self, count: int, rng: torch.Generator) -> tuple["Images", "Images"]:
         """`count` random images, in which each class keeps its share, and the rest."""
-        order = self._fair_order(rng)
+        order = self._stratified_order(rng)
         return self[order[:count]], self[order[count:]]
 
     def sample(self, count: int, rng: torch.Generator) -> "Images":
         """The first half of `split`, without copying the second."""
-        return self[self._fair_order(rng)[:count]]
+        return self[self._stratified_order(rng)[:count]]
 
-    def _fair_order(self, rng: torch.Generator) -> Tensor:
+    def _stratified_order(self, rng: torch.Generator) -> Tensor:
         """A shuffle in which every prefix has about the class shares of the whole."""
         order = torch.randperm(len(self), generator=rng)
         if self.labels is None:
@@ -98,11 +98,11 @@ class Images:
     def digest(self) -> str:
         """Of the pixels and the labels. Files are decoded for it a few at a time, and not kept."""
         size = max(1, _DIGEST_BYTES // self.shape.size)
-        parts = [slice(start, start + size) for start in range(0, len(self), size)]
+        batches = [slice(start, start + size) for start in range(0, len(self), size)]
         digest = hashlib.sha256(str(self.shape).encode())
-        for pixels in map(self._take, parts):
+        for pixels in map(self._take, batches):
             if pixels.is_floating_point():  # then all are, once they are loaded together
-                return self._finish(hashlib.sha256(str(self.shape).encode()), map(self.floats, parts))
+                return self._finish(hashlib.sha256(str(self.shape).encode()), map(self.floats, batches))
             digest.update(pixels.contiguous().numpy().data)
         return self._finish(digest)
 

@@ -17,30 +17,36 @@ from cloneward.limits import MAX_CLASSES, check_classes
 Label = int | str
 
 
-def number_labels(found: RawDataset, owner: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
+def number_labels(raw: RawDataset, source_name: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
     """The classes of each labelled split, and their names if they have any."""
-    columns = {split: _column(part, owner) for split, part in found.parts.items() if part.labels is not None}
+    columns = {
+        key: _column(split, source_name) for key, split in raw.splits.items() if split.labels is not None
+    }
     # Hugging Face marks a split whose labels are withheld with -1.
     columns = {split: column for split, column in columns.items() if set(column) != {-1}}
-    names = None if found.class_names is None else tuple(map(as_text, found.class_names))
+    names = None if raw.class_names is None else tuple(map(as_text, raw.class_names))
     if not columns:
         return {}, names
     present = set[Label]().union(*columns.values())
-    index, names = _index(present, found.other_labels, names, owner, found.notes)
-    check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {owner}")
+    index, names = _index(present, raw.other_labels, names, source_name, raw.notes)
+    check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {source_name}")
     return {s: torch.tensor([index[label] for label in column]) for s, column in columns.items()}, names
 
 
 def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
     """From the order of `names` to that of `wanted`, if that has them all. Otherwise the numbers stand."""
-    places = {name: place for place, name in enumerate(wanted)}
-    if tuple(names) == tuple(wanted) or not places.keys() >= set(names):
+    numbers = {name: number for number, name in enumerate(wanted)}
+    if tuple(names) == tuple(wanted) or not numbers.keys() >= set(names):
         return labels
-    return torch.tensor([places[name] for name in names])[labels]
+    return torch.tensor([numbers[name] for name in names])[labels]
 
 
 def _index(
-    present: set[Label], others: Sequence[str], names: tuple[str, ...] | None, owner: str, notes: list[str]
+    present: set[Label],
+    others: Sequence[str],
+    names: tuple[str, ...] | None,
+    source_name: str,
+    notes: list[str],
 ) -> tuple[dict[Label, int], tuple[str, ...] | None]:
     numbers = {label: number for label in present if (number := _as_number(label)) is not None}
     numbered = len(numbers) == len(present)
@@ -50,33 +56,34 @@ def _index(
             return {label: position[str(label)] for label in present}, names
         if numbered and all(0 <= number < len(names) for number in numbers.values()):
             return numbers, names
-        strange = [label for label in present if label not in position]
-        strange = [label for label in strange if not 0 <= numbers.get(label, -1) < len(names)] or strange
+        unknown = [label for label in present if label not in position]
+        unknown = [label for label in unknown if not 0 <= numbers.get(label, -1) < len(names)] or unknown
         raise InputError(
-            f"The label {min(strange, key=str)!r} in {owner} is not among the {len(names):,} listed "
+            f"The label {min(unknown, key=str)!r} in {source_name} is not among the {len(names):,} listed "
             "classes. Correct the label or the list."
         )
     if not numbered:
         ordered = sorted({*map(str, present), *others})
-        return {name: place for place, name in enumerate(ordered)}, tuple(ordered)
+        return {name: number for number, name in enumerate(ordered)}, tuple(ordered)
     values = sorted(set(numbers.values()))
     if values[0] >= 0 and values[-1] < MAX_CLASSES:
         return numbers, None
     if values[0] < 0 and values != [-1, 1]:
         raise InputError(
-            f"There is the label {values[0]} in {owner}. Number classes from 0, and remove unlabelled images."
+            f"There is the label {values[0]} in {source_name}. "
+            "Number classes from 0, and remove unlabelled images."
         )
     notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
     rank = {value: place for place, value in enumerate(values)}
     return {label: rank[number] for label, number in numbers.items()}, tuple(map(str, values))
 
 
-def _column(part: RawSplit, owner: str) -> list[Label]:
+def _column(split: RawSplit, source_name: str) -> list[Label]:
     try:
-        labels = np.asarray(part.labels)
+        labels = np.asarray(split.labels)
     except ValueError:
-        raise InputError(f"The labels in {owner} differ in length. Give one class an image.") from None
-    count = len(part.images)
+        raise InputError(f"The labels in {source_name} differ in length. Give one class an image.") from None
+    count = len(split.images)
     if labels.size == count and count in labels.shape:
         labels = labels.reshape(count)
     elif labels.ndim == 2 and len(labels) == count and labels.dtype.kind in "buif":
@@ -84,22 +91,26 @@ def _column(part: RawSplit, owner: str) -> list[Label]:
         wrong = (tops != 1) | (labels.min(1) < 0) | ~np.isclose(labels.sum(1), 1, atol=0.01)
         if wrong.any():
             raise InputError(
-                f"Row {wrong.argmax()} of the labels in {owner} is not one-hot. Give one class an image."
+                f"Row {wrong.argmax()} of the labels in {source_name} is not one-hot. "
+                "Give one class an image."
             )
         labels = labels.argmax(1)
     else:
         raise InputError(
-            f"There are {count:,} images, but labels of shape {labels.shape}, in {owner}. Give one an image."
+            f"There are {count:,} images, but labels of shape {labels.shape}, in {source_name}. "
+            "Give one an image."
         )
-    return [_label(value, row, owner) for row, value in enumerate(labels.tolist())]
+    return [_label(value, row, source_name) for row, value in enumerate(labels.tolist())]
 
 
-def _label(value: Any, row: int, owner: str) -> Label:
+def _label(value: Any, row: int, source_name: str) -> Label:
     if isinstance(value, str | bytes) and value:
         return as_text(value)
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    raise InputError(f"Label {row} in {owner} is {value!r}. Give a whole number or a name for each image.")
+    raise InputError(
+        f"Label {row} in {source_name} is {value!r}. Give a whole number or a name for each image."
+    )
 
 
 def _as_number(label: Label) -> int | None:

@@ -1,4 +1,4 @@
-"""Pictures that stand for a tensor of pixels, and are decoded when their rows are asked for."""
+"""Image files that stand for a tensor of pixels, and are decoded when their rows are asked for."""
 
 import hashlib
 import warnings
@@ -27,83 +27,86 @@ _FINGERPRINT_BYTES = 2**16
 
 class LazyPixels:
     def __init__(
-        self, pictures: Sequence[LazyImage], shape: ImageShape, fits: tuple[ResizeSpec, ...] = ()
+        self, images: Sequence[LazyImage], shape: ImageShape, specs: tuple[ResizeSpec, ...] = ()
     ) -> None:
-        """`fits` end in `shape`. With none the pictures are as they came, and `shape` is a typical one."""
-        self.pictures, self.shape, self.fits = pictures, shape, fits
-        self._kept: Tensor | None = None
+        """`specs` end in `shape`. With none, the images keep their sizes and `shape` is a typical one."""
+        self.images, self.shape, self.specs = images, shape, specs
+        self._cached: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.images)
 
     def __getitem__(self, rows: Tensor | slice) -> "LazyPixels":
         chosen = torch.arange(len(self))[rows].tolist()
-        part = LazyPixels([self.pictures[row] for row in chosen], self.shape, self.fits)
-        part._kept = None if self._kept is None else self._kept[rows]
-        return part
+        subset = LazyPixels([self.images[row] for row in chosen], self.shape, self.specs)
+        subset._cached = None if self._cached is None else self._cached[rows]
+        return subset
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Files travel by name. A Python object may not survive the trip, so its pixels go instead."""
-        if all(picture.file for picture in self.pictures):
-            return LazyPixels, (self.pictures, self.shape, self.fits)
+        if all(image.file for image in self.images):
+            return LazyPixels, (self.images, self.shape, self.specs)
         return torch.as_tensor, (self.decode(),)
 
     @cached_property
     def is_small(self) -> bool:
-        encoded = sum(picture.file.size for picture in self.pictures if picture.file)
+        encoded = sum(image.file.size for image in self.images if image.file)
         return len(self) <= _FEW or max(encoded, len(self) * self.shape.size) <= SMALL_BYTES
 
     @property
     def nbytes(self) -> int:
-        files = [picture.file for picture in self.pictures if picture.file]
+        files = [image.file for image in self.images if image.file]
         held = _ENTRY_BYTES * len(self) + sum(file.size for file in files if file.in_memory)
-        if self._kept is not None:
-            return held + self._kept.nbytes
+        if self._cached is not None:
+            return held + self._cached.nbytes
         return held + len(self) * self.shape.size * (self.is_small or len(files) < len(self))
 
-    def fitted(self, fit: ResizeSpec) -> "LazyPixels":
-        fit = fit.ending_in(fit.result(self.shape))
-        assert fit.shape
-        return LazyPixels(self.pictures, fit.shape, (*self.fits, fit))
+    def resized(self, spec: ResizeSpec) -> "LazyPixels":
+        spec = spec.ending_in(spec.result(self.shape))
+        assert spec.shape
+        return LazyPixels(self.images, spec.shape, (*self.specs, spec))
 
     def remembering(self, side: int) -> "LazyPixels":
-        """For trying several fits: each picture is decoded once, and kept with a shorter side of `side`."""
-        if self.fits:
+        """For trying several specs: each image is decoded once, and kept with a shorter side of `side`."""
+        if self.specs:
             return self
-        pictures = [LazyImage(p.shape, cache(partial(_at_most, p, side)), p.file) for p in self.pictures]
-        return LazyPixels(pictures, self.shape)
+        images = [
+            LazyImage(image.shape, cache(partial(_downscaled, image, side)), image.file)
+            for image in self.images
+        ]
+        return LazyPixels(images, self.shape)
 
     def all(self) -> Tensor:
-        if self._kept is None:
-            self._kept = self.decode()
-        return self._kept
+        if self._cached is None:
+            self._cached = self.decode()
+        return self._cached
 
     def take(self, rows: Tensor | slice) -> Tensor:
-        if self._kept is not None or self.is_small:
+        if self._cached is not None or self.is_small:
             return self.all()[rows]
         wanted = torch.arange(len(self))[rows]
-        distinct, places = wanted.unique(return_inverse=True)
+        distinct, inverse = wanted.unique(return_inverse=True)
         pixels = self[distinct].decode()
-        return pixels if distinct.equal(wanted) else pixels[places]
+        return pixels if distinct.equal(wanted) else pixels[inverse]
 
     def decode(
         self, progress: Callable[[float], None] = lambda done: None, notes: list[str] | None = None
     ) -> Tensor:
-        """NCHW pixels: uint8, or float32 if any picture has more than 8 bits."""
-        if self._kept is not None:
-            return self._kept
-        fits = self.fits or (ResizeSpec(self.shape),)
-        channels = (fits[0].shape or self.shape).channels
+        """NCHW pixels: uint8, or float32 if any image has more than 8 bits."""
+        if self._cached is not None:
+            return self._cached
+        specs = self.specs or (ResizeSpec(self.shape),)
+        channels = (specs[0].shape or self.shape).channels
         stack = allocate(len(self), self.shape, torch.uint8)
         with warnings.catch_warnings(action="ignore"):  # Pillow's; a thread cannot safely set this itself
-            for row, pixels in enumerate(_decoded(self.pictures)):
+            for row, pixels in enumerate(_decode_in_order(self.images)):
                 if pixels.shape[1] in (2, 4) and pixels.shape[1] != channels:
                     opaque = 255 if pixels.dtype == torch.uint8 else 1
                     if notes is not None and (pixels[:, -1] < opaque).any():
                         notes.append("Images with transparent parts were laid on white.")
                     pixels = on_white(pixels)
-                for fit in fits:
-                    pixels = fit.apply(pixels)
+                for spec in specs:
+                    pixels = spec.apply(pixels)
                 if pixels.is_floating_point() and not stack.is_floating_point():
                     stack = allocate(len(self), self.shape, torch.float32).copy_(stack).div_(255)
                 # numpy copies on one thread. torch would wake its own, which then spin beside the decoders.
@@ -113,34 +116,34 @@ class LazyPixels:
         return stack
 
     def files_digest(self) -> str | None:
-        """Of the fits, and of each file's length and first 64 kB. None unless all pictures are files."""
-        digest = hashlib.sha256(repr(self.fits).encode())
-        for picture in self.pictures:
-            if picture.file is None:
+        """Of the specs, and of each file's length and first 64 kB. None unless all images are files."""
+        digest = hashlib.sha256(repr(self.specs).encode())
+        for image in self.images:
+            if image.file is None:
                 return None
-            digest.update(picture.file.size.to_bytes(8) + read_start(picture.file, _FINGERPRINT_BYTES))
+            digest.update(image.file.size.to_bytes(8) + read_start(image.file, _FINGERPRINT_BYTES))
         return digest.hexdigest()
 
 
-def _decoded(pictures: Sequence[LazyImage]) -> Iterator[Tensor]:
+def _decode_in_order(images: Sequence[LazyImage]) -> Iterator[Tensor]:
     """In order. The threads keep only a little ahead, so that large photos never pile up."""
-    threads = min(torch.get_num_threads(), len(pictures))
-    files = [picture.file for picture in pictures if picture.file]
+    threads = min(torch.get_num_threads(), len(images))
+    files = [image.file for image in images if image.file]
     # A torch data set need not be safe for threads.
-    if threads < 2 or len(files) < len(pictures) or max(file.size for file in files) < _THREADED_BYTES:
-        yield from (picture.pixels() for picture in pictures)
+    if threads < 2 or len(files) < len(images) or max(file.size for file in files) < _THREADED_BYTES:
+        yield from (image.pixels() for image in images)
         return
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Tensor]] = deque()
-        for picture in pictures:
-            ahead.append(pool.submit(picture.pixels))
+        for image in images:
+            ahead.append(pool.submit(image.pixels))
             if len(ahead) > 2 * threads:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
 
 
-def _at_most(picture: LazyImage, side: int) -> Tensor:
-    pixels = picture.pixels()
+def _downscaled(image: LazyImage, side: int) -> Tensor:
+    pixels = image.pixels()
     if min(pixels.shape[2:]) <= side:
         return pixels
     return ResizeSpec(resize=side).apply(on_white(pixels) if pixels.shape[1] == 2 else pixels)

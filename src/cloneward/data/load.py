@@ -12,10 +12,10 @@ from cloneward.data.images import Dataset, Images
 from cloneward.data.labels import as_text, number_labels, renumber
 from cloneward.data.readers.dispatch import read_path, read_tree
 from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
-from cloneward.data.readers.in_memory import OWNER, read_object
+from cloneward.data.readers.in_memory import SOURCE_NAME, read_object
 from cloneward.data.readers.raw import RawDataset, Split
 from cloneward.data.resize import ResizeSpec, resize_images
-from cloneward.data.scan import Scan, unfitted
+from cloneward.data.scan import Scan, unresized_splits
 from cloneward.data.splits import assign_splits
 from cloneward.errors import InputError
 from cloneward.progress import Progress, silent
@@ -39,11 +39,13 @@ def scan_data(source: Any, expected: ImageShape | None = None, progress: Progres
     """Find the images, their labels and their splits. No image file is decoded."""
     if isinstance(source, Dataset):
         return Scan(source)
-    found, name, owner = _find(source, progress)
-    labels, class_names = number_labels(found, owner)
-    parts = unfitted(found, expected, owner)
-    splits = assign_splits({s: images.with_labels(labels.get(s)) for s, images in parts.items()}, found.notes)
-    notes = tuple(found.notes)
+    raw, name, source_name = _read_source(source, progress)
+    labels, class_names = number_labels(raw, source_name)
+    unlabelled = unresized_splits(raw, expected, source_name)
+    splits = assign_splits(
+        {s: images.with_labels(labels.get(s)) for s, images in unlabelled.items()}, raw.notes
+    )
+    notes = tuple(raw.notes)
     return Scan(
         Dataset(name, splits.get("train"), splits["test"], splits.get("validation"), class_names, notes)
     )
@@ -67,37 +69,38 @@ def open_images(
         return resize_images(preferred or source.train or source.test, fit)
     if isinstance(source, Images) and source.lazy:
         return resize_images(source, fit)
-    found, name, owner = _find(source, progress)
-    found.class_names = found.class_names or class_names
-    labels, own_names = number_labels(found, owner)
+    raw, name, source_name = _read_source(source, progress)
+    raw.class_names = raw.class_names or class_names
+    labels, own_names = number_labels(raw, source_name)
     order: tuple[Split, ...] = (prefer, "train", "all", "validation", "test")
-    split = min(found.parts, key=order.index)
-    found.parts = {split: found.parts[split]}
-    images = Scan(Dataset(name, None, unfitted(found, fit.shape, owner)[split])).fitted(fit, progress).test
+    split = min(raw.splits, key=order.index)
+    raw.splits = {split: raw.splits[split]}
+    unresized = unresized_splits(raw, fit.shape, source_name)[split]
+    images = Scan(Dataset(name, None, unresized)).fitted(fit, progress).test
     if split in labels and class_names and own_names:
         return images.with_labels(renumber(labels[split], own_names, class_names))
     return images.with_labels(labels.get(split))
 
 
-def _find(source: Any, progress: Progress) -> tuple[RawDataset, str, str]:
+def _read_source(source: Any, progress: Progress) -> tuple[RawDataset, str, str]:
     """What the source holds, its short name, and its name in messages."""
     if isinstance(source, str | os.PathLike):
-        owner = os.fspath(source)
-        with _no_collection():
-            found, name = _read_location(owner, progress)
+        source_name = os.fspath(source)
+        with _gc_paused():
+            raw, name = _read_location(source_name, progress)
     else:
         # A torch data set may draw random numbers, which must neither vary nor disturb the caller's.
         with seeded(generator("data")):
-            found, name, owner = read_object(source), type(source).__name__, OWNER
+            raw, name, source_name = read_object(source), type(source).__name__, SOURCE_NAME
         name = "arrays" if isinstance(source, tuple | list | dict) or hasattr(source, "shape") else name
-    found.parts = {split: part for split, part in found.parts.items() if len(part.images)}
-    if not found.parts:
-        raise InputError(f"There are no images in {owner}. Give at least one.")
-    return found, name, owner
+    raw.splits = {key: split for key, split in raw.splits.items() if len(split.images)}
+    if not raw.splits:
+        raise InputError(f"There are no images in {source_name}. Give at least one.")
+    return raw, name, source_name
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """A listing is many small objects and no garbage. Looking through them would double its time."""
     enabled = gc.isenabled()
     gc.disable()
@@ -117,9 +120,9 @@ def _read_location(text: str, progress: Progress) -> tuple[RawDataset, str]:
     if exists:
         return read_path(path), as_text(os.fsencode(path.resolve().name))
     if name := download_named(text):
-        found = read_tree(Tree(name, [File.on_disk(file) for file in fetch(name, progress)]))
-        found.class_names = DOWNLOADS[name].class_names or found.class_names
-        return found, name
+        raw = read_tree(Tree(name, [File.on_disk(file) for file in fetch(name, progress)]))
+        raw.class_names = DOWNLOADS[name].class_names or raw.class_names
+        return raw, name
     raise InputError(
         f"There is no file or folder {text!r}. Give a path, or one of: {', '.join(DOWNLOADS)}, demo."
     )

@@ -49,20 +49,22 @@ class ResizeSpec:
         return self.shape or ImageShape(3 if shape.channels == 4 else shape.channels, height, width)
 
     def apply(self, pixels: Tensor) -> Tensor:
-        """Fit an NCHW batch, which keeps its type: uint8, or float32 in 0..1."""
+        """Resize an NCHW batch, which keeps its type: uint8, or float32 in 0..1."""
         shape = self.result(ImageShape(*pixels.shape[1:]))
         if pixels.shape[1] == 4 != shape.channels:
             pixels = on_white(pixels)
         pixels = _scale(pixels, *self._resized(*pixels.shape[2:]), self.interpolation)
         if self.crop:
-            whole = round if self.crop_offset == "round" else math.floor
-            top, left = (whole((side - self.crop) / 2) for side in pixels.shape[2:])
+            rounding = round if self.crop_offset == "round" else math.floor
+            top, left = (rounding((side - self.crop) / 2) for side in pixels.shape[2:])
             bottom, right = pixels.shape[2] - self.crop - top, pixels.shape[3] - self.crop - left
             if min(top, left, bottom, right) >= 0:  # a view is cheaper
                 pixels = pixels[:, :, top : top + self.crop, left : left + self.crop]
             else:
                 pixels = F.pad(pixels, (-left, -right, -top, -bottom))
-        return _recolour(_scale(pixels, shape.height, shape.width, self.interpolation), shape.channels)
+        return _convert_channels(
+            _scale(pixels, shape.height, shape.width, self.interpolation), shape.channels
+        )
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if not self.resize:
@@ -73,26 +75,26 @@ class ResizeSpec:
         return height, width
 
 
-def resize_images(images: Images, fit: ResizeSpec) -> Images:
-    shape, lazy = fit.result(images.shape), images.lazy
-    if shape == images.shape and not fit.resize and not fit.crop and (lazy is None or lazy.fits):
+def resize_images(images: Images, spec: ResizeSpec) -> Images:
+    shape, lazy = spec.result(images.shape), images.lazy
+    if shape == images.shape and not spec.resize and not spec.crop and (lazy is None or lazy.specs):
         return images
     if lazy is not None:
-        return Images(lazy.fitted(fit), images.labels)
+        return Images(lazy.resized(spec), images.labels)
     pixels = allocate(len(images), shape, images.pixels.dtype)
     size = min(batch_size_for(shape), batch_size_for(images.shape))
     for start in range(0, len(images), size):
-        pixels[start : start + size] = fit.apply(images.pixels[start : start + size])
+        pixels[start : start + size] = spec.apply(images.pixels[start : start + size])
     return Images(pixels, images.labels)
 
 
-def check_room(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> None:
+def check_pixel_memory(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> None:
     needed = count * shape.size * dtype.itemsize
     check_memory(needed, f"{count:,} images of {shape}", "Give fewer images, or smaller ones.")
 
 
 def allocate(count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
-    check_room(count, shape, dtype)
+    check_pixel_memory(count, shape, dtype)
     return torch.empty(count, *shape, dtype=dtype)
 
 
@@ -100,7 +102,7 @@ def on_white(pixels: Tensor) -> Tensor:
     """Lay images whose last channel is alpha on a white background."""
     white = 255 if pixels.dtype == torch.uint8 else 1
     colour, alpha = pixels[:, :-1], pixels[:, -1:] / white
-    return _like(pixels, colour * alpha + white * (1 - alpha))
+    return _to_dtype_of(pixels, colour * alpha + white * (1 - alpha))
 
 
 def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation) -> Tensor:
@@ -117,16 +119,16 @@ def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation
     return scaled if scaled.dtype == torch.uint8 else scaled.clamp(0, 1)
 
 
-def _recolour(pixels: Tensor, channels: int) -> Tensor:
+def _convert_channels(pixels: Tensor, channels: int) -> Tensor:
     if pixels.shape[1] in (1, channels):
         return pixels.expand(-1, channels, -1, -1)
     if (pixels.shape[1], channels) == (3, 1):
-        return _like(pixels, (pixels * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True))
+        return _to_dtype_of(pixels, (pixels * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True))
     raise InputError(
         f"The images have {pixels.shape[1]} channels, and the model takes {channels}. "
         "Give images with the model's channels."
     )
 
 
-def _like(pixels: Tensor, values: Tensor) -> Tensor:
+def _to_dtype_of(pixels: Tensor, values: Tensor) -> Tensor:
     return values.round().byte() if pixels.dtype == torch.uint8 else values.clamp(0, 1)

@@ -65,24 +65,22 @@ class RowCache:
         if self.path is None:
             return torch.cat([computed(rows.tolist()) for rows in torch.arange(len(images)).split(batch)])
         keys = [_key(network, image) for image in images.cpu().contiguous()]
-        missing, found = {key: row for row, key in enumerate(keys)}, dict[bytes, bytes]()
+        missing, cached = {key: row for row, key in enumerate(keys)}, dict[bytes, bytes]()
         with self._connection() as database:
             while missing:
-                mine = _collect_and_claim(database, list(missing), found, batch)
-                if mine:
-                    found |= zip(
-                        mine,
-                        (row.numpy().tobytes() for row in computed([missing[key] for key in mine])),
-                        strict=True,
-                    )
+                claimed_keys = _collect_and_claim(database, list(missing), cached, batch)
+                if claimed_keys:
+                    rows = computed([missing[key] for key in claimed_keys])
+                    cached |= zip(claimed_keys, (row.numpy().tobytes() for row in rows), strict=True)
                     with database:
                         database.executemany(
-                            "UPDATE rows SET row = ? WHERE key = ?", [(found[k], k) for k in mine]
+                            "UPDATE rows SET row = ? WHERE key = ?", [(cached[k], k) for k in claimed_keys]
                         )
-                missing = {key: row for key, row in missing.items() if key not in found}
-                if missing and not mine:
+                missing = {key: row for key, row in missing.items() if key not in cached}
+                if missing and not claimed_keys:
                     time.sleep(0.01)
-        return torch.frombuffer(bytearray().join(found[key] for key in keys), dtype=dtype).view(len(keys), -1)
+        content = bytearray().join(cached[key] for key in keys)
+        return torch.frombuffer(content, dtype=dtype).view(len(keys), -1)
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -104,10 +102,10 @@ def _key(network: str, image: Tensor) -> bytes:
 
 
 def _collect_and_claim(
-    database: sqlite3.Connection, keys: list[bytes], found: dict[bytes, bytes], count: int
+    database: sqlite3.Connection, keys: list[bytes], cached: dict[bytes, bytes], count: int
 ) -> list[bytes]:
-    """Put the rows that are there in `found`, until `count` keys turn up that nobody is working on."""
-    mine: list[bytes] = []
+    """Put the rows that are there in `cached`, until `count` keys turn up that nobody is working on."""
+    claimed_keys: list[bytes] = []
     with database:
         database.execute("BEGIN IMMEDIATE")
         for key in keys:
@@ -115,10 +113,10 @@ def _collect_and_claim(
                 "SELECT claimed, row FROM rows WHERE key = ?", [key]
             ).fetchone() or (0, None)
             if row is not None:
-                found[key] = row
+                cached[key] = row
             elif abs(time.time() - claimed) > _CLAIM_SECONDS:
                 database.execute("REPLACE INTO rows VALUES (?, ?, NULL)", [key, time.time()])
-                mine.append(key)
-                if len(mine) == count:
+                claimed_keys.append(key)
+                if len(claimed_keys) == count:
                     break
-    return mine
+    return claimed_keys

@@ -9,7 +9,7 @@ from cloneward.data.lazy import LazyPixels
 from cloneward.data.readers.raw import Split
 from cloneward.randomness import generator
 
-MOST_TEST_IMAGES = 10_000
+MAX_TEST_IMAGES = 10_000
 ENOUGH_TEST_IMAGES = 1_000
 
 
@@ -23,7 +23,7 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
                 del splits[split]
     if _share_no_class(list(splits.values())):
         notes.append("The splits have no class in common, as in few-shot learning, so they were merged.")
-        splits = {"all": join(list(splits.values()))}
+        splits = {"all": concatenate(list(splits.values()))}
     if "all" in splits:
         rest = splits.pop("all")
         if "train" not in splits:
@@ -40,7 +40,7 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
     images = splits["train"]
     if len(images) == 1:
         return {"test": images}
-    count = min(MOST_TEST_IMAGES, max(len(images) // 5, min(len(images) // 2, ENOUGH_TEST_IMAGES)))
+    count = min(MAX_TEST_IMAGES, max(len(images) // 5, min(len(images) // 2, ENOUGH_TEST_IMAGES)))
     test, train = images.split(count, generator("split"))
     notes.append(
         f"The data has no test split, so it was split: {len(test):,} images for scores and {len(train):,} "
@@ -49,15 +49,15 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
     return {"train": train, "test": test}
 
 
-def join(parts: list[Images]) -> Images:
-    labelled = [part.labels for part in parts if part.labels is not None]
-    labels = torch.cat(labelled) if len(labelled) == len(parts) else None
-    stores = [part.lazy for part in parts if part.lazy]
-    if len(stores) == len(parts) and len({(lazy.shape, lazy.fits) for lazy in stores}) == 1:
-        pictures = [picture for lazy in stores for picture in lazy.pictures]
-        return Images(LazyPixels(pictures, stores[0].shape, stores[0].fits), labels)
-    same_type = len({part.pixels.dtype for part in parts}) == 1
-    return Images(torch.cat([part.pixels if same_type else part.floats() for part in parts]), labels)
+def concatenate(splits: list[Images]) -> Images:
+    labelled = [split.labels for split in splits if split.labels is not None]
+    labels = torch.cat(labelled) if len(labelled) == len(splits) else None
+    stores = [split.lazy for split in splits if split.lazy]
+    if len(stores) == len(splits) and len({(lazy.shape, lazy.specs) for lazy in stores}) == 1:
+        images = [image for lazy in stores for image in lazy.images]
+        return Images(LazyPixels(images, stores[0].shape, stores[0].specs), labels)
+    same_type = len({split.pixels.dtype for split in splits}) == 1
+    return Images(torch.cat([split.pixels if same_type else split.floats() for split in splits]), labels)
 
 
 def _share_no_class(splits: list[Images]) -> bool:

@@ -12,7 +12,7 @@ from cloneward.errors import InputError
 from cloneward.shape import ImageShape
 
 TRAIN, TEST = (COLOUR[:9], LABELS[:9]), (COLOUR[9:], LABELS[9:])
-KEYED = dict(zip(("x_train", "y_train", "x_test", "y_test"), TRAIN + TEST, strict=True))
+NAMED = dict(zip(("x_train", "y_train", "x_test", "y_test"), TRAIN + TEST, strict=True))
 
 
 def assert_split_as_given(data):
@@ -45,7 +45,7 @@ def test_floats_that_8_bits_would_spoil_stay_floats():
     torch.testing.assert_close(open_images(images).pixels, images, atol=1e-7, rtol=0)
 
 
-def test_the_range_is_settled_over_all_splits():
+def test_the_range_is_inferred_over_all_splits():
     dark = np.ones((3, 6, 8, 3))
     assert open_data((TRAIN, (dark, LABELS[:3]))).test.pixels.max() == 1
 
@@ -95,7 +95,7 @@ def test_a_set_sorted_by_class_is_split_across_its_classes():
     "source",
     [
         (TRAIN, TEST),
-        KEYED,
+        NAMED,
         {"train": TRAIN, "test": TEST},
         {"train": list(TRAIN), "test": list(TEST)},
         tuple(TensorDataset(nchw(x) / 255, torch.tensor(y)) for x, y in (TRAIN, TEST)),
@@ -132,9 +132,13 @@ def test_the_callers_array_is_copied():
     assert torch.equal(images, nchw(COLOUR))
 
 
-def test_a_dataset_is_only_fitted(dataset):
-    fitted = open_data(dataset, ResizeSpec(ImageShape(3, 8, 8)))
-    assert (fitted.train.shape, fitted.class_names, len(fitted.test)) == ((3, 8, 8), dataset.class_names, 200)
+def test_a_dataset_is_only_resized(dataset):
+    resized = open_data(dataset, ResizeSpec(ImageShape(3, 8, 8)))
+    assert (resized.train.shape, resized.class_names, len(resized.test)) == (
+        (3, 8, 8),
+        dataset.class_names,
+        200,
+    )
     assert open_images(dataset) is dataset.train
 
 
@@ -167,16 +171,16 @@ def test_unnamed_arrays_are_read_only_as_a_pair(tmp_path):
 
 def test_a_folder_of_one_npz_of_two_or_of_npy_files(tmp_path):
     save(tmp_path / "one/preview.png", GREY[0])
-    np.savez_compressed(tmp_path / "one/a.npz", **KEYED)
+    np.savez_compressed(tmp_path / "one/a.npz", **NAMED)
     for folder in ("two", "loose"):
         (tmp_path / folder).mkdir()
     np.savez(tmp_path / "two/train.npz", *TRAIN)
     np.savez(tmp_path / "two/test.npz", images=TEST[0], labels=TEST[1])
-    for key, array in KEYED.items():
+    for key, array in NAMED.items():
         np.save(tmp_path / "loose" / key, array)
     for folder in ("one", "two", "loose"):
         assert_split_as_given(open_data(tmp_path / folder))
-    np.savez(tmp_path / "one/b.npz", **KEYED)
+    np.savez(tmp_path / "one/b.npz", **NAMED)
     with pytest.raises(InputError, match=r"several data sets \(a.npz, b.npz\)"):
         open_data(tmp_path / "one")
 

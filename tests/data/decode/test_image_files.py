@@ -92,6 +92,6 @@ def test_a_crop_larger_than_the_image_pads_it():
     assert pixels.sum() == GREY.sum()
 
 
-def test_an_impossible_fit_is_refused():
+def test_an_impossible_size_is_refused():
     with pytest.raises(InputError, match="--resize cannot be 0"):
         ResizeSpec(resize=0)

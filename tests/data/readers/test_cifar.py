@@ -89,9 +89,9 @@ def test_batches_saved_again_by_any_protocol_in_any_order(labels, protocol, orde
     rows = ROWS[: len(labels)].copy()
     fields = [(b"data", rows), (b"fine_labels", labels), (b"coarse_labels", [7]), (b"filenames", [b"a.png"])]
     content = pickle.dumps(dict(fields[place] for place in order), protocol)
-    part = read_cifar_files([in_memory("train", content)], "it").parts["train"]
-    assert np.array_equal(part.images.reshape(rows.shape), rows)
-    assert part.labels.tolist() == labels
+    split = read_cifar_files([in_memory("train", content)], "it").splits["train"]
+    assert np.array_equal(split.images.reshape(rows.shape), rows)
+    assert split.labels.tolist() == labels
 
 
 @given(st.sampled_from(["test_batch", "test_batch.bin"]), st.integers(1, 3000), st.binary(max_size=30))

@@ -3,23 +3,26 @@ import csv
 import io
 
 import pytest
-from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save
+from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, in_memory, pairs, save
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cloneward.data.load import open_data, open_images
-from cloneward.data.readers.table import read_table
+from cloneward.data.readers.csv_labels import read_label_table
+from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError
 
 FILES = {"a.png", "b.png", "c.png", "a", "b", "c"}
 CLEAN = "file,label\na.png,cat\nb.png,café\nc.png,cat\n"
 
 
+def records(content):
+    file = in_memory("t.csv", content if isinstance(content, bytes) else content.encode())
+    return read_label_table(read_text(file, []), file.name, FILES.__contains__).records
+
+
 def labels(content):
-    table = read_table(
-        content if isinstance(content, bytes) else content.encode(), "t.csv", FILES.__contains__
-    )
-    return [(row.file[0], row.label) for row in table.rows]
+    return [(record.file[0], record.label) for record in records(content)]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,21 @@ def test_forms_that_spreadsheets_save(content):
     assert labels(content) == [("a", "cat"), ("b", "café"), ("c", "cat")]
 
 
+@pytest.mark.parametrize("word", ["café", "niño", "œuf", "€", "à", "Ærø", "ÉÉ"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be", "utf-32"])
+def test_short_texts_that_detectors_misread(word, encoding):
+    text, notes = f"dog\n{word}\ncat\n", []
+    assert read_text(in_memory("classes.txt", text.encode(encoding)), notes) == text
+    assert any("Windows-1252" in note for note in notes) == (encoding == "cp1252")
+
+
+def test_a_comma_in_every_label_is_not_the_delimiter():
+    assert labels("a.png;tench, Tinca\nb.png;carp, Carassius\n") == [
+        ("a", "tench, Tinca"),
+        ("b", "carp, Carassius"),
+    ]
+
+
 def test_numbers_win_over_names_for_the_same_classes():
     assert labels("file,class_name,class_id\na.png,cat,1\nb.png,dog,0\n") == [("a", "1"), ("b", "0")]
 
@@ -58,6 +76,7 @@ def test_numbers_win_over_names_for_the_same_classes():
         ("id,label\nx,cat\na,cat\n", "Line 2 of t.csv names 'x'"),
         ("id,label\na,cat\nx,cat\n", "Line 3 of t.csv names 'x'"),
         (CLEAN.replace("café", ""), "Line 3 of t.csv has no label"),
+        (CLEAN.replace("café", "ねこ、いぬ").encode("shift-jis"), "Line 3 of t.csv .* unknown encoding"),
         (CLEAN.replace("café", '"café'), "quote opens on line 3 of t.csv"),
         ("file,label,split\na.png,cat,train\nb.png,cat,tset\n", "Line 3 of t.csv has the split 'tset'"),
         ("file,kind,size\na.png,cat,1\nb.png,cat,2\n", "kind, size. Head that one 'label'"),
@@ -91,8 +110,7 @@ def test_round_trip(names, delimiter, ending, quoting, encoding, above):
 )
 def test_any_bytes_are_refused_or_name_only_files_that_exist(pieces):
     with contextlib.suppress(InputError):
-        table = read_table(b"".join(pieces), "t.csv", FILES.__contains__)
-        assert table is None or {row.file for row in table.rows} <= FILES
+        assert {record.file for record in records(b"".join(pieces))} <= FILES
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import shutil
 import unicodedata
+import zipfile
 
 import numpy as np
 import pytest
@@ -146,6 +147,17 @@ def test_an_archive_reads_as_its_folder(tmp_path, kind):
     data = open_data(shutil.make_archive(tmp_path / "pets", kind, tmp_path / "in"))
     assert data.test.digest() == open_data(tmp_path / "in/pets").test.digest()
     assert data.class_names == ("bird", "café", "犬")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_zip_names_without_the_utf8_flag(tmp_path, encoding):
+    name = "café".encode(encoding)
+    stand_in = "X" * len(name)  # zipfile sets the flag for any name that is not ASCII
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for folder in (stand_in, "dog"):
+            archive.write(save(tmp_path / "a.png", COLOUR[0]), f"{folder}/a.png")
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(stand_in.encode(), name))
+    assert open_data(tmp_path / "a.zip").class_names == ("café", "dog")
 
 
 @pytest.mark.parametrize("layout", ["tables", "split folders"])

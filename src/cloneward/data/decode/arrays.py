@@ -17,65 +17,68 @@ from cloneward.limits import check_image_size
 from cloneward.shape import ImageShape
 
 _CHANNELS = (1, 3, 4)
-_SLACK = 1e-3  # interpolation can overshoot a little
+_TOLERANCE = 1e-3  # interpolation can overshoot a little
 _DARK = 32
 
 
-def infer_pixel_max(arrays: Sequence[NDArray[Any]], owner: str, notes: list[str]) -> int:
-    """1, 255 or 65535. It is settled once for all splits, so that a dark one is not read differently."""
+def infer_pixel_max(arrays: Sequence[NDArray[Any]], source_name: str, notes: list[str]) -> int:
+    """1, 255 or 65535. It is inferred once for all splits, so that a dark one is not read differently."""
     low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
     if not math.isfinite(low + high):
-        raise InputError(f"The images in {owner} hold NaN or infinity. Remove those images.")
-    whole = all(array.dtype.kind != "f" for array in arrays)
-    if low >= -_SLACK:
-        if high <= 1 + _SLACK:
-            if whole and high:
+        raise InputError(f"The images in {source_name} hold NaN or infinity. Remove those images.")
+    integers = all(array.dtype.kind != "f" for array in arrays)
+    if low >= -_TOLERANCE:
+        if high <= 1 + _TOLERANCE:
+            if integers and high:
                 notes.append("Every pixel is 0 or 1, which were read as black and white.")
             return 1
-        if high <= 255 * (1 + _SLACK) and (high >= _DARK or all((a % 1 == 0).all() for a in arrays)):
+        if high <= 255 * (1 + _TOLERANCE) and (high >= _DARK or all((a % 1 == 0).all() for a in arrays)):
             if high < _DARK:
                 notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
             return 255
-        if whole and high <= 65535:
+        if integers and high <= 65535:
             notes.append(f"Pixels were read as 16-bit, 0..65535. The brightest is {high:g}.")
             return 65535
     raise InputError(
-        f"The pixels in {owner} run from {low:.3g} to {high:.3g}, as if already standardised. Give them in "
-        "0..1 or 0..255, and state the model's preprocessing with --mean and --std, or --pixel-range."
+        f"The pixels in {source_name} run from {low:.3g} to {high:.3g}, as if already standardised. "
+        "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "
+        "or --pixel-range."
     )
 
 
 def channels_first(
-    array: NDArray[Any], expected: ImageShape | None, owner: str, notes: list[str]
+    array: NDArray[Any], expected: ImageShape | None, source_name: str, notes: list[str]
 ) -> NDArray[Any]:
     """An NCHW view of images stored as NCHW, NHWC, NHW or flat rows."""
     if array.dtype.kind not in "buif" or not array.size:
         raise InputError(
-            f"The images in {owner} are {array.dtype} of shape {array.shape}. Give numbers for pixels."
+            f"The images in {source_name} are {array.dtype} of shape {array.shape}. Give numbers for pixels."
         )
     if array.ndim == 2:
-        return _unflatten(array, expected, owner, notes)
+        return _unflatten(array, expected, source_name, notes)
     # Far likelier one colour image without its batch axis than many images three pixels wide.
     if array.ndim == 3 and (array.shape[2] != 3 or expected == (1, *array.shape[1:])):
         return array[:, None]
     if array.ndim == 4:
         views = [array, array.transpose(0, 3, 1, 2)]
-        fitting = [view for view in views if view.shape[1:] == expected]
-        if plausible := fitting or [view for view in views if view.shape[1] in _CHANNELS]:
+        matching = [view for view in views if view.shape[1:] == expected]
+        if plausible := matching or [view for view in views if view.shape[1] in _CHANNELS]:
             return min(plausible, key=lambda view: view.shape[1])
     raise InputError(
-        f"The images in {owner} have shape {array.shape}. "
+        f"The images in {source_name} have shape {array.shape}. "
         "Give NxHxW, NxCxHxW or NxHxWxC, with 1, 3 or 4 channels."
     )
 
 
-def _unflatten(rows: NDArray[Any], expected: ImageShape | None, owner: str, notes: list[str]) -> NDArray[Any]:
+def _unflatten(
+    rows: NDArray[Any], expected: ImageShape | None, source_name: str, notes: list[str]
+) -> NDArray[Any]:
     length = rows.shape[1]
     shapes = [expected, *(ImageShape(c, math.isqrt(length // c), math.isqrt(length // c)) for c in (1, 3))]
     shape = next((shape for shape in shapes if shape and shape.size == length), None)
     if shape is None:
         raise InputError(
-            f"The images in {owner} are rows of {length:,} numbers, which make no square image. "
+            f"The images in {source_name} are rows of {length:,} numbers, which make no square image. "
             "Reshape them to NxHxW or NxHxWxC."
         )
     planes = rows.reshape(-1, *shape)
@@ -93,17 +96,17 @@ def _roughness(images: NDArray[Any]) -> float:
     return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (2, 3))
 
 
-def array_pixels(array: NDArray[Any], white: int, owner: str) -> Tensor:
+def array_pixels(array: NDArray[Any], pixel_max: int, source_name: str) -> Tensor:
     """A copy of NCHW images, as uint8 if that loses nothing and otherwise as float32 in 0..1."""
     shape = ImageShape(*array.shape[1:])
-    check_image_size(shape.height, shape.width, f"An image in {owner}")
+    check_image_size(shape.height, shape.width, f"An image in {source_name}")
     pixels = allocate(len(array), shape, torch.uint8)
-    if white == 255 and array.dtype.kind != "f":
+    if pixel_max == 255 and array.dtype.kind != "f":
         pixels.numpy()[:] = array
         return pixels
     size = batch_size_for(shape)
     for start in range(0, len(array), size):
-        batch = torch.from_numpy(array[start : start + size].astype(np.float32)).div_(white).clamp_(0, 1)
+        batch = torch.from_numpy(array[start : start + size].astype(np.float32)).div_(pixel_max).clamp_(0, 1)
         if not pixels.is_floating_point() and (batch := to_uint8_if_lossless(batch)).is_floating_point():
             pixels = allocate(len(array), shape, torch.float32).copy_(pixels).div_(255)
         pixels[start : start + size] = batch

@@ -1,48 +1,55 @@
 """CIFAR-10 and CIFAR-100 as published, in the binary version or the Python one."""
 
-import pickletools
+import io
+import pickle
 import re
-import warnings
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from cloneward.data.labels import as_text
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split
+from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError
 
 _IMAGE_BYTES = 3 * 32 * 32
 _BATCH = re.compile(r"(data_batch_\d+|test_batch|train|test)(\.bin)?")
 _NAME_FILES = ("batches.meta", "batches.meta.txt", "meta", "fine_label_names.txt")
-_KEYS = {"data", "labels", "fine_labels", "coarse_labels", "filenames", "batch_label", "num_vis"}
-_KEYS |= {"label_names", "fine_label_names", "coarse_label_names", "num_cases_per_batch"}
-_LITERALS = re.compile(r"BININT\d?|INT|.*(STRING|UNICODE|BYTES|BYTEARRAY)8?")
+_ALLOWED = {
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
+    ("collections", "OrderedDict"): OrderedDict,
+}
 
 
 def is_cifar(name: str) -> bool:
     return bool(_BATCH.fullmatch(name)) or name in _NAME_FILES
 
 
-def read_cifar_files(files: Sequence[File], owner: str) -> RawDataset:
+def read_cifar_files(files: Sequence[File], source_name: str) -> RawDataset:
     if len(folders := sorted({str(file.path.parent) for file in files})) > 1:
-        raise InputError(f"{owner} holds several data sets ({', '.join(folders)}). Give the path of one.")
-    found = RawDataset({})
+        raise InputError(
+            f"{source_name} holds several data sets ({', '.join(folders)}). Give the path of one."
+        )
+    raw = RawDataset({})
     batches: dict[Split, list[RawSplit]] = {}
     for file in files:
         name = file.path.name.lower()
         if name.endswith(".txt"):
-            found.class_names = file.read().decode(errors="replace").split()
+            raw.class_names = read_text(file, raw.notes).split()
         elif name in _NAME_FILES:
-            fields = _pickled_fields(file)
-            found.class_names = fields.get("fine_label_names") or fields.get("label_names")
+            with _unpickled(file) as fields:
+                raw.class_names = list(fields.get("fine_label_names", fields.get("label_names", []))) or None
         else:
             batch = _binary_batch(file) if name.endswith(".bin") else _pickled_batch(file)
             batches.setdefault("test" if name.startswith("test") else "train", []).append(batch)
-    for split, parts in batches.items():
-        images = np.concatenate([np.asarray(part.images) for part in parts]).reshape(-1, 3, 32, 32)
-        found.parts[split] = RawSplit(images, np.concatenate([np.asarray(part.labels) for part in parts]))
-    return found
+    for split, listed in batches.items():
+        images = np.concatenate([np.asarray(batch.images) for batch in listed]).reshape(-1, 3, 32, 32)
+        raw.splits[split] = RawSplit(images, np.concatenate([np.asarray(batch.labels) for batch in listed]))
+    return raw
 
 
 def _binary_batch(file: File) -> RawSplit:
@@ -56,38 +63,35 @@ def _binary_batch(file: File) -> RawSplit:
 
 
 def _pickled_batch(file: File) -> RawSplit:
-    fields = _pickled_fields(file)
-    labels = [
-        label for label in fields.get("fine_labels", fields.get("labels", [])) if isinstance(label, int)
-    ]
-    # Under `data` lie the pieces of a numpy array: its shape, its type, and its bytes.
-    pieces = [piece for piece in fields.get("data", []) if not isinstance(piece, int)]
-    content = max(pieces, key=len, default=b"")
-    if not labels or len(content) != len(labels) * _IMAGE_BYTES:
-        raise _damaged(file)
-    if isinstance(content, str):
-        content = content.encode("latin-1", errors="replace")
-    return RawSplit(np.frombuffer(content, np.uint8).reshape(-1, _IMAGE_BYTES), labels)
+    with _unpickled(file) as fields:
+        labels = [int(label) for label in fields.get("fine_labels") or fields["labels"]]
+        state = getattr(fields["data"], "state", [fields["data"]])
+        (content,) = (value for value in state if isinstance(value, bytes | bytearray))
+        return RawSplit(np.frombuffer(content, np.uint8).reshape(len(labels), _IMAGE_BYTES), labels)
 
 
-def _pickled_fields(file: File) -> dict[str, list[Any]]:
-    """The literals that follow each key of a pickled dictionary. The pickle is scanned, never run."""
-    fields: dict[str, list[Any]] = {}
-    current: list[Any] = []
-    content = file.read()
+class _Placeholder:
+    """Stands for all that is not allowed. That includes numpy's arrays, which can hold raw pointers."""
+
+    def __init__(self, *state: Any) -> None:
+        self.state = state
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle._Unpickler):  # the one in C allocates gigabytes for a damaged memo index
+    def find_class(self, module: str, name: str) -> Any:
+        return _ALLOWED.get((module, name), _Placeholder)
+
+
+@contextmanager
+def _unpickled(file: File) -> Iterator[dict[str, Any]]:
+    stream = io.BytesIO(file.read())
     try:
-        with warnings.catch_warnings(action="ignore"):
-            for opcode, value, _ in pickletools.genops(content):
-                if not _LITERALS.fullmatch(opcode.name):
-                    continue
-                key = value.decode("latin-1") if isinstance(value, bytes) and len(value) < 32 else value
-                if isinstance(key, str) and key in _KEYS:
-                    current = fields[key] = []
-                else:
-                    current.append(value)
-    except (ValueError, OverflowError) as error:
+        yield {as_text(key): value for key, value in _Unpickler(stream, encoding="bytes").load().items()}
+    except Exception as error:  # a damaged pickle raises many kinds
         raise _damaged(file) from error
-    return fields
 
 
 def _damaged(file: File) -> InputError:

@@ -6,20 +6,20 @@ from dataclasses import replace
 from cloneward.data.labels import number_labels
 from cloneward.data.readers.filesystem import IMAGE_SUFFIXES, File, Tree
 from cloneward.data.readers.raw import RawDataset
-from cloneward.data.readers.table import decode_text
+from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError
 
 
-def with_class_list(found: RawDataset, tree: Tree) -> RawDataset:
+def with_class_list(raw: RawDataset, tree: Tree) -> RawDataset:
     if file := _topmost(tree, "classes.txt"):
-        found.class_names = _lines(file)
-    elif (file := _topmost(tree, "labels.txt")) and found.has_labels:
-        names = _without_numbers(_lines(file))
-        if _names_classes(names, found):
-            found.class_names = names
+        raw.class_names = _lines(file, raw.notes)
+    elif (file := _topmost(tree, "labels.txt")) and raw.has_labels:
+        names = _without_numbers(_lines(file, raw.notes))
+        if _is_class_list(names, raw):
+            raw.class_names = names
         else:
-            found.notes.append(f"{file.path} is not a list of the data's classes, so it is not used.")
-    return found
+            raw.notes.append(f"{file.path} is not a list of the data's classes, so it is not used.")
+    return raw
 
 
 def _topmost(tree: Tree, name: str) -> File | None:
@@ -27,24 +27,24 @@ def _topmost(tree: Tree, name: str) -> File | None:
     return min(files, key=lambda file: len(file.path.parts), default=None)
 
 
-def _lines(file: File) -> list[str]:
-    return [line.strip() for line in decode_text(file.read()).splitlines() if line.strip()]
+def _lines(file: File, notes: list[str]) -> list[str]:
+    return [line.strip() for line in read_text(file, notes).splitlines() if line.strip()]
 
 
 def _without_numbers(lines: list[str]) -> list[str]:
     """Some tools write `0 cat`, `1 dog`."""
-    matches = [re.fullmatch(rf"{place}[\s:,]+(.+)", line) for place, line in enumerate(lines)]
+    matches = [re.fullmatch(rf"{index}[\s:,]+(.+)", line) for index, line in enumerate(lines)]
     names = [match[1] for match in matches if match]
     return names if len(names) == len(lines) else lines
 
 
-def _names_classes(names: list[str], found: RawDataset) -> bool:
+def _is_class_list(names: list[str], raw: RawDataset) -> bool:
     """A file called labels.txt may as well hold a line for each image."""
     suffixes = {suffix.lower() for name in names for suffix in re.findall(r"\.\w+", name)}
     if len(set(names)) < len(names) or suffixes & IMAGE_SUFFIXES:
         return False
     try:
-        number_labels(replace(found, class_names=names, notes=[]), "")
+        number_labels(replace(raw, class_names=names, notes=[]), "")
     except InputError:
         return False
     return True

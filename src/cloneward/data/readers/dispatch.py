@@ -1,20 +1,20 @@
-"""Telling from a file's or a folder's content which reader it needs."""
+"""Picks the reader for a file or a folder. A new format is added to `_kind` and `_READERS`."""
 
 import re
 from pathlib import Path
 
 from cloneward.data.readers.cifar import is_cifar, read_cifar_files
 from cloneward.data.readers.class_lists import with_class_list
-from cloneward.data.readers.csv_labels import is_table, read_listed
+from cloneward.data.readers.csv_labels import is_table, read_csv_labels
 from cloneward.data.readers.filesystem import ARCHIVE_SUFFIXES, File, Tree, archive_tree, folder_tree
 from cloneward.data.readers.idx import is_idx, read_idx_files
-from cloneward.data.readers.image_folder import read_folders
+from cloneward.data.readers.image_folder import read_image_folder
 from cloneward.data.readers.npz import read_npy_files, read_npz_files
 from cloneward.data.readers.parquet import read_parquet_files
 from cloneward.data.readers.raw import RawDataset
 from cloneward.errors import InputError
 
-_FORMS = (
+_FORMATS = (
     "Give image files in class folders or with a CSV file, .npz, IDX, CIFAR's batches or Parquet, "
     "or a zip or tar archive of one of those."
 )
@@ -33,8 +33,8 @@ def read_path(path: Path) -> RawDataset:
     file = File.on_disk(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         tree = folder_tree(path.parent)
-        if found := read_listed([file], tree, chosen=True):
-            return with_class_list(found, tree)
+        if raw := read_csv_labels([file], tree, explicit=True):
+            return with_class_list(raw, tree)
         raise InputError(
             f"{path} names no image file in or under its folder. Give it a column of file names."
         )
@@ -52,13 +52,13 @@ def read_tree(tree: Tree, *, in_archive: bool = False) -> RawDataset:
             kinds.setdefault(kind, []).append(file)
     archives = kinds.pop("archives", [])
     if kinds:
-        # A preview picture beside an .npz file is not the data, nor is a small array beside photos.
+        # A preview image beside an .npz file is not the data, nor is a small array beside photos.
         kind = max(kinds, key=lambda kind: sum(file.size for file in kinds[kind]))
         files = kinds.pop(kind)
-        found = _read_images(files, tree) if kind == "image files" else _READERS[kind](files, tree.name)
+        raw = _read_images(files, tree) if kind == "image files" else _READERS[kind](files, tree.name)
         if kinds:
-            found.notes.append(f"The {kind} in {tree.name} were read, and not its {' or '.join(kinds)}.")
-        return with_class_list(found, tree)
+            raw.notes.append(f"The {kind} in {tree.name} were read, and not its {' or '.join(kinds)}.")
+        return with_class_list(raw, tree)
     if len(archives) == 1 and not in_archive:
         return read_tree(archive_tree(archives[0]), in_archive=True)
     if archives:
@@ -67,7 +67,7 @@ def read_tree(tree: Tree, *, in_archive: bool = False) -> RawDataset:
         raise InputError(
             f"The data in {tree.name} is pickled, and loading that can run code. Save it as .npz."
         )
-    raise InputError(f"Found no images in {tree.name}. {_FORMS}")
+    raise InputError(f"Found no images in {tree.name}. {_FORMATS}")
 
 
 def _kind(file: File) -> str | None:
@@ -87,10 +87,10 @@ def _kind(file: File) -> str | None:
 
 def _read_images(images: list[File], tree: Tree) -> RawDataset:
     tables = [file for file in tree.files if is_table(file)]
-    listed = read_listed(tables, tree) if tables else None
+    listed = read_csv_labels(tables, tree) if tables else None
     if listed and listed.has_labels:
         return listed
-    found = read_folders(images, tree)
-    if tables and not found.has_labels:
-        found.notes.append(f"{tables[0].path} gives no label to any of the images, so they have none.")
-    return found
+    raw = read_image_folder(images, tree)
+    if tables and not raw.has_labels:
+        raw.notes.append(f"{tables[0].path} gives no label to any of the images, so they have none.")
+    return raw

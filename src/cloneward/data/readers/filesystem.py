@@ -1,4 +1,4 @@
-"""The files of a folder or an archive, seen alike. Nothing is ever unpacked to disk."""
+"""The files of a folder or an archive, behind one interface. Nothing is ever unpacked to disk."""
 
 import io
 import lzma
@@ -10,7 +10,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -25,7 +25,7 @@ IMAGE_SUFFIXES = frozenset(
     | {".pbm", ".pgm", ".ppm", ".pnm"}
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
-_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+_IO_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class File:
     """It can be pickled, and opened by several threads at once."""
 
     path: PurePosixPath
-    """Its place in the tree."""
+    """Relative to the root of its tree."""
     name: str
     """How a message names it."""
     size: int
@@ -41,13 +41,14 @@ class File:
     in_memory: bool = False
 
     @classmethod
-    def on_disk(cls, path: Path, place: PurePosixPath | None = None) -> "File":
+    def on_disk(cls, path: Path, relative: PurePosixPath | None = None) -> "File":
         with wrap_io_errors(str(path)):
             size = path.stat().st_size
-        return cls(place or _tidy(path.name), str(path), size, partial(_open_path, path.absolute()))
+        relative = relative or PurePosixPath(_normalise_name(path.name))
+        return cls(relative, str(path), size, partial(_open_path, path.absolute()))
 
     @classmethod
-    def held(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
+    def from_bytes(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
         return cls(path, name, len(content), partial(io.BytesIO, content), in_memory=True)
 
     @property
@@ -79,9 +80,13 @@ class Tree:
 def wrap_io_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except _IO_ERRORS as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"Cannot read {name}: {reason.rstrip('.')}. Replace it or remove it.") from error
+
+
+def has_image_suffix(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
 def _open_path(path: str | Path) -> IO[bytes]:
@@ -91,18 +96,18 @@ def _open_path(path: str | Path) -> IO[bytes]:
 def folder_tree(root: Path) -> Tree:
     tree = Tree(str(root), root=root)
 
-    def visit(folder: Path, place: PurePosixPath, above: frozenset[Path]) -> None:
+    def visit(folder: Path, relative: PurePosixPath, above: frozenset[Path]) -> None:
         with wrap_io_errors(str(folder)), os.scandir(folder.absolute()) as listing:
-            entries = sorted((entry for entry in listing if not _is_stray(entry.name)), key=lambda e: e.name)
+            entries = sorted((entry for entry in listing if not _is_hidden(entry.name)), key=lambda e: e.name)
         shown = str(folder / "_")[:-1]
         for entry in entries:
-            inside = place / _tidy_text(entry.name)
+            inside = relative / _normalise_name(entry.name)
             if entry.is_file(follow_symlinks=False):  # nearly all, and Path is slow
                 with wrap_io_errors(shown + entry.name):
                     size = entry.stat().st_size
                 tree.files.append(File(inside, shown + entry.name, size, partial(_open_path, entry.path)))
             elif not (child := folder / entry.name).is_dir():
-                if child.is_file() or (inside.suffix.lower() in IMAGE_SUFFIXES and not child.exists()):
+                if child.is_file() or (has_image_suffix(entry.name) and not child.exists()):
                     tree.files.append(File.on_disk(child, inside))
             elif child.resolve() not in above:  # a link may lead back up
                 tree.folders.append(inside)
@@ -121,13 +126,13 @@ def archive_tree(archive: File) -> Tree:
             raise zipfile.BadZipFile("it is cut short, or not a zip archive")
         tree = Tree(archive.name)
         for name, size, content in _zip_entries(archive) if is_zip else _tar_entries(archive, stream):
-            path = _tidy(name)
-            if any(_is_stray(part) for part in path.parts):
+            path = PurePosixPath(_normalise_name(name))
+            if any(_is_hidden(part) for part in path.parts):
                 continue
             if content is None:
                 tree.folders.append(path)
             elif isinstance(content, bytes):
-                tree.files.append(File.held(path, f"{path} in {archive.name}", content))
+                tree.files.append(File.from_bytes(path, f"{path} in {archive.name}", content))
             else:
                 tree.files.append(File(path, f"{path} in {archive.name}", size, content))
         tree.files.sort(key=lambda file: file.path.parts)
@@ -137,20 +142,22 @@ def archive_tree(archive: File) -> Tree:
 _Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
 
 
-class _Zip:
+class _SharedZip:
     """Opens its archive once in each process, and closes it with the last file that refers to it."""
 
     def __init__(self, archive: File) -> None:
         self._archive, self._lock = archive, threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[File]]:
-        return _Zip, (self._archive,)
+        return _SharedZip, (self._archive,)
 
     @cached_property
     def _opened(self) -> zipfile.ZipFile:
         stream = self._archive.opener()
         weakref.finalize(self, stream.close)
         try:
+            with suppress(UnicodeError):  # many tools write UTF-8 names without the flag that says so
+                return zipfile.ZipFile(stream, metadata_encoding="utf-8")
             return zipfile.ZipFile(stream)
         except (NotImplementedError, UnicodeError) as error:
             raise zipfile.BadZipFile("its table of contents is damaged") from error
@@ -171,19 +178,11 @@ class _Zip:
 
 
 def _zip_entries(archive: File) -> Iterator[_Entry]:
-    opened = _Zip(archive)
+    opened = _SharedZip(archive)
     entries = opened.entries()
     _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
     for number, entry in enumerate(entries):
-        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(opened.open, number)
-
-
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 names without the flag that says so."""
-    try:
-        return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
-    except UnicodeError:
-        return entry.filename
+        yield entry.filename, entry.file_size, None if entry.is_dir() else partial(opened.open, number)
 
 
 def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
@@ -199,14 +198,14 @@ def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
             if entry.isdir():
                 yield entry.name, 0, None
             elif entry.isfile() and not compressed and not entry.issparse():
-                yield entry.name, entry.size, partial(_span, archive, entry.offset_data, entry.size)
+                yield entry.name, entry.size, partial(_open_member, archive, entry.offset_data, entry.size)
             elif entry.isfile() and (content := opened.extractfile(entry)):
                 yield entry.name, entry.size, content.read()
-            elif PurePosixPath(entry.name).suffix.lower() in IMAGE_SUFFIXES:
+            elif has_image_suffix(entry.name):
                 raise InputError(f"{entry.name} in {archive.name} is a link. Unpack it and give the folder.")
 
 
-def _span(archive: File, start: int, size: int) -> IO[bytes]:
+def _open_member(archive: File, start: int, size: int) -> IO[bytes]:
     if size > limits.SMALL_ARCHIVE_BYTES:
         limits.check_memory(size, archive.name, "Unpack it and give the folder.")
     with archive.opener() as stream:
@@ -222,15 +221,11 @@ def _check_archive(archive: File, files: int, unpacked: int) -> None:
         )
 
 
-def _is_stray(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
-def _tidy(name: str) -> PurePosixPath:
-    return PurePosixPath(_tidy_text(name))
-
-
-def _tidy_text(name: str) -> str:
+def _normalise_name(name: str) -> str:
     """One spelling for a name, whichever system wrote it, and one that can be printed."""
     text = os.fsencode(name).decode(errors="backslashreplace") if not name.isprintable() else name
     return unicodedata.normalize("NFC", text).replace("\\", "/" if text == name else "%")

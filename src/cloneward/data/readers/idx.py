@@ -21,25 +21,26 @@ def is_idx(name: str) -> bool:
     return bool(re.search(r"[-._](idx\d?([-._](ubyte|byte|short|int|float|double))?|ubyte)(\.gz)?$", name))
 
 
-def read_idx_files(files: Sequence[File], owner: str) -> RawDataset:
+def read_idx_files(files: Sequence[File], source_name: str) -> RawDataset:
     chosen: dict[tuple[Split, bool], File] = {}
     for file in files:
         name = file.path.name.lower()
         key = split_named(*file.path.parts[::-1]), "label" in name or "idx1" in name
         if _origin(chosen.setdefault(key, file)) != _origin(file):
             raise InputError(
-                f"{owner} holds several data sets ({chosen[key].path}, {file.path}). Give the path of one."
+                f"{source_name} holds several data sets ({chosen[key].path}, {file.path}). "
+                "Give the path of one."
             )
-    parts = {}
+    splits = {}
     for (split, is_labels), file in chosen.items():
         if not is_labels:
             labels = chosen.get((split, True))
-            parts[split] = RawSplit(read_idx(file), read_idx(labels) if labels else None)
+            splits[split] = RawSplit(read_idx(file), read_idx(labels) if labels else None)
         elif (split, False) not in chosen:
             raise InputError(
                 f"{file.name} holds labels, and their images are missing. Put both in one folder."
             )
-    return RawDataset(parts)
+    return RawDataset(splits)
 
 
 def _origin(file: File) -> tuple[str, ...]:

@@ -11,34 +11,34 @@ from cloneward.errors import InputError
 _NOT_CLASSES = {"images", "image", "img", "imgs", "data", "unknown", "unlabeled", "unlabelled"}
 
 
-def read_folders(images: Sequence[File], tree: Tree) -> RawDataset:
-    found = RawDataset({})
+def read_image_folder(images: Sequence[File], tree: Tree) -> RawDataset:
+    raw = RawDataset({})
     empty: set[str] = set()
     used = 0
     for split, root in _split_roots(images).items():
         inside = _under(images, root)
         root = _below_wrappers(inside, root, split)
         depth = len(root.parts)
-        sorted_in = [file for file in inside if len(file.path.parts) > depth + 1]
-        if not sorted_in:
-            found.parts[split] = RawSplit([lazy_image(file) for file in inside])
-        elif len(sorted_in) < len(inside) / 2:
+        labelled = [file for file in inside if len(file.path.parts) > depth + 1]
+        if not labelled:
+            raw.splits[split] = RawSplit([lazy_image(file) for file in inside])
+        elif len(labelled) < len(inside) / 2:
             raise InputError(
                 f"{tree.name} has images both in class folders and beside them, in {root}/. "
                 "Put each in its class's folder, or list them in a CSV file with their labels."
             )
         else:
-            labels = [file.path.parts[depth] for file in sorted_in]
-            found.parts[split] = RawSplit([lazy_image(file) for file in sorted_in], labels)
-            holding = set(_folders_in(_under(tree.files, root), root))
-            empty |= {path.name for path in tree.folders if path.parent == root} - holding
-        used += len(found.parts[split].images)
-    found.other_labels = sorted(empty - {""})
+            labels = [file.path.parts[depth] for file in labelled]
+            raw.splits[split] = RawSplit([lazy_image(file) for file in labelled], labels)
+            occupied = set(_folders_in(_under(tree.files, root), root))
+            empty |= {path.name for path in tree.folders if path.parent == root} - occupied
+        used += len(raw.splits[split].images)
+    raw.other_labels = sorted(empty - {""})
     if used < len(images):
-        found.notes.append(
+        raw.notes.append(
             f"{len(images) - used:,} images lie outside the class folders, so they are not used."
         )
-    return found
+    return raw
 
 
 def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
@@ -58,14 +58,14 @@ def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
                     f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
                 )
             roots = splits
-        if len(folders) != 1 or _has_loose(images, root):
+        if len(folders) != 1 or _has_direct_images(images, root):
             return roots or {"all": root}
         root /= folders[0]
 
 
 def _below_wrappers(images: Sequence[File], root: PurePosixPath, split: Split) -> PurePosixPath:
     """Steps into a lone folder that is no class, as in `train/train/` or `test/images/`."""
-    while len(folders := _folders_in(images, root)) == 1 and not _has_loose(images, root):
+    while len(folders := _folders_in(images, root)) == 1 and not _has_direct_images(images, root):
         if folders[0].lower() not in _NOT_CLASSES and split_named(folders[0]) != split:
             break
         root /= folders[0]
@@ -78,7 +78,7 @@ def _under(files: Sequence[File], root: PurePosixPath) -> list[File]:
     return [file for file in files if file.path.parts[: len(parts)] == parts]
 
 
-def _has_loose(images: Sequence[File], root: PurePosixPath) -> bool:
+def _has_direct_images(images: Sequence[File], root: PurePosixPath) -> bool:
     parts = root.parts
     return any(file.path.parts[:-1] == parts for file in images)
 

@@ -21,22 +21,25 @@ from cloneward.limits import check_memory
 from cloneward.randomness import generator, seeded
 from cloneward.shape import ImageShape
 
-OWNER = "the data"
+SOURCE_NAME = "the data"
 
 
 def read_object(source: Any) -> RawDataset:
     if isinstance(source, Mapping):
         if source and all(key in SPLIT_WORDS for key in source):
             return RawDataset(
-                {SPLIT_WORDS[key]: _part(value) for key, value in source.items()}, _names(source.values())
+                {SPLIT_WORDS[key]: _read_split(value) for key, value in source.items()},
+                _class_names(source.values()),
             )
         values = {str(key): value for key, value in source.items()}
-        found = read_named_arrays(values, values.__getitem__, OWNER)
-        found.parts = {split: _part((part.images, part.labels)) for split, part in found.parts.items()}
-        return found
+        raw = read_named_arrays(values, values.__getitem__, SOURCE_NAME)
+        raw.splits = {name: _read_split((split.images, split.labels)) for name, split in raw.splits.items()}
+        return raw
     if isinstance(source, tuple) and len(source) == 2 and all(map(_is_split, source)):
-        return RawDataset({"train": _part(source[0]), "test": _part(source[1])}, _names(source))
-    return RawDataset({"all": _part(source)}, _names([source]))
+        return RawDataset(
+            {"train": _read_split(source[0]), "test": _read_split(source[1])}, _class_names(source)
+        )
+    return RawDataset({"all": _read_split(source)}, _class_names([source]))
 
 
 def _is_split(value: object) -> bool:
@@ -52,17 +55,17 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def _names(sources: Iterable[Any]) -> list[str] | None:
+def _class_names(sources: Iterable[Any]) -> list[str] | None:
     """torchvision's data sets list their classes."""
     lists = [getattr(source, "classes", None) for source in sources]
     return next((list(names) for names in lists if isinstance(names, list | tuple)), None)
 
 
-def _part(source: Any) -> RawSplit:
+def _read_split(source: Any) -> RawSplit:
     if isinstance(source, Images):
-        return RawSplit(_array(source.pixels), _plain(source.labels))
+        return RawSplit(_array(source.pixels), _without_tensors(source.labels))
     if _is_pair(source):
-        return RawSplit(_part(source[0]).images, _plain(source[1]))
+        return RawSplit(_read_split(source[0]).images, _without_tensors(source[1]))
     if isinstance(source, DataLoader):
         raise InputError("The data is a DataLoader. Give its .dataset instead.")
     if hasattr(source, "__array__"):
@@ -86,32 +89,32 @@ def _array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def _plain(labels: Any) -> Any:
+def _without_tensors(labels: Any) -> Any:
     if isinstance(labels, list | tuple):
-        return [_plain(label) for label in labels]
+        return [_without_tensors(label) for label in labels]
     return _array(labels) if isinstance(labels, Tensor) else labels
 
 
 def _items(items: Any) -> RawSplit:
     """A sequence of images, of (image, label) pairs or of records."""
     arrays: list[NDArray[Any]] = []
-    pictures, labels = [], []
+    lazy_images, labels = [], []
     for row in range(len(items)):
         image, label = _unpack(items[row])
-        labels.append(_plain(label))
+        labels.append(_without_tensors(label))
         if isinstance(image, Image.Image):
             shape = partial(ImageShape, *pillow_shape(image))
-            pictures.append(LazyImage(shape, partial(_item_pixels, items, row)))
+            lazy_images.append(LazyImage(shape, partial(_item_pixels, items, row)))
         else:
             arrays.append(_array(image))
             if row == 0:
                 check_memory(2 * len(items) * arrays[0].nbytes, "The data")
     known = labels if any(label is not None for label in labels) else None
-    if len({array.shape for array in arrays}) == 1 and not pictures:
+    if len({array.shape for array in arrays}) == 1 and not lazy_images:
         return RawSplit(np.stack(arrays), known)
-    if arrays and pictures:
+    if arrays and lazy_images:
         raise InputError("The data mixes Pillow images with arrays. Give one kind.")
-    return RawSplit(pictures or _array_pictures(arrays), known)
+    return RawSplit(lazy_images or _lazy_arrays(arrays), known)
 
 
 def _unpack(item: Any) -> tuple[Any, Any]:
@@ -133,9 +136,10 @@ def _item_pixels(items: Any, row: int) -> Tensor:
         return pillow_pixels(_unpack(items[row])[0])
 
 
-def _array_pictures(arrays: list[NDArray[Any]]) -> list[LazyImage]:
-    views = [channels_first(array[None], None, OWNER, []) for array in arrays]
-    white = infer_pixel_max(views, OWNER, []) if views else 1
+def _lazy_arrays(arrays: list[NDArray[Any]]) -> list[LazyImage]:
+    views = [channels_first(array[None], None, SOURCE_NAME, []) for array in arrays]
+    pixel_max = infer_pixel_max(views, SOURCE_NAME, []) if views else 1
     return [
-        LazyImage(partial(ImageShape, *v.shape[1:]), partial(array_pixels, v, white, OWNER)) for v in views
+        LazyImage(partial(ImageShape, *v.shape[1:]), partial(array_pixels, v, pixel_max, SOURCE_NAME))
+        for v in views
     ]

@@ -12,28 +12,28 @@ from cloneward.errors import InputError, first_line
 from cloneward.limits import check_expansion, check_memory
 
 
-def read_parquet_files(files: Sequence[File], owner: str) -> RawDataset:
+def read_parquet_files(files: Sequence[File], source_name: str) -> RawDataset:
     try:
         import pyarrow
     except ImportError:
-        raise InputError(f"{owner} is Parquet. To read it: pip install 'cloneward[parquet]'.") from None
-    check_memory(2 * sum(file.size for file in files), owner)
-    found = RawDataset({})
+        raise InputError(f"{source_name} is Parquet. To read it: pip install 'cloneward[parquet]'.") from None
+    check_memory(2 * sum(file.size for file in files), source_name)
+    raw = RawDataset({})
     rows: dict[Split, tuple[list[LazyImage], list[Any]]] = {}
     for file in files:
         try:
-            pictures, labels, names = _read_shard(file)
+            images, labels, names = _read_shard(file)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise InputError(
                 f"Cannot read {file.name}: {first_line(error).rstrip('.')}. Download it again."
             ) from error
-        kept = rows.setdefault(split_named(*file.path.parts[::-1]), ([], []))
-        kept[0].extend(pictures)
-        kept[1].extend(labels)
-        found.class_names = found.class_names or names
-    for split, (pictures, labels) in rows.items():
-        found.parts[split] = RawSplit(pictures, labels if any(n is not None for n in labels) else None)
-    return found
+        collected = rows.setdefault(split_named(*file.path.parts[::-1]), ([], []))
+        collected[0].extend(images)
+        collected[1].extend(labels)
+        raw.class_names = raw.class_names or names
+    for split, (images, labels) in rows.items():
+        raw.splits[split] = RawSplit(images, labels if any(n is not None for n in labels) else None)
+    return raw
 
 
 def _read_shard(file: File) -> tuple[list[LazyImage], list[Any], list[str] | None]:
@@ -55,14 +55,14 @@ def _read_shard(file: File) -> tuple[list[LazyImage], list[Any], list[str] | Non
         usual = [name for key in LABEL_KEYS for name in schema.names if plain_key(name) == key]
         label = next((name for name in (*usual, *classes) if name in schema.names), None)
         table = shard.read([image, label] if label else [image])
-    pictures = []
+    images = []
     for row, cell in enumerate(table[image].to_pylist()):
         name = f"row {row} of {file.name}"
         content = cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(content, bytes):
             raise InputError(f"There is no image in {name}. Save the set with its images embedded.")
-        pictures.append(lazy_image(File.held(file.path, name, content)))
-    return (pictures, table[label].to_pylist(), classes.get(label)) if label else (pictures, [], None)
+        images.append(lazy_image(File.from_bytes(file.path, name, content)))
+    return (images, table[label].to_pylist(), classes.get(label)) if label else (images, [], None)
 
 
 def _class_columns(metadata: dict[bytes, bytes] | None) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""What a reader finds, before pixels are scaled, labels numbered and splits settled."""
+"""What a reader returns, before pixels are scaled, labels numbered and splits assigned."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ SPLIT_WORDS: dict[str, Split] = {
 
 
 def split_named(*names: str) -> Split:
-    """The split that the first telling name speaks of, as `seg_train` and `t10k-images` do."""
+    """The first split that is mentioned in the names, as in `seg_train` or `t10k-images`."""
     for name in names:
         for word in re.findall(r"t10k|[a-z]+", unicodedata.normalize("NFKC", name).lower()):
             if split := SPLIT_WORDS.get(word.removesuffix("set")):
@@ -51,7 +51,7 @@ class RawSplit:
 
 @dataclass
 class RawDataset:
-    parts: dict[Split, RawSplit]
+    splits: dict[Split, RawSplit]
     class_names: Sequence[str] | None = None
     """The classes in their order, where the source gives one."""
     other_labels: Sequence[str] = ()
@@ -60,4 +60,4 @@ class RawDataset:
 
     @property
     def has_labels(self) -> bool:
-        return any(part.labels is not None for part in self.parts.values())
+        return any(split.labels is not None for split in self.splits.values())
