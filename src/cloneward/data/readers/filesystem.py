@@ -156,8 +156,6 @@ class _SharedZip:
         stream = self._archive.opener()
         weakref.finalize(self, stream.close)
         try:
-            with suppress(UnicodeError):  # many tools write UTF-8 names without the flag that says so
-                return zipfile.ZipFile(stream, metadata_encoding="utf-8")
             return zipfile.ZipFile(stream)
         except (NotImplementedError, UnicodeError) as error:
             raise zipfile.BadZipFile("its table of contents is damaged") from error
@@ -182,7 +180,14 @@ def _zip_entries(archive: File) -> Iterator[_Entry]:
     entries = opened.entries()
     _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
     for number, entry in enumerate(entries):
-        yield entry.filename, entry.file_size, None if entry.is_dir() else partial(opened.open, number)
+        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(opened.open, number)
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 names without the flag that says so, and an archive may mix both kinds."""
+    with suppress(UnicodeError):
+        return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
+    return entry.filename
 
 
 def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
