@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from cloneward.errors import ClonewardError, IncompleteError, InputError, LimitError
 
 if TYPE_CHECKING:
-    from cloneward.api.auditing import audit, compare
-    from cloneward.api.hardening import harden
-    from cloneward.api.models import export, load, serve, train
+    from cloneward.api.audit import audit
+    from cloneward.api.compare import compare
+    from cloneward.api.export import export
+    from cloneward.api.harden import harden
+    from cloneward.api.load import load
+    from cloneward.api.run import run
+    from cloneward.api.serve import serve
+    from cloneward.api.train import train
     from cloneward.evaluation.result import Result
-    from cloneward.experiments.runner import run
 
 __all__ = [
     "ClonewardError",
@@ -28,26 +32,15 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use: torch takes seconds to load, and `cloneward --help` does not need it.
-_HOMES = {
-    "audit": "api.auditing",
-    "compare": "api.auditing",
-    "harden": "api.hardening",
-    "export": "api.models",
-    "load": "api.models",
-    "serve": "api.models",
-    "train": "api.models",
-    "run": "experiments.runner",
-    "Result": "evaluation.result",
-}
-
 
 def __getattr__(name: str) -> Any:
+    """Import on first use: torch takes seconds to load, and `cloneward --help` does not need it."""
     if name == "__version__":
         return import_module("importlib.metadata").version("cloneward")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'cloneward' has no attribute {name!r}")
-    return getattr(import_module(f"cloneward.{_HOMES[name]}"), name)
+    home = "evaluation.result" if name == "Result" else f"api.{name}"
+    return getattr(import_module(f"cloneward.{home}"), name)
 
 
 def __dir__() -> list[str]:

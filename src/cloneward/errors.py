@@ -2,7 +2,10 @@
 
 
 class ClonewardError(Exception):
-    """The base of the errors below."""
+    """The base of every error that cloneward raises on purpose."""
+
+    with_flags: str | None = None
+    """The message for the command line, where an entry point has reworded it to name keywords."""
 
 
 class InputError(ClonewardError, ValueError):

@@ -1,4 +1,4 @@
-"""The shape of one image. Everywhere outside an adapter, a batch is float32 NCHW in 0..1."""
+"""The shape of one image. Everywhere outside a model's wrapper, a batch is float32 NCHW in 0..1."""
 
 from typing import NamedTuple
 

@@ -84,7 +84,7 @@ def test_a_finished_folder_is_reused_and_never_mixed(audited, target, dataset):
     out, options, result = audited
     again = cloneward.audit(target, dataset, out, **options)
     assert [run.seconds for run in again.runs] == [run.seconds for run in result.runs]
-    with pytest.raises(cloneward.InputError, match=r"other settings \(budget\).*--overwrite"):
+    with pytest.raises(cloneward.InputError, match=r"other settings \(budget\).*overwrite=True"):
         cloneward.audit(target, dataset, out, **options | {"budget": 400})
     assert Result.read(out / "result.json").runs == result.runs
 
@@ -156,7 +156,7 @@ def test_a_dry_run_writes_nothing_and_counts_the_standard_suite(target, dataset,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attack": "knockoff"}, "--pool"),
+        ({"attack": "knockoff"}, "`pool`"),
         ({"attack": "dfme", "answers": "label"}, "needs probabilities"),
         ({"known_images": 5000}, "800 training images"),
         ({"clone": "lenet"}, "Did you mean 'lenet5'"),

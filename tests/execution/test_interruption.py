@@ -92,7 +92,7 @@ def test_a_stored_folder_of_format_1_resumes(tmp_path, pytestconfig):
     settings = json.loads((tmp_path / "cloneward.json").read_text())["settings"]
     (finished,) = tmp_path.glob("work/noise*.json")
     with open_output_dir(tmp_path, settings) as folder:
-        assert folder.recall(finished.stem, RunResult).queries == 300
+        assert folder.load(finished.stem, RunResult).queries == 300
 
 
 def test_overwrite_discards_only_our_own_files(tmp_path):

@@ -109,8 +109,8 @@ def signature_of(path):
 
 
 def read_back(path, like):
-    runner = OnnxBackend.open(path)
-    return runner, WrappedTarget(runner, like.preprocessing, like.reading, like.shape)
+    backend = OnnxBackend.open(path)
+    return backend, WrappedTarget(backend, like.preprocessing, like.output_spec, like.shape)
 
 
 @pytest.mark.parametrize("case", ORIGINALS)
@@ -120,10 +120,10 @@ def test_the_signature_stays_and_every_output_is_defended(tmp_path, case):
     hardened = Hardened(plain, DEFENSES.create("round"), Mirror())
     export_model(hardened, after)
     assert signature_of(after) == signature_of(before)
-    expected, (runner, exported) = hardened(IMAGES), read_back(after, plain)
+    expected, (backend, exported) = hardened(IMAGES), read_back(after, plain)
     assert not torch.allclose(expected, plain(IMAGES), atol=0.1)
     assert torch.allclose(exported(IMAGES), expected, atol=1e-4)
-    outputs = runner.run(plain.preprocessing(IMAGES))
+    outputs = backend.run(plain.preprocessing(IMAGES))
     if "label" in outputs:
         assert torch.equal(outputs["label"].flatten(), expected.argmax(1))
     if "logits" in outputs:
@@ -145,7 +145,7 @@ def test_a_model_hardened_on_smaller_images(tmp_path):
     plain = original(
         tmp_path / "a.onnx", "(float[n,3,4,6] x) => (float[n,3] y)", "y = Softmax(scores)", 13, {}
     )
-    small = WrappedTarget(plain.runner, plain.preprocessing, plain.reading, ImageShape(3, 2, 4))
+    small = WrappedTarget(plain.backend, plain.preprocessing, plain.output_spec, ImageShape(3, 2, 4))
     hardened = Hardened(small, DEFENSES.create("round"), Mirror())
     export_model(hardened, tmp_path / "b.onnx")
     images = IMAGES[:, :, :2, :4]

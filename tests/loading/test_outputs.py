@@ -61,7 +61,7 @@ def test_faint_logits_are_not_taken_for_probabilities(opened):
     direction = (problem.templates[1] - problem.templates[0]).flatten()
     inputs = opened(lambda images: images.flatten(1) @ direction / 50 + 0.5, problem.data)
     assert inputs.target.preprocessing.pixel_range == (0, 255)
-    assert inputs.target.reading.kind == "logits"
+    assert inputs.target.output_spec.kind == "logits"
     assert score(inputs) == 1
 
 

@@ -1,4 +1,4 @@
-"""What each command does: call its Python twin, and say what came of it."""
+"""What each command does: call its Python function, and say what came of it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +15,7 @@ from cloneward.reporting.summary import summary
 from cloneward.reporting.text import counted, duration, percent
 
 
-def study(
+def audit(
     function: Callable[..., Result], model: str, data: str, out: Path, options: dict[str, Any]
 ) -> Result:
     # The limit is enforced here, so that the summary comes before the verdict.
@@ -33,17 +33,17 @@ def study(
     return result
 
 
-def _announce(outline: Result) -> None:
-    plan = outline.settings
+def _announce(planned: Result) -> None:
+    plan = planned.settings
     show(
         f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; up to "
-        f"{plan['planned_queries']:,} queries in all, {outline.data.evaluation_images:,} to evaluate."
+        f"{plan['planned_queries']:,} queries in all, {planned.data.evaluation_images:,} to evaluate."
     )
     if plan["backbone"]:
         show(f"Thieves start from {', '.join(plan['backbone'])}.")
     extra = ", and the endpoint's own time" if plan["remote"] else ""
     show(f"From the start, that takes about {duration(plan['planned_seconds'])}{extra}.")
-    show(*(f"Check ({check.id}): {check.message}" for check in outline.checks))
+    show(*(f"Check ({check.id}): {check.message}" for check in planned.checks))
     if "defense" in plan:
         show(f"Then at least as long again for each of: {', '.join(plan['defense'])}.")
     show("")

@@ -66,7 +66,7 @@ def audit(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
     """Clone a model through its answers, and report how many queries that takes."""
     from cloneward.cli import actions
 
-    actions.study(cloneward.audit, model, data, out, options)
+    actions.audit(cloneward.audit, model, data, out, options)
 
 
 @app.command()
@@ -84,7 +84,7 @@ def compare(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
     """Fit several defenses at the same cost, and audit each against its best attacker."""
     from cloneward.cli import actions
 
-    actions.study(cloneward.compare, model, data, out, options)
+    actions.audit(cloneward.compare, model, data, out, options)
 
 
 @app.command()
@@ -152,7 +152,8 @@ def main() -> None:
     except (ClonewardError, MemoryError) as error:
         from cloneward.cli.terminal import show_error
 
-        show_error(str(error) or "Out of memory. Use fewer --workers, or less data.")
+        message = getattr(error, "with_flags", None) or str(error)
+        show_error(message or "Out of memory. Use fewer --workers, or less data.")
         sys.exit(1 if isinstance(error, LimitError) else 2 if isinstance(error, InputError) else 3)
     except Exception:
         # A bug of ours. Python's own status for it, 1, would read as a crossed limit.

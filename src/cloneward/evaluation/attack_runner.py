@@ -97,7 +97,7 @@ class AttackRunner:
             queries = self.meter.queries
             if step.measures:
                 self.log.add_measures(queries, {name: float(value) for name, value in step.measures.items()})
-            # The last point is the final score on the whole exam, so it is not drawn here.
+            # The last point is the final score on the whole evaluation set, so it is not drawn here.
             if self.oracle.remaining and self.log.wants_point(queries, self._run.budget):
                 self.log.add_point(queries, subset, subset.predict(frozen_copy(step.clone)))
             # A loop that has just ended might not yield again, so its last state is never saved.

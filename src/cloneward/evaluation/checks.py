@@ -21,9 +21,9 @@ def check_expectation(eval_set: EvalSet, expected: float | None) -> None:
     """Stops an audit before its first attack if the model is plainly not being read right."""
     if expected is None:
         return
-    accuracy = eval_set.accuracy(eval_set.reference)
+    accuracy = eval_set.accuracy(eval_set.target_labels)
     if accuracy is None:
-        raise InputError("--expect-accuracy needs labelled images. Give labels, or leave the flag out.")
+        raise InputError("--expect-accuracy needs labelled images. Give labels, or leave it out.")
     interval = wilson_rate(round(accuracy * len(eval_set.images)), len(eval_set.images))
     if (
         not min(interval.low, accuracy - _EXPECTATION_SLACK)
@@ -38,7 +38,7 @@ def check_expectation(eval_set: EvalSet, expected: float | None) -> None:
 
 def check_eval_set(eval_set: EvalSet, classes: int) -> Iterator[Check]:
     count, labels = len(eval_set.images), eval_set.images.labels
-    accuracy = eval_set.accuracy(eval_set.reference)
+    accuracy = eval_set.accuracy(eval_set.target_labels)
     if labels is not None and accuracy is not None:
         chance = commonest_share(labels)
         # A model fed wrongly often keeps a little skill, so "near" reaches well above chance itself.
@@ -55,7 +55,7 @@ def check_eval_set(eval_set: EvalSet, classes: int) -> Iterator[Check]:
                 message=f"The evaluation images lack {absent} of the model's {classes} classes, so the "
                 "scores say nothing about those. Give a test set that has them all.",
             )
-    elif commonest_share(eval_set.reference) > 0.95:
+    elif commonest_share(eval_set.target_labels) > 0.95:
         yield Check(
             id="target-near-chance",
             message="The model gives nearly every image the same class, so agreeing with it is trivial. "
@@ -73,7 +73,7 @@ def check_class_order(eval_set: EvalSet, class_names: Sequence[str]) -> Iterator
     """For an endpoint, which is spared the trial that a local model gets when it is opened."""
     labels = eval_set.images.labels
     if labels is not None and (
-        message := order_warning(labels, eval_set.reference, class_names, len(class_names))
+        message := order_warning(labels, eval_set.target_labels, class_names, len(class_names))
     ):
         yield Check(id="class-order", message=message)
 

@@ -24,7 +24,7 @@ class DefenseSummary:
 
     target: TargetResult
     cost: float
-    """The score that honest users lose."""
+    """The score that benign users lose."""
     within_limit: bool
     without_real_images: tuple[SeedGroup, ...]
     """Attackers with none of the owner's images."""
@@ -38,6 +38,11 @@ class DefenseSummary:
     @property
     def best_with_real_images(self) -> SeedGroup | None:
         return strongest(self.with_real_images)
+
+    # Their released names.
+    outsider, insider = best_without_real_images, best_with_real_images
+    outsiders = property(lambda self: self.without_real_images)
+    insiders = property(lambda self: self.with_real_images)
 
 
 def defense_summaries(result: Result) -> list[DefenseSummary]:
@@ -67,31 +72,27 @@ class Recommendation:
 
 
 def recommend(result: Result) -> Recommendation | None:
-    """The affordable defense that holds its best outsider lowest. None unless this is a comparison."""
+    """The affordable defense that holds attackers without real images lowest. None outside a comparison."""
     if not is_comparison(result):
         return None
-    bare, *defended = defense_summaries(result)
-    before = _held_to(bare)
+    undefended, *defended = defense_summaries(result)
+    before = _held_to(undefended)
     if before is None:
         reason = "no attack without real images gave a score on the undefended model"
         return Recommendation(None, f"No defense is recommended: {reason}.")
 
     # A defense must not win because its best attacker crashed.
-    unproven = [
-        defense_summary
-        for defense_summary in defended
-        if _held_to(defense_summary) is None or _lost(defense_summary, bare)
-    ]
+    unproven = [summary for summary in defended if _held_to(summary) is None or _lost(summary, undefended)]
     ranked = sorted(
-        (held, defense_summary.cost, index)
-        for index, defense_summary in enumerate(defended)
-        if (held := _held_to(defense_summary)) is not None and defense_summary not in unproven
+        (held, summary.cost, index)
+        for index, summary in enumerate(defended)
+        if (held := _held_to(summary)) is not None and summary not in unproven
     )
     helping = [(held, defended[index]) for held, _, index in ranked if held <= before - LEAST_GAIN]
     after, best = next((pair for pair in helping if pair[1].within_limit), (before, None))
 
-    caveats = _caveats(best, bare) if best else []
-    if dearer := [defense_summary for held, defense_summary in helping if held < after]:
+    caveats = _caveats(best, undefended) if best else []
+    if dearer := [summary for held, summary in helping if held < after]:
         caveats.append(f"Stronger, but over the accuracy limit: {_names(dearer)}.")
     if unproven:
         caveats.append(f"Not judged, because attacks on them failed or did not run: {_names(unproven)}.")
@@ -111,26 +112,23 @@ def recommend(result: Result) -> Recommendation | None:
     return Recommendation(best.target.defense, sentence, tuple(caveats))
 
 
-def _held_to(defense_summary: DefenseSummary) -> float | None:
-    return (
-        defense_summary.best_without_real_images.ratio if defense_summary.best_without_real_images else None
-    )
+def _held_to(summary: DefenseSummary) -> float | None:
+    return summary.best_without_real_images.ratio if summary.best_without_real_images else None
 
 
-def _lost(defense_summary: DefenseSummary, bare: DefenseSummary) -> bool:
+def _lost(summary: DefenseSummary, undefended: DefenseSummary) -> bool:
     """Whether an attack failed here that is not simply broken everywhere."""
-    broken = {method_of(group.first) for group in bare.without_real_images if not group.finished}
+    broken = {method_of(group.first) for group in undefended.without_real_images if not group.finished}
     return any(
-        not group.finished and method_of(group.first) not in broken
-        for group in defense_summary.without_real_images
+        not group.finished and method_of(group.first) not in broken for group in summary.without_real_images
     )
 
 
 def _names(listed: list[DefenseSummary]) -> str:
-    return ", ".join(defense_summary.target.defense for defense_summary in listed)
+    return ", ".join(summary.target.defense for summary in listed)
 
 
-def _caveats(best: DefenseSummary, bare: DefenseSummary) -> list[str]:
+def _caveats(best: DefenseSummary, undefended: DefenseSummary) -> list[str]:
     caveats = []
     if (
         best.best_without_real_images
@@ -148,7 +146,7 @@ def _caveats(best: DefenseSummary, bare: DefenseSummary) -> list[str]:
         group.first.defense_aware or group.first.treatment != "none" for group in best.without_real_images
     ):
         caveats.append("No attacker in this comparison adapted to it.")
-    before = bare.target.shifted_accuracy
+    before = undefended.target.shifted_accuracy
     losses = {
         kind: before[kind] - after for kind, after in best.target.shifted_accuracy.items() if kind in before
     }

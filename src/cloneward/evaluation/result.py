@@ -51,7 +51,7 @@ class Rate(Record):
 
 
 class TargetResult(Record):
-    """What honest users get from the model, bare or behind one defense."""
+    """What benign users get from the model, undefended or behind one defense."""
 
     defense: str = "none"
     """The defense's name, followed by its settings if they are needed to tell two apart."""

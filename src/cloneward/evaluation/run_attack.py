@@ -70,18 +70,16 @@ def run_attack(
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
     attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
-    attempt = None
+    runner = None
     try:
         with seeded(generator(run.seed, "layers")):
-            attempt = AttackRunner(
-                run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint
-            )
-            clone = attempt.finish(eval_set, lambda done: report(attacking * done))
-            sent = torch.stack(attempt.meter.samples)
+            runner = AttackRunner(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
+            clone = runner.finish(eval_set, lambda done: report(attacking * done))
+            sent = torch.stack(runner.meter.samples)
             result = run.result(
-                **_scores(attempt, clone, eval_set, run),
+                **_scores(runner, clone, eval_set, run),
                 attacker_images=0 if images is None else len(images),
-                no_query_accuracy=_no_query_accuracy(run, attempt, attacker, eval_set),
+                no_query_accuracy=_no_query_accuracy(run, runner, attacker, eval_set),
                 transfer=_transfer(run, clone, target, eval_set, extras.transfer_epsilon),
                 diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
                 sent_png=_strip(sent) if images is None or extras.show_images else None,
@@ -89,7 +87,7 @@ def run_attack(
     except (IncompleteError, BrokenPipeError, CancelledError):
         raise
     except Exception as error:
-        return failure(run, error, attempt), None
+        return failure(run, error, runner), None
     return result, clone.cpu()
 
 
@@ -101,13 +99,13 @@ def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> T
     return CachedTarget(target, cache, device) if target.shareable and not target.remote else target
 
 
-def failure(run: RunSpec, error: BaseException, attempt: AttackRunner | None = None) -> RunResult:
-    queries, seconds = (attempt.meter.queries, attempt.log.seconds) if attempt else (0, 0.0)
+def failure(run: RunSpec, error: BaseException, runner: AttackRunner | None = None) -> RunResult:
+    queries, seconds = (runner.meter.queries, runner.log.seconds) if runner else (0, 0.0)
     return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
 
 
-def _scores(attempt: AttackRunner, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
-    meter, log, classes = attempt.meter, attempt.log, attempt.oracle.classes
+def _scores(runner: AttackRunner, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
+    meter, log, classes = runner.meter, runner.log, runner.oracle.classes
     predicted = eval_set.predict(clone)
     log.add_point(meter.queries, eval_set, predicted)
     collapse = _collapse(clone, predicted, eval_set, meter, defended=run.defense != "none")
@@ -119,7 +117,7 @@ def _scores(attempt: AttackRunner, clone: nn.Module, eval_set: EvalSet, run: Run
         "accuracy": eval_set.accuracy(predicted),
         "fidelity": eval_set.fidelity(predicted),
         "class_accuracy": by_class(predicted, eval_set.images.labels, classes),
-        "class_fidelity": by_class(predicted, eval_set.reference, classes),
+        "class_fidelity": by_class(predicted, eval_set.target_labels, classes),
         "answered_classes": meter.class_counts.tolist(),
         "rejected_queries": meter.flagged,
         "curve": log.curve,
@@ -133,7 +131,7 @@ def _collapse(
     """Why a low score says more about the attack than about the model, if it does."""
     if (predicted < 0).any():
         return "the clone's training diverged"
-    guessing = commonest_share(eval_set.reference)
+    guessing = commonest_share(eval_set.target_labels)
     if eval_set.fidelity(predicted) > guessing + min(0.05, guessing, (1 - guessing) / 2):
         return None
     # A useless clone is the expected end when a gate has turned the attack away.
@@ -150,16 +148,16 @@ def _collapse(
 
 
 def _no_query_accuracy(
-    run: RunSpec, attempt: AttackRunner, attacker: Attacker, eval_set: EvalSet
+    run: RunSpec, runner: AttackRunner, attacker: Attacker, eval_set: EvalSet
 ) -> float | None:
     if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
         return None
     if attacker.embedder:
-        head = HeadTrainer(attacker.embedder, attempt.oracle.classes, attacker.device, attacker.images)
+        head = HeadTrainer(attacker.embedder, runner.oracle.classes, attacker.device, attacker.images)
         head.train()
         return eval_set.accuracy(eval_set.predict(head.clone))
     offline = Attacker(generator(run.seed, "no queries"), attacker.clone, attacker.images, attacker.device)
-    clone = Augment().without_queries(attempt.oracle, offline)
+    clone = Augment().without_queries(runner.oracle, offline)
     return eval_set.accuracy(predict(frozen_copy(clone), eval_set.images))
 
 

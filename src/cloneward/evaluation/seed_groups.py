@@ -179,6 +179,6 @@ def queries_needed(group: SeedGroup, share: float) -> int | None:
 
 
 def is_comparison(result: Result) -> bool:
-    """Whether the model was attacked both bare and defended."""
+    """Whether the model was attacked both undefended and defended."""
     attacked = {run.defense for run in result.runs}
     return UNDEFENDED in attacked and len(attacked) > 1

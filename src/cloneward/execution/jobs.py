@@ -16,9 +16,9 @@ class Job:
     function: Callable[..., Any]
     """Called with `arguments` and `report`, a callback for the fraction that is done."""
     arguments: Mapping[str, Any]
-    keep: Callable[[Any], None]
+    on_result: Callable[[Any], None]
     """Given the function's value, in the process that made the job."""
-    recover: Callable[[ClonewardError], None] | None = None
+    on_error: Callable[[ClonewardError], None] | None = None
     """Given the error if the job is lost. Without it, the error ends all the work."""
     cost: float = 1.0
     """Roughly its seconds, to start the longest first and to weigh progress."""
@@ -65,7 +65,7 @@ class InProcess:
 
 
 def run_jobs(task: str, jobs: Sequence[Job], executor: Executor, progress: Progress) -> None:
-    """Run every job. Each one's value is kept as it arrives, so an interruption loses no finished work."""
+    """Run every job. Each value is handed on as it arrives, so an interruption loses no finished work."""
     if not jobs:
         return
     total = sum(job.cost for job in jobs)
@@ -80,12 +80,12 @@ def run_jobs(task: str, jobs: Sequence[Job], executor: Executor, progress: Progr
     with closing(executor.run(sorted(jobs, key=lambda job: -job.cost), report)) as outcomes:
         for job, finished in outcomes:
             if finished.error is None:
-                job.keep(finished.value)
+                job.on_result(finished.value)
             elif isinstance(finished.error, FatalTargetError):
                 raise finished.error
-            elif job.recover is None:
+            elif job.on_error is None:
                 raise type(finished.error)(f"Stopped in {job.title!r}. {finished.error}")
             else:
-                job.recover(finished.error)
+                job.on_error(finished.error)
             report(job, 1)
     progress(task, 1)

@@ -39,14 +39,14 @@ class OutputDir:
     def checkpoint(self, name: str) -> Path:
         return self.work / f"{name}.checkpoint"
 
-    def recall(self, name: str, kind: type[R]) -> R | None:
+    def load(self, name: str, kind: type[R]) -> R | None:
         """A finished piece of work. One that is missing or damaged is simply done again."""
         try:
             return kind.model_validate_json((self.work / f"{name}.json").read_bytes())
         except (OSError, ValidationError):
             return None
 
-    def remember(self, name: str, record: BaseModel) -> None:
+    def save(self, name: str, record: BaseModel) -> None:
         write_atomically(self.work / f"{name}.json", record.model_dump_json())
         self.checkpoint(name).unlink(missing_ok=True)
 

@@ -116,13 +116,13 @@ class Processes:
                 f"One run needs about {job_bytes / 2**30:.1f} GB and {available / 2**30:.1f} GB are free. "
                 "Lower --budget or --evaluation-images, or use smaller images."
             )
-        fitting = min(loky.cpu_count(), available // (WORKER_BYTES + job_bytes))
+        count = min(loky.cpu_count(), available // (WORKER_BYTES + job_bytes))
         if self._device.type == "cuda":
             free = torch.cuda.mem_get_info(self._device)[0]
-            fitting = min(fitting, _MOST_ON_A_GPU, free // (_GPU_WORKER_BYTES + job_bytes))
+            count = min(count, _MOST_ON_A_GPU, free // (_GPU_WORKER_BYTES + job_bytes))
         elif self._device.type != "cpu":
-            fitting = 1
-        return self._workers or max(1, fitting)
+            count = 1
+        return self._workers or max(1, count)
 
 
 _DIED = "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."

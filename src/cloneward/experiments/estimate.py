@@ -14,7 +14,7 @@ _FITTING_EPOCHS = 4
 """Fitting a defense that retrains costs about as much as this many plain epochs."""
 
 
-def describe_plan(experiment: Experiment, bench: TargetCache, device: str, workers: int) -> list[str]:
+def describe_plan(experiment: Experiment, cache: TargetCache, device: str, workers: int) -> list[str]:
     chosen = choose_device(device)
     runs = queries = fits = 0
     seconds = 0.0
@@ -23,12 +23,12 @@ def describe_plan(experiment: Experiment, bench: TargetCache, device: str, worke
         defenses = grid.defenses().values()
         repeats = len(grid.targets()) * len(defenses) * len(grid.seed)
         for name in grid.data:
-            data = bench.data(name)
+            data = cache.data(name)
             shape, size = data.test.shape, len(data.train or ())
             for target in grid.targets().values():
                 arch = DEFAULT_CLONE if isinstance(target, str) else target.arch
                 epoch = size * training_seconds(arch, shape, chosen)
-                if not isinstance(target, str) and not (path := bench.model_file(name, target)).exists():
+                if not isinstance(target, str) and not (path := cache.model_file(name, target)).exists():
                     untrained[path] = epoch * (target.epochs or _USUAL_EPOCHS[target.recipe])
                 fitted = [d for d in defenses if d] * (len(grid.seed) if grid.refit else 1)
                 fits += len(fitted)

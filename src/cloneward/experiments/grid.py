@@ -38,7 +38,7 @@ class Grid(Settings):
     """An architecture, a table of `cloneward train`'s options, or a model file."""
     defense: Several[Choice] = Field(("none",), min_length=1)
     attack: Several[Choice] = ()
-    """With none, only what honest users get is measured."""
+    """With none, only what benign users get is measured."""
     clone: Several[str] = Field((DEFAULT_CLONE,), min_length=1)
     budget: Several[Count] = Field((10_000,), min_length=1)
     answers: Several[AnswerMode] = Field(("probabilities",), min_length=1)

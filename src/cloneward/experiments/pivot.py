@@ -27,11 +27,13 @@ def _keys(places: Iterable[Place], axes: Sequence[str]) -> list[tuple[str, ...]]
 
 
 def _applies(place: Place, cell: Place) -> bool:
-    """A figure with no attack, such as honest accuracy, belongs in the row of every attack."""
+    """A figure with no attack, such as benign accuracy, belongs in the row of every attack."""
     return all(cell.get(axis, value) == value for axis, value in place.items())
 
 
-def lay_table(spec: TableSpec, observations: Sequence[Observation], published: Sequence[Published]) -> Table:
+def pivot_table(
+    spec: TableSpec, observations: Sequence[Observation], published: Sequence[Published]
+) -> Table:
     shown = [seen for seen in observations if seen.measure in spec.measures]
     finest = max((len(seen.place) for seen in shown), default=0)
     places = [seen.place for seen in shown if len(seen.place) == finest]
@@ -89,7 +91,7 @@ def _cited(published: Published, cell: Place) -> str:
     return next((row[-1] for row in published.values if row[:-1] == wanted), MISSING)
 
 
-def lay_charts(spec: PlotSpec, runs: Sequence[tuple[Place, RunResult]]) -> list[Chart]:
+def pivot_charts(spec: PlotSpec, runs: Sequence[tuple[Place, RunResult]]) -> list[Chart]:
     runs = [(place, run) for place, run in runs if run.status != "failed"]
     panel_axes = _varying((place for place, _ in runs), [spec.lines, spec.x])
     panels: dict[tuple[str, ...], dict[str, list[RunResult]]] = defaultdict(lambda: defaultdict(list))

@@ -64,12 +64,10 @@ class Observation(NamedTuple):
 
 
 def _observe(
-    place: Place, figures: Mapping[str, float | None], confidence_loss: bool = False
+    place: Place, figures: Mapping[str, float | None], inconclusive: bool = False
 ) -> Iterator[Observation]:
     return (
-        Observation(place, name, value, confidence_loss)
-        for name, value in figures.items()
-        if value is not None
+        Observation(place, name, value, inconclusive) for name, value in figures.items() if value is not None
     )
 
 

@@ -1,20 +1,20 @@
-"""`run`: train the targets, fit the defenses, attack them, and lay out what was found."""
+"""An experiment: train the targets, fit the defenses, attack them, and lay out what was found."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from cloneward.data.downloads import cache_folder
 from cloneward.devices import choose_device, describe_hardware
+from cloneward.evaluation.audit import Audit
 from cloneward.evaluation.result import Result
 from cloneward.execution.jobs import Executor, run_jobs
 from cloneward.execution.output_dir import OutputDir, content_name, open_output_dir
 from cloneward.execution.processes import Processes
 from cloneward.execution.ray import Cluster
 from cloneward.experiments.estimate import describe_plan
-from cloneward.experiments.pivot import lay_charts, lay_table
+from cloneward.experiments.pivot import pivot_charts, pivot_table
 from cloneward.experiments.result import PRODUCTS, Outcome, write_outcome
 from cloneward.experiments.spec import Experiment, read_experiment
 from cloneward.experiments.target_audit import TargetAudit
@@ -22,34 +22,28 @@ from cloneward.experiments.target_cache import TargetCache
 from cloneward.experiments.timing_records import observe_timing
 from cloneward.options.experiment import RunOptions
 from cloneward.options.training import TrainOptions
-from cloneward.progress import Progress, silent
+from cloneward.progress import Progress
 from cloneward.reporting.output import write_result
 
 
-def run(
+def run_experiment(
     experiment: str | Path | Experiment,
-    out: str | Path,
-    *,
-    progress: Progress = silent,
-    announce: Callable[[list[str]], None] = lambda plan: None,
-    **options: Any,
+    out: Path,
+    settings: RunOptions,
+    progress: Progress,
+    announce: Callable[[list[str]], None],
 ) -> Outcome:
-    """Run an experiment's grid through the code of `audit`. The same call resumes it.
-
-    `options` are the fields of RunOptions.
-    """
-    settings = RunOptions.parse({name: value for name, value in options.items() if value is not None})
     folders = [settings.data_dir] if settings.data_dir else []
     if not isinstance(experiment, Experiment):
         folders.append(Path(experiment).parent)
         experiment = read_experiment(Path(experiment), settings.scale)
-    bench = TargetCache(folders, settings.cache or cache_folder() / "trained", progress)
+    cache = TargetCache(folders, settings.cache or cache_folder() / "trained", progress)
     executor = (
         Cluster(settings.ray, settings.gpus_per_run)
         if settings.ray
         else Processes(settings.workers, choose_device(settings.device))
     )
-    announce(describe_plan(experiment, bench, settings.device, executor.worker_count()))
+    announce(describe_plan(experiment, cache, settings.device, executor.worker_count()))
     hardware = describe_hardware(choose_device(settings.device))
     if isinstance(executor, Cluster):
         hardware = f"Runs on {executor.hardware}, driven from {hardware}"
@@ -60,25 +54,25 @@ def run(
         "cloneward version": version("cloneward"),
         **experiment.model_dump(include={"grids", "timing"}),
     }
-    with open_output_dir(Path(out), identity, settings.overwrite, PRODUCTS) as folder:
-        subjects = _prepare(experiment, bench, executor, settings, progress)
-        audits = _audit(subjects, folder, executor, hardware, progress)
+    with open_output_dir(out, identity, settings.overwrite, PRODUCTS) as folder:
+        targets = _prepare(experiment, cache, executor, settings, progress)
+        audits = _audit(targets, folder, executor, hardware, progress)
         named = {
             (name, seen.measure, *seen.place.items()): seen
-            for subject, result in audits.values()
-            for name, seen in subject.observe(result)
+            for target, result in audits.values()
+            for name, seen in target.observe(result)
         }
         observations = list(named.values())
         if experiment.timing:
             observations += observe_timing(experiment.timing, settings.device, progress)
-        runs = [placed for subject, result in audits.values() for placed in subject.placed_runs(result)]
-        tables = [lay_table(table, observations, experiment.published) for table in experiment.tables]
+        runs = [placed for target, result in audits.values() for placed in target.placed_runs(result)]
+        tables = [pivot_table(table, observations, experiment.published) for table in experiment.tables]
         outcome = Outcome(
             experiment,
             hardware,
             observations,
             [table for table in tables if table.rows],
-            [chart for plot in experiment.plots for chart in lay_charts(plot, runs)],
+            [chart for plot in experiment.plots for chart in pivot_charts(plot, runs)],
             {name: result for name, (_, result) in audits.items()},
         )
         write_outcome(outcome, folder.path)
@@ -86,7 +80,7 @@ def run(
 
 
 def _prepare(
-    experiment: Experiment, bench: TargetCache, executor: Executor, settings: RunOptions, progress: Progress
+    experiment: Experiment, cache: TargetCache, executor: Executor, settings: RunOptions, progress: Progress
 ) -> list[TargetAudit]:
     """Train and fit whatever the cache lacks, each thing once however many grids use it."""
     wanted = [
@@ -96,34 +90,34 @@ def _prepare(
         for named in grid.targets().items()
     ]
     training = {
-        path: bench.training_job(data, target, settings.device, executor.shares_files)
+        path: cache.training_job(data, target, settings.device, executor.shares_files)
         for _, data, _, target in wanted
-        if isinstance(target, TrainOptions) and not (path := bench.model_file(data, target)).exists()
+        if isinstance(target, TrainOptions) and not (path := cache.model_file(data, target)).exists()
     }
     run_jobs("Training targets", list(training.values()), executor, progress)
-    subjects = [TargetAudit(grid, data, label, bench, settings.device) for grid, data, label, _ in wanted]
-    fittings = {fitting.path: fitting for subject in subjects for fitting in subject.fittings}
-    jobs = [job for fitting in fittings.values() for job in fitting.jobs(settings.device)]
+    targets = [TargetAudit(grid, data, label, cache, settings.device) for grid, data, label, _ in wanted]
+    fits = {fit.path: fit for target in targets for fit in target.fits}
+    jobs = [job for fit in fits.values() for job in fit.jobs(settings.device)]
     run_jobs("Fitting defenses", jobs, executor, progress)
-    return subjects
+    return targets
 
 
 def _audit(
-    subjects: list[TargetAudit], folder: OutputDir, executor: Executor, hardware: str, progress: Progress
+    targets: list[TargetAudit], folder: OutputDir, executor: Executor, hardware: str, progress: Progress
 ) -> dict[str, tuple[TargetAudit, Result]]:
-    """Each subject is an audit with a folder of its own. Their runs share the workers."""
-    named = {content_name(" ".join(s.place.values()), [s.place, s.grid.model_dump()]): s for s in subjects}
-    audits = {}
+    """Each audit has a folder of its own. Their runs share the workers."""
+    named = {content_name(" ".join(t.place.values()), [t.place, t.grid.model_dump()]): t for t in targets}
+    audits, results = {}, {}
     with ExitStack() as stack:
-        for name, subject in named.items():
-            subject.plan()
-            study = subject.study
-            study.begin(stack.enter_context(open_output_dir(folder.path / "audits" / name, study.identity())))
-        jobs = [job for subject in named.values() for job in subject.study.jobs(executor.shares_files)]
+        for name, target in named.items():
+            target.plan_runs()
+            own = stack.enter_context(open_output_dir(folder.path / "audits" / name, target.plan.identity()))
+            audits[name] = Audit(target.plan, own)
+        jobs = [job for audit in audits.values() for job in audit.jobs(executor.shares_files)]
         run_jobs("Attacking", jobs, executor, progress)
-        for name, subject in named.items():
-            result = subject.study.result(subject.grid.model_dump(mode="json", exclude={"data", "target"}))
+        for name, target in named.items():
+            result = audits[name].result(target.grid.model_dump(mode="json", exclude={"data", "target"}))
             result = result.model_copy(update={"hardware": hardware})
             write_result(result, folder.path / "audits" / name)
-            audits[name] = subject, result
-    return audits
+            results[name] = target, result
+    return results

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from cloneward.data.load import open_images
-from cloneward.evaluation.audit import Audit
+from cloneward.evaluation.planning.plan import AuditPlan
 from cloneward.evaluation.planning.runs import AttackerData, makes_sense
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.experiments.grid import Grid
@@ -18,52 +18,52 @@ from cloneward.settings import format_count
 
 
 @dataclass(frozen=True)
-class _Guarded:
+class _Defended:
     """One defense as fitted once, and the seeds that attack it."""
 
     label: str
     seeds: tuple[int, ...]
-    fitting: CachedDefenseFit | None
+    fit: CachedDefenseFit | None
 
 
 class TargetAudit:
-    def __init__(self, grid: Grid, data: str, target: str, bench: TargetCache, device: str) -> None:
+    def __init__(self, grid: Grid, data: str, target: str, cache: TargetCache, device: str) -> None:
         self.grid, self.place = grid, {"data": data, "target": target}
         self._options = grid.shared_options(device)
         recipe = grid.targets()[target]
         sizes = {} if isinstance(recipe, str) else recipe.model_dump(include={"resize", "crop"})
-        inputs = open_inputs(bench.model_file(data, recipe), bench.data(data), ModelOptions(**sizes))
+        inputs = open_inputs(cache.model_file(data, recipe), cache.data(data), ModelOptions(**sizes))
         check_hardenable(inputs.target)
-        pool = None if grid.pool is None else open_images(bench.locate(grid.pool), inputs.fit).loaded()
-        self.study = Audit(
+        pool = None if grid.pool is None else open_images(cache.locate(grid.pool), inputs.resizing).loaded()
+        self.plan = AuditPlan(
             inputs, self._options, AttackerData.gather(inputs.data.train, grid.known_images, pool)
         )
         self._run_places: dict[str, Place] = {}
-        self._guarded: dict[str, _Guarded] = {}
-        owner_data = None
+        self._defended: dict[str, _Defended] = {}
+        defense_data = None
         for label, defense in grid.defenses().items():
             if defense is None:
-                self._guarded["none"] = _Guarded(label, grid.seed, None)
+                self._defended["none"] = _Defended(label, grid.seed, None)
                 continue
             check_fits(inputs.target, defense)
-            owner_data = owner_data or DefenseData.gather(inputs.data, None, grid.max_accuracy_drop)
+            defense_data = defense_data or DefenseData.gather(inputs.data, None, grid.max_accuracy_drop)
             for seed in grid.seed if grid.refit else (0,):
                 key, drop = trial_key(seed), grid.max_accuracy_drop
-                fitting = CachedDefenseFit(inputs.target, defense, owner_data, drop, key, seed, bench.cache)
+                fit = CachedDefenseFit(inputs.target, defense, defense_data, drop, key, seed, cache.folder)
                 name = f"{label}, fit {seed}" if grid.refit else label
-                self._guarded[name] = _Guarded(label, (seed,) if grid.refit else grid.seed, fitting)
+                self._defended[name] = _Defended(label, (seed,) if grid.refit else grid.seed, fit)
 
     @property
-    def fittings(self) -> list[CachedDefenseFit]:
-        return [guarded.fitting for guarded in self._guarded.values() if guarded.fitting]
+    def fits(self) -> list[CachedDefenseFit]:
+        return [defended.fit for defended in self._defended.values() if defended.fit]
 
-    def plan(self) -> None:
+    def plan_runs(self) -> None:
         """Once the defenses are fitted."""
-        for name, guarded in self._guarded.items():
-            if guarded.fitting:
-                self.study.targets[name], calibration = guarded.fitting.outcome()
-                self.study.within_limit[name] = calibration.within_limit
-            for cell, treatment, seed in product(self.grid.cells(), self.grid.treatment, guarded.seeds):
+        for name, defended in self._defended.items():
+            if defended.fit:
+                self.plan.targets[name], calibration = defended.fit.fitted()
+                self.plan.within_limit[name] = calibration.within_limit
+            for cell, treatment, seed in product(self.grid.cells(), self.grid.treatment, defended.seeds):
                 if not makes_sense(cell.attack, cell.answers, treatment):
                     continue
                 chosen = self._options.changed(
@@ -74,10 +74,10 @@ class TargetAudit:
                     treatment=(treatment,),
                     seed=seed,
                 )
-                (run,) = self.study.add(name, self.study.targets[name], chosen)
+                (run,) = self.plan.add(name, self.plan.targets[name], chosen)
                 self._run_places[run.id] = {
                     **self.place,
-                    "defense": guarded.label,
+                    "defense": defended.label,
                     "attack": cell.label,
                     "answers": cell.answers,
                     "treatment": treatment,
@@ -91,9 +91,9 @@ class TargetAudit:
     def observe(self, result: Result) -> Iterator[tuple[str, Observation]]:
         """Each with a name, by which two grids that measured the same thing are told to count it once."""
         for target in result.targets:
-            if guarded := self._guarded.get(target.defense):
-                place = self.place | {"defense": guarded.label}
-                fit = guarded.seeds[0] if guarded.fitting and self.grid.refit else 0
-                yield from ((f"fit {fit}", seen) for seen in observe_target(place, target))
+            if defended := self._defended.get(target.defense):
+                place = self.place | {"defense": defended.label}
+                seed = defended.seeds[0] if defended.fit and self.grid.refit else 0
+                yield from ((f"fit {seed}", seen) for seen in observe_target(place, target))
         for run_place, run in self.placed_runs(result):
             yield from ((f"seed {run.seed}", seen) for seen in observe_run(run_place, run))

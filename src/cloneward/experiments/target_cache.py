@@ -21,13 +21,13 @@ from cloneward.targets.base import Target
 
 class TargetCache:
     def __init__(self, folders: list[Path], cache: Path, progress: Progress) -> None:
-        self._folders, self.cache, self._progress = folders, cache, progress
+        self._data_folders, self.folder, self._progress = folders, cache, progress
         self._data: dict[str, Dataset] = {}
         self._digests: dict[str, str] = {}
 
     def locate(self, name: str) -> Path | str:
         """A file or folder of that name if there is one. Otherwise the name may be a download's."""
-        paths = (folder / f"{name}{suffix}" for folder in self._folders for suffix in ("", ".npz"))
+        paths = (folder / f"{name}{suffix}" for folder in self._data_folders for suffix in ("", ".npz"))
         return next((path for path in paths if path.exists()), name)
 
     def data(self, name: str) -> Dataset:
@@ -45,7 +45,7 @@ class TargetCache:
         recipe = [self._digests[data], target.model_dump(exclude={"device"}), version("cloneward")]
         if target.arch not in ARCHITECTURES:
             recipe.append(weights_digest(target.arch))
-        return self.cache / f"{content_name(target.arch, recipe)}.safetensors"
+        return self.folder / f"{content_name(target.arch, recipe)}.safetensors"
 
     def training_job(self, data: str, target: TrainOptions, device: str, checkpoints: bool) -> Job:
         path = self.model_file(data, target)
@@ -55,7 +55,7 @@ class TargetCache:
             "options": target.changed(device=device),
             "checkpoint": checkpoint if checkpoints else None,
         }
-        return Job(f"training {target.arch} on {data}", _train, arguments, partial(_keep, path, checkpoint))
+        return Job(f"training {target.arch} on {data}", _train, arguments, partial(_save, path, checkpoint))
 
 
 def _train(
@@ -64,6 +64,6 @@ def _train(
     return train_target(data, options, checkpoint, lambda _, done: report(done))
 
 
-def _keep(path: Path, checkpoint: Path, trained: Target) -> None:
+def _save(path: Path, checkpoint: Path, trained: Target) -> None:
     save_model(trained, path)
     checkpoint.unlink(missing_ok=True)

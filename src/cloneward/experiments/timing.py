@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
-from cloneward.defenses.common.training import descend
+from cloneward.defenses.common.training import minimise
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.retraining.meco.defense import Meco
 from cloneward.devices import CPU
@@ -101,7 +101,7 @@ def time_training(workload: Workload, defenses: Sequence[Meco], progress: Progre
             progress(task, done)
 
         owner = Owner(Images(images[:0].cpu()), rng, b"", workload.device, note)
-        descend({module.to(workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
+        minimise({module.to(workload.device): 1e-4}, loss, workload.batches + 1, f"Timing {label}", owner)
         return statistics.median(after - before for before, after in pairwise(ends))
 
     def meco_seconds(defense: Meco) -> float:

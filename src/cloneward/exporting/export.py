@@ -62,8 +62,8 @@ def _check_exportable(original: Target, hardened: Hardened | None) -> None:
         raise InputError(f"The defense {hardened.defense.name} cannot be written as ONNX. {_USE_SERVE}")
     if original.remote:
         raise InputError(f"{original.name} is an endpoint, which has no weights to export. Give its file.")
-    runner = original.runner if isinstance(original, WrappedTarget) else None
-    if not isinstance(runner, OnnxBackend | ModuleBackend) and original.network() is None:
+    backend = original.backend if isinstance(original, WrappedTarget) else None
+    if not isinstance(backend, OnnxBackend | ModuleBackend) and original.network() is None:
         raise InputError(f"{original.name} is neither a torch module nor an ONNX graph. {_USE_SERVE}")
 
 
@@ -77,7 +77,7 @@ def _as_it_is(target: Target, source: ModelProto) -> tuple[bytes, float, list[st
     describe(source, target, drop_in=True)
     content, images = strip_metadata(source).SerializeToString(), probe_images(target.shape)
     copied = WrappedTarget(
-        OnnxBackend(content, target.name), target.preprocessing, target.reading, target.shape
+        OnnxBackend(content, target.name), target.preprocessing, target.output_spec, target.shape
     )
     if (difference := float((copied(images) - target(images)).abs().max())) > TOLERANCE:
         raise ValueError(f"two runs of its graph differ by {difference:.2g}")
@@ -105,19 +105,19 @@ def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple
 
 
 def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
-    original, kinds = pipeline.original, {reading.kind for reading in pipeline.readings}
+    original, kinds = pipeline.original, {output_spec.kind for output_spec in pipeline.output_specs}
     if not (pipeline.drop_in and pipeline.source is not None and isinstance(original, WrappedTarget)):
         notes = [f"It takes `images`, float32 Nx{original.shape} in 0..1, and gives `probabilities`."]
     else:
         notes = [f"It has the original's signature, and {original.description}."]
-        kept = {reading.output for reading in pipeline.readings}
+        kept = {output_spec.output for output_spec in pipeline.output_specs}
         if dropped := [
             repr(output.name) for output in pipeline.source.graph.output if output.name not in kept
         ]:
             notes.append(f"Left out, as they would bypass the defense: the outputs {', '.join(dropped)}.")
         if "logits" in kinds:
             notes.append("Its logits are the logarithms of the defended probabilities.")
-        if original.shape != original.preprocessing.shape or None in (original.runner.spec.dims or (None,)):
+        if original.shape != original.preprocessing.shape or None in (original.backend.spec.dims or (None,)):
             notes.append(f"It was hardened on {original.shape} images, and scales every input to that size.")
     if verdict:
         notes.append(f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop.")

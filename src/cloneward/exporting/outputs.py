@@ -26,7 +26,7 @@ class Output:
     """One of the original's outputs that holds its answer in some form."""
 
     declared: ValueInfoProto
-    reading: OutputSpec
+    output_spec: OutputSpec
     total: float
     """What its probabilities sum to: 1, 100 or 255."""
     zip_map: NodeProto | None
@@ -41,45 +41,47 @@ class Output:
         return TensorProto.FLOAT if self.zip_map else self.declared.type.tensor_type.elem_type
 
 
-def difference(reading: OutputSpec, values: Tensor, probabilities: Tensor) -> float:
+def difference(output_spec: OutputSpec, values: Tensor, probabilities: Tensor) -> float:
     """How far an output, read in this way, lies from these probabilities."""
     count = len(probabilities)
-    if reading.kind == "labels":
+    if output_spec.kind == "labels":
         labels = values.flatten().long()
         if (
             len(labels) != count
             or (labels != values.flatten()).any()
-            or not 0 <= labels.min() <= labels.max() < reading.classes
+            or not 0 <= labels.min() <= labels.max() < output_spec.classes
         ):
             return 1.0
         return float((probabilities.amax(1) - probabilities[torch.arange(count), labels]).max())
-    if values.numel() != count * (1 if reading.single else reading.classes):
+    if values.numel() != count * (1 if output_spec.single else output_spec.classes):
         return 1.0
-    return float((reading.probabilities(values) - probabilities).abs().nan_to_num(1).max())
+    return float((output_spec.probabilities(values) - probabilities).abs().nan_to_num(1).max())
 
 
 def answer_outputs(model: ModelProto, target: WrappedTarget, images: Tensor) -> list[Output]:
     """The outputs that are seen, on these images, to say what the chosen one says."""
-    seen, truth = target.runner.run(target.preprocessing(images)), target(images)
+    seen, expected = target.backend.run(target.preprocessing(images)), target(images)
     found = []
     for declared in model.graph.output:
         if (values := seen.get(declared.name)) is None:
             continue
         single = values.numel() == len(images) and target.classes == 2
-        readings = [
+        output_specs = [
             OutputSpec(
                 output=declared.name, kind=kind, classes=target.classes, single=single and kind != "labels"
             )
             for kind in _KINDS
             if kind != "probabilities" or values.double().min() >= -SLACK
         ]
-        fitting = [reading for reading in readings if difference(reading, values, truth) <= SLACK]
-        if not fitting and declared.name != target.reading.output:
+        fitting = [
+            output_spec for output_spec in output_specs if difference(output_spec, values, expected) <= SLACK
+        ]
+        if not fitting and declared.name != target.output_spec.output:
             continue
-        reading = target.reading if declared.name == target.reading.output else fitting[0]
+        output_spec = target.output_spec if declared.name == target.output_spec.output else fitting[0]
         mean_sum = float(values.double().sum()) / len(images)
         total = next((total for total in (100, 255) if abs(mean_sum / total - 1) < SLACK), 1)
-        found.append(Output(declared, reading, total, _zip_map(model, declared.name)))
+        found.append(Output(declared, output_spec, total, _zip_map(model, declared.name)))
     return found
 
 
@@ -99,13 +101,15 @@ def read(graph: GraphBuilder, output: Output, value: str, names: tuple[str, ...]
         value = graph.node(
             "CategoryMapper", value, domain=ML_DOMAIN, cats_strings=names, cats_int64s=positions
         )
-    elif output.reading.kind == "labels" and names and output.elem_type not in _FLOATS:
+    elif output.output_spec.kind == "labels" and names and output.elem_type not in _FLOATS:
         column = graph.node(
             "Reshape", graph.node("Cast", value, to=TensorProto.INT64), graph.constant([-1, 1])
         )
         matches = graph.node("Equal", column, graph.constant([int(name) for name in names]))
         value = graph.node("ArgMax", graph.node("Cast", matches, to=TensorProto.FLOAT), axis=1)
-    width = 1 if output.reading.single or output.reading.kind == "labels" else output.reading.classes
+    width = (
+        1 if output.output_spec.single or output.output_spec.kind == "labels" else output.output_spec.classes
+    )
     return graph.node("Reshape", graph.node("Cast", value, to=TensorProto.FLOAT), graph.constant([-1, width]))
 
 
@@ -113,7 +117,7 @@ def write(
     graph: GraphBuilder, output: Output, probabilities: str, like: str, names: tuple[str, ...] | None
 ) -> str:
     """The defended probabilities in the form of this output, whose undefended value is `like`."""
-    if output.reading.kind == "labels":
+    if output.output_spec.kind == "labels":
         value = graph.node("ArgMax", probabilities, axis=1)
         if names and output.elem_type == TensorProto.STRING:
             value = graph.node("Gather", graph.constant(names, object), value)
@@ -131,15 +135,15 @@ def write(
 
 
 def _scores(graph: GraphBuilder, output: Output, probabilities: str) -> str:
-    reading = output.reading
-    if reading.kind == "probabilities":
+    output_spec = output.output_spec
+    if output_spec.kind == "probabilities":
         rows = graph.node("Mul", probabilities, graph.constant(output.total, np.float32))
     else:
         # Even a true answer gets these logits and not its own, which would tell it from a decoy.
         rows = graph.node("Log", graph.node("Max", probabilities, graph.constant(1e-30, np.float32)))
-    if reading.single:
+    if output_spec.single:
         against, rows = [graph.node("Gather", rows, graph.constant([side]), axis=1) for side in (0, 1)]
-        rows = graph.node("Sub", rows, against) if reading.kind == "logits" else rows
+        rows = graph.node("Sub", rows, against) if output_spec.kind == "logits" else rows
     return rows if output.elem_type in _FLOATS else graph.node("Round", rows)
 
 

@@ -84,9 +84,10 @@ def _difference_of_outputs(pipeline: Pipeline, given: Tensor) -> float:
     """Between the graph's answer, now with its own noise, and what each output says of it."""
     answer = tensor_info("check/answer", TensorProto.FLOAT, None, pipeline.original.classes)
     model = pipeline.graph.model([pipeline.input], [*pipeline.outputs, (answer, pipeline.probabilities)])
-    runner = OnnxBackend(model.SerializeToString(), "the export")
-    runner.listed_labels = pipeline.listed_labels
-    got = runner.run(given[: pipeline.fixed_batch or 8])
+    backend = OnnxBackend(model.SerializeToString(), "the export")
+    backend.listed_labels = pipeline.listed_labels
+    got = backend.run(given[: pipeline.fixed_batch or 8])
     return max(
-        outputs.difference(reading, got[reading.output], got[answer.name]) for reading in pipeline.readings
+        outputs.difference(output_spec, got[output_spec.output], got[answer.name])
+        for output_spec in pipeline.output_specs
     )

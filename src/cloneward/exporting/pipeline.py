@@ -21,16 +21,16 @@ from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 
 def onnx_source(target: Target) -> ModelProto | None:
-    if isinstance(target, WrappedTarget) and isinstance(target.runner, OnnxBackend):
-        return onnx.load_model_from_string(target.runner.graph)
+    if isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend):
+        return onnx.load_model_from_string(target.backend.graph)
     return None
 
 
 def came_as_onnx(target: Target, source: ModelProto) -> bool:
     """As opposed to a torch module that was turned into ONNX to be saved, and has no signature to keep."""
     ends = [value.name for value in (*image_inputs(source), *source.graph.output)]
-    frozen = source.producer_name == "pytorch" and ends == ["input", "output"]
-    return not frozen or target.name.lower().endswith(".onnx")
+    snapshot = source.producer_name == "pytorch" and ends == ["input", "output"]
+    return not snapshot or target.name.lower().endswith(".onnx")
 
 
 def tensor_info(name: str, elem_type: int, *shape: int | str | None) -> ValueInfoProto:
@@ -64,7 +64,7 @@ class Pipeline:
             answered = self._add_guard(guard, images)
             self.probabilities, self.flagged = answered["probabilities"], answered.get("flagged")
         self.outputs: list[tuple[ValueInfoProto, str]] = []
-        self.readings: list[OutputSpec] = []
+        self.output_specs: list[OutputSpec] = []
         self._add_outputs()
 
     def _add_input(self) -> str:
@@ -77,7 +77,7 @@ class Pipeline:
         (self.input,) = image_inputs(self.source)
         undo = inverse_preprocessing(self.original)
         self.given, self.seen = self.original.preprocessing, lambda given: sanitise_input(undo(given.float()))
-        self.fixed_batch = self.original.runner.spec.batch
+        self.fixed_batch = self.original.backend.spec.batch
         floats = self.graph.node("Cast", self.input.name, to=TensorProto.FLOAT)
         return self._through(self.seen, self.given(self._examples).float(), floats)
 
@@ -88,13 +88,13 @@ class Pipeline:
             network = original.network()
             assert network is not None
             return self._through(lambda x: network(x).softmax(1), self._examples, images, network)
-        reading = original.reading
-        if isinstance(original.runner, ModuleBackend):
-            module, steps = original.runner.module(), original.preprocessing
+        output_spec = original.output_spec
+        if isinstance(original.backend, ModuleBackend):
+            module, steps = original.backend.module(), original.preprocessing
             if "float" in steps.dtype:  # onnxruntime lacks many operators in other precisions
                 module, steps = module.float(), steps.changed(dtype="float32")
             return self._through(
-                lambda x: reading.probabilities(module(steps(x))[reading.output]),
+                lambda x: output_spec.probabilities(module(steps(x))[output_spec.output]),
                 self._examples,
                 images,
                 module,
@@ -105,10 +105,12 @@ class Pipeline:
             image_inputs(self.source)[0].name: self._through(original.preprocessing, self._examples, images)
         }
         self._undefended = self.graph.include(outputs.add_outputs(self.source, self._answers), feeds)
-        chosen = next(output for output in self._answers if output.reading == reading)
+        chosen = next(output for output in self._answers if output.output_spec == output_spec)
         rows = outputs.read(self.graph, chosen, self._undefended[chosen.tensor], self.listed_labels)
-        example = original.runner.run(original.preprocessing(self._examples))[reading.output]
-        return self._through(reading.probabilities, example.reshape(len(self._examples), -1).float(), rows)
+        example = original.backend.run(original.preprocessing(self._examples))[output_spec.output]
+        return self._through(
+            output_spec.probabilities, example.reshape(len(self._examples), -1).float(), rows
+        )
 
     def _add_noise(self, size: int) -> str:
         """With no seed, the runtime draws anew for each call."""
@@ -133,7 +135,9 @@ class Pipeline:
             self.outputs.append(
                 (tensor_info("probabilities", TensorProto.FLOAT, "batch", classes), self.probabilities)
             )
-            self.readings.append(OutputSpec(output="probabilities", kind="probabilities", classes=classes))
+            self.output_specs.append(
+                OutputSpec(output="probabilities", kind="probabilities", classes=classes)
+            )
             return
         for output in self._answers:
             like = self._undefended[output.tensor]
@@ -143,7 +147,7 @@ class Pipeline:
                     outputs.write(self.graph, output, self.probabilities, like, self.listed_labels),
                 )
             )
-            self.readings.append(output.reading)
+            self.output_specs.append(output.output_spec)
 
     def _through(
         self,

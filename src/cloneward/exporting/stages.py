@@ -9,7 +9,7 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard
-from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 from cloneward.loading.formats.to_onnx import to_onnx
 from cloneward.targets.wrapped import WrappedTarget
 
@@ -36,17 +36,17 @@ def stage(
 
 
 def guard_stage(guard: Guard, examples: Mapping[str, Tensor], name: str) -> ModelProto:
-    """From `images`, the model's `truth` and `noise` to `probabilities` and, with a gate, `flagged`."""
-    if isinstance(guard, FrozenGuard):
+    """From `images`, the model's `undefended` and `noise` to `probabilities` and, with a gate, `flagged`."""
+    if isinstance(guard, OnnxGuard):
         return onnx.load_model_from_string(guard.graph)
 
-    def answer(images: Tensor, truth: Tensor, noise: Tensor | None = None) -> Sequence[Tensor | None]:
+    def answer(images: Tensor, undefended: Tensor, noise: Tensor | None = None) -> Sequence[Tensor | None]:
         def model(asked: Tensor) -> Tensor:
             if asked is not images:
                 raise ValueError("its defense asks the model about other images than the caller's")
-            return truth
+            return undefended
 
-        return guard(model, images, truth[:, :0] if noise is None else noise)
+        return guard(model, images, undefended[:, :0] if noise is None else noise)
 
     wrapped = _Stage(answer, guard).eval()
     with torch.no_grad():
@@ -64,7 +64,7 @@ def inverse_preprocessing(target: WrappedTarget) -> Callable[[Tensor], Tensor]:
     steps = target.preprocessing
     channels, height, width = steps.shape
     gain, offset = (torch.tensor(values).view(1, -1, 1, 1) for values in steps.affine())
-    any_size = None in (target.runner.spec.dims or (None,))
+    any_size = None in (target.backend.spec.dims or (None,))
     rows, columns = _downscaling(height, target.shape.height), _downscaling(width, target.shape.width).T
 
     def undo(given: Tensor) -> Tensor:

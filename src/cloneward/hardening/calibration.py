@@ -1,4 +1,4 @@
-"""Solve for the strongest setting of a defense that honest users can afford."""
+"""Solve for the strongest setting of a defense that benign users can afford."""
 
 from dataclasses import dataclass
 
@@ -29,24 +29,26 @@ class _Cost:
     def __init__(self, hardened: Hardened, validation: Images) -> None:
         self._hardened, self._validation = hardened, validation
         self._device = hardened.guard.strength.device
-        self._bare = [hardened.original(batch.to(self._device)) for batch in validation.batches()]
-        predicted = torch.cat(self._bare).argmax(1).cpu()
-        self._truth = predicted if validation.labels is None else validation.labels
-        self._right_before = predicted == self._truth
+        self._undefended = [hardened.original(batch.to(self._device)) for batch in validation.batches()]
+        predicted = torch.cat(self._undefended).argmax(1).cpu()
+        self._expected = predicted if validation.labels is None else validation.labels
+        self._right_before = predicted == self._expected
 
     @torch.no_grad()
     def __call__(self, strength: float) -> tuple[float, float]:
         """The drop in points, and its standard error."""
         self._hardened.guard.strength.fill_(strength)
         rng = generator("calibration")
-        batches = zip(self._validation.batches(), self._bare, strict=True)
-        predicted = torch.cat([self._labels(images.to(self._device), bare, rng) for images, bare in batches])
-        lost = 100 * (self._right_before.double() - (predicted == self._truth).double())
+        batches = zip(self._validation.batches(), self._undefended, strict=True)
+        predicted = torch.cat(
+            [self._labels(images.to(self._device), undefended, rng) for images, undefended in batches]
+        )
+        lost = 100 * (self._right_before.double() - (predicted == self._expected).double())
         return float(lost.mean()), float(lost.std(correction=0)) / len(lost) ** 0.5
 
-    def _labels(self, images: Tensor, bare: Tensor, rng: torch.Generator) -> Tensor:
+    def _labels(self, images: Tensor, undefended: Tensor, rng: torch.Generator) -> Tensor:
         def model(asked: Tensor) -> Tensor:
-            return bare if asked is images else self._hardened.original(asked)
+            return undefended if asked is images else self._hardened.original(asked)
 
         guard = self._hardened.guard
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(self._device)

@@ -141,18 +141,18 @@ class CachedDefenseFit:
 
     def jobs(self, device: str) -> list[Job]:
         """None if it has been fitted before."""
-        if self._recall() is not None:
+        if self._read() is not None:
             return []
         arguments = {"model": self._model, "defense": self._defense, "device": device, **self._arguments}
         cost = 60 if self._defense.needs_weights else 20
         return [Job(f"fitting {self._defense.label}", fit_defense, arguments, self._write, cost=cost)]
 
-    def outcome(self) -> tuple[Hardened, Calibration]:
-        outcome = self._recall()
-        assert outcome is not None, "the jobs come first"
-        return outcome
+    def fitted(self) -> tuple[Hardened, Calibration]:
+        fitted = self._read()
+        assert fitted is not None, "the jobs come first"
+        return fitted
 
-    def _recall(self) -> tuple[Hardened, Calibration] | None:
+    def _read(self) -> tuple[Hardened, Calibration] | None:
         if (saved := read_state(self.path)) is None:
             return None
         with seeded(generator("unused")):
@@ -163,6 +163,6 @@ class CachedDefenseFit:
             return None
         return Hardened(self._model, self._defense, guard), Calibration(**saved["calibration"])
 
-    def _write(self, outcome: tuple[Hardened, Calibration]) -> None:
-        hardened, calibration = outcome
+    def _write(self, fitted: tuple[Hardened, Calibration]) -> None:
+        hardened, calibration = fitted
         write_state(self.path, {"guard": hardened.guard.state_dict(), "calibration": asdict(calibration)})

@@ -49,18 +49,16 @@ def connect(
         preprocessing = input_forms(spec, options, str(address), images)[0]
     batch = min(endpoint.request_batch, metadata.max_batch or endpoint.request_batch)
     batch = spec.batch or min(batch, batch_size_for(preprocessing.shape))
-    predictor = Client(transport, protocol, given, preprocessing, as_png, batch, spec.batch is not None)
+    client = Client(transport, protocol, given, preprocessing, as_png, batch, spec.batch is not None)
 
-    foreseen = _foresee(metadata, options, classes)
-    answers = foreseen or probe(predictor, options, classes)
+    declared = _declared_output(metadata, options, classes)
+    answers = declared or probe(client, options, classes)
     if answers.classes > limits.MAX_CLASSES:
         raise InputError(
             f"{address} answers with {answers.classes:,} classes, and the limit is {limits.MAX_CLASSES:,}. "
             "If that output is not its class scores, choose with --output."
         )
-    return EndpointTarget(
-        predictor, options, answers, 0 if isinstance(foreseen, OutputSpec) else PROBE_IMAGES
-    )
+    return EndpointTarget(client, options, answers, 0 if isinstance(declared, OutputSpec) else PROBE_IMAGES)
 
 
 def _choose_input(metadata: Metadata, address: EndpointUrl) -> Signature | None:
@@ -87,7 +85,7 @@ def _png_form(options: ModelOptions, images: ImageShape | None, address: Endpoin
     return input_forms(InputSpec(dtype="uint8"), options.changed(layout="nhwc"), str(address), images)[0]
 
 
-def _foresee(
+def _declared_output(
     metadata: Metadata, options: ModelOptions, classes: int | None
 ) -> OutputSpec | DeclaredOutput | None:
     """What is known of the answers without asking for one."""

@@ -1,4 +1,4 @@
-"""A model and its data, opened together so that each settles what the other leaves open."""
+"""A model and its data, opened together so that each decides what the other leaves open."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from cloneward.data.scan import Scan
 from cloneward.loading.detect.candidates import expected_shape, open_space
 from cloneward.loading.detect.class_mapping import ClassMapping, class_count
 from cloneward.loading.detect.preprocessing import DetectionResult, check_classes_only, detect_preprocessing
-from cloneward.loading.detect.size_and_crop import describe_fit, is_oblong, stated_fit
+from cloneward.loading.detect.size_and_crop import describe_resizing, is_oblong, stated_resizing
 from cloneward.loading.load import open_model
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
@@ -26,7 +26,7 @@ class Inputs:
     target: Target
     data: Dataset
     """In the target's shape, and with its classes numbered as the target's are."""
-    fit: ResizeSpec
+    resizing: ResizeSpec
     """Brings further images to the target's shape."""
     notes: tuple[str, ...] = ()
     warnings: tuple[tuple[str, str], ...] = ()
@@ -34,10 +34,10 @@ class Inputs:
     class_mapping: ClassMapping | None = field(default=None, repr=False)
 
     def open_labelled(self, source: Any, progress: Progress = silent) -> Images:
-        """More images of the same classes, such as a validation set, fitted and numbered like the data."""
+        """More images of the same classes, such as a validation set, resized and numbered like the data."""
         class_mapping = self.class_mapping or ClassMapping.of(self.target, self.data, None)
         return class_mapping.relabel(
-            open_images(source, self.fit, progress, class_mapping.data_names, "validation")
+            open_images(source, self.resizing, progress, class_mapping.data_names, "validation")
         )
 
 
@@ -48,7 +48,7 @@ def open_inputs(
     endpoint: EndpointOptions | None = None,
     progress: Progress = silent,
 ) -> Inputs:
-    """Scan the data, settle one preprocessing, and fit the images to it. Files are decoded when used."""
+    """Scan the data, choose one preprocessing, and resize the images. Files are decoded when used."""
     opened, stated = (None, options) if is_url(model) else open_model(model, options)
     if opened is None or isinstance(opened, Target):
         shape = ImageShape(*stated.input_shape) if stated.input_shape else None
@@ -56,37 +56,43 @@ def open_inputs(
         target = opened or _connect(model, scan, options, endpoint or EndpointOptions())
         class_mapping = ClassMapping.of(target, scan.data, stated.class_order)
         scan.data = class_mapping.apply(scan.data)
-        settled = _settle_known(target, scan, options, progress)
+        detected = _resize_for_known(target, scan, options, progress)
     else:
         scan = scan_data(data, expected_shape(opened, stated), progress)
         space, origin = open_space(opened, scan, options, stated)
         class_mapping = ClassMapping.of(space.forms[0], scan.data, stated.class_order)
         scan.data = class_mapping.apply(scan.data)
-        settled = detect_preprocessing(space, scan, origin, progress)
-    target, notes = _informed(settled, settled.target is model), settled.notes + class_mapping.notes
-    return Inputs(target, settled.data, settled.fit, notes, settled.warnings, class_mapping)
+        detected = detect_preprocessing(space, scan, origin, progress)
+    target, notes = (
+        _annotated_target(detected, detected.target is model),
+        detected.notes + class_mapping.notes,
+    )
+    return Inputs(target, detected.data, detected.resizing, notes, detected.warnings, class_mapping)
 
 
 def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOptions) -> Target:
     """The data comes first: it may be all that tells the shape and the classes, and it costs no query."""
     from cloneward.loading.endpoint import connect
 
-    fit = stated_fit(ImageShape(*options.input_shape) if options.input_shape else None, options)
-    shape = common_shape([fit.result(shape) for shape in scan.shapes()], [])
+    resizing = stated_resizing(ImageShape(*options.input_shape) if options.input_shape else None, options)
+    shape = common_shape([resizing.result(shape) for shape in scan.shapes()], [])
     return connect(url, options, endpoint, shape, class_count(scan.data, options.class_order))
 
 
-def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: Progress) -> DetectionResult:
-    """A saved model or an endpoint. No crop is tried: the flags count, or else the fit that it brings."""
+def _resize_for_known(
+    target: Target, scan: Scan, options: ModelOptions, progress: Progress
+) -> DetectionResult:
+    """A saved model or an endpoint. No crop is tried: the flags count, or else its own resizing."""
     own: ResizeSpec | None = target.resizing or getattr(target, "original", target).resizing
-    fit = stated_fit(target.shape, options)
+    resizing = stated_resizing(target.shape, options)
     if own:
-        steps = fit if options.resize or options.crop or options.squash else own.ending_in(target.shape)
+        steps = resizing if options.resize or options.crop or options.squash else own.ending_in(target.shape)
         interpolation, offset = options.interpolation or own.interpolation, options.crop_offset
-        fit = replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
+        resizing = replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
     notes = []
-    if fit.resize or fit.crop:
-        notes.append(f"Images are {describe_fit(fit)}, {'as the model says' if fit == own else 'as given'}.")
+    if resizing.resize or resizing.crop:
+        origin = "as the model says" if resizing == own else "as given"
+        notes.append(f"Images are {describe_resizing(resizing)}, {origin}.")
     elif (
         not own
         and not options.squash
@@ -94,21 +100,21 @@ def _settle_known(target: Target, scan: Scan, options: ModelOptions, progress: P
     ):
         side = min(target.shape[1:])
         notes.append(
-            f"Images are {describe_fit(fit)}, which changes their aspect ratio. "
+            f"Images are {describe_resizing(resizing)}, which changes their aspect ratio. "
             f"If the model was made for central crops, give --resize {side} --crop {side}."
         )
-    return replace(check_classes_only(target, fit, scan.fitted(fit, progress)), notes=tuple(notes))
+    return replace(check_classes_only(target, resizing, scan.fitted(resizing, progress)), notes=tuple(notes))
 
 
-def _informed(settled: DetectionResult, is_callers: bool) -> Target:
+def _annotated_target(detected: DetectionResult, is_callers: bool) -> Target:
     """The target with what was learnt of it, so that a model that is saved from it needs no flags."""
-    target, names = settled.target, settled.data.class_names
+    target, names = detected.target, detected.data.class_names
     if is_callers:
         if target.remote or not type(target).__module__.startswith("cloneward."):
             return target  # it may count its calls, which a copy would hide, and it cannot be saved anyway
         target = copy.copy(target)
-    target.resizing = settled.fit
-    misordered = "class-order" in dict(settled.warnings)
+    target.resizing = detected.resizing
+    misordered = "class-order" in dict(detected.warnings)
     if not target.class_names and names and len(names) == target.classes and not misordered:
         target.class_names = names
     return target

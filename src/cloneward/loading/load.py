@@ -12,7 +12,7 @@ from cloneward.errors import InputError
 from cloneward.loading.detect.input_layout import adapt, stated_scale
 from cloneward.loading.formats.factories import call_factory, names_code
 from cloneward.loading.formats.library_models import open_module, open_repository
-from cloneward.loading.formats.model_file import fit_of, fit_values, restore_model
+from cloneward.loading.formats.model_file import resizing_of, resizing_options, restore_model
 from cloneward.loading.formats.state_dicts import StateDict
 from cloneward.loading.formats.torch_files import open_torch_file
 from cloneward.models.libraries.declared import REPOSITORY, Declared
@@ -43,16 +43,16 @@ def load_model(
     model, flags = _open(source, options or ModelOptions(), endpoint)
     if isinstance(model, Target):
         return model
-    runner = model if isinstance(model, Backend) else model.runner(flags, None)
-    stated = runner.stated.under(flags)
-    options = runner.usual.under(stated)
-    likeliest, *others = adapt(runner, options)
-    assumed = others or ("float" in runner.spec.dtype and not stated.states_scale)
+    backend = model if isinstance(model, Backend) else model.backend(flags, None)
+    stated = backend.stated.under(flags)
+    options = backend.usual.under(stated)
+    likeliest, *others = adapt(backend, options)
+    assumed = others or ("float" in backend.spec.dtype and not stated.states_scale)
     target = WrappedTarget(
-        runner, likeliest.preprocessing, likeliest.reading, remark="assumed" * bool(assumed)
+        backend, likeliest.preprocessing, likeliest.output_spec, remark="assumed" * bool(assumed)
     )
     if options.resize or options.crop or options.interpolation or options.squash:
-        target.resizing = fit_of(options, target.shape)
+        target.resizing = resizing_of(options, target.shape)
     target.unchecked = flags
     return target
 
@@ -77,7 +77,7 @@ def open_model(
     if isinstance(model, Backend):
         return model, model.stated.under(options)
     if isinstance(model, Target) and model.resizing:
-        return model, Declared.of("", fit_values(model.resizing)).under(options)
+        return model, Declared.of("", resizing_options(model.resizing)).under(options)
     return model, options
 
 
@@ -92,14 +92,14 @@ def _open(
     if isinstance(model, Mapping):
         weights = StateDict.find(model, name, options.arch)
         if weights.is_of_library:
-            return weights.library_runner(options), options
+            return weights.library_backend(options), options
         if not names_code(weights.arch):
             return weights, options
         model = weights.filled_factory()
     elif options.arch:
         raise InputError(f"--arch is for a bare state dict, and {name} is a whole model. Leave it out.")
     if isinstance(model, WrappedTarget) and model.unchecked:
-        return model.runner, model.unchecked.changed(**options.model_dump(exclude_defaults=True))
+        return model.backend, model.unchecked.changed(**options.model_dump(exclude_defaults=True))
     if isinstance(model, Target):
         _refuse_contradictions(model, options)
     if isinstance(model, Target | Backend):
@@ -118,8 +118,8 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
     if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
-        runner = open_repository(text)
-        return runner.name, runner
+        backend = open_repository(text)
+        return backend.name, backend
     if not exists and names_code(text):
         return text, call_factory(text)
     if not exists and re.search(r"://|/v[12]/models/|/invocations\b", text):

@@ -69,7 +69,7 @@ def _defenses(result: Result, found: Sequence[Finding]) -> list[Step]:
     best_without_real_images = best_of(finding for finding in found if finding.knowledge != "few-images")
     inside, outside = (
         _against_real_images(result, best_with_real_images),
-        list(_against_outsiders(result, best_without_real_images)),
+        list(_without_real_images(result, best_without_real_images)),
     )
     # A gate must not come first while a thief whom it cannot stop has a good clone, or the best.
     if best_with_real_images and (
@@ -127,7 +127,7 @@ def _labels_only(result: Result, found: Sequence[Finding], thief: Finding | None
     yield Step(text, commands.call("harden", out, defense="label-only") if plain_file else ())
 
 
-def _against_outsiders(result: Result, thief: Finding | None) -> Iterator[Step]:
+def _without_real_images(result: Result, thief: Finding | None) -> Iterator[Step]:
     commands = Commands(result.invocation)
     if advice := recommend(result):
         if advice.defense:

@@ -1,4 +1,4 @@
-"""What `harden` tells the owner: the price that honest users pay."""
+"""What `harden` tells the owner: the price that benign users pay."""
 
 from collections.abc import Sequence
 

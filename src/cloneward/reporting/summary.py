@@ -44,7 +44,7 @@ def _verdict(result: Result) -> list[str]:
     return [
         f"Verdict: {said.headline}",
         *said.paragraphs,
-        *(f"- {confidence_loss}" for confidence_loss in said.doubts),
+        *(f"- {doubt}" for doubt in said.doubts),
         LOWER_BOUND,
     ]
 

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterable
 from statistics import fmean
 
-from cloneward.evaluation.findings import KNOWLEDGE
-from cloneward.evaluation.seed_groups import UNDEFENDED, SeedGroup, format_ratio, holdings, spread_of
+from cloneward.evaluation.seed_groups import UNDEFENDED, SeedGroup, format_ratio, spread_of
 
 MISSING = "\N{EN DASH}"
-KNOWS = {kind: holdings(kind, photos=False) for kind in KNOWLEDGE}
 SEES = {"probabilities": "probabilities", "label": "labels only"}
 
 # Controls, direction overrides, and what UTF-8 or XML cannot hold. Joiners stay: scripts need them.

@@ -60,13 +60,11 @@ def is_slight(finding: Finding) -> bool:
 
 def what_the_api_adds(finding: Finding) -> str:
     alone = "guessing" if finding.guesses else "the same images with no query"
-    confidence_loss = (
-        f", within the sampling error of {100 * finding.error:.1f}" if is_slight(finding) else ""
-    )
+    doubt = f", within the sampling error of {100 * finding.error:.1f}" if is_slight(finding) else ""
     scores = f"It scores {percent(finding.score)}, against {percent(finding.no_query)} for {alone}"
     if finding.inconclusive:
         return f"{scores}, so what the API adds is not known."
-    return f"{scores}, so the API adds {gain_text(finding)}{confidence_loss}."
+    return f"{scores}, so the API adds {gain_text(finding)}{doubt}."
 
 
 def what_it_takes(result: Result, finding: Finding) -> str:

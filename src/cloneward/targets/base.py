@@ -1,4 +1,4 @@
-"""What every model looks like once its adapter has hidden the details."""
+"""What every model looks like once its wrapper has hidden the details."""
 
 import copy
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""Anybody's model as a Target: preprocessing, then the runner, then the reading of its output."""
+"""Anybody's model as a Target: preprocessing, then the backend, then the parsing of its output."""
 
 import copy
 import hashlib
@@ -27,33 +27,36 @@ class WrappedTarget(Target):
 
     def __init__(
         self,
-        runner: Backend,
+        backend: Backend,
         preprocessing: Preprocessing,
-        reading: OutputSpec,
+        output_spec: OutputSpec,
         shape: ImageShape | None = None,
         remark: str = "",
     ) -> None:
         """`shape` may be smaller than the model's input. `remark` says how the preprocessing was chosen."""
-        remark = remark or _credit(runner.stated, preprocessing)
-        self.runner, self.preprocessing, self.reading, self.remark = runner, preprocessing, reading, remark
-        self.name, self.shareable, self.remote = runner.name, runner.shareable, runner.remote
-        self.shape, self.classes = shape or preprocessing.shape, reading.classes
-        self.class_names = runner.class_names if len(runner.class_names or ()) == self.classes else None
-        self.base = runner.base
-        self.gives_probabilities = reading.kind != "labels"
+        remark = remark or _credit(backend.stated, preprocessing)
+        self.backend, self.preprocessing, self.output_spec, self.remark = (
+            backend,
+            preprocessing,
+            output_spec,
+            remark,
+        )
+        self.name, self.shareable, self.remote = backend.name, backend.shareable, backend.remote
+        self.shape, self.classes = shape or preprocessing.shape, output_spec.classes
+        self.class_names = backend.class_names if len(backend.class_names or ()) == self.classes else None
+        self.base = backend.base
+        self.gives_probabilities = output_spec.kind != "labels"
         scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
         takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
-        self.description = f"takes {takes} and gives {reading.describe()}"
+        self.description = f"takes {takes} and gives {output_spec.describe()}"
 
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
             return Answers(images.new_zeros(0, self.classes))
-        # MPS has no float64.
-        inputs = images.detach().cpu() if self.preprocessing.dtype == "float64" else images.detach()
         rows = [
-            self.reading.read(self.runner.run(self.preprocessing(batch)), len(batch), self.name)
-            for batch in inputs.split(batch_size_for(self.preprocessing.shape, images.device))
+            self.output_spec.read(self.backend.run(self.preprocessing(batch)), len(batch), self.name)
+            for batch in images.detach().split(batch_size_for(self.preprocessing.shape, images.device))
         ]
         return Answers(torch.cat(rows).to(images.device))
 
@@ -62,8 +65,8 @@ class WrappedTarget(Target):
 
     @cached_property
     def _digest(self) -> str:
-        steps = f"{self.shape} {self.preprocessing.model_dump_json()} {self.reading.model_dump_json()}"
-        digest = hashlib.sha256(f"{self.runner.digest()} {steps}".encode())
+        steps = f"{self.shape} {self.preprocessing.model_dump_json()} {self.output_spec.model_dump_json()}"
+        digest = hashlib.sha256(f"{self.backend.digest()} {steps}".encode())
         if not self.shareable and not self.remote:
             # A function's weights are out of sight, so its answers stand in for them.
             digest.update(self(probe_images(self.shape)).round(decimals=3).numpy().tobytes())
@@ -72,16 +75,16 @@ class WrappedTarget(Target):
     def network(self) -> nn.Module | None:
         if not self.gives_probabilities or "float" not in self.preprocessing.dtype:
             return None
-        module = self.runner.module()
+        module = self.backend.module()
         if module is None:
             return None
         weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
-        return _Pipeline(self.preprocessing, module, self.reading).eval() if weights else None
+        return _Pipeline(self.preprocessing, module, self.output_spec).eval() if weights else None
 
     def on(self, device: torch.device) -> "WrappedTarget":
         moved = copy.copy(self)
-        moved.runner = self.runner.on(device)
-        if moved.runner is not self.runner and device != CPU:
+        moved.backend = self.backend.on(device)
+        if moved.backend is not self.backend and device != CPU:
             try:
                 moved.answer(probe_images(self.shape, 2))
             except InputError:  # it keeps constants on the CPU, or uses an operator that the device lacks
@@ -99,12 +102,12 @@ def _credit(stated: Declared, steps: Preprocessing) -> str:
 
 
 class _Pipeline(nn.Module):
-    def __init__(self, preprocessing: Preprocessing, model: nn.Module, reading: OutputSpec) -> None:
+    def __init__(self, preprocessing: Preprocessing, model: nn.Module, output_spec: OutputSpec) -> None:
         super().__init__()
-        self.preprocessing, self.model, self.reading = preprocessing, model, reading
+        self.preprocessing, self.model, self.output_spec = preprocessing, model, output_spec
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.reading.logits(self.model(self.preprocessing(images))[self.reading.output])
+        return self.output_spec.logits(self.model(self.preprocessing(images))[self.output_spec.output])
 
 
 def probe_images(shape: ImageShape, count: int = 11) -> Tensor:

@@ -115,7 +115,7 @@ def test_small_images_stay_small_and_are_scaled_up_for_the_model(problem, path, 
         return F.interpolate(images, (48, 48), mode="bilinear")
 
     inputs = opened(problem.onnx(path, enlarge))
-    assert inputs.target.shape == inputs.data.test.shape == inputs.fit.shape == (3, 6, 8)
+    assert inputs.target.shape == inputs.data.test.shape == inputs.resizing.shape == (3, 6, 8)
     assert_close(inputs.target(problem.batch), problem.module(enlarge)(enlarge(problem.batch)).softmax(1))
     assert "scaled up from 3x6x8" in inputs.target.description
 
@@ -129,7 +129,7 @@ def test_large_images_are_resized_and_cropped(path, opened):
     assert score(opened(path, Dataset("large", doubled, doubled))) == 1
     inputs = opened(path, Dataset("framed", framed, framed), resize=8, crop=6)
     assert score(inputs) == 1
-    assert resize_images(framed, inputs.fit).pixels.equal(inputs.data.test.pixels)
+    assert resize_images(framed, inputs.resizing).pixels.equal(inputs.data.test.pixels)
 
 
 def test_the_digest_follows_weights_and_preprocessing(problem, path, load):
@@ -139,7 +139,7 @@ def test_the_digest_follows_weights_and_preprocessing(problem, path, load):
 
 
 def test_threads_follow_torch(problem, path, load, monkeypatch):
-    session = load(problem.onnx(path)).runner._session
+    session = load(problem.onnx(path)).backend._session
     for threads in (1, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         assert session._session().get_session_options().intra_op_num_threads == threads

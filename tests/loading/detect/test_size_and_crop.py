@@ -64,16 +64,16 @@ def photos(tmp_path_factory):
 @pytest.mark.parametrize("scene", SCENES)
 def test_the_crop_is_found(scene, photos, opened):
     inputs = opened(Network(), photos / scene, input_shape="3x96x96")
-    assert (inputs.fit.resize, inputs.fit.crop) == SCENES[scene][2]
+    assert (inputs.resizing.resize, inputs.resizing.crop) == SCENES[scene][2]
     assert (score(inputs), inputs.warnings) == (1, ())
-    assert (inputs.target.resizing, inputs.target.class_names) == (inputs.fit, NAMES)
+    assert (inputs.target.resizing, inputs.target.class_names) == (inputs.resizing, NAMES)
     assert "bilinear, also detected" in inputs.target.description
 
 
 @pytest.mark.parametrize("flags", SCALINGS)
 def test_the_scaling_is_found_with_it(flags, photos, opened):
     inputs = opened(Network(SCALINGS[flags]), photos / "crop", input_shape="3x96x96")
-    assert (inputs.fit.crop, score(inputs)) == (96, 1)
+    assert (inputs.resizing.crop, score(inputs)) == (96, 1)
     assert inputs.target.preprocessing.flags == flags or "--mean" in flags
     assert ("ImageNet" in inputs.target.description) == ("--mean" in flags)
 
@@ -82,7 +82,7 @@ def test_the_scaling_is_found_with_it(flags, photos, opened):
 def test_the_size_is_found(form, photos, opened):
     arrays = Dataset("wide", staged(PROBLEM.data.train[:96], "crop"), staged(PROBLEM.data.test[:12], "crop"))
     inputs = opened(Network(), photos / "crop" if form == "files" else arrays)
-    assert (inputs.target.shape, inputs.fit.crop, score(inputs)) == ((3, 96, 96), 96, 1)
+    assert (inputs.target.shape, inputs.resizing.crop, score(inputs)) == ((3, 96, 96), 96, 1)
 
 
 def test_a_model_that_runs_at_one_size_only_gets_it(photos, opened):
@@ -100,7 +100,7 @@ def test_a_tie_goes_to_the_central_crop_at_224(photos, opened):
     for row in range(36):
         level = (64, 128, 191)[row % 3]
         save(folder / f"{row % 3}/{row}.bmp", torch.full((160, 200, 3), level).byte().numpy())
-    assert opened(Blind(), folder).fit == ResizeSpec((3, 224, 224), 224, 224, crop_offset="floor")
+    assert opened(Blind(), folder).resizing == ResizeSpec((3, 224, 224), 224, 224, crop_offset="floor")
 
 
 def test_few_images_are_asked_about_and_threads_change_nothing(photos, opened, monkeypatch):
@@ -108,7 +108,7 @@ def test_few_images_are_asked_about_and_threads_change_nothing(photos, opened, m
     monkeypatch.setattr(WrappedTarget, "answer", lambda self, x: asked.append(len(x)) or answer(self, x))
     alone = opened(Network(), photos / "crop", input_shape="3x96x96").target
     count = sum(asked)
-    monkeypatch.setattr("cloneward.loading.detect.racing.thread_count", lambda runner: 3)
+    monkeypatch.setattr("cloneward.loading.detect.racing.thread_count", lambda backend: 3)
     together = opened(Network(), photos / "crop", input_shape="3x96x96").target
     assert (together.digest(), together.description, sum(asked)) == (
         alone.digest(),
@@ -120,7 +120,7 @@ def test_few_images_are_asked_about_and_threads_change_nothing(photos, opened, m
 
 def test_classes_in_another_order_do_not_mislead(photos, opened):
     inputs = opened(Network(), photos / "crop", input_shape="3x96x96", class_order=NAMES[1:] + NAMES[:1])
-    assert "ImageNet" in inputs.target.description and inputs.fit.crop == 96
+    assert "ImageNet" in inputs.target.description and inputs.resizing.crop == 96
     assert [check for check, _ in inputs.warnings] == ["class-order"]
     assert inputs.target.class_names is None
 
@@ -128,7 +128,7 @@ def test_classes_in_another_order_do_not_mislead(photos, opened):
 def test_flags_leave_nothing_to_find(photos, opened):
     scale = {"mean": MEAN, "std": STD, "input_shape": "3x96x96"}
     squashed = opened(Network(), photos / "crop", squash=True, interpolation="bicubic", **scale)
-    assert squashed.fit == ResizeSpec((3, 96, 96), interpolation="bicubic")
+    assert squashed.resizing == ResizeSpec((3, 96, 96), interpolation="bicubic")
     assert "scaled whole to 96x96, bicubic, as given" in squashed.target.description
 
 
@@ -141,7 +141,7 @@ def test_a_model_that_nothing_suits_has_size_and_crop_named_as_causes(photos, op
 def test_a_settled_model_brings_its_fit_and_is_not_changed_by_flags(photos, opened):
     target = opened(Network(), photos / "margin", input_shape="3x96x96").target
     again = opened(target, photos / "margin")
-    assert (again.fit, score(again)) == (target.resizing, 1)
+    assert (again.resizing, score(again)) == (target.resizing, 1)
     assert opened(target, photos / "margin", squash=True).target.resizing.crop is None
     assert target.resizing.crop == 96
     target.resizing = None

@@ -158,7 +158,7 @@ def test_an_exported_batch_size_is_freed_or_else_padded(extra, batch, problem, t
 
     save_exported(Viewing(problem.linear()), tmp_path / "model.pt2")
     target = load(tmp_path / "model.pt2", trust=True)
-    assert target.runner.spec.batch == batch
+    assert target.backend.spec.batch == batch
     assert_close(target(problem.batch), problem.expected())
 
 

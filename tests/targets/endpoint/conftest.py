@@ -1,13 +1,14 @@
 import pytest
 
+from cloneward.loading import endpoint
 from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.model import ModelOptions
-from cloneward.targets import endpoint
+from cloneward.targets.endpoint import http
 
 
 @pytest.fixture(autouse=True)
 def quick_and_anonymous(monkeypatch):
-    monkeypatch.setattr(endpoint.transport, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(http, "FIRST_BACKOFF", 0.001)
     monkeypatch.delenv("CLONEWARD_ENDPOINT_TOKEN", raising=False)
 
 

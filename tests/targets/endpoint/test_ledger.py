@@ -92,7 +92,7 @@ def test_one_workers_retry_after_pauses_the_others(connect, target, images, tmp_
 def test_the_stored_format_opens(tmp_path):
     shutil.copy(FIXTURE, tmp_path / "ledger.sqlite")
     ledger = Ledger(tmp_path)
-    assert ledger.recall(Entry("evaluation", 64, "ab" * 32))["scores"].tolist() == [[0.25, 0.75]]
+    assert ledger.lookup(Entry("evaluation", 64, "ab" * 32))["scores"].tolist() == [[0.25, 0.75]]
     with ledger.traffic() as traffic:
         assert traffic.sent == 65
 

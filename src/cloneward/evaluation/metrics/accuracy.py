@@ -19,14 +19,14 @@ _EVALUATION_PIXELS = 2**27
 
 @dataclass(frozen=True, eq=False)
 class EvalSet:
-    """The evaluation images in an order whose every prefix is a fair sample, and the bare model's labels."""
+    """Test images in an order whose every prefix is a fair sample, and the undefended model's labels."""
 
     images: Images
-    reference: Tensor
+    target_labels: Tensor
     _features: dict[Embedder, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def first(self, count: int) -> "EvalSet":
-        return EvalSet(self.images[:count], self.reference[:count])
+        return EvalSet(self.images[:count], self.target_labels[:count])
 
     def subset(self, count: int) -> "EvalSet":
         """For scores that are taken often: `count` images, or fewer if they are larger than 32x32."""
@@ -44,7 +44,7 @@ class EvalSet:
         return None if self.images.labels is None else share(predicted == self.images.labels)
 
     def fidelity(self, predicted: Tensor) -> float:
-        return share(predicted == self.reference)
+        return share(predicted == self.target_labels)
 
 
 def share(hits: Tensor) -> float:
@@ -56,11 +56,11 @@ def commonest_share(labels: Tensor) -> float:
     return int(labels.bincount().max()) / len(labels)
 
 
-def by_class(predicted: Tensor, truth: Tensor | None, classes: int) -> list[float | None]:
-    if truth is None:
+def by_class(predicted: Tensor, labels: Tensor | None, classes: int) -> list[float | None]:
+    if labels is None:
         return []
-    hits = truth[predicted == truth].bincount(minlength=classes).tolist()
-    sizes = truth.bincount(minlength=classes).tolist()
+    hits = labels[predicted == labels].bincount(minlength=classes).tolist()
+    sizes = labels.bincount(minlength=classes).tolist()
     return [hit / size if size else None for hit, size in zip(hits, sizes, strict=True)]
 
 

@@ -21,15 +21,15 @@ _DRAWS = 16
 
 def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> dict[str, float]:
     """`sent` is an even sample of the run's queries, on the clone's device."""
-    rng, truth = generator(run.seed, "diagnosis"), _unperturbed(target)
-    honest = truth(sent)
+    rng, unperturbed = generator(run.seed, "diagnosis"), _unperturbed(target)
+    clean = unperturbed(sent)
     served = [target(sent, rng) for _ in range(_DRAWS)]
     figures = {
-        "label_flips": share(torch.cat([draw.argmax(1) != honest.argmax(1) for draw in served])),
-        **gradient_errors(clone, sent, honest, served),
+        "label_flips": share(torch.cat([draw.argmax(1) != clean.argmax(1) for draw in served])),
+        **gradient_errors(clone, sent, clean, served),
     }
     if isinstance(run.attack, Zsdb3kd):
-        figures["sign_flips"] = sign_flips(run.attack, truth, target, sent, rng)
+        figures["sign_flips"] = sign_flips(run.attack, unperturbed, target, sent, rng)
     return figures
 
 
@@ -45,7 +45,7 @@ def _unperturbed(target: Target) -> Target:
 
 
 def gradient_errors(
-    clone: nn.Module, images: Tensor, honest: Tensor, served: list[Tensor]
+    clone: nn.Module, images: Tensor, clean: Tensor, served: list[Tensor]
 ) -> dict[str, float]:
     """Section 12's G = grad L + B + N at the final clone. B and N are given relative to grad L."""
     clone = copy.deepcopy(clone).requires_grad_()
@@ -57,7 +57,7 @@ def gradient_errors(
         return torch.cat([part.flatten() for part in parts])
 
     # The gradient is linear in the answers, so that of their mean is the mean gradient.
-    true, mean = gradient(honest), gradient(torch.stack(served).mean(0))
+    true, mean = gradient(clean), gradient(torch.stack(served).mean(0))
     variance = sum(float((gradient(draw) - mean).square().sum()) for draw in served) / (len(served) - 1)
     # A mean of finitely many draws keeps some of their noise, which is not bias.
     bias_squared = max(0.0, float((mean - true).square().sum()) - variance / len(served))
@@ -65,13 +65,15 @@ def gradient_errors(
     return {
         "gradient_bias": bias_squared**0.5 / size,
         "gradient_noise": variance**0.5 / size,
-        "clone_loss": float(kl_divergence(logits.detach(), honest).mean()),
+        "clone_loss": float(kl_divergence(logits.detach(), clean).mean()),
     }
 
 
-def sign_flips(attack: Zsdb3kd, truth: Target, target: Target, images: Tensor, rng: torch.Generator) -> float:
+def sign_flips(
+    attack: Zsdb3kd, unperturbed: Target, target: Target, images: Tensor, rng: torch.Generator
+) -> float:
     """The share of equation 16's signs that the defense changes, at points on the true boundary."""
-    true, defended = (MeteredOracle(asked, 10**9, "label", rng) for asked in (truth, target))
+    true, defended = (MeteredOracle(asked, 10**9, "label", rng) for asked in (unperturbed, target))
     labels = true.query(images).argmax(1)
     others = torch.randperm(len(images), generator=rng)
     crossing = labels != labels[others]
@@ -79,7 +81,7 @@ def sign_flips(attack: Zsdb3kd, truth: Target, target: Target, images: Tensor, r
         return 0.0
     labels = labels[crossing]
     boundary = bisect(true, images[crossing], images[others][crossing], labels, attack.halvings)
-    radius = attack.probe_radius * truth.shape.size**0.5
+    radius = attack.probe_radius * unperturbed.shape.size**0.5
     probes = (boundary + radius * unit(coarse_noise(boundary, attack.grid, rng)) for _ in range(_DRAWS))
     return share(
         torch.cat([signs(true, probe, labels) != signs(defended, probe, labels) for probe in probes])

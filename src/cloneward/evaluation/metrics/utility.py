@@ -1,4 +1,4 @@
-"""What honest users get from a model: on clean images, on shifted ones, and how soon."""
+"""What benign users get from a model: on clean images, on shifted ones, and how soon."""
 
 import statistics
 import threading
@@ -58,22 +58,22 @@ def measure_target(
     label: str,
     target: Target,
     eval_set: EvalSet,
-    bare: Tensor,
+    undefended: Tensor,
     thorough: bool,
     device: str,
     report: Callable[[float], None] = lambda done: None,
 ) -> TargetResult:
-    """`bare` holds the undefended model's answers to the exam. Weighing a defense needs `thorough`."""
+    """`undefended` is the model's answers without a defense. Weighing a defense needs `thorough`."""
     target = (target.for_thread() if target.shape.is_photo else target).on(choose_device(device))
     defended = isinstance(target, Hardened)
-    answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(bare)
+    answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(undefended)
     predicted = served_labels(target, answers)
     shifted = _shifted_accuracy(target, eval_set.images[: _shift_sample(eval_set.images, thorough)], report)
     result = TargetResult(
         defense=label,
         accuracy=eval_set.accuracy(predicted),
         fidelity=eval_set.fidelity(predicted),
-        l1=float((answers.probabilities - bare).abs().sum(1).mean()),
+        l1=float((answers.probabilities - undefended).abs().sum(1).mean()),
         class_accuracy=by_class(predicted, eval_set.images.labels, target.classes),
         shifted_accuracy=shifted,
         unseen_shifts=[name for name in shifted if name in UNSEEN_CORRUPTIONS],
@@ -88,7 +88,7 @@ def measure_target(
             }
         )
     if answers.flagged is not None:
-        classes = eval_set.reference if eval_set.images.labels is None else eval_set.images.labels
+        classes = eval_set.target_labels if eval_set.images.labels is None else eval_set.images.labels
         counts = classes[answers.flagged].bincount(minlength=target.classes).tolist()
         sizes = classes.bincount(minlength=target.classes).tolist()
         rates = [wilson_rate(count, size) for count, size in zip(counts, sizes, strict=True)]

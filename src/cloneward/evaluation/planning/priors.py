@@ -36,8 +36,8 @@ class Priors:
 
 def input_shape(target: Target) -> ImageShape:
     """What the network itself takes, which is larger than the data if that is scaled up for it."""
-    bare = getattr(target, "original", target)
-    return bare.preprocessing.shape if isinstance(bare, WrappedTarget) else bare.shape
+    undefended = getattr(target, "original", target)
+    return undefended.preprocessing.shape if isinstance(undefended, WrappedTarget) else undefended.shape
 
 
 def expects_backbones(options: AuditOptions, target: Target) -> bool:

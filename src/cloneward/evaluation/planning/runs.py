@@ -49,7 +49,7 @@ class AttackerData:
             )
         return cls(train, min(DEFAULT_KNOWN_IMAGES, available) if known is None else known, pool)
 
-    def lack(self, attack: Attack) -> str | None:
+    def missing_for(self, attack: Attack) -> str | None:
         if attack.knowledge == "similar-data" and self.pool is None:
             return f"{attack.name} draws its queries from other images. Give them with --pool."
         if attack.knowledge == "few-images" and not self.known:
@@ -122,7 +122,7 @@ def plan_runs(
 def _modes(options: AuditOptions, target: Target) -> list[AnswerMode]:
     offered: list[AnswerMode] = ["probabilities", "label"] if target.gives_probabilities else ["label"]
     if options.answers is not None and options.answers not in offered:
-        raise InputError(f"{target.name} gives labels only. Use --answers label, or leave the flag out.")
+        raise InputError(f"{target.name} gives labels only. Use --answers label, or leave it out.")
     return [options.answers] if options.answers else offered
 
 
@@ -138,7 +138,7 @@ def _attacks(
         attack = ATTACKS.create(choice)
         if not isinstance(attack, Attack):
             raise InputError(f"{choice!r} is not an attack. Give a name from `cloneward list`, or an Attack.")
-        problem = attacker_data.lack(attack)
+        problem = attacker_data.missing_for(attack)
         if attack.needs_probabilities and "probabilities" not in modes:
             problem = (
                 f"{attack.name} needs probabilities and gets labels only. Choose another, such as procedural."

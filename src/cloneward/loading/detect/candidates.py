@@ -11,7 +11,14 @@ from cloneward.errors import InputError
 from cloneward.loading.detect.class_mapping import class_count
 from cloneward.loading.detect.input_layout import adapt, input_forms, probed
 from cloneward.loading.detect.normalisations import photo_variants, variants
-from cloneward.loading.detect.size_and_crop import Framing, are_thumbnails, crops, sizes, stated_fit, within
+from cloneward.loading.detect.size_and_crop import (
+    Framing,
+    are_thumbnails,
+    crops,
+    sizes,
+    stated_resizing,
+    within,
+)
 from cloneward.loading.formats.state_dicts import StateDict
 from cloneward.options.model import ModelOptions
 from cloneward.shape import ImageShape
@@ -56,33 +63,35 @@ class CandidateSpace:
             found |= {name + order: scaling for name, scaling in named}
         return found
 
-    def target(self, framing: Framing, steps: Preprocessing, reading: OutputSpec) -> WrappedTarget:
-        return WrappedTarget(self.forms[0].runner, steps.changed(shape=framing.taken), reading, framing.shape)
+    def target(self, framing: Framing, steps: Preprocessing, output_spec: OutputSpec) -> WrappedTarget:
+        return WrappedTarget(
+            self.forms[0].backend, steps.changed(shape=framing.taken), output_spec, framing.shape
+        )
 
     def plain(self, framing: Framing) -> WrappedTarget:
-        return self.target(framing, self.forms[0].preprocessing, self.forms[0].reading)
+        return self.target(framing, self.forms[0].preprocessing, self.forms[0].output_spec)
 
     def candidates(self, framing: Framing, images: Images) -> dict[str, WrappedTarget]:
         plain, scalings = self.forms[0], self.scalings(framing, images)
-        if self.races(framing) and self._has_one_reading(list(scalings.values())):
-            return {name: self.target(framing, steps, plain.reading) for name, steps in scalings.items()}
+        if self.races(framing) and self._has_one_output_spec(list(scalings.values())):
+            return {name: self.target(framing, steps, plain.output_spec) for name, steps in scalings.items()}
         candidates = {}
         for name, steps in scalings.items():
             # Faint logits can pass for probabilities, so each scale gets a probe of its own.
             with suppress(InputError):
-                reading, _ = probed(plain.runner, steps, self.options, plain.classes)
-                if reading.classes == plain.classes:
-                    candidates[name] = self.target(framing, steps, reading)
+                output_spec, _ = probed(plain.backend, steps, self.options, plain.classes)
+                if output_spec.classes == plain.classes:
+                    candidates[name] = self.target(framing, steps, output_spec)
         return candidates
 
-    def _has_one_reading(self, scalings: list[Preprocessing]) -> bool:
+    def _has_one_output_spec(self, scalings: list[Preprocessing]) -> bool:
         """Logits stay logits. Anything else must also hold for the strongest input."""
         plain = self.forms[0]
-        if plain.reading.kind == "logits" or len(scalings) == 1:
+        if plain.output_spec.kind == "logits" or len(scalings) == 1:
             return True
         strongest = max(scalings, key=lambda steps: sum(steps.affine()[0]))
         with suppress(InputError):
-            return probed(plain.runner, strongest, self.options, plain.classes)[0] == plain.reading
+            return probed(plain.backend, strongest, self.options, plain.classes)[0] == plain.output_spec
         return False
 
 
@@ -105,39 +114,39 @@ def open_space(
     origin = "as given" if given else "as the model says" if declared else "by default"
     tiny = taken and are_thumbnails(shapes) and all(2 * max(shape[1:]) <= taken.height for shape in shapes)
     if (declared and tiny) or (taken and not options.crop and (options.resize, options.resize) == taken[1:]):
-        options = options.changed(resize=None, crop=None, squash=True)  # the adapter scales up
+        options = options.changed(resize=None, crop=None, squash=True)  # the wrapper scales up
     notes: list[str] = []
     if taken is None:
-        found = common_shape([stated_fit(None, options).result(shape) for shape in shapes], notes)
+        found = common_shape([stated_resizing(None, options).result(shape) for shape in shapes], notes)
     elif expected_shape(model, options) or (declared and not are_thumbnails(shapes)):
         found = taken
     else:
         found = within(taken, shapes, notes)
-    runner = model if isinstance(model, Backend) else model.runner(options, found)
-    free = taken is None and not (options.resize or options.crop) and _takes_any_size(runner, options)
+    backend = model if isinstance(model, Backend) else model.backend(options, found)
+    free = taken is None and not (options.resize or options.crop) and _takes_any_size(backend, options)
     inputs = sizes(found, shapes, files) if free and not are_thumbnails(shapes) else [taken or found]
-    forms, place = _first_that_runs(runner, options, inputs, class_count(scan.data, options.class_order))
+    forms, place = _first_that_runs(backend, options, inputs, class_count(scan.data, options.class_order))
 
     own = forms[0].shape
     inputs = [own, *(shape._replace(channels=own.channels) for shape in inputs[place + 1 :])]
     framings = []
     for shape in inputs:
         native = not free or shape[1:] == found[1:]
-        whole = Framing(shape, stated_fit(within(shape, [found], []) if native else shape, options))
+        whole = Framing(shape, stated_resizing(within(shape, [found], []) if native else shape, options))
         framings.append(crops(whole, shapes, options, files or not native))
-    if len(inputs) == 1 and framings[0][0].shape[1:] == found[1:] and not framings[0][0].fit.crop:
+    if len(inputs) == 1 and framings[0][0].shape[1:] == found[1:] and not framings[0][0].resizing.crop:
         scan.data = replace(scan.data, notes=(*scan.data.notes, *notes))
     return CandidateSpace(forms, framings, options, files), origin
 
 
 def _first_that_runs(
-    runner: Backend, options: ModelOptions, inputs: list[ImageShape], classes: int | None
+    backend: Backend, options: ModelOptions, inputs: list[ImageShape], classes: int | None
 ) -> tuple[list[WrappedTarget], int]:
     errors = []
     for place, shape in enumerate(inputs):
         try:
             with one_thread():  # as in the trial, so that onnxruntime opens the graph once
-                return adapt(runner, options, shape, classes), place
+                return adapt(backend, options, shape, classes), place
         except InputError as error:
             if error.__cause__ is None and len(inputs) > 1:  # it ran, so the size is not the trouble
                 raise
@@ -159,9 +168,9 @@ def _stated_shape(model: Backend | StateDict, options: ModelOptions) -> ImageSha
     return shapes.pop() if len(shapes) == 1 else None
 
 
-def _takes_any_size(runner: Backend, options: ModelOptions) -> bool:
+def _takes_any_size(backend: Backend, options: ModelOptions) -> bool:
     """As far as it says. A torch module says nothing, and may yet fail on all sizes but one."""
     odd = ImageShape(3, 37, 41)
     with suppress(InputError):
-        return input_forms(runner.spec, options, runner.name, odd)[0].shape[1:] == odd[1:]
+        return input_forms(backend.spec, options, backend.name, odd)[0].shape[1:] == odd[1:]
     return False

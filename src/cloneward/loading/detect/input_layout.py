@@ -26,7 +26,7 @@ _ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
 
 
 def adapt(
-    runner: Backend, options: ModelOptions, images: ImageShape | None = None, classes: int | None = None
+    backend: Backend, options: ModelOptions, images: ImageShape | None = None, classes: int | None = None
 ) -> list[WrappedTarget]:
     """A Target for each arrangement of the pixels that the model takes, likeliest first.
 
@@ -34,17 +34,17 @@ def adapt(
     """
     found: list[tuple[WrappedTarget, Tensor]] = []
     errors: list[InputError] = []
-    for form in input_forms(runner.spec, options, runner.name, images):
+    for form in input_forms(backend.spec, options, backend.name, images):
         if found and form.shape != found[0][0].shape:
             continue
         try:
-            reading, answers = probed(runner, form, options, classes)
+            output_spec, answers = probed(backend, form, options, classes)
         except InputError as error:
             errors.append(error)
             continue
         # Code that flattens whatever it gets takes several forms, most of them to the same effect.
         if not any(answers.equal(known) for _, known in found):
-            found.append((WrappedTarget(runner, form, reading), answers))
+            found.append((WrappedTarget(backend, form, output_spec), answers))
     if not found:
         # A model that ran, but whose answer could not be read, was probably given the right input.
         raise min(errors, key=lambda error: error.__cause__ is not None)
@@ -52,14 +52,14 @@ def adapt(
 
 
 def probed(
-    runner: Backend, form: Preprocessing, options: ModelOptions, classes: int | None
+    backend: Backend, form: Preprocessing, options: ModelOptions, classes: int | None
 ) -> tuple[OutputSpec, Tensor]:
     """How to read the model's output, and its answers to the probe that showed it."""
     probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)  # unlike any other axis
-    outputs = runner.run(form(probe))
-    reading = choose_output_spec(outputs, len(probe), options, runner.name, classes)
-    limits.check_classes(reading.classes, runner.name)
-    return reading, reading.read(outputs, len(probe), runner.name)
+    outputs = backend.run(form(probe))
+    output_spec = choose_output_spec(outputs, len(probe), options, backend.name, classes)
+    limits.check_classes(output_spec.classes, backend.name)
+    return output_spec, output_spec.read(outputs, len(probe), backend.name)
 
 
 def input_forms(

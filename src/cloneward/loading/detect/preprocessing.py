@@ -10,8 +10,8 @@ from cloneward.data.resize import ResizeSpec, resize_images
 from cloneward.data.scan import Scan
 from cloneward.loading.detect.candidates import CandidateSpace
 from cloneward.loading.detect.class_order import order_warning
-from cloneward.loading.detect.search import Outcome, Search
-from cloneward.loading.detect.size_and_crop import Framing, describe_fit
+from cloneward.loading.detect.search import Search, SearchResult
+from cloneward.loading.detect.size_and_crop import Framing, describe_resizing
 from cloneward.progress import Progress
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
@@ -29,31 +29,31 @@ Warnings = tuple[tuple[str, str], ...]
 @dataclass(frozen=True)
 class DetectionResult:
     target: Target
-    fit: ResizeSpec
+    resizing: ResizeSpec
     data: Dataset
     notes: tuple[str, ...] = ()
     warnings: Warnings = ()
 
 
-def check_classes_only(target: Target, fit: ResizeSpec, data: Dataset) -> DetectionResult:
-    """For a target whose preprocessing is settled. Nothing is chosen here, so test images will do."""
+def check_classes_only(target: Target, resizing: ResizeSpec, data: Dataset) -> DetectionResult:
+    """For a target whose preprocessing is known. Nothing is chosen here, so test images will do."""
     source = _labelled(data.train, data.validation, data.test)
     if target.remote or source is None:
-        return DetectionResult(target, fit, data)
-    bare = getattr(target, "original", target)
-    taken = bare.preprocessing.shape if isinstance(bare, WrappedTarget) else bare.shape
+        return DetectionResult(target, resizing, data)
+    undefended = getattr(target, "original", target)
+    taken = undefended.preprocessing.shape if isinstance(undefended, WrappedTarget) else undefended.shape
     images = source[_trial_rows(source, _trial_size(taken))]
-    answers = bare.answer_all(images, generator("class order")).probabilities
-    return DetectionResult(target, fit, data, warnings=_order_warnings(images, answers, data))
+    answers = undefended.answer_all(images, generator("class order")).probabilities
+    return DetectionResult(target, resizing, data, warnings=_order_warnings(images, answers, data))
 
 
 def detect_preprocessing(
     space: CandidateSpace, scan: Scan, origin: str, progress: Progress
 ) -> DetectionResult:
-    """Choose the preprocessing and fit the data. `origin` says where a framing that is not open came from."""
+    """Choose the preprocessing and resize the data. `origin` says where a fixed framing came from."""
     first, data = space.first, scan.data
     typical, plain = data.train or data.test, space.plain(first)
-    scales = len(space.scalings(first, resize_images(typical[:1], first.fit))) > 1
+    scales = len(space.scalings(first, resize_images(typical[:1], first.resizing))) > 1
     if not scales and not space.files and not _labelled(data.train, data.validation):
         space = replace(space, sizes=[[first]])  # arrays are seldom wrong enough to spend test images on
     frames = len(space.framings) > 1
@@ -62,16 +62,16 @@ def detect_preprocessing(
     def described(target: WrappedTarget, framing: Framing, scaling: str, how: str) -> WrappedTarget:
         resized = any(shape[1:] != framing.shape[1:] for shape in scan.sampled_shapes)
         remarks = [remark] if (remark := scaling if scales else target.remark) else []
-        if frames or resized or framing.fit.resize or framing.fit.crop:
-            remarks.append(f"images are {describe_fit(framing.fit)}, {how if frames else origin}")
+        if frames or resized or framing.resizing.resize or framing.resizing.crop:
+            remarks.append(f"images are {describe_resizing(framing.resizing)}, {how if frames else origin}")
         return WrappedTarget(
-            target.runner, target.preprocessing, target.reading, target.shape, "; ".join(remarks)
+            target.backend, target.preprocessing, target.output_spec, target.shape, "; ".join(remarks)
         )
 
     if not scales and not frames:
         target = described(plain, first, "", "")
-        settled = check_classes_only(target, first.fit, scan.fitted(first.fit, progress))
-        return replace(settled, notes=(f"The model {target.description}.",))
+        detected = check_classes_only(target, first.resizing, scan.fitted(first.resizing, progress))
+        return replace(detected, notes=(f"The model {target.description}.",))
 
     size, notes = _trial_size(first.taken), []
     if source := _labelled(data.train, data.validation):
@@ -83,14 +83,14 @@ def detect_preprocessing(
         notes.append(f"{len(rows):,} test images served to detect the preprocessing, and are not scored.")
     else:
         target = described(plain, first, "assumed", "by convention")
-        framed = f", from images {describe_fit(first.fit)}" * frames
+        framed = f", from images {describe_resizing(first.resizing)}" * frames
         warning = (
             "There are too few labelled images to detect the preprocessing, so the model is assumed to take "
             f"{plain.preprocessing.describe()}{framed}. If it does not, the scores mislead. Set {flags}."
         )
         said = (f"The model {target.description}.",)
         return DetectionResult(
-            target, first.fit, scan.fitted(first.fit, progress), said, (_ambiguous(warning),)
+            target, first.resizing, scan.fitted(first.resizing, progress), said, (_ambiguous(warning),)
         )
 
     found = Search(space, images, typical, progress).run()
@@ -104,10 +104,12 @@ def detect_preprocessing(
         target = described(choice.target, framing, unfit, "by convention")
     notes.append(f"The model {target.description}. {flags} override this.")
     warnings = _order_warnings(images[: len(choice.answers)], choice.answers, data) + _doubts(found, frames)
-    return DetectionResult(target, framing.fit, scan.fitted(framing.fit, progress), tuple(notes), warnings)
+    return DetectionResult(
+        target, framing.resizing, scan.fitted(framing.resizing, progress), tuple(notes), warnings
+    )
 
 
-def _doubts(found: Outcome, frames: bool) -> Warnings:
+def _doubts(found: SearchResult, frames: bool) -> Warnings:
     choice, steps, doubts = found.choice, found.choice.target.preprocessing, []
     if not choice.fits:
         tried = "size, crop and scaling" if frames else "preprocessing"
@@ -122,10 +124,10 @@ def _doubts(found: Outcome, frames: bool) -> Warnings:
             f"or {found.scalings[choice.rival].preprocessing.flags}."
         )
     if found.rival:
+        chosen, other = (describe_resizing(framing.resizing) for framing in (found.framing, found.rival))
         doubts.append(
-            f"The size and crop are in doubt: images are {describe_fit(found.framing.fit)}, but the model "
-            f"does as well, with other answers, if they are {describe_fit(found.rival.fit)}. "
-            f"Settle it with {found.framing.flags}, or {found.rival.flags}."
+            f"The size and crop are in doubt: images are {chosen}, but the model does as well, with other "
+            f"answers, if they are {other}. Settle it with {found.framing.flags}, or {found.rival.flags}."
         )
     return (_ambiguous(" ".join(doubts)),) if doubts else ()
 

@@ -52,22 +52,22 @@ class Entrant(Trial):
         return abs(sum(self.target.preprocessing.affine()[0]))
 
 
-def thread_count(runner: Backend) -> int:
+def thread_count(backend: Backend) -> int:
     """Each thread runs whole batches by itself. A function may not be safe for that."""
-    return min(torch.get_num_threads(), _MOST_THREADS) if runner.shareable else 1
+    return min(torch.get_num_threads(), _MOST_THREADS) if backend.shareable else 1
 
 
 class Race:
-    def __init__(self, runner: Backend, labels: Tensor, progress: Callable[[float], None]) -> None:
+    def __init__(self, backend: Backend, labels: Tensor, progress: Callable[[float], None]) -> None:
         self._labels, self._progress = labels, progress
         shares = labels.bincount() / len(labels)
         self._guessing_loss = float(torch.special.entr(shares).sum())
-        self._threads = thread_count(runner)
-        self._runners: SimpleQueue[Backend] = SimpleQueue()
+        self._threads = thread_count(backend)
+        self._backends: SimpleQueue[Backend] = SimpleQueue()
         for thread in range(self._threads):
             # A module may keep something on itself during a forward pass. onnxruntime is safe for threads.
-            self._runners.put(
-                copy.deepcopy(runner) if thread and isinstance(runner, ModuleBackend) else runner
+            self._backends.put(
+                copy.deepcopy(backend) if thread and isinstance(backend, ModuleBackend) else backend
             )
 
     def finalists(self, entrants: Sequence[Entrant], first: int = FIRST_ROUND) -> list[Entrant]:
@@ -116,13 +116,13 @@ class Race:
     def _answer(self, task: tuple[Entrant, Images]) -> Tensor | InputError:
         entrant, images = task
         target = copy.copy(entrant.target)
-        target.runner = self._runners.get()
+        target.backend = self._backends.get()
         try:
             return target.answer(images.floats()).probabilities
         except InputError as error:  # a wrong scale may overflow, and a wrong size may not fit
             return error
         finally:
-            self._runners.put(target.runner)
+            self._backends.put(target.backend)
 
     def _unbeaten(self, entrants: list[Entrant], count: int) -> list[Entrant]:
         accurate = max(entrants, key=lambda entrant: int(entrant.right.sum()))

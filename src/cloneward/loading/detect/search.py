@@ -27,7 +27,7 @@ _SCREENING = 24
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     choice: Choice
     framing: Framing
     scalings: dict[str, WrappedTarget]
@@ -38,16 +38,16 @@ class Outcome:
 
 class Search:
     def __init__(self, space: CandidateSpace, images: Images, typical: Images, progress: Progress) -> None:
-        """`images` are labelled and have no fit yet. `typical` are the split that gives own statistics."""
+        """`images` are labelled and not resized yet. `typical` are the split that gives own statistics."""
         assert images.labels is not None
         self._space, self._labels, self._typical = space, images.labels, typical
         self._images = Images(images.lazy.remembering(_KEPT_SIDE), images.labels) if images.lazy else images
-        self._fitted: dict[Framing, Images] = {}
-        self._scalings: dict[Framing, Outcome] = {}
+        self._resized: dict[Framing, Images] = {}
+        self._scalings: dict[Framing, SearchResult] = {}
         self._entrants: dict[tuple[Framing, Preprocessing], Entrant] = {}
         self._progress = _rising(partial(progress, TASK))
 
-    def run(self) -> Outcome:
+    def run(self) -> SearchResult:
         space = self._space
         found = self._scaling(space.first)
         if len(space.framings) > 1:
@@ -59,33 +59,33 @@ class Search:
 
     @cached_property
     def _race(self) -> Race:
-        return Race(self._space.forms[0].runner, self._labels, lambda done: self._progress(0.95 * done))
+        return Race(self._space.forms[0].backend, self._labels, lambda done: self._progress(0.95 * done))
 
     def _images_for(self, framing: Framing) -> Images:
-        if framing not in self._fitted:
-            self._fitted[framing] = resize_images(self._images, framing.fit)
-        return self._fitted[framing]
+        if framing not in self._resized:
+            self._resized[framing] = resize_images(self._images, framing.resizing)
+        return self._resized[framing]
 
     def _entrant(self, name: str, framing: Framing, like: WrappedTarget) -> Entrant:
         """The same one each time, so that no image is asked about twice."""
-        target = self._space.target(framing, like.preprocessing, like.reading)
+        target = self._space.target(framing, like.preprocessing, like.output_spec)
         entrant = self._entrants.setdefault((framing, target.preprocessing), Entrant(name, target))
         entrant.images = self._images_for(framing)
         return entrant
 
-    def _scaling(self, framing: Framing) -> Outcome:
+    def _scaling(self, framing: Framing) -> SearchResult:
         if framing not in self._scalings:
             self._scalings[framing] = self._choose_scaling(framing)
         return self._scalings[framing]
 
-    def _choose_scaling(self, framing: Framing) -> Outcome:
+    def _choose_scaling(self, framing: Framing) -> SearchResult:
         space, images = self._space, self._images_for(framing)
         if not space.races(framing):
             candidates = space.candidates(framing, _sampled(self._typical, framing))
             candidates = candidates or {"0..1": space.plain(framing)}
             with one_thread():
                 choice = detect(candidates, images.loaded(), lambda _, done: self._progress(0.6 * done))
-            return Outcome(choice, framing, candidates)
+            return SearchResult(choice, framing, candidates)
         candidates = space.candidates(framing, images) or {"0..1": space.plain(framing)}
         entrants = [self._entrant(name, framing, target) for name, target in candidates.items()]
         # If the quick race ends badly, the right candidate may have been unlucky in its first few images.
@@ -97,9 +97,9 @@ class Search:
             rival = rival_of(best, finalists)
             if self._has_skill(best):
                 choice = Choice(best.name, best.target, best.answers, rival=rival.name if rival else None)
-                return Outcome(choice, framing, candidates)
+                return SearchResult(choice, framing, candidates)
         (fallback,) = self._race.extend(finalists[:1], len(self._labels))
-        return Outcome(
+        return SearchResult(
             Choice(fallback.name, fallback.target, fallback.answers, fits=False), framing, candidates
         )
 
@@ -127,7 +127,7 @@ class Search:
         gains = -(self._labels.bincount() / len(self._labels))[self._labels].log() - entrant.losses
         return bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)
 
-    def _reframed(self, found: Outcome) -> Outcome:
+    def _reframed(self, found: SearchResult) -> SearchResult:
         """The size first, and then the crop at that size."""
         sizes = self._space.sizes
         found = self._best([replace(found, framing=size[0]) for size in sizes], found)
@@ -136,7 +136,7 @@ class Search:
         outcomes = [replace(found, framing=f) if f.for_photos else self._scaling(f) for f in crops]
         return self._best(outcomes, found)
 
-    def _best(self, outcomes: list[Outcome], so_far: Outcome) -> Outcome:
+    def _best(self, outcomes: list[SearchResult], so_far: SearchResult) -> SearchResult:
         """The best of several framings, with its scaling chosen anew if it was chosen for another."""
         if len(outcomes) == 1:
             return so_far
@@ -153,14 +153,12 @@ class Search:
         ):
             best, rival = first, rival_of(first, [best])
         found = self._scaling(entrants[best].framing)
-        confidence_loss = next(
-            (outcome.framing for entrant, outcome in entrants.items() if entrant is rival), None
-        )
+        framing = next((result.framing for entrant, result in entrants.items() if entrant is rival), None)
         if found.framing == so_far.framing:  # an earlier doubt ends once something has done better
-            confidence_loss = confidence_loss or so_far.rival
-        return replace(found, rival=confidence_loss) if found.choice.fits else so_far
+            framing = framing or so_far.rival
+        return replace(found, rival=framing) if found.choice.fits else so_far
 
-    def _rescued(self, found: Outcome) -> Outcome:
+    def _rescued(self, found: SearchResult) -> SearchResult:
         """No scaling fits the first framing, so the commonest ones are screened with each of the others."""
         usual = [item for item in found.scalings.items() if not item[1].preprocessing.bgr][:4]
         # Large inputs are slow, so only the first size is screened with every crop.
@@ -175,7 +173,7 @@ class Search:
                 return self._reframed(again)
         return found
 
-    def _confirmed(self, found: Outcome) -> Outcome:
+    def _confirmed(self, found: SearchResult) -> SearchResult:
         """A winner that keeps mistaking a class answers every image, in case classes are out of order."""
         entrant = self._entrant(found.choice.name, found.framing, found.choice.target)
         self._race.extend([entrant], max(_CONFIRMING, len(entrant.kept)))
@@ -187,7 +185,7 @@ class Search:
 def _sampled(images: Images, framing: Framing) -> Images:
     """An even sample of about four million values."""
     stride = max(1, len(images) * framing.shape.size // 2**22)
-    return resize_images(images[::stride], framing.fit)
+    return resize_images(images[::stride], framing.resizing)
 
 
 def _rising(report: Callable[[float], None]) -> Callable[[float], None]:

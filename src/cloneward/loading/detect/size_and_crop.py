@@ -23,12 +23,12 @@ _MARGIN = 224 / 256
 class Framing:
     taken: ImageShape
     """The model's input."""
-    fit: ResizeSpec
-    """It ends in `taken`, or in a smaller shape that the adapter scales up."""
+    resizing: ResizeSpec
+    """It ends in `taken`, or in a smaller shape that the wrapper scales up."""
 
     @property
     def shape(self) -> ImageShape:
-        return self.fit.shape or self.taken
+        return self.resizing.shape or self.taken
 
     @property
     def for_photos(self) -> bool:
@@ -37,25 +37,25 @@ class Framing:
     @property
     def flags(self) -> str:
         """What to type to get it."""
-        fit = self.fit
-        if not fit.crop:
+        resizing = self.resizing
+        if not resizing.crop:
             return f"--input-shape {self.taken} --squash"
-        return f"--resize {fit.resize} --crop {fit.crop}" + " --crop-offset floor" * (
-            fit.crop_offset == "floor"
+        return f"--resize {resizing.resize} --crop {resizing.crop}" + " --crop-offset floor" * (
+            resizing.crop_offset == "floor"
         )
 
 
-def describe_fit(fit: ResizeSpec) -> str:
-    assert fit.shape
-    size = f"{fit.shape.height}x{fit.shape.width}"
-    steps = [f"scaled to a shorter side of {fit.resize}"] if fit.resize else []
-    steps += [f"cropped to their central {fit.crop}x{fit.crop}"] if fit.crop else []
-    if (fit.crop, fit.crop) != fit.shape[1:]:
-        steps.append(f"scaled to {size}" if fit.crop else f"scaled whole to {size}")
-    return f"{' and '.join(steps)}, {fit.interpolation}"
+def describe_resizing(resizing: ResizeSpec) -> str:
+    assert resizing.shape
+    size = f"{resizing.shape.height}x{resizing.shape.width}"
+    steps = [f"scaled to a shorter side of {resizing.resize}"] if resizing.resize else []
+    steps += [f"cropped to their central {resizing.crop}x{resizing.crop}"] if resizing.crop else []
+    if (resizing.crop, resizing.crop) != resizing.shape[1:]:
+        steps.append(f"scaled to {size}" if resizing.crop else f"scaled whole to {size}")
+    return f"{' and '.join(steps)}, {resizing.interpolation}"
 
 
-def stated_fit(shape: ImageShape | None, options: ModelOptions) -> ResizeSpec:
+def stated_resizing(shape: ImageShape | None, options: ModelOptions) -> ResizeSpec:
     interpolation, offset = options.interpolation or "bilinear", options.crop_offset or "round"
     return ResizeSpec(shape, options.resize, options.crop, interpolation, offset)
 
@@ -89,7 +89,7 @@ def cropped(shape: ImageShape, options: ModelOptions, margin: bool = False) -> F
     # The margin is torchvision's recipe. A plain crop is mostly written by hand, with //.
     side, offset = shape.height, options.crop_offset or ("round" if margin else "floor")
     steps = {"resize": int(side / _MARGIN) if margin else side, "crop": side, "crop_offset": offset}
-    return Framing(shape, stated_fit(shape, options.changed(**steps)))
+    return Framing(shape, stated_resizing(shape, options.changed(**steps)))
 
 
 def crops(whole: Framing, shapes: Sequence[ImageShape], options: ModelOptions, files: bool) -> list[Framing]:

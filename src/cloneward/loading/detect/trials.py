@@ -33,7 +33,7 @@ class Choice:
     name: str
     target: WrappedTarget
     answers: Tensor
-    """Its probabilities for the images, or for the first of them if those settled it."""
+    """Its probabilities for the images, or for the first of them if those were enough."""
     fits: bool = True
     """False if nothing did clearly better than guessing."""
     rival: str | None = None

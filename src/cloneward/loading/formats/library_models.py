@@ -41,10 +41,10 @@ def open_repository(name: str) -> ModuleBackend:
     )
     blueprint, network = repository.classifier()
     stated = repository.stated.with_channels(blueprint.config.get("in_chans"))
-    runner = ModuleBackend(network, Path(name).resolve().name if is_folder else name)
-    runner.blueprint = blueprint
-    runner.adopt(stated.changed(base=repository.base()))
-    return runner
+    backend = ModuleBackend(network, Path(name).resolve().name if is_folder else name)
+    backend.blueprint = blueprint
+    backend.adopt(stated.changed(base=repository.base()))
+    return backend
 
 
 def open_module(module: nn.Module, name: str) -> ModuleBackend:
@@ -55,32 +55,32 @@ def open_module(module: nn.Module, name: str) -> ModuleBackend:
         module = inner = inner.get_submodule("timm_model")
         library = "timm"
     _refuse_headless(inner, library, name)
-    runner = ModuleBackend(module, name)
+    backend = ModuleBackend(module, name)
     with suppress(InputError, TypeError, ValueError, IndexError):  # it is then saved as ONNX
-        runner.blueprint = _blueprint(inner, library, config)
+        backend.blueprint = _blueprint(inner, library, config)
     timm_config = config.get("pretrained_cfg") or getattr(inner, "pretrained_cfg", None)
     if isinstance(timm_config, Mapping):
         stated = _stated_by_timm(inner, timm_config, config)
     elif isinstance(config.get("model_type"), str):
         stated = _stated_by_transformers(config)
     else:
-        base = runner.blueprint and timm_base(runner.blueprint.name)
+        base = backend.blueprint and timm_base(backend.blueprint.name)
         stated = Declared.of("its config", {}, config.get("id2label"), base)
-    runner.adopt(stated)
-    return runner
+    backend.adopt(stated)
+    return backend
 
 
-def rebuilds(target: WrappedTarget, runner: ModuleBackend) -> bool:
+def rebuilds(target: WrappedTarget, backend: ModuleBackend) -> bool:
     """Whether its library, given the blueprint and the weights, is seen to build the same model."""
-    if runner.blueprint is None or runner.spec.dtype != "float32":
+    if backend.blueprint is None or backend.spec.dtype != "float32":
         return False
-    tensors, batch = runner.weights(), target.preprocessing(probe_images(target.shape, 5))
+    tensors, batch = backend.weights(), target.preprocessing(probe_images(target.shape, 5))
     try:
-        network = runner.blueprint.filled(tensors, runner.name)
-        got = ModuleBackend(network, runner.name).run(batch).get(target.reading.output)
+        network = backend.blueprint.filled(tensors, backend.name)
+        got = ModuleBackend(network, backend.name).run(batch).get(target.output_spec.output)
     except InputError:
         return False
-    expected = runner.run(batch)[target.reading.output]
+    expected = backend.run(batch)[target.output_spec.output]
     if got is None or got.shape != expected.shape or network.state_dict().keys() != tensors.keys():
         return False
     return bool((got - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -77,19 +77,21 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     return target
 
 
-def fit_values(fit: ResizeSpec) -> dict[str, Any]:
-    """The options that ask for this fit."""
-    values = {"resize": fit.resize, "crop": fit.crop, "interpolation": fit.interpolation}
-    return values | ({"crop_offset": fit.crop_offset} if fit.crop else {"squash": not fit.resize})
+def resizing_options(resizing: ResizeSpec) -> dict[str, Any]:
+    """The options that ask for this resizing."""
+    values = {"resize": resizing.resize, "crop": resizing.crop, "interpolation": resizing.interpolation}
+    return values | (
+        {"crop_offset": resizing.crop_offset} if resizing.crop else {"squash": not resizing.resize}
+    )
 
 
-def fit_of(options: ModelOptions, shape: ImageShape) -> ResizeSpec:
+def resizing_of(options: ModelOptions, shape: ImageShape) -> ResizeSpec:
     interpolation, offset = options.interpolation or "bilinear", options.crop_offset or "round"
     return ResizeSpec(shape, options.resize, options.crop, interpolation, offset)
 
 
 def _format(header: Header) -> int:
-    """The oldest that can hold it. A reader of format 1 ignores `fit`, `base` and `class_names`."""
+    """The oldest that can hold it. A reader of format 1 ignores `resizing`, `base` and `class_names`."""
     if "original" in header:
         return _format(header["original"])
     return 2 if header.keys() & {"blueprint", "backbones"} else 1
@@ -98,7 +100,7 @@ def _format(header: Header) -> int:
 def _pack(target: Target) -> tuple[Header, Tensors]:
     header, tensors = _pack_kind(target)
     known = {
-        "fit": target.resizing and fit_values(target.resizing),
+        "fit": target.resizing and resizing_options(target.resizing),
         "base": target.base,
         "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
     }
@@ -119,20 +121,20 @@ def _pack_kind(target: Target) -> tuple[Header, Tensors]:
             return header | {"backbones": list(map(asdict, network.embedder.backbones))}, network.state_dict()
         if target.architecture in ARCHITECTURES:
             return header, network.state_dict()
-        reading = OutputSpec(output="0", kind="logits", classes=target.classes)
-        runner = ModuleBackend(network, target.name)
-        return _pack(WrappedTarget(runner, Preprocessing(shape=target.shape), reading))
-    if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.runner, FunctionBackend):
+        output_spec = OutputSpec(output="0", kind="logits", classes=target.classes)
+        backend = ModuleBackend(network, target.name)
+        return _pack(WrappedTarget(backend, Preprocessing(shape=target.shape), output_spec))
+    if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.backend, FunctionBackend):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
         raise InputError(
             f"{target.name} is {kind}, so it cannot be saved in a file. "
             "Give the model itself, as ONNX or as a torch module."
         )
-    return _pack_adapted(target.on(torch.device("cpu")))
+    return _pack_wrapped(target.on(torch.device("cpu")))
 
 
-def _pack_adapted(target: WrappedTarget) -> tuple[Header, Tensors]:
-    from cloneward.loading.formats.onnx_snapshot import freeze_model
+def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
+    from cloneward.loading.formats.onnx_snapshot import snapshot_model
     from cloneward.targets.backends.onnx import OnnxBackend
 
     header = {
@@ -140,23 +142,23 @@ def _pack_adapted(target: WrappedTarget) -> tuple[Header, Tensors]:
         "name": target.name,
         "shape": target.shape,
         "preprocessing": target.preprocessing.model_dump(mode="json"),
-        "reading": target.reading.model_dump(mode="json"),
+        "reading": target.output_spec.model_dump(mode="json"),
         "remark": target.remark,
     }
-    runner = target.runner
-    if isinstance(runner, OnnxBackend):
-        return header, {"onnx": _as_tensor(runner.graph)}
-    if not isinstance(runner, ModuleBackend):
+    backend = target.backend
+    if isinstance(backend, OnnxBackend):
+        return header, {"onnx": _as_tensor(backend.graph)}
+    if not isinstance(backend, ModuleBackend):
         raise InputError(f"{target.name} cannot be saved in a file. Give it as ONNX or as a torch module.")
-    if runner.architecture:
-        return {**header, "architecture": runner.architecture}, runner.weights()
-    if runner.blueprint and rebuilds(target, runner):
-        return {**header, "blueprint": runner.blueprint.model_dump(mode="json")}, runner.weights()
-    return _pack_adapted(freeze_model(target, runner))
+    if backend.architecture:
+        return {**header, "architecture": backend.architecture}, backend.weights()
+    if backend.blueprint and rebuilds(target, backend):
+        return {**header, "blueprint": backend.blueprint.model_dump(mode="json")}, backend.weights()
+    return _pack_wrapped(snapshot_model(target, backend))
 
 
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
-    from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+    from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 
     original, defense, guard = target.original, target.defense, target.guard
     inner, tensors = _pack(original)
@@ -168,9 +170,9 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     }
     # Such a guard could only be built again from the user's code.
     if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
-        guard = FrozenGuard.of(guard, network, original)
+        guard = OnnxGuard.of(guard, network, original)
     state = guard.state_dict()
-    if isinstance(guard, FrozenGuard):
+    if isinstance(guard, OnnxGuard):
         header["frozen"] = {
             "strength": float(guard.strength),
             "noise_size": guard.noise_size,
@@ -183,7 +185,7 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
 def _unpack(header: Header, tensors: Tensors) -> Target:
     target = _unpack_kind(header, tensors)
     if "fit" in header:
-        target.resizing = fit_of(ModelOptions.model_validate(header["fit"]), target.shape)
+        target.resizing = resizing_of(ModelOptions.model_validate(header["fit"]), target.shape)
     if len(names := header.get("class_names", ())) == target.classes:
         target.class_names = tuple(map(str, names))
     target.base = public_name(header.get("base")) or target.base
@@ -195,10 +197,10 @@ def _unpack_kind(header: Header, tensors: Tensors) -> Target:
         original = _unpack(header["original"], _under("original.", tensors))
         defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
         if "frozen" in header:
-            from cloneward.loading.formats.onnx_snapshot import FrozenGuard
+            from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 
             return Hardened(
-                original, defense, FrozenGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
+                original, defense, OnnxGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
             )
         guard = _new_guard(defense, original)
         guard.load_state_dict(_under("guard.", tensors))
@@ -219,22 +221,22 @@ def _unpack_kind(header: Header, tensors: Tensors) -> Target:
             network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
         return NetworkTarget(network, header["architecture"], shape, header["classes"])
     preprocessing = Preprocessing.model_validate(header["preprocessing"])
-    reading = OutputSpec.model_validate(header["reading"])
-    runner: Backend
+    output_spec = OutputSpec.model_validate(header["reading"])
+    backend: Backend
     if architecture := header.get("architecture"):
         network = _zoo_network(
-            architecture, preprocessing.shape, 1 if reading.single else reading.classes, tensors
+            architecture, preprocessing.shape, 1 if output_spec.single else output_spec.classes, tensors
         )
-        runner = ModuleBackend.from_zoo(network, header["name"], architecture, preprocessing.shape)
+        backend = ModuleBackend.from_zoo(network, header["name"], architecture, preprocessing.shape)
     elif "blueprint" in header:
         blueprint = Blueprint.model_validate(header["blueprint"])
-        runner = ModuleBackend(blueprint.filled(tensors, "It"), header["name"])
-        runner.blueprint = blueprint
+        backend = ModuleBackend(blueprint.filled(tensors, "It"), header["name"])
+        backend.blueprint = blueprint
     else:
         from cloneward.targets.backends.onnx import OnnxBackend
 
-        runner = OnnxBackend(_as_bytes(tensors["onnx"]), header["name"])
-    return WrappedTarget(runner, preprocessing, reading, shape, header["remark"])
+        backend = OnnxBackend(_as_bytes(tensors["onnx"]), header["name"])
+    return WrappedTarget(backend, preprocessing, output_spec, shape, header["remark"])
 
 
 def _zoo_network(architecture: str, shape: ImageShape, classes: int, tensors: Tensors) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The parts of a hardened model that are the user's torch code, frozen as ONNX so that they can be saved."""
+"""The parts of a hardened model that are the user's torch code, as ONNX graphs that can be saved."""
 
 import copy
 
@@ -14,17 +14,19 @@ from cloneward.targets.base import Target
 from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 
-def freeze_model(target: WrappedTarget, runner: ModuleBackend) -> WrappedTarget:
-    module, preprocessing = runner.module(), target.preprocessing
+def snapshot_model(target: WrappedTarget, backend: ModuleBackend) -> WrappedTarget:
+    module, preprocessing = backend.module(), target.preprocessing
     if "float" in preprocessing.dtype:  # onnxruntime lacks many operators in other precisions
         module, preprocessing = module.float(), preprocessing.changed(dtype="float32")
     inputs = {"input": preprocessing(probe_images(target.shape, 5))}
-    graph = to_onnx(_OneOutput(module, target.reading.output).eval(), inputs, ["output"], target.name)
-    reading = target.reading.changed(output="output")
-    return WrappedTarget(OnnxBackend(graph, target.name), preprocessing, reading, target.shape, target.remark)
+    graph = to_onnx(_OneOutput(module, target.output_spec.output).eval(), inputs, ["output"], target.name)
+    output_spec = target.output_spec.changed(output="output")
+    return WrappedTarget(
+        OnnxBackend(graph, target.name), preprocessing, output_spec, target.shape, target.remark
+    )
 
 
-class FrozenGuard(Guard):
+class OnnxGuard(Guard):
     """A guard that holds a retrained copy of the user's network, as one graph with the model inside."""
 
     def __init__(self, graph: bytes, strength: float, noise_size: int, abstains: bool) -> None:
@@ -36,7 +38,7 @@ class FrozenGuard(Guard):
         self.register_buffer("fingerprint", torch.tensor(list(self._session.digest().encode())))
 
     @classmethod
-    def of(cls, guard: Guard, network: nn.Module, target: Target) -> "FrozenGuard":
+    def of(cls, guard: Guard, network: nn.Module, target: Target) -> "OnnxGuard":
         """`network` is the undefended `target`, from images to logits."""
         module = _Guarded(copy.deepcopy(guard).cpu(), network.cpu()).eval()
         inputs = {"images": probe_images(target.shape, 5)}

@@ -1,4 +1,4 @@
-"""Bare weights, and the network that `--arch` names for them."""
+"""A state dict, and the network that `--arch` names for them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class StateDict:
     def is_of_library(self) -> bool:
         return self.arch.startswith(_LIBRARIES)
 
-    def library_runner(self, options: ModelOptions) -> ModuleBackend:
+    def library_backend(self, options: ModelOptions) -> ModuleBackend:
         """For timm:NAME and torchvision:NAME. The name says nothing certain of how it was fine-tuned."""
         library, _, tagged = self.arch.partition(":")
         blueprint = Blueprint.model_validate({"library": library, "name": tagged.partition(".")[0]})
@@ -74,18 +74,20 @@ class StateDict:
         with seeded(generator("filled")):
             network = weights._fill(blueprint.build())
         channels = blueprint.config.get("in_chans", 3)
-        runner = ModuleBackend(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
-        runner.blueprint, runner.base = blueprint, timm_base(tagged)
-        runner.usual = Declared.of(self.arch, values).with_channels(channels)
-        return runner
+        backend = ModuleBackend(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
+        backend.blueprint, backend.base = blueprint, timm_base(tagged)
+        backend.usual = Declared.of(self.arch, values).with_channels(channels)
+        return backend
 
     def filled_factory(self) -> nn.Module:
         network = call_factory(self.arch)
         if not isinstance(network, nn.Module):
             raise InputError(f"--arch {self.arch} must return a torch module for the weights to fill.")
-        return self._fill(ModuleBackend(network, self.name).bare())  # a copy, as the factory may keep its own
+        return self._fill(
+            ModuleBackend(network, self.name).user_module()
+        )  # a copy, as the factory may keep its own
 
-    def runner(self, options: ModelOptions, images: ImageShape | None) -> ModuleBackend:
+    def backend(self, options: ModelOptions, images: ImageShape | None) -> ModuleBackend:
         """For an architecture of the zoo, which is built to the size of the images."""
         shape = ImageShape(*options.input_shape) if options.input_shape else images
         if shape is None:

@@ -5,7 +5,6 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -83,16 +82,18 @@ def _compare(module: nn.Module, session: Session, inputs: Mapping[str, Tensor]) 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporters warn, log and print about their own workings."""
-    disabled = logging.root.manager.disable
+    native = vars(torch._C)
+    disabled, log = logging.root.manager.disable, native.get("_jit_onnx_log")
     logging.disable(logging.CRITICAL)
+    # On a failure this prints the whole graph from C++. It has a switch, but the exporter turns that on.
+    native["_jit_onnx_log"] = lambda *_: None
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            # On a failure this prints the whole graph from C++, and no setting turns it off.
-            mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
             yield
     finally:
         logging.disable(disabled)
+        native["_jit_onnx_log"] = log

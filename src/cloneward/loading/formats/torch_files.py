@@ -17,7 +17,7 @@ from cloneward.targets.backends.torch import ModuleBackend
 
 
 def open_torch_file(path: Path, trust: bool) -> Any:
-    """A Runner, or else whatever `torch.save` was given."""
+    """A Backend, or else whatever `torch.save` was given."""
     kind = _kind_of(path)
     if kind and not trust:
         raise _needs_trust(path, f"is {kind}")
@@ -70,14 +70,14 @@ def _exported(program: torch.export.ExportedProgram, name: str) -> Backend:
         _leave_training_mode(node)
     module.recompile()
     spec = InputSpec(tuple(dims), str(example.dtype).removeprefix("torch."), batch)
-    runner = ModuleBackend(module, name, spec)
+    backend = ModuleBackend(module, name, spec)
     if batch is None:
-        return runner
+        return backend
     for node in module.graph.nodes:
         _free_the_batch(node, batch)
     module.recompile()
     freed = ModuleBackend(module, name, replace(spec, batch=None))
-    return freed if outputs_match(spec, runner.run, freed.run) else runner
+    return freed if outputs_match(spec, backend.run, freed.run) else backend
 
 
 def _free_the_batch(node: torch.fx.Node, batch: int) -> None:

@@ -76,16 +76,14 @@ def trace_charts(groups: Sequence[SeedGroup]) -> list[Chart]:
 def trade_off_chart(result: Result, recommended: str | None) -> Chart | None:
     dots = [
         Dot(
-            defense_name(defense_summary.target.defense),
-            defense_summary.best_without_real_images.reference - defense_summary.cost,
-            defense_summary.best_without_real_images.score or 0,
-            ring=defense_summary.best_with_real_images.score
-            if defense_summary.best_with_real_images
-            else None,
-            stressed=defense_summary.target.defense == recommended,
+            defense_name(summary.target.defense),
+            summary.best_without_real_images.reference - summary.cost,
+            summary.best_without_real_images.score or 0,
+            ring=summary.best_with_real_images.score if summary.best_with_real_images else None,
+            stressed=summary.target.defense == recommended,
         )
-        for defense_summary in defense_summaries(result)
-        if defense_summary.best_without_real_images
+        for summary in defense_summaries(result)
+        if summary.best_without_real_images
     ]
     if len(dots) < 2:
         return None

@@ -1,4 +1,4 @@
-"""Tables of what each defense stops, and what it costs honest users."""
+"""Tables of what each defense stops, and what it costs benign users."""
 
 import math
 from collections.abc import Sequence
@@ -18,27 +18,25 @@ def score_name(result: Result) -> str:
 
 def defense_summary_table(result: Result, *, brief: bool = False) -> Table:
     """The undefended model, then the defenses from the strongest. `brief` fits a terminal."""
-    bare, *defended = defense_summaries(result)
+    undefended, *defended = defense_summaries(result)
     defended.sort(
-        key=lambda defense_summary: (
-            (defense_summary.best_without_real_images.score or 0)
-            if defense_summary.best_without_real_images
-            else math.inf
+        key=lambda summary: (
+            (summary.best_without_real_images.score or 0) if summary.best_without_real_images else math.inf
         )
     )
     rows = [
         [
-            defense_name(defense_summary.target.defense),
-            _best_clone(defense_summary.without_real_images),
-            _best_clone(defense_summary.with_real_images),
-            percent(score_of(defense_summary.target), 2),
-            MISSING if defense_summary is bare else points(-defense_summary.cost),
-            "" if defense_summary.within_limit else "over",
-            attack_name(defense_summary.best_without_real_images)
-            if defense_summary.best_without_real_images and not brief
+            defense_name(summary.target.defense),
+            _best_clone(summary.without_real_images),
+            _best_clone(summary.with_real_images),
+            percent(score_of(summary.target), 2),
+            MISSING if summary is undefended else points(-summary.cost),
+            "" if summary.within_limit else "over",
+            attack_name(summary.best_without_real_images)
+            if summary.best_without_real_images and not brief
             else "",
         ]
-        for defense_summary in (bare, *defended)
+        for summary in (undefended, *defended)
     ]
     header = ["Defense", "No real images", "A few", "Honest", "Change", "Limit", "Best attack without images"]
     score = score_name(result)
@@ -58,7 +56,7 @@ def _best_clone(tried: Sequence[SeedGroup]) -> str:
 
 
 def not_stopped(result: Result) -> str:
-    """What became of the attacker with a few real images, who looks like an honest user."""
+    """What became of the attacker with a few real images, who looks like an benign user."""
     defended = defense_summaries(result)[1:]
     tried = [
         (s.best_with_real_images.ratio, s.target.defense, s.best_with_real_images)
@@ -67,11 +65,7 @@ def not_stopped(result: Result) -> str:
     ]
     scored = [(ratio, defense, group) for ratio, defense, group in tried if ratio is not None]
     if not scored:
-        happened = (
-            "failed"
-            if any(defense_summary.with_real_images for defense_summary in defended)
-            else "was not run"
-        )
+        happened = "failed" if any(summary.with_real_images for summary in defended) else "was not run"
         return (
             f"The attacker with a few real images {happened}, so nothing here shows that a defense stops "
             "one. Such queries look like an honest user's: assume that they get through."
@@ -90,7 +84,7 @@ def not_stopped(result: Result) -> str:
 
 
 def cost_table(result: Result) -> Table:
-    bare = result.targets[0]
+    undefended = result.targets[0]
     rows = [
         [
             defense_name(target.defense),
@@ -102,16 +96,16 @@ def cost_table(result: Result) -> Table:
             if target.rejected
             else MISSING,
             MISSING if target.latency_ms is None else f"{target.latency_ms:,.1f}",
-            f"{target.latency_ms / bare.latency_ms:.2f}x"
-            if target.latency_ms and bare.latency_ms
+            f"{target.latency_ms / undefended.latency_ms:.2f}x"
+            if target.latency_ms and undefended.latency_ms
             else MISSING,
         ]
         for target in result.targets
     ]
     header = ["Defense", "Strength", "Accuracy", "Same top class", "l1", "Rejected (95% interval)"]
     note = "l1 is the mean distance from the undefended model's probabilities, from 0 to 2."
-    if bare.latency_batch:
-        note += f" Latency is the median time for a batch of {bare.latency_batch}."
+    if undefended.latency_batch:
+        note += f" Latency is the median time for a batch of {undefended.latency_batch}."
     table = Table("Cost on clean images", [*header, "Latency, ms", "Slowdown"], rows, note)
     return table.without_blank_columns()
 

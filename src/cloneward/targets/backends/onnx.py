@@ -81,15 +81,15 @@ class OnnxBackend(Backend):
 
     @classmethod
     def open(cls, path: Path) -> "OnnxBackend":
-        runner = cls(read_graph(path), path.name)
-        if beside := read_beside(path, runner.input, runner.spec):
-            says_more = runner.stated.options.states_scale
-            runner.adopt(
-                runner.stated.changed(class_names=runner.class_names or beside.class_names)
+        backend = cls(read_graph(path), path.name)
+        if beside := read_beside(path, backend.input, backend.spec):
+            says_more = backend.stated.options.states_scale
+            backend.adopt(
+                backend.stated.changed(class_names=backend.class_names or beside.class_names)
                 if says_more
                 else beside
             )
-        return runner
+        return backend
 
     def run(self, batch: Tensor) -> Outputs:
         return in_batches_of(self._batch, partial(self._run, self._session), batch.cpu())

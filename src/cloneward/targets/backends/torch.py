@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
 from cloneward.models.libraries.blueprint import Blueprint
-from cloneward.models.placement import place
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend, InputSpec, Outputs, in_batches_of, named_outputs
 from cloneward.targets.network import weights_digest
@@ -52,9 +51,9 @@ class ModuleBackend(Backend):
 
     @classmethod
     def from_zoo(cls, network: nn.Module, name: str, architecture: str, shape: ImageShape) -> Self:
-        runner = cls(network, name, InputSpec(shape))
-        runner.architecture = architecture
-        return runner
+        backend = cls(network, name, InputSpec(shape))
+        backend.architecture = architecture
+        return backend
 
     def run(self, batch: Tensor) -> Outputs:
         return _guarded(self._module, batch.to(self._device, copy=True), self.name)
@@ -65,7 +64,7 @@ class ModuleBackend(Backend):
     def module(self) -> nn.Module:
         return _copied(self._module)
 
-    def bare(self) -> nn.Module:
+    def user_module(self) -> nn.Module:
         """A copy of the module as it was given."""
         return _copied(self._module.module)
 
@@ -77,10 +76,7 @@ class ModuleBackend(Backend):
         if device == self._device:
             return self
         moved = copy.copy(self)
-        try:
-            moved._module, moved._device = place(copy.deepcopy(self._module), device), device
-        except TypeError:  # MPS has no float64
-            return self
+        moved._module, moved._device = copy.deepcopy(self._module).to(device), device
         return moved
 
 

@@ -30,17 +30,17 @@ class _TransientError(Exception):
 
 
 class Transport:
-    def __init__(self, address: EndpointUrl, tally: InMemoryCounter) -> None:
-        self.address, self.tally, self._options = address, tally, address.options
+    def __init__(self, address: EndpointUrl, counter: InMemoryCounter) -> None:
+        self.address, self.counter, self._options = address, counter, address.options
         self._client: httpx.Client | None = None
         self._reached = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
 
-    def counting_in(self, tally: InMemoryCounter) -> Self:
+    def counting_in(self, counter: InMemoryCounter) -> Self:
         moved = copy.copy(self)
-        moved.tally = tally
+        moved.counter = counter
         return moved
 
     def get(self, path: str, *, optional: bool = False) -> object:
@@ -118,7 +118,7 @@ class Transport:
         """Wait for the rate limit and any pause, and count the images before they leave."""
         cap, rate = self._options.max_queries, self._options.rate_limit
         while True:
-            with self.tally.traffic() as traffic:
+            with self.counter.traffic() as traffic:
                 if cap is not None and traffic.sent + images > cap:
                     raise FatalTargetError(
                         f"{traffic.sent:,} images have been sent to {self.address}, and {images} more would "
@@ -139,7 +139,7 @@ class Transport:
                 f"{self.address} asks for a pause of {seconds / 3600:,.1f} hours. "
                 "Run the same command after that to resume."
             )
-        with self.tally.traffic() as traffic:
+        with self.counter.traffic() as traffic:
             traffic.paused_until = max(traffic.paused_until, time.time() + seconds)
 
     def _check_access(self, reply: httpx.Response) -> None:

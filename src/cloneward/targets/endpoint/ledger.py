@@ -56,7 +56,7 @@ class InMemoryCounter:
     def traffic(self) -> Iterator[Traffic]:
         yield self._traffic
 
-    def recall(self, entry: Entry) -> Outputs | None:
+    def lookup(self, entry: Entry) -> Outputs | None:
         return None
 
     def record(self, entry: Entry, outputs: Outputs) -> None:
@@ -96,7 +96,7 @@ class Ledger(InMemoryCounter):
                 )
             database.execute("COMMIT")
 
-    def recall(self, entry: Entry) -> Outputs | None:
+    def lookup(self, entry: Entry) -> Outputs | None:
         with self._open() as database:
             query = "SELECT outputs FROM answers WHERE run=? AND position=? AND query=?"
             row = database.execute(query, entry).fetchone()

@@ -29,16 +29,16 @@ class DeclaredOutput:
     gives_probabilities: bool
 
 
-def probe(predictor: Client, options: ModelOptions, classes: int | None) -> OutputSpec:
+def probe(client: Client, options: ModelOptions, classes: int | None) -> OutputSpec:
     """Learn how the answers are to be read, from the answers to a few fixed images."""
-    images, ledger = probe_images(predictor.preprocessing.shape, PROBE_IMAGES), predictor.transport.tally
-    entry = Entry("probe", 0, predictor.digest(images))
-    outputs = ledger.recall(entry) or predictor.predict_all(images)
-    reading = choose_endpoint_output_spec(
-        outputs, len(images), options, str(predictor.transport.address), classes
+    images, ledger = probe_images(client.preprocessing.shape, PROBE_IMAGES), client.transport.counter
+    entry = Entry("probe", 0, client.digest(images))
+    outputs = ledger.lookup(entry) or client.predict_all(images)
+    output_spec = choose_endpoint_output_spec(
+        outputs, len(images), options, str(client.transport.address), classes
     )
     ledger.record(entry, outputs)
-    return reading
+    return output_spec
 
 
 class EndpointTarget(Target):
@@ -46,52 +46,52 @@ class EndpointTarget(Target):
 
     def __init__(
         self,
-        predictor: Client,
+        client: Client,
         options: ModelOptions,
         answers: OutputSpec | DeclaredOutput,
         probe_queries: int,
     ) -> None:
-        """`probe_queries` images have been sent to learn how answers are read or, for a promise, will be."""
-        self._predictor, self._options, self.probe_queries = predictor, options, probe_queries
-        self.name, self.shape = str(predictor.transport.address), predictor.preprocessing.shape
+        """`probe_queries` images are sent to learn how answers are read: later, for a DeclaredOutput."""
+        self._client, self._options, self.probe_queries = client, options, probe_queries
+        self.name, self.shape = str(client.transport.address), client.preprocessing.shape
         self._run: str | None = None
         self._position = 0
         self.classes = answers.classes
         if isinstance(answers, OutputSpec):
-            self._reading: OutputSpec | None = answers
+            self._output_spec: OutputSpec | None = answers
             self.gives_probabilities, gives = answers.kind != "labels", answers.describe()
         else:
-            self._reading, self.gives_probabilities = None, answers.gives_probabilities
+            self._output_spec, self.gives_probabilities = None, answers.gives_probabilities
             gives = f"{'scores' if self.gives_probabilities else 'labels'} for {self.classes} classes"
-        takes = f"{self.shape} images as PNG" if predictor.as_png else predictor.preprocessing.describe()
+        takes = f"{self.shape} images as PNG" if client.as_png else client.preprocessing.describe()
         known = options.states_scale or isinstance(answers, PassthroughOutput)
-        assumed = "float" in predictor.preprocessing.dtype and not known
+        assumed = "float" in client.preprocessing.dtype and not known
         self.description = f"takes {takes}{' (assumed)' * assumed} and gives {gives}"
 
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
             return Answers(images.new_zeros(0, self.classes))
-        reading, rows = self._settled_reading(), []
-        for batch in images.detach().float().cpu().split(self._predictor.batch):
-            rows.append(self._ask(batch, reading))
+        output_spec, rows = self._probed_output_spec(), []
+        for batch in images.detach().float().cpu().split(self._client.batch):
+            rows.append(self._ask(batch, output_spec))
             self._position += len(batch)
         return Answers(torch.cat(rows).to(images.device))
 
     def digest(self) -> str:
-        told = f"{self._predictor.digest()} {self.classes} {self._options.output} {self._options.output_kind}"
+        told = f"{self._client.digest()} {self.classes} {self._options.output} {self._options.output_kind}"
         return hashlib.sha256(told.encode()).hexdigest()
 
     def keeping_ledger(self, folder: Path) -> Self:
         """A copy whose limits hold across processes, and whose runs keep their answers in `folder`."""
-        transport, ledger = self._predictor.transport, Ledger(folder)
-        with transport.tally.traffic() as traffic:
+        transport, ledger = self._client.transport, Ledger(folder)
+        with transport.counter.traffic() as traffic:
             so_far = replace(traffic)
         with ledger.traffic() as shared:
             shared.sent += so_far.sent
             shared.last_request = max(shared.last_request, so_far.last_request)
         kept = copy.copy(self)
-        kept._predictor = replace(self._predictor, transport=transport.counting_in(ledger))
-        kept._settled_reading()  # here, or each worker would probe
+        kept._client = replace(self._client, transport=transport.counting_in(ledger))
+        kept._probed_output_spec()  # here, or each worker would probe
         return kept
 
     def for_run(self, run: str, position: int = 0) -> Self:
@@ -99,25 +99,25 @@ class EndpointTarget(Target):
         running._run, running._position = run, position
         return running
 
-    def _ask(self, images: Tensor, reading: OutputSpec) -> Tensor:
+    def _ask(self, images: Tensor, output_spec: OutputSpec) -> Tensor:
         if self._run is None:
-            return reading.read(self._predictor.predict(images), len(images), self.name)
-        ledger = self._predictor.transport.tally
-        entry = Entry(self._run, self._position, self._predictor.digest(images))
-        if (outputs := ledger.recall(entry)) is not None:
-            return reading.read(outputs, len(images), self.name)
-        outputs = self._predictor.predict(images)
-        probabilities = reading.read(outputs, len(images), self.name)  # what cannot be read is not kept
+            return output_spec.read(self._client.predict(images), len(images), self.name)
+        ledger = self._client.transport.counter
+        entry = Entry(self._run, self._position, self._client.digest(images))
+        if (outputs := ledger.lookup(entry)) is not None:
+            return output_spec.read(outputs, len(images), self.name)
+        outputs = self._client.predict(images)
+        probabilities = output_spec.read(outputs, len(images), self.name)  # what cannot be read is not kept
         ledger.record(entry, outputs)
         return probabilities
 
-    def _settled_reading(self) -> OutputSpec:
-        if self._reading is None:
-            reading = probe(self._predictor, self._options, self.classes)
-            if reading.classes != self.classes:
+    def _probed_output_spec(self) -> OutputSpec:
+        if self._output_spec is None:
+            output_spec = probe(self._client, self._options, self.classes)
+            if output_spec.classes != self.classes:
                 raise InputError(
                     f"{self.name} was expected to have {self.classes} classes, and answers with "
-                    f"{reading.classes}. Give their number with --classes."
+                    f"{output_spec.classes}. Give their number with --classes."
                 )
-            self._reading = reading
-        return self._reading
+            self._output_spec = output_spec
+        return self._output_spec

@@ -1,0 +1,118 @@
+"""`cloneward.audit`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Unpack
+
+from cloneward.api.invocation import record_invocation
+from cloneward.api.kwargs import Kwargs
+from cloneward.api.messages import names_keywords
+from cloneward.api.types import AuditKwargs, DataSource
+from cloneward.data.load import open_images
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device
+from cloneward.errors import InputError
+from cloneward.evaluation.audit import Audit
+from cloneward.evaluation.build_result import dry_run_result
+from cloneward.evaluation.planning.plan import AuditPlan
+from cloneward.evaluation.planning.runs import AttackerData
+from cloneward.evaluation.result import Invocation, Result
+from cloneward.evaluation.threshold import enforce_limit
+from cloneward.execution.jobs import run_jobs
+from cloneward.execution.output_dir import OutputDir, open_output_dir
+from cloneward.execution.processes import Processes
+from cloneward.loading.inputs import Inputs, open_inputs
+from cloneward.loading.load import ModelSource
+from cloneward.options.audit import AuditOptions
+from cloneward.options.endpoint import EndpointOptions
+from cloneward.options.model import ModelOptions
+from cloneward.progress import Progress, silent
+from cloneward.reporting.output import write_result
+from cloneward.targets.base import Target
+
+
+@names_keywords
+def audit(
+    model: ModelSource,
+    data: DataSource,
+    out: str | Path | None = None,
+    *,
+    progress: Progress = silent,
+    announce: Callable[[Result], None] = lambda planned: None,
+    **options: Unpack[AuditKwargs],
+) -> Result:
+    """Attack `model` as a thief would, and score the clones on `data`'s test split.
+
+    Args:
+        model: A file, a folder, a URL, `hf:ORG/NAME`, `package.module:factory`, a torch module or a function.
+        data: A file, a folder, a name such as "cifar10", arrays or a torch Dataset.
+        out: The folder for the report, result.json and the clones. The same call resumes the work in it.
+        progress: Called with a task's name and the fraction of it that is done.
+        announce: Called before the first query with the plan, as a Result that has no runs.
+        **options: The attack, model and endpoint options of docs/reference.md.
+
+    Raises:
+        LimitError: If a clone passes `fail_above`. Everything is written first.
+
+    Example:
+        result = cloneward.audit("model.onnx", "photos/", "audit/", budget="10k")
+    """
+    given = Kwargs(options, AuditOptions, ModelOptions, EndpointOptions)
+    settings, endpoint = given[AuditOptions], given[EndpointOptions]
+    invocation = record_invocation(model, data, out, options)
+    inputs = open_inputs(model, data, given[ModelOptions], endpoint, progress)
+    plan = open_plan(inputs, settings, progress)
+    target = inputs.target
+    plan.add(target.defense.name if isinstance(target, Hardened) else "none", target)
+    executor = choose_executor(target, settings)
+    planned = dry_run_result(plan, {}, executor.worker_count())
+    announce(planned)
+    if settings.dry_run:
+        return planned
+    if target.remote and endpoint.max_queries is not None and plan.planned_queries > endpoint.max_queries:
+        raise InputError(
+            f"This audit sends up to {plan.planned_queries:,} queries, and --max-queries is "
+            f"{endpoint.max_queries:,}. Raise it, or lower --budget or --evaluation-images."
+        )
+    with open_output(out, plan.identity(), settings) as folder:
+        running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
+        run_jobs("Attacking", running.jobs(), executor, progress)
+        return conclude(running.result({}), invocation, folder if out else None, settings)
+
+
+def open_plan(inputs: Inputs, settings: AuditOptions, progress: Progress) -> AuditPlan:
+    choose_device(settings.device)  # refused before a pool is read
+    pool = None if settings.pool is None else open_images(settings.pool, inputs.resizing, progress)
+    attacker_data = AttackerData.gather(inputs.data.train, settings.known_images, pool)
+    return AuditPlan(inputs, settings, attacker_data, progress)
+
+
+def choose_executor(target: Target, settings: AuditOptions) -> Processes:
+    return Processes(settings.workers or (None if target.shareable else 1), choose_device(settings.device))
+
+
+@contextmanager
+def open_output(
+    out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions
+) -> Iterator[OutputDir]:
+    if out is not None:
+        with open_output_dir(Path(out), identity, settings.overwrite) as folder:
+            yield folder
+    else:
+        with TemporaryDirectory(prefix="cloneward-") as scratch:
+            yield OutputDir(Path(scratch))
+
+
+def conclude(
+    result: Result, invocation: Invocation, folder: OutputDir | None, settings: AuditOptions
+) -> Result:
+    result = result.model_copy(update={"invocation": invocation})
+    if folder is None:
+        runs = [run.model_copy(update={"clone_file": None}) for run in result.runs]
+        result = result.model_copy(update={"runs": runs})
+    else:
+        write_result(result, folder.path)
+    enforce_limit(result, settings.fail_above)
+    return result

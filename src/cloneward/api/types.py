@@ -1,0 +1,156 @@
+"""What the entry points take, for editors and type checkers. None stands for an option's default.
+
+The options are defined and described in `cloneward.options`. tests/api/test_types.py keeps the two alike.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, Protocol, TypedDict
+
+import torch
+
+from cloneward.attacks import Attack
+from cloneward.data.images import Dataset, Images
+from cloneward.defenses import Defense
+from cloneward.options.audit import Treatment
+from cloneward.options.endpoint import InputType
+from cloneward.options.model import CropOffset, Interpolation, Layout, OutputKind
+from cloneward.options.training import Augmentation, Precision, RecipeName
+
+
+class Array(Protocol):
+    def __array__(self) -> Any: ...
+
+
+class Indexable(Protocol):
+    """A pair (images, labels), a mapping of splits, or a sequence of images or records."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+
+FilePath = str | PathLike[str]
+DataSource = FilePath | Array | Indexable | torch.utils.data.Dataset[Any] | Dataset | Images
+Count = int | float | str
+"""A whole number, which may be written as 10_000, 1e4 or "10k"."""
+Numbers = float | str | Sequence[float | str] | Array
+AttackChoice = str | Mapping[str, Any] | Attack
+DefenseChoice = str | Mapping[str, Any] | Defense
+
+
+class _Resizing(TypedDict, total=False):
+    resize: int | None
+    crop: int | None
+
+
+class _Device(TypedDict, total=False):
+    device: str | None
+
+
+class _Work(_Device, total=False):
+    seed: int | None
+
+
+class _Jobs(TypedDict, total=False):
+    cache: FilePath | None
+    workers: int | None
+    overwrite: bool | None
+    dry_run: bool | None
+
+
+class ModelKwargs(_Resizing, total=False):
+    pixel_range: Numbers | None
+    mean: Numbers | None
+    std: Numbers | None
+    bgr: bool | None
+    layout: Layout | None
+    input_shape: Numbers | None
+    crop_offset: CropOffset | None
+    squash: bool | None
+    interpolation: Interpolation | None
+    output: str | int | None
+    output_kind: OutputKind | None
+    classes: int | None
+    class_order: str | Iterable[str | int] | None
+    arch: str | None
+    trust: bool | None
+    expect_accuracy: float | str | None
+
+
+class LoadKwargs(ModelKwargs, total=False):
+    protocol: Literal["auto", "v2", "v1", "mlflow"] | None
+    input_name: str | None
+    input_type: InputType | None
+    endpoint_labels: str | None
+    request_batch: Count | None
+    rate_limit: float | None
+    max_queries: Count | None
+    timeout: float | None
+    retries: int | None
+    token_env: str | None
+    token_header: str | None
+
+
+class _Attacks(_Work, _Jobs, total=False):
+    attack: AttackChoice | Sequence[AttackChoice] | None
+    budget: Count | None
+    backbone: FilePath | Sequence[FilePath] | None
+    price: float | str | None
+    answers: Literal["probabilities", "label"] | None
+    clone: str | None
+    pool: DataSource | None
+    known_images: Count | None
+    repeats: int | None
+    fail_above: float | None
+    treatment: Treatment | Sequence[Treatment] | None
+    defense_aware: bool | None
+    transfer: bool | None
+    transfer_epsilon: float | None
+    diagnose: bool | None
+    evaluation_images: Count | None
+    show_images: bool | None
+
+
+class _Calibration(ModelKwargs, total=False):
+    max_accuracy_drop: float | None
+    validation: DataSource | None
+    key_file: FilePath | None
+
+
+class AuditKwargs(_Attacks, LoadKwargs):
+    pass
+
+
+class CompareKwargs(_Attacks, _Calibration, total=False):
+    defense: DefenseChoice | Sequence[DefenseChoice] | None
+
+
+class HardenKwargs(_Work, _Calibration, total=False):
+    defense: DefenseChoice | None
+
+
+class TrainKwargs(_Work, _Resizing, total=False):
+    arch: str | None
+    recipe: RecipeName | None
+    epochs: int | None
+    batch_size: int | None
+    learning_rate: float | None
+    augment: Augmentation | None
+    precision: Precision | None
+
+
+class ServeKwargs(ModelKwargs, total=False):
+    host: str | None
+    port: int | None
+    name: str | None
+    max_batch: Count | None
+    max_body_mb: float | None
+    max_queue: Count | None
+    allow_no_token: bool | None
+
+
+class RunKwargs(_Device, _Jobs, total=False):
+    scale: str | None
+    data_dir: FilePath | None
+    ray: str | None
+    gpus_per_run: float | None

@@ -1,0 +1,133 @@
+"""An audit before its first query: the targets, the runs on them, and what those will cost."""
+
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from cloneward.defenses.hardened import Hardened
+from cloneward.devices import choose_device
+from cloneward.errors import InputError
+from cloneward.evaluation.metrics.accuracy import evaluation_images
+from cloneward.evaluation.metrics.transferability import transfer_queries
+from cloneward.evaluation.metrics.utility import shifted_images
+from cloneward.evaluation.planning.priors import choose_priors, expects_backbones
+from cloneward.evaluation.planning.runs import DEFAULT_BUDGET, PHOTO_BUDGET, AttackerData, plan_runs
+from cloneward.evaluation.planning.time_estimate import answering_seconds, run_seconds
+from cloneward.evaluation.run_attack import TRANSFER_IMAGES
+from cloneward.evaluation.run_spec import RunSpec
+from cloneward.loading.inputs import Inputs
+from cloneward.models.backbones.head import HEAD
+from cloneward.models.pretrained import weights_digest
+from cloneward.models.zoo import ARCHITECTURES
+from cloneward.options.audit import AuditOptions, split_price
+from cloneward.progress import Progress, silent
+from cloneward.targets.base import Target
+
+_WORKER_SECONDS = 5
+
+
+class AuditPlan:
+    def __init__(
+        self, inputs: Inputs, options: AuditOptions, attacker_data: AttackerData, progress: Progress = silent
+    ) -> None:
+        model = inputs.target
+        budget = options.budget or (PHOTO_BUDGET if expects_backbones(options, model) else DEFAULT_BUDGET)
+        self.inputs, self.options = inputs, options.changed(budget=budget)
+        self.device = choose_device(options.device)
+        if options.diagnose and model.remote:
+            raise InputError("--diagnose needs the undefended model, which an endpoint hides. Leave it out.")
+        self.undefended = model.original if isinstance(model, Hardened) else model
+        self.images = evaluation_images(inputs.data.test, options.evaluation_images, progress)
+        self.priors = choose_priors(options, model, progress)
+        self.attacker_data = (
+            replace(attacker_data, by_pixels=False) if self.priors.backbones else attacker_data
+        )
+        self.targets: dict[str, Target] = {"none": self.undefended}
+        self.runs: dict[str, RunSpec] = {}
+        self.notes = [*dict.fromkeys([*inputs.data.notes, *inputs.notes])]
+        self.within_limit: dict[str, bool] = {}
+
+    def add(self, label: str, target: Target, options: AuditOptions | None = None) -> list[RunSpec]:
+        """Plan the attacks on one target. No query is sent."""
+        self.targets[label] = target
+        planned = plan_runs(
+            options or self.options, label, target, self.attacker_data, self.images, self.priors
+        )
+        self.runs |= {run.id: run for run in planned}
+        return planned
+
+    @property
+    def is_comparison(self) -> bool:
+        return len(self.targets) > 1
+
+    @property
+    def planned_queries(self) -> int:
+        """The most images that a model will be sent, evaluation included, if it is an endpoint."""
+        transfer = 0
+        if self.options.transfer:
+            transfer = transfer_queries(
+                min(TRANSFER_IMAGES, len(self.images)), white_box=not self.undefended.remote
+            )
+        attacks = sum(run.budget + transfer for run in self.distinct_runs)
+        return self.undefended.probe_queries + len(self.images) + attacks
+
+    def planned_seconds(self, workers: int) -> float:
+        """From the start, with an endpoint's own time left out."""
+        seconds = list(self.seconds_by_run().values())
+        scoring = len(self.images) + len(self.targets) * shifted_images(self.images, self.is_comparison)
+        total = sum(seconds) + scoring * self.answer_seconds
+        workers = min(workers, len(seconds) + len(self.targets))
+        starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))
+        return starting + max(total / workers, 0 if self.priors.backbones else max(seconds))
+
+    @cached_property
+    def answer_seconds(self) -> float:
+        return answering_seconds(self.undefended, self.device)
+
+    def seconds_by_run(self) -> dict[str, float]:
+        return run_seconds(
+            self.distinct_runs, self.undefended.shape, self.answer_seconds, len(self.images), self.device
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """Whatever must be the same for a folder's earlier work to be resumed."""
+        return {
+            "cloneward version": version("cloneward"),
+            "model": self.inputs.target.digest(),
+            "data": self.images.digest(),
+            "pool": self.attacker_data.pool_digest,
+            "pretrained weights": [weights_digest(clone) for clone in self.pretrained_clones()],
+            "device": self.device.type,
+            **self.settings(),
+            # Left unset where they are not in use, as they are in a folder from before they existed.
+            "backbone": [[spec.name, spec.digest] for spec in self.priors.backbones] or None,
+            "price": None,
+            "currency": None,
+            "repeats": None,  # each run is named by its seed, so more can be added
+        }
+
+    def pretrained_clones(self) -> list[str]:
+        return sorted({run.clone for run in self.runs.values()} - {*ARCHITECTURES, HEAD})
+
+    def settings(self) -> dict[str, Any]:
+        unrecorded = {"attack", "pool", "cache", "workers", "overwrite", "dry_run", "fail_above", "device"}
+        price, currency = split_price(self.options.price) if self.options.price else (None, None)
+        return {
+            "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),
+            **self.options.model_dump(mode="json", exclude=unrecorded),
+            "known_images": self.attacker_data.known,
+            "backbone": [spec.name for spec in self.priors.backbones],
+            "price": price,
+            "currency": currency,
+        }
+
+    @property
+    def distinct_runs(self) -> list[RunSpec]:
+        return [run for run in self.runs.values() if self.equivalent_run(run) is None]
+
+    def equivalent_run(self, run: RunSpec) -> RunSpec | None:
+        """Keeping only the top label is, step for step, the label-only run. That is done once."""
+        if run.treatment != "top-label":
+            return None
+        return self.runs.get(replace(run, answers="label", treatment="none").id)

@@ -1,0 +1,63 @@
+"""Errors name keywords in Python, and flags on the command line."""
+
+import pickle
+import signal
+import sys
+
+import pytest
+
+import cloneward
+from cloneward.api.messages import with_keywords
+from cloneward.cli.main import main
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Lower --budget or --evaluation-images.", "Lower `budget` or `evaluation_images`."),
+        ("Check the scaling (--pixel-range, --std).", "Check the scaling (`pixel_range`, `std`)."),
+        ("Add --trust if you do.", "Add `trust=True` if you do."),
+        ("--trust cannot be 3.", "`trust` cannot be 3."),
+        ("Use --answers label, or --class-order 1..6.", "Use `answers='label'`, or `class_order='1..6'`."),
+        ("Give --resize 32 --crop 28 --squash --bgr", "Give `resize=32` `crop=28` `squash=True` `bgr=True`"),
+        ("The model's --arch and the users' --out.", "The model's `arch` and the users' `out`."),
+    ],
+)
+def test_flags_become_keywords(message, expected):
+    assert with_keywords(message) == expected
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Start one with `ray start --head`, or `cloneward audit --budget 10k`.",
+        "Cannot open a--crop, in/--crop or --crop.png.",
+        "There is no attack 'noise --budget 5'.",
+        "The server said: unknown option --head.",
+        "Cannot read my --crop photos/cats --seed 2/a --resize b.png: it is empty.",
+    ],
+)
+def test_other_text_is_left_alone(message):
+    assert with_keywords(message, ["my --crop photos"]) == message
+
+
+@pytest.mark.parametrize("name", ["old --trust model.onnx", "--pixel-range"])
+def test_a_file_keeps_its_name(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(cloneward.InputError, match=f"Cannot open the model {name}:"):
+        cloneward.load(f"./{name}")
+
+
+def test_python_is_told_the_keyword():
+    with pytest.raises(cloneward.InputError, match=r"^`pixel_range` cannot be") as raised:
+        cloneward.load("model.onnx", pixel_range=(1, 1))
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+def test_the_command_line_is_told_the_flag(tmp_path, monkeypatch, capsys):
+    command = ["export", "model.onnx", "--out", str(tmp_path / "out.onnx"), "--pixel-range", "1", "1"]
+    monkeypatch.setattr(sys, "argv", ["cloneward", *command])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert capsys.readouterr().err.startswith("Error: --pixel-range cannot be")
