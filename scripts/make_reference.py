@@ -1,0 +1,178 @@
+"""Write docs/reference.md from the code: python scripts/make_reference.py"""
+
+import inspect
+import re
+import textwrap
+from pathlib import Path
+from typing import get_args
+
+import typer
+
+import cloneward
+from cloneward.attacks import ATTACKS
+from cloneward.cli.main import app
+from cloneward.defenses import DEFENSES
+from cloneward.options.audit import AuditOptions, WorkOptions
+from cloneward.options.endpoint import EndpointOptions
+from cloneward.options.experiment import RunOptions
+from cloneward.options.harden import CalibrationOptions, CompareOptions, HardenOptions
+from cloneward.options.model import ModelOptions
+from cloneward.options.serving import ServeOptions
+from cloneward.options.training import TrainOptions
+
+PAGE = Path(__file__).parents[1] / "docs/reference.md"
+COMMANDS = typer.main.get_command(app).commands
+
+# Each group's title, and the commands that take it. A group lists only what it does not inherit.
+GROUPS = {
+    AuditOptions: ("Attack options", "audit compare"),
+    CompareOptions: ("Comparison options", "compare"),
+    HardenOptions: ("Hardening options", "harden"),
+    CalibrationOptions: ("Calibration options", "harden compare"),
+    TrainOptions: ("Training options", "train"),
+    ServeOptions: ("Server options", "serve"),
+    RunOptions: ("Experiment options", "run"),
+    ModelOptions: ("Model options", "audit harden compare export serve load"),
+    EndpointOptions: ("Endpoint options", "audit load"),
+    WorkOptions: ("Seed and device", "demo audit harden compare train"),
+}
+
+INTRODUCTION = """\
+# Reference
+
+`python scripts/make_reference.py` writes this page from the code, so change the code and not the page.
+
+It lists the [commands](#commands), the [Python functions](#python-functions), the [options](#options) that
+they share, and the settings of the [attacks](#attacks) and [defenses](#defenses)."""
+
+
+def prose(text):
+    """On one line, with flags set as code."""
+    line = " ".join((text or "").split())
+    return re.sub(
+        r"`[^`]*`|(?<!\S)(--[a-z-]+)", lambda found: f"`{found[1]}`" if found[1] else found[0], line
+    )
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def groups_of(name):
+    return [group for group, (_, users) in GROUPS.items() if name in users.split()]
+
+
+def links(name):
+    titles = [GROUPS[group][0].lower() for group in groups_of(name)]
+    listed = ", ".join(f"[{title}](#{title.replace(' ', '-')})" for title in titles)
+    return [f"Options: {listed}."] if titles else []
+
+
+def usage(parameter):
+    if not parameter.opts[0].startswith("-"):
+        return f"`{parameter.metavar}`"
+    flags = " / ".join(parameter.opts + parameter.secondary_opts)
+    return f"`{flags} {parameter.metavar}`" if parameter.metavar else f"`{flags}`"
+
+
+def commands():
+    yield from ("## Commands", prose(app.registered_callback.callback.__doc__.split("\n\n")[1]))
+    for name, command in COMMANDS.items():
+        shared = {option for group in groups_of(name) for option in group.model_fields}
+        rows = [[usage(p), prose(p.help)] for p in command.params if p.name not in shared]
+        yield from (f"### cloneward {name}", prose(command.help), table(["Argument", "Meaning"], rows))
+        yield from links(name)
+
+
+def functions():
+    yield "## Python functions"
+    yield (
+        "Each function takes its command's options as keywords, which editors complete and mypy checks. "
+        "`None` stands for an option's default."
+    )
+    for name in cloneward.__all__:
+        if inspect.isfunction(function := getattr(cloneward, name)):
+            yield from describe_function(name, function)
+    errors = [getattr(cloneward, name) for name in cloneward.__all__ if name.endswith("Error")]
+    yield "### Errors"
+    yield table(["Error", "Meaning"], [[f"`{error.__name__}`", prose(error.__doc__)] for error in errors])
+
+
+def describe_function(name, function):
+    signature = inspect.signature(function)
+    (typed,) = get_args(signature.parameters["options"].annotation)
+    documented = {option for group in groups_of(name) for option in group.model_fields}
+    assert documented == set(typed.__annotations__), f"GROUPS does not have the options of {name}"
+    words = []
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        default = (
+            "..."
+            if callable(parameter.default) and parameter.default is not parameter.empty
+            else parameter.default
+        )
+        words.append(parameter.name if default is parameter.empty else f"{parameter.name}={default}")
+    returned = getattr(signature.return_annotation, "__name__", None)
+    summary, *sections = inspect.getdoc(function).split("\n\n")
+    yield from (
+        f"### cloneward.{name}",
+        f"`{name}({', '.join(words[:-1])}, **options) -> {returned}`",
+        summary,
+    )
+    for section in sections:
+        title, body = section.split(":\n", 1)
+        if title == "Example":
+            yield f"```python\n{textwrap.dedent(body)}\n```"
+            continue
+        rows = [line.strip().split(": ", 1) for line in body.splitlines() if "**options" not in line]
+        header = ["Argument", "Meaning"] if title == "Args" else [title, "When"]
+        yield table(header, [[f"`{word}`", meaning] for word, meaning in rows])
+    yield from links(name)
+
+
+def options():
+    yield from ("## Options", "A switch is `True` or `False` in Python, and a repeatable flag takes a list.")
+    for group, (title, users) in GROUPS.items():
+        flags = {parameter.name: parameter for parameter in COMMANDS[users.split()[0]].params}
+        own = inspect.get_annotations(group)
+        rows = [[usage(flags[name]), f"`{name}`", prose(flags[name].help)] for name in own]
+        yield from (f"### {title}", f"For {', '.join(f'`{user}`' for user in users.split())}.")
+        yield table(["Flag", "Keyword", "Meaning"], rows)
+
+
+def methods(title, registry):
+    yield f"## {title}"
+    yield 'Write `NAME:setting=value,other=value`, or in Python also `{"name": NAME, "setting": value}`.'
+    for name in registry.names:
+        method = registry[name]
+        if not method.__module__.startswith("cloneward."):
+            continue  # a plug-in that happens to be installed
+        yield from (f"### {name}", prose(method.summary()))
+        rows = [
+            [
+                f"`{setting}`",
+                "unset" if field.default is None else f"`{field.default}`",
+                prose(field.description),
+            ]
+            for setting, field in method.model_fields.items()
+        ]
+        yield table(["Setting", "Default", "Meaning"], rows) if rows else "It has no settings."
+        for preset, values in method.presets.items():
+            yield f"`preset={preset}` sets {', '.join(f'`{key}={value}`' for key, value in values.items())}."
+
+
+def reference():
+    parts = [
+        *commands(),
+        *functions(),
+        *options(),
+        *methods("Attacks", ATTACKS),
+        *methods("Defenses", DEFENSES),
+    ]
+    return "\n\n".join([INTRODUCTION, *parts]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")
