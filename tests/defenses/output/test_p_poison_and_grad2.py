@@ -161,7 +161,9 @@ def test_grad2s_surrogate_learns_the_models_answers(target, dataset):
     defense = DEFENSES.create("grad2:steps=150,learning_rate=0.01")
     guard = Hardened.fit(target, defense, Owner(dataset.train, generator(0), b"key")).guard
     queries = FAMILIES["blobs"](200, target.shape, generator(1))
-    assert (guard.surrogate(queries).argmax(1) == target(queries).argmax(1)).float().mean() > 0.6
+    labels = target(queries).argmax(1)
+    majority = labels.bincount().max() / len(labels)
+    assert (guard.surrogate(queries).argmax(1) == labels).float().mean() > max(0.6, majority + 0.15)
 
 
 @pytest.mark.parametrize("name", ["lenet6", "hf:someone/weights", "weights.safetensors"])
