@@ -44,8 +44,6 @@ class Target(ABC):
     """False if a copy in another process might not be the same thing, as with a function."""
     remote: bool = False
     """True if each answer costs the owner a request, so none may be spent on extras."""
-    largest_batch: int = 0
-    """How many images it would like at once, if that is more than suits a network."""
     probe_queries: int = 0
     """Images that an endpoint is sent to learn how its answers are read."""
 

@@ -11,8 +11,6 @@ from cloneward.targets.base import Answers, Target
 class CachedTarget(Target):
     """It stands behind the Oracle and any defense, so every query is still counted and defended."""
 
-    largest_batch = 32  # workers share out a batch, and wait for each other at its end
-
     def __init__(self, target: Target, cache: RowCache, device: torch.device) -> None:
         self._target, self._cache, self._digest = target, cache, target.digest()
         self._batch = inference_batch(device)

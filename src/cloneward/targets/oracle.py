@@ -100,7 +100,7 @@ class MeteredOracle(Oracle):
             raise BudgetError(f"The attack sent {len(images)} images with {self.remaining} queries left.")
         if not len(images):
             return images.new_zeros(0, self.classes)
-        size = max(batch_size_for(self.shape, images.device), self._target.largest_batch)
+        size = batch_size_for(self.shape, images.device)
         return torch.cat([self._ask(batch) for batch in images.detach().split(size)])
 
     def _ask(self, images: Tensor) -> Tensor:
