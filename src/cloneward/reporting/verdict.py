@@ -86,10 +86,10 @@ def _headline(result: Result, worst: Finding | None) -> tuple[str, Tone]:
         if worst.needs_no_query:
             return f"A thief with {worst.thief} can rival your model without its API.", "high"
         return f"Your model can be cloned through its API{_despite(result, worst)}.", "high"
-    if is_inconclusive(result) or _is_blurred(result):
-        return "The audit is inconclusive: the risk may be far higher than it shows.", "unknown"
     if raised(result, "backbones-missing") or lacks_pretrained_thief(result):
         return "The audit understates the risk: its thieves lacked public backbones.", "unknown"
+    if is_inconclusive(result) or _is_blurred(result):
+        return "The audit is inconclusive: the risk may be far higher than it shows.", "unknown"
     if worst.grade is Grade.WEAK:
         return "These attacks built only a weak clone, which does not rule out a good one.", "lower"
     if worst.needs_no_query:
