@@ -75,6 +75,9 @@ def install():
             lambda *args, op=op, device=None, **kwargs: Elsewhere(op(*args, **kwargs))
         )
     torch.library.impl("aten::_copy_from", "PrivateUse1")(lambda source, to, *_: to.held.copy_(source))
+    torch.library.impl("aten::_efficientzerotensor", "PrivateUse1")(
+        lambda size, dtype=None, **_: Elsewhere(torch.zeros(size, dtype=dtype))
+    )
     for module in ("evaluation.run_attack", "hardening.fit"):
         patch(f"cloneward.{module}.choose_device", torch.device).start()
 

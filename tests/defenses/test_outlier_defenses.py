@@ -52,17 +52,17 @@ def test_edms_members_agree_on_real_images_only(edm, target, dataset, strange):
 def test_edm_serves_the_chosen_members_answer(edm, strange):
     images = strange.floats()
     every = torch.stack([member(images).softmax(1) for member in edm.guard.members], 1)
-    torch.testing.assert_close(edm(images), every[torch.arange(len(images)), edm.guard.chooser(images)])
+    torch.testing.assert_close(edm(images), every[torch.arange(len(images)), edm.guard.router(images)])
 
 
 def test_edms_hash_is_even_stable_and_keyed(edm, strange):
     images = strange.floats()
-    chosen = edm.guard.chooser(images)
+    chosen = edm.guard.router(images)
     jittered = images + 0.01 * torch.randn(images.shape, generator=generator(0))
     other = HashRouter(strange.shape, 3)
     other.fit(b"another key", strange)
     assert chosen.bincount().min() > 0.25 * len(images)
-    assert (edm.guard.chooser(jittered) == chosen).float().mean() > 0.9
+    assert (edm.guard.router(jittered) == chosen).float().mean() > 0.9
     assert (other(images) == chosen).float().mean() < 0.55
 
 

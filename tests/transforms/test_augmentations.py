@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cloneward.randomness import generator
-from cloneward.transforms.augmentations import flip, gain_gamma_jitter, warp
+from cloneward.transforms.augmentations import PRESETS, augment, flip, gain_gamma_jitter, warp
 
 STILL = {"degrees": 0, "zoom": 0, "shift": 0, "shear": 0}
 
@@ -50,6 +50,20 @@ def test_flip_mirrors_about_half():
     assert columns.abs().eq(8).all() and 70 < (columns < 0).sum() < 130
 
 
-def test_retone_keeps_black_and_the_order_of_greys():
+def test_jitter_keeps_black_and_the_order_of_greys():
     toned = gain_gamma_jitter(torch.linspace(0, 1, 9).expand(50, 1, 1, 9), generator(0))
     assert toned[..., 0].max() == 0 and toned.diff().min() >= 0 and toned[..., 4].std() > 0.05
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_gives_new_valid_images_and_leaves_its_input_alone(preset):
+    images = torch.rand(20, 3, 16, 24, generator=generator(0))
+    given = images.clone()
+    changed = augment(given, preset, generator(1))
+    assert changed.shape == images.shape and 0 <= changed.min() <= changed.max() <= 1
+    assert torch.equal(given, images) and torch.equal(changed, images) == (preset == "none")
+
+
+def test_strength_zero_changes_nothing():
+    images = torch.rand(4, 3, 7, 12, generator=generator(0))
+    assert augment(images, "moderate", generator(0), strength=0).allclose(images, atol=1e-5)

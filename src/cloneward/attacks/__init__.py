@@ -1,9 +1,10 @@
 """Model-extraction attacks, in folders by what the attacker has."""
 
 from cloneward.attacks.base import Attack, Attacker, Step
+from cloneward.attacks.distil import Distillation
 from cloneward.registry import Registry
 
-__all__ = ["ATTACKS", "Attack", "Attacker", "Step"]
+__all__ = ["ATTACKS", "Attack", "Attacker", "Distillation", "Step"]
 
 ATTACKS = Registry[Attack](
     "attack",

@@ -7,7 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from pydantic import Field
@@ -23,7 +23,7 @@ from cloneward.models.backbones.head import EMBEDDING_CHUNK
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
-from cloneward.transforms.augmentations import gain_gamma_jitter, warp
+from cloneward.transforms.augmentations import augment
 
 Source = TypeVar("Source")
 
@@ -60,6 +60,13 @@ class Progress(Generic[Source]):
     """A head's trainer keeps its own answers, so it stands in both places."""
 
 
+class NetworkProgress(Progress[Source]):
+    """The state as `train` sees it, since that hook is called for networks alone."""
+
+    student: CloneTrainer
+    replay: Replay
+
+
 class Distillation(Attack, Generic[Source]):
     """The settings and the loop that pool-style attacks share."""
 
@@ -75,7 +82,7 @@ class Distillation(Attack, Generic[Source]):
 
     @abstractmethod
     def open(self, oracle: Oracle, attacker: Attacker) -> Source:
-        """The subclass's own state: None, or anything that `state.snapshot` can follow."""
+        """The subclass's own state: None, or anything that `snapshot` can follow."""
 
     @abstractmethod
     def ask(
@@ -91,8 +98,12 @@ class Distillation(Attack, Generic[Source]):
     def measures(self, state: Progress[Source]) -> Mapping[str, float]:
         return {}
 
-    def enrol(self, network: nn.Module) -> CloneTrainer:
+    def make_trainer(self, network: nn.Module) -> CloneTrainer:
         return CloneTrainer(network)
+
+    def enrol(self, network: nn.Module) -> CloneTrainer:
+        """The released name of `make_trainer`. A subclass may override either."""
+        return self.make_trainer(network)
 
     def plan(self, oracle: Oracle) -> list[Round]:
         """A small budget is gone over many times, and a large one a few: more for photographs."""
@@ -121,19 +132,20 @@ class Distillation(Attack, Generic[Source]):
                 state.student.train()
             elif len(state.replay):
                 with seeded(attacker.rng):  # for dropout
-                    self.train(state, goal.steps, rounds[-1].steps, attacker.rng)
+                    self.train(
+                        cast(NetworkProgress[Source], state), goal.steps, rounds[-1].steps, attacker.rng
+                    )
             yield Step(state.student.clone, goal.steps / rounds[-1].steps, self.measures(state))
 
-    def train(self, state: Progress[Source], goal: int, total: int, rng: torch.Generator) -> None:
+    def train(self, state: NetworkProgress[Source], goal: int, total: int, rng: torch.Generator) -> None:
         """Bring the student to `goal` of the run's `total` steps."""
         student, replay = state.student, state.replay
-        assert isinstance(student, CloneTrainer) and isinstance(replay, Replay)
         labels_only = bool((replay.answers.amax(1) == 1).all())
         for rows in batches(self.weights(state), goal - student.steps, self.batch_size, rng):
             images, answers = replay[rows]
             # A label holds for an image's neighbours too. Exact probabilities do not.
             if labels_only or not ImageShape(*images.shape[1:]).is_small_grayscale:
-                images = jitter(images, rng)
+                images = augment(images, "slight", rng)
             student.learn(images, answers, student.steps / total)
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
@@ -144,6 +156,12 @@ def own_images(attacker: Attacker) -> Images:
     if attacker.images is None or not len(attacker.images):
         raise InputError("This attack needs images of its own. Give --pool, or data with a training split.")
     return attacker.images
+
+
+def next_images(order: Tensor, count: int, oracle: Oracle, attacker: Attacker) -> tuple[Tensor, Tensor]:
+    """The attacker's next images, going round and round in `order`, and which of them were sent before."""
+    positions = oracle.used + torch.arange(count)
+    return own_images(attacker).floats(order[positions % len(order)]), positions >= len(order)
 
 
 def query(oracle: Oracle, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,5 +181,5 @@ def batches(weights: Tensor, steps: int, size: int, rng: torch.Generator) -> Ite
 
 
 def jitter(images: Tensor, rng: torch.Generator) -> Tensor:
-    """A change too slight to alter most labels."""
-    return gain_gamma_jitter(warp(images, rng, degrees=5, zoom=0.05, shift=0.025, shear=0.04), rng, 0.2)
+    """The released name of the `slight` preset."""
+    return augment(images, "slight", rng)

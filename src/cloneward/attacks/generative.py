@@ -3,11 +3,12 @@
 from typing import ClassVar
 
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.attacks.base import Attack, Attacker
 from cloneward.attacks.common.generators import GeneratorName, ImageGenerator, build_generator
-from cloneward.attacks.common.learner import Learner, Optimiser, Schedule
+from cloneward.attacks.common.recipes import Optimiser, Schedule, TrainerRecipe, named_recipe
+from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.data.images import batch_size_for
 from cloneward.targets.oracle import Oracle
 
@@ -37,16 +38,21 @@ class GenerativeAttack(Attack):
         scaled = max(self.smallest_batch, 8 * round(oracle.budget**0.4 / 20))
         return self.batch_size or min(scaled, batch_size_for(oracle.shape))
 
-    def new_clone(self, oracle: Oracle, attacker: Attacker) -> Learner[nn.Module]:
+    def new_clone(self, oracle: Oracle, attacker: Attacker) -> CloneTrainer:
         clone = attacker.new_clone(oracle)
+        optimiser = self.long_run_optimiser if oracle.budget > _LONG_RUN else "adam"
+        rate = self.clone_rate
         if getattr(clone, "pretrained", False):  # long steps would wipe out what it knows
-            return Learner(clone, self.clone_optimiser or "adam", self.clone_rate / 3, self.schedule)
-        usual = self.long_run_optimiser if oracle.budget > _LONG_RUN else "adam"
-        return Learner(clone, self.clone_optimiser or usual, self.clone_rate, self.schedule)
+            optimiser, rate = "adam", rate / 3
+        return CloneTrainer(clone, named_recipe(self.clone_optimiser or optimiser, rate, self.schedule))
 
-    def new_generator(self, oracle: Oracle, attacker: Attacker) -> Learner[ImageGenerator]:
-        generator = build_generator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
-        return Learner(generator, self.generator_optimiser, self.generator_rate, self.schedule)
+    @property
+    def generator_recipe(self) -> TrainerRecipe:
+        return named_recipe(self.generator_optimiser, self.generator_rate, self.schedule)
+
+    def new_generator(self, oracle: Oracle, attacker: Attacker) -> NetworkTrainer[ImageGenerator]:
+        generator = build_generator(self.generator, oracle.shape, attacker.rng)
+        return NetworkTrainer(generator.to(attacker.device), self.generator_recipe)
 
     def ask_fresh(
         self, generator: ImageGenerator, oracle: Oracle, attacker: Attacker

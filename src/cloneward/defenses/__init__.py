@@ -1,9 +1,9 @@
 """Defenses against model extraction, in folders by kind."""
 
-from cloneward.defenses.base import Defense, Guard, Owner
+from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.registry import Registry
 
-__all__ = ["DEFENSES", "Defense", "Guard", "Owner"]
+__all__ = ["DEFENSES", "Defense", "Guard", "Model", "Owner"]
 
 DEFENSES = Registry[Defense](
     "defense",

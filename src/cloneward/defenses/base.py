@@ -1,7 +1,8 @@
 """What a defense is: frozen settings that build and fit a guard around a model."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -27,6 +28,8 @@ class Guard(nn.Module):
     """How many uniform random numbers one answer takes."""
     abstains: bool = False
     """Whether a caller is told that an image was rejected. Its row is then uniform."""
+    released_names: ClassVar[Mapping[str, str]] = {}
+    """From the names of attributes in the release's model files to their names now."""
     strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
@@ -36,6 +39,13 @@ class Guard(nn.Module):
     @abstractmethod
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         """The probabilities to serve and, if there is a gate, which images it rejected."""
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        for old, new in self.released_names.items():
+            state_dict = {re.sub(rf"^{old}\b", new, key): value for key, value in state_dict.items()}
+        return super().load_state_dict(state_dict, strict, assign)
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class Defense(Method):
 
 
 class TunableDefense(Defense):
-    """A defense with one dial: 0 perturbs nothing, and the cost to honest users grows with it."""
+    """A defense with one dial: 0 perturbs nothing, and the cost to benign users grows with it."""
 
     typical_strength: ClassVar[float]
     """Where the dial stands until it is solved for."""

@@ -88,7 +88,7 @@ def priors(shape: ImageShape) -> dict[str, Tensor]:
     }
 
 
-def pick(weights: Mapping[str, Tensor], count: int, rng: torch.Generator) -> Styles:
+def sample_styles(weights: Mapping[str, Tensor], count: int, rng: torch.Generator) -> Styles:
     return {trait: torch.multinomial(weights[trait], count, True, generator=rng) for trait in TRAITS}
 
 

@@ -1,12 +1,15 @@
-"""Random changes of geometry and tone, drawn anew for each image of a batch on any device."""
+"""Random changes of geometry and tone, drawn anew for each image: `augment`, its presets and their parts."""
 
 import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cloneward.transforms import corruptions
 from cloneward.transforms.random_fields import axis, uniform, uniform_per_image
 
 Padding = Literal["zeros", "border", "reflection"]
@@ -59,3 +62,91 @@ def gain_gamma_jitter(images: Tensor, rng: torch.Generator, strength: float = 0.
     """Change each image's gain and gamma. Black stays black."""
     gain, gamma = (strength * uniform(-1, 1, (2, len(images), 1, 1, 1), rng)).exp().to(images.device)
     return (gain * images.clamp_min(0) ** gamma).clamp(0, 1)
+
+
+def _shifted_crop(pixels: Tensor, rng: torch.Generator, mirror: bool) -> Tensor:
+    """Cut each image from a copy padded by an eighth. It takes bytes as well as floats."""
+    count, _, height, width = pixels.shape
+    down, across = height // 8, width // 8
+    rows = torch.arange(height) + torch.randint(2 * down + 1, (count, 1), generator=rng)
+    columns = torch.arange(width) + torch.randint(2 * across + 1, (count, 1), generator=rng)
+    if mirror:
+        columns = torch.where(torch.rand(count, 1, generator=rng) < 0.5, columns.flip(1), columns)
+    padded = F.pad(pixels, (across, across, down, down)).permute(0, 2, 3, 1)
+    return padded[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)
+
+
+def _weak(images: Tensor, rng: torch.Generator) -> Tensor:
+    gain = uniform_per_image(0.6, 1, len(images), rng).to(images.device)
+    noise = uniform_per_image(0, 0.05, len(images), rng) * torch.randn(images.shape, generator=rng)
+    warped = warp(images, rng, degrees=8, zoom=0.05, shift=0.05, shear=0)
+    return (gain * warped + noise.to(images.device)).clamp(0, 1)
+
+
+def _benign(images: Tensor, rng: torch.Generator) -> Tensor:
+    images = images.clone()
+
+    def some(share: float) -> Tensor:
+        return torch.randperm(len(images), generator=rng)[: max(1, round(share * len(images)))]
+
+    rows = some(0.5)
+    images[rows] = warp(images[rows], rng, degrees=12, zoom=0.05, shift=0.075, shear=0)
+    rows = some(0.25)
+    blurred = corruptions.blur(images[rows], rng, 1.0)
+    images[rows] = images[rows].lerp(blurred, uniform_per_image(0.3, 1, len(rows), rng))
+    rows = some(0.3)
+    images[rows] *= uniform_per_image(0.45, 1, len(rows), rng)
+    rows = some(0.25)
+    sigma = uniform_per_image(0, 0.08, len(rows), rng)
+    images[rows] += sigma * torch.randn(images[rows].shape, generator=rng)
+    images.clamp_(0, 1)
+    rows = some(0.1)
+    images[rows] = _compress(images[rows], rng)
+    return images
+
+
+def _compress(images: Tensor, rng: torch.Generator) -> Tensor:
+    """JPEG at a random quality. The images go through the codec as one tall picture, which is quicker."""
+    height, width = images.shape[2:]
+    blocks = F.pad(images, (0, 0, 0, -height % 16), mode="replicate").transpose(0, 1)
+    quality = int(torch.randint(30, 80, (), generator=rng))
+    picture = corruptions.jpeg(blocks.reshape(1, len(blocks), -1, width), rng, quality)
+    return picture.view_as(blocks).transpose(0, 1)[:, :, :height]
+
+
+Change = tuple[Callable[..., Tensor], Mapping[str, float]]
+"""A function of images and a generator, with the amounts that `strength` multiplies."""
+
+PRESETS: Mapping[str, list[Change]] = {
+    # The three choices of --augment, for training on labelled images.
+    "none": [],
+    "shift": [(partial(_shifted_crop, mirror=False), {})],
+    "shift-flip": [(partial(_shifted_crop, mirror=True), {})],
+    # Too slight to alter most labels.
+    "slight": [
+        (warp, {"degrees": 5, "zoom": 0.05, "shift": 0.025, "shear": 0.04}),
+        (gain_gamma_jitter, {"strength": 0.2}),
+    ],
+    # New examples of the same class.
+    "moderate": [
+        (warp, {"degrees": 10, "zoom": 0.1, "shift": 0.04, "shear": 0.12, "bend": 0.05}),
+        (gain_gamma_jitter, {"strength": 0.4}),
+    ],
+    # New queries, whose class does not matter.
+    "strong": [
+        (flip, {}),
+        (warp, {"degrees": 30, "zoom": 0.25, "shift": 0.08, "shear": 0.1, "bend": 0.05}),
+        (gain_gamma_jitter, {"strength": 0.3}),
+    ],
+    # An attacker's guess at the changes that a model and its gate both ignore.
+    "weak": [(_weak, {})],
+    # Mixes of the six corruptions that a defense may train on, and none of `UNSEEN_CORRUPTIONS`.
+    "benign": [(_benign, {})],
+}
+
+
+def augment(images: Tensor, preset: str, rng: torch.Generator, strength: float = 1) -> Tensor:
+    """Apply the changes of one of `PRESETS` in turn."""
+    for change, amounts in PRESETS[preset]:
+        images = change(images, rng, **{name: amount * strength for name, amount in amounts.items()})
+    return images

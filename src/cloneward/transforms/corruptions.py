@@ -1,4 +1,4 @@
-"""The fixed, mild changes that honest users' images go through, by which a defense's cost is scored.
+"""The fixed, mild changes that benign users' images go through, by which a defense's cost is scored.
 
 Lengths are given for a 32-pixel image and grow with the shorter side.
 """

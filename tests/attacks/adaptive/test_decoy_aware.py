@@ -67,8 +67,10 @@ def test_it_steers_into_the_gate_of_a_target_that_abstains(target, dataset):
 def test_asking_again_exposes_decoys_that_come_from_a_hash(target, dataset):
     gated = Gated(target, darker_than(0.3), hashed)
     pixels = torch.cat([255 - dataset.test.pixels[:80], dataset.test.pixels[:20]])
-    leads = Candidates(pixels, gated(pixels / 255), surprise=torch.ones(100), support=torch.ones(100))
+    candidates = Candidates(
+        pixels, gated(pixels / 255), decoy_residual=torch.ones(100), consistency=torch.ones(100)
+    )
     oracle = MeteredOracle(gated, 1000, "probabilities", generator(0))
-    requery_consistency(leads, 301, oracle, generator(0))
+    requery_consistency(candidates, 301, oracle, generator(0))
     assert oracle.used == 301
-    assert (leads.ranking()[:20] >= 80).sum() >= 16
+    assert (candidates.ranking()[:20] >= 80).sum() >= 16

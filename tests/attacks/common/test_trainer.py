@@ -2,9 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toy import CLASSES, SHAPE, accuracy
+from toy import CLASSES, SHAPE, accuracy, toy_images
 
-from cloneward.attacks.common.trainer import CloneTrainer, tempered_cross_entropy
+from cloneward.attacks.common.losses import cross_entropy, tempered_cross_entropy
+from cloneward.attacks.common.recipes import named_recipe
+from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.models.training.muon import Muon, orthogonalise
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
@@ -58,7 +60,9 @@ def test_zeros_and_one_hots_give_bounded_gradients():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_learns_at_either_precision(dataset, monkeypatch, dtype):
-    monkeypatch.setattr("cloneward.attacks.common.trainer.fastest_dtype", lambda device: dtype)
+    monkeypatch.setattr(
+        "cloneward.models.training.precision.has_bfloat16", lambda device: dtype == torch.bfloat16
+    )
     student = teach(network(), dataset.train[:32], 25)
     assert accuracy(student.clone, dataset.test) > 0.95
     assert student.predict(dataset.test.floats()).dtype == torch.float32
@@ -72,3 +76,33 @@ def test_pretrained_weights_move_far_less(dataset):
         return (next(trained.parameters()) - next(network().parameters())).norm()
 
     assert 0 < drift(True) < drift(False) / 4
+
+
+def test_the_clone_lags_behind_the_network_once_the_average_reaches_back(dataset):
+    def caught_up(steps):
+        student = teach(network(), dataset.train[:4], steps)
+        return all(map(torch.equal, student.clone.parameters(), student.network.parameters()))
+
+    assert caught_up(16) and not caught_up(20)
+
+
+def muon_trainer():
+    return CloneTrainer(network(), named_recipe("muon", 3e-3, "cosine"))
+
+
+def step(trainer, progress):
+    images = toy_images(32, 0)
+    trainer.learn(images.floats(), torch.eye(CLASSES)[images.labels], progress, cross_entropy)
+    return torch.cat([weight.detach().flatten() for weight in trainer.network.parameters()])
+
+
+def test_muon_and_adam_between_them_move_every_weight():
+    trainer = muon_trainer()
+    before = [weight.clone() for weight in trainer.network.parameters()]
+    step(trainer, 0)
+    assert not any(map(torch.equal, before, trainer.network.parameters()))
+
+
+def test_the_schedule_stops_both():
+    trainer = muon_trainer()
+    assert torch.equal(step(trainer, 0), step(trainer, 1))

@@ -42,7 +42,7 @@ def test_probes_alone_lead_the_generator_to_where_the_clone_is_wrong(attack, los
 
     def gap():
         images = state.generator.network.sample(256, generator(1))
-        return loss(state.clone.predict(images), target(images)).mean()
+        return loss(state.clone.logits(images), target(images)).mean()
 
     before = gap()
     for _ in range(30):

@@ -8,7 +8,7 @@ from cloneward.attacks.data_free.procedural.attack import Procedural, balance
 from cloneward.attacks.data_free.procedural.style_bandit import StyleBandit, information
 from cloneward.errors import InputError
 from cloneward.randomness import generator
-from cloneward.synthetic.styles import TRAITS, pick, priors
+from cloneward.synthetic.styles import TRAITS, priors, sample_styles
 from cloneward.targets.base import Answers, Target
 
 
@@ -41,12 +41,12 @@ def test_it_finds_the_ground_that_the_target_reads():
 
 
 def test_taste_comes_to_prefer_the_useful_family_and_keeps_exploring():
-    taste, rng, useful = StyleBandit.blank(4), generator(0), list(TRAITS["family"]).index("contours")
+    bandit, rng, useful = StyleBandit.initial(4), generator(0), list(TRAITS["family"]).index("contours")
     for _ in range(6):
-        styles = pick(taste.weights(priors(SHAPE), 6), 200, rng)
+        styles = sample_styles(bandit.weights(priors(SHAPE), 6), 200, rng)
         labels = torch.randint(4, (200,), generator=rng) * (styles["family"] == useful)
-        taste.learn(styles, F.one_hot(labels, 4).float())
-    chances = taste.weights(priors(SHAPE), 6)
+        bandit.learn(styles, F.one_hot(labels, 4).float())
+    chances = bandit.weights(priors(SHAPE), 6)
     assert chances["family"][useful] > 0.7 and chances["family"].min() > 0
     assert chances["symmetry"].min() > 0.25
 

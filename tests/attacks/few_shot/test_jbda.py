@@ -14,7 +14,7 @@ def test_it_learns_the_toy_problem(variant, target, dataset):
 def test_the_original_step_raises_the_labels_score_until_its_period_turns_it_round(target, dataset):
     network, known = target.network(), dataset.train[:20]
     images, labels = known.floats(), known.labels
-    up, down = (Jbda(period=3).grow(network, images, labels, labels * 0, round_) for round_ in (2, 3))
+    up, down = (Jbda(period=3).augment(network, images, labels, labels * 0, round_) for round_ in (2, 3))
     scores = [network(batch).gather(1, labels[:, None]) for batch in (down, images, up)]
     assert (scores[0] < scores[1]).all()
     assert (scores[1] < scores[2]).all()
@@ -23,5 +23,5 @@ def test_the_original_step_raises_the_labels_score_until_its_period_turns_it_rou
 
 def test_top3_heads_for_each_of_the_other_classes_in_order_of_likelihood(target, dataset):
     network, known = target.network(), dataset.train[torch.zeros(3, dtype=torch.long)]
-    grown = Jbda(variant="top3", step=0.8).grow(network, known.floats(), known.labels, torch.arange(3), 0)
+    grown = Jbda(variant="top3", step=0.8).augment(network, known.floats(), known.labels, torch.arange(3), 0)
     assert network(grown).argmax(1).equal(network(known.floats())[0].argsort(descending=True)[1:])

@@ -8,11 +8,12 @@ from toy import CLASSES, SHAPE, toy_images
 
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses.common.keyed_random import keyed_normal
 from cloneward.defenses.gated.decoy.defense import Decoy
 from cloneward.defenses.gated.decoy.gate import lower_confidence_quantiles
 from cloneward.defenses.gated.decoy.gate_training import HardNegativeMiner
-from cloneward.defenses.gated.decoy.outliers import benign_augment, flat, match_histogram
-from cloneward.defenses.gated.decoy.responses import BANK_SIZE, DecoyAnswers, keyed_normal
+from cloneward.defenses.gated.decoy.outliers import flat, match_histogram
+from cloneward.defenses.gated.decoy.responses import BANK_SIZE, DecoyAnswers
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.models.zoo import build_network
@@ -20,6 +21,7 @@ from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.synthetic import families
 from cloneward.targets.network import NetworkTarget
+from cloneward.transforms.augmentations import augment
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
 
 KEY = b"a key for the tests"
@@ -62,7 +64,8 @@ def test_honest_images_get_true_answers_under_every_shift_it_trained_on(hardened
 
 
 @pytest.mark.parametrize("family", [*families.FAMILIES.values(), flat], ids=[*families.FAMILIES, "flat"])
-def test_outliers_are_rejected_whether_or_not_their_family_was_withheld(hardened, family):
+def test_the_toys_gate_rejects_every_family_of_outliers(hardened, family):
+    """Even blobs, which it never saw. On real data a withheld family gets through more often."""
     assert share(hardened.answer(family(200, SHAPE, generator(2))).flagged) > 0.93
 
 
@@ -125,7 +128,7 @@ def test_another_key_gives_unrelated_decoys(outliers):
 
     def labels(key):
         decoys = DecoyAnswers(SHAPE, 10, 256)
-        decoys.fit(key, outliers, benign_augment(outliers, generator(0)), bank)
+        decoys.fit(key, outliers, augment(outliers, "benign", generator(0)), bank)
         return decoys(outliers, outliers).argmax(1)
 
     assert torch.equal(labels(KEY), labels(KEY))

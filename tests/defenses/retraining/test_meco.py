@@ -105,7 +105,7 @@ def test_training_wins_back_the_accuracy_that_the_perturbation_costs(target, dat
     trained = fit(target, dataset.train, f"strength=0.6,epochs=4,batch_size=32,{settings}")
     assert accuracy(trained, dataset.test) > accuracy(untrained, dataset.test) + 0.05
     assert trained.guard.strength == 0.6
-    assert trained.guard.perturber.centre.any() == ("random" not in settings)
+    assert trained.guard.generator.centre.any() == ("random" not in settings)
 
 
 def test_with_no_epochs_the_original_answers(target, dataset):

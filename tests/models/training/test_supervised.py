@@ -13,10 +13,11 @@ from cloneward.errors import IncompleteError, InputError
 from cloneward.models.training import checkpoint
 from cloneward.models.training.precision import mixed_precision
 from cloneward.models.training.recipes import choose_recipe
-from cloneward.models.training.supervised import augmented, train_network
+from cloneward.models.training.supervised import train_network
 from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.training import TrainOptions
 from cloneward.randomness import generator
+from cloneward.transforms.augmentations import augment
 
 TINY = TrainOptions(arch="tiny", epochs=3, batch_size=100, device="cpu")
 
@@ -124,7 +125,7 @@ def test_augmentation_gives_every_padded_crop_and_its_mirror_and_nothing_else():
     crops = [padded[:, top : top + 8, left : left + 9] for top in range(3) for left in range(3)]
     wanted = {crop.numpy().tobytes() for crop in crops + [crop.flip(2) for crop in crops]}
     assert {
-        crop.numpy().tobytes() for crop in augmented(image.repeat(300, 1, 1, 1), "shift-flip", generator(1))
+        crop.numpy().tobytes() for crop in augment(image.repeat(300, 1, 1, 1), "shift-flip", generator(1))
     } == wanted
 
 

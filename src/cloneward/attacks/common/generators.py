@@ -16,7 +16,7 @@ GeneratorName = Literal["light", "dfme", "mega"]
 
 
 class ImageGenerator(nn.Module):
-    """A code becomes a grid of features, then a `draft` of unbounded values, which is rendered."""
+    """A code becomes a grid of features, then unbounded pre-activations, then an image."""
 
     def __init__(
         self,
@@ -24,28 +24,28 @@ class ImageGenerator(nn.Module):
         code_size: int,
         grid: ImageShape,
         body: list[nn.Module],
-        squash: Callable[[Tensor], Tensor],
+        activation: Callable[[Tensor], Tensor],
     ) -> None:
         super().__init__()
-        self.shape, self.code_size, self.grid, self.squash = shape, code_size, grid, squash
+        self.shape, self.code_size, self.grid, self.activation = shape, code_size, grid, activation
         self.project = nn.Linear(code_size, grid.size)
         self.body = nn.Sequential(*body)
 
     def codes(self, count: int, rng: torch.Generator) -> Tensor:
         return torch.randn(count, self.code_size, generator=rng).to(self.project.weight.device)
 
-    def draft(self, codes: Tensor) -> Tensor:
+    def pre_activation(self, codes: Tensor) -> Tensor:
         maps, height, width = self.grid
         return self.body(self.project(codes).view(-1, height, width, maps).permute(0, 3, 1, 2))
 
-    def render(self, draft: Tensor) -> Tensor:
-        """Any draft gives a valid image, so finite differences are taken on drafts."""
-        if draft.shape[2:] != self.shape[1:]:
-            draft = F.interpolate(draft, self.shape[1:], mode="bilinear")
-        return self.squash(draft)
+    def to_image(self, values: Tensor) -> Tensor:
+        """Any values give a valid image, so finite differences are taken before the activation."""
+        if values.shape[2:] != self.shape[1:]:
+            values = F.interpolate(values, self.shape[1:], mode="bilinear")
+        return self.activation(values)
 
     def forward(self, codes: Tensor) -> Tensor:
-        return self.render(self.draft(codes))
+        return self.to_image(self.pre_activation(codes))
 
     @torch.no_grad()
     def sample(self, count: int, rng: torch.Generator) -> Tensor:
@@ -59,17 +59,17 @@ class ImageGenerator(nn.Module):
             if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = 1.0
         self.train()
-        self.draft(codes)
+        self.pre_activation(codes)
         self.eval()
 
 
-def _tanh(draft: Tensor) -> Tensor:
+def _tanh(values: Tensor) -> Tensor:
     """tanh, moved from -1..1 to 0..1."""
-    return torch.sigmoid(2 * draft)
+    return torch.sigmoid(2 * values)
 
 
-def _relu(draft: Tensor) -> Tensor:
-    return F.hardtanh(draft, 0, 1)
+def _relu(values: Tensor) -> Tensor:
+    return F.hardtanh(values, 0, 1)
 
 
 def _quartered(shape: ImageShape, maps: int, longest: float = math.inf) -> ImageShape:
@@ -95,7 +95,7 @@ class _CoarseThenFine(nn.Module):
 
 
 def light(shape: ImageShape) -> ImageGenerator:
-    """Ours. It convolves at a quarter of the resolution and drafts at half, so it costs less than a clone."""
+    """Ours. It convolves at a quarter of the resolution and ends at half, so it costs less than a clone."""
     body = [
         nn.Conv2d(16, 32, 3, padding=1, bias=False),
         *_normalised(32),
@@ -106,7 +106,7 @@ def light(shape: ImageShape) -> ImageGenerator:
 
 
 def dfme(
-    shape: ImageShape, code_size: int = 256, squash: Callable[[Tensor], Tensor] = _tanh
+    shape: ImageShape, code_size: int = 256, activation: Callable[[Tensor], Tensor] = _tanh
 ) -> ImageGenerator:
     """As published with DFME. MAZE and DisGUIDE use it too."""
     body = [
@@ -120,7 +120,7 @@ def dfme(
         nn.Conv2d(64, shape.channels, 3, padding=1),
         nn.BatchNorm2d(shape.channels, affine=False),
     ]
-    return ImageGenerator(shape, code_size, _quartered(shape, 128), body, squash)
+    return ImageGenerator(shape, code_size, _quartered(shape, 128), body, activation)
 
 
 def mega(shape: ImageShape) -> ImageGenerator:

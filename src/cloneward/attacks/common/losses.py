@@ -1,8 +1,12 @@
 """Losses between a clone's logits and the target's answers, one value an image."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 _SMALLEST = torch.finfo(torch.float32).tiny
 
@@ -19,6 +23,15 @@ def logit_distance(logits: Tensor, probabilities: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
     return -(probabilities * F.log_softmax(logits, 1)).sum(1)
+
+
+def tempered_cross_entropy(logits: Tensor, answers: Tensor, temperature: float = 4) -> Tensor:
+    """Cross entropy on softened answers. It reads small probabilities, yet zeros do it no harm.
+
+    The clone learns the target's logits divided by the temperature, which leaves its labels alone.
+    """
+    softened = F.normalize(answers.clamp_min(0) ** (1 / temperature), p=1)
+    return F.cross_entropy(logits, softened, reduction="none", label_smoothing=0.02)
 
 
 def kl_divergence(logits: Tensor, probabilities: Tensor) -> Tensor:

@@ -7,6 +7,16 @@ import torch
 
 from cloneward.devices import CPU
 
+_RELEASED_FIELDS = {
+    "stages": "agenda",
+    "decoy_model": "mimic",
+    "gate_model": "scout",
+    "untrusted": "doubted",
+    "decoy_residual": "surprise",
+    "consistency": "support",
+}
+"""What the release's checkpoints call the fields of a state."""
+
 
 def snapshot(state: Any) -> Any:
     """Follows dataclasses, lists and anything with a `state_dict`. Save it before the attack goes on."""
@@ -29,7 +39,8 @@ def restore(state: Any, saved: Any, device: torch.device = CPU) -> Any:
         state.load_state_dict(saved)
     elif is_dataclass(state):
         for field in fields(state):
-            setattr(state, field.name, restore(getattr(state, field.name), saved[field.name], device))
+            key = field.name if field.name in saved else _RELEASED_FIELDS[field.name]
+            setattr(state, field.name, restore(getattr(state, field.name), saved[key], device))
     elif isinstance(state, list):
         fresh = state + [None] * (len(saved) - len(state))
         return [restore(item, kept, device) for item, kept in zip(fresh, saved, strict=False)]

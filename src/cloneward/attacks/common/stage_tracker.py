@@ -1,4 +1,4 @@
-"""Loops that can stop after any step and carry on there, and the pace at which they report."""
+"""Loops that can stop after any step and carry on there, and how often they report."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +34,7 @@ class StageTracker:
         """True the first time only."""
         return bool(list(self.steps(stage, 1)))
 
-    def due(self, done: float | None = None) -> bool:
+    def should_yield(self, done: float | None = None) -> bool:
         """Whether it is time to yield. Never at the very end, where every attack yields anyway."""
         report = int((self.done if done is None else done) * self._reports)
         if not self._reported < report < self._reports:

@@ -1,100 +1,93 @@
-"""A clone in training: its optimisers, its loss and a running average of its weights."""
+"""A network that an attack trains by gradient steps: its clone, or a generator or other helper."""
 
-import copy
-from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
+from cloneward.attacks.common.losses import Loss, tempered_cross_entropy
+from cloneward.attacks.common.recipes import FAST, TrainerRecipe
 from cloneward.data.images import batch_size_for
-from cloneward.models.training.muon import muon_with_adam
-from cloneward.models.training.precision import fastest_dtype
+from cloneward.models.training.precision import fastest_forward
 from cloneward.shape import ImageShape
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""From logits and answers to one value an image."""
+Network = TypeVar("Network", bound=nn.Module)
 
 
-def tempered_cross_entropy(logits: Tensor, answers: Tensor, temperature: float = 4) -> Tensor:
-    """Cross entropy on softened answers. It reads small probabilities, yet zeros do it no harm.
+class NetworkTrainer(Generic[Network]):
+    def __init__(self, network: Network, recipe: TrainerRecipe = FAST) -> None:
+        self.network, self.steps = network.train(), 0
+        self._recipe, self._optimisers = recipe, recipe.optimisers(network)
+        self._average = None
+        if recipe.averaged_share:
+            update = partial(_update_average, recipe.averaged_share)
+            self._average = AveragedModel(network, multi_avg_fn=update, use_buffers=True)
+            self._average.eval().requires_grad_(False)
 
-    The clone learns the target's logits divided by the temperature, which leaves its labels alone.
-    """
-    softened = F.normalize(answers.clamp_min(0) ** (1 / temperature), p=1)
-    return F.cross_entropy(logits, softened, reduction="none", label_smoothing=0.02)
+    @property
+    def clone(self) -> nn.Module:
+        """The network to show and to score: an average of recent weights, if the recipe keeps one."""
+        return self._average.module if self._average else self.network
 
-
-class CloneTrainer:
-    """Trains any network. `clone`, an average of its recent weights, is the one to show and to score."""
-
-    averaged_share: ClassVar[float] = 0.06
-    """About how far back the average reaches, as a share of the steps so far."""
-
-    def __init__(self, network: nn.Module) -> None:
-        self._network = network.train()
-        self._device = next(network.parameters()).device
-        self._dtype = fastest_dtype(self._device)
-        self._optimisers = self.optimisers(network)
-        self.clone = copy.deepcopy(network).eval().requires_grad_(False)
-        self.steps = 0
-        self._pairs = [
-            (kept, fresh)
-            for kept, fresh in zip(
-                self.clone.state_dict().values(), network.state_dict().values(), strict=True
-            )
-            if kept.is_floating_point()
-        ]
-
-    def optimisers(self, network: nn.Module) -> list[torch.optim.Optimizer]:
-        """Pretrained weights get gentle AdamW alone."""
-        if getattr(network, "pretrained", False):
-            return [torch.optim.AdamW(network.parameters(), 1e-3)]
-        return muon_with_adam(network, self._dtype)
-
-    def pace(self, progress: float) -> float:
-        """The share of the learning rate in use: a short warm-up, a slow decline and a fall to zero."""
-        return min(1, self.steps / 10, (500 / self.steps) ** 0.4) * min(1, 1.3 * max(0, 1 - progress))
+    def step(self, loss: Tensor, progress: float) -> None:
+        """One step down the mean of `loss`, `progress` (0..1) of the way through training."""
+        self.steps += 1
+        self._optimisers.step(loss.mean(), self._recipe.lr_factor(progress, self.steps))
+        if self._average:
+            self._average.update_parameters(self.network)
 
     def learn(
         self, images: Tensor, answers: Tensor, progress: float, loss: Loss = tempered_cross_entropy
     ) -> Tensor:
-        """One step, `progress` (0..1) of the way through training. Gives the mean loss."""
-        self.steps += 1
-        mean = loss(self._logits(self._network, images), answers).mean()
-        mean.backward()
-        for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self.pace(progress)
-            optimiser.step()
-            optimiser.zero_grad()
-        for kept, fresh in self._pairs:
-            kept.lerp_(fresh, 1 / max(1, self.averaged_share * self.steps))
-        return mean.detach()
+        """One step towards the target's answers, if there are any. Gives the mean loss."""
+        if not len(images):
+            return answers.new_zeros(())
+        if len(images) == 1:  # batch norm refuses a single value
+            images, answers = torch.cat([images, images]), torch.cat([answers, answers])
+        losses = loss(self._forward(self.network, images, training=True), answers)
+        self.step(losses, progress)
+        return losses.detach().mean()
+
+    def logits(self, images: Tensor) -> Tensor:
+        """The clone's logits for one batch, in evaluation mode. Gradients flow back to the images."""
+        return self._forward(self.clone, images, training=False)
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        """The clone's logits, for any number of images."""
+        """The clone's logits for any number of images, without gradients."""
         size = batch_size_for(ImageShape(*images.shape[1:]))
-        return torch.cat([self._logits(self.clone.eval(), batch) for batch in images.split(size)])
+        return torch.cat([self.logits(batch) for batch in images.split(size)])
 
-    def _logits(self, network: nn.Module, images: Tensor) -> Tensor:
-        if self._dtype == torch.float32:
-            return network(images)
-        with torch.autocast(self._device.type, self._dtype):
-            return network(images).float()
+    def _forward(self, network: nn.Module, images: Tensor, *, training: bool) -> Tensor:
+        if network.training != training:
+            network.train(training)
+        return fastest_forward(network, images) if self._recipe.mixed_precision else network(images)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self.steps,
-            "network": self._network.state_dict(),
-            "clone": self.clone.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+            "network": self.network.state_dict(),
+            "clone": self._average.module.state_dict() if self._average else None,
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers.members],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        self._network.load_state_dict(state["network"])
-        self.clone.load_state_dict(state["clone"])
-        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+        self.steps = state.get("steps", 0)  # the release saved none where the schedule reads none
+        self.network.load_state_dict(state["network"])
+        for optimiser, saved in zip(self._optimisers.members, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
+        if self._average:
+            self._average.module.load_state_dict(state["clone"])
+            self._average.n_averaged.fill_(self.steps)
+
+
+CloneTrainer = NetworkTrainer[nn.Module]
+
+
+def _update_average(share: float, averages: Any, weights: Any, earlier_steps: Tensor | int) -> None:
+    rate = 1 / max(1, share * (int(earlier_steps) + 1))
+    for average, weight in zip(averages, weights, strict=True):
+        if average.is_floating_point():
+            average.lerp_(weight, rate)

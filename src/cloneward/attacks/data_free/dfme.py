@@ -1,18 +1,18 @@
 """Data-Free Model Extraction (Truong, Maini, Walls and Papernot, CVPR 2021)."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.common.generators import ImageGenerator
-from cloneward.attacks.common.learner import Learner
-from cloneward.attacks.common.losses import distillation_loss
+from cloneward.attacks.common.losses import Loss, distillation_loss
 from cloneward.attacks.common.stage_tracker import StageTracker
+from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.common.zeroth_order import estimate_gradient
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.targets.oracle import Oracle
@@ -20,9 +20,9 @@ from cloneward.targets.oracle import Oracle
 
 @dataclass
 class DfmeState:
-    clone: Learner[nn.Module]
-    generator: Learner[ImageGenerator]
-    agenda: StageTracker
+    clone: CloneTrainer
+    generator: NetworkTrainer[ImageGenerator]
+    stages: StageTracker
 
 
 class Dfme(GenerativeAttack):
@@ -63,29 +63,29 @@ class Dfme(GenerativeAttack):
             self.generator_step(state, distillation_loss, oracle, attacker)
             for _ in range(self.clone_steps):
                 images, answers = self.ask_fresh(state.generator.network, oracle, attacker)
-                state.clone.fit(images, answers, distillation_loss, oracle.spent)
-            if state.agenda.due(oracle.spent):
+                state.clone.learn(images, answers, oracle.spent, distillation_loss)
+            if state.stages.should_yield(oracle.spent):
                 yield Step(state.clone.network, oracle.spent)
         yield Step(state.clone.network, 1.0)
 
     def generator_step(
-        self, state: DfmeState, loss: Callable[[Tensor, Tensor], Tensor], oracle: Oracle, attacker: Attacker
+        self, state: DfmeState, loss: Loss, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor] | None:
         """Raise `loss`, if the budget pays for the probes. Gives the unprobed batch and its answers."""
         count, generator = self.batch(oracle), state.generator.network
         if oracle.remaining <= count * (self.directions + 1):
             return None
 
-        def probe(drafts: Tensor) -> Tensor:
-            probes = generator.render(drafts)
-            return loss(state.clone.predict(probes), oracle.query(probes))
+        def probe(moved: Tensor) -> Tensor:
+            probes = generator.to_image(moved)
+            return loss(state.clone.logits(probes), oracle.query(probes))
 
-        drafts = generator.draft(generator.codes(count, attacker.rng))
+        points = generator.pre_activation(generator.codes(count, attacker.rng))
         with torch.no_grad():
-            images = generator.render(drafts)
+            images = generator.to_image(points)
             answers = oracle.query(images)
-            losses = loss(state.clone.predict(images), answers)
-        uphill = estimate_gradient(probe, drafts, losses, self.directions, self.probe_step, attacker.rng)
-        # The gradient of this product at the drafts is the estimate, and autograd carries it on.
-        state.generator.descend(-(drafts * uphill).sum((1, 2, 3)), oracle.spent)
+            losses = loss(state.clone.logits(images), answers)
+        gradient = estimate_gradient(probe, points, losses, self.directions, self.probe_step, attacker.rng)
+        # The gradient of this product at the points is the estimate, and autograd carries it on.
+        state.generator.step(-(points * gradient).sum((1, 2, 3)), oracle.spent)
         return images, answers

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.common.generators import ImageGenerator
-from cloneward.attacks.common.learner import Learner
 from cloneward.attacks.common.losses import class_balance_loss, distillation_loss
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.stage_tracker import StageTracker
+from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
@@ -26,10 +26,10 @@ _ONE_GREY_IN = 8
 
 @dataclass
 class DisguideState:
-    clones: list[Learner[nn.Module]]
-    generator: Learner[ImageGenerator]
+    clones: list[CloneTrainer]
+    generator: NetworkTrainer[ImageGenerator]
     replay: Replay
-    agenda: StageTracker
+    stages: StageTracker
 
 
 class Disguide(GenerativeAttack):
@@ -71,7 +71,7 @@ class Disguide(GenerativeAttack):
         replay_steps = scaled if self.replay_steps is None else self.replay_steps
         while oracle.remaining:
             images = _some_grey(generator(generator.codes(count, rng)))
-            state.generator.descend(self.generator_loss(state, images), oracle.spent)
+            state.generator.step(self.generator_loss(state, images), oracle.spent)
 
             batches: list[tuple[Tensor, Tensor]] = []
             while len(batches) < self.clone_steps and oracle.remaining:
@@ -80,13 +80,13 @@ class Disguide(GenerativeAttack):
                 state.replay.add(*batches[-1])
             batches += [state.replay.sample(count, rng) for _ in range(replay_steps)]
             for batch, clone in product(batches, state.clones):
-                clone.fit(*batch, distillation_loss, oracle.spent)
-            if state.agenda.due(oracle.spent):
+                clone.learn(*batch, oracle.spent, distillation_loss)
+            if state.stages.should_yield(oracle.spent):
                 yield Step(state.clones[0].network, oracle.spent)
         yield Step(state.clones[0].network, 1.0)
 
     def generator_loss(self, state: DisguideState, images: Tensor) -> Tensor:
-        first, second = (clone.predict(images).softmax(1) for clone in state.clones)
+        first, second = (clone.logits(images).softmax(1) for clone in state.clones)
         # The standard deviation of two values, in a form whose gradient is finite where they agree.
         disagreement = (first - second).abs().mean() / math.sqrt(2)
         scaled = 0.2 * 0.2 ** math.log10(first.shape[1] / 10)

@@ -53,13 +53,13 @@ class Maze(Dfme):
             while len(batches) < self.clone_steps and oracle.remaining:
                 batches.append(self.ask_fresh(state.generator.network, oracle, attacker))
             for batch in batches:
-                state.clone.fit(*batch, kl_divergence, oracle.spent)
+                state.clone.learn(*batch, oracle.spent, kl_divergence)
             for batch in batches if self.keep_all else batches[-1:]:
                 state.replay.add(*batch)
             for _ in range(self.replay_steps):
                 old = state.replay.sample(self.batch(oracle), attacker.rng)
-                state.clone.fit(*old, kl_divergence, oracle.spent)
-            if state.agenda.due(oracle.spent):
+                state.clone.learn(*old, oracle.spent, kl_divergence)
+            if state.stages.should_yield(oracle.spent):
                 yield Step(state.clone.network, oracle.spent)
         yield Step(state.clone.network, 1.0)
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.common.class_balance import BalancedSet, even_batches
 from cloneward.attacks.common.generators import ImageGenerator
-from cloneward.attacks.common.learner import Learner
 from cloneward.attacks.common.losses import confidence_loss, cross_entropy
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.stage_tracker import StageTracker, even_slices
+from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.data.images import batch_size_for
 from cloneward.shape import ImageShape
@@ -31,11 +31,11 @@ Work = Iterator[Mapping[str, float]]
 
 @dataclass
 class MegaState:
-    clone: Learner[nn.Module]
-    generator: Learner[ImageGenerator]
+    clone: CloneTrainer
+    generator: NetworkTrainer[ImageGenerator]
     noise_set: BalancedSet
     replay: Replay
-    agenda: StageTracker
+    stages: StageTracker
     searched: int = 0
     """The queries that went into choosing the noise set."""
     loss: float = 0.0
@@ -92,8 +92,8 @@ class Mega(GenerativeAttack):
 
     def run(self, state: MegaState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         for measures in self._algorithm(state, oracle, attacker):
-            if state.agenda.due() or measures:
-                yield Step(state.clone.network, state.agenda.done, measures)
+            if state.stages.should_yield() or measures:
+                yield Step(state.clone.network, state.stages.done, measures)
         yield Step(state.clone.network, 1.0)
 
     def _algorithm(self, state: MegaState, oracle: Oracle, attacker: Attacker) -> Work:
@@ -104,7 +104,7 @@ class Mega(GenerativeAttack):
         generator_share = 0.15 * share * self.train_generator
         for t in range(rounds):
             codes = state.noise_set.items[: left - t * size]
-            yield from self._ask(state, f"ask {t}", codes, 0.1 * share, oracle)
+            yield from self._query_codes(state, f"ask {t}", codes, 0.1 * share, oracle)
             yield from self._train_clone(state, f"clone {t}", 0.9 * share - generator_share, oracle, attacker)
             if self.train_generator and t < rounds - 1:
                 yield from self._train_generator(state, f"generator {t}", generator_share, oracle, attacker)
@@ -113,7 +113,7 @@ class Mega(GenerativeAttack):
         """Try codes until the target puts equally many in each class, or the search's share is spent."""
         generator = state.generator.network
         draws = even_slices(int(self.search_share * oracle.budget), batch_size_for(oracle.shape))
-        for step in state.agenda.steps("search", len(draws), _SEARCH_WORK):
+        for step in state.stages.steps("search", len(draws), _SEARCH_WORK):
             if state.noise_set.is_even(oracle.classes):
                 continue
             codes = generator.codes(draws[step].stop - draws[step].start, attacker.rng)
@@ -122,13 +122,13 @@ class Mega(GenerativeAttack):
             state.searched = oracle.used
             yield {}
 
-    def _ask(self, state: MegaState, stage: str, codes: Tensor, share: float, oracle: Oracle) -> Work:
+    def _query_codes(self, state: MegaState, stage: str, codes: Tensor, share: float, oracle: Oracle) -> Work:
         """Query G(Z). Before the clone trains on the answers, its loss on them is Theorem 1's f."""
         parts = even_slices(len(codes), batch_size_for(oracle.shape))
-        for step in state.agenda.steps(stage, len(parts), share):
+        for step in state.stages.steps(stage, len(parts), share):
             images, answers = _query(state, codes[parts[step]], oracle)
             with torch.no_grad():
-                loss = float(cross_entropy(state.clone.predict(images), answers).sum())
+                loss = float(cross_entropy(state.clone.logits(images), answers).sum())
             state.loss = state.loss + loss if step else loss
             yield {"noise_set_loss": state.loss / len(codes)} if step == len(parts) - 1 else {}
 
@@ -137,18 +137,18 @@ class Mega(GenerativeAttack):
     ) -> Work:
         epochs = self.clone_epochs or min(10.0, max(1.5, 500 / oracle.budget**0.5))
         batches = even_batches(state.replay.answers.argmax(1), self.batch(oracle), attacker.rng)
-        for _ in state.agenda.steps(stage, self._steps(epochs, state, oracle), share):
-            state.clone.fit(*state.replay[next(batches)], cross_entropy, state.agenda.done)
+        for _ in state.stages.steps(stage, self._steps(epochs, state, oracle), share):
+            state.clone.learn(*state.replay[next(batches)], state.stages.done, cross_entropy)
             yield {}
 
     def _train_generator(
         self, state: MegaState, stage: str, share: float, oracle: Oracle, attacker: Attacker
     ) -> Work:
         codes = state.noise_set.items
-        for _ in state.agenda.steps(stage, self._steps(self.generator_epochs, state, oracle), share):
+        for _ in state.stages.steps(stage, self._steps(self.generator_epochs, state, oracle), share):
             rows = torch.randint(len(codes), (self.batch(oracle),), generator=attacker.rng)
             images = state.generator.network(codes[rows])
-            state.generator.descend(confidence_loss(state.clone.predict(images)), state.agenda.done)
+            state.generator.step(confidence_loss(state.clone.logits(images)), state.stages.done)
             yield {}
 
     def _steps(self, epochs: float, state: MegaState, oracle: Oracle) -> int:

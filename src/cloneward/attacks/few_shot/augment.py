@@ -8,13 +8,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.distil import Distillation, Progress, batches, own_images, query
+from cloneward.attacks.distil import Distillation, Progress, batches, next_images, own_images, query
 from cloneward.data.images import Images
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
 from cloneward.synthetic.families import draw
 from cloneward.targets.oracle import Oracle
-from cloneward.transforms.augmentations import gain_gamma_jitter, warp
+from cloneward.transforms.augmentations import augment
 from cloneward.transforms.random_fields import field, uniform_per_image
 
 _STEPS_WITHOUT_QUERIES = (150, 1000)
@@ -40,33 +40,19 @@ class Augment(Distillation[Tensor]):
     def ask(
         self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        known, order = own_images(attacker), state.source
-        positions = oracle.used + torch.arange(count)
-        images = known.floats(order[positions % len(order)])
+        images, again = next_images(state.source, count, oracle, attacker)
         # Each image goes once as it is before any is changed.
-        if (again := positions >= len(order)).any():
-            images[again] = self.mix(self.vary(images[again], attacker.rng), known, attacker.rng)
+        if again.any():
+            changed = augment(images[again], "moderate", attacker.rng, self.strength)
+            images[again] = self.mix(changed, own_images(attacker), attacker.rng)
         return query(oracle, images.to(attacker.device))
-
-    def vary(self, images: Tensor, rng: torch.Generator) -> Tensor:
-        size = self.strength
-        warped = warp(
-            images,
-            rng,
-            degrees=10 * size,
-            zoom=0.1 * size,
-            shift=0.04 * size,
-            shear=0.12 * size,
-            bend=0.05 * size,
-        )
-        return gain_gamma_jitter(warped, rng, 0.4 * size)
 
     def mix(self, images: Tensor, known: Images, rng: torch.Generator) -> Tensor:
         """Blend in a second image through a smooth random mask, anything from a fade to a cut."""
         count = len(images)
         generated = round(self.generated * count)
         others = known.floats(torch.randint(len(known), (count,), generator=rng))
-        others = self.vary(others, rng)
+        others = augment(others, "moderate", rng, self.strength)
         others[torch.randperm(count, generator=rng)[:generated]] = draw(generated, known.shape, rng)
         waves = field(count, known.shape._replace(channels=1), uniform_per_image(1, 4, count, rng), rng)
         mask = (
@@ -79,14 +65,14 @@ class Augment(Distillation[Tensor]):
         known, rng = own_images(attacker), attacker.rng
         if known.labels is None:
             raise InputError("Unlabelled images teach nothing without queries. Give images with labels.")
-        student = self.enrol(attacker.new_clone(oracle))
+        student = self.make_trainer(attacker.new_clone(oracle))
         fewest, most = _STEPS_WITHOUT_QUERIES
         steps = math.ceil(self.effort * min(max(len(known) / 2, fewest), most))
         # An image of a class that the target lacks has nothing to teach.
         usable = known.labels < oracle.classes
         with seeded(rng):
             for rows in batches(usable.float(), steps if usable.any() else 0, self.batch_size, rng):
-                images = self.vary(known.floats(rows).to(attacker.device), rng)
+                images = augment(known.floats(rows).to(attacker.device), "moderate", rng, self.strength)
                 labels = F.one_hot(known.labels[rows], oracle.classes).float().to(attacker.device)
                 student.learn(images, labels, student.steps / steps)
         return student.clone

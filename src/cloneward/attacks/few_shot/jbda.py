@@ -26,7 +26,7 @@ _TOP_STEPS = 8
 class JbdaState:
     student: CloneTrainer
     replay: Replay
-    agenda: StageTracker
+    stages: StageTracker
 
 
 class Jbda(Attack):
@@ -52,8 +52,8 @@ class Jbda(Attack):
 
     def run(self, state: JbdaState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         for _ in self._algorithm(state, oracle, attacker):
-            if state.agenda.due():
-                yield Step(state.student.clone, state.agenda.done)
+            if state.stages.should_yield():
+                yield Step(state.student.clone, state.stages.done)
         yield Step(state.student.clone, 1.0)
 
     def _algorithm(self, state: JbdaState, oracle: Oracle, attacker: Attacker) -> Iterator[None]:
@@ -68,36 +68,38 @@ class Jbda(Attack):
         for t in range(len(sizes) - 1):
             steps = trained[t + 1] - trained[t]
             parts = even_slices(sizes[t + 1] - sizes[t], batch_size_for(oracle.shape))
-            for step in state.agenda.steps(f"ask {t}", len(parts), 0.2 * steps / total):
+            for step in state.stages.steps(f"ask {t}", len(parts), 0.2 * steps / total):
                 new = torch.arange(parts[step].start, parts[step].stop)
                 if t == 0:
                     images = known.floats(new).to(attacker.device)
                 else:
                     parents, answers = state.replay[new // children % len(state.replay)]
-                    images = self.grow(state.student.clone, parents, answers.argmax(1), new % children, t - 1)
+                    images = self.augment(
+                        state.student.clone, parents, answers.argmax(1), new % children, t - 1
+                    )
                 state.replay.add(*query(oracle, images))
                 yield
-            for step in state.agenda.steps(f"train {t}", steps, 0.8 * steps / total):
+            for step in state.stages.steps(f"train {t}", steps, 0.8 * steps / total):
                 state.student.learn(*state.replay.sample(_BATCH, attacker.rng), (trained[t] + step) / total)
                 yield
 
-    def grow(self, clone: nn.Module, images: Tensor, labels: Tensor, ranks: Tensor, round_: int) -> Tensor:
+    def augment(self, clone: nn.Module, images: Tensor, labels: Tensor, ranks: Tensor, round_: int) -> Tensor:
         """A new image from each. For `top3`, `ranks` says which of the other classes it heads for."""
         if self.variant == "original":
             sign = (-1) ** (round_ // self.period)
-            return (images + sign * self.step * _uphill(clone, images, labels)).clamp(0, 1)
+            return (images + sign * self.step * _jacobian_sign(clone, images, labels)).clamp(0, 1)
         with torch.no_grad():
             others = clone(images).scatter(1, labels[:, None], -math.inf).argsort(1, descending=True)
         goals = others.gather(1, ranks.to(images.device)[:, None])[:, 0]
         for _ in range(_TOP_STEPS):
-            images = (images + self.step / _TOP_STEPS * _uphill(clone, images, goals)).clamp(0, 1)
+            images = (images + self.step / _TOP_STEPS * _jacobian_sign(clone, images, goals)).clamp(0, 1)
         return images
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         return Replay.bytes_needed(shape, classes, budget)
 
 
-def _uphill(clone: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+def _jacobian_sign(clone: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
     """The sign of the Jacobian's row for each image's class."""
     images = images.detach().requires_grad_()
     scores = clone(images).gather(1, classes[:, None])

@@ -9,25 +9,28 @@ from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.common.losses import cross_entropy
-from cloneward.attacks.common.replay import Replay
+from cloneward.attacks.common.recipes import FAST, TrainerRecipe
 from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import Distillation, Progress, Round, batches, own_images, query
+from cloneward.attacks.distil import (
+    Distillation,
+    NetworkProgress,
+    Progress,
+    Round,
+    batches,
+    next_images,
+    own_images,
+    query,
+)
+from cloneward.models.training.optimisers import Optimisers
 from cloneward.targets.oracle import Oracle
-from cloneward.transforms.augmentations import flip, gain_gamma_jitter, warp
+from cloneward.transforms.augmentations import augment
 
 _PUBLISHED_EPOCHS = 100
-
-
-class PublishedTrainer(CloneTrainer):
-    """The authors' SGD, whose rate falls tenfold after 60 of the 100 epochs."""
-
-    averaged_share = 0
-
-    def optimisers(self, network: nn.Module) -> list[torch.optim.Optimizer]:
-        return [torch.optim.SGD(network.parameters(), 0.01, momentum=0.5)]
-
-    def pace(self, progress: float) -> float:
-        return 1 if progress < 0.6 else 0.1
+_PUBLISHED_RECIPE = TrainerRecipe(
+    lambda network: Optimisers(torch.optim.SGD(network.parameters(), 0.01, momentum=0.5)),
+    lambda progress, _: 1 if progress < 0.6 else 0.1,
+    mixed_precision=True,
+)
 
 
 class Knockoff(Distillation[Tensor]):
@@ -48,17 +51,13 @@ class Knockoff(Distillation[Tensor]):
     def ask(
         self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        order, rng = state.source, attacker.rng
-        positions = oracle.used + torch.arange(count)
-        images = own_images(attacker).floats(order[positions % len(order)])
-        if self.reuse == "warp" and (again := positions >= len(order)).any():
-            images[again] = gain_gamma_jitter(
-                warp(flip(images[again], rng), rng, degrees=30, zoom=0.25, bend=0.05), rng
-            )
+        images, again = next_images(state.source, count, oracle, attacker)
+        if self.reuse == "warp" and again.any():
+            images[again] = augment(images[again], "strong", attacker.rng)
         return query(oracle, images.to(attacker.device))
 
-    def enrol(self, network: nn.Module) -> CloneTrainer:
-        return PublishedTrainer(network) if self.training == "paper" else CloneTrainer(network)
+    def make_trainer(self, network: nn.Module) -> CloneTrainer:
+        return CloneTrainer(network, _PUBLISHED_RECIPE if self.training == "paper" else FAST)
 
     def plan(self, oracle: Oracle) -> list[Round]:
         if self.training == "fast":
@@ -66,11 +65,9 @@ class Knockoff(Distillation[Tensor]):
         steps = self.effort * _PUBLISHED_EPOCHS * oracle.budget / self.batch_size
         return [Round(oracle.budget, math.ceil(steps))]
 
-    def train(self, state: Progress[Tensor], goal: int, total: int, rng: torch.Generator) -> None:
+    def train(self, state: NetworkProgress[Tensor], goal: int, total: int, rng: torch.Generator) -> None:
         if self.training == "fast":
             super().train(state, goal, total, rng)
             return
-        student, replay = state.student, state.replay
-        assert isinstance(student, CloneTrainer) and isinstance(replay, Replay)
-        for rows in batches(torch.ones(len(replay)), goal, self.batch_size, rng):
-            student.learn(*replay[rows], student.steps / total, loss=cross_entropy)
+        for rows in batches(torch.ones(len(state.replay)), goal, self.batch_size, rng):
+            state.student.learn(*state.replay[rows], state.student.steps / total, cross_entropy)

@@ -69,15 +69,15 @@ class AdaptiveKnockoff(Distillation[GroupedPool]):
     def ask(
         self, state: Progress[GroupedPool], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        shelves, asked = state.source, []
+        pool, asked = state.source, []
         # The bandit only decides the order. Sending it, and going on past the pool's end, is knockoff's work.
-        send = partial(Knockoff().ask, Progress(shelves.order, state.student, state.replay))
-        chosen = min(count, max(0, len(shelves.order) - oracle.used))
+        send = partial(Knockoff().ask, Progress(pool.order, state.student, state.replay))
+        chosen = min(count, max(0, len(pool.order) - oracle.used))
         for part in even_slices(chosen, _PULLS_AN_UPDATE):
-            groups = shelves.take(part.stop - part.start, attacker.rng)
+            groups = pool.take(part.stop - part.start, attacker.rng)
             images, answers = send(len(groups), oracle, attacker)
-            rewards = shelves.bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
-            shelves.bandit.update(groups, rewards, self.bandit_rate)
+            rewards = pool.bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
+            pool.bandit.update(groups, rewards, self.bandit_rate)
             asked.append((images, answers))
         if count > chosen:
             asked.append(send(count - chosen, oracle, attacker))

@@ -1,4 +1,4 @@
-"""What the defenses that train a network share: the owner's batches, outliers and the descent."""
+"""What the defenses that train a network share: the owner's batches, outliers and the loop."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -10,13 +10,14 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.base import Owner
 from cloneward.defenses.common.probabilities import one_hot
 from cloneward.errors import IncompleteError, InputError
+from cloneward.models.training.optimisers import Optimisers
 from cloneward.models.training.recipes import Recipe
 from cloneward.synthetic.families import FAMILIES
 from cloneward.targets.base import Target
 
 DEFAULT_RECIPE = Recipe(
     partial(torch.optim.AdamW, fused=True),
-    lambda done: min(done / 0.1, (1 - done) / 0.9),
+    lambda progress: min(progress / 0.1, (1 - progress) / 0.9),
     epochs=10,
     batch_size=64,
     learning_rate=3e-3,
@@ -41,9 +42,9 @@ def outliers(model: Target, count: int, rng: torch.Generator) -> Images:
 
 
 def soft_labels(model: Target, owner: Owner) -> Tensor:
-    """What a retrained model aims for: the mean of each image's label and the original's answer.
+    """What a retrained model aims for: the mean of each image's label and the undefended answer.
 
-    Labels alone move a fine-tuned model further from the original, which costs honest users more.
+    Labels alone move a fine-tuned model further from the undefended one, which costs benign users more.
     """
     if not len(owner.train):
         raise InputError("This defense learns from the owner's images, and got none. Give training data.")
@@ -52,7 +53,9 @@ def soft_labels(model: Target, owner: Owner) -> Tensor:
     return (answers + one_hot(labels, answers)) / 2
 
 
-def batches(images: Images, values: Tensor, size: int, owner: Owner) -> Iterator[tuple[Tensor, Tensor]]:
+def endless_batches(
+    images: Images, values: Tensor, size: int, owner: Owner
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Full batches without end, on the owner's device. Each image comes with its row of `values`."""
     images, order = images.loaded(), torch.empty(0, dtype=torch.long)
     while True:
@@ -62,8 +65,14 @@ def batches(images: Images, values: Tensor, size: int, owner: Owner) -> Iterator
         yield images.floats(rows).to(owner.device), values[rows].to(owner.device)
 
 
+def outlier_batches(model: Target, steps: int, size: int, owner: Owner) -> Iterator[tuple[Tensor, Tensor]]:
+    """Generated images with the model's answers, drawn for this many steps."""
+    pool = outliers(model, steps * size, owner.rng)
+    return endless_batches(pool, model.answer_all(pool, owner.rng).probabilities, size, owner)
+
+
 @torch.enable_grad()
-def descend(
+def minimise(
     rates: Mapping[nn.Module, float],
     loss: Callable[[], Tensor],
     steps: int,
@@ -73,13 +82,10 @@ def descend(
 ) -> None:
     """Minimise `loss` with the recipe's optimiser and schedule, each module at its own peak rate."""
     modules = nn.ModuleList(rates).train()
-    optimisers = [recipe.optimiser(module.parameters()) for module in modules]
+    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
+    optimisers = Optimisers(recipe.optimiser(groups))
     for step in range(steps):
-        loss().backward()
-        for optimiser, rate in zip(optimisers, rates.values(), strict=True):
-            optimiser.param_groups[0]["lr"] = rate * recipe.schedule((step + 0.5) / steps)
-            optimiser.step()
-            optimiser.zero_grad()
+        optimisers.step(loss(), recipe.schedule((step + 0.5) / steps))
         owner.progress(task, (step + 1) / steps)
     modules.eval()
     if not all(weights.isfinite().all() for weights in modules.parameters()):

@@ -2,6 +2,7 @@
 CVPR 2020."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,7 +13,13 @@ from torch import Tensor, nn
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.common.surrogate import build_surrogate
-from cloneward.defenses.common.training import DEFAULT_RECIPE, batches, descend, outliers, soft_labels
+from cloneward.defenses.common.training import (
+    DEFAULT_RECIPE,
+    endless_batches,
+    minimise,
+    outlier_batches,
+    soft_labels,
+)
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
@@ -26,18 +33,20 @@ def reverse_cross_entropy(logits: Tensor, answers: Tensor) -> Tensor:
 
 
 class MisinformationGuard(Guard):
+    released_names: ClassVar[Mapping[str, str]] = {"liar": "misinformer"}
+
     def __init__(
-        self, strength: float, sharpness: float, liar: nn.Module, detector: nn.Module | None
+        self, strength: float, sharpness: float, misinformer: nn.Module, detector: nn.Module | None
     ) -> None:
         super().__init__(strength)
-        self.sharpness, self.liar, self.detector = sharpness, liar, detector
+        self.sharpness, self.misinformer, self.detector = sharpness, misinformer, detector
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        honest = model(images)
-        judged = honest if self.detector is None else self.detector(images).softmax(1)
-        confidence_loss = self.strength - judged.amax(1, keepdim=True)
-        share = torch.sigmoid(self.sharpness * confidence_loss) * (self.strength > 0)
-        return (1 - share) * honest + share * self.liar(images).softmax(1), confidence_loss[:, 0] > 0
+        undefended = model(images)
+        judged = undefended if self.detector is None else self.detector(images).softmax(1)
+        shortfall = self.strength - judged.amax(1, keepdim=True)
+        share = torch.sigmoid(self.sharpness * shortfall) * (self.strength > 0)
+        return (1 - share) * undefended + share * self.misinformer(images).softmax(1), shortfall[:, 0] > 0
 
 
 class Misinformation(TunableDefense):
@@ -46,6 +55,7 @@ class Misinformation(TunableDefense):
     name: ClassVar[str] = "misinformation"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"strength": 0.99}}
     typical_strength: ClassVar[float] = 0.5
+    strongest: ClassVar[float] = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The paper's tau: the confidence below which a query is misinformed. Unset, it is solved for."""
@@ -62,41 +72,34 @@ class Misinformation(TunableDefense):
     learning_rate: float = Field(DEFAULT_RECIPE.learning_rate, gt=0, le=1)
     """The peak rate of both networks."""
 
-    @property
-    def strongest(self) -> float:
-        return 1.0
-
     def build(self, model: Target) -> MisinformationGuard:
         return MisinformationGuard(self.initial_strength, self.sharpness, *self._networks(model, None))
 
     def _networks(self, model: Target, rng: torch.Generator | None) -> tuple[nn.Module, nn.Module | None]:
-        liar = build_surrogate(self.surrogate, model, rng)
-        return liar, build_surrogate(self.surrogate, model, rng) if self.detector == "surrogate" else None
+        build = partial(build_surrogate, self.surrogate, model, rng)
+        return build(), build() if self.detector == "surrogate" else None
 
     def fit(self, guard: MisinformationGuard, model: Target, owner: Owner) -> None:
-        liar, detector = guard.liar, guard.detector = self._networks(model, owner.rng)
+        misinformer, detector = guard.misinformer, guard.detector = self._networks(model, owner.rng)
         guard.to(owner.device)
-        real = batches(owner.train, soft_labels(model, owner), _BATCH, owner)
-        pool = outliers(model, self.steps * _BATCH, owner.rng)
-        generated = batches(pool, model.answer_all(pool, owner.rng).probabilities, _BATCH, owner)
-        wrong_steps = self.steps // 4 + 1
+        real = endless_batches(owner.train, soft_labels(model, owner), _BATCH, owner)
+        generated = outlier_batches(model, self.steps, _BATCH, owner)
+        rate = self.learning_rate
 
         def mixed_batch() -> tuple[Tensor, Tensor]:
-            (images, labels), (strange, answers) = next(real), next(generated)
-            return torch.cat([images, strange]), torch.cat([labels, answers])
+            (images, labels), (outliers, answers) = next(real), next(generated)
+            return torch.cat([images, outliers]), torch.cat([labels, answers])
 
-        def be_wrong() -> Tensor:
+        def reverse_loss() -> Tensor:
             images, labels = mixed_batch()
-            return reverse_cross_entropy(liar(images), labels)
+            return reverse_cross_entropy(misinformer(images), labels)
 
-        def doubt_outliers() -> Tensor:
+        def exposure_loss() -> Tensor:
             assert detector is not None
             images, labels = mixed_batch()
-            known, strange = detector(images).chunk(2)
-            return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * strange.log_softmax(1).mean()
+            known, unknown = detector(images).chunk(2)
+            return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * unknown.log_softmax(1).mean()
 
-        descend({liar: self.learning_rate}, be_wrong, wrong_steps, "Training the wrong network", owner)
+        minimise({misinformer: rate}, reverse_loss, self.steps // 4 + 1, "Training the wrong network", owner)
         if detector is not None:
-            descend(
-                {detector: self.learning_rate}, doubt_outliers, self.steps, "Training the detector", owner
-            )
+            minimise({detector: rate}, exposure_loss, self.steps, "Training the detector", owner)

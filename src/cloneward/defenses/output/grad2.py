@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common.probabilities import one_hot
 from cloneward.defenses.common.surrogate import build_surrogate
-from cloneward.defenses.common.training import DEFAULT_RECIPE, batches, descend, outliers
+from cloneward.defenses.common.training import DEFAULT_RECIPE, minimise, outlier_batches
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 
@@ -36,16 +36,18 @@ def logit_jvp(surrogate: nn.Module, images: Tensor) -> Tensor:
         return torch.func.jvp(logits, (weights,), (ones,))[1]
 
 
-def redirect(honest: Tensor, values: Tensor, budget: Tensor | float) -> Tensor:
-    """The answer within an l1 `budget` of the honest one whose inner product with `values` is largest.
+def redirect(undefended: Tensor, values: Tensor, budget: Tensor | float) -> Tensor:
+    """The answer within an l1 `budget` of the undefended one whose inner product with `values` is largest.
 
     Mass goes to the most valuable class from the least valuable ones, each emptied before the next.
     """
     order = values.argsort(dim=1, stable=True)
-    best = one_hot(order[:, -1], honest)
-    spare = (honest * (1 - best)).gather(1, order)
+    best = one_hot(order[:, -1], undefended)
+    spare = (undefended * (1 - best)).gather(1, order)
     taken = (budget / 2 - (spare.cumsum(1) - spare)).clamp_min(0).minimum(spare)
-    return honest - torch.zeros_like(honest).scatter(1, order, taken) + best * taken.sum(1, keepdim=True)
+    return (
+        undefended - torch.zeros_like(undefended).scatter(1, order, taken) + best * taken.sum(1, keepdim=True)
+    )
 
 
 class Grad2Guard(Guard):
@@ -63,6 +65,7 @@ class Grad2(TunableDefense):
     name: ClassVar[str] = "grad2"
     exportable: ClassVar[bool] = False
     typical_strength: ClassVar[float] = 0.5
+    strongest: ClassVar[float] = 2.0
 
     strength: float | None = Field(None, ge=0, le=2)
     """How far an answer moves, in l1. Unset, it is solved for."""
@@ -73,10 +76,6 @@ class Grad2(TunableDefense):
     learning_rate: float = Field(DEFAULT_RECIPE.learning_rate, gt=0, le=1)
     """The surrogate's peak rate."""
 
-    @property
-    def strongest(self) -> float:
-        return 2.0
-
     def l1_bound(self, strength: float) -> float:
         return strength
 
@@ -85,11 +84,10 @@ class Grad2(TunableDefense):
 
     def fit(self, guard: Grad2Guard, model: Target, owner: Owner) -> None:
         guard.surrogate = build_surrogate(self.surrogate, model, owner.rng).to(owner.device)
-        queries = outliers(model, self.steps * _BATCH, owner.rng)
-        stream = batches(queries, model.answer_all(queries, owner.rng).probabilities, _BATCH, owner)
+        stream = outlier_batches(model, self.steps, _BATCH, owner)
 
         def loss() -> Tensor:
             images, answers = next(stream)
             return F.cross_entropy(guard.surrogate(images), answers)
 
-        descend({guard.surrogate: self.learning_rate}, loss, self.steps, "Training the surrogate", owner)
+        minimise({guard.surrogate: self.learning_rate}, loss, self.steps, "Training the surrogate", owner)

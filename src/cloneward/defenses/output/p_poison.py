@@ -3,7 +3,7 @@ Attacks", ICLR 2020.
 
 Trained towards an answer v, a network with softmax s and features f has the last-layer gradient
 (s - v) f'. The features cancel in the cosine between two such gradients, so the answer that turns
-the gradient furthest from the honest y's minimises cos(v - s, y - s). That takes no backward pass.
+the gradient furthest from the undefended y's minimises cos(v - s, y - s). That takes no backward pass.
 """
 
 from collections.abc import Mapping
@@ -22,47 +22,49 @@ _CANDIDATES = 1024
 _TOP_MARGIN = 1e-5
 
 
-def _alignment(honest: Tensor, guess: Tensor, gaps: Tensor, guesses: Tensor, size: Tensor | int) -> Tensor:
+def _alignment(
+    undefended: Tensor, guess: Tensor, gaps: Tensor, guesses: Tensor, size: Tensor | int
+) -> Tensor:
     """The cosine, up to a row's constant, for answers that are uniform over sets of `size` classes.
 
-    `gaps` and `guesses` hold the sums of `honest - guess` and of `guess` over each set.
+    `gaps` and `guesses` hold the sums of `undefended - guess` and of `guess` over each set.
     """
-    inner = gaps / size - (guess * (honest - guess)).sum(1, keepdim=True)
+    inner = gaps / size - (guess * (undefended - guess)).sum(1, keepdim=True)
     square = (1 - 2 * guesses) / size + guess.square().sum(1, keepdim=True)
     return inner / square.clamp_min(1e-12).sqrt()
 
 
-def most_misleading_class(honest: Tensor, guess: Tensor) -> Tensor:
-    return one_hot(_alignment(honest, guess, honest - guess, guess, 1).argmin(1), honest)
+def most_misleading_class(undefended: Tensor, guess: Tensor) -> Tensor:
+    return one_hot(_alignment(undefended, guess, undefended - guess, guess, 1).argmin(1), undefended)
 
 
-def most_misleading_set(honest: Tensor, guess: Tensor) -> Tensor:
+def most_misleading_set(undefended: Tensor, guess: Tensor) -> Tensor:
     """The best answer that is uniform over a set with the top class in it, which leads by a hair."""
-    search = _try_every_set if 2 ** honest.shape[1] <= _CANDIDATES else _grow_set
-    return normalised(normalised(search(honest, guess)) + _TOP_MARGIN * top_class(honest))
+    search = _try_every_set if 2 ** undefended.shape[1] <= _CANDIDATES else _grow_set
+    return normalised(normalised(search(undefended, guess)) + _TOP_MARGIN * top_class(undefended))
 
 
-def _try_every_set(honest: Tensor, guess: Tensor) -> Tensor:
-    classes = honest.shape[1]
+def _try_every_set(undefended: Tensor, guess: Tensor) -> Tensor:
+    classes = undefended.shape[1]
     if classes == 2:  # Every cosine is 1 or -1, and a tie would be left to rounding.
-        top = top_class(honest)
-        return torch.where((top * (honest - guess)).sum(1, keepdim=True) < 0, top, torch.ones_like(top))
-    bits = torch.tensor([2**place for place in range(classes)], device=honest.device)
-    sets = (torch.arange(1, 2**classes, device=honest.device)[:, None] // bits % 2).to(honest.dtype)
-    scores = _alignment(honest, guess, (honest - guess) @ sets.T, guess @ sets.T, sets.sum(1))
-    return sets[scores.masked_fill(top_class(honest) @ sets.T == 0, torch.inf).argmin(1)]
+        top = top_class(undefended)
+        return torch.where((top * (undefended - guess)).sum(1, keepdim=True) < 0, top, torch.ones_like(top))
+    bits = torch.tensor([2**place for place in range(classes)], device=undefended.device)
+    sets = (torch.arange(1, 2**classes, device=undefended.device)[:, None] // bits % 2).to(undefended.dtype)
+    scores = _alignment(undefended, guess, (undefended - guess) @ sets.T, guess @ sets.T, sets.sum(1))
+    return sets[scores.masked_fill(top_class(undefended) @ sets.T == 0, torch.inf).argmin(1)]
 
 
-def _grow_set(honest: Tensor, guess: Tensor) -> Tensor:
+def _grow_set(undefended: Tensor, guess: Tensor) -> Tensor:
     """Add the best class, one a round, until enough candidates are scored. Keep the best set seen."""
-    classes, gap = honest.shape[1], honest - guess
-    best = members = top_class(honest)
-    lowest = (_alignment(honest, guess, gap, guess, 1) * members).sum(1, keepdim=True)
+    classes, gap = undefended.shape[1], undefended - guess
+    best = members = top_class(undefended)
+    lowest = (_alignment(undefended, guess, gap, guess, 1) * members).sum(1, keepdim=True)
     scored = 0
     for size in range(2, classes + 1):
         gaps, guesses = (rows + (rows * members).sum(1, keepdim=True) for rows in (gap, guess))
-        scores = _alignment(honest, guess, gaps, guesses, size).masked_fill(members > 0, torch.inf)
-        members = members + one_hot(scores.argmin(1), honest)
+        scores = _alignment(undefended, guess, gaps, guesses, size).masked_fill(members > 0, torch.inf)
+        members = members + one_hot(scores.argmin(1), undefended)
         score = scores.amin(1, keepdim=True)
         best, lowest = torch.where(score < lowest, members, best), torch.minimum(score, lowest)
         scored += classes - size + 1
@@ -78,9 +80,9 @@ class PPoisonGuard(Guard):
         self.choose = most_misleading_set if keep_top_class else most_misleading_class
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        honest = model(images)
-        goal = self.choose(honest, self.surrogate(images).softmax(1))
-        return move_towards(honest, goal, self.strength), None
+        undefended = model(images)
+        goal = self.choose(undefended, self.surrogate(images).softmax(1))
+        return move_towards(undefended, goal, self.strength), None
 
 
 class PPoison(TunableDefense):

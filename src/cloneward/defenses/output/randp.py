@@ -24,11 +24,11 @@ class RandPGuard(Guard):
         self.noise_size, self.max_l1 = classes, max_l1
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        honest = model(images)
+        undefended = model(images)
         shift = project_onto_l1_ball(2 * self.strength * noise, self.strength * self.noise_size)
         # sigmoid(logit(p) + shift), in a form that stays finite at p = 0 and p = 1.
-        noisy = honest / (honest + (1 - honest).clamp_min(0) * torch.exp(-shift)).clamp_min(TINY)
-        return move_towards(honest, normalised(noisy), self.max_l1), None
+        noisy = undefended / (undefended + (1 - undefended).clamp_min(0) * torch.exp(-shift)).clamp_min(TINY)
+        return move_towards(undefended, normalised(noisy), self.max_l1), None
 
 
 class RandP(TunableDefense):
@@ -36,6 +36,7 @@ class RandP(TunableDefense):
 
     name: ClassVar[str] = "randp"
     typical_strength: ClassVar[float] = 1.0
+    strongest: ClassVar[float] = 16.0
 
     strength: float | None = Field(None, ge=0, le=30)
     """The mean noise on one class's log-odds. Unset, it is solved for."""
@@ -44,10 +45,6 @@ class RandP(TunableDefense):
 
     def build(self, model: Target) -> Guard:
         return RandPGuard(self.initial_strength, model.classes, self.max_l1)
-
-    @property
-    def strongest(self) -> float:
-        return 16.0
 
     def l1_bound(self, strength: float) -> float:
         return self.max_l1

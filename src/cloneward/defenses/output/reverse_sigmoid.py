@@ -25,9 +25,9 @@ class ReverseSigmoidGuard(Guard):
         self.gamma = gamma
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        honest = model(images)
-        bend = torch.sigmoid(self.gamma * log_odds(honest)) - 0.5
-        return normalised(honest - self.strength * bend), None
+        undefended = model(images)
+        bend = torch.sigmoid(self.gamma * log_odds(undefended)) - 0.5
+        return normalised(undefended - self.strength * bend), None
 
 
 class ReverseSigmoid(TunableDefense):
@@ -35,6 +35,7 @@ class ReverseSigmoid(TunableDefense):
 
     name: ClassVar[str] = "reverse-sigmoid"
     typical_strength: ClassVar[float] = 0.2
+    strongest: ClassVar[float] = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The paper's beta: a class gains or loses up to half of it. Unset, it is solved for."""
@@ -43,7 +44,3 @@ class ReverseSigmoid(TunableDefense):
 
     def build(self, model: Target) -> Guard:
         return ReverseSigmoidGuard(self.initial_strength, self.gamma)
-
-    @property
-    def strongest(self) -> float:
-        return 1.0

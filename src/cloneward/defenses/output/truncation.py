@@ -1,5 +1,6 @@
 """Defenses that say less: the top class, the top few, or fewer digits. None changes a prediction."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -23,20 +24,28 @@ class TruncationGuard(Guard):
         return self.truncate(model(images)), None
 
 
-class LabelOnly(Defense):
-    """Answer with the top class and no probabilities."""
-
-    name: ClassVar[str] = "label-only"
+class Truncation(Defense):
+    @abstractmethod
+    def truncate(self, rows: Tensor) -> Tensor: ...
 
     def build(self, model: Target) -> Guard:
-        return TruncationGuard(top_class)
+        return TruncationGuard(self.truncate)
 
     @property
     def keeps_top_class(self) -> bool:
         return True
 
 
-class TopK(Defense):
+class LabelOnly(Truncation):
+    """Answer with the top class and no probabilities."""
+
+    name: ClassVar[str] = "label-only"
+
+    def truncate(self, rows: Tensor) -> Tensor:
+        return top_class(rows)
+
+
+class TopK(Truncation):
     """Answer with the k likeliest classes, rescaled to sum to 1."""
 
     name: ClassVar[str] = "top-k"
@@ -44,20 +53,13 @@ class TopK(Defense):
     k: int = Field(3, ge=1)
     """How many classes an answer names."""
 
-    def build(self, model: Target) -> Guard:
-        return TruncationGuard(self.truncate)
-
     def truncate(self, rows: Tensor) -> Tensor:
         # Among tied classes, topk need not pick the one that argmax does.
         kept = (rows + top_class(rows)).topk(min(self.k, rows.shape[1])).indices
         return normalised(torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)))
 
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
 
-
-class Round(Defense):
+class Round(Truncation):
     """Round the probabilities to a few decimals, then rescale them to sum to 1."""
 
     name: ClassVar[str] = "round"
@@ -65,15 +67,8 @@ class Round(Defense):
     decimals: int = Field(1, ge=0, le=6)
     """How many digits are kept after the point."""
 
-    def build(self, model: Target) -> Guard:
-        return TruncationGuard(self.truncate)
-
     def truncate(self, rows: Tensor) -> Tensor:
         rounded = (rows * 10**self.decimals).round() / 10**self.decimals
         # Rounding can tie the top class with another, or leave a row of zeros.
         tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
         return normalised(rounded + _TIE_BREAK * tied * top_class(rows))
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True

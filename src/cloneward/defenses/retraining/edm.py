@@ -2,6 +2,7 @@
 ICLR 2021."""
 
 import copy
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import torch
@@ -11,8 +12,14 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Defense, Guard, Model, Owner
-from cloneward.defenses.common.training import batches, descend, fine_tuning_rate, outliers, soft_labels
-from cloneward.defenses.gated.decoy.responses import keyed_normal
+from cloneward.defenses.common.keyed_random import keyed_normal
+from cloneward.defenses.common.training import (
+    endless_batches,
+    fine_tuning_rate,
+    minimise,
+    outliers,
+    soft_labels,
+)
 from cloneward.defenses.retraining.meco.defense import Meco
 from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
 from cloneward.settings import Count
@@ -58,20 +65,22 @@ class HashRouter(nn.Module):
 
 
 class EdmGuard(Guard):
+    released_names: ClassVar[Mapping[str, str]] = {"chooser": "router", "perturber": "generator"}
+
     def __init__(
         self, strength: float, network: nn.Module, shape: ImageShape, members: int, meco: bool
     ) -> None:
         super().__init__(strength)
         self.members = nn.ModuleList(copy.deepcopy(network) for _ in range(members))
-        self.chooser = HashRouter(shape, members)
-        self.perturber = PerturbationNetwork(shape) if meco else None
-        self.noise_size = self.perturber.noise_size if self.perturber else 0
+        self.router = HashRouter(shape, members)
+        self.generator = PerturbationNetwork(shape) if meco else None
+        self.noise_size = self.generator.noise_size if self.generator else 0
 
     def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
-        return images if self.perturber is None else images + self.strength * self.perturber(images, noise)
+        return images if self.generator is None else images + self.strength * self.generator(images, noise)
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        chosen, images = self.chooser(images), self.perturb(images, noise)
+        chosen, images = self.router(images), self.perturb(images, noise)
         traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
         if torch.compiler.is_exporting() or traced or not len(images):
             # A graph cannot route by value, so there every member sees every image.
@@ -126,30 +135,30 @@ class Edm(Defense):
     def fit(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
         if self.meco:
             self._start_from_meco(guard, model, owner)
-        real = batches(owner.train, soft_labels(model, owner), _BATCH, owner)
+        real = endless_batches(owner.train, soft_labels(model, owner), _BATCH, owner)
         pool = outliers(model, self.steps * _BATCH, owner.rng)
-        generated = batches(pool, torch.arange(len(pool)), _BATCH, owner)
-        guard.chooser.fit(owner.key, pool)
+        generated = endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
+        guard.router.fit(owner.key, pool)
 
         def loss() -> Tensor:
-            strange, _ = next(generated)
+            outlier_images, _ = next(generated)
             risks, answers = [], []
             for member in guard.members:
                 # Each member has its own real batch, which is what first sets the copies apart.
                 images, labels = next(real)
                 noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
                 images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
-                known, unknown = member(torch.cat([images, strange])).chunk(2)
+                known, unknown = member(torch.cat([images, outlier_images])).chunk(2)
                 risks.append(F.cross_entropy(known, labels))
                 answers.append(unknown.softmax(1))
             return torch.stack(risks).mean() + self.diversity * coherence(torch.stack(answers, 1))
 
         rate = self.learning_rate or fine_tuning_rate(guard.members)
-        descend({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
+        minimise({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
 
     def _start_from_meco(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
         trained = self._first_stage.build(model).to(owner.device)
         self._first_stage.fit(trained, model, owner)
-        guard.strength, guard.perturber = trained.strength, trained.perturber.requires_grad_(False)
+        guard.strength, guard.generator = trained.strength, trained.generator.requires_grad_(False)
         for member in guard.members:
             member.load_state_dict(trained.network.state_dict())

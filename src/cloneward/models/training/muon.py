@@ -8,6 +8,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from cloneward.models.training.optimisers import Optimisers
+from cloneward.models.training.precision import fastest_dtype
+
 
 def orthogonalise(matrix: Tensor, iterations: int = 3) -> Tensor:
     """Keep the singular vectors and push the singular values towards 1, by Newton-Schulz steps."""
@@ -47,9 +50,11 @@ class Muon(torch.optim.Optimizer):
                 kernel.sub_(update.reshape(kernel.shape), alpha=rate)
 
 
-def muon_with_adam(network: nn.Module, dtype: torch.dtype, rate: float = 3e-3) -> list[torch.optim.Optimizer]:
+def muon_with_adam(network: nn.Module, rate: float = 3e-3) -> Optimisers:
     """AdamW at `rate`, but for the hidden layers, which get Muon at ten times that."""
     *hidden, _ = (layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
     rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
     adam = torch.optim.AdamW(rest, rate, betas=(0.9, 0.99), fused=True)
-    return [adam, Muon(hidden, 10 * rate, 0.1, dtype)] if hidden else [adam]
+    if not hidden:
+        return Optimisers(adam)
+    return Optimisers(adam, Muon(hidden, 10 * rate, 0.1, fastest_dtype(hidden[0].device)))

@@ -1,7 +1,7 @@
 """When to train in bfloat16. A rule decides, not a timing, so that a seed always gives the same weights."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cloneward.options.training import Precision
 
@@ -18,6 +18,14 @@ def mixed_precision(network: nn.Module, precision: Precision = "auto") -> torch.
     device = next(network.parameters()).device
     enabled = precision == "bfloat16" or (precision == "auto" and is_large(network) and has_bfloat16(device))
     return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
+
+
+def fastest_forward(network: nn.Module, images: Tensor) -> Tensor:
+    """The network's output in float32, computed in bfloat16 where that is faster."""
+    if not has_bfloat16(images.device):
+        return network(images)
+    with torch.autocast(images.device.type, torch.bfloat16):
+        return network(images).float()
 
 
 def has_bfloat16(device: torch.device) -> bool:

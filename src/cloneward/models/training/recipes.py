@@ -1,7 +1,7 @@
 """Ways to train a network on labelled images: a quick one, and those of MeCo's section 7.1."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -15,25 +15,25 @@ from cloneward.options.training import Augmentation, TrainOptions
 
 @dataclass(frozen=True)
 class Recipe:
-    optimiser: Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer]
+    optimiser: Callable[..., torch.optim.Optimizer]
     schedule: Callable[[float], float]
-    """From the share of training that is done to the share of `learning_rate` to use."""
+    """From the progress of training, in 0..1, to the share of `learning_rate` to use."""
     epochs: int
     batch_size: int
     learning_rate: float
     augment: Augmentation
 
 
-def _one_cycle(done: float) -> float:
-    return min(done / 0.15, (1 - done) / 0.85)
+def _one_cycle(progress: float) -> float:
+    return min(progress / 0.15, (1 - progress) / 0.85)
 
 
-def _tenths_at_80_and_120_of_200(done: float) -> float:
-    return 1.0 if done < 80 / 200 else 0.1 if done < 120 / 200 else 0.01
+def _tenths_at_80_and_120_of_200(progress: float) -> float:
+    return 1.0 if progress < 80 / 200 else 0.1 if progress < 120 / 200 else 0.01
 
 
 PUBLISHED = {
-    "meco-mnist": Recipe(torch.optim.Adam, lambda done: 1.0, 10, 256, 1e-3, "none"),
+    "meco-mnist": Recipe(torch.optim.Adam, lambda progress: 1.0, 10, 256, 1e-3, "none"),
     "meco-cifar": Recipe(
         partial(torch.optim.SGD, momentum=0.9, weight_decay=5e-4),
         _tenths_at_80_and_120_of_200,

@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from cloneward.data.images import Dataset, Images
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
 from cloneward.models.training.checkpoint import Checkpoint
+from cloneward.models.training.optimisers import Optimisers
 from cloneward.models.training.precision import mixed_precision
 from cloneward.models.training.recipes import Recipe, choose_recipe
 from cloneward.models.zoo import build_network
-from cloneward.options.training import Augmentation, TrainOptions
+from cloneward.options.training import TrainOptions
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator, seeded
+from cloneward.transforms.augmentations import augment
 
 
 def train_network(
@@ -35,7 +37,8 @@ def train_network(
     network = build_network(options.arch, images.shape, count_classes(data), generator(options.seed, "train"))
     recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}
-    optimiser = recipe.optimiser(network.to(device).train().parameters())
+    optimiser = recipe.optimiser(network.to(device).train().parameters(), lr=recipe.learning_rate)
+    optimisers = Optimisers(optimiser)
     saver = Checkpoint(checkpoint, identity, network, optimiser) if checkpoint else None
     precision = mixed_precision(network, options.precision)
 
@@ -47,20 +50,17 @@ def train_network(
         order = torch.randperm(len(images), generator=generator(options.seed, "epoch", step // batches))
         for rows in order.tensor_split(batches)[step % batches :]:
             rng = generator(options.seed, "step", step)
-            inputs = augmented(images.pixels[rows].to(device), recipe.augment, rng)
-            optimiser.param_groups[0]["lr"] = recipe.learning_rate * recipe.schedule((step + 0.5) / steps)
-            optimiser.zero_grad()
+            pixels = augment(images.pixels[rows].to(device), recipe.augment, rng)
+            inputs = pixels / 255 if pixels.dtype == torch.uint8 else pixels
             with seeded(rng), precision:
                 loss = F.cross_entropy(network(inputs), images.labels[rows].to(device))
-            loss.backward()
-            optimiser.step()
+            optimisers.step(loss, recipe.schedule((step + 0.5) / steps))
             step += 1
             if saver and saver.is_due(epoch_ended=step % batches == 0):
                 _check_finite(network, recipe)
                 saver.save(step)
             progress("Training", step / steps)
         _check_finite(network, recipe)
-    optimiser.zero_grad()
     return network.cpu().eval()
 
 
@@ -68,22 +68,6 @@ def count_classes(data: Dataset) -> int:
     splits = [split for split in (data.train, data.validation, data.test) if split]
     highest = max(int(split.labels.max()) for split in splits if split.labels is not None)
     return max(highest + 1, len(data.class_names or ()))
-
-
-def augmented(pixels: Tensor, kind: Augmentation, rng: torch.Generator) -> Tensor:
-    """A batch as floats. Each image is cut from a copy padded by an eighth, and perhaps mirrored."""
-    count, _, height, width = pixels.shape
-    if kind != "none":
-        down, across = height // 8, width // 8
-        rows = torch.arange(height) + torch.randint(2 * down + 1, (count, 1), generator=rng)
-        columns = torch.arange(width) + torch.randint(2 * across + 1, (count, 1), generator=rng)
-        if kind == "shift-flip":
-            columns = torch.where(torch.rand(count, 1, generator=rng) < 0.5, columns.flip(1), columns)
-        padded = F.pad(pixels, (across, across, down, down)).permute(0, 2, 3, 1)
-        pixels = padded[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]].permute(
-            0, 3, 1, 2
-        )
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
 
 def _identity(options: TrainOptions, recipe: Recipe, images: Images, network: nn.Module) -> dict[str, Any]:

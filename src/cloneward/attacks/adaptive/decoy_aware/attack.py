@@ -13,7 +13,6 @@ from cloneward.attacks.adaptive.decoy_aware.filtering import (
     abstained,
     logit_correlation,
     requery_consistency,
-    weak_augment,
 )
 from cloneward.attacks.base import Attack, Attacker, Step
 from cloneward.attacks.common.replay import Replay
@@ -23,7 +22,7 @@ from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import draw
 from cloneward.targets.oracle import Oracle
-from cloneward.transforms.augmentations import warp
+from cloneward.transforms.augmentations import augment, warp
 
 _ROUNDS = 12
 _SHORTEST_ROUND = 100
@@ -34,16 +33,16 @@ _MOST_TRUSTED = 20_000
 
 @dataclass
 class DecoyAwareState:
-    mimic: CloneTrainer
+    decoy_model: CloneTrainer
     """Learns the answers that are not trusted, and so the decoys."""
-    scout: CloneTrainer
+    gate_model: CloneTrainer
     """Learns which images earn trust, and so the gate."""
     student: CloneTrainer
-    doubted: Replay
+    untrusted: Replay
     trusted: Candidates
     """The most trusted first."""
     abstains: bool = False
-    """Whether the target has owned up to a rejection. Every other answer is then true."""
+    """Whether the target has reported a rejection. Every other answer is then true."""
 
 
 class DecoyAware(Attack):
@@ -68,11 +67,11 @@ class DecoyAware(Attack):
 
         nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
         return DecoyAwareState(
-            mimic=helper(oracle.classes),
-            scout=helper(2),
+            decoy_model=helper(oracle.classes),
+            gate_model=helper(2),
             student=CloneTrainer(attacker.new_clone(oracle)),
-            doubted=Replay(oracle, attacker.device),
-            trusted=_new_leads(*(part.to(attacker.device) for part in nothing)),
+            untrusted=Replay(oracle, attacker.device),
+            trusted=_new_candidates(*(part.to(attacker.device) for part in nothing)),
         )
 
     def run(self, state: DecoyAwareState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
@@ -83,40 +82,44 @@ class DecoyAware(Attack):
             if surveying:
                 images = draw(count - probes, oracle.shape, attacker.rng).to(attacker.device)
             else:
-                images = _choose(state, count - probes, oracle.shape, attacker.rng)
-            leads = _new_leads(*query(oracle, images))
-            state.abstains |= bool(abstained(leads.answers).any())
+                images = _next_queries(state, count - probes, oracle.shape, attacker.rng)
+            candidates = _new_candidates(*query(oracle, images))
+            state.abstains |= bool(abstained(candidates.answers).any())
 
             if surveying:
                 # There is no telling decoys yet, and nearly all answers are.
-                state.doubted.add(leads.images, leads.answers)
-                self._mimic_decoys(state, oracle, attacker)
+                state.untrusted.add(candidates.images, candidates.answers)
+                self._train_decoy_model(state, oracle, attacker)
             else:
-                leads.support += 0.5 * logit_correlation(state.student.predict(leads.images), leads.answers)
-            leads = leads + state.trusted
+                expected = state.student.predict(candidates.images)
+                candidates.consistency += 0.5 * logit_correlation(expected, candidates.answers)
+            candidates = candidates + state.trusted
             if state.abstains:
-                leads.surprise = (~abstained(leads.answers)).float()
+                candidates.decoy_residual = (~abstained(candidates.answers)).float()
             else:
-                leads.surprise = 1 - logit_correlation(state.mimic.predict(leads.images), leads.answers)
-            requery_consistency(leads, probes, oracle, attacker.rng)
+                decoys = state.decoy_model.predict(candidates.images)
+                candidates.decoy_residual = 1 - logit_correlation(decoys, candidates.answers)
+            requery_consistency(candidates, probes, oracle, attacker.rng)
 
-            ranking, kept = leads.ranking(), self._room(state, leads, oracle)
-            state.trusted, others = leads[ranking[:kept]], leads[ranking[kept:]]
+            ranking, kept = candidates.ranking(), self._trusted_count(state, candidates, oracle)
+            state.trusted, others = candidates[ranking[:kept]], candidates[ranking[kept:]]
             if not surveying and len(others):
-                state.doubted.add(others.images, others.answers)
-                self._mimic_decoys(state, oracle, attacker)
+                state.untrusted.add(others.images, others.answers)
+                self._train_decoy_model(state, oracle, attacker)
             self._learn_from_trusted(state, others, oracle, attacker)
             yield Step(state.student.clone, oracle.spent, {"trust": state.trusted.trust.mean().item()})
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        # Sorting the leads makes a few copies of them, one in floats.
-        leads = min(budget, _MOST_TRUSTED + _longest_round(shape))
-        return Replay.bytes_needed(shape, classes, budget) + 6 * Replay.bytes_needed(shape, classes, leads)
+        # Sorting the candidates makes a few copies of them, one in floats.
+        candidates = min(budget, _MOST_TRUSTED + _longest_round(shape))
+        return Replay.bytes_needed(shape, classes, budget) + 6 * Replay.bytes_needed(
+            shape, classes, candidates
+        )
 
-    def _room(self, state: DecoyAwareState, leads: Candidates, oracle: Oracle) -> int:
-        """How many leads to trust."""
+    def _trusted_count(self, state: DecoyAwareState, candidates: Candidates, oracle: Oracle) -> int:
+        """How many candidates to trust."""
         if state.abstains:
-            wanted = int(leads.surprise.sum())
+            wanted = int(candidates.decoy_residual.sum())
         else:
             wanted = max(math.ceil(self.trusted * oracle.used), min(oracle.used // 10, 100))
         return Replay.capacity(oracle.shape, oracle.classes, min(wanted, _MOST_TRUSTED))
@@ -125,10 +128,10 @@ class DecoyAware(Attack):
         """How many training steps the clone takes in the whole run."""
         return self.effort * min(4 * oracle.budget**0.5, oracle.budget / 15)
 
-    def _mimic_decoys(self, state: DecoyAwareState, oracle: Oracle, attacker: Attacker) -> None:
-        steps = 1.5 * self._steps(oracle)
-        while state.mimic.steps < steps * oracle.spent**0.7 and not state.abstains:
-            state.mimic.learn(*state.doubted.sample(_BATCH, attacker.rng), 0.9 * state.mimic.steps / steps)
+    def _train_decoy_model(self, state: DecoyAwareState, oracle: Oracle, attacker: Attacker) -> None:
+        model, steps = state.decoy_model, 1.5 * self._steps(oracle)
+        while model.steps < steps * oracle.spent**0.7 and not state.abstains:
+            model.learn(*state.untrusted.sample(_BATCH, attacker.rng), 0.9 * model.steps / steps)
 
     def _learn_from_trusted(
         self, state: DecoyAwareState, others: Candidates, oracle: Oracle, attacker: Attacker
@@ -137,38 +140,37 @@ class DecoyAware(Attack):
         sides = torch.eye(2, device=attacker.device).repeat_interleave(half, 0)
         while state.student.steps < steps * oracle.spent**1.5:
             progress = state.student.steps / steps
-            batch = _favourites(state.trusted, _BATCH, rng)
-            state.student.learn(weak_augment(batch.images, rng), batch.answers, progress)
+            batch = _sample_trusted(state.trusted, _BATCH, rng)
+            state.student.learn(augment(batch.images, "weak", rng), batch.answers, progress)
             if state.student.steps % 2 and len(others):
-                doubted = others[torch.randint(len(others), (half,), generator=rng)]
-                state.scout.learn(
-                    weak_augment(torch.cat([doubted.images, batch.images[:half]]), rng), sides, progress
-                )
+                untrusted = others[torch.randint(len(others), (half,), generator=rng)]
+                images = torch.cat([untrusted.images, batch.images[:half]])
+                state.gate_model.learn(augment(images, "weak", rng), sides, progress)
 
 
 def _longest_round(shape: ImageShape) -> int:
     return max(_ROUND_PIXELS // shape.size, _SHORTEST_ROUND)
 
 
-def _new_leads(images: Tensor, answers: Tensor) -> Candidates:
+def _new_candidates(images: Tensor, answers: Tensor) -> Candidates:
     ones = answers.new_ones(len(answers))
-    return Candidates(images.mul(255).round().byte(), answers, surprise=ones, support=ones.clone())
+    return Candidates(images.mul(255).round().byte(), answers, decoy_residual=ones, consistency=ones.clone())
 
 
-def _favourites(trusted: Candidates, count: int, rng: torch.Generator) -> Candidates:
+def _sample_trusted(trusted: Candidates, count: int, rng: torch.Generator) -> Candidates:
     """A sample that leans to the most trusted, and to classes that have few."""
     labels = trusted.answers.argmax(1).cpu()
     weights = torch.linspace(1, 0.1, len(labels)) / torch.bincount(labels)[labels].sqrt()
     return trusted[torch.multinomial(weights, count, replacement=True, generator=rng)]
 
 
-def _choose(state: DecoyAwareState, count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
-    """Half bred from trusted images and half fresh: of each, those that the scout likes best."""
+def _next_queries(state: DecoyAwareState, count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
+    """Half mutated from trusted images and half fresh: of each, those that the gate model scores highest."""
 
     def best(images: Tensor, count: int) -> Tensor:
-        return images[state.scout.predict(images).diff()[:, 0].topk(count).indices]
+        return images[state.gate_model.predict(images).diff()[:, 0].topk(count).indices]
 
-    parents = _favourites(state.trusted, count, rng).images
-    bred = warp(parents, rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
-    fresh = draw(2 * count, shape, rng).to(bred.device)
-    return torch.cat([best(bred, count // 2), best(fresh, count - count // 2)])
+    parents = _sample_trusted(state.trusted, count, rng).images
+    mutated = warp(parents, rng, degrees=20, zoom=0.15, shift=0.06, shear=0.15, bend=0.06)
+    fresh = draw(2 * count, shape, rng).to(mutated.device)
+    return torch.cat([best(mutated, count // 2), best(fresh, count - count // 2)])

@@ -1,7 +1,7 @@
 """How an attacker who knows the decoy method tells true answers from decoys.
 
 Three signs mark a true answer. A network fitted to the other answers, most of them decoys, fails
-to predict it. It holds under the shifts that the gate lets honest images go through. And a clone of
+to predict it. It holds under the shifts that the gate lets benign images go through. And a clone of
 the answers trusted so far does predict it.
 """
 
@@ -15,12 +15,11 @@ from cloneward.attacks.common.losses import recover_logits
 from cloneward.attacks.distil import query
 from cloneward.data.images import batch_size_for
 from cloneward.targets.oracle import Oracle
-from cloneward.transforms.augmentations import warp
-from cloneward.transforms.random_fields import uniform_per_image
+from cloneward.transforms.augmentations import augment
 
-_HEATS = 4
+_HALVINGS = 4
 _CHANCE = 0.3
-"""An answer that holds less well than this loses support."""
+"""An answer that holds less well than this loses consistency."""
 
 
 @dataclass
@@ -29,9 +28,9 @@ class Candidates:
 
     pixels: Tensor
     answers: Tensor
-    surprise: Tensor
+    decoy_residual: Tensor
     """From 0, if the answer is just what decoys there are like, to 1."""
-    support: Tensor
+    consistency: Tensor
     """1, and more or less for each time that it was borne out or not."""
 
     def __len__(self) -> int:
@@ -50,7 +49,7 @@ class Candidates:
 
     @property
     def trust(self) -> Tensor:
-        return self.surprise**2 * self.support
+        return self.decoy_residual**2 * self.consistency
 
     def ranking(self) -> Tensor:
         return self.trust.argsort(descending=True, stable=True)
@@ -65,25 +64,17 @@ def abstained(answers: Tensor) -> Tensor:
     return answers.amax(1) == answers.amin(1)
 
 
-def weak_augment(images: Tensor, rng: torch.Generator) -> Tensor:
-    """A change that the owner's model and gate are both meant to ignore."""
-    count = len(images)
-    gain = uniform_per_image(0.6, 1, count, rng).to(images.device)
-    noise = (uniform_per_image(0, 0.05, count, rng) * torch.randn(images.shape, generator=rng)).to(
-        images.device
-    )
-    return (gain * warp(images, rng, degrees=8, zoom=0.05, shift=0.05, shear=0) + noise).clamp(0, 1)
+def requery_consistency(candidates: Candidates, queries: int, oracle: Oracle, rng: torch.Generator) -> None:
+    """Spend exactly `queries` on augmented copies, and credit each candidate with how well its answer held.
 
-
-def requery_consistency(leads: Candidates, queries: int, oracle: Oracle, rng: torch.Generator) -> None:
-    """Spend exactly `queries` on nudged copies, and credit each lead with how well its answer held.
-
-    It is successive halving: each heat asks again about the better half of the one before.
+    It is successive halving: each pass asks again about the better half of the one before.
     """
     end = oracle.used + queries
-    entrants = max(1, round(queries / (2 - 2 ** (1 - _HEATS))))
+    survivors = max(1, round(queries / (2 - 2 ** (1 - _HALVINGS))))
     while oracle.used < end:
-        for rows in leads.ranking()[: min(entrants, end - oracle.used)].split(batch_size_for(oracle.shape)):
-            _, again = query(oracle, weak_augment(leads[rows].images, rng))
-            leads.support[rows] += logit_correlation(recover_logits(again), leads.answers[rows]) - _CHANCE
-        entrants = -(-entrants // 2)
+        best = candidates.ranking()[: min(survivors, end - oracle.used)]
+        for rows in best.split(batch_size_for(oracle.shape)):
+            _, again = query(oracle, augment(candidates[rows].images, "weak", rng))
+            agreement = logit_correlation(recover_logits(again), candidates.answers[rows])
+            candidates.consistency[rows] += agreement - _CHANCE
+        survivors = -(-survivors // 2)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker, Knowledge, Step
 from cloneward.attacks.common.generators import ImageGenerator, build_discriminator
-from cloneward.attacks.common.learner import Learner, Optimiser
 from cloneward.attacks.common.losses import class_balance_loss, distillation_loss
+from cloneward.attacks.common.recipes import Optimiser
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.stage_tracker import StageTracker, even_slices
+from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.data_free.dfms_hl.proxy_shapes import draw_shapes
 from cloneward.attacks.distil import own_images
 from cloneward.attacks.generative import GenerativeAttack
@@ -30,11 +31,11 @@ _EARLY_DIVERSITY = 10.0
 
 @dataclass
 class DfmsState:
-    clone: Learner[nn.Module]
-    generator: Learner[ImageGenerator]
-    discriminator: Learner[nn.Module]
+    clone: CloneTrainer
+    generator: NetworkTrainer[ImageGenerator]
+    discriminator: NetworkTrainer[nn.Module]
     replay: Replay
-    agenda: StageTracker
+    stages: StageTracker
     shapes_seed: int
     """Drawing the shapes again is cheaper than saving them."""
 
@@ -90,11 +91,11 @@ class DfmsHl(GenerativeAttack):
         return "similar-data" if self.proxy == "pool" else "no-data"
 
     def start(self, oracle: Oracle, attacker: Attacker) -> DfmsState:
-        critic = build_discriminator(self.generator, oracle.shape, attacker.rng).to(attacker.device)
+        discriminator = build_discriminator(self.generator, oracle.shape, attacker.rng)
         return DfmsState(
             self.new_clone(oracle, attacker),
             self.new_generator(oracle, attacker),
-            Learner(critic, self.generator_optimiser, self.generator_rate, self.schedule),
+            NetworkTrainer(discriminator.to(attacker.device), self.generator_recipe),
             Replay(oracle, attacker.device),
             StageTracker(oracle),
             draw_seed(attacker.rng),
@@ -102,33 +103,33 @@ class DfmsHl(GenerativeAttack):
 
     def run(self, state: DfmsState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         for _ in self._algorithm(state, self._proxy(state, oracle, attacker), oracle, attacker):
-            if state.agenda.due():
-                yield Step(state.clone.network, state.agenda.done)
+            if state.stages.should_yield():
+                yield Step(state.clone.network, state.stages.done)
         yield Step(state.clone.network, 1.0)
 
     def _algorithm(
         self, state: DfmsState, proxy: Images, oracle: Oracle, attacker: Attacker
     ) -> Iterator[None]:
-        agenda, count, size = state.agenda, self.batch(oracle), self._proxy_size(oracle.shape, oracle.budget)
+        stages, count, size = state.stages, self.batch(oracle), self._proxy_size(oracle.shape, oracle.budget)
         gan_steps = math.ceil(self.gan_epochs * size / count)
-        for _ in agenda.steps("train the GAN", gan_steps, 0.06):
+        for _ in stages.steps("train the GAN", gan_steps, 0.06):
             self._gan_step(state, proxy, 0.0, oracle, attacker)
             yield
         yield from self._first_clone(state, "first clone", proxy, oracle, attacker)
-        for _ in agenda.steps("tune the GAN", gan_steps // 2, 0.04):
+        for _ in stages.steps("tune the GAN", gan_steps // 2, 0.04):
             self._gan_step(state, proxy, _EARLY_DIVERSITY, oracle, attacker)
             yield
-        if self.restart_clone and agenda.once("restart"):
+        if self.restart_clone and stages.once("restart"):
             state.clone = self.new_clone(oracle, attacker)
         yield from self._first_clone(state, "second clone", proxy, oracle, attacker)
 
         batches = math.ceil((oracle.budget - 2 * (size // 2)) / count)
-        for step in agenda.steps("alternate", batches, 0.78):
+        for step in stages.steps("alternate", batches, 0.78):
             fresh = self.ask_fresh(state.generator.network, oracle, attacker)
             state.replay.add(*fresh)
-            state.clone.fit(*fresh, distillation_loss, oracle.spent)
+            state.clone.learn(*fresh, oracle.spent, distillation_loss)
             for _ in range(self.replay_steps):
-                state.clone.fit(*state.replay.sample(count, attacker.rng), distillation_loss, oracle.spent)
+                state.clone.learn(*state.replay.sample(count, attacker.rng), oracle.spent, distillation_loss)
             if step % self.clone_steps == 0:
                 self._gan_step(state, proxy, self.diversity, oracle, attacker)
             yield
@@ -139,27 +140,28 @@ class DfmsHl(GenerativeAttack):
         """Have proxy and generated images labelled, half and half, and train the clone on the answers."""
         count, total = self.batch(oracle), self._proxy_size(oracle.shape, oracle.budget) // 2
         parts = even_slices(total, count)
-        for step in state.agenda.steps(f"ask for the {stage}", len(parts), 0.01):
+        for step in state.stages.steps(f"ask for the {stage}", len(parts), 0.01):
             wanted = parts[step].stop - parts[step].start
-            made = state.generator.network.sample(wanted - wanted // 2, attacker.rng)
-            images = torch.cat([made, _sample(proxy, wanted // 2, attacker)])
+            generated = state.generator.network.sample(wanted - wanted // 2, attacker.rng)
+            images = torch.cat([generated, _sample(proxy, wanted // 2, attacker)])
             state.replay.add(images, oracle.query(images))
             yield
-        for _ in state.agenda.steps(stage, math.ceil(self.clone_epochs * total / count), 0.05):
-            state.clone.fit(*state.replay.sample(count, attacker.rng), distillation_loss, oracle.spent)
+        for _ in state.stages.steps(stage, math.ceil(self.clone_epochs * total / count), 0.05):
+            state.clone.learn(*state.replay.sample(count, attacker.rng), oracle.spent, distillation_loss)
             yield
 
     def _gan_step(
         self, state: DfmsState, proxy: Images, diversity: float, oracle: Oracle, attacker: Attacker
     ) -> None:
-        count, generator, critic = self.batch(oracle), state.generator.network, state.discriminator.network
-        made = generator(generator.codes(count, attacker.rng))
-        loss = F.softplus(-critic(made)).mean()  # -log D(G(z))
+        generator, discriminator = state.generator.network, state.discriminator.network
+        count = self.batch(oracle)
+        generated = generator(generator.codes(count, attacker.rng))
+        loss = F.softplus(-discriminator(generated)).mean()  # -log D(G(z))
         if diversity:
-            loss = loss + diversity * class_balance_loss(state.clone.predict(made).softmax(1))
-        state.generator.descend(loss, oracle.spent)
-        real, fake = critic(torch.cat([_sample(proxy, count, attacker), made.detach()])).chunk(2)
-        state.discriminator.descend(F.softplus(-real) + F.softplus(fake), oracle.spent)
+            loss = loss + diversity * class_balance_loss(state.clone.logits(generated).softmax(1))
+        state.generator.step(loss, oracle.spent)
+        real, fake = discriminator(torch.cat([_sample(proxy, count, attacker), generated.detach()])).chunk(2)
+        state.discriminator.step(F.softplus(-real) + F.softplus(fake), oracle.spent)
 
     def _proxy(self, state: DfmsState, oracle: Oracle, attacker: Attacker) -> Images:
         if self.proxy == "pool":
@@ -167,11 +169,8 @@ class DfmsHl(GenerativeAttack):
         rng, size = generator(state.shapes_seed), self._proxy_size(oracle.shape, oracle.budget)
         pixels = torch.empty(size, *oracle.shape, dtype=torch.uint8)
         for part in pixels.split(batch_size_for(oracle.shape)):
-            part.copy_(
-                draw_shapes(len(part), oracle.shape, rng, self.shapes, self.shape_size, self.contrast)
-                .mul(255)
-                .round()
-            )
+            drawn = draw_shapes(len(part), oracle.shape, rng, self.shapes, self.shape_size, self.contrast)
+            part.copy_(drawn.mul(255).round())
         return Images(pixels)
 
     @staticmethod

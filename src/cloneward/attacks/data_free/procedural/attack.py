@@ -9,10 +9,9 @@ from torch import Tensor
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.data_free.procedural.style_bandit import StyleBandit
 from cloneward.attacks.distil import Distillation, Progress, query
-from cloneward.settings import suggest
 from cloneward.shape import ImageShape
-from cloneward.synthetic.families import FAMILIES, priors_within
-from cloneward.synthetic.styles import TRAITS, pick, render
+from cloneward.synthetic.families import FAMILIES, check_families, priors_within
+from cloneward.synthetic.styles import TRAITS, render, sample_styles
 from cloneward.targets.oracle import Oracle
 
 _STEPS_BEFORE_CHOOSING = 30
@@ -33,19 +32,17 @@ class Procedural(Distillation[StyleBandit]):
     @field_validator("families")
     @classmethod
     def _known(cls, families: str) -> str:
-        for name in families.split("+"):
-            if name not in FAMILIES and families != "all":
-                raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+        check_families([] if families == "all" else families.split("+"))
         return families
 
     def open(self, oracle: Oracle, attacker: Attacker) -> StyleBandit:
-        return StyleBandit.blank(oracle.classes)
+        return StyleBandit.initial(oracle.classes)
 
     def ask(
         self, state: Progress[StyleBandit], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
         drawn = count * (self.candidates if state.student.steps >= _STEPS_BEFORE_CHOOSING else 1)
-        styles = pick(self.chances(state.source, oracle.shape), drawn, attacker.rng)
+        styles = sample_styles(self.chances(state.source, oracle.shape), drawn, attacker.rng)
         images = render(styles, oracle.shape, attacker.rng).to(attacker.device)
         if drawn > count:
             rows = balance(state.student.predict(images).cpu(), count, attacker.rng)
@@ -54,9 +51,9 @@ class Procedural(Distillation[StyleBandit]):
         state.source.learn(styles, answers.cpu())
         return images, answers
 
-    def chances(self, taste: StyleBandit, shape: ImageShape) -> dict[str, Tensor]:
+    def chances(self, bandit: StyleBandit, shape: ImageShape) -> dict[str, Tensor]:
         allowed = FAMILIES if self.families == "all" else self.families.split("+")
-        return taste.weights(priors_within(allowed, shape), self.greed)
+        return bandit.weights(priors_within(allowed, shape), self.greed)
 
     def measures(self, state: Progress[StyleBandit]) -> Mapping[str, float]:
         """The share of the queries so far that each family and each ground has had."""

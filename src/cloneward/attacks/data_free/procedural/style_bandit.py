@@ -10,7 +10,7 @@ from torch import Tensor
 from cloneward.synthetic.styles import TRAITS, Styles
 
 _EXPLORATION = 0.1
-_DOUBT = 30
+_PRIOR_TRIES = 30
 """An option starts as if it had been tried this often and found average."""
 
 
@@ -32,18 +32,17 @@ class StyleBandit:
     """The sum of all answers, on top of a little of each class."""
 
     @classmethod
-    def blank(cls, classes: int) -> Self:
+    def initial(cls, classes: int) -> Self:
         gains, tries = ([torch.zeros(len(options)) for options in TRAITS.values()] for _ in range(2))
         return cls(gains, tries, torch.ones(classes))
 
-    def weights(self, priors: Mapping[str, Tensor], greed: float) -> dict[str, Tensor]:
+    def weights(self, priors: Mapping[str, Tensor], inverse_temperature: float) -> dict[str, Tensor]:
         """Each option's chance. It never falls below a tenth of its prior one."""
         weights = {}
         for trait, gains, tries in zip(TRAITS, self.gains, self.tries, strict=True):
             prior = priors[trait] / priors[trait].sum()
-            weights[trait] = (
-                (prior.log() + greed * gains / (tries + _DOUBT)).softmax(0).lerp(prior, _EXPLORATION)
-            )
+            scores = prior.log() + inverse_temperature * gains / (tries + _PRIOR_TRIES)
+            weights[trait] = scores.softmax(0).lerp(prior, _EXPLORATION)
         return weights
 
     def learn(self, styles: Styles, answers: Tensor) -> None:

@@ -21,7 +21,7 @@ from cloneward.data.images import batch_size_for
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
 
-_MOST_RIVALS = 9
+_MOST_OTHER_CLASSES = 9
 _BATCH = 64
 
 
@@ -29,7 +29,7 @@ _BATCH = 64
 class ZsdbState:
     student: CloneTrainer
     replay: Replay
-    agenda: StageTracker
+    stages: StageTracker
     cohort: BalancedSet
     """The images being made. They are made a cohort at a time, so that the clone grows with the queries."""
 
@@ -70,7 +70,7 @@ class Zsdb3kd(Attack):
     def cost(self, classes: int) -> int:
         """Queries for one training image."""
         walk = self.walk_steps * (self.halvings + self.probes + 1)
-        return self.candidates + walk + min(classes - 1, _MOST_RIVALS) * self.halvings
+        return self.candidates + walk + min(classes - 1, _MOST_OTHER_CLASSES) * self.halvings
 
     def start(self, oracle: Oracle, attacker: Attacker) -> ZsdbState:
         return ZsdbState(
@@ -82,12 +82,12 @@ class Zsdb3kd(Attack):
 
     def run(self, state: ZsdbState, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         for _ in self._algorithm(state, oracle, attacker):
-            if state.agenda.due():
-                yield Step(state.student.clone, state.agenda.done, {"training_images": len(state.replay)})
+            if state.stages.should_yield():
+                yield Step(state.student.clone, state.stages.done, {"training_images": len(state.replay)})
         yield Step(state.student.clone, 1.0, {"training_images": len(state.replay)})
 
     def _algorithm(self, state: ZsdbState, oracle: Oracle, attacker: Attacker) -> Iterator[None]:
-        agenda, total = state.agenda, self._training_images(oracle.classes, oracle.budget)
+        stages, total = state.stages, self._training_images(oracle.classes, oracle.budget)
         # A budget too small for two walks buys labelled noise and nothing more.
         walking = oracle.budget >= total * self.cost(oracle.classes)
         spare = oracle.budget - total * (self.cost(oracle.classes) if walking else 1)
@@ -95,31 +95,31 @@ class Zsdb3kd(Attack):
         steps = math.ceil(25 * total**0.5 / len(cohorts))
         for index, rows in enumerate(cohorts):
             size, share = rows.stop - rows.start, 1 / len(cohorts)
-            if agenda.once(f"begin {index}"):
+            if stages.once(f"begin {index}"):
                 state.cohort = _empty_cohort(size, oracle, attacker)
             tries = size * (self.candidates if walking else 1) + (spare if index == 0 else 0)
             draws = even_slices(tries, batch_size_for(oracle.shape))
-            for step in agenda.steps(f"search {index}", len(draws), 0.1 * share):
+            for step in stages.steps(f"search {index}", len(draws), 0.1 * share):
                 noise = self._noise(draws[step].stop - draws[step].start, oracle, attacker)
                 state.cohort.offer(noise, oracle.query(noise).argmax(1))
                 yield
-            for _ in agenda.steps(f"walk {index}", self.walk_steps if walking else 0, 0.2 * share):
+            for _ in stages.steps(f"walk {index}", self.walk_steps if walking else 0, 0.2 * share):
                 state.cohort.items = self.walk(*_unpack(state.cohort), oracle, attacker.rng)
                 yield
-            for _ in agenda.steps(f"label {index}", 1, 0.1 * share):
+            for _ in stages.steps(f"label {index}", 1, 0.1 * share):
                 images, labels = _unpack(state.cohort)
                 hard = F.one_hot(labels, oracle.classes).float()
                 soft = self.soft_labels(images, labels, oracle) if walking else hard
                 state.replay.add(images, hard.lerp(soft, self.soft_weight))
                 yield
-            for step in agenda.steps(f"distil {index}", steps, 0.6 * share):
+            for step in stages.steps(f"distil {index}", steps, 0.6 * share):
                 batch = state.replay.sample(min(_BATCH, 2 * total), attacker.rng)
                 state.student.learn(*batch, (index + step / steps) * share, loss=cross_entropy)
                 yield
 
     def walk(self, images: Tensor, labels: Tensor, oracle: Oracle, rng: torch.Generator) -> Tensor:
-        """One step for each image, away from the boundary on the way to its nearest rival."""
-        nearest = _rivals(images, labels, oracle.classes)[0][:, 0]
+        """One step for each image, away from the boundary on the way to the nearest of another class."""
+        nearest = _nearest_other_classes(images, labels, oracle.classes)[0][:, 0]
         boundary = bisect(oracle, images, images[nearest], labels, self.halvings)
         scale = oracle.shape.size**0.5
         radius = self.probe_radius * scale
@@ -129,8 +129,8 @@ class Zsdb3kd(Attack):
     def soft_labels(self, images: Tensor, labels: Tensor, oracle: Oracle) -> Tensor:
         """A class scores one over its boundary's distance, and the image's own class the sum of those."""
         scores = images.new_zeros(len(images), oracle.classes)
-        rivals, exist = _rivals(images, labels, oracle.classes)
-        for rows, real in zip(rivals.T, exist.T, strict=True):
+        neighbours, exist = _nearest_other_classes(images, labels, oracle.classes)
+        for rows, real in zip(neighbours.T, exist.T, strict=True):
             boundary = bisect(oracle, images, images[rows], labels, self.halvings)
             closeness = 1 / (boundary - images).flatten(1).norm(dim=1).clamp_min(1e-6)
             scores += F.one_hot(labels[rows], oracle.classes) * (closeness * real)[:, None]
@@ -159,12 +159,12 @@ def _unpack(cohort: BalancedSet) -> tuple[Tensor, Tensor]:
     return cohort.items, cohort.labels.to(cohort.items.device)
 
 
-def _rivals(images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def _nearest_other_classes(images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """For each image, the rows of the nearest image of each other class, nearest first, and which exist."""
     distances = torch.cdist(images.flatten(1), images.flatten(1))
     distances.masked_fill_(labels[:, None] == labels, math.inf)
     rows, exist = [], []
-    for _ in range(min(classes - 1, _MOST_RIVALS)):
+    for _ in range(min(classes - 1, _MOST_OTHER_CLASSES)):
         distance, nearest = distances.min(1)
         distances.masked_fill_(labels[nearest, None] == labels, math.inf)
         rows.append(nearest)

@@ -1,6 +1,7 @@
 """Decoy: true answers for the owner's kind of image, keyed and useless ones for everything else."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,14 @@ from torch import Tensor
 from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.gated.decoy.gate import Gate, reduce, reduced_shape
-from cloneward.defenses.gated.decoy.gate_training import pick, train_gate
-from cloneward.defenses.gated.decoy.outliers import benign_augment, flat, generated
+from cloneward.defenses.gated.decoy.gate_training import sample, train_gate
+from cloneward.defenses.gated.decoy.outliers import flat, generated
 from cloneward.defenses.gated.decoy.responses import BANK_SIZE, DecoyAnswers
 from cloneward.errors import InputError
-from cloneward.settings import Count, suggest
-from cloneward.synthetic.families import FAMILIES
+from cloneward.settings import Count
+from cloneward.synthetic.families import FAMILIES, check_families
 from cloneward.targets.base import Target
+from cloneward.transforms.augmentations import augment
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
 
 Mode = Literal["decoy", "abstain", "count"]
@@ -26,6 +28,11 @@ _MOST_HELD_BACK = 3000
 
 
 class DecoyGuard(Guard):
+    released_names: ClassVar[Mapping[str, str]] = {
+        "decoys.habits": "decoys.sensitivities",
+        "decoys.head_starts": "decoys.patch_biases",
+    }
+
     def __init__(self, model: Target, mode: Mode, patches: int, strength: float) -> None:
         super().__init__(strength)
         self.shape, self.mode = model.shape, mode
@@ -36,18 +43,18 @@ class DecoyGuard(Guard):
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         # Every image takes the same path, so the time of an answer does not tell its kind.
-        truth = model(images)
+        undefended = model(images)
         reduced = reduce(images, self.shape)
         rejected = self.gate.rejects(reduced, self.strength)
         if self.mode == "count":
-            return truth, rejected
+            return undefended, rejected
         if self.mode == "abstain":
-            return torch.where(rejected[:, None], 1 / truth.shape[1], truth), rejected
+            return torch.where(rejected[:, None], 1 / undefended.shape[1], undefended), rejected
         decoys = self.decoys(images, reduced)
         if self.labels_only:
             classes = torch.arange(decoys.shape[1], device=decoys.device)
             decoys = (decoys.argmax(1, keepdim=True) == classes).to(decoys.dtype)
-        return torch.where(rejected[:, None], decoys, truth), rejected
+        return torch.where(rejected[:, None], decoys, undefended), rejected
 
 
 class Decoy(Defense):
@@ -59,7 +66,7 @@ class Decoy(Defense):
     mode: Mode = "decoy"
     """What a rejected image gets: a decoy, a uniform row (abstain), or the true answer (count)."""
     strength: float | None = Field(None, ge=0, le=1)
-    """The share of honest images to reject under their worst mild shift. Unset, it is calibrated."""
+    """The share of benign images to reject under their worst mild shift. Unset, it is calibrated."""
     max_strength: float = Field(0.025, gt=0, le=1)
     """The highest strength that calibration may choose, which bounds the loss under mild shifts."""
     steps: Count | None = None
@@ -72,9 +79,7 @@ class Decoy(Defense):
     @field_validator("withhold")
     @classmethod
     def _name_families(cls, names: str) -> str:
-        for name in filter(None, names.split("+")):
-            if name not in FAMILIES:
-                raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+        check_families(filter(None, names.split("+")))
         return names
 
     @property
@@ -95,20 +100,20 @@ class Decoy(Defense):
     def fit(self, guard: DecoyGuard, model: Target, owner: Owner) -> None:
         if len(owner.train) < 2:
             raise InputError(
-                f"decoy learns what honest images look like, and got {len(owner.train)} to learn from. "
+                f"decoy learns what benign images look like, and got {len(owner.train)} to learn from. "
                 "Give more training images: hundreds at least, and thousands for a tight gate."
             )
         order = torch.randperm(len(owner.train), generator=owner.rng)
         count = max(1, min(len(order) // 5, _MOST_HELD_BACK))
         held_back = owner.train[order[:count]].loaded()
-        honest = _reduce_and_label(order[count:], model, owner)
+        benign = _reduce_and_label(order[count:], model, owner)
         families = [draw for name, draw in FAMILIES.items() if name not in self.withhold.split("+")]
         steps = self.steps or min(max(len(order) // 4, 100), 4000 if model.shape.is_small_grayscale else 2500)
-        hard = train_gate(guard.gate, honest, [*families, generated, flat], steps, owner)
+        hard = train_gate(guard.gate, benign, [*families, generated, flat], steps, owner)
         with torch.no_grad():
             guard.gate.set_thresholds(_scores_under_shifts(guard.gate, held_back, owner))
             reduced, answers = _near_the_boundary(hard, held_back, model, owner.rng)
-            guard.decoys.fit(owner.key, reduced, benign_augment(reduced, owner.rng), answers)
+            guard.decoys.fit(owner.key, reduced, augment(reduced, "benign", owner.rng), answers)
 
 
 def _reduce_and_label(rows: Tensor, model: Target, owner: Owner) -> Images:
@@ -131,13 +136,14 @@ def _scores_under_shifts(gate: Gate, images: Images, owner: Owner) -> list[Tenso
 
 
 def _near_the_boundary(
-    hard: Tensor, honest: Images, model: Target, rng: torch.Generator
+    hard: Tensor, benign: Images, model: Target, rng: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Reduced images from both sides of the gate, and the true answers that decoys have to pass for."""
     pixels, answers = [], []
     for _ in range(BANK_SIZE // 64):
-        outliers = F.interpolate(pick(hard, 32, rng), model.shape[1:], mode="bilinear")
-        images = torch.cat([outliers, benign_augment(Images(pick(honest.pixels, 32, rng)).floats(), rng)])
+        outliers = F.interpolate(sample(hard, 32, rng), model.shape[1:], mode="bilinear")
+        real = Images(sample(benign.pixels, 32, rng)).floats()
+        images = torch.cat([outliers, augment(real, "benign", rng)])
         pixels.append(reduce(images, model.shape))
         answers.append(model(images, rng))
     return torch.cat(pixels), torch.cat(answers)

@@ -37,7 +37,7 @@ class Gate(nn.Module):
     """A classifier of reduced images with one class more than the model: the last is "outlier"."""
 
     thresholds: Tensor
-    """The scores below which 0, 1/2000, 2/2000 ... of honest images fall, under their worst shift."""
+    """The scores below which 0, 1/2000, 2/2000 ... of benign images fall, under their worst shift."""
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Gate(nn.Module):
         return self.layers(0.4 + standardise(reduced) / 2)  # about the range of pixels
 
     def score(self, reduced: Tensor) -> Tensor:
-        """The log-odds that an image is honest."""
+        """The log-odds that an image is benign."""
         logits = self(reduced)
         return logits[:, :-1].logsumexp(1) - logits[:, -1]
 
@@ -59,11 +59,8 @@ class Gate(nn.Module):
 
     def set_thresholds(self, scores: list[Tensor]) -> None:
         """From the scores of held-back images, one tensor for each shift."""
-        self.thresholds.copy_(
-            torch.stack(
-                [lower_confidence_quantiles(uniform_per_image.cpu()) for uniform_per_image in scores]
-            ).amin(0)
-        )
+        quantiles = [lower_confidence_quantiles(shifted.cpu()) for shifted in scores]
+        self.thresholds.copy_(torch.stack(quantiles).amin(0))
 
 
 def lower_confidence_quantiles(scores: Tensor) -> Tensor:

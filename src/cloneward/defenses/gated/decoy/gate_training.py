@@ -9,98 +9,93 @@ from torch import Tensor
 from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
 from cloneward.defenses.gated.decoy.gate import Gate
-from cloneward.defenses.gated.decoy.outliers import benign_augment, match_histogram, mutate, splice_outliers
+from cloneward.defenses.gated.decoy.outliers import match_histogram, mutate, splice_outliers
 from cloneward.models.training.muon import muon_with_adam
-from cloneward.models.training.precision import fastest_dtype
+from cloneward.models.training.precision import fastest_forward
 from cloneward.synthetic.families import Family
+from cloneward.transforms.augmentations import augment
 
 _ROUND = 20
 """Steps between two searches for hard outliers."""
-_DRAWN, _RETONED, _BRED = 1152, 192, 320
-"""What one search looks through. The retoned ones are among those drawn."""
+_DRAWN, _MATCHED, _MUTATED = 1152, 192, 320
+"""What one search looks through. Those with a matched histogram are among those drawn."""
 _FOUND, _KEPT = 256, 2048
 
 
 class Mix(NamedTuple):
     """What one step's batch is made of."""
 
-    honest: int
+    benign: int
     fresh: int
-    splice_outliers: int
+    spliced: int
     hard: int
 
 
 _FOR_SIMPLE_IMAGES = Mix(56, 14, 14, 44)
-# A turned or spliced photograph is still a photograph, and rejecting those costs honest ones.
+# A turned or spliced photograph is still a photograph, and rejecting those costs benign ones.
 _FOR_PHOTOGRAPHS = Mix(48, 24, 0, 24)
 
 
 class HardNegativeMiner:
     """Keeps the outliers that came closest to passing, and draws more from the families that made them."""
 
-    def __init__(self, families: list[Family], honest: Images, owner: Owner) -> None:
-        self._families, self._honest, self._owner = families, honest, owner
-        self._danger = torch.full((len(families),), 1 / len(families))
-        self.hard = torch.empty(0, *honest.shape)
+    def __init__(self, families: list[Family], benign: Images, owner: Owner) -> None:
+        self._families, self._benign, self._owner = families, benign, owner
+        self._hard_shares = torch.full((len(families),), 1 / len(families))
+        self.hard = torch.empty(0, *benign.shape)
 
     @torch.no_grad()
     def search(self, gate: Gate) -> Tensor:
         """Add to `hard`. Gives all the fresh outliers, hard or not."""
-        rng, shape = self._owner.rng, self._honest.shape
-        counts = (_DRAWN * (0.3 / len(self._families) + 0.7 * self._danger)).ceil().long()
+        rng, shape = self._owner.rng, self._benign.shape
+        counts = (_DRAWN * (0.3 / len(self._families) + 0.7 * self._hard_shares)).ceil().long()
         fresh = torch.cat(
             [draw(int(count), shape, rng) for draw, count in zip(self._families, counts, strict=True)]
         )
-        rows = torch.randperm(len(fresh), generator=rng)[:_RETONED]
-        fresh[rows] = match_histogram(fresh[rows], pick(self._honest.pixels, _RETONED, rng))
-        pool = torch.cat([fresh, mutate(pick(self.hard, _BRED, rng), rng)]) if len(self.hard) else fresh
+        rows = torch.randperm(len(fresh), generator=rng)[:_MATCHED]
+        fresh[rows] = match_histogram(fresh[rows], sample(self._benign.pixels, _MATCHED, rng))
+        pool = torch.cat([fresh, mutate(sample(self.hard, _MUTATED, rng), rng)]) if len(self.hard) else fresh
 
         scores = torch.cat([gate.eval().score(batch.to(self._owner.device)) for batch in pool.split(256)])
         found = scores.cpu().topk(_FOUND).indices
         self.hard = torch.cat([pool[found], self.hard])[:_KEPT]
         origins = torch.repeat_interleave(counts)[found[found < len(fresh)]]
-        self._danger.lerp_(torch.bincount(origins, minlength=len(counts)) / len(origins), 0.3)
+        self._hard_shares.lerp_(torch.bincount(origins, minlength=len(counts)) / len(origins), 0.3)
         return fresh
 
 
-def train_gate(gate: Gate, honest: Images, families: list[Family], steps: int, owner: Owner) -> Tensor:
-    """`honest` holds reduced float images under the model's own labels. Gives the hardest outliers found."""
-    assert honest.labels is not None
+def train_gate(gate: Gate, benign: Images, families: list[Family], steps: int, owner: Owner) -> Tensor:
+    """`benign` holds reduced float images under the model's own labels. Gives the hardest outliers found."""
+    assert benign.labels is not None
     rng, rounds = owner.rng, -(-steps // _ROUND)
-    miner = HardNegativeMiner(families, honest, owner)
+    miner = HardNegativeMiner(families, benign, owner)
     gate.to(memory_format=torch.channels_last)
-    mix = _FOR_SIMPLE_IMAGES if honest.shape.is_small_grayscale else _FOR_PHOTOGRAPHS
-    dtype = fastest_dtype(owner.device)
-    optimisers = muon_with_adam(gate, dtype)
+    mix = _FOR_SIMPLE_IMAGES if benign.shape.is_small_grayscale else _FOR_PHOTOGRAPHS
+    optimisers = muon_with_adam(gate)
 
     for done in range(rounds):
         fresh = miner.search(gate)
-        rows = torch.randint(len(honest), (_ROUND, mix.honest), generator=rng)
-        parts = [honest.pixels[rows.flatten()], pick(fresh, _ROUND * mix.fresh, rng)]
-        parts.append(pick(miner.hard, _ROUND * mix.hard, rng))
-        if mix.splice_outliers:
-            parts.append(splice_outliers(pick(honest.pixels, _ROUND * mix.splice_outliers, rng), rng))
+        rows = torch.randint(len(benign), (_ROUND, mix.benign), generator=rng)
+        parts = [benign.pixels[rows.flatten()], sample(fresh, _ROUND * mix.fresh, rng)]
+        parts.append(sample(miner.hard, _ROUND * mix.hard, rng))
+        if mix.spliced:
+            parts.append(splice_outliers(sample(benign.pixels, _ROUND * mix.spliced, rng), rng))
         batches = torch.cat([part.unflatten(0, (_ROUND, -1)) for part in parts], 1)
-        batches = benign_augment(batches.flatten(0, 1), rng).view_as(batches)
-        labels = F.pad(honest.labels[rows], (0, sum(mix) - mix.honest), value=gate.outlier_class)
+        # Outliers are augmented too. Otherwise a blurred image would pass by that fact alone.
+        batches = augment(batches.flatten(0, 1), "benign", rng).view_as(batches)
+        labels = F.pad(benign.labels[rows], (0, sum(mix) - mix.benign), value=gate.outlier_class)
 
         gate.train()
         steps_here = zip(batches.to(owner.device), labels.to(owner.device), strict=True)
         for step, (batch, targets) in enumerate(steps_here, done * _ROUND + 1):
-            with torch.autocast(owner.device.type, torch.bfloat16, enabled=dtype != torch.float32):
-                logits = gate(batch)
-            F.cross_entropy(logits.float(), targets).backward()
-            pace = min(step / 10, 1, 1.3 * (1 - step / (rounds * _ROUND)))
-            for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * pace
-                optimiser.step()
-                optimiser.zero_grad()
+            loss = F.cross_entropy(fastest_forward(gate, batch), targets)
+            optimisers.step(loss, min(step / 10, 1, 1.3 * (1 - step / (rounds * _ROUND))))
         owner.progress("Training the gate", (done + 1) / rounds)
 
     gate.eval().to(memory_format=torch.contiguous_format)
     return miner.hard
 
 
-def pick(images: Tensor, count: int, rng: torch.Generator) -> Tensor:
+def sample(images: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """With replacement, so there are always enough."""
     return images[torch.randint(len(images), (count,), generator=rng)]

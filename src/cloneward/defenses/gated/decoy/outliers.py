@@ -1,50 +1,12 @@
-"""What the gate learns to reject, and the honest changes that it learns to ignore."""
+"""What the gate learns to reject, besides the families of generated images."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.shape import ImageShape
-from cloneward.transforms import corruptions
 from cloneward.transforms.augmentations import warp
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
-
-
-def benign_augment(images: Tensor, rng: torch.Generator) -> Tensor:
-    """Random mixes of the six shifts that a defense may train on, and none of `UNSEEN_CORRUPTIONS`.
-
-    Outliers get them too. Otherwise a blurred image would be an honest one by that fact alone.
-    """
-    images = images.clone()
-
-    def some(share: float) -> Tensor:
-        return torch.randperm(len(images), generator=rng)[: max(1, round(share * len(images)))]
-
-    rows = some(0.5)
-    images[rows] = warp(images[rows], rng, degrees=12, zoom=0.05, shift=0.075, shear=0)
-    rows = some(0.25)
-    images[rows] = images[rows].lerp(
-        corruptions.blur(images[rows], rng, 1.0), uniform_per_image(0.3, 1, len(rows), rng)
-    )
-    rows = some(0.3)
-    images[rows] *= uniform_per_image(0.45, 1, len(rows), rng)
-    rows = some(0.25)
-    images[rows] += uniform_per_image(0, 0.08, len(rows), rng) * torch.randn(
-        images[rows].shape, generator=rng
-    )
-    images.clamp_(0, 1)
-    rows = some(0.1)
-    images[rows] = _compress(images[rows], rng)
-    return images
-
-
-def _compress(images: Tensor, rng: torch.Generator) -> Tensor:
-    """JPEG at a random quality. The images go through the codec as one tall picture, which is quicker."""
-    height, width = images.shape[2:]
-    blocks = F.pad(images, (0, 0, 0, -height % 16), mode="replicate").transpose(0, 1)
-    quality = int(torch.randint(30, 80, (), generator=rng))
-    picture = corruptions.jpeg(blocks.reshape(1, len(blocks), -1, width), rng, quality)
-    return picture.view_as(blocks).transpose(0, 1)[:, :, :height]
 
 
 def generated(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
@@ -70,19 +32,19 @@ def flat(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     ).clamp(0, 1)
 
 
-def match_histogram(outliers: Tensor, honest: Tensor) -> Tensor:
-    """Each outlier redrawn with the pixel values of an honest image, so that only its shapes give it away."""
-    order = outliers.mean(1).flatten(1).argsort()[:, None].expand(-1, honest.shape[1], -1)
-    sources = honest.mean(1).flatten(1).argsort()[:, None].expand_as(order)
-    tones = honest.flatten(2).gather(2, sources)
-    return torch.empty_like(tones).scatter_(2, order, tones).view_as(honest)
+def match_histogram(outliers: Tensor, benign: Tensor) -> Tensor:
+    """Each outlier redrawn with the pixel values of a benign image, so that only its shapes give it away."""
+    order = outliers.mean(1).flatten(1).argsort()[:, None].expand(-1, benign.shape[1], -1)
+    sources = benign.mean(1).flatten(1).argsort()[:, None].expand_as(order)
+    tones = benign.flatten(2).gather(2, sources)
+    return torch.empty_like(tones).scatter_(2, order, tones).view_as(benign)
 
 
-def splice_outliers(honest: Tensor, rng: torch.Generator) -> Tensor:
+def splice_outliers(benign: Tensor, rng: torch.Generator) -> Tensor:
     """The owner's own textures in shapes that make no sense: turned, torn, spliced or overlaid."""
-    shape = ImageShape(*honest.shape[1:])
-    count = len(honest)
-    turned = warp(honest.flip(2), rng, degrees=120, zoom=0.3, shift=0.15, shear=0.3, bend=0.15)
+    shape = ImageShape(*benign.shape[1:])
+    count = len(benign)
+    turned = warp(benign.flip(2), rng, degrees=120, zoom=0.3, shift=0.15, shear=0.3, bend=0.15)
     other = turned.roll(1, 0)
     y, x = axes(shape)
     seam = (

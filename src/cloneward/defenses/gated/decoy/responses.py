@@ -10,13 +10,13 @@ would be the only ones that survive a small change of the image. Some classifier
 scattered patches. Otherwise the decoys would average out, and leave the few true answers standing.
 """
 
-import hashlib
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.defenses.common.keyed_random import keyed_normal, keyed_uniform
 from cloneward.defenses.gated.decoy.gate import reduced_shape, standardise
 from cloneward.shape import ImageShape
 
@@ -24,22 +24,11 @@ BANK_SIZE = 1024
 _FILTERS = 12
 _CODE = 16
 _ANCHORS = 16
-_DEALS = 16
-_HEAD_START = 0.3
+_LAYOUTS = 16
+_BIAS_SLOPE = 0.3
 """How steeply the patches shrink from the first to the last. At 0 they would be of one size."""
 _SHARPNESS = 3.0
 """Makes decoys about as confident as the answers in the bank."""
-
-
-def keyed_uniform(key: bytes, purpose: str, *size: int) -> Tensor:
-    """Numbers in 0..1 drawn from the whole key. A torch generator would keep only 32 bits of it."""
-    stream = hashlib.shake_256(purpose.encode() + b"\0" + key).digest(2 * math.prod(size))
-    high, low = torch.frombuffer(bytearray(stream), dtype=torch.uint8).view(-1, 2).float().T
-    return ((256 * high + low + 0.5) / 2**16).view(size)
-
-
-def keyed_normal(key: bytes, purpose: str, *size: int) -> Tensor:
-    return torch.special.ndtri(keyed_uniform(key, purpose, *size))
 
 
 class DecoyAnswers(nn.Module):
@@ -48,13 +37,13 @@ class DecoyAnswers(nn.Module):
     projection: Tensor
     """From the filters' pooled responses to a short code, which small changes hardly move."""
     directions: Tensor
-    head_starts: Tensor
-    """An image's patch is the direction nearest to its code, after these."""
+    patch_biases: Tensor
+    """An image's patch is the direction nearest to its code, once these are added."""
     rows: Tensor
     columns: Tensor
-    """The grain: sums over every pixel, so that no change is known to leave a decoy as it was."""
-    habits: Tensor
-    """How much each patch heeds grain and contrast. They vary, so the true model's way is not unusual."""
+    """For the fine code: sums over every pixel, so that no change is known to leave a decoy alone."""
+    sensitivities: Tensor
+    """Of each patch to the fine code and to contrast. They vary, so the true model's are not unusual."""
     classifiers: Tensor
     anchors: Tensor
     """For each patch, the rows of the bank that its classifier moves between."""
@@ -70,10 +59,10 @@ class DecoyAnswers(nn.Module):
             "centre": (features,),
             "projection": (features, _CODE),
             "directions": (_CODE, patches),
-            "head_starts": (patches,),
+            "patch_biases": (patches,),
             "rows": (_CODE, shape.channels * shape.height),
             "columns": (_CODE, shape.width),
-            "habits": (patches, 2),
+            "sensitivities": (patches, 2),
             "classifiers": (patches, _ANCHORS, _CODE),
             "bank": (BANK_SIZE, classes),
         }
@@ -83,9 +72,9 @@ class DecoyAnswers(nn.Module):
         self.register_buffer("usual_contrast", torch.ones(()))
 
     def forward(self, images: Tensor, reduced: Tensor) -> Tensor:
-        grain = ((self.rows @ images.flatten(1, 2)) * self.columns).sum(2)
+        fine = ((self.rows @ images.flatten(1, 2)) * self.columns).sum(2)
         contrast = (_contrast(reduced) / self.usual_contrast).clamp(0.1, 2.0)
-        return self._logits(self._code(reduced), grain, contrast).softmax(1)
+        return self._logits(self._code(reduced), fine, contrast).softmax(1)
 
     def _features(self, reduced: Tensor) -> Tensor:
         # A change that moved the patches and not the gate, or the reverse, would tell them apart.
@@ -96,13 +85,13 @@ class DecoyAnswers(nn.Module):
     def _code(self, reduced: Tensor) -> Tensor:
         return F.normalize((self._features(reduced) - self.centre) @ self.projection)
 
-    def _logits(self, code: Tensor, grain: Tensor | float = 0.0, contrast: Tensor | float = 1.0) -> Tensor:
-        patch = (code @ self.directions + self.head_starts).argmax(1)
-        habits = self.habits[patch]
-        votes = (self.classifiers[patch] * (code + habits[:, :1] * grain)[:, None]).sum(2)
+    def _logits(self, code: Tensor, fine: Tensor | float = 0.0, contrast: Tensor | float = 1.0) -> Tensor:
+        patch = (code @ self.directions + self.patch_biases).argmax(1)
+        to_fine, to_contrast = self.sensitivities[patch].split(1, 1)
+        votes = (self.classifiers[patch] * (code + to_fine * fine)[:, None]).sum(2)
         # The linear term keeps answers moving where one anchor has all the weight, as true ones do.
         weights = (_SHARPNESS * votes).softmax(1) + 1.5 * (votes - votes.mean(1, keepdim=True)) / _ANCHORS
-        return (weights[:, :, None] * self.bank[self.anchors[patch]]).sum(1) * contrast ** habits[:, 1:]
+        return (weights[:, :, None] * self.bank[self.anchors[patch]]).sum(1) * contrast**to_contrast
 
     def fit(self, key: bytes, reduced: Tensor, shifted: Tensor, answers: Tensor) -> None:
         """Draw the keyed parts and scale them to some images, their shifted copies and their true answers."""
@@ -111,19 +100,19 @@ class DecoyAnswers(nn.Module):
         self.bank.copy_(answers.clamp_min(1e-30).log())
         code = self._code(reduced)
 
-        def lucky_hits(deal: int) -> int:
-            self._deal(key + bytes([deal]))
+        def agreement(layout: int) -> int:
+            self._draw_layout(key + bytes([layout]))
             return int((self._logits(code).argmax(1) == answers.argmax(1)).sum())
 
-        # By luck, a deal may get whole classes right. Taking the worst of 16 gives away four bits at most.
-        self._deal(key + bytes([min(range(_DEALS), key=lucky_hits)]))
+        # By luck, a layout may get whole classes right. The worst of 16 gives away four bits at most.
+        self._draw_layout(key + bytes([min(range(_LAYOUTS), key=agreement)]))
 
     def _fit_code(self, key: bytes, reduced: Tensor, shifted: Tensor) -> None:
         for name in ("filters", "rows", "columns"):
             buffer = self.get_buffer(name)
             buffer.copy_(keyed_normal(key, name, *buffer.shape))
         self.filters += keyed_normal(key, "tones", *self.filters.shape[:2], 1, 1).to(self.filters) / 2
-        # The code has length 1, and the grain about 1/3.
+        # The code has length 1, and the fine code about 1/3.
         pixels = self.rows.shape[1] * self.columns.shape[1]
         self.rows /= 3 * math.sqrt(_CODE * pixels * (reduced.square().mean().item() + 1e-4))
         self.usual_contrast.copy_(_contrast(reduced).median())
@@ -133,12 +122,12 @@ class DecoyAnswers(nn.Module):
         steadiest = _steadiest_axes(features - features.mean(0), moved - features)[:, :_CODE]
         self.projection[:, : steadiest.shape[1]] = steadiest
 
-    def _deal(self, key: bytes) -> None:
+    def _draw_layout(self, key: bytes) -> None:
         """Lay out the patches and hand each one its classifier."""
-        patches = len(self.head_starts)
+        patches = len(self.patch_biases)
         ranks = torch.arange(1, patches + 1)
         self.directions.copy_(keyed_normal(key, "directions", _CODE, patches))
-        self.head_starts.copy_(-_HEAD_START * ranks.log())
+        self.patch_biases.copy_(-_BIAS_SLOPE * ranks.log())
 
         # Over half of the patches share the first classifier, a twelfth the second, and so on. The
         # common ones read little of the code, so that a clone learns them sooner than the truth.
@@ -147,7 +136,7 @@ class DecoyAnswers(nn.Module):
         classifiers = keyed_normal(key, "classifiers", patches, _ANCHORS, _CODE) * reach[:, None]
         self.classifiers.copy_(classifiers[shared])
         self.anchors.copy_(keyed_uniform(key, "anchors", patches, _ANCHORS)[shared] * BANK_SIZE)
-        self.habits.copy_(keyed_uniform(key, "habits", patches, 2)[shared])
+        self.sensitivities.copy_(keyed_uniform(key, "habits", patches, 2)[shared])
 
 
 def _contrast(images: Tensor) -> Tensor:
@@ -160,9 +149,9 @@ def _steadiest_axes(features: Tensor, changes: Tensor) -> Tensor:
     This is slow feature analysis. It makes a patch about as hard to leave as the gate's region.
     """
     features, changes = features.double(), changes.double()
-    jitter = changes.T @ changes
-    jitter += (0.1 * jitter.diagonal().mean() + 1e-6) * torch.eye(len(jitter))
-    whitening = torch.linalg.cholesky(jitter).inverse().T
+    scatter = changes.T @ changes
+    scatter += (0.1 * scatter.diagonal().mean() + 1e-6) * torch.eye(len(scatter))
+    whitening = torch.linalg.cholesky(scatter).inverse().T
     whitened = features @ whitening
     variances, axes = torch.linalg.eigh(whitened.T @ whitened)
     return (whitening @ axes / (variances.clamp_min(0) + 1e-3).sqrt()).flip(1).float()

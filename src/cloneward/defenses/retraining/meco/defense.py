@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common.training import (
     DEFAULT_RECIPE,
-    batches,
-    descend,
+    endless_batches,
     fine_tuning_rate,
+    minimise,
     reset_weights,
     soft_labels,
 )
 from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
 from cloneward.defenses.retraining.meco.wasserstein_flow import flow
 from cloneward.models.training.recipes import PUBLISHED
-from cloneward.models.training.supervised import augmented
 from cloneward.options.training import Augmentation, RecipeName
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
+from cloneward.transforms.augmentations import augment
 
 _PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch"}
 _RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}
@@ -35,13 +35,15 @@ _STEERING = 6.0
 
 
 class MecoGuard(Guard):
+    released_names: ClassVar[Mapping[str, str]] = {"perturber": "generator"}
+
     def __init__(self, strength: float, network: nn.Module, shape: ImageShape) -> None:
         super().__init__(strength)
-        self.network, self.perturber = network, PerturbationNetwork(shape)
-        self.noise_size = self.perturber.noise_size
+        self.network, self.generator = network, PerturbationNetwork(shape)
+        self.noise_size = self.generator.noise_size
 
     def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
-        return images + self.strength * self.perturber(images, noise)
+        return images + self.strength * self.generator(images, noise)
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         return self.network(self.perturb(images, noise)).softmax(1), None
@@ -58,6 +60,7 @@ class Meco(TunableDefense):
     }
     needs_weights: ClassVar[bool] = True
     typical_strength: ClassVar[float] = 0.1
+    strongest: ClassVar[float] = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The perturbation's standard deviation, for pixels in 0..1. Unset, it is solved for."""
@@ -90,10 +93,6 @@ class Meco(TunableDefense):
             raise ValueError("start=scratch needs epochs above 0")
         return self
 
-    @property
-    def strongest(self) -> float:
-        return 1.0
-
     def build(self, model: Target) -> MecoGuard:
         return MecoGuard(self.initial_strength, self.trainable_copy(model), model.shape)
 
@@ -107,13 +106,13 @@ class Meco(TunableDefense):
         else:
             epochs, rate = _FINE_TUNING_EPOCHS, fine_tuning_rate(guard.network)
         size = self.batch_size or recipe.batch_size
-        stream = batches(owner.train, soft_labels(model, owner), size, owner)
+        stream = endless_batches(owner.train, soft_labels(model, owner), size, owner)
         steps = math.ceil((self.epochs or epochs) * len(owner.train) / size)
-        guard.perturber.requires_grad_(self.generator == "learned")
+        guard.generator.requires_grad_(self.generator == "learned")
 
         def loss() -> Tensor:
             images, labels = next(stream)
-            images = augmented(images, self.augment or recipe.augment, owner.rng)
+            images = augment(images, self.augment or recipe.augment, owner.rng)
             value, drop = self.objective(guard, images, labels, owner.rng)
             if self.strength is None:
                 # What a model can learn to ignore differs tenfold between data sets.
@@ -121,8 +120,8 @@ class Meco(TunableDefense):
                 guard.strength = (guard.strength * change.exp()).clamp(0.01, self.strongest)
             return value
 
-        rates = {guard.network: self.learning_rate or rate, guard.perturber: _GENERATOR_RATE}
-        descend(rates, loss, steps, "Training MeCo", owner, recipe)
+        rates = {guard.network: self.learning_rate or rate, guard.generator: _GENERATOR_RATE}
+        minimise(rates, loss, steps, "Training MeCo", owner, recipe)
 
     def objective(
         self, guard: MecoGuard, images: Tensor, labels: Tensor, rng: torch.Generator
