@@ -59,7 +59,9 @@ class ModuleBackend(Backend):
         return _guarded(self._module, batch.to(self._device, copy=True), self.name)
 
     def digest(self) -> str:
-        return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
+        layers = " ".join(type(part).__name__ for part in self._module.modules())
+        # Stored work is named by this digest, so the wrapper keeps the name that it was released with.
+        return weights_digest(layers.replace(_ModuleWrapper.__name__, "_Held"), self._module)
 
     def module(self) -> nn.Module:
         return _copied(self._module)
