@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from fashion import RecordingOracle
 from toy import CLASSES, SHAPE, toy_images
 
 from cloneward.attacks import ATTACKS, Attacker
@@ -18,7 +19,7 @@ from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.network import NetworkTarget
-from cloneward.targets.oracle import Meter, MeteredOracle
+from cloneward.targets.oracle import Meter
 
 pytestmark = pytest.mark.parametrize("name", ATTACKS.names)
 
@@ -31,11 +32,10 @@ class Watched(Target):
 
     def __init__(self, target, temperature=1.0):
         self.name, self.shape, self.classes = target.name, target.shape, target.classes
-        self.target, self.temperature, self.seen, self.range = target, temperature, 0, (0.0, 0.0)
+        self.target, self.temperature, self.seen = target, temperature, 0
 
     def answer(self, images, rng=None):
         self.seen += len(images)
-        self.range = min(self.range[0], float(images.min())), max(self.range[1], float(images.max()))
         scores = self.target(images) ** (1 / self.temperature)
         return Answers(scores / scores.sum(1, keepdim=True))
 
@@ -82,19 +82,26 @@ def test_counts_exactly_and_learns_nothing_from_what_it_must_not_see(name, targe
     result, clone = attempt(name, watched, mode)
     assert watched.seen == result.queries == sum(result.answered_classes) == result.curve[-1].queries
     assert BUDGET / 2 < result.queries <= BUDGET
-    assert watched.range[0] >= 0 and watched.range[1] <= 1
 
     # Other evaluation images and, for an attack on labels, other scores behind the same labels.
     _, again = attempt(name, Watched(target, 1.0 if mode == "probabilities" else 3.0), mode, eval_seed=2)
     assert same_weights(clone, again)
 
 
-def test_resumes_to_the_same_clone(name, target):
+def check_pixels(name, oracle):
+    """The oracle clips what it is sent. An attack that left it to do so would learn from other images."""
+    pixels = torch.cat(oracle.sent)
+    assert pixels.isfinite().all()
+    if name != "zsdb3kd":  # its probes around a boundary do overshoot, but it keeps only their signs
+        torch.testing.assert_close(pixels, pixels.clamp(0, 1))
+
+
+def test_sends_valid_pixels_and_resumes_to_the_same_clone(name, target):
     attack = quick(name)
 
     def begin():
         attacker, meter = Attacker(generator(0), CLONE, attacker_data(attack)), Meter(CLASSES)
-        oracle = MeteredOracle(target, 600, "probabilities", generator(1), meter)
+        oracle = RecordingOracle(target, 600, "probabilities", generator(1), meter)
         return [attack.start(oracle, attacker), attacker.rng, meter], oracle, attacker
 
     parts, oracle, attacker = begin()
@@ -104,6 +111,7 @@ def test_resumes_to_the_same_clone(name, target):
             torch.save(snapshot(parts), stream := io.BytesIO())
             saves.append(stream.getvalue())
     assert whole.done == 1
+    check_pixels(name, oracle)
 
     parts, resumed_oracle, attacker = begin()
     parts = restore(parts, torch.load(io.BytesIO(saves[len(saves) // 2]), weights_only=True))

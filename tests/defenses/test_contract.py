@@ -29,6 +29,8 @@ VARIANTS = [
     "misinformation:detector=model",
 ]
 CHOICES = DEFENSES.names + VARIANTS
+BOUNDED = ["p-poison", "p-poison:keep_top_class=true", "grad2", "randp:max_l1=0.1"]
+"""Those that promise to move an answer by less than 2, which is as far as any can move."""
 DEFAULT_RECIPE = {"steps": 2, "epochs": 2, "meco_epochs": 1, "members": 2}
 SHAPES = {2: ImageShape(1, 16, 16), 100: ImageShape(3, 15, 18)}
 KEY = b"a key for tests only"
@@ -42,6 +44,9 @@ def brief(choice):
     return defense.changed(
         **{name: DEFAULT_RECIPE[name] for name in DEFAULT_RECIPE.keys() & type(defense).model_fields.keys()}
     )
+
+
+every_tunable_defense = pytest.mark.parametrize("choice", [c for c in CHOICES if brief(c).strength_range])
 
 
 def images_for(classes, count):
@@ -61,6 +66,7 @@ def fit(choice, model, progress=lambda task, done: None):
 
 
 @cache
+@torch.enable_grad()  # whichever test asks first
 def hardened(choice, classes):
     return fit(choice, plain(classes))
 
@@ -80,6 +86,15 @@ def noise_for(guard, count):
     return torch.rand(count, guard.noise_size, generator=generator("noise"))
 
 
+@torch.no_grad()
+def distances(choice, strength):
+    """How far the guard moves each of some answers at that strength, in l1."""
+    guard, images = copy.deepcopy(hardened(choice, 100).guard), images_for(100, 9)
+    guard.strength.fill_(strength)
+    served, _ = guard(plain(100), images, noise_for(guard, 9))
+    return (served - plain(100)(images)).abs().sum(1)
+
+
 def check_promises(choice, share, scores):
     """Whatever the model answers, the guard serves a distribution and keeps what its defense states."""
     count, classes = scores.shape
@@ -94,7 +109,8 @@ def check_promises(choice, share, scores):
     assert served.isfinite().all() and served.min() >= 0
     torch.testing.assert_close(served.sum(1), torch.ones(count))
     assert flagged is None or (flagged.shape == (count,) and flagged.dtype == torch.bool)
-    assert (served - scores).abs().sum(1).max() <= defense.l1_bound(float(guard.strength)) + 1e-5
+    if choice in BOUNDED:
+        assert (served - scores).abs().sum(1).max() <= defense.l1_bound(float(guard.strength)) + 1e-5
     if defense.keeps_top_class:
         assert torch.equal(served.argmax(1), scores.argmax(1))
 
@@ -134,19 +150,37 @@ def test_an_answer_does_not_depend_on_its_batch(choice, classes):
 
 
 @every_defense
+def test_a_bound_is_stated_only_where_there_is_one_and_is_reached(choice):
+    bound = brief(choice).l1_bound(0.5)
+    assert (bound < 2) == (choice in BOUNDED)
+    if choice in BOUNDED:
+        assert distances(choice, 0.5).max() == pytest.approx(bound, abs=1e-4)
+
+
+@pytest.mark.parametrize("choice", [choice for choice in CHOICES if choice != "decoy"])
+def test_a_strong_guard_changes_the_answers(choice):
+    """Decoy rightly passes these images, which are like its owner's. test_effect.py sends it others."""
+    assert distances(choice, 1).max() > 0.01
+
+
+@pytest.mark.parametrize("choice", [choice for choice in CHOICES if not brief(choice).strength_range])
+def test_a_defense_with_no_range_of_strengths_has_no_use_for_one(choice):
+    assert hardened(choice, 100).guard.strength == 0
+    assert torch.equal(distances(choice, 0), distances(choice, 1))
+
+
+@every_tunable_defense
 @torch.no_grad()
 def test_strength_zero_perturbs_nothing(choice):
     defense, guard, images = brief(choice), guard_at(choice, 100, 0), images_for(100, 9)
     served, _ = guard(plain(100), images, noise_for(guard, 9))
-    if defense.strength_range is None:
-        assert guard.strength == 0
-    elif defense.needs_weights:
+    if defense.needs_weights:
         assert torch.equal(served, guard(plain(100), images, 1 - noise_for(guard, 9))[0])
     else:
         torch.testing.assert_close(served, plain(100)(images))
 
 
-@pytest.mark.parametrize("choice", [choice for choice in CHOICES if brief(choice).strength_range])
+@every_tunable_defense
 def test_a_given_strength_is_used_and_not_solved_for(choice):
     defense = brief(choice).changed(strength=0.25)
     assert defense.strength_range is None
@@ -170,7 +204,10 @@ def test_fitting_is_repeatable_and_leaves_no_trace(choice):
     again = fit(choice, model, lambda task, done: reports.append(done))
     assert again.digest() == hardened(choice, 2).digest()
     assert model.digest() == digest and torch.equal(torch.get_rng_state(), state)
-    assert not reports or (min(reports) > 0 and max(reports) == reports[-1] == 1)
+    if type(again.defense).model_fields.keys() & {"steps", "epochs"}:  # it trains something
+        assert reports and min(reports) > 0 and max(reports) == reports[-1] == 1
+    else:
+        assert not reports
 
 
 @every_defense
