@@ -60,7 +60,7 @@ def harden(model: str, data: str, out: Path, options: dict[str, Any]) -> None:
     with showing_progress() as progress:
         hardened = cloneward.harden(model, data, out, progress=progress, **options)
     show(*hardening_summary(hardened.before, hardened.after, hardened.class_names, hardened.notes))
-    secret = " It holds the secret key, so keep it private." if hardened.defense.keyed else ""
+    secret = " It is made from the secret key, so keep it private." if hardened.defense.keyed else ""
     show("", f"Wrote {out}.{secret}")
 
 
@@ -68,7 +68,7 @@ def export(model: str, out: Path, options: dict[str, Any]) -> None:
     exported = cloneward.export(model, out, **options)
     show(*exported.notes, f"Wrote {out}. Its answers are within {exported.difference:.1g} of the original's.")
     if exported.holds_key:
-        show("The file holds the secret key. Whoever has it can undo the defense, so keep it private.")
+        show("Whoever has the file can undo the defense, so keep it as private as the secret key.")
 
 
 def serve(model: str, options: dict[str, Any]) -> None:

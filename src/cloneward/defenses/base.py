@@ -29,7 +29,7 @@ class Guard(nn.Module):
     abstains: bool = False
     """Whether a caller is told that an image was rejected. Its row is then uniform."""
     released_names: ClassVar[Mapping[str, str]] = {}
-    """From the names of attributes in the release's model files to their names now."""
+    """From the names of attributes in model files to their names now."""
     strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
@@ -40,12 +40,20 @@ class Guard(nn.Module):
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         """The probabilities to serve and, if there is a gate, which images it rejected."""
 
+    def stored_state(self) -> Mapping[str, Any]:
+        """`state_dict` under the keys that model files have."""
+        return _renamed(self.state_dict(), {new: old for old, new in self.released_names.items()})
+
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        for old, new in self.released_names.items():
-            state_dict = {re.sub(rf"^{old}\b", new, key): value for key, value in state_dict.items()}
-        return super().load_state_dict(state_dict, strict, assign)
+        return super().load_state_dict(_renamed(state_dict, self.released_names), strict, assign)
+
+
+def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> Mapping[str, Any]:
+    for before, after in names.items():
+        state = {re.sub(rf"^{before}\b", after, key): value for key, value in state.items()}
+    return state
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from handmade import assert_close, channels_last
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from photos import tinted
 from torch import nn
 
 from cloneward.defenses import DEFENSES, Owner
@@ -146,3 +147,22 @@ def test_a_file_cut_anywhere_is_named(file, load, name, share):
     file.write_bytes(content[: int(share * len(content))])
     with pytest.raises(InputError, match=r"saved.safetensors.*cut short"):
         load(file)
+
+
+def test_a_head_on_backbones_of_format_2_still_opens(load):
+    images = tinted(30, 1)
+    clone = load(FIXTURES / "head-2.safetensors")
+    assert (clone(images.floats()).argmax(1) == images.labels).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("decoy", "decoys.habits"), ("meco", "perturber."), ("edm", "chooser."), ("misinformation", "liar.")],
+)
+def test_a_guard_is_stored_under_the_keys_of_format_1(name, key, target, file, load):
+    defense = DEFENSES.create(name)
+    hardened = Hardened(target, defense, defense.build(target))
+    save_model(hardened, file)
+    header, tensors = read_safetensors(file)
+    assert header["format"] == 1 and any(stored.startswith(f"guard.{key}") for stored in tensors)
+    assert load(file).digest() == hardened.digest()

@@ -91,7 +91,7 @@ def resizing_of(options: ModelOptions, shape: ImageShape) -> ResizeSpec:
 
 
 def _format(header: Header) -> int:
-    """The oldest that can hold it. A reader of format 1 ignores `resizing`, `base` and `class_names`."""
+    """The oldest that can hold it. A reader of format 1 ignores `fit`, `base` and `class_names`."""
     if "original" in header:
         return _format(header["original"])
     return 2 if header.keys() & {"blueprint", "backbones"} else 1
@@ -171,7 +171,7 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     # Such a guard could only be built again from the user's code.
     if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
         guard = OnnxGuard.of(guard, network, original)
-    state = guard.state_dict()
+    state = guard.stored_state()
     if isinstance(guard, OnnxGuard):
         header["frozen"] = {
             "strength": float(guard.strength),
