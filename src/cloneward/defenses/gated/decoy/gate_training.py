@@ -64,6 +64,7 @@ class HardNegativeMiner:
         return fresh
 
 
+@torch.enable_grad()
 def train_gate(gate: Gate, benign: Images, families: list[Family], steps: int, owner: Owner) -> Tensor:
     """`benign` holds reduced float images under the model's own labels. Gives the hardest outliers found."""
     assert benign.labels is not None
