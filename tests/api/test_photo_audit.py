@@ -3,11 +3,13 @@ import threading
 
 import pytest
 import torch
+from loopback import serving
 from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
 from cloneward.cli.terminal import _Clock
 from cloneward.evaluation.planning import priors
+from cloneward.execution.threads import Threads
 from cloneward.models.backbones.features import BackboneSpec, PooledFeatures
 from cloneward.models.backbones.head import Embedder
 
@@ -78,6 +80,48 @@ def test_an_interruption_stops_the_threads_and_loses_nothing(backbone, tmp_path)
     ]
 
 
+class Altered(torch.nn.Module):
+    """Its weights and layers, and so its digest, stay the same whatever it does."""
+
+    def __init__(self, sign=1, noise=0):
+        super().__init__()
+        self.network, self.sign, self.noise = colour_model().network(), sign, noise
+
+    def forward(self, images):
+        return self.sign * self.network(images) + self.noise * torch.randn(len(images), 3)
+
+
+def fidelities(model, **options):
+    options |= {"known_images": 0, "pixel_range": (0, 1), "input_shape": SHAPE}
+    return [point.fidelity for run in audit(None, model, **options).runs for point in run.curve]
+
+
+def test_a_cache_never_serves_another_models_answers(backbone, tmp_path):
+    fidelities(Altered(sign=-1), backbone=backbone, cache=tmp_path)
+    assert fidelities(Altered(), backbone=backbone, cache=tmp_path) == fidelities(
+        Altered(), backbone=backbone
+    )
+
+
+def test_a_model_that_answers_at_random_stays_off_threads(backbone, monkeypatch):
+    threaded = []
+    monkeypatch.setattr(Threads, "run", lambda *given: threaded.append(given) or iter(()))
+    assert fidelities(Altered(noise=1), backbone=backbone) and not threaded
+
+
+def test_an_endpoint_is_audited_on_threads_as_its_model_is(backbone):
+    options = {"backbone": backbone, "known_images": 0, "workers": 2}
+    with serving(colour_model()) as client:
+        remote = audit(None, f"{client.base_url}/v2/models/model", **options)
+    assert [run.curve for run in remote.runs] == [run.curve for run in audit(**options).runs]
+
+
+def test_a_base_that_the_hub_cannot_have_does_not_spoil_the_audit(defaults):
+    model = colour_model()
+    model.base = "hf:runs/exp--1"
+    assert [check.id for check in audit(None, model, dry_run=True).checks] == ["base-not-found"]
+
+
 def test_which_thieves_run(defaults, backbone, target, dataset):
     assert plan()["attack"] == ["scenes", "remix"] and plan()["budget"] == 1500
     assert plan(backbone="none")["attack"] == ["procedural", "disguide", "augment"]
@@ -132,7 +176,7 @@ def test_a_clone_refuses_other_weights_under_its_backbones_name(backbone, tmp_pa
         Embedder((other,))(tinted(1, 0).floats())
 
 
-@pytest.mark.parametrize("price", ["-1", "1,50", "free", "nan", "$1 EUR"])
+@pytest.mark.parametrize("price", ["-1", "1,50", "free", "nan", "2k", "$1 EUR"])
 def test_an_unclear_price_is_refused(price):
     with pytest.raises(cloneward.InputError, match="price"):
         audit(price=price)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.evaluation.attack_runner import AttackRunner
+from cloneward.evaluation.attack_loop import AttackLoop
 from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.randomness import generator
@@ -21,9 +21,7 @@ def test_it_resumes_to_the_clone_of_an_unbroken_run(choice, target, dataset, tmp
     run = RunSpec(ATTACKS.create(choice), "none", "probabilities", "none", "lenet5-fifth", 400, 0, "toy")
 
     def finish(checkpoint):
-        runner = AttackRunner(
-            run, target, Attacker(generator(0), run.clone, dataset.train[:20]), 1, checkpoint
-        )
+        runner = AttackLoop(run, target, Attacker(generator(0), run.clone, dataset.train[:20]), 1, checkpoint)
         start = runner.meter.queries
         clone = runner.finish(EvalSet(dataset.test, dataset.test.labels), float)
         assert runner.meter.queries == run.budget

@@ -6,6 +6,7 @@ import torch
 
 from cloneward.data import row_cache
 from cloneward.data.row_cache import RowCache
+from cloneward.errors import IncompleteError
 from cloneward.randomness import generator
 
 IMAGES = torch.rand(22, 3, 5, 5, generator=generator(0))
@@ -61,6 +62,8 @@ def test_takes_over_from_an_asker_who_died(cache, monkeypatch):
     assert rows(cache, Network()).equal(IMAGES.mean((2, 3)))
 
 
-def test_a_damaged_file_is_begun_again(cache):
-    cache.path.write_bytes(b"not a database" * 100)
-    assert rows(RowCache.open(cache.path), Network()).equal(IMAGES.mean((2, 3)))
+def test_a_file_that_is_no_cache_is_named_and_left_alone(cache):
+    cache.path.write_bytes(content := b"not a database" * 100)
+    with pytest.raises(IncompleteError, match=r"rows\.sqlite"):
+        RowCache.open(cache.path)
+    assert cache.path.read_bytes() == content

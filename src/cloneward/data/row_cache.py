@@ -1,6 +1,7 @@
 """What a network made of each image, kept by the content of both and shared between processes."""
 
 import hashlib
+import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,27 +23,21 @@ class RowCache:
     """With no path, nothing is kept. The rows are the same either way."""
 
     path: Path | None = None
+    opening: str = ""
+    """Names this use of the file, for rows that a later use must not trust."""
 
     @classmethod
     def open(cls, path: Path) -> "RowCache":
-        """A file that cannot be read is begun again."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)  # it tells of the owner's images
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --cache.") from error
-        cache = cls(path)
-        try:
-            cache._prepare()
-        except IncompleteError:
-            path.write_bytes(b"")
-            cache._prepare()
-        return cache
-
-    def _prepare(self) -> None:
-        with self._connection() as database:
+        cache = cls(path, secrets.token_hex(8))
+        with cache._connection() as database:
             database.execute("CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, claimed REAL, row BLOB)")
             database.execute("DELETE FROM rows WHERE row IS NULL")
+        return cache
 
     def rows(
         self,

@@ -34,6 +34,7 @@ from cloneward.loading.formats.model_file import save_model
 from cloneward.models.backbones.head import HEAD, Embedder
 from cloneward.models.zoo import stored_name
 from cloneward.progress import Progress, silent
+from cloneward.targets.cached import answers_at_random
 from cloneward.targets.network import NetworkTarget
 
 
@@ -54,6 +55,8 @@ class Audit:
         plan.undefended = plan.targets["none"] = plan.undefended.keeping_ledger(folder.work)
         features = (plan.options.cache or folder.work) / "features.sqlite"
         self._cache = RowCache.open(features) if plan.priors.backbones else None
+        # Threads share torch's global generator, so a model that draws from it could not be seeded.
+        self._threaded = bool(plan.priors.backbones) and not answers_at_random(plan.targets["none"])
         asked = plan.undefended.on(plan.device).for_run("evaluation")
         self._probabilities = answer_test_images(asked, plan.images, plan.device, progress)
         self._eval_set = EvalSet(plan.images, self._probabilities.argmax(1))
@@ -99,7 +102,7 @@ class Audit:
             arguments,
             on_result,
             cost=cost,
-            threaded=bool(plan.priors.backbones),
+            threaded=self._threaded,
         )
 
     def _attacking_job(self, run: RunSpec, checkpoints: bool, seconds: float) -> Job:
@@ -130,7 +133,7 @@ class Audit:
             on_result=partial(self._save_run, run),
             on_error=lambda error: self._save_run(run, (failure(run, error), None)),
             cost=seconds,
-            threaded=bool(run.backbones),
+            threaded=self._threaded and bool(run.backbones),
             memory=needed + 2 * held,
         )
 

@@ -20,7 +20,7 @@ from cloneward.data.row_cache import RowCache
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, first_line
-from cloneward.evaluation.attack_runner import AttackRunner
+from cloneward.evaluation.attack_loop import AttackLoop
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, commonest_share, frozen_copy, predict
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
@@ -29,7 +29,7 @@ from cloneward.evaluation.run_spec import RunSpec
 from cloneward.models.backbones.head import Embedder
 from cloneward.randomness import generator, seeded
 from cloneward.targets.base import Target
-from cloneward.targets.cached import CachedTarget
+from cloneward.targets.cached import CachedTarget, answers_at_random
 from cloneward.targets.oracle import Meter
 
 TRANSFER_IMAGES = 300
@@ -70,16 +70,16 @@ def run_attack(
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
     attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
-    runner = None
+    loop = None
     try:
         with seeded(generator(run.seed, "layers")):
-            runner = AttackRunner(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
-            clone = runner.finish(eval_set, lambda done: report(attacking * done))
-            sent = torch.stack(runner.meter.samples)
+            loop = AttackLoop(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
+            clone = loop.finish(eval_set, lambda done: report(attacking * done))
+            sent = torch.stack(loop.meter.samples)
             result = run.result(
-                **_scores(runner, clone, eval_set, run),
+                **_scores(loop, clone, eval_set, run),
                 attacker_images=0 if images is None else len(images),
-                no_query_accuracy=_no_query_accuracy(run, runner, attacker, eval_set),
+                no_query_accuracy=_no_query_accuracy(run, loop, attacker, eval_set),
                 transfer=_transfer(run, clone, target, eval_set, extras.transfer_epsilon),
                 diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
                 sent_png=_strip(sent) if images is None or extras.show_images else None,
@@ -87,7 +87,7 @@ def run_attack(
     except (IncompleteError, BrokenPipeError, CancelledError):
         raise
     except Exception as error:
-        return failure(run, error, runner), None
+        return failure(run, error, loop), None
     return result, clone.cpu()
 
 
@@ -95,17 +95,19 @@ def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> T
     """Runs on backbones send the same images whatever they are told, so a local model answers each once."""
     if isinstance(target, Hardened):
         return Hardened(_sharing_answers(target.original, cache, device), target.defense, target.guard)
-    # Nothing is known of a function, which may count its callers or answer at random.
-    return CachedTarget(target, cache, device) if target.shareable and not target.remote else target
+    # Nothing is known of a function, which may count its callers.
+    if target.remote or not target.shareable or answers_at_random(target):
+        return target
+    return CachedTarget(target, cache, device)
 
 
-def failure(run: RunSpec, error: BaseException, runner: AttackRunner | None = None) -> RunResult:
-    queries, seconds = (runner.meter.queries, runner.log.seconds) if runner else (0, 0.0)
+def failure(run: RunSpec, error: BaseException, loop: AttackLoop | None = None) -> RunResult:
+    queries, seconds = (loop.meter.queries, loop.log.seconds) if loop else (0, 0.0)
     return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
 
 
-def _scores(runner: AttackRunner, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
-    meter, log, classes = runner.meter, runner.log, runner.oracle.classes
+def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
+    meter, log, classes = loop.meter, loop.log, loop.oracle.classes
     predicted = eval_set.predict(clone)
     log.add_point(meter.queries, eval_set, predicted)
     collapse = _collapse(clone, predicted, eval_set, meter, defended=run.defense != "none")
@@ -147,17 +149,15 @@ def _collapse(
     return None
 
 
-def _no_query_accuracy(
-    run: RunSpec, runner: AttackRunner, attacker: Attacker, eval_set: EvalSet
-) -> float | None:
+def _no_query_accuracy(run: RunSpec, loop: AttackLoop, attacker: Attacker, eval_set: EvalSet) -> float | None:
     if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
         return None
     if attacker.embedder:
-        head = HeadTrainer(attacker.embedder, runner.oracle.classes, attacker.device, attacker.images)
+        head = HeadTrainer(attacker.embedder, loop.oracle.classes, attacker.device, attacker.images)
         head.train()
         return eval_set.accuracy(eval_set.predict(head.clone))
     offline = Attacker(generator(run.seed, "no queries"), attacker.clone, attacker.images, attacker.device)
-    clone = Augment().without_queries(runner.oracle, offline)
+    clone = Augment().without_queries(loop.oracle, offline)
     return eval_set.accuracy(predict(frozen_copy(clone), eval_set.images))
 
 

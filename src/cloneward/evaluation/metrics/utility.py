@@ -64,7 +64,7 @@ def measure_target(
     report: Callable[[float], None] = lambda done: None,
 ) -> TargetResult:
     """`undefended` is the model's answers without a defense. Weighing a defense needs `thorough`."""
-    target = (target.for_thread() if target.shape.is_photo else target).on(choose_device(device))
+    target = target.for_thread().on(choose_device(device))
     defended = isinstance(target, Hardened)
     answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(undefended)
     predicted = served_labels(target, answers)

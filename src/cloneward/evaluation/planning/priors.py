@@ -7,7 +7,7 @@ from cloneward.attacks.distil import Distillation
 from cloneward.errors import InputError
 from cloneward.evaluation.result import Check
 from cloneward.models.backbones.features import DEFAULT_BACKBONES, BackboneSpec
-from cloneward.models.libraries.hub import full_name
+from cloneward.models.libraries.hub import UnknownModelError, full_name
 from cloneward.options.audit import AuditOptions
 from cloneward.progress import Progress
 from cloneward.shape import ImageShape
@@ -55,7 +55,7 @@ def choose_priors(options: AuditOptions, target: Target, progress: Progress) -> 
     named = [name for name in options.backbone if name != NO_BACKBONE]
     names = named or [*filter(None, [target.base]), *DEFAULT_BACKBONES]
     chosen: dict[str, BackboneSpec] = {}
-    missing = {}
+    checks = []
     for place, name in enumerate(names):
         progress("Loading backbones", place / len(names))
         try:
@@ -67,18 +67,21 @@ def choose_priors(options: AuditOptions, target: Target, progress: Progress) -> 
         except InputError as error:
             if named:
                 raise
-            missing[name] = error
+            checks.append(_missing(name, error, is_base=name == target.base))
     progress("Loading backbones", 1)
-    checks = [
-        Check(
-            id="backbones-missing",
-            message=f"The audit ran without the public backbone {name}, which a thief would have, so its "
-            f"figures are too low. {error}",
-        )
-        for name, error in missing.items()
-    ]
     scratch = NO_BACKBONE in options.backbone or options.clone is not None or not chosen
     return Priors(tuple(chosen.values()), bool(named), scratch, tuple(checks))
+
+
+def _missing(name: str, error: InputError, is_base: bool) -> Check:
+    if is_base and isinstance(error, UnknownModelError):  # a config may give a local path as its base
+        message = (
+            f"The model names {name} as its base, and Hugging Face offers no such model. If its base is "
+            "public, the figures are too low: give it with --backbone."
+        )
+        return Check(id="base-not-found", message=message)
+    message = f"The audit ran without the public backbone {name}, which a thief would have, so its figures"
+    return Check(id="backbones-missing", message=f"{message} are too low. {error}")
 
 
 def _same(name: str, other: str) -> bool:

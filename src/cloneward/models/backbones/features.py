@@ -2,9 +2,10 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -49,19 +50,21 @@ class BackboneSpec:
         side = features.native_side
         if largest or not features.fixed_size:
             side = min(max(*shape[1:], _SMALLEST_SIDE), largest or 2 * side)
-        return cls(name, side, features.digest, tuple(features.widths(side)))
+        return cls(name, side, _weights_digest(name), tuple(features.widths(side)))
 
     def identity(self, device: torch.device) -> str:
         """All that decides the bits of the features."""
-        return f"{self.digest} {self.side} {self.widths} {device.type} {fastest_dtype(device)}"
+        features = self.network(device)
+        return (
+            f"{self.digest} {features.config_digest} {self.side} {self.widths} {device.type} {features.dtype}"
+        )
 
     def network(self, device: torch.device) -> "PooledFeatures":
-        features = _load(self.name, device)
-        if features.digest != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
+        if _weights_digest(self.name) != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
             raise InputError(
                 f"The weights of {self.name} are not those that the clone was made with. Audit again."
             )
-        return features
+        return _load(self.name, device)
 
 
 class PooledFeatures:
@@ -74,9 +77,7 @@ class PooledFeatures:
     def __init__(self, name: str, device: torch.device) -> None:
         backbone = load_backbone(name)
         self.name, self.fixed_size, self.native_side = name, backbone.fixed_size, backbone.shape.height
-        self.digest = hashlib.sha256(
-            " ".join(map(file_digest, weight_files(backbone.folder))).encode()
-        ).hexdigest()
+        self.config_digest = _files_digest(sorted(backbone.folder.glob("*config.json")))
         self.dtype, self._channels = fastest_dtype(device), backbone.shape.channels
         self.network = backbone.network.requires_grad_(False).to(device, self.dtype)
         self.network.to(memory_format=torch.channels_last)
@@ -154,6 +155,15 @@ def _summaries(output: object) -> list[Tensor]:
         return [output.flatten(1).float()]
     last = output.last_hidden_state.float()  # type: ignore[attr-defined]
     return [last.mean((2, 3))] if last.ndim == 4 else [last[:, 0], last.mean(1)]
+
+
+def _files_digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(" ".join(map(file_digest, files)).encode()).hexdigest()
+
+
+@cache
+def _weights_digest(name: str) -> str:
+    return _files_digest(weight_files(locate(name)))
 
 
 @cache

@@ -18,7 +18,7 @@ Library = Literal["transformers", "timm", "torchvision"]
 
 _NOT_STRUCTURE = re.compile(
     r"_.*|.*(implementation|_path|_dir|_file|_url|_plan|_weights|dtype)|(use_)?(pretrained|kernels)"
-    r"|pretrained_(cfg|strict).*|(use_\w+_)?backbone(_\w+)?|weights|device|auto_map|custom_\w+"
+    r"|pretrained_(cfg|strict).*|(use_\w+_)?backbone(_\w+)?|weights|device|\w+_map|custom_\w+"
     r"|(quantization|kernel|fusion|distributed)_config|trust_remote_code|features_only|scriptable"
     r"|return_dict|torchscript|output_(attentions|hidden_states)|id2label|label2id|transformers_version"
 )
@@ -164,9 +164,16 @@ def structure(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: structure(value) if isinstance(value, Mapping) else value
         for key, value in config.items()
-        if not _NOT_STRUCTURE.fullmatch(str(key))
-        and not (isinstance(value, str) and re.search(r"[/\\:]", value))
+        if not _NOT_STRUCTURE.fullmatch(str(key)) and not _may_locate(value)
     }
+
+
+def _may_locate(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(
+            _may_locate(item) or (isinstance(item, Mapping) and structure(item) != item) for item in value
+        )
+    return isinstance(value, str) and bool(re.search(r"[/\\:]", value))
 
 
 def misfits(wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list[str]:

@@ -34,6 +34,10 @@ _WEIGHTS = (r"model\.safetensors", r"model(-\d+-of-\d+\.safetensors|\.safetensor
 _OLDER_WEIGHTS = (r"pytorch_model\.bin", r"pytorch_model(-\d+-of-\d+\.bin|\.bin\.index\.json)")
 
 
+class UnknownModelError(InputError):
+    """The hub was reached, and has no such model for this user."""
+
+
 @dataclass(frozen=True)
 class Backbone:
     name: str
@@ -96,7 +100,10 @@ def locate(name: str) -> Path:
 def cached_folder(repository: str, revision: str = "") -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository, CONFIG, revision=revision or None)
+    try:
+        config = try_to_load_from_cache(repository, CONFIG, revision=revision or None)
+    except ValueError:  # not a name that the hub allows, which the download will say
+        return None
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -159,12 +166,13 @@ def _asking(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # the client's own errors, and its HTTP library's
         status = getattr(getattr(error, "response", None), "status_code", None)
+        unknown = status in (401, 403, 404) or isinstance(error, utils.HFValidationError)
         problem = (
             "it has no such model or revision that you may read. Check the name, log in with `hf auth login`"
-            if status in (401, 403, 404)
+            if unknown
             else f"{first_line(error).rstrip('.')}. Check the connection"
         )
-        raise InputError(
+        raise (UnknownModelError if unknown else InputError)(
             f"Cannot download {repository} from Hugging Face: {problem}, or give the model's folder."
         ) from error
     finally:

@@ -229,4 +229,5 @@ def _is_built_in(blueprint: Blueprint, config: Mapping[str, Any]) -> bool:
     with quiet("transformers"):
         import transformers
 
-        return all(hasattr(transformers, str(kind)) for kind in config.get("architectures") or ["?"])
+        kinds = config.get("architectures")
+        return isinstance(kinds, list) and all(hasattr(transformers, str(kind)) for kind in kinds or ["?"])

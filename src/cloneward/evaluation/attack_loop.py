@@ -52,7 +52,7 @@ class Log:
         self.trace.append({"queries": queries, **measures})
 
 
-class AttackRunner:
+class AttackLoop:
     """A run in progress. If `checkpoint` holds an earlier attempt's state, it goes on from there."""
 
     def __init__(
