@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import astuple
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -117,7 +118,7 @@ class LazyPixels:
 
     def files_digest(self) -> str | None:
         """Of the specs, and of each file's length and first 64 kB. None unless all images are files."""
-        digest = hashlib.sha256(repr(self.specs).encode())
+        digest = hashlib.sha256(repr(list(map(astuple, self.specs))).encode())
         for image in self.images:
             if image.file is None:
                 return None
