@@ -77,7 +77,7 @@ class AuditPlan:
         seconds = list(self.seconds_by_run().values())
         scoring = len(self.images) + len(self.targets) * shifted_images(self.images, self.is_comparison)
         total = sum(seconds) + scoring * self.answer_seconds
-        workers = min(workers, len(seconds) + len(self.targets))
+        workers = min(workers, len(seconds))
         starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))
         return starting + max(total / workers, 0 if self.priors.backbones else max(seconds))
 
