@@ -16,6 +16,8 @@ class Method(Settings):
     name: ClassVar[str]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Named groups of settings; `paper` holds the published ones."""
+    later_settings: ClassVar[tuple[str, ...]] = ()
+    """Settings that the first release lacked, and whose defaults behave as it did."""
 
     @classmethod
     def summary(cls) -> str:
@@ -27,6 +29,12 @@ class Method(Settings):
         changes = self.model_dump(mode="json", exclude_defaults=True)
         listed = ",".join(f"{name}={value}" for name, value in changes.items())
         return f"{self.name}:{listed}" if listed else self.name
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that name stored work. A later one counts only if changed, so old work is found."""
+        changed = self.model_dump(exclude_defaults=True)
+        return self.model_dump(exclude={name for name in self.later_settings if name not in changed})
 
 
 M = TypeVar("M", bound=Method)

@@ -18,6 +18,7 @@ ATTACKS = Registry[Attack](
         "mega": "cloneward.attacks.data_free.mega:Mega",
         "dfme": "cloneward.attacks.data_free.dfme:Dfme",
         "maze": "cloneward.attacks.data_free.maze:Maze",
+        "dast": "cloneward.attacks.data_free.dast:Dast",
         "disguide": "cloneward.attacks.data_free.disguide:Disguide",
         "dfms-hl": "cloneward.attacks.data_free.dfms_hl.attack:DfmsHl",
         "zsdb3kd": "cloneward.attacks.data_free.zsdb3kd.attack:Zsdb3kd",

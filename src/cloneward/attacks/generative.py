@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from cloneward.attacks.base import Attack, Attacker
@@ -14,13 +14,29 @@ from cloneward.targets.oracle import Oracle
 
 _LONG_RUN = 20_000
 
+# DFME's code feeds tanh to a network that expects standardised pixels, so its images stay within
+# one standard deviation of the data's mean.
+CIFAR_RANGE = "0.28..0.68"
+MNIST_RANGE = "-0.18..0.44"
+
+
+def _bounds(pixel_range: str) -> tuple[float, float]:
+    low, _, high = pixel_range.partition("..")
+    try:
+        return float(low), float(high)
+    except ValueError:
+        raise ValueError("write it as LOW..HIGH, such as 0.28..0.68") from None
+
 
 class GenerativeAttack(Attack):
     smallest_batch: ClassVar[int] = 32
     long_run_optimiser: ClassVar[Optimiser] = "adam"
+    later_settings: ClassVar[tuple[str, ...]] = ("pixel_range",)
 
     generator: GeneratorName = "light"
     """`light` is made for a CPU; `dfme` and `mega` are those papers' own."""
+    pixel_range: str = "0..1"
+    """The generator's darkest and brightest value, as `LOW..HIGH`. What lies outside 0..1 is clipped."""
     batch_size: int | None = Field(None, ge=2, le=4096)
     """Images in a step. By default it grows with the budget, up to 256."""
     clone_optimiser: Optimiser | None = None
@@ -33,6 +49,14 @@ class GenerativeAttack(Attack):
     """The generator's learning rate."""
     schedule: Schedule = "cosine"
     """How both rates fall. `drops` multiply them by 0.3 at those percentages of the run."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _leaves_some_contrast(cls, pixel_range: str) -> str:
+        low, high = _bounds(pixel_range)
+        if not (low >= -1 and max(low, 0) < min(high, 1) and high <= 2):
+            raise ValueError("it must rise, overlap 0..1 and stay within -1..2")
+        return pixel_range
 
     def batch(self, oracle: Oracle) -> int:
         scaled = max(self.smallest_batch, 8 * round(oracle.budget**0.4 / 20))
@@ -51,7 +75,7 @@ class GenerativeAttack(Attack):
         return named_recipe(self.generator_optimiser, self.generator_rate, self.schedule)
 
     def new_generator(self, oracle: Oracle, attacker: Attacker) -> NetworkTrainer[ImageGenerator]:
-        generator = build_generator(self.generator, oracle.shape, attacker.rng)
+        generator = build_generator(self.generator, oracle.shape, attacker.rng, _bounds(self.pixel_range))
         return NetworkTrainer(generator.to(attacker.device), self.generator_recipe)
 
     def ask_fresh(

@@ -30,7 +30,7 @@ class RunSpec:
     @cached_property
     def id(self) -> str:
         readable = f"{self.attack.name} {self.defense.partition(':')[0]} {self.answers} {self.seed}"
-        content = {**vars(self), "attack": [self.attack.name, self.attack.model_dump()]}
+        content = {**vars(self), "attack": [self.attack.name, self.attack.identity]}
         # An id names stored work, so a field that is not in use must not change it.
         return content_name(readable, {name: value for name, value in content.items() if value != ()})
 

@@ -134,9 +134,7 @@ class CachedDefenseFit:
             data.validation.digest(),
             hashlib.sha256(key).hexdigest(),
         ]
-        name = content_name(
-            defense.name, [*inputs, defense.model_dump(), max_drop, seed, version("cloneward")]
-        )
+        name = content_name(defense.name, [*inputs, defense.identity, max_drop, seed, version("cloneward")])
         self.path = folder / f"{name}.guard"
 
     def jobs(self, device: str) -> list[Job]:

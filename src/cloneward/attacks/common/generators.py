@@ -13,6 +13,7 @@ from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
 
 GeneratorName = Literal["light", "dfme", "mega"]
+FULL_RANGE = (0.0, 1.0)
 
 
 class ImageGenerator(nn.Module):
@@ -28,6 +29,7 @@ class ImageGenerator(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.code_size, self.grid, self.activation = shape, code_size, grid, activation
+        self.pixel_range = FULL_RANGE
         self.project = nn.Linear(code_size, grid.size)
         self.body = nn.Sequential(*body)
 
@@ -42,7 +44,11 @@ class ImageGenerator(nn.Module):
         """Any values give a valid image, so finite differences are taken before the activation."""
         if values.shape[2:] != self.shape[1:]:
             values = F.interpolate(values, self.shape[1:], mode="bilinear")
-        return self.activation(values)
+        images = self.activation(values)
+        if self.pixel_range == FULL_RANGE:
+            return images
+        low, high = self.pixel_range
+        return (low + (high - low) * images).clamp(0, 1)
 
     def forward(self, codes: Tensor) -> Tensor:
         return self.to_image(self.pre_activation(codes))
@@ -145,9 +151,15 @@ _GENERATORS: dict[GeneratorName, Callable[[ImageShape], ImageGenerator]] = {
 }
 
 
-def build_generator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> ImageGenerator:
+def build_generator(
+    name: GeneratorName,
+    shape: ImageShape,
+    rng: torch.Generator,
+    pixel_range: tuple[float, float] = FULL_RANGE,
+) -> ImageGenerator:
     with seeded(rng):
         generator = _GENERATORS[name](shape)
+    generator.pixel_range = pixel_range
     return generator.to(memory_format=torch.channels_last)
 
 

@@ -14,8 +14,18 @@ from cloneward.attacks.common.losses import Loss, distillation_loss
 from cloneward.attacks.common.stage_tracker import StageTracker
 from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.common.zeroth_order import estimate_gradient
-from cloneward.attacks.generative import GenerativeAttack
+from cloneward.attacks.generative import CIFAR_RANGE, MNIST_RANGE, GenerativeAttack
 from cloneward.targets.oracle import Oracle
+
+_PAPER = {
+    "generator": "dfme",
+    "batch_size": 256,
+    "clone_optimiser": "sgd",
+    "clone_rate": 0.1,
+    "generator_rate": 1e-4,
+    "schedule": "drops-10-30-50",
+    "probe_step": 1e-3,
+}
 
 
 @dataclass
@@ -33,15 +43,8 @@ class Dfme(GenerativeAttack):
     needs_probabilities = True
     smallest_batch = 8  # queries limit the number of steps, so small budgets need small batches
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            "generator": "dfme",
-            "batch_size": 256,
-            "clone_optimiser": "sgd",
-            "clone_rate": 0.1,
-            "generator_rate": 1e-4,
-            "schedule": "drops-10-30-50",
-            "probe_step": 1e-3,
-        }
+        "paper": {**_PAPER, "pixel_range": CIFAR_RANGE},
+        "paper-mnist": {**_PAPER, "pixel_range": MNIST_RANGE},
     }
 
     generator_rate: float = Field(3e-4, gt=0, le=1)

@@ -10,8 +10,20 @@ from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.common.losses import kl_divergence
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.data_free.dfme import Dfme, DfmeState
+from cloneward.attacks.generative import CIFAR_RANGE, MNIST_RANGE
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+
+_PAPER = {
+    "generator": "dfme",
+    "batch_size": 128,
+    "clone_optimiser": "sgd",
+    "clone_rate": 0.1,
+    "generator_optimiser": "sgd",
+    "generator_rate": 1e-4,
+    "probe_step": 1e-3,
+    "keep_all": False,
+}
 
 
 @dataclass
@@ -24,16 +36,8 @@ class Maze(Dfme):
 
     name = "maze"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            "generator": "dfme",
-            "batch_size": 128,
-            "clone_optimiser": "sgd",
-            "clone_rate": 0.1,
-            "generator_optimiser": "sgd",
-            "generator_rate": 1e-4,
-            "probe_step": 1e-3,
-            "keep_all": False,
-        }
+        "paper": {**_PAPER, "pixel_range": CIFAR_RANGE},
+        "paper-mnist": {**_PAPER, "pixel_range": MNIST_RANGE},
     }
 
     directions: int = Field(10, ge=1)
