@@ -62,6 +62,8 @@ class TargetResult(Record):
     fidelity: float = 1.0
     l1: float = 0.0
     """Mean distance of its answers from the undefended model's."""
+    perturbation_l1: float | None = None
+    """MeCo's equation 20: the distance from the retrained model's own answers, without the noise."""
     class_accuracy: list[float | None] = []
     shifted_accuracy: dict[str, float] = {}
     unseen_shifts: list[str] = []

@@ -21,7 +21,7 @@ _DRAWS = 16
 
 def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> dict[str, float]:
     """`sent` is an even sample of the run's queries, on the clone's device."""
-    rng, unperturbed = generator(run.seed, "diagnosis"), _unperturbed(target)
+    rng, unperturbed = generator(run.seed, "diagnosis"), without_noise(target)
     clean = unperturbed(sent)
     served = [target(sent, rng) for _ in range(_DRAWS)]
     figures = {
@@ -33,7 +33,7 @@ def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> di
     return figures
 
 
-def _unperturbed(target: Target) -> Target:
+def without_noise(target: Target) -> Target:
     """The paper's T(x). For a defense that retrains, that is the retrained network without its noise."""
     if not isinstance(target, Hardened):
         return target

@@ -14,6 +14,7 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, share, wilson_rate
+from cloneward.evaluation.metrics.gradient_diagnostics import without_noise
 from cloneward.evaluation.result import TargetResult
 from cloneward.progress import Progress
 from cloneward.randomness import generator
@@ -85,6 +86,7 @@ def measure_target(
                 "exportable": target.defense.exportable,
                 "settings": settings,
                 "strength": float(target.guard.strength),
+                "perturbation_l1": _perturbation_l1(target, eval_set.images, answers),
             }
         )
     if answers.flagged is not None:
@@ -96,6 +98,13 @@ def measure_target(
             update={"rejected": wilson_rate(sum(counts), sum(sizes)), "class_rejected": rates}
         )
     return result
+
+
+def _perturbation_l1(target: Hardened, images: Images, served: Answers) -> float | None:
+    if target.defense.name != "meco":
+        return None
+    quiet = without_noise(target).answer_all(images, generator("clean"))
+    return float((served.probabilities - quiet.probabilities).abs().sum(1).mean())
 
 
 def shifted_images(images: Images, thorough: bool) -> int:

@@ -19,7 +19,7 @@ from cloneward.defenses.common.training import (
     reset_weights,
     soft_labels,
 )
-from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
+from cloneward.defenses.retraining.meco.perturbation import Amplitude, PerturbationNetwork
 from cloneward.defenses.retraining.meco.wasserstein_flow import flow
 from cloneward.models.training.recipes import PUBLISHED
 from cloneward.options.training import Augmentation, RecipeName
@@ -31,6 +31,7 @@ _PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scrat
 _RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}
 _FINE_TUNING_EPOCHS = 1.5
 _GENERATOR_RATE = 0.1
+_AMPLITUDE_RATE = 0.01
 _STEERING = 6.0
 
 
@@ -42,8 +43,9 @@ class MecoGuard(Guard):
         self.network, self.generator = network, PerturbationNetwork(shape)
         self.noise_size = self.generator.noise_size
 
-    def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
-        return images + self.strength * self.generator(images, noise)
+    def perturb(self, images: Tensor, noise: Tensor, amplitude: Tensor | None = None) -> Tensor:
+        size = self.strength if amplitude is None else amplitude * self.strength
+        return images + size * self.generator(images, noise)
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         return self.network(self.perturb(images, noise)).softmax(1), None
@@ -58,6 +60,7 @@ class Meco(TunableDefense):
         "paper-cifar": {**_PAPER, "recipe": "meco-cifar"},
         "released": {**_RELEASED, "recipe": "meco-cifar", "batch_size": 64, "strength": 0.054},
     }
+    later_settings: ClassVar[tuple[str, ...]] = ("size_reward",)
     needs_weights: ClassVar[bool] = True
     typical_strength: ClassVar[float] = 0.1
     strongest: ClassVar[float] = 1.0
@@ -68,6 +71,8 @@ class Meco(TunableDefense):
     """Trained with the classifier, as in the paper, or left random, as in its released code."""
     gamma: float = Field(0.5, ge=0)
     """The weight of the l1 distance between the clean and the perturbed answer."""
+    size_reward: float = Field(0, ge=0)
+    """Above 0, `h` also learns its size, up to `strength`, and the loss falls by this times its log."""
     flow_steps: int = Field(0, ge=0)
     """Q, the robust steps that move each batch towards a higher loss. The paper takes 2."""
     flow_step_size: float = Field(0.002, gt=0, le=1)
@@ -91,6 +96,8 @@ class Meco(TunableDefense):
     def _trains_from_scratch(self) -> Self:
         if self.start == "scratch" and self.epochs == 0:
             raise ValueError("start=scratch needs epochs above 0")
+        if self.size_reward and not self.strength:
+            raise ValueError("size_reward needs a strength, which is the largest size allowed")
         return self
 
     def build(self, model: Target) -> MecoGuard:
@@ -109,27 +116,42 @@ class Meco(TunableDefense):
         stream = endless_batches(owner.train, soft_labels(model, owner), size, owner)
         steps = math.ceil((self.epochs or epochs) * len(owner.train) / size)
         guard.generator.requires_grad_(self.generator == "learned")
+        amplitude = Amplitude(learned=self.size_reward > 0).to(owner.device)
 
         def loss() -> Tensor:
             images, labels = next(stream)
             images = augment(images, self.augment or recipe.augment, owner.rng)
-            value, drop = self.objective(guard, images, labels, owner.rng)
+            share = amplitude()
+            value, drop = self.objective(guard, images, labels, owner.rng, share)
             if self.strength is None:
                 # What a model can learn to ignore differs tenfold between data sets.
                 change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
                 guard.strength = (guard.strength * change.exp()).clamp(0.01, self.strongest)
-            return value
+            # Equation 21 alone is least with no perturbation at all, whatever gamma is.
+            return value - self.size_reward * share.log()
 
-        rates = {guard.network: self.learning_rate or rate, guard.generator: _GENERATOR_RATE}
+        rates = {
+            guard.network: self.learning_rate or rate,
+            guard.generator: _GENERATOR_RATE,
+            amplitude: _AMPLITUDE_RATE,
+        }
         minimise(rates, loss, steps, "Training MeCo", owner, recipe)
+        guard.strength = guard.strength * amplitude().detach()
 
     def objective(
-        self, guard: MecoGuard, images: Tensor, labels: Tensor, rng: torch.Generator
+        self,
+        guard: MecoGuard,
+        images: Tensor,
+        labels: Tensor,
+        rng: torch.Generator,
+        amplitude: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Equation 21 plus the clean loss, and the points that the perturbation takes from the labels."""
-        images = flow(guard.network, images, labels, self.flow_steps, self.flow_step_size)
+        moved = flow(guard.network, images, labels, self.flow_steps, self.flow_step_size)
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
-        clean, noisy = guard.network(torch.cat([images, guard.perturb(images, noise)])).chunk(2)
-        change = clean.softmax(1) - noisy.softmax(1)
+        batches = [images, *([moved] if self.flow_steps else []), guard.perturb(moved, noise, amplitude)]
+        logits = guard.network(torch.cat(batches)).chunk(len(batches))
+        clean, unperturbed, noisy = logits[0], logits[-2], logits[-1]
+        change = unperturbed.softmax(1) - noisy.softmax(1)
         risk = F.cross_entropy(noisy, labels) + F.cross_entropy(clean, labels)
         return risk + self.gamma * change.abs().sum(1).mean(), 100 * (change.detach() * labels).sum(1).mean()

@@ -11,6 +11,7 @@ _BLOCKS = 2
 _MAPS = 2
 _DILATION = 2
 _TEXTURE = 0.01
+_SMALLEST_SHARE = 0.05
 
 
 def _standardise(maps: Tensor) -> Tensor:
@@ -53,3 +54,15 @@ class PerturbationNetwork(nn.Module):
         starts = (0, _DILATION, 2 * _DILATION)
         shifted = [padded[:, :, y : y + height, x : x + width] for y in starts for x in starts]
         return torch.cat(shifted, 1).flatten(2)
+
+
+class Amplitude(nn.Module):
+    """The share of its largest size that the perturbation has: 1, or learned between a floor and 1."""
+
+    def __init__(self, learned: bool) -> None:
+        super().__init__()
+        self.floor = _SMALLEST_SHARE if learned else 1.0
+        self.logit = nn.Parameter(torch.zeros(()), requires_grad=learned)
+
+    def forward(self) -> Tensor:
+        return self.floor + (1 - self.floor) * self.logit.sigmoid()
