@@ -34,7 +34,7 @@ def _applies(place: Place, cell: Place) -> bool:
 def pivot_table(
     spec: TableSpec, observations: Sequence[Observation], published: Sequence[Published]
 ) -> Table:
-    shown = [seen for seen in observations if seen.measure in spec.measures]
+    shown = [seen for seen in observations if spec.shows(seen)]
     finest = max((len(seen.place) for seen in shown), default=0)
     places = [seen.place for seen in shown if len(seen.place) == finest]
     row_axes = [*_varying(places, [*spec.rows, *spec.columns]), *spec.rows] or ["data"]

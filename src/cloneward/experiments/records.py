@@ -1,6 +1,8 @@
 """An experiment's findings in long form: one figure, and where in the grid it was taken."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 from cloneward.evaluation.result import RunResult, TargetResult
@@ -18,6 +20,7 @@ Axis = Literal[
     "budget",
     "example",
     "shift",
+    "round",
 ]
 Place = Mapping[str, str]
 
@@ -37,9 +40,16 @@ MEASURES = {
     "rejected_queries": Measure("queries rejected, %"),
     "honest_accuracy": Measure("honest accuracy, %", digits=2),
     "l1": Measure("l1", 1, 3),
+    "perturbation_l1": Measure("l1 of equation 20", 1, 4),
     "strength": Measure("strength", 1, 3),
     "rejected": Measure("honest images rejected, %", digits=2),
     "shifted_accuracy": Measure("accuracy, %"),
+    "mean_shifted_accuracy": Measure("accuracy on shifted images, %", digits=2),
+    "largest_fall": Measure("largest fall, points"),
+    "noise_set_loss": Measure("loss on the noise set", 1, 3),
+    "image_movement": Measure("images moved, RMS", 1, 3),
+    "target_confidence": Measure("target's confidence, %"),
+    "labels_changed": Measure("labels changed, %"),
     "transfer": Measure("from the clone, %"),
     "transfer_noise": Measure("random noise, %"),
     "transfer_white_box": Measure("white box, %"),
@@ -54,6 +64,7 @@ MEASURES = {
     "training_seconds": Measure("seconds", 1, 1),
     "training_ratio": Measure("times plain training", 1, 2),
 }
+_TRACED = ("noise_set_loss", "image_movement", "target_confidence", "labels_changed")
 
 
 class Observation(NamedTuple):
@@ -81,8 +92,12 @@ def observe_run(place: Place, run: RunResult) -> Iterator[Observation]:
         "queries": run.queries,
         "no_query_accuracy": run.no_query_accuracy,
         "rejected_queries": run.rejected_queries / run.queries,
+        "largest_fall": _largest_fall(run),
     }
     yield from _observe(place, others | run.diagnostics)
+    for at, measures in enumerate(run.trace, 1):
+        traced = {name: value for name, value in measures.items() if name in _TRACED}
+        yield from _observe({**place, "round": str(at)}, traced)
     for test in run.transfer:
         example = f"{test.method}, {'targeted' if test.targeted else 'untargeted'}"
         rates = {
@@ -93,11 +108,20 @@ def observe_run(place: Place, run: RunResult) -> Iterator[Observation]:
         yield from _observe({**place, "example": example}, rates)
 
 
+def _largest_fall(run: RunResult) -> float | None:
+    """The most that the clone loses between two points of its curve, in the second half of the run."""
+    # The last point is scored on other images than the rest.
+    scores = [score_of(point) or 0 for point in run.curve[:-1] if point.queries >= run.queries / 2]
+    return max((max(0, before - after) for before, after in pairwise(scores)), default=None)
+
+
 def observe_target(place: Place, target: TargetResult) -> Iterator[Observation]:
     rejected = target.rejected.count / target.rejected.total if target.rejected else None
     figures = {
         "honest_accuracy": score_of(target),
         "l1": target.l1,
+        "perturbation_l1": target.perturbation_l1,
+        "mean_shifted_accuracy": fmean(target.shifted_accuracy.values()) if target.shifted_accuracy else None,
         "strength": target.strength,
         "rejected": rejected,
     }

@@ -9,7 +9,7 @@ from pydantic import Field
 from cloneward.defenses import DEFENSES
 from cloneward.errors import InputError
 from cloneward.experiments.grid import Grid, Several
-from cloneward.experiments.records import MEASURES, Axis
+from cloneward.experiments.records import MEASURES, Axis, Observation
 from cloneward.settings import Count, Settings, suggest
 
 
@@ -19,7 +19,13 @@ class TableSpec(Settings):
     """Any other axis that varies is added, so that nothing but seeds is ever averaged."""
     columns: Several[Axis] = ()
     measures: Several[str] = Field(("accuracy",), min_length=1)
+    where: dict[Axis, Several[str]] = {}
+    """Shows only these values of these axes."""
     note: str = ""
+
+    def shows(self, seen: Observation) -> bool:
+        wanted = (seen.place[axis] in values for axis, values in self.where.items() if axis in seen.place)
+        return seen.measure in self.measures and all(wanted)
 
 
 class PlotSpec(Settings):
@@ -64,10 +70,12 @@ def read_experiment(path: Path, scale: str) -> Experiment:
         return _parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), scale, path.stem)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give an experiment's .toml file.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Mend it there.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. An experiment needs only a few levels.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except ValueError as error:  # from the parser, the encoding, or a number of thousands of digits
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Mend it there.") from error
 
 
 def _parse(stored: dict[str, Any], scale: str, name: str) -> Experiment:
