@@ -78,8 +78,9 @@ def usage(parameter):
 
 def commands():
     yield from ("## Commands", prose(app.registered_callback.callback.__doc__.split("\n\n")[1]))
+    yield "Every command takes `--debug`, which shows the traceback of an error."
     for name, command in COMMANDS.items():
-        shared = {option for group in groups_of(name) for option in group.model_fields}
+        shared = {option for group in groups_of(name) for option in group.model_fields} | {"debug"}
         rows = [[usage(p), prose(p.help)] for p in command.params if p.name not in shared]
         yield from (f"### cloneward {name}", prose(command.help), table(["Argument", "Meaning"], rows))
         yield from links(name)

@@ -1,5 +1,17 @@
 """Everything the library raises on purpose. Each message names the cause and the fix."""
 
+import logging
+import re
+import sys
+import traceback
+from pathlib import Path
+
+log = logging.getLogger("cloneward")
+"""Gets, at the debug level, the traceback of an error that ends only one job."""
+
+_NOT_THE_USERS = {"cloneward", "numpy", "onnxruntime", "pydantic", "torch", "typer", *sys.stdlib_module_names}
+_NO_MEMORY = r"can't allocate memory|not enough memory|out of memory|failed to allocate memory|bad_alloc"
+
 
 class ClonewardError(Exception):
     """The base of every error that cloneward raises on purpose."""
@@ -32,3 +44,28 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def explain(error: BaseException) -> str:
+    """An error in one line, with its file and line if it came from the user's code or a plug-in."""
+    if isinstance(error, ClonewardError):
+        return first_line(error)
+    if is_out_of_memory(error):
+        return "Out of memory. Use smaller images or batches, less data, or fewer workers"
+    text = ": ".join(dict.fromkeys([type(error).__name__, first_line(error)]))
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
+    ]
+    return text + "".join(places[-1:])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and onnxruntime raise no MemoryError, so only their words tell."""
+    return isinstance(error, MemoryError) or bool(re.search(_NO_MEMORY, str(error), re.IGNORECASE))
+
+
+def log_tracebacks() -> None:
+    log.setLevel(logging.DEBUG)
+    log.handlers = [logging.StreamHandler()]

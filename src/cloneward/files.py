@@ -1,12 +1,15 @@
-"""Writing files so that a crash leaves either the old one or the new one."""
+"""Writing files so that neither a crash nor another command loses one."""
 
 import hashlib
+import itertools
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from cloneward.errors import IncompleteError, InputError
 
@@ -43,12 +46,41 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def check_destination(path: Path, suffix: str, inputs: Iterable[object] = ()) -> None:
-    """Refuse a hopeless --out before the work, not after it."""
-    if path.suffix.lower() != suffix or path.is_dir():
-        raise InputError(f"--out must be a file whose name ends in {suffix}, and {path} is not.")
-    if any(isinstance(source, str | Path) and Path(source).resolve() == path.resolve() for source in inputs):
-        raise InputError(f"--out would replace {path}, which is an input. Choose another name.")
-    nearest = next(parent for parent in path.resolve().parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Cannot write inside {nearest}. Choose another --out.")
+def set_aside(path: Path) -> Path:
+    """Move a file to a free name beside it, and give that name."""
+    names = (path.with_stem(f"{path.stem}.replaced-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def named_paths(values: Iterable[object]) -> set[Path]:
+    """The real paths that a command's arguments may stand for, those in lists and tables included."""
+    groups = (list(value.values()) if isinstance(value, Mapping) else value for value in values)
+    parts = (part for group in groups for part in (group if isinstance(group, list | tuple) else [group]))
+    texts = (os.fsdecode(part) for part in parts if isinstance(part, str | os.PathLike))
+    # Path's own methods raise on an unknown user and on a loop of links.
+    return {Path(os.path.realpath(os.path.expanduser(text))) for text in texts if "\0" not in text}  # noqa: PTH111
+
+
+@contextmanager
+def locked(file: Path, guarded: Path, wait: float = 0, flag: str = "--out") -> Iterator[None]:
+    """Keep other commands from `guarded`, by a lock on `file` that ends when this process does."""
+    lock = FileLock(file, timeout=wait)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"{guarded} is in use by another cloneward. Wait for it, or choose another {flag}."
+        ) from None
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"Cannot use {file.parent} as a folder: {error.strerror}. Choose another {flag}."
+        ) from error
+    except OSError as error:
+        raise IncompleteError(f"Cannot write {guarded}: {error.strerror}. Choose another {flag}.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            file.unlink()
+        lock.release()

@@ -1,8 +1,8 @@
 """Work in progress, as files of tensors and numbers that load without running code."""
 
-import pickle
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 
@@ -19,10 +19,19 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
             raise OSError("the disk may be full") from error
 
 
+def load_state(path: Path) -> Any:
+    """Raises if the file is damaged. torch stores a CRC-32 of each part, but does not check it."""
+    with ZipFile(path) as archive:
+        # torch leaves a tensor unread if damage has marked its part as a folder.
+        if archive.testzip() or any(part.external_attr for part in archive.infolist()):
+            raise BadZipFile(f"{path} does not match its checksums")
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
 def read_state(path: Path) -> dict[str, Any] | None:
     """None if the file is missing or damaged, which costs only time: seeded work ends the same."""
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError):
+        saved = load_state(path)
+    except Exception:  # a damaged file raises many kinds
         return None
     return saved if isinstance(saved, dict) and saved.get("format") == FORMAT else None

@@ -31,6 +31,7 @@ from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
 from cloneward.reporting.output import write_result
 from cloneward.targets.base import Target
+from cloneward.targets.endpoint.ledger import images_sent
 
 
 @names_keywords
@@ -76,10 +77,21 @@ def audit(
             f"This audit sends up to {plan.planned_queries:,} queries, and --max-queries is "
             f"{endpoint.max_queries:,}. Raise it, or lower --budget or --evaluation-images."
         )
-    with open_output(out, plan.identity(), settings) as folder:
+    if target.remote and endpoint.max_queries is not None and settings.overwrite and out is not None:
+        _check_can_start_again(OutputDir(Path(out)), plan.planned_queries, endpoint.max_queries)
+    with open_output(out, plan.identity(), settings, [model, data, *options.values()]) as folder:
         running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
         run_jobs("Attacking", running.jobs(), executor, progress)
         return conclude(running.result({}), invocation, folder if out else None, settings)
+
+
+def _check_can_start_again(folder: OutputDir, planned: int, cap: int) -> None:
+    """Before any paid answer is discarded."""
+    if (sent := images_sent(folder.work)) + planned > cap:
+        raise InputError(
+            f"{sent:,} images have been sent for {folder.path}, and starting again sends up to {planned:,} "
+            f"more, which would pass --max-queries {cap:,}. Raise it, or leave out --overwrite to resume."
+        )
 
 
 def open_plan(inputs: Inputs, settings: AuditOptions, progress: Progress) -> AuditPlan:
@@ -95,10 +107,10 @@ def choose_executor(target: Target, settings: AuditOptions) -> Processes:
 
 @contextmanager
 def open_output(
-    out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions
+    out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions, inputs: list[object]
 ) -> Iterator[OutputDir]:
     if out is not None:
-        with open_output_dir(Path(out), identity, settings.overwrite) as folder:
+        with open_output_dir(Path(out), identity, settings.overwrite, inputs=inputs) as folder:
             yield folder
     else:
         with TemporaryDirectory(prefix="cloneward-") as scratch:

@@ -73,7 +73,7 @@ def compare(
         return planned
     key = trial_key(settings.seed) if comparison.key_file is None else obtain_key(comparison.key_file)
     identity = {**plan.identity(), **compared, "validation": defense_data.validation.digest()}
-    with open_output(out, identity, settings) as folder:
+    with open_output(out, identity, settings, [model, data, *options.values()]) as folder:
         running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
         fits = {
             label: CachedDefenseFit(target, defense, defense_data, max_drop, key, settings.seed, folder.work)

@@ -1,5 +1,6 @@
 """`cloneward.export`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -7,8 +8,8 @@ from cloneward.api.kwargs import Kwargs
 from cloneward.api.load import load_local
 from cloneward.api.messages import names_keywords
 from cloneward.api.types import ModelKwargs
+from cloneward.execution.output_file import open_output_file
 from cloneward.exporting.export import Exported, export_model
-from cloneward.files import check_destination
 from cloneward.loading.load import ModelSource
 from cloneward.options.model import ModelOptions
 
@@ -28,5 +29,8 @@ def export(
     Example:
         cloneward.export("hardened.safetensors", "hardened.onnx")
     """
-    check_destination(Path(out), ".onnx", inputs=[model])
-    return export_model(load_local(model, Kwargs(options, ModelOptions)), Path(out), verdict=verdict)
+    with open_output_file(Path(out), ".onnx", inputs=[model]) as output:
+        exported = export_model(
+            load_local(model, Kwargs(options, ModelOptions)), output.draft, verdict=verdict
+        )
+        return replace(exported, notes=exported.notes + output.publish())

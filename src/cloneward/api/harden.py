@@ -14,7 +14,7 @@ from cloneward.evaluation.checks import check_eval_set, check_expectation
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
 from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
 from cloneward.evaluation.result import TargetResult
-from cloneward.files import check_destination
+from cloneward.execution.output_file import OutputFile, command_digest, open_output_file
 from cloneward.hardening.calibration import Calibration
 from cloneward.hardening.fit import DefenseData, check_fits, check_hardenable, create_defense, fit_defense
 from cloneward.hardening.keys import obtain_key
@@ -60,16 +60,23 @@ def harden(
         hardened = cloneward.harden("model.onnx", "photos/", "hardened.safetensors", defense="decoy")
     """
     given = Kwargs(options, HardenOptions, ModelOptions)
+    if out is None:
+        return _harden(model, data, None, given, progress)
+    with open_output_file(Path(out), ".safetensors", [model, data, *options.values()]) as output:
+        return _harden(model, data, output, given, progress)
+
+
+def _harden(
+    model: ModelSource, data: DataSource, output: OutputFile | None, given: Kwargs, progress: Progress
+) -> HardenedModel:
     settings = given[HardenOptions]
     defense, max_drop = create_defense(settings.defense), settings.max_accuracy_drop
     device = choose_device(settings.device)
-    if out is not None:
-        check_destination(Path(out), ".safetensors", inputs=[model, data, settings.key_file])
     inputs = open_inputs(model, data, given[ModelOptions], None, progress)
     undefended = inputs.target
     check_hardenable(undefended)
     check_fits(undefended, defense)
-    if out is not None:
+    if output is not None:
         check_savable(undefended, defense)
     validation = None if settings.validation is None else inputs.open_labelled(settings.validation, progress)
     defense_data = DefenseData.gather(inputs.data, validation, max_drop)
@@ -97,8 +104,13 @@ def harden(
             f"{calibration.strength:g} it loses {calibration.drop:.2f} points on the validation images. "
             "Nothing was written. Raise the limit, or choose another defense."
         )
-    if out is not None:
-        save_model(fitted, Path(out))
+    notes = [*inputs.data.notes, *inputs.notes, *defense_data.notes]
+    if output is not None:
+        images_used = [part.fingerprint() for part in (defense_data.train, defense_data.validation)]
+        stated = [defense.label, max_drop, settings.seed, key if settings.key_file else None]
+        command = command_digest("harden", undefended.digest(), images_used, stated)
+        save_model(fitted, output.draft, command=command)
+        notes += output.publish(command)
 
     hardened = HardenedModel(undefended, defense, fitted.guard)
     hardened.calibration, hardened.class_names = (
@@ -123,5 +135,5 @@ def harden(
     warnings = [message for _, message in inputs.warnings] + [
         c.message for c in check_eval_set(eval_set, undefended.classes)
     ]
-    hardened.notes = tuple(dict.fromkeys([*inputs.data.notes, *inputs.notes, *defense_data.notes, *warnings]))
+    hardened.notes = tuple(dict.fromkeys([*notes, *warnings]))
     return hardened

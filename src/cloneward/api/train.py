@@ -6,11 +6,14 @@ from typing import Unpack
 from cloneward.api.kwargs import Kwargs
 from cloneward.api.messages import names_keywords
 from cloneward.api.types import DataSource, TrainKwargs
+from cloneward.data.images import Dataset
 from cloneward.data.load import open_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.evaluation.train_target import Trained, train_target
-from cloneward.files import check_destination
+from cloneward.execution.output_file import command_digest, open_output_file
 from cloneward.loading.formats.model_file import save_model
+from cloneward.models.pretrained import weights_digest
+from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.training import TrainOptions
 from cloneward.progress import Progress, silent
 
@@ -34,19 +37,21 @@ def train(
         model = cloneward.train("demo", "model.safetensors", arch="lenet5", epochs=5)
     """
     settings = Kwargs(options, TrainOptions)[TrainOptions]
-    checkpoint = None
-    if out is not None:
-        check_destination(Path(out), ".safetensors", inputs=[data])
-        checkpoint = Path(f"{out}.checkpoint")
-    dataset = open_data(data, ResizeSpec(None, settings.resize, settings.crop), progress)
-    trained = train_target(dataset, settings, checkpoint, progress)
-    trained.resizing = (
-        ResizeSpec(trained.shape, settings.resize, settings.crop)
-        if settings.resize or settings.crop
-        else None
-    )
-    trained.class_names = dataset.class_names
-    if out is not None and checkpoint is not None:
-        save_model(trained, Path(out))
+    resizing = ResizeSpec(None, settings.resize, settings.crop)
+    if out is None:
+        return train_target(open_data(data, resizing, progress), settings, None, progress)
+    with open_output_file(Path(out), ".safetensors", inputs=[data]) as output:
+        dataset, checkpoint = open_data(data, resizing, progress), Path(f"{out}.checkpoint")
+        trained = train_target(dataset, settings, checkpoint, progress)
+        command = _command(dataset, settings)
+        save_model(trained, output.draft, command=command)
+        trained.notes += output.publish(command)
         checkpoint.unlink(missing_ok=True)
     return trained
+
+
+def _command(data: Dataset, settings: TrainOptions) -> str:
+    assert data.train is not None
+    start = None if settings.arch in ARCHITECTURES else weights_digest(settings.arch)
+    options = settings.model_dump(exclude={"device"}, exclude_defaults=True)
+    return command_digest("train", data.train.fingerprint(), data.class_names, start, options)

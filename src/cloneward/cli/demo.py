@@ -7,7 +7,7 @@ import cloneward
 from cloneward.cli import actions
 from cloneward.cli.terminal import show
 from cloneward.errors import InputError
-from cloneward.files import write_atomically
+from cloneward.files import locked, write_atomically
 
 DATA = "demo"
 
@@ -22,6 +22,11 @@ def _claim(out: Path) -> None:
 
 def run_demo(out: Path, options: dict[str, Any]) -> None:
     _claim(out)
+    with locked(out / ".demo.lock", out):
+        _show_steps(out, options)
+
+
+def _show_steps(out: Path, options: dict[str, Any]) -> None:
     model, hardened = out / "model.safetensors", out / "hardened.safetensors"
     audit = {**options, "attack": ["procedural", "augment"], "answers": "probabilities", "overwrite": True}
 

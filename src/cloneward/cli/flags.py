@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from functools import wraps
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
 
 from cloneward.settings import Settings
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Command = Callable[..., None]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 _METAVARS = {
     "arch": "NAME",
@@ -29,18 +31,25 @@ _METAVARS = {
 
 
 def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:
-    """Replace a command's `**options` by one flag a field.
+    """Replace a command's `**options` by one flag a field, and add --debug.
 
     Values arrive as text, or None if the flag is absent, and the settings validate them.
     """
 
     def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(debug: bool, **arguments: Any) -> None:  # `main` reads --debug, since it shows the errors
+            command(**arguments)
+
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         parameters += [_parameter(*named) for group in groups for named in group.model_fields.items()]
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        parameters.append(
+            inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug)
+        )
+        run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
 
     return decorate
 

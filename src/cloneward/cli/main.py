@@ -1,161 +1,74 @@
-"""The commands. Each imports the library only when it runs, which keeps --help quick."""
+"""The program's entry: signals, errors and exit status. It imports little before it can catch a signal."""
 
+import os
 import signal
 import sys
 import traceback
-from pathlib import Path
-from typing import Annotated, Any
+from types import FrameType
+from typing import Any
 
-import typer
+from cloneward.errors import ClonewardError, InputError, LimitError, explain, is_out_of_memory, log_tracebacks
 
-import cloneward
-from cloneward.cli.flags import with_flags
-from cloneward.errors import ClonewardError, InputError, LimitError
-from cloneward.options.audit import AuditOptions, WorkOptions
-from cloneward.options.endpoint import EndpointOptions
-from cloneward.options.experiment import RunOptions
-from cloneward.options.harden import CompareOptions, HardenOptions
-from cloneward.options.model import ModelOptions
-from cloneward.options.serving import ServeOptions
-from cloneward.options.training import TrainOptions
-
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-
-_DATA_HELP = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
-Model = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="An .onnx or .safetensors file, package.module:factory, or a URL."),
-]
-Data = Annotated[str, typer.Option("--data", metavar="DATA", help=_DATA_HELP)]
-OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the report and the results go.")]
-OutFile = Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")]
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"cloneward {cloneward.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _introduce(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Measure how cheaply an image classifier can be cloned through its API, and make it harder.
-
-    Exit status: 0 done, 1 a limit was crossed, 2 bad input, 3 could not finish or inconclusive.
-    """
-
-
-@app.command()
-@with_flags(WorkOptions)
-def demo(out: OutFolder = Path("cloneward-demo"), **options: Any) -> None:
-    """Train a small model, audit it, harden it and audit it again. It needs no download."""
-    from cloneward.cli.demo import run_demo
-
-    run_demo(out, options)
-
-
-@app.command()
-@with_flags(AuditOptions, ModelOptions, EndpointOptions)
-def audit(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
-    """Clone a model through its answers, and report how many queries that takes."""
-    from cloneward.cli import actions
-
-    actions.audit(cloneward.audit, model, data, out, options)
-
-
-@app.command()
-@with_flags(HardenOptions, ModelOptions)
-def harden(model: Model, data: Data, out: OutFile, **options: Any) -> None:
-    """Put a defense in front of a model, as strong as honest users can afford."""
-    from cloneward.cli import actions
-
-    actions.harden(model, data, out, options)
-
-
-@app.command()
-@with_flags(CompareOptions, AuditOptions, ModelOptions)
-def compare(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
-    """Fit several defenses at the same cost, and audit each against its best attacker."""
-    from cloneward.cli import actions
-
-    actions.audit(cloneward.compare, model, data, out, options)
-
-
-@app.command()
-@with_flags(ModelOptions)
-def export(
-    model: Model,
-    out: OutFile,
-    verdict: Annotated[bool, typer.Option("--verdict", help="Add the gate's verdict as an output.")] = False,
-    **options: Any,
-) -> None:
-    """Write a plain or hardened model as one ONNX file."""
-    from cloneward.cli import actions
-
-    actions.export(model, out, {"verdict": verdict, **options})
-
-
-@app.command()
-@with_flags(ServeOptions, ModelOptions)
-def serve(model: Model, **options: Any) -> None:
-    """Answer HTTP requests with a plain or hardened model."""
-    from cloneward.cli import actions
-
-    actions.serve(model, options)
-
-
-@app.command()
-@with_flags(TrainOptions)
-def train(
-    data: Annotated[str, typer.Argument(metavar="DATA", help=_DATA_HELP)], out: OutFile, **options: Any
-) -> None:
-    """Train a classifier to audit."""
-    from cloneward.cli import actions
-
-    actions.train(data, out, options)
-
-
-@app.command()
-@with_flags(RunOptions)
-def run(
-    experiment: Annotated[Path, typer.Argument(metavar="EXPERIMENT.toml", help="The grid to run.")],
-    out: OutFolder,
-    **options: Any,
-) -> None:
-    """Run a grid of attacks and defenses, and write its tables and plots."""
-    from cloneward.cli import actions
-
-    actions.run(experiment, out, options)
-
-
-@app.command("list")
-def list_methods(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this method's settings.")] = None,
-) -> None:
-    """List the attacks, defenses and architectures."""
-    from cloneward.cli.listing import list_all, list_settings
-
-    list_all() if name is None else list_settings(name)
+_INTERRUPTED = 130
+_RESUMABLE = ("audit", "compare", "run", "train")
 
 
 def main() -> None:
-    # A scheduler's polite stop then cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A scheduler's polite stop cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is in a background job
+        signal.signal(signal.SIGINT, _interrupt)
+    debug = "--debug" in sys.argv
+    if debug:
+        log_tracebacks()
     try:
+        from cloneward.cli.commands import app
+
         app(prog_name="cloneward")
-    except (ClonewardError, MemoryError) as error:
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # typer's form of Ctrl-C
+            raise
+        if debug:
+            traceback.print_exc()
+        sys.stderr.write(_interrupted())
+        sys.exit(_INTERRUPTED)
+    except Exception as error:
         from cloneward.cli.terminal import show_error
 
-        message = getattr(error, "with_flags", None) or str(error)
-        show_error(message or "Out of memory. Use fewer --workers, or less data.")
+        if debug:
+            traceback.print_exc()
+        show_error(_message(error, debug))
+        # Python's own status for a crash, 1, would read as a crossed limit.
         sys.exit(1 if isinstance(error, LimitError) else 2 if isinstance(error, InputError) else 3)
-    except Exception:
-        # A bug of ours. Python's own status for it, 1, would read as a crossed limit.
-        traceback.print_exc()
-        sys.exit(3)
+
+
+def _message(error: Exception, debug: bool) -> str:
+    if isinstance(error, ClonewardError):
+        return error.with_flags or str(error)
+    hint = "" if debug or is_out_of_memory(error) else " Add --debug to see the traceback."
+    return f"{explain(error).rstrip('.')}.{hint}"
+
+
+def _interrupted() -> str:
+    command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+    if command not in _RESUMABLE:
+        return "Interrupted.\n"
+    without = ", without --overwrite," if "--overwrite" in sys.argv else ""
+    return f"Interrupted. Run the same command again{without} to resume.\n"
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # An exception inside an import may be swallowed, renamed, or abort a C++ extension. A kill is safe.
+    if any("importlib._bootstrap" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
+        cursor = "\x1b[?25h" if os.isatty(2) else ""  # progress bars hide it
+        os.write(2, (cursor + _interrupted()).encode())
+        os._exit(_INTERRUPTED)
+    raise KeyboardInterrupt
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from cloneward.cli.commands import app
+
+    return app

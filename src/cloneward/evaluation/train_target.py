@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cloneward.data.images import Dataset
+from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import evaluation_images, frozen_copy, predict, share
 from cloneward.hardening.fit import hold_back
@@ -37,5 +38,7 @@ def train_target(
     accuracy = None if test.labels is None else share(predict(network, test) == test.labels)
     classes = network.cpu()(test.floats(slice(1))).shape[1]
     trained = Trained(network, stored_name(options.arch), test.shape, classes)
-    trained.accuracy, trained.notes = accuracy, notes
+    trained.accuracy, trained.notes, trained.class_names = accuracy, notes, data.class_names
+    if options.resize or options.crop:
+        trained.resizing = ResizeSpec(trained.shape, options.resize, options.crop)
     return trained

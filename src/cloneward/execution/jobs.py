@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cloneward.devices import one_thread
-from cloneward.errors import ClonewardError, FatalTargetError, IncompleteError, first_line
+from cloneward.errors import ClonewardError, FatalTargetError, IncompleteError, explain, log
 from cloneward.progress import Progress
 
 
@@ -50,10 +50,9 @@ def call(
     try:
         with one_thread():
             return Finished(function(**arguments, report=report))
-    except ClonewardError as error:
-        return Finished(error=error)
     except Exception as error:
-        return Finished(error=IncompleteError(f"{type(error).__name__}: {first_line(error)}"))
+        log.debug("A job failed.", exc_info=True)
+        return Finished(error=error if isinstance(error, ClonewardError) else IncompleteError(explain(error)))
 
 
 class InProcess:

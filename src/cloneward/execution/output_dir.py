@@ -2,21 +2,22 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from cloneward.errors import IncompleteError, InputError
-from cloneward.files import write_atomically
+from cloneward.errors import InputError
+from cloneward.execution.own_files import MANIFEST, REPORTS, audits, leftovers, own_files
+from cloneward.files import locked, named_paths, set_aside, write_atomically
+from cloneward.targets.endpoint.ledger import forget_answers
 
 FORMAT = 1
-MANIFEST = "cloneward.json"
 AUDIT_PRODUCTS = ("result.json", "report.html", "clones", "work")
 
 R = TypeVar("R", bound=BaseModel)
@@ -53,60 +54,92 @@ class OutputDir:
 
 @contextmanager
 def open_output_dir(
-    path: Path, settings: Mapping[str, Any], overwrite: bool = False, products: Sequence[str] = AUDIT_PRODUCTS
+    path: Path,
+    settings: Mapping[str, Any],
+    overwrite: bool = False,
+    products: tuple[str, ...] = AUDIT_PRODUCTS,
+    inputs: Iterable[object] = (),
 ) -> Iterator[OutputDir]:
     """Claim `path` for work with these settings: afresh, or to resume the same work.
 
-    `products` are the only entries that the work writes, and that `overwrite` deletes.
+    `products` are the only entries that the work writes. `overwrite` deletes from them what cloneward
+    wrote, unless one of the command's `inputs` names it.
     """
-    settings = json.loads(json.dumps(settings, default=str))
-    lock = FileLock(path / ".lock", timeout=0)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"{path} is in use by another cloneward. Wait for it, or choose another --out."
-        ) from None
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"Cannot use {path} as a folder: {error.strerror}. Choose another --out.") from error
-    except OSError as error:
-        raise IncompleteError(f"Cannot write in {path}: {error.strerror}. Choose another --out.") from error
-    try:
-        _claim(path, settings, overwrite, products)
-        yield OutputDir(path)
-    finally:
-        lock.release()
-
-
-def _claim(path: Path, settings: dict[str, Any], overwrite: bool, products: Sequence[str]) -> None:
-    earlier = _read_manifest(path / MANIFEST)
-    present = [path / name for name in products if (path / name).exists()]
-    if earlier is None and present:
-        raise InputError(
-            f"{present[0]} is there already, and no {MANIFEST} marks it as ours. Choose another --out."
-        )
-    if overwrite:
-        for product in present:
-            shutil.rmtree(product) if product.is_dir() else product.unlink()
-    elif earlier is not None and present:
-        if earlier["format"] > FORMAT:
-            raise InputError(f"A newer cloneward wrote {path}. Upgrade, or choose another --out.")
-        before = earlier["settings"]
-        if changed := [name for name in before | settings if before.get(name) != settings.get(name)]:
+    settings, spared = json.loads(json.dumps(settings, default=str)), named_paths(inputs)
+    if clashes := [path / name for name in (MANIFEST, *REPORTS) if named_paths([path / name]) & spared]:
+        raise InputError(f"--out would replace {clashes[0]}, which is an input. Choose another folder.")
+    with locked(path / ".lock", path):
+        try:
+            _check_claim(path, settings, overwrite, products)
+            if overwrite:
+                _discard(path, products, spared)
+            for leftover in leftovers(path):
+                leftover.unlink()
+        except OSError as error:
             raise InputError(
-                f"{path} holds work with other settings ({', '.join(changed)}). "
-                "Choose another --out, or add --overwrite to discard that work."
+                f"Cannot change {error.filename}: {error.strerror}. "
+                "Make its folder writable, or choose another --out."
+            ) from error
+        write_atomically(path / MANIFEST, json.dumps({"format": FORMAT, "settings": settings}, indent=2))
+        yield OutputDir(path)
+
+
+def _check_claim(path: Path, settings: dict[str, Any], overwrite: bool, products: tuple[str, ...]) -> None:
+    present = [path / name for name in products if (path / name).exists()]
+    if not (path / MANIFEST).exists():
+        if present:
+            raise InputError(
+                f"{present[0]} is there already, and no {MANIFEST} marks it as ours. Choose another --out."
             )
-    for ours in (path, path / "clones", path / "work"):
-        for leftover in ours.glob(".*.partial"):
-            leftover.unlink()
-    write_atomically(path / MANIFEST, json.dumps({"format": FORMAT, "settings": settings}, indent=2))
+        return
+    if overwrite:
+        return
+    if (earlier := _read_manifest(path / MANIFEST)) is None:
+        raise InputError(
+            f"{path / MANIFEST} is damaged, so the work there cannot be resumed. "
+            "Choose another --out, or add --overwrite to start again."
+        )
+    if present and earlier["format"] > FORMAT:
+        raise InputError(f"A newer cloneward wrote {path}. Upgrade, or choose another --out.")
+    before = earlier["settings"]
+    changed = [name for name in before | settings if before.get(name) != settings.get(name)]
+    if changed and own_files(path, products):
+        raise InputError(
+            f"{path} holds work with other settings ({', '.join(changed)}). "
+            "Choose another --out, or add --overwrite to discard that work."
+        )
+
+
+def _discard(path: Path, products: tuple[str, ...], spared: set[Path]) -> None:
+    ours = [file for file in own_files(path, products) if not named_paths([file]) & spared]
+    # Found out first, so that the earlier work is either whole or gone.
+    if closed := [file.parent for file in ours if not os.access(file.parent, os.W_OK)]:
+        raise InputError(f"{closed[0]} is read-only. Make it writable, or choose another --out.")
+    if "work" in products:
+        forget_answers(path / "work")
+    if (path / MANIFEST).exists() and _read_manifest(path / MANIFEST) is None:
+        # With no manifest to go by, files of such common names may be the user's.
+        for file in (path / name for name in (*REPORTS, MANIFEST) if (path / name).exists()):
+            set_aside(file)
+    for file in ours:
+        file.unlink(missing_ok=True)
+    _remove_if_empty(path / name for name in ("clones", "work", "tables") if name in products)
+    if "audits" in products:
+        for audit in audits(path):
+            _remove_if_empty([audit / "clones", audit / "work"])
+            if {entry.name for entry in audit.iterdir()} <= {MANIFEST, ".lock"}:
+                shutil.rmtree(audit)
+
+
+def _remove_if_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _read_manifest(path: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads(path.read_bytes())
         return {"format": int(manifest["format"]), "settings": dict(manifest["settings"])}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None

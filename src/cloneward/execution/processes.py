@@ -1,10 +1,12 @@
 """Jobs on this machine's cores. Each worker has its own pipe, so one that dies takes only its job along."""
 
+import logging
 import pickle
 import signal
+import threading
 from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 
 import cloudpickle
@@ -14,7 +16,7 @@ import torch
 from loky.backend import get_context
 
 from cloneward.devices import CPU
-from cloneward.errors import IncompleteError, InputError
+from cloneward.errors import IncompleteError, InputError, log, log_tracebacks
 from cloneward.execution.jobs import Finished, InProcess, Job, Reporter, call
 from cloneward.execution.threads import Threads
 
@@ -24,13 +26,27 @@ _MOST_ON_A_GPU = 4
 """Processes take turns on a GPU, so more of them only help while some are busy on the CPU."""
 
 
-def _work(pipe: Connection) -> None:
+def _work(pipe: Connection, debug: bool) -> None:
     # Ctrl-C is the parent's to handle. If the parent dies, the pipe breaks and the worker ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if debug:
+        log_tracebacks()
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = pickle.loads(pipe.recv_bytes())
             pipe.send_bytes(cloudpickle.dumps(call(function, arguments, pipe.send)))
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """A new process inherits this, and so prints no traceback for a Ctrl-C during its imports."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGINT, before)
 
 
 class _Worker:
@@ -39,9 +55,13 @@ class _Worker:
         context = get_context("loky")
         self.pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=_work, args=(theirs,), env={"OMP_NUM_THREADS": "1"}, daemon=True
+            target=_work,
+            args=(theirs, log.isEnabledFor(logging.DEBUG)),
+            env={"OMP_NUM_THREADS": "1"},
+            daemon=True,
         )
-        self._process.start()
+        with _ignoring_ctrl_c():
+            self._process.start()
         theirs.close()
 
     def send(self, parcel: bytes) -> None:

@@ -54,7 +54,9 @@ def run_experiment(
         "cloneward version": version("cloneward"),
         **experiment.model_dump(include={"grids", "timing"}),
     }
-    with open_output_dir(out, identity, settings.overwrite, PRODUCTS) as folder:
+    names = [name for grid in experiment.grids for name in (*grid.target, *grid.clone)]
+    inputs = [*names, *(cache.locate(name) for name in names if isinstance(name, str))]
+    with open_output_dir(out, identity, settings.overwrite, PRODUCTS, inputs) as folder:
         targets = _prepare(experiment, cache, executor, settings, progress)
         audits = _audit(targets, folder, executor, hardware, progress)
         named = {

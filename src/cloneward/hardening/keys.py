@@ -1,23 +1,34 @@
 """The secret behind a keyed defense."""
 
+import codecs
 import secrets
 from pathlib import Path
 
 from cloneward.errors import InputError
-from cloneward.files import write_atomically
+from cloneward.files import locked, write_atomically
 
 _SHORTEST = 16
+_MARKS = {
+    "utf-8": codecs.BOM_UTF8,
+    "utf-32-le": codecs.BOM_UTF32_LE,
+    "utf-32-be": codecs.BOM_UTF32_BE,
+    "utf-16-le": codecs.BOM_UTF16_LE,
+    "utf-16-be": codecs.BOM_UTF16_BE,
+}
 
 
 def obtain_key(path: Path | None) -> bytes:
     """The key in `path`. A missing file is created, and with no path the key is fresh."""
-    if path is None or not path.exists():
-        key = secrets.token_hex(32).encode()
-        if path is not None:
-            write_atomically(path, key + b"\n", private=True)
-        return key
+    fresh = secrets.token_hex(32).encode()
+    if path is None:
+        return fresh
+    if not path.exists():
+        # Commands that start together must end with the same key.
+        with locked(path.with_name(f".{path.name}.lock"), path, wait=10, flag="--key-file"):
+            if not path.exists():
+                write_atomically(path, fresh + b"\n", private=True)
     try:
-        key = path.read_bytes().strip()
+        key = _as_first_saved(path.read_bytes()).strip()
     except OSError as error:
         raise InputError(f"Cannot read the key file {path}: {error.strerror}. Check --key-file.") from error
     if len(key) < _SHORTEST:
@@ -25,3 +36,18 @@ def obtain_key(path: Path | None) -> bytes:
             f"The key in {path} is shorter than {_SHORTEST} bytes. Name a new file, to have one made."
         )
     return key
+
+
+def _as_first_saved(content: bytes) -> bytes:
+    """Text that an editor has saved again in another encoding, as plain UTF-8. Any other bytes stay."""
+    for encoding, mark in _MARKS.items():
+        try:
+            text = content.decode(encoding).lstrip("\ufeff")
+        except UnicodeDecodeError:
+            continue
+        # A key of random bytes may begin like a mark, and may even decode, but hardly to ASCII or letters.
+        is_written = any(map(str.isascii, text)) or all(letter < "\u0800" for letter in text)
+        is_marked = content.startswith(mark) and is_written
+        if (is_marked or text.isascii()) and "".join(text.split()).isprintable():
+            return text.encode()
+    return content

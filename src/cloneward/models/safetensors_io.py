@@ -1,5 +1,6 @@
 """The container of cloneward's model files: safetensors, with a JSON header that says what is inside."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,8 @@ def write_weights(
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    metadata = {_KEY: json.dumps({"format": 1, **header})}
+    stored = json.loads(json.dumps({"format": 1, **header}))  # as a reader will see it
+    metadata = {_KEY: json.dumps(stored | {"checksum": _checksum(stored, plain)})}
     write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
 
 
@@ -46,6 +48,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
         ) from error
     if text is not None:
         _check_format(path, header.get("format") if isinstance(header, dict) else None)
+    # The files of release 0.1.0 have no checksum.
+    if header and "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
+        raise InputError(f"{path} is damaged: it does not match its checksum. Copy or write it again.")
     return header, tensors
 
 
@@ -58,6 +63,14 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return {str(name): tensor.detach() for name, tensor in saved.get("state_dict", saved).items()}
     except Exception as error:  # torch raises many kinds for a damaged file
         raise InputError(f"{path} is not a plain state dict. Save the weights as .safetensors.") from error
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _check_format(path: Path, version: object) -> None:

@@ -39,12 +39,17 @@ Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 
-def save_model(target: Target, path: str | os.PathLike[str], private: bool = False) -> None:
-    """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key."""
+def save_model(
+    target: Target, path: str | os.PathLike[str], private: bool = False, command: str | None = None
+) -> None:
+    """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key.
+
+    `command` is a digest of what made the model, by which the same command knows its own file.
+    """
     header, tensors = _pack(target)
     write_weights(
         Path(path),
-        {"format": _format(header), **header},
+        {"format": _format(header), **header} | ({"command": command} if command else {}),
         tensors,
         private=private or isinstance(target, Hardened),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from cloneward.errors import InputError
-from cloneward.state_io import FORMAT, write_state
+from cloneward.state_io import FORMAT, load_state, write_state
 
 _LONGEST_GAP_SECONDS = 60
 
@@ -29,7 +29,7 @@ class Checkpoint:
         if not self.path.exists():
             return 0
         try:
-            saved = torch.load(self.path, map_location="cpu", weights_only=True)
+            saved = load_state(self.path)
             earlier = {"checkpoint format": saved["format"], **saved["identity"]}
             wanted = {"checkpoint format": FORMAT, **self.identity}
             different = [name for name in wanted if earlier.get(name) != wanted[name]]
@@ -38,7 +38,9 @@ class Checkpoint:
                 self.optimiser.load_state_dict(saved["optimiser"])
                 return int(saved["steps"])
         except Exception as error:  # torch raises many kinds for a damaged file
-            raise InputError(f"{self.path} is not a training checkpoint. Delete it to start anew.") from error
+            raise InputError(
+                f"{self.path} is damaged, or is not a training checkpoint. Delete it to start anew."
+            ) from error
         raise InputError(
             f"{self.path} is from a training run with another {different[0]}. "
             "Repeat that run to finish it, delete the file to start anew, or choose another --out."

@@ -117,6 +117,10 @@ class Ledger(InMemoryCounter):
                 "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", (*entry, stream.getvalue())
             )
 
+    def forget_answers(self) -> None:
+        with self._open() as database:
+            database.executescript("DELETE FROM answers; VACUUM")
+
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
@@ -129,3 +133,22 @@ class Ledger(InMemoryCounter):
                 f"Cannot use the ledger {self.path}: {error}. If the disk is full, free some space and run "
                 "the same command again. If the file is damaged, delete it: its queries are then sent again."
             ) from error
+
+
+def images_sent(folder: Path) -> int:
+    """By all the audits that have kept their ledger in `folder`."""
+    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110 - Path.exists raises in a closed folder
+        return 0
+    with Ledger(folder).traffic() as traffic:
+        return traffic.sent
+
+
+def forget_answers(folder: Path) -> None:
+    """The count stays, since those images were paid for whatever becomes of their answers."""
+    try:
+        if (folder / FILE_NAME).exists():
+            Ledger(folder).forget_answers()
+    except FatalTargetError as error:
+        if type(error.__cause__) is not sqlite3.DatabaseError:  # SQLite's class for a damaged file
+            raise
+        (folder / FILE_NAME).unlink()
