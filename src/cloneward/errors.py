@@ -6,7 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
-log = logging.getLogger("cloneward")
+logger = logging.getLogger("cloneward")
 """Gets, at the debug level, the traceback of an error that ends only one job."""
 
 _NOT_THE_USERS = {"cloneward", "numpy", "onnxruntime", "pydantic", "torch", "typer", *sys.stdlib_module_names}
@@ -46,19 +46,23 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def explain(error: BaseException) -> str:
-    """An error in one line, with its file and line if it came from the user's code or a plug-in."""
-    if isinstance(error, ClonewardError):
-        return first_line(error)
-    if is_out_of_memory(error):
-        return "Out of memory. Use smaller images or batches, less data, or fewer workers"
-    text = ": ".join(dict.fromkeys([type(error).__name__, first_line(error)]))
+def with_place(error: BaseException) -> str:
+    """The first line, with the file and the line if the error came from the user's code or a plug-in."""
     places = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
     ]
-    return text + "".join(places[-1:])
+    return first_line(error) + "".join(places[-1:])
+
+
+def explain(error: BaseException) -> str:
+    """Any error in one line, where nothing around it says what went wrong."""
+    if isinstance(error, ClonewardError):
+        return first_line(error)
+    if is_out_of_memory(error):
+        return "Out of memory. Use smaller images or batches, less data, or fewer workers"
+    return f"{type(error).__name__}: {with_place(error)}" if str(error).strip() else with_place(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -67,5 +71,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def log_tracebacks() -> None:
-    log.setLevel(logging.DEBUG)
-    log.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.DEBUG)
+    logger.handlers = [logging.StreamHandler()]

@@ -46,6 +46,13 @@ def check_image_shape(shape: ImageShape, owner: str) -> None:
         )
 
 
+def check_resized_side(side: int, flag: str) -> None:
+    if side > MAX_INPUT_SIDE:
+        raise InputError(
+            f"{flag} cannot be {side:,}: the limit is {MAX_INPUT_SIDE:,} pixels. Use a smaller size."
+        )
+
+
 def check_expansion(packed: int, unpacked: int, owner: str) -> None:
     if unpacked > max(SMALL_ARCHIVE_BYTES, MAX_EXPANSION * packed):
         raise InputError(

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, with_place
 from cloneward.settings import Settings, suggest
 
 
@@ -65,7 +65,7 @@ class Registry(Generic[M]):
         except Exception as error:
             raise InputError(
                 f"The {self._kind} {name!r} cannot be imported from {self._paths[name]}: "
-                f"{first_line(error)}. Repair or uninstall the package that provides it."
+                f"{with_place(error)}. Repair or uninstall the package that provides it."
             ) from error
 
     def create(self, choice: str | Mapping[str, Any] | M) -> M:

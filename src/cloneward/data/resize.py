@@ -11,11 +11,13 @@ from torch import Tensor
 
 from cloneward.data.images import Images, batch_size_for
 from cloneward.errors import InputError
-from cloneward.limits import check_image_shape, check_image_size, check_memory
+from cloneward.limits import check_image_shape, check_image_size, check_memory, check_resized_side
 from cloneward.options.model import CropOffset, Interpolation
 from cloneward.shape import ImageShape
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
+_STRIP_ROWS = 256
+_VALUES_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,14 @@ class ResizeSpec:
             if side is not None:
                 if side < 1:
                     raise InputError(f"{flag} cannot be {side}. Give a number of pixels, such as 224.")
-                check_image_size(side, side, f"An image after {flag}")
+                check_resized_side(side, flag)
         if self.shape:
             check_image_shape(self.shape, "The model")
+
+    @property
+    def needed_side(self) -> int | None:
+        """The shorter side that an image may be scaled down to first. A bare crop needs every pixel."""
+        return self.resize or (max(self.shape[1:]) if self.shape and not self.crop else None)
 
     def ending_in(self, shape: ImageShape) -> "ResizeSpec":
         return replace(self, shape=shape)
@@ -51,6 +58,10 @@ class ResizeSpec:
     def apply(self, pixels: Tensor) -> Tensor:
         """Resize an NCHW batch, which keeps its type: uint8, or float32 in 0..1."""
         shape = self.result(ImageShape(*pixels.shape[1:]))
+        # Between the steps, a batch may be far larger than it is before or after them.
+        at_once = max(1, _VALUES_AT_ONCE // (pixels.shape[1] * max(self.resize or 1, self.crop or 1) ** 2))
+        if len(pixels) > at_once:
+            return torch.cat([self.apply(part).contiguous() for part in pixels.split(at_once)])
         if pixels.shape[1] == 4 != shape.channels:
             pixels = on_white(pixels)
         pixels = _scale(pixels, *self._resized(*pixels.shape[2:]), self.interpolation)
@@ -101,8 +112,12 @@ def allocate(count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
 def on_white(pixels: Tensor) -> Tensor:
     """Lay images whose last channel is alpha on a white background."""
     white = 255 if pixels.dtype == torch.uint8 else 1
-    colour, alpha = pixels[:, :-1], pixels[:, -1:] / white
-    return _to_dtype_of(pixels, colour * alpha + white * (1 - alpha))
+    laid = torch.empty_like(pixels[:, :-1])
+    for top in range(0, pixels.shape[2], _STRIP_ROWS):  # the floats of a whole photo would take gigabytes
+        rows = slice(top, top + _STRIP_ROWS)
+        colour, alpha = pixels[:, :-1, rows], pixels[:, -1:, rows] / white
+        laid[:, :, rows] = _to_dtype_of(pixels, colour * alpha + white * (1 - alpha))
+    return laid
 
 
 def _scale(pixels: Tensor, height: int, width: int, interpolation: Interpolation) -> Tensor:

@@ -19,7 +19,7 @@ from cloneward.data.images import Images
 from cloneward.data.row_cache import RowCache
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
-from cloneward.errors import IncompleteError, first_line
+from cloneward.errors import IncompleteError, explain, logger
 from cloneward.evaluation.attack_loop import AttackLoop
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, commonest_share, frozen_copy, predict
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
@@ -87,6 +87,7 @@ def run_attack(
     except (IncompleteError, BrokenPipeError, CancelledError):
         raise
     except Exception as error:
+        logger.debug("%s failed.", run.title, exc_info=True)
         return failure(run, error, loop), None
     return result, clone.cpu()
 
@@ -103,7 +104,7 @@ def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> T
 
 def failure(run: RunSpec, error: BaseException, loop: AttackLoop | None = None) -> RunResult:
     queries, seconds = (loop.meter.queries, loop.log.seconds) if loop else (0, 0.0)
-    return run.result(queries=queries, seconds=seconds, status="failed", reason=first_line(error))
+    return run.result(queries=queries, seconds=seconds, status="failed", reason=explain(error))
 
 
 def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cloneward.devices import one_thread
-from cloneward.errors import ClonewardError, FatalTargetError, IncompleteError, explain, log
+from cloneward.errors import ClonewardError, FatalTargetError, IncompleteError, explain, logger
 from cloneward.progress import Progress
 
 
@@ -51,7 +51,7 @@ def call(
         with one_thread():
             return Finished(function(**arguments, report=report))
     except Exception as error:
-        log.debug("A job failed.", exc_info=True)
+        logger.debug("A job failed.", exc_info=True)
         return Finished(error=error if isinstance(error, ClonewardError) else IncompleteError(explain(error)))
 
 

@@ -16,7 +16,7 @@ import torch
 from loky.backend import get_context
 
 from cloneward.devices import CPU
-from cloneward.errors import IncompleteError, InputError, log, log_tracebacks
+from cloneward.errors import IncompleteError, InputError, log_tracebacks, logger
 from cloneward.execution.jobs import Finished, InProcess, Job, Reporter, call
 from cloneward.execution.threads import Threads
 
@@ -56,7 +56,7 @@ class _Worker:
         self.pipe, theirs = context.Pipe()
         self._process = context.Process(
             target=_work,
-            args=(theirs, log.isEnabledFor(logging.DEBUG)),
+            args=(theirs, logger.isEnabledFor(logging.DEBUG)),
             env={"OMP_NUM_THREADS": "1"},
             daemon=True,
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, with_place
 from cloneward.randomness import generator, seeded
 from cloneward.targets.base import Target
 
@@ -31,7 +31,7 @@ def call_factory(name: str) -> Any:
         found = pkgutil.resolve_name(f"{module}:{attribute}")
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"Cannot import {name}: {first_line(error)}. "
+            f"Cannot import {name}: {with_place(error)}. "
             "Run from the folder that holds the module, or install it, and check the name after the colon."
         ) from error
     if isinstance(found, nn.Module | Target) or not callable(found):
@@ -43,7 +43,7 @@ def call_factory(name: str) -> Any:
             return found()
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"{name}() failed: {first_line(error)}. It must take no arguments and return the model."
+            f"{name}() failed: {with_place(error)}. It must take no arguments and return the model."
         ) from error
 
 

@@ -5,6 +5,7 @@ import hashlib
 import io
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import cloudpickle
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.devices import CPU
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, is_out_of_memory, with_place
 from cloneward.models.libraries.blueprint import Blueprint
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend, InputSpec, Outputs, in_batches_of, named_outputs
@@ -35,7 +36,7 @@ class ModuleBackend(Backend):
             self._module = _ModuleWrapper(_copied(module), self.spec.batch).cpu().eval()
         except Exception as error:
             raise InputError(
-                f"{name} cannot be copied, and is never used in place: {first_line(error)}. "
+                f"{name} cannot be copied, and is never used in place: {with_place(error)}. "
                 "Pass a function that calls it instead."
             ) from error
         try:
@@ -65,6 +66,11 @@ class ModuleBackend(Backend):
 
     def module(self) -> nn.Module:
         return _copied(self._module)
+
+    def in_float32(self) -> "ModuleBackend":
+        converted = copy.copy(self)
+        converted._module, converted.spec = self.module().float(), replace(self.spec, dtype="float32")
+        return converted
 
     def user_module(self) -> nn.Module:
         """A copy of the module as it was given."""
@@ -104,7 +110,7 @@ class FunctionBackend(Backend):
             try:
                 outputs, self._takes_arrays = self._call_with(batch, arrays=True), True
             except Exception as with_array:
-                reasons = dict.fromkeys(map(first_line, (with_tensor, with_array)))
+                reasons = dict.fromkeys(map(with_place, (with_tensor, with_array)))
                 raise ValueError("; and as a numpy array: ".join(reasons)) from with_tensor
         return outputs
 
@@ -167,10 +173,10 @@ def _guarded(run: Callable[[Tensor], Outputs], batch: Tensor, name: str) -> Outp
     try:
         with torch.no_grad():
             return run(batch)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
-            f"{name} fails on an input of {'x'.join(map(str, batch.shape))}: {first_line(error)}. "
+            f"{name} fails on an input of {'x'.join(map(str, batch.shape))}: {with_place(error)}. "
             "If it takes another shape, say which with --input-shape and --layout."
         ) from error
