@@ -4,11 +4,10 @@
     python scripts/publish.py experiments/NAME.py [its options]
     python scripts/publish.py
 
-The first two write `results/NAME.json`; a script must print its table as CSV. All three then fill
+The first two write `results/NAME.json`; a script must print Markdown tables. All three then fill
 each `<!-- table NAME NUMBER -->` ... `<!-- end -->` in the manual.
 """
 
-import csv
 import json
 import re
 import subprocess
@@ -17,6 +16,9 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
 
 from cloneward.devices import CPU, describe_hardware
 from cloneward.experiments.pivot import pivot_table
@@ -47,8 +49,15 @@ def _output(*command: str | Path) -> str:
 
 
 def _run_script(name: str, options: list[str]) -> Record:
-    rows = list(csv.reader(_output(sys.executable, ROOT / name, *options).splitlines()))
-    return {"command": f"python {name}", "machine": describe_hardware(CPU), "tables": [rows]}
+    printed = SyntaxTreeNode(
+        MarkdownIt().enable("table").parse(_output(sys.executable, ROOT / name, *options))
+    )
+    tables = [
+        [["".join(text.content for text in cell[0]) for cell in row] for part in table for row in part]
+        for table in printed
+        if table.type == "table"
+    ]
+    return {"command": f"python {name}", "machine": describe_hardware(CPU), "tables": tables}
 
 
 def _run_experiment(name: str, options: list[str]) -> Record:
