@@ -9,7 +9,8 @@ from pathlib import Path
 logger = logging.getLogger("cloneward")
 """Gets, at the debug level, the traceback of an error that ends only one job."""
 
-_NOT_THE_USERS = {"cloneward", "numpy", "onnxruntime", "pydantic", "torch", "typer", *sys.stdlib_module_names}
+_LIBRARIES = ("numpy", "onnxruntime", "pydantic", "timm", "torch", "torchvision", "transformers", "typer")
+_NOT_THE_USERS = {"cloneward", *_LIBRARIES, *sys.stdlib_module_names}
 _NO_MEMORY = r"can't allocate memory|not enough memory|out of memory|failed to allocate memory|bad_alloc"
 
 
