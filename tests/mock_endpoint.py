@@ -16,7 +16,8 @@ V2_PATH = "/v2/models/toy"
 def mock_endpoint(predict, pages=None, trouble=lambda number: None):
     """`predict` turns a request's JSON into the reply's, and `pages` holds what GET finds.
 
-    `trouble` is given each prediction's number, and may return "drop" or (status, headers, body).
+    `trouble` is given each prediction's number, and may return (status, headers, body), "drop", or
+    "drip" and the start of a reply that never ends. A binary tensor comes as its `bytes`.
     """
     seen = SimpleNamespace(posts=[], gets=[], url=None)
     lock = threading.Lock()
@@ -31,15 +32,30 @@ def mock_endpoint(predict, pages=None, trouble=lambda number: None):
             self.reply(*(page if isinstance(page, tuple) else (200, {}, page)))
 
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            content = self.rfile.read(int(self.headers["Content-Length"]))
+            split = int(self.headers.get("Inference-Header-Content-Length", len(content)))
+            body = json.loads(content[:split])
+            if content[split:]:
+                body["inputs"][0]["bytes"] = content[split:]
             post = SimpleNamespace(body=body, headers=self.headers, path=self.path, time=time.time())
             with lock:
                 seen.posts.append(post)
                 post.trouble = trouble(len(seen.posts))
             if post.trouble == "drop":
                 self.close_connection = True
+            elif post.trouble and post.trouble[0] == "drip":
+                self.drip(post.trouble[1])
             else:
-                self.reply(*(post.trouble or (200, {}, predict(body))))
+                answer = post.trouble or predict(body)
+                self.reply(*(answer if isinstance(answer, tuple) else (200, {}, answer)))
+
+        def drip(self, start):
+            self.close_connection = True
+            with suppress(ConnectionError):
+                self.wfile.write(start)
+                for _ in range(400):
+                    self.wfile.write(b"0")
+                    time.sleep(0.02)
 
         def reply(self, status, headers, body):
             content = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -67,7 +83,11 @@ def v2_tensor(name, datatype, values):
 
 
 def v2_images(body):
-    return torch.tensor(body["inputs"][0]["data"]).view(body["inputs"][0]["shape"])
+    (tensor,) = body["inputs"]
+    if "bytes" not in tensor:
+        return torch.tensor(tensor["data"]).view(tensor["shape"])
+    dtype = {"FP16": torch.float16, "FP32": torch.float32}[tensor["datatype"]]
+    return torch.frombuffer(bytearray(tensor["bytes"]), dtype=dtype).view(tensor["shape"]).float()
 
 
 def v2_pages(inputs=("FP32", [-1, 1, 16, 16]), outputs=("FP32", [-1, 4])):

@@ -1,8 +1,12 @@
 """From a URL and options to a Target. The endpoint's metadata fills in what the options leave open."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from cloneward import limits
 from cloneward.data.images import batch_size_for
-from cloneward.errors import InputError
+from cloneward.errors import InputError, logger
 from cloneward.loading.detect.input_layout import input_forms
 from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.model import ModelOptions
@@ -12,7 +16,7 @@ from cloneward.targets.backends.base import InputSpec
 from cloneward.targets.endpoint.client import Client
 from cloneward.targets.endpoint.http import Transport
 from cloneward.targets.endpoint.ledger import InMemoryCounter
-from cloneward.targets.endpoint.protocols import MALFORMED, PROTOCOLS, Metadata, Signature
+from cloneward.targets.endpoint.protocols import MALFORMED, PROTOCOLS, V2, Metadata, Signature
 from cloneward.targets.endpoint.target import PROBE_IMAGES, DeclaredOutput, EndpointTarget, probe
 from cloneward.targets.endpoint.top_k import PassthroughOutput
 from cloneward.targets.endpoint.url import EndpointUrl
@@ -20,6 +24,10 @@ from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 
 _SENDABLE = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64")
+_LONGEST_NUMBER = 26
+"""Bytes that one number can take in JSON."""
+_ENVELOPE = 1024
+"""Room for whatever a request holds besides its images."""
 
 
 def connect(
@@ -31,6 +39,11 @@ def connect(
 ) -> EndpointTarget:
     """`images` and `classes` are the data's, and fill in what the endpoint and the options leave open."""
     address = EndpointUrl.parse(url, endpoint)
+    if address.ignores_password:
+        logger.warning(
+            "The token in %s is sent, so the URL's user and password are not. To send those, unset it.",
+            endpoint.token_env,
+        )
     classes = len(endpoint.class_names) or classes
     transport, protocol = Transport(address, InMemoryCounter()), PROTOCOLS[address.protocol](address.path)
     try:
@@ -41,15 +54,28 @@ def connect(
         metadata = Metadata()
     given = _choose_input(metadata, address)
     dtype = endpoint.input_type or (given.dtype if given else None) or "float32"
-    as_png = dtype in ("png", "text")
-    spec = _input_spec(given, "uint8" if as_png else dtype, address)
+    as_png = dtype in ("png", "png-base64", "text")
+    shape = given.shape if given else ()
+    file_as_numbers = as_png and given is not None and given.dtype == "uint8"
+    if as_png:
+        alone = file_as_numbers and len(shape) == 1
+    else:
+        batched = metadata.max_batch or not isinstance(protocol, V2)
+        alone = not batched and _is_one_image(shape, options, images)
+    if alone:
+        outputs = [replace(output, shape=(1, *output.shape)) for output in metadata.outputs]
+        shape, metadata = (1, *shape), replace(metadata, outputs=outputs)
+    spec = _input_spec((1,) if file_as_numbers else shape, "uint8" if as_png else dtype, address)
     if as_png:
         preprocessing = _png_form(options, images, address)
     else:
         preprocessing = input_forms(spec, options, str(address), images)[0]
     batch = min(endpoint.request_batch, metadata.max_batch or endpoint.request_batch)
+    if metadata.max_body:
+        number = np.dtype(spec.dtype).itemsize if protocol.binary and not as_png else _LONGEST_NUMBER
+        batch = min(batch, max(1, (metadata.max_body - _ENVELOPE) // (number * preprocessing.shape.size)))
     batch = spec.batch or min(batch, batch_size_for(preprocessing.shape))
-    client = Client(transport, protocol, given, preprocessing, as_png, batch, spec.batch is not None)
+    client = Client(transport, protocol, given, preprocessing, as_png, batch, bool(spec.batch), not alone)
 
     declared = _declared_output(metadata, options, classes)
     answers = declared or probe(client, options, classes)
@@ -72,10 +98,23 @@ def _choose_input(metadata: Metadata, address: EndpointUrl) -> Signature | None:
     return metadata.inputs[0] if name is None else listed[name]
 
 
-def _input_spec(given: Signature | None, dtype: str, address: EndpointUrl) -> InputSpec:
+def _is_one_image(shape: tuple[int, ...], options: ModelOptions, images: ImageShape | None) -> bool:
+    """Whether an input has no batch axis, as in Triton with a max_batch_size of 0."""
+    stated = options.input_shape
+    match shape:
+        case (size,):
+            return size > 1
+        case (height, width):
+            return height > 1 and (height == width or shape == tuple(stated or images or ())[1:])
+        case (first, _, last):
+            return last in (1, 3) or (first == 3 and (stated is None or stated[0] == 3))
+    return False
+
+
+def _input_spec(shape: tuple[int, ...], dtype: str, address: EndpointUrl) -> InputSpec:
     if dtype not in _SENDABLE:
         raise InputError(f"{address} takes {dtype}, which images are not sent as. Choose an --input-type.")
-    sizes = [size if size > 0 else None for size in (given.shape if given else ())]
+    sizes = [size if size > 0 else None for size in shape]
     return InputSpec(tuple(sizes[1:]) or None, dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from cloneward.settings import Count, Settings
 
-InputType = Literal["float32", "float64", "float16", "uint8", "int32", "int64", "png"]
+InputType = Literal["float32", "float64", "float16", "uint8", "int32", "int64", "png", "png-base64"]
 
 
 def is_url(source: object) -> bool:
@@ -19,7 +19,7 @@ class EndpointOptions(Settings):
     input_name: str | None = None
     """The name of the endpoint's input, if its metadata does not give it."""
     input_type: InputType | None = None
-    """What the endpoint takes: numbers of this type, or base64 PNG. Default: its metadata, else float32."""
+    """What the endpoint takes: numbers of this type, or PNG files. Default: its metadata, else float32."""
     endpoint_labels: str | None = None
     """For an endpoint that answers with class names: all of them in the data's order, as in cat,dog."""
     request_batch: Count = 64
@@ -29,7 +29,7 @@ class EndpointOptions(Settings):
     max_queries: Count | None = None
     """The most images to send in all, evaluation and earlier attempts at this audit included."""
     timeout: float = Field(30.0, gt=0, le=86_400)
-    """Seconds to wait for one reply."""
+    """Seconds to wait for the whole of one reply."""
     retries: int = Field(8, ge=0)
     """How often to repeat a request after a time-out, a lost connection, 429 or 5xx."""
     token_env: str = "CLONEWARD_ENDPOINT_TOKEN"

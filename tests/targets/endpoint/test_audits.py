@@ -15,6 +15,7 @@ import cloneward
 from cloneward.errors import FatalTargetError
 
 AUDIT = {"attack": "noise:effort=0.2", "budget": 512, "answers": "probabilities", "clone": "lenet5-fifth"}
+RECHECKS = 6 * 16
 
 
 def audit(model, dataset, out=None, **options):
@@ -40,13 +41,14 @@ def test_a_flaky_server_changes_no_score(target, dataset, local):
     troubles = {1: "drop", 3: (429, {"Retry-After": "0"}, b""), 4: (500, {}, b"")}
     with mock_endpoint(v2_logits(target), v2_pages(), lambda number: troubles.get(number % 6)) as server:
         assert scores(audit(server.url + V2_PATH, dataset)) == local
-    assert images_in(post for post in server.posts if not post.trouble) == 11 + len(dataset.test) + 512
+    answered = images_in(post for post in server.posts if not post.trouble)
+    assert answered == 11 + len(dataset.test) + 512 + RECHECKS
 
 
 def test_a_dry_run_sends_no_image(target, dataset):
     with mock_endpoint(v2_logits(target), v2_pages()) as server:
         outline = audit(server.url + V2_PATH, dataset, dry_run=True, output_kind="logits")
-    assert outline.settings["planned_queries"] == len(dataset.test) + 512
+    assert outline.settings["planned_queries"] == len(dataset.test) + 512 + RECHECKS
     assert not server.posts
 
 
@@ -63,7 +65,7 @@ def test_a_revoked_token_stops_the_audit_and_is_written_nowhere(target, dataset,
 
 def test_a_killed_audit_sends_again_only_the_batch_in_flight(target, dataset, local, tmp_path):
     def kill_half_way(number):
-        if number == 9:
+        if number == 12:
             os.killpg(auditor.pid, signal.SIGKILL)
             return "drop"
         return None
@@ -85,5 +87,5 @@ def test_a_killed_audit_sends_again_only_the_batch_in_flight(target, dataset, lo
         )
         assert auditor.wait(300) == -signal.SIGKILL
         assert scores(audit(url, data, out)) == local
-    bodies = [json.dumps(post.body) for post in server.posts]
+    bodies = [json.dumps(post.body) for post in server.posts if images_in([post]) != 16]
     assert len(bodies) - len(set(bodies)) == 1

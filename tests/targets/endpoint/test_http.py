@@ -1,4 +1,5 @@
 import pickle
+import re
 import socket
 import time
 import traceback
@@ -36,6 +37,41 @@ def test_a_time_out_is_retried(connect, target, images):
         remote = connect(server.url + V2_PATH, output_kind="logits", timeout=0.5)
         assert torch.equal(remote(images), target(images))
     assert len(server.posts) > 1
+
+
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+def test_the_time_out_bounds_a_reply_that_drips(connect, target, images, start):
+    with troubled(target, ("drip", start)) as server:
+        remote = connect(server.url + V2_PATH, output_kind="logits", timeout=0.5, retries=0)
+        started = time.monotonic()
+        with pytest.raises(IncompleteError, match=r"no whole reply within 0\.5 seconds"):
+            remote(images)
+        assert time.monotonic() - started < 4
+
+
+def test_a_long_wait_is_announced_before_it_begins(connect, target, images, caplog, monkeypatch):
+    def sleep(seconds):
+        if seconds > 100:
+            raise InterruptedError
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    with troubled(target, (503, {"Retry-After": "900"}, b"")) as server, pytest.raises(InterruptedError):
+        connect(server.url + V2_PATH)(images)
+    assert re.search(r"asks for a pause\. Waiting (89\d|900) seconds", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("token", "header", "scheme"),
+    [(TOKEN, "Authorization", "Bearer"), (TOKEN, "X-Api-Key", "Basic"), ("", "Authorization", "Basic")],
+)
+def test_a_password_does_not_replace_the_token(
+    connect, target, images, monkeypatch, caplog, token, header, scheme
+):
+    monkeypatch.setenv("CLONEWARD_ENDPOINT_TOKEN", token)
+    with troubled(target) as server:
+        connect(server.url.replace("//", "//me:hunter2@") + V2_PATH, token_header=header)(images)
+    assert server.posts[0].headers["Authorization"].startswith(scheme)
+    assert ("password are not" in caplog.text) == (scheme == "Bearer")
 
 
 def test_retries_run_out(connect, target, images):

@@ -27,6 +27,12 @@ def test_our_own_server_needs_no_flag_and_no_probe(connect, target):
         assert torch.allclose(over_v1(images), target(images))
 
 
+def test_a_request_keeps_to_our_servers_body_limit(connect, target, images):
+    with serving(target, max_body_mb=0.005) as client:
+        remote = connect(f"{client.base_url}/v2/models/model")
+        assert torch.allclose(remote(images), target(images), atol=1e-6)
+
+
 def test_floats_survive_json_to_the_bit(connect, target):
     images = torch.rand(64, 1, 16, 16, generator=generator(0)) ** 9
     with mock_endpoint(v2_logits(target), v2_pages()) as server:
@@ -95,17 +101,30 @@ def test_png(connect, path, files, channels):
     assert np.array_equal(np.stack(sent), pixels.permute(0, 2, 3, 1).squeeze(3))
 
 
-def test_tensorflow_serving_metadata(connect, target, images):
-    def tensor(*sizes):
-        return {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": str(size)} for size in sizes]}}
+def tensorflow_pages(takes="DT_FLOAT", gives="DT_FLOAT"):
+    def tensor(dtype, *sizes):
+        return {"dtype": dtype, "tensor_shape": {"dim": [{"size": str(size)} for size in sizes]}}
 
+    signature = {
+        "inputs": {"conv_input": tensor(takes, -1, 16, 16)},
+        "outputs": {"dense": tensor(gives, -1, 4)},
+    }
+    page = {"metadata": {"signature_def": {"signature_def": {"serving_default": signature}}}}
+    return {"/v1/models/toy/metadata": page}
+
+
+@pytest.mark.parametrize("half", [{"takes": "DT_HALF"}, {"gives": "DT_HALF"}, {"takes": "DT_BFLOAT16"}])
+def test_tensorflow_serving_cannot_carry_half_precision(connect, half):
+    with mock_endpoint(None, tensorflow_pages(**half)) as server, pytest.raises(InputError, match="half"):
+        connect(server.url + V1_PATH)
+
+
+def test_tensorflow_serving_metadata(connect, target, images):
     def predict(body):
         pixels = torch.tensor([row["conv_input"] for row in body["instances"]])
         return {"predictions": target(pixels[:, None]).tolist()}
 
-    signature = {"inputs": {"conv_input": tensor(-1, 16, 16)}, "outputs": {"dense": tensor(-1, 4)}}
-    page = {"metadata": {"signature_def": {"signature_def": {"serving_default": signature}}}}
-    with mock_endpoint(predict, {"/v1/models/toy/metadata": page}) as server:
+    with mock_endpoint(predict, tensorflow_pages()) as server:
         remote = connect(server.url + V1_PATH, output_kind="probabilities")
         assert torch.allclose(remote(images), target(images))
     assert len(server.posts) == 1
@@ -180,6 +199,7 @@ def test_top_classes_keep_their_scores(connect, target, images, form):
         (LABELS["numbers"], "--classes"),
         (TOP["lists"], "--classes"),
         (TOP["objects"], "--endpoint-labels"),
+        (lambda p: [{"class_a": 0.25, "class_b": 0.75}] * len(p), "--endpoint-labels"),
         (lambda p: (p * torch.nan).tolist(), "NaN"),
         (lambda p: p[1:].tolist(), "classifier"),
         (lambda p: "fine", "--protocol"),
@@ -190,6 +210,40 @@ def test_top_classes_keep_their_scores(connect, target, images, form):
 def test_an_answer_that_cannot_be_read_names_the_fix(connect, target, images, word, fix):
     with pytest.raises(InputError, match=fix):
         answered_as(word, connect, target, images)
+
+
+@pytest.mark.parametrize("in_columns", [False, True])
+@pytest.mark.parametrize(
+    ("names", "listed"),
+    [
+        (["LABEL_0", "LABEL_1", "LABEL_2", "LABEL_3"], False),
+        (["class_a", "scoreboard", "probe", "index card"], True),
+        (["score", "label", "class", "cat"], True),
+    ],
+)
+def test_a_class_may_be_named_like_a_field(connect, target, images, names, listed, in_columns):
+    def word(p):
+        if in_columns:
+            return dict(reversed([*zip(names, p.T.tolist(), strict=True)]))
+        return [{names[c]: score for c, score in row} for row in top(p, 4)]
+
+    labels = {"endpoint_labels": ",".join(names)} if listed else {}
+    assert torch.allclose(answered_as(word, connect, target, images, **labels)[1], target(images), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("word", "zeros"),
+    [
+        (FULL["rows"], lambda p: p * (torch.arange(len(p)) > 0)[:, None]),
+        (TOP["lists"], torch.zeros_like),
+        (lambda p: (p - 0.1 * p.amax(1, keepdim=True)).tolist(), torch.zeros_like),
+    ],
+    ids=["probabilities", "top classes", "logits"],
+)
+def test_rows_of_zeros_are_no_answer(connect, target, images, word, zeros):
+    steps = iter([torch.clone, torch.clone, zeros])  # the probe takes two requests
+    with pytest.raises(InputError, match="of 8 images with all zeros"):
+        answered_as(lambda p: word(next(steps)(p)), connect, target, images, classes=4)
 
 
 def test_class_names_in_a_binary_reply(connect, images):

@@ -1,10 +1,11 @@
 """One prediction request, from images to the endpoint's outputs."""
 
-import base64
 import hashlib
 import io
 from dataclasses import dataclass
 
+import httpx
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -28,6 +29,8 @@ class Client:
     """The most images in one request."""
     fixed_batch: bool
     """Whether a request must hold exactly that many."""
+    batch_axis: bool = True
+    """If not, a request is one image alone."""
 
     def predict(self, images: Tensor) -> Outputs:
         return in_batches_of(self.batch if self.fixed_batch else None, self._request, images)
@@ -59,13 +62,15 @@ class Client:
         return digest.hexdigest()
 
     def _request(self, images: Tensor) -> Outputs:
-        address, pixels = self.transport.address, self.preprocessing(images)
-        payload: Payload = [_png(image) for image in pixels] if self.as_png else pixels.numpy()
-        reply = self.transport.post(
-            self.protocol.path, *self.protocol.encode(payload, self.input), len(images)
-        )
+        address, payload = self.transport.address, self._payload(images)
         try:
-            columns = self.protocol.decode(reply)
+            reply = self._post(payload, len(images))
+        except InputError as refusal:
+            if not self.protocol.adapts_to(str(refusal).removeprefix(str(address))):
+                raise
+            reply = self._post(payload, len(images))
+        try:
+            columns = self.protocol.decode(reply, address.options.class_names)
         except MALFORMED as error:
             raise InputError(
                 f"{address} answered with something other than {address.protocol} predictions "
@@ -74,9 +79,23 @@ class Client:
             ) from None
         return as_outputs(columns, address.options.class_names, str(address))
 
+    def _payload(self, images: Tensor) -> Payload:
+        pixels = self.preprocessing(images)
+        if not self.as_png:
+            return pixels.numpy() if self.batch_axis else pixels[0].numpy()
+        if (
+            self.input and self.input.dtype == "uint8"
+        ):  # a file's bytes as numbers, for a decoder such as DALI
+            file = np.frombuffer(_png(pixels[0]), np.uint8)
+            return file[None] if self.batch_axis else file
+        return [_png(image) for image in pixels]
 
-def _png(pixels: Tensor) -> str:
+    def _post(self, payload: Payload, images: int) -> httpx.Response:
+        return self.transport.post(self.protocol.path, *self.protocol.encode(payload, self.input), images)
+
+
+def _png(pixels: Tensor) -> bytes:
     """From 8-bit pixels, channels last."""
     stream = io.BytesIO()
     Image.fromarray(pixels.squeeze(2).numpy()).save(stream, "PNG", compress_level=1)
-    return base64.b64encode(stream.getvalue()).decode()
+    return stream.getvalue()

@@ -4,15 +4,17 @@ import copy
 import time
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from importlib.metadata import version
+from threading import Thread
 from typing import Any, Self
 
 import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
-from cloneward.errors import FatalTargetError, IncompleteError, InputError, first_line
+from cloneward.errors import FatalTargetError, IncompleteError, InputError, first_line, logger
 from cloneward.targets.endpoint.ledger import InMemoryCounter
 from cloneward.targets.endpoint.url import EndpointUrl
 
@@ -20,6 +22,8 @@ FIRST_BACKOFF = 0.25
 LONGEST_BACKOFF = 30.0
 LONGEST_PAUSE = 3600.0
 """A server that asks for a longer pause ends the audit, which can be resumed."""
+LONG_WAIT = 2.0
+"""Seconds from which a wait is announced."""
 
 _TRANSIENT = {408, 429, *range(500, 600)} - {501, 505}
 _RETRIES_BEFORE_CONTACT = 2
@@ -64,7 +68,7 @@ class Transport:
         advice = {
             404: "Check the URL and the model's name.",
             405: "Check the URL and --protocol.",
-            413: "Lower --request-batch.",
+            413: "Lower --request-batch, or raise the server's limit on the size of a request.",
         }.get(
             reply.status_code,
             "Check --input-name, --input-type, --input-shape, --layout and --request-batch.",
@@ -78,6 +82,7 @@ class Transport:
             retry=retry_if_exception_type(_TransientError),
             stop=self._should_stop,
             wait=wait_exponential(FIRST_BACKOFF, LONGEST_BACKOFF),
+            before_sleep=self._announce_retry,
             reraise=True,
         )
         try:
@@ -94,13 +99,22 @@ class Transport:
         retries = self._options.retries
         return state.attempt_number > (retries if self._reached else min(retries, _RETRIES_BEFORE_CONTACT))
 
+    def _announce_retry(self, state: RetryCallState) -> None:
+        if state.outcome and (state.seconds_since_start or 0) + state.upcoming_sleep >= LONG_WAIT:
+            logger.warning("%s failed with %s. Trying again.", self.address, state.outcome.exception())
+
     def _attempt(
         self, method: str, path: str, body: bytes, headers: Mapping[str, str], images: int
     ) -> httpx.Response:
         client, headers = self._connection(), {**headers, **self.address.credentials()}
         self._take_turn(images)
         try:
-            reply = client.request(method, self.address.at(path), content=body or None, headers=headers)
+            request = client.build_request(
+                method, self.address.at(path), content=body or None, headers=headers
+            )
+            reply = _send_within(self._options.timeout, client, request)
+        except TimeoutError:
+            raise _TransientError(f"no whole reply within {self._options.timeout:g} seconds") from None
         except httpx.RequestError as error:
             self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise _TransientError(
@@ -131,6 +145,8 @@ class Transport:
                     traffic.sent += images
                     traffic.last_request = now
                     return
+            if traffic.paused_until - now >= LONG_WAIT:
+                logger.warning("%s asks for a pause. Waiting %.0f seconds.", self.address, wait)
             time.sleep(wait)
 
     def _pause_everyone(self, seconds: float) -> None:
@@ -165,11 +181,29 @@ class Transport:
         return f"status {reply.status_code}" + (f" ({self.address.redacted(reason)})" if reason else "")
 
     def _connection(self) -> httpx.Client:
-        if self._client is None:
+        if self._client is None or self._client.is_closed:
             agent = {"User-Agent": f"cloneward/{version('cloneward')}"}
             self._client = httpx.Client(headers=agent, timeout=self._options.timeout, follow_redirects=False)
             weakref.finalize(self, self._client.close)
         return self._client
+
+
+def _send_within(seconds: float, client: httpx.Client, request: httpx.Request) -> httpx.Response:
+    """httpx times each read alone, so a reply that drips would never run out of time."""
+    reply: Future[httpx.Response] = Future()
+
+    def send() -> None:
+        try:
+            reply.set_result(client.send(request))
+        except Exception as error:
+            reply.set_exception(error)
+
+    Thread(target=send, daemon=True).start()  # not a pool's thread, which Ctrl-C would have to wait for
+    try:
+        return reply.result(seconds)
+    except TimeoutError:
+        client.close()  # ends the thread at its next read
+        raise
 
 
 def retry_after(header: str) -> float | None:

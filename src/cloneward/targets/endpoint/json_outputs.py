@@ -1,5 +1,6 @@
 """The many shapes that a prediction takes in JSON, brought to one: named arrays with a row an image."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +17,26 @@ UNNAMED = "0"
 NO_CLASS = -1
 """Fills the rest of a list of top classes that is shorter than its neighbours."""
 
+_FIELD = re.compile(
+    r"(pred|predicted|top|max)?[_ ]?(label|class|index|prediction|score|prob|probability|confidence)(e?s)?"
+    r"[_ ]?(id|idx|index|no|num|number|value|score|prob|probability|level|pct|percent|max|top)?",
+    re.IGNORECASE,
+)
+"""The whole name of a field of a prediction. A class's name may well begin as one does."""
+_NUMBERED = re.compile(r"(?:LABEL_)?(\d{1,6})")
+"""A class's number, bare or as transformers names it."""
 
-def columns_of(predictions: Any) -> Columns:
+
+def columns_of(predictions: Any, class_names: Sequence[str] = ()) -> Columns:
     if isinstance(predictions, dict):
-        return {name: _array(column) for name, column in predictions.items() if isinstance(column, list)}
+        columns = {name: column for name, column in predictions.items() if isinstance(column, list)}
+        if len(columns) < 2 or not all(name in class_names or _NUMBERED.fullmatch(name) for name in columns):
+            return {name: _array(column) for name, column in columns.items()}
+        # A column for each class.
+        predictions = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if not isinstance(predictions, list):
         raise TypeError("the predictions are not a list")
-    rows = [_fields(row) for row in predictions]
+    rows = [_fields(row, class_names) for row in predictions]
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: _array([row.get(name, []) for row in rows]) for name in names if _is_in_all(name, rows)}
 
@@ -31,7 +45,7 @@ def _is_in_all(name: str, rows: list[dict[str, Any]]) -> bool:
     return all(name in row for row in rows if row)
 
 
-def _fields(row: Any) -> dict[str, Any]:
+def _fields(row: Any, class_names: Sequence[str]) -> dict[str, Any]:
     """One image's prediction, by field."""
     match row:
         case []:
@@ -40,21 +54,20 @@ def _fields(row: Any) -> dict[str, Any]:
             return {name: [entry[name] for entry in row] for name in first}
         case [[str() | int(), float() | int()], *_]:  # [["cat", 0.9], ...]
             return {"labels": [label for label, _ in row], "scores": [float(score) for _, score in row]}
-        case dict() if _is_score_table(row):  # {"cat": 0.9, ...}
+        case dict() if _is_score_table(row, class_names):  # {"cat": 0.9, ...}
             return {"labels": list(row), "scores": [float(score) for score in row.values()]}
         case dict():
             fields: dict[str, Any] = {}
             for name, value in row.items():
-                inner = _fields(value)
+                inner = _fields(value, class_names)
                 fields |= {name if key == UNNAMED else f"{name}.{key}": part for key, part in inner.items()}
             return fields
     return {UNNAMED: row}
 
 
-def _is_score_table(row: dict[str, Any]) -> bool:
-    fields = ("label", "class", "index", "prediction", "score", "prob", "confidence")
+def _is_score_table(row: dict[str, Any], class_names: Sequence[str]) -> bool:
     numeric = all(type(value) in (int, float) for value in row.values())
-    return numeric and not any(name.lower().startswith(fields) for name in row)
+    return numeric and not any(_FIELD.fullmatch(name) and name not in class_names for name in row)
 
 
 def _array(column: list[Any]) -> NDArray[Any]:
@@ -75,7 +88,7 @@ def as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> O
             arrays[name] = column.astype(np.float32 if column.dtype.kind == "f" else np.int64)
         elif column.dtype.kind == "U":
             texts = column.ravel().tolist()
-            numbers = [positions.get(text, int(text) if _is_index(text) else None) for text in texts]
+            numbers = [positions.get(text, _number(text)) for text in texts]
             if None in numbers:
                 unknown[texts[numbers.index(None)]] = column.size
             else:
@@ -90,5 +103,5 @@ def as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> O
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _is_index(text: str) -> bool:
-    return text.isdecimal() and len(text) < 7
+def _number(text: str) -> int | None:
+    return int(found[1]) if (found := _NUMBERED.fullmatch(text)) else None

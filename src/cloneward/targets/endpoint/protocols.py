@@ -1,9 +1,10 @@
 """How each protocol describes a model, asks for a prediction and words the answer."""
 
+import base64
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from cloneward.errors import InputError
 from cloneward.targets.endpoint.http import Transport
 from cloneward.targets.endpoint.json_outputs import UNNAMED, Columns, columns_of
 
-Payload = NDArray[Any] | list[str]
-"""A batch as the endpoint takes it: numbers, or one PNG in base64 an image."""
+Payload = NDArray[Any] | list[bytes]
+"""A batch as the endpoint takes it: numbers, or one PNG file an image."""
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 """What reading a reply of the wrong form raises."""
@@ -25,6 +27,7 @@ _JSON = {"Content-Type": "application/json"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _V2_TYPES = {
     "FP16": "float16",
+    "BF16": "bfloat16",
     "FP32": "float32",
     "FP64": "float64",
     **{
@@ -36,6 +39,7 @@ _V2_TYPES = {
 }
 _TENSORFLOW_TYPES = {
     "DT_HALF": "float16",
+    "DT_BFLOAT16": "bfloat16",
     "DT_FLOAT": "float32",
     "DT_DOUBLE": "float64",
     **{f"DT_{name.upper()}": name for name in ("uint8", "int8", "int32", "int64")},
@@ -58,11 +62,15 @@ class Metadata:
     outputs: list[Signature] = field(default_factory=list)
     max_batch: int | None = None
     platform: str = ""
+    max_body: int | None = None
+    """The most bytes in a request."""
 
 
 class Protocol(ABC):
     path: str
     """The route that predicts."""
+    binary = False
+    """Whether tensors are sent as bytes, and not as JSON."""
 
     def describe(self, transport: Transport, optional: bool) -> Metadata:
         """What the server says about the model."""
@@ -72,11 +80,15 @@ class Protocol(ABC):
     def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
         """A request's body and headers. `given` is the input, if its name is known."""
 
-    def decode(self, reply: httpx.Response) -> Columns:
+    def adapts_to(self, refusal: str) -> bool:
+        """Whether the server's reason for a refusal has shown a better way to ask, which is now in use."""
+        return False
+
+    def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
         document = json.loads(reply.content)  # unlike orjson, it reads the NaN that TensorFlow Serving writes
         if isinstance(document, dict):
             document = document.get("predictions", document.get("outputs", document))
-        return columns_of(document)
+        return columns_of(document, class_names)
 
 
 class V2(Protocol):
@@ -87,15 +99,18 @@ class V2(Protocol):
             path.removesuffix("/infer") if "/v2/models/" in path or path.endswith("/infer") else None
         )
         self.path = path if self._model is None else f"{self._model}/infer"
-        self._binary = False
+        self._base64 = False
 
     def describe(self, transport: Transport, optional: bool) -> Metadata:
+        self._base64 = transport.address.options.input_type == "png-base64"
         model: Any = None if self._model is None else transport.get(self._model, optional=optional)
         if model is None:
             return Metadata()
         root, found, _ = self.path.partition("/v2/models/")
         server = transport.get(f"{root}/v2", optional=True) if found else None
-        self._binary = isinstance(server, dict) and "binary_tensor_data" in (server.get("extensions") or ())
+        server = server if isinstance(server, dict) else {}
+        extensions = server.get("extensions") or ()
+        self.binary = "binary_tensor_data" in extensions
         inputs, outputs = (
             [
                 Signature(tensor["name"], _V2_TYPES.get(tensor["datatype"]), tuple(map(int, tensor["shape"])))
@@ -103,25 +118,38 @@ class V2(Protocol):
             ]
             for side in ("inputs", "outputs")
         )
-        max_batch = int((model.get("parameters") or {}).get("max_batch", 0))
-        return Metadata(inputs, outputs, max_batch if max_batch > 0 else None, str(model.get("platform")))
+        limits = model.get("parameters") or {}
+        max_batch, max_body = (max(int(limits.get(name, 0)), 0) for name in ("max_batch", "max_body_bytes"))
+        # A gateway may hide what the server is.
+        if found and ("model_configuration" in extensions or server.get("name", "triton") == "triton"):
+            match transport.get(f"{self._model}/config", optional=True):
+                case {"max_batch_size": int(size)} if size > 0:
+                    max_batch = size
+        return Metadata(inputs, outputs, max_batch or None, str(model.get("platform")), max_body or None)
 
     def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
         tensor: dict[str, Any] = {"name": given.name if given else "input"}
         if isinstance(payload, list):
             shape = [len(payload), 1] if given and len(given.shape) == 2 else [len(payload)]
-            tensor |= {"datatype": "BYTES", "shape": shape, "parameters": {"content_type": "base64"}}
-            return _dumps({"inputs": [tensor | {"data": payload}]}), _JSON
+            tensor |= {"datatype": "BYTES", "shape": shape}
+            if self.binary and not self._base64:
+                return _with_bytes(tensor, b"".join(len(png).to_bytes(4, "little") + png for png in payload))
+            tensor |= {"parameters": {"content_type": "base64"}, "data": _as_text(payload)}
+            return _dumps({"inputs": [tensor]}), _JSON
         datatype = next(name for name, dtype in _V2_TYPES.items() if dtype == payload.dtype.name)
         tensor |= {"datatype": datatype, "shape": payload.shape}
-        if not self._binary:
+        if not self.binary:
             return _dumps({"inputs": [tensor | {"data": payload.ravel()}]}), _JSON
-        tensor["parameters"] = {"binary_data_size": payload.nbytes}
-        head = _dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}})
-        pixels = payload.astype(payload.dtype.newbyteorder("<"), copy=False).tobytes()
-        return head + pixels, {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
+        return _with_bytes(tensor, payload.astype(payload.dtype.newbyteorder("<"), copy=False).tobytes())
 
-    def decode(self, reply: httpx.Response) -> Columns:
+    def adapts_to(self, refusal: str) -> bool:
+        """KServe takes binary tensors without advertising them, and says so only when it refuses FP16."""
+        if self.binary or not re.search("FP16|binary", refusal):
+            return False
+        self.binary = True
+        return True
+
+    def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
         start = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
         columns = {}
         for tensor in json.loads(reply.content[:start])["outputs"]:
@@ -130,7 +158,7 @@ class V2(Protocol):
                 (tensor.get("parameters") or {}).get("binary_data_size"),
             )
             if size is None:
-                values = np.array(tensor["data"], str if dtype == "text" else dtype)
+                values = np.array(tensor["data"], {"text": "str", "bfloat16": "float32"}.get(dtype, dtype))
             else:
                 values, start = _unpacked(reply.content[start : start + size], dtype), start + size
             columns[tensor["name"]] = values.reshape(tensor["shape"])
@@ -161,11 +189,18 @@ class V1(Protocol):
             ]
             for side in ("inputs", "outputs")
         )
+        for tensor in (*inputs, *outputs):
+            if tensor.dtype in ("float16", "bfloat16"):
+                raise InputError(
+                    f"{transport.address} has {tensor.name!r} in half precision ({tensor.dtype}), which "
+                    "TensorFlow Serving's JSON has no type for. Export a signature that takes and gives "
+                    "float32, and casts inside the model."
+                )
         # A lone output comes back without its name.
         return Metadata(inputs, [replace(outputs[0], name=UNNAMED)] if len(outputs) == 1 else outputs)
 
     def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
-        rows: Any = [{"b64": png} for png in payload] if isinstance(payload, list) else payload
+        rows: Any = [{"b64": png} for png in _as_text(payload)] if isinstance(payload, list) else payload
         return _dumps({"instances": [{given.name: row} for row in rows] if given else rows}), _JSON
 
 
@@ -174,7 +209,8 @@ class MLflow(Protocol):
         self.path = path or "/invocations"
 
     def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
-        return _dumps({"inputs": {given.name: payload} if given else payload}), _JSON
+        rows = _as_text(payload) if isinstance(payload, list) else payload
+        return _dumps({"inputs": {given.name: rows} if given else rows}), _JSON
 
 
 PROTOCOLS: dict[str, Callable[[str], Protocol]] = {"v2": V2, "v1": V1, "mlflow": MLflow}
@@ -185,7 +221,20 @@ def _dumps(document: object) -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+def _as_text(files: list[bytes]) -> list[str]:
+    return [base64.b64encode(file).decode() for file in files]
+
+
+def _with_bytes(tensor: dict[str, Any], data: bytes) -> tuple[bytes, dict[str, str]]:
+    """A request of the binary tensor extension."""
+    tensor = tensor | {"parameters": {"binary_data_size": len(data)}}
+    head = _dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}})
+    return head + data, {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
+
+
 def _unpacked(binary: bytes, dtype: str) -> NDArray[Any]:
+    if dtype == "bfloat16":  # the upper half of a float32
+        return (np.frombuffer(binary, "<u2").astype(np.uint32) << 16).view(np.float32)
     if dtype != "text":
         return np.frombuffer(binary, np.dtype(dtype).newbyteorder("<")).astype(dtype)
     texts, start = [], 0

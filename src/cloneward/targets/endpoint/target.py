@@ -11,10 +11,12 @@ from torch import Tensor
 
 from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions
+from cloneward.targets.backends.base import Outputs
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.endpoint.client import Client
 from cloneward.targets.endpoint.ledger import Entry, Ledger
-from cloneward.targets.endpoint.top_k import PassthroughOutput, choose_endpoint_output_spec
+from cloneward.targets.endpoint.top_k import PassthroughOutput, TopK, choose_endpoint_output_spec
+from cloneward.targets.known_answers import KnownAnswers, rechecks_by
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.wrapped import probe_images
 
@@ -37,12 +39,33 @@ def probe(client: Client, options: ModelOptions, classes: int | None) -> OutputS
     output_spec = choose_endpoint_output_spec(
         outputs, len(images), options, str(client.transport.address), classes
     )
+    _read(output_spec, outputs, len(images), str(client.transport.address))
     ledger.record(entry, outputs)
     return output_spec
 
 
+def _read(output_spec: OutputSpec, outputs: Outputs, count: int, endpoint: str) -> Tensor:
+    """A server that has lost its model may go on answering, with zeros."""
+    probabilities = output_spec.read(outputs, count, endpoint)
+    if output_spec.kind == "labels" or output_spec.single:
+        return probabilities
+    empty = (outputs[output_spec.output].reshape(count, -1) == 0).all(1)
+    if output_spec.kind == "probabilities" and not output_spec.quantisation:
+        lost = bool(empty.any())
+    else:  # logits can be 0 for a black image, and 8 bits can round a flat answer away
+        lost = count > 1 and bool(empty.all()) and not isinstance(output_spec, TopK)
+    if lost:
+        raise InputError(
+            f"{endpoint} answered {int(empty.sum())} of {count} images with all zeros, which say nothing of "
+            "their classes. Check the server. The same command resumes."
+        )
+    return probabilities
+
+
 class EndpointTarget(Target):
     remote = True
+    position = 0
+    """The images that its run has sent, those of a request that failed included."""
 
     def __init__(
         self,
@@ -54,8 +77,9 @@ class EndpointTarget(Target):
         """`probe_queries` images are sent to learn how answers are read: later, for a DeclaredOutput."""
         self._client, self._options, self.probe_queries = client, options, probe_queries
         self.name, self.shape = str(client.transport.address), client.preprocessing.shape
+        self.max_queries = client.transport.address.options.max_queries
         self._run: str | None = None
-        self._position = 0
+        self._known: KnownAnswers | None = None
         self.classes = answers.classes
         if isinstance(answers, OutputSpec):
             self._output_spec: OutputSpec | None = answers
@@ -73,8 +97,11 @@ class EndpointTarget(Target):
             return Answers(images.new_zeros(0, self.classes))
         output_spec, rows = self._probed_output_spec(), []
         for batch in images.detach().float().cpu().split(self._client.batch):
-            rows.append(self._ask(batch, output_spec))
-            self._position += len(batch)
+            start, self.position = self.position, self.position + len(batch)
+            rows.append(self._ask(batch, start, output_spec))
+            if self._known and self._run and rechecks_by(self.position) > rechecks_by(start):
+                # Kept in the ledger, so a restart that replays spoilt answers meets the same change.
+                self._known.verify(self.for_run(f"{self._run}-recheck-{self.position}"))
         return Answers(torch.cat(rows).to(images.device))
 
     def digest(self) -> str:
@@ -94,20 +121,26 @@ class EndpointTarget(Target):
         kept._probed_output_spec()  # here, or each worker would probe
         return kept
 
+    def rechecking(self, known: KnownAnswers) -> Self:
+        """A copy whose runs ask the known images again along the way."""
+        watched = copy.copy(self)
+        watched._known = known
+        return watched
+
     def for_run(self, run: str, position: int = 0) -> Self:
         running = copy.copy(self)
-        running._run, running._position = run, position
+        running._run, running.position = run, position
         return running
 
-    def _ask(self, images: Tensor, output_spec: OutputSpec) -> Tensor:
+    def _ask(self, images: Tensor, position: int, output_spec: OutputSpec) -> Tensor:
         if self._run is None:
-            return output_spec.read(self._client.predict(images), len(images), self.name)
+            return _read(output_spec, self._client.predict(images), len(images), self.name)
         ledger = self._client.transport.counter
-        entry = Entry(self._run, self._position, self._client.digest(images))
+        entry = Entry(self._run, position, self._client.digest(images))
         if (outputs := ledger.lookup(entry)) is not None:
-            return output_spec.read(outputs, len(images), self.name)
+            return _read(output_spec, outputs, len(images), self.name)
         outputs = self._client.predict(images)
-        probabilities = output_spec.read(outputs, len(images), self.name)  # what cannot be read is not kept
+        probabilities = _read(output_spec, outputs, len(images), self.name)  # what cannot be read is not kept
         ledger.record(entry, outputs)
         return probabilities
 

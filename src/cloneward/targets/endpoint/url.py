@@ -56,7 +56,15 @@ class EndpointUrl:
         )
 
     def at(self, path: str) -> httpx.URL:
-        return self.url.copy_with(path=path or "/", fragment=None)
+        url = self.url.copy_with(path=path or "/", fragment=None)
+        return url.copy_with(userinfo=b"") if self.ignores_password else url
+
+    @property
+    def ignores_password(self) -> bool:
+        """A URL's user and password would take the header that the token needs."""
+        return (
+            bool(self.url.userinfo and self._token) and self.options.token_header.lower() == "authorization"
+        )
 
     def credentials(self) -> dict[str, str]:
         """Read anew for each request, so that no token is ever pickled."""
