@@ -115,6 +115,13 @@ def test_a_lucky_crossing_is_not_the_queries_needed():
     assert findings(result)[0].queries_needed == 800
 
 
+def test_a_point_on_a_small_sample_must_clear_the_share_by_its_error():
+    scores = {100: 0.74, 200: 0.76, 400: 0.8}  # on 200 of the images, so each may be 6 points off
+    curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
+    network, head = (photo_result([run(score=0.81, curve=curve)]) for run in (made_up_run, head_run))
+    assert [queries_needed(groups(result)[0], 0.8) for result in (network, head)] == [400, 100]
+
+
 def test_a_gain_within_sampling_error_has_no_queries_needed():
     runs = [head_run("remix", 0.84, no_query_accuracy=0.8)]
     assert findings(photo_result(runs, test_images=200))[0].queries_needed is None

@@ -11,12 +11,15 @@ from torch import nn
 
 from cloneward.attacks import Attacker
 from cloneward.attacks.adaptive.response_filters import with_filter
+from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.snapshot import restore, snapshot
-from cloneward.evaluation.metrics.accuracy import CURVE_IMAGES, EvalSet, frozen_copy
+from cloneward.evaluation.metrics.accuracy import EvalSet, frozen_copy
 from cloneward.evaluation.run_spec import RunSpec
+from cloneward.evaluation.seed_groups import curve_images
 from cloneward.randomness import generator
 from cloneward.state_io import read_state, write_state
 from cloneward.targets.base import Target
+from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.oracle import Meter, MeteredOracle, Oracle
 
 CHECKPOINT_SECONDS = 20.0
@@ -64,10 +67,11 @@ class AttackLoop:
         target_rng = generator(run.seed, "target")
         saved = read_state(checkpoint) if checkpoint else None
         position = saved["meter"]["queries"] if saved else 0
-        metered = MeteredOracle(
-            target.for_run(run.id, position), run.budget, run.answers, target_rng, self.meter, self._answered
+        self._target = target.for_run(run.id, position)
+        self._metered = MeteredOracle(
+            self._target, run.budget, run.answers, target_rng, self.meter, self._answered
         )
-        self.oracle: Oracle = with_filter(metered, run.treatment)
+        self.oracle: Oracle = with_filter(self._metered, run.treatment)
         self._parts: dict[str, Any] = {
             "attack": run.attack.start(self.oracle, attacker),
             "meter": self.meter,
@@ -80,14 +84,26 @@ class AttackLoop:
                 name: restore(part, saved[name], attacker.device) for name, part in self._parts.items()
             }
 
+    @property
+    def sent(self) -> int:
+        """The queries so far, answered or not. An endpoint may have failed in the middle of a batch."""
+        if isinstance(self._target, EndpointTarget):
+            return self._target.position
+        return self.meter.queries + self._metered.unanswered
+
+    @property
+    def dropped_answers(self) -> int:
+        parts = getattr(self._parts["attack"], "__dict__", {}).values()
+        return max((part.dropped for part in parts if isinstance(part, Replay)), default=0)
+
     def _answered(self) -> None:
         if self._run.backbones:  # its time goes into queries, and its rounds are long
             self._report(self.meter.queries / self._run.budget)
 
     def finish(self, eval_set: EvalSet, report: Callable[[float], None]) -> nn.Module:
         """The final clone."""
-        # A head costs next to nothing to score, so its curve is drawn on every image.
-        subset = eval_set if self._run.backbones else eval_set.subset(CURVE_IMAGES)
+        images = eval_set.images
+        subset = eval_set.first(curve_images(len(images), images.shape.size, bool(self._run.backbones)))
         self._report = report
         step = None
         started = time.perf_counter()

@@ -10,7 +10,9 @@ from cloneward.attacks.common.head_trainer import HeadTrainer
 from cloneward.data.row_cache import RowCache
 from cloneward.evaluation.build_result import build_result, class_names
 from cloneward.evaluation.checks import (
+    NOT_RECHECKED,
     check_class_order,
+    check_defenses,
     check_eval_set,
     check_expectation,
     check_priors,
@@ -26,7 +28,7 @@ from cloneward.evaluation.metrics.utility import (
 from cloneward.evaluation.planning.plan import AuditPlan
 from cloneward.evaluation.planning.priors import input_shape
 from cloneward.evaluation.result import Check, Result, RunResult, TargetResult
-from cloneward.evaluation.run_attack import ExtraMetrics, failure, run_attack
+from cloneward.evaluation.run_attack import ExtraMetrics, lost_run, run_attack
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.execution.jobs import Job
 from cloneward.execution.output_dir import OutputDir, content_name
@@ -35,6 +37,8 @@ from cloneward.models.backbones.head import HEAD, Embedder
 from cloneward.models.zoo import stored_name
 from cloneward.progress import Progress, silent
 from cloneward.targets.cached import answers_at_random
+from cloneward.targets.endpoint.target import EndpointTarget
+from cloneward.targets.known_answers import KnownAnswers
 from cloneward.targets.network import NetworkTarget
 
 
@@ -57,10 +61,23 @@ class Audit:
         self._cache = RowCache.open(features) if plan.priors.backbones else None
         # Threads share torch's global generator, so a model that draws from it could not be seeded.
         self._threaded = bool(plan.priors.backbones) and not answers_at_random(plan.targets["none"])
+        self._known = self._learn_known_answers()
         asked = plan.undefended.on(plan.device).for_run("evaluation")
         self._probabilities = answer_test_images(asked, plan.images, plan.device, progress)
+        if self._known:
+            self._known.verify(plan.undefended.for_run("evaluation-recheck"))
         self._eval_set = EvalSet(plan.images, self._probabilities.argmax(1))
         check_expectation(self._eval_set, expect_accuracy)
+
+    def _learn_known_answers(self) -> KnownAnswers | None:
+        """Of a model that could change under the audit: an endpoint, or a function, which may call one."""
+        plan, model = self._plan, self._plan.undefended
+        if not plan.recheck_queries and (model.shareable or model.remote):
+            return None
+        known = KnownAnswers.learn(model.for_run("known"), plan.images)
+        if isinstance(model, EndpointTarget):
+            plan.undefended = plan.targets["none"] = model.rechecking(known)
+        return known
 
     def jobs(self, checkpoints: bool = True) -> list[Job]:
         """What the folder does not hold yet."""
@@ -74,10 +91,13 @@ class Audit:
                 jobs.append(self._measuring_job(label, name))
         for run in plan.runs.values():
             finished = self._folder.load(run.id, RunResult)
-            if finished and self._folder.clone_file(run.id).exists():
+            if finished and not finished.unmeasured and self._folder.clone_file(run.id).exists():
                 self._finished[run.id] = finished
             elif plan.equivalent_run(run) is None:
                 jobs.append(self._attacking_job(run, checkpoints, seconds[run.id]))
+        if self._known and self._finished:
+            # Not from the ledger: earlier work is no verdict on a model that has since been replaced.
+            self._known.verify(plan.undefended)
         return jobs
 
     def _measuring_job(self, label: str, name: str) -> Job:
@@ -110,6 +130,7 @@ class Audit:
         options, shape = plan.options, plan.undefended.shape
         epsilon = options.transfer_epsilon or (0.25 if shape.channels == 1 else 8 / 255)
         images = plan.attacker_data.images(run.attack, run.seed)
+        checkpoint = self._folder.checkpoint(run.id) if checkpoints else None
         arguments = {
             "run": run,
             "target": plan.targets[run.defense],
@@ -119,8 +140,9 @@ class Audit:
                 epsilon if options.transfer else None, options.show_images, options.diagnose
             ),
             "device": options.device,
-            "checkpoint": self._folder.checkpoint(run.id) if checkpoints else None,
+            "checkpoint": checkpoint,
             "cache": self._cache if checkpoints else None,
+            "known": self._known,
         }
         held = sum(part.nbytes for part in (plan.images, images) if part is not None)
         needed = run.attack.memory_needed(shape, plan.undefended.classes, run.budget)
@@ -131,7 +153,7 @@ class Audit:
             run_attack,
             arguments,
             on_result=partial(self._save_run, run),
-            on_error=lambda error: self._save_run(run, (failure(run, error), None)),
+            on_error=lambda error: self._save_run(run, (lost_run(run, error, checkpoint), None)),
             cost=seconds,
             threaded=self._threaded and bool(run.backbones),
             memory=needed + 2 * held,
@@ -153,15 +175,18 @@ class Audit:
     def result(self, settings: Mapping[str, Any]) -> Result:
         plan = self._plan
         runs = [self._run_result(run) for run in plan.runs.values()]
+        targets = [self._target_result(label) for label in plan.targets]
         checks = [
             *check_eval_set(self._eval_set, plan.undefended.classes),
             *(Check(id=name, message=message) for name, message in plan.inputs.warnings),
             *(check_class_order(self._eval_set, class_names(plan)) if plan.undefended.remote else ()),
             *plan.priors.checks,
             *check_priors(runs, photos=input_shape(plan.undefended).is_photo and not plan.priors.checks),
+            *check_defenses(targets),
             *check_runs(runs, class_names(plan)),
         ]
-        targets = [self._target_result(label) for label in plan.targets]
+        if isinstance(plan.undefended, EndpointTarget) and not self._known:
+            checks.append(NOT_RECHECKED)
         return build_result(plan, targets, runs, checks, settings, self._eval_set.target_labels)
 
     def _run_result(self, run: RunSpec) -> RunResult:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share, wilson_rate
-from cloneward.evaluation.result import Check, RunResult
+from cloneward.evaluation.result import Check, RunResult, TargetResult
 from cloneward.loading.detect.class_order import order_warning
 
 _ENOUGH_IMAGES = 500
@@ -14,6 +14,12 @@ _EXPECTATION_SLACK = 0.02
 _CAUSES = (
     "the size (--input-shape), the crop (--resize and --crop, or --squash), "
     "the scaling (--pixel-range, --mean, --std), --layout"
+)
+
+NOT_RECHECKED = Check(
+    id="answers-not-rechecked",
+    message="--max-queries left no room to ask known images again, so a change of the endpoint's answers "
+    "would have gone unnoticed. Raise it to the total that --dry-run shows without it.",
 )
 
 
@@ -88,6 +94,16 @@ def check_priors(runs: Sequence[RunResult], photos: bool) -> Iterator[Check]:
         )
 
 
+def check_defenses(targets: Sequence[TargetResult]) -> Iterator[Check]:
+    for target in targets:
+        if target.settings.get("mode") == "count":
+            yield Check(
+                id="defense-only-counts",
+                message=f"{target.defense} is in mode=count: it counts the images that it would reject, and "
+                "gives them true answers. It stops no thief. Harden the model again without that mode.",
+            )
+
+
 def check_runs(runs: Sequence[RunResult], class_names: Sequence[str]) -> Iterator[Check]:
     if failed := [run for run in runs if run.status == "failed"]:
         yield Check(
@@ -100,6 +116,19 @@ def check_runs(runs: Sequence[RunResult], class_names: Sequence[str]) -> Iterato
             id="attack-collapsed",
             message=f"Runs of {_names(collapsed)} collapsed: {collapsed[0].reason}. Their low scores are "
             "inconclusive, and no evidence that the model is hard to clone.",
+        )
+    if unmeasured := [run for run in runs if run.unmeasured]:
+        yield Check(
+            id="measure-failed",
+            message=f"The clones of {_names(unmeasured)} and their scores are kept, but "
+            f"{unmeasured[0].unmeasured}",
+        )
+    if forgetful := [run for run in runs if run.dropped_answers]:
+        worst = max(forgetful, key=lambda run: run.dropped_answers)
+        yield Check(
+            id="answers-dropped",
+            message=f"Runs of {_names(forgetful)} ran out of room for answers, and dropped the oldest: up to "
+            f"{worst.dropped_answers:,} of {worst.queries:,}. A thief who keeps them all may do better.",
         )
     strongest = _strongest(runs)
     if blind := [run for run in strongest if 0 in run.answered_classes]:

@@ -12,7 +12,7 @@ from cloneward.evaluation.recommendation import (
     defense_summaries,
     recommend,
 )
-from cloneward.evaluation.result import Result
+from cloneward.evaluation.result import DIVERGED, Result
 from cloneward.evaluation.seed_groups import (
     UNDEFENDED,
     UNSTOPPED,
@@ -21,6 +21,7 @@ from cloneward.evaluation.seed_groups import (
     SeedGroup,
     format_ratio,
     groups,
+    guessing_score,
     is_comparison,
     queries_needed,
     queries_to_hold,
@@ -200,14 +201,49 @@ def _own_labels(everyone: Iterable[SeedGroup], knowledge: str) -> float | None:
 
 
 def worst_ratio(result: Result) -> float | None:
-    """The best single clone's score over the model's, or None if there is none to divide."""
+    """The best single clone's score over the model's, or None if there is none to divide.
+
+    A thief whom the answers mislead would keep the clone that its own images gave, so that counts too.
+    """
     ratios = [
-        score / group.reference for group in groups(result) if group.reference for score in group.scores
+        max(score, run.no_query_accuracy or 0) / group.reference
+        for group in groups(result)
+        if group.reference
+        for run, score in zip(group.finished, group.scores, strict=True)
     ]
     return max(ratios, default=None)
 
 
-_UNDERSTATING = ("target-near-chance", "backbones-missing", "no-pretrained-thief")
+UNDERSTATING = (
+    "target-near-chance",
+    "class-order",
+    "preprocessing-ambiguous",
+    "backbones-missing",
+    "no-pretrained-thief",
+    "answers-not-rechecked",
+)
+"""The checks beside which a poor clone shows nothing."""
+
+
+def raised(result: Result, *ids: str) -> bool:
+    return any(check.id in ids for check in result.checks)
+
+
+def is_near_chance(result: Result) -> bool:
+    score = score_of(result.targets[0]) or 0.0
+    return raised(result, "target-near-chance") or (bool(result.runs) and score <= guessing_score(result))
+
+
+def is_blurred(result: Result) -> bool:
+    """Whether the test images are too few to place a clone between guessing and the model."""
+    score = score_of(result.targets[0]) or 0.0
+    return 4 * sampling_error(score, result.data.evaluation_images) > score - guessing_score(result)
+
+
+def lacks_pretrained_thief(result: Result) -> bool:
+    """Older results have no check for this, and are just as low."""
+    priors = {run.prior for run in result.runs}
+    return raised(result, "no-pretrained-thief") or (result.model.takes_photos and priors == {"scratch"})
 
 
 def is_inconclusive(result: Result) -> bool:
@@ -215,6 +251,6 @@ def is_inconclusive(result: Result) -> bool:
     return (
         not result.runs
         or any(finding.inconclusive for finding in findings(result))
-        or any(run.status == "failed" for run in result.runs)
-        or any(check.id in _UNDERSTATING for check in result.checks)
+        or any(run.status == "failed" or run.reason == DIVERGED for run in result.runs)
+        or raised(result, *UNDERSTATING)
     )

@@ -10,6 +10,7 @@ from cloneward.errors import InputError, first_line
 from cloneward.shape import ImageShape
 
 FORMAT = 1
+DIVERGED = "the clone's training diverged"
 
 
 class Record(BaseModel):
@@ -129,6 +130,8 @@ class RunResult(Record):
     answered_classes: list[int] = []
     """How many answers named each class."""
     rejected_queries: int = 0
+    dropped_answers: int = 0
+    """The oldest answers, which were forgotten for lack of room."""
     attacker_images: int = 0
     """The size of the pool, or the number of known images."""
     no_query_accuracy: float | None = None
@@ -138,6 +141,8 @@ class RunResult(Record):
     transfer: list[Transfer] = []
     diagnostics: dict[str, float] = {}
     """What --diagnose measures: flipped labels, and the bias and noise in the clone's gradient."""
+    unmeasured: str | None = None
+    """Which of the three measures that follow an attack failed, and why. The clone and its scores stand."""
     sent_png: str | None = None
     """A strip of the images sent, in base64. Left out where they are the owner's, unless asked for."""
     clone_file: str | None = None

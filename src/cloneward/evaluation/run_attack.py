@@ -5,7 +5,9 @@ import io
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,22 +21,33 @@ from cloneward.data.images import Images
 from cloneward.data.row_cache import RowCache
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
-from cloneward.errors import IncompleteError, explain, logger
+from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.attack_loop import AttackLoop
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, commonest_share, frozen_copy, predict
+from cloneward.evaluation.metrics.accuracy import (
+    EvalSet,
+    by_class,
+    commonest_share,
+    frozen_copy,
+    predict,
+    share,
+)
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
-from cloneward.evaluation.result import RunResult, Transfer
+from cloneward.evaluation.result import DIVERGED, RunResult, Transfer
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.models.backbones.head import Embedder
 from cloneward.randomness import generator, seeded
+from cloneward.state_io import read_state
 from cloneward.targets.base import Target
 from cloneward.targets.cached import CachedTarget, answers_at_random
+from cloneward.targets.known_answers import KnownAnswers
 from cloneward.targets.oracle import Meter
 
 TRANSFER_IMAGES = 300
 _PICTURES = 12
 _THUMBNAIL_SIDE = 64
+_STOPPING = (BrokenPipeError, CancelledError)
+"""What reporting progress raises once the audit has been stopped."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ def run_attack(
     checkpoint: Path | None,
     report: Callable[[float], None],
     cache: RowCache | None = None,
+    known: KnownAnswers | None = None,
 ) -> tuple[RunResult, nn.Module | None]:
     """The result and the final clone. An attack that breaks gives a failed result and no clone."""
     cache = cache or RowCache()
@@ -75,20 +89,26 @@ def run_attack(
         with seeded(generator(run.seed, "layers")):
             loop = AttackLoop(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
             clone = loop.finish(eval_set, lambda done: report(attacking * done))
+            if known:
+                known.verify(getattr(target, "original", target).for_run(f"{run.id}-recheck"))
             sent = torch.stack(loop.meter.samples)
+            measures: dict[str, Callable[[], object]] = {
+                "no_query_accuracy": partial(_no_query_accuracy, run, loop, attacker, eval_set),
+                "transfer": partial(_transfer, run, clone, target, eval_set, extras.transfer_epsilon),
+            }
+            if extras.diagnose:
+                measures["diagnostics"] = partial(diagnose, run, clone, target, sent.to(attacker.device))
             result = run.result(
-                **_scores(loop, clone, eval_set, run),
+                **_scores(loop, clone, eval_set, target),
+                **_each_alone(measures),
                 attacker_images=0 if images is None else len(images),
-                no_query_accuracy=_no_query_accuracy(run, loop, attacker, eval_set),
-                transfer=_transfer(run, clone, target, eval_set, extras.transfer_epsilon),
-                diagnostics=diagnose(run, clone, target, sent.to(attacker.device)) if extras.diagnose else {},
                 sent_png=_strip(sent) if images is None or extras.show_images else None,
             )
-    except (IncompleteError, BrokenPipeError, CancelledError):
+    except (FatalTargetError, *_STOPPING):
         raise
     except Exception as error:
         logger.debug("%s failed.", run.title, exc_info=True)
-        return failure(run, error, loop), None
+        return _failure(run, error, loop), None
     return result, clone.cpu()
 
 
@@ -102,16 +122,38 @@ def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> T
     return CachedTarget(target, cache, device)
 
 
-def failure(run: RunSpec, error: BaseException, loop: AttackLoop | None = None) -> RunResult:
-    queries, seconds = (loop.meter.queries, loop.log.seconds) if loop else (0, 0.0)
+def _each_alone(measures: dict[str, Callable[[], object]]) -> dict[str, Any]:
+    """The fields of a result that follow the attack. An error in one costs neither the clone nor the rest."""
+    fields: dict[str, Any] = {}
+    for name, measure in measures.items():
+        try:
+            fields[name] = measure()
+        except _STOPPING:
+            raise
+        except Exception as error:
+            logger.debug("Measuring %s failed.", name, exc_info=True)
+            fields.setdefault("unmeasured", f"measuring {name.replace('_', ' ')} failed: {explain(error)}")
+    return fields
+
+
+def lost_run(run: RunSpec, error: BaseException, checkpoint: Path | None) -> RunResult:
+    """One whose worker died, and took the count of its queries along."""
+    saved = read_state(checkpoint) if checkpoint else None
+    reason = f"{explain(error)} Its queries are counted only up to its last checkpoint."
+    queries = saved["meter"]["queries"] if saved else 0
+    return run.result(queries=queries, seconds=0.0, status="failed", reason=reason)
+
+
+def _failure(run: RunSpec, error: BaseException, loop: AttackLoop | None) -> RunResult:
+    queries, seconds = (loop.sent, loop.log.seconds) if loop else (0, 0.0)
     return run.result(queries=queries, seconds=seconds, status="failed", reason=explain(error))
 
 
-def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, run: RunSpec) -> dict[str, object]:
+def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, target: Target) -> dict[str, object]:
     meter, log, classes = loop.meter, loop.log, loop.oracle.classes
     predicted = eval_set.predict(clone)
     log.add_point(meter.queries, eval_set, predicted)
-    collapse = _collapse(clone, predicted, eval_set, meter, defended=run.defense != "none")
+    collapse = _collapse(clone, predicted, eval_set, meter, target)
     return {
         "queries": meter.queries,
         "seconds": round(log.seconds, 3),
@@ -123,22 +165,24 @@ def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, run: RunSpec)
         "class_fidelity": by_class(predicted, eval_set.target_labels, classes),
         "answered_classes": meter.class_counts.tolist(),
         "rejected_queries": meter.flagged,
+        "dropped_answers": loop.dropped_answers,
         "curve": log.curve,
         "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],
     }
 
 
 def _collapse(
-    clone: nn.Module, predicted: Tensor, eval_set: EvalSet, meter: Meter, defended: bool
+    clone: nn.Module, predicted: Tensor, eval_set: EvalSet, meter: Meter, target: Target
 ) -> str | None:
     """Why a low score says more about the attack than about the model, if it does."""
     if (predicted < 0).any():
-        return "the clone's training diverged"
+        return DIVERGED
     guessing = commonest_share(eval_set.target_labels)
     if eval_set.fidelity(predicted) > guessing + min(0.05, guessing, (1 - guessing) / 2):
         return None
+    defended = _misleads(target, meter)
     # A useless clone is the expected end when a gate has turned the attack away.
-    if meter.flagged > meter.queries / 2:
+    if defended and meter.flagged > meter.queries / 2:
         return None
     if meter.class_counts.max() >= 0.95 * meter.queries:
         return "nearly every answer named the same class"
@@ -148,6 +192,17 @@ def _collapse(
     if commonest_share(torch.cat([on_own_queries.clamp_min(0), predicted])) == 1:
         return "the clone gives one class for everything"
     return None
+
+
+def _misleads(target: Target, meter: Meter) -> bool:
+    """Whether a defense can explain a useless clone. One that leaves the labels alone cannot."""
+    if not isinstance(target, Hardened) or target.defense.keeps_top_class:
+        return False
+    if meter.flagged > meter.queries / 2:
+        return True
+    sent = torch.stack(meter.samples[:: max(1, len(meter.samples) // _PICTURES)])
+    served, true = (model(sent, generator("misleads")).argmax(1) for model in (target, target.original))
+    return share(served != true) >= 1 / 4
 
 
 def _no_query_accuracy(run: RunSpec, loop: AttackLoop, attacker: Attacker, eval_set: EvalSet) -> float | None:

@@ -21,6 +21,7 @@ UNDEFENDED = "none"
 UNSTOPPED = 0.8
 """A clone with this share of the model's score has plainly not been stopped, unless it is guessing."""
 _USABLE_LEAD, _PARTIAL_LEAD = 0.5, 0.2
+_CURVE_IMAGES = 2000
 
 
 def score_of(scored: RunResult | Point | TargetResult) -> float | None:
@@ -64,6 +65,9 @@ class SeedGroup:
     """The undefended model's score."""
     guessing: float = 0.0
     photos: bool = False
+    test_images: int = 0
+    image_size: int = 1
+    """Channels x height x width."""
 
     @property
     def first(self) -> RunResult:
@@ -119,6 +123,13 @@ class SeedGroup:
             CurvePoint(at, fmean(scores), spread_of(scores)) for at, *scores in zip(grid, *rows, strict=True)
         ]
 
+    def curve_error(self, point: CurvePoint) -> float:
+        """How far a point may be from what all the test images would give. The last was scored on all."""
+        sample = curve_images(self.test_images, self.image_size, bool(self.first.backbones))
+        if sample == self.test_images or point.queries == self.queries:
+            return 0.0
+        return sampling_error(point.score, sample) * math.sqrt(1 - sample / self.test_images)
+
     @property
     def lead(self) -> float:
         """How far the model is above guessing, which is all that there is to steal."""
@@ -144,6 +155,12 @@ def sampling_error(score: float, images: int) -> float:
     return 1.96 * math.sqrt(share * (1 - share) / (images + 4))
 
 
+def curve_images(test_images: int, image_size: int, is_head: bool) -> int:
+    """How many a curve is drawn on: fewer if they are above 32x32, but all for a head, which is cheap."""
+    usual = max(200, min(_CURVE_IMAGES, _CURVE_IMAGES * 3 * 32 * 32 // image_size))
+    return test_images if is_head else min(test_images, usual)
+
+
 def method_of(run: RunResult) -> tuple[object, ...]:
     """What makes two runs the same attack, whatever they faced."""
     return run.variant, run.clone, run.prior, tuple(run.backbones), run.budget
@@ -154,9 +171,8 @@ def groups(result: Result) -> list[SeedGroup]:
     for run in result.runs:
         repeats[method_of(run), run.defense, run.answers, run.treatment].append(run)
     reference, guessing = score_of(result.targets[0]) or 0.0, guessing_score(result)
-    return [
-        SeedGroup(tuple(runs), reference, guessing, result.model.takes_photos) for runs in repeats.values()
-    ]
+    test_set = result.model.takes_photos, result.data.evaluation_images, math.prod(result.model.shape)
+    return [SeedGroup(tuple(runs), reference, guessing, *test_set) for runs in repeats.values()]
 
 
 def strongest(candidates: Iterable[SeedGroup]) -> SeedGroup | None:
@@ -167,9 +183,10 @@ def strongest(candidates: Iterable[SeedGroup]) -> SeedGroup | None:
 def queries_to_hold(group: SeedGroup, score: float) -> int | None:
     """The first scored count from which the mean clone never falls below `score` again, if any.
 
-    Points before the last are scored on a small sample, so a first crossing may be luck.
+    A point that was scored on a sample must clear it by that sample's error, since it may be luck.
     """
-    held = list(takewhile(lambda point: point.score >= score - 1e-9, reversed(group.curve)))
+    backwards = reversed(group.curve)
+    held = list(takewhile(lambda point: point.score - group.curve_error(point) >= score - 1e-9, backwards))
     return held[-1].queries if held else None
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cloneward.evaluation.findings import Finding
+from cloneward.evaluation.findings import Finding, is_near_chance, lacks_pretrained_thief, raised
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import OptionValue, Result
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, format_ratio, groups, is_comparison
@@ -12,7 +12,7 @@ from cloneward.options.endpoint import is_url
 from cloneward.reporting.commands import Commands
 from cloneward.reporting.text import percent
 from cloneward.reporting.thieves import best_of, gain_text, priced
-from cloneward.reporting.verdict import audited, is_near_chance, lacks_pretrained_thief, raised
+from cloneward.reporting.verdict import audited
 from cloneward.settings import format_count, parse_count
 
 _MORE_QUERIES = 10

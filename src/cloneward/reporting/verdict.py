@@ -4,18 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cloneward.evaluation.findings import Finding, findings, is_inconclusive
+from cloneward.evaluation.findings import (
+    Finding,
+    findings,
+    is_blurred,
+    is_inconclusive,
+    is_near_chance,
+    lacks_pretrained_thief,
+    raised,
+)
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result
 from cloneward.evaluation.seed_groups import (
     UNDEFENDED,
     Grade,
     format_ratio,
-    guessing_score,
     holdings,
     is_comparison,
-    sampling_error,
-    score_of,
 )
 from cloneward.reporting.text import counted, percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
@@ -51,21 +56,6 @@ def audited(result: Result) -> list[Finding]:
     return [finding for finding in findings(result) if not comparison or finding.defense == UNDEFENDED]
 
 
-def raised(result: Result, *ids: str) -> bool:
-    return any(check.id in ids for check in result.checks)
-
-
-def is_near_chance(result: Result) -> bool:
-    score = score_of(result.targets[0]) or 0.0
-    return raised(result, "target-near-chance") or (bool(result.runs) and score <= guessing_score(result))
-
-
-def lacks_pretrained_thief(result: Result) -> bool:
-    """Older results have no check for this, and are just as low."""
-    priors = {run.prior for run in result.runs}
-    return raised(result, "no-pretrained-thief") or (result.model.takes_photos and priors == {"scratch"})
-
-
 def _worst(found: Sequence[Finding]) -> Finding | None:
     """Of the clones of the highest grade, the best that the API gave. The owner can act on that one."""
     grade = max((finding.grade for finding in found if finding.ratio is not None), default=None)
@@ -88,7 +78,7 @@ def _headline(result: Result, worst: Finding | None) -> tuple[str, Tone]:
         return f"Your model can be cloned through its API{_despite(result, worst)}.", "high"
     if raised(result, "backbones-missing") or lacks_pretrained_thief(result):
         return "The audit understates the risk: its thieves lacked public backbones.", "unknown"
-    if is_inconclusive(result) or _is_blurred(result):
+    if is_inconclusive(result) or is_blurred(result):
         return "The audit is inconclusive: the risk may be far higher than it shows.", "unknown"
     if worst.grade is Grade.WEAK:
         return "These attacks built only a weak clone, which does not rule out a good one.", "lower"
@@ -160,20 +150,16 @@ def _behind_defenses(result: Result) -> Iterator[str]:
         )
 
 
-def _is_blurred(result: Result) -> bool:
-    """Whether the test images are too few to place a clone between guessing and the model."""
-    score = score_of(result.targets[0]) or 0.0
-    return 4 * sampling_error(score, result.data.evaluation_images) > score - guessing_score(result)
-
-
 def _doubts(result: Result) -> Iterator[str]:
     if is_near_chance(result):
         yield "Your model barely beats guessing. If it is fed or read wrongly, no figure here holds."
-    elif result.runs and _is_blurred(result):
+    elif result.runs and is_blurred(result):
         images = counted(result.data.evaluation_images, "test image")
         yield f"With {images}, sampling error is large beside your model's lead over guessing."
     if raised(result, "class-order", "preprocessing-ambiguous"):
         yield "Your model may be fed or read wrongly, which would change every figure."
+    if raised(result, "defense-only-counts"):
+        yield "With mode=count the gate only counts, so those figures are an undefended model's."
     if raised(result, "backbones-missing"):
         yield "These figures are too low: the audit lacked public backbones that a thief would use."
     if lacks_pretrained_thief(result):
@@ -188,5 +174,7 @@ def _doubts(result: Result) -> Iterator[str]:
     if tried and (missing := [kind for kind in expected if kind not in tried]):
         thieves = " or ".join(holdings(kind, result.model.takes_photos) for kind in missing)
         yield f"A thief with {thieves} was not tried."
+    if raised(result, "answers-dropped"):
+        yield "A clone had to forget some of the answers that it paid for."
     if raised(result, "curve-still-rising"):
         yield "A clone was still improving when the budget ran out."

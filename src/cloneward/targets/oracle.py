@@ -88,6 +88,8 @@ class MeteredOracle(Oracle):
         self.budget, self.mode = budget, mode
         self._target, self._rng, self._on_answer = target, rng, on_answer
         self._meter = meter or Meter(target.classes)
+        self.unanswered = 0
+        """The images of a batch that the target failed on."""
 
     @property
     def used(self) -> int:
@@ -105,7 +107,9 @@ class MeteredOracle(Oracle):
 
     def _ask(self, images: Tensor) -> Tensor:
         images = images.float().nan_to_num().clamp(0, 1).contiguous()
+        self.unanswered = len(images)
         answers = self._target.answer(images, self._rng)
+        self.unanswered = 0
         self._meter.record(images, answers.probabilities.argmax(1), answers.flagged, self.budget)
         self._on_answer()
         return top_label(answers.probabilities) if self.mode == "label" else answers.probabilities

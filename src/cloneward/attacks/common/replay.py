@@ -15,7 +15,8 @@ class Replay:
     """Images at 8 bits with their answers. Past `MAX_BYTES` the oldest make room, so any budget fits."""
 
     def __init__(self, oracle: Oracle, device: torch.device, capacity: int | None = None) -> None:
-        rows = self.capacity(oracle.shape, oracle.classes, min(capacity or oracle.budget, oracle.budget))
+        self._wanted = min(capacity or oracle.budget, oracle.budget)
+        rows = self.capacity(oracle.shape, oracle.classes, self._wanted)
         self._pixels = torch.empty(rows, *oracle.shape, dtype=torch.uint8, device=device)
         self._answers = torch.empty(rows, oracle.classes, device=device)
         self._added = 0
@@ -38,8 +39,14 @@ class Replay:
     def answers(self) -> Tensor:
         return self._answers[: len(self)]
 
+    @property
+    def dropped(self) -> int:
+        """How many more answers it would hold but for `MAX_BYTES`."""
+        return min(self._added, self._wanted) - len(self)
+
     def add(self, images: Tensor, answers: Tensor) -> None:
         capacity = len(self._pixels)
+        self._added += max(0, len(images) - capacity)
         images, answers = images.detach()[-capacity:], answers[-capacity:]
         rows = (self._added + torch.arange(len(images))) % capacity
         self._pixels[rows] = images.clamp(0, 1).mul(255).round().to(self._pixels)

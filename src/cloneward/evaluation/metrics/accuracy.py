@@ -13,7 +13,6 @@ from cloneward.models.backbones.head import Embedder, HeadClone
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator
 
-CURVE_IMAGES = 2000
 _EVALUATION_PIXELS = 2**27
 
 
@@ -27,10 +26,6 @@ class EvalSet:
 
     def first(self, count: int) -> "EvalSet":
         return EvalSet(self.images[:count], self.target_labels[:count])
-
-    def subset(self, count: int) -> "EvalSet":
-        """For scores that are taken often: `count` images, or fewer if they are larger than 32x32."""
-        return self.first(max(200, min(count, count * 3 * 32 * 32 // self.images.shape.size)))
 
     def predict(self, clone: nn.Module) -> Tensor:
         """A head is scored on features that are computed once, and that no attack is given."""

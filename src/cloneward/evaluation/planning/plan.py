@@ -23,6 +23,8 @@ from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.audit import AuditOptions, split_price
 from cloneward.progress import Progress, silent
 from cloneward.targets.base import Target
+from cloneward.targets.endpoint.target import EndpointTarget
+from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 
 _WORKER_SECONDS = 5
 
@@ -64,13 +66,29 @@ class AuditPlan:
     @property
     def planned_queries(self) -> int:
         """The most images that a model will be sent, evaluation included, if it is an endpoint."""
-        transfer = 0
-        if self.options.transfer:
-            transfer = transfer_queries(
-                min(TRANSFER_IMAGES, len(self.images)), white_box=not self.undefended.remote
-            )
-        attacks = sum(run.budget + transfer for run in self.distinct_runs)
+        return self._needed_queries + self.recheck_queries
+
+    @property
+    def recheck_queries(self) -> int:
+        """Those of known images. None if --max-queries leaves room for everything but them."""
+        if not isinstance(self.undefended, EndpointTarget):
+            return 0
+        runs, cap = self.distinct_runs, self.undefended.max_queries
+        on_the_way = sum(rechecks_by(run.budget) + rechecks_by(self._transfer_queries) for run in runs)
+        # Twice at the start, and once after the test images and after each run.
+        queries = KNOWN_IMAGES * (3 + len(runs) + rechecks_by(len(self.images)) + on_the_way)
+        return 0 if cap is not None and 0 <= cap - self._needed_queries < queries else queries
+
+    @property
+    def _needed_queries(self) -> int:
+        attacks = sum(run.budget + self._transfer_queries for run in self.distinct_runs)
         return self.undefended.probe_queries + len(self.images) + attacks
+
+    @property
+    def _transfer_queries(self) -> int:
+        if not self.options.transfer:
+            return 0
+        return transfer_queries(min(TRANSFER_IMAGES, len(self.images)), white_box=not self.undefended.remote)
 
     def planned_seconds(self, workers: int) -> float:
         """From the start, with an endpoint's own time left out."""
