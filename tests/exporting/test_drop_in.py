@@ -9,6 +9,7 @@ import torch
 
 from cloneward.defenses import DEFENSES, Guard
 from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError
 from cloneward.exporting.export import export_model
 from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
@@ -129,6 +130,51 @@ def test_the_signature_stays_and_every_output_is_defended(tmp_path, case):
     if "logits" in outputs:
         assert torch.allclose(outputs["logits"].softmax(1), expected, atol=1e-4)
         assert outputs["logits"].logsumexp(1).abs().max() < 1e-4  # true answers and false ones look alike
+
+
+QUANTISE = """
+    scale = Constant <value = float {{{scale}}}> ()
+    zero = Constant <value = {kind} {{{zero}}}> ()
+    real = {operator}(scores)
+    y = QuantizeLinear(real, scale, zero)
+"""
+TOP_ONLY = """
+    p = Softmax(scores) top = ReduceMax <axes = [1]> (p) kept = Equal(p, top) mask = Cast <to = 1> (kept)
+    y = Mul(p, mask)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail"),
+    [
+        ("int8", QUANTISE.format(kind="int8", scale=1 / 256, zero=-128, operator="Softmax")),
+        ("uint8", QUANTISE.format(kind="uint8", scale=0.1, zero=120, operator="Identity")),
+        ("float", TOP_ONLY),
+    ],
+    ids=["int8 softmax", "uint8 logits", "top score only"],
+)
+def test_a_quantised_or_cut_output_keeps_its_meaning(tmp_path, kind, tail):
+    plain = original(tmp_path / "a.onnx", f"(float[n,3,4,6] x) => ({kind}[n,3] y)", tail, 13, {})
+    export_model(Hardened(plain, DEFENSES.create("round"), Mirror()), tmp_path / "b.onnx")
+    images = IMAGES[IMAGES[:, 0, 0, 1] < 0.5]
+    before, after = (
+        OnnxBackend.open(tmp_path / name).run(images)["y"].float() for name in ("a.onnx", "b.onnx")
+    )
+    if kind == "uint8":
+        before, after = before.diff(), after.diff()
+    assert torch.allclose(before, after, atol=0.02 if kind == "float" else 1)
+
+
+def test_sigmoids_are_never_rescaled_in_silence(tmp_path):
+    model = (tmp_path / "a.onnx", "(float[n,3,4,6] x) => (float[n,3] y)", "y = Sigmoid(scores)", 13)
+    with pytest.raises(InputError, match="multi-label"):
+        export_model(Hardened(original(*model, {}), DEFENSES.create("round"), Mirror()), tmp_path / "b.onnx")
+    plain = original(*model, {"output_kind": "probabilities"})
+    notes = " ".join(
+        export_model(Hardened(plain, DEFENSES.create("round"), Mirror()), tmp_path / "b.onnx").notes
+    )
+    assert "rescaled to sum to 1" in notes
+    assert "callers who send 0..255" in notes
 
 
 def test_an_output_that_would_bypass_the_defense_is_dropped_aloud(tmp_path):

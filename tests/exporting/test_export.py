@@ -87,6 +87,17 @@ def test_a_random_defense_draws_fresh_noise_of_the_same_size(target, dataset, im
     (first,), (second,), expected = run(repeated), run(repeated), hardened(repeated, generator(0))
     assert not torch.equal(first, second)
     assert float(first.std(0).sum()) == pytest.approx(float(expected.std(0).sum()), rel=0.4)
+    assert not load_model(path).notes  # it is not taken for a model that was left in training mode
+
+
+@pytest.mark.parametrize("name", ["meco", "edm"])
+def test_a_bfloat16_module_is_retrained_and_exported_in_float32(target, dataset, images, path, name):
+    module = load_model(target.network().bfloat16(), ModelOptions(input_shape="16x16", pixel_range=(0, 1)))
+    hardened = harden(module, dataset, {"meco": "meco:epochs=0.2"}.get(name, name))
+    assert hardened(images).dtype == torch.float32
+    if name == "edm":
+        assert any("float32" in note for note in export_model(module, path).notes[1:])
+        assert torch.allclose(runtime(path)(images)[0], module(images), atol=0.03)
 
 
 @pytest.mark.parametrize("name", ["randp", "edm"])

@@ -18,6 +18,7 @@ from cloneward.execution.output_file import OutputFile, command_digest, open_out
 from cloneward.hardening.calibration import Calibration
 from cloneward.hardening.fit import DefenseData, check_fits, check_hardenable, create_defense, fit_defense
 from cloneward.hardening.keys import obtain_key
+from cloneward.loading.detect.quirks import check_output_survives
 from cloneward.loading.formats.model_file import check_savable, save_model
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource
@@ -75,6 +76,7 @@ def _harden(
     inputs = open_inputs(model, data, given[ModelOptions], None, progress)
     undefended = inputs.target
     check_hardenable(undefended)
+    check_output_survives(undefended)
     check_fits(undefended, defense)
     if output is not None:
         check_savable(undefended, defense)

@@ -68,11 +68,13 @@ class ModelKwargs(_Resizing, total=False):
     crop_offset: CropOffset | None
     squash: bool | None
     interpolation: Interpolation | None
+    input_values: str | Mapping[str, float] | Iterable[str] | None
     output: str | int | None
     output_kind: OutputKind | None
     classes: int | None
     class_order: str | Iterable[str | int] | None
     arch: str | None
+    weights: str | None
     trust: bool | None
     expect_accuracy: float | str | None
 

@@ -13,14 +13,17 @@ from cloneward.exporting.metadata import describe
 from cloneward.exporting.parity import TOLERANCE, check
 from cloneward.exporting.pipeline import Pipeline, came_as_onnx, onnx_source, tensor_info
 from cloneward.files import write_atomically
+from cloneward.loading.detect.quirks import check_output_survives, quirks
 from cloneward.loading.load import assumption
 from cloneward.targets.backends.onnx import OnnxBackend
 from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Target
+from cloneward.targets.scores import are_independent
 from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 VERDICT = "rejected"
 
+_UNIT = {"pixel_range": (0.0, 1.0), "mean": (0.0,), "std": (1.0,)}
 _USE_SERVE = "Deploy it with `cloneward serve` instead."
 
 
@@ -42,6 +45,7 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
     _check_exportable(original, hardened)
     if verdict and target.answer(probe_images(target.shape, 2)).flagged is None:
         raise InputError(f"{target.name} has no gate, so it has no verdict to give. Leave out --verdict.")
+    seen = dict(quirks(original))
     try:
         source = onnx_source(original)
         if hardened is None and source is not None and came_as_onnx(original, source):
@@ -49,9 +53,13 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
         else:
             content, difference, notes = _joined(original, hardened, verdict)
     except Exception as error:
+        if cause := seen.get("answers-depend-on-batch") or seen.get("answers-at-random"):
+            raise InputError(f"An export of {target.name} cannot be verified. {cause}") from error
         raise InputError(
             f"{target.name} cannot be written as ONNX: {_reason(error)}. {_USE_SERVE}"
         ) from error
+    if isinstance(original, WrappedTarget):
+        notes += [*original.backend.notes, *seen.values()]
     holds_key = hardened is not None and hardened.defense.keyed
     write_atomically(path, content, private=holds_key)
     return Exported(holds_key, difference, tuple(notes))
@@ -60,8 +68,12 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
 def _check_exportable(original: Target, hardened: Hardened | None) -> None:
     if hardened is not None and not hardened.defense.exportable:
         raise InputError(f"The defense {hardened.defense.name} cannot be written as ONNX. {_USE_SERVE}")
+    if hardened is not None:
+        check_output_survives(original)
     if original.remote:
         raise InputError(f"{original.name} is an endpoint, which has no weights to export. Give its file.")
+    if isinstance(original, WrappedTarget) and original.gives_top_only:
+        raise InputError(f"{original.name} gives its top classes only. Export it without that last step.")
     backend = original.backend if isinstance(original, WrappedTarget) else None
     if not isinstance(backend, OnnxBackend | ModuleBackend) and original.network() is None:
         raise InputError(f"{original.name} is neither a torch module nor an ONNX graph. {_USE_SERVE}")
@@ -86,8 +98,16 @@ def _as_it_is(target: Target, source: ModelProto) -> tuple[bytes, float, list[st
 
 def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple[bytes, float, list[str]]:
     hardened = None if hardened is None else hardened.on(CPU)
-    pipeline = Pipeline(original.on(CPU), None if hardened is None else hardened.guard)
+    own = original.on(CPU)
+    wide = own.widened() if isinstance(own, WrappedTarget) else own
+    pipeline = Pipeline(wide, None if hardened is None else hardened.guard)
     agreement, notes = check(pipeline), _notes(pipeline, verdict)
+    if wide is not own:
+        images = probe_images(own.shape)
+        moved = float((wide(images) - own(images)).abs().max())
+        notes.append(
+            f"It computes in float32, not in half precision, which moved a probability by {moved:.2g}."
+        )
     if warning := assumption(hardened or original):
         notes.append(warning)
     if agreement.on_an_edge:
@@ -104,6 +124,14 @@ def _joined(original: Target, hardened: Hardened | None, verdict: bool) -> tuple
     return model.SerializeToString(), agreement.difference, notes
 
 
+def _scores_each_class_alone(model: WrappedTarget) -> bool:
+    """From its values, since a model file does not record it."""
+    spec, images = model.output_spec, probe_images(model.shape, 5)
+    if spec.kind != "probabilities" or spec.single:
+        return False
+    return are_independent(spec.rows(model.backend.run(model.preprocessing(images))[spec.output]))
+
+
 def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
     original, kinds = pipeline.original, {output_spec.kind for output_spec in pipeline.output_specs}
     if not (pipeline.drop_in and pipeline.source is not None and isinstance(original, WrappedTarget)):
@@ -116,9 +144,20 @@ def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
         ]:
             notes.append(f"Left out, as they would bypass the defense: the outputs {', '.join(dropped)}.")
         if "logits" in kinds:
-            notes.append("Its logits are the logarithms of the defended probabilities.")
+            notes.append(
+                "Its logits are the logarithms of the defended probabilities. They suit a softmax, and not a "
+                "multi-label model's sigmoid or a threshold."
+            )
+        if original.preprocessing.affine() == original.preprocessing.changed(**_UNIT).affine():
+            notes.append(
+                "It clips pixels to 0..1, so it fails callers who send 0..255, even if the original did not."
+            )
         if original.shape != original.preprocessing.shape or None in (original.backend.spec.dims or (None,)):
             notes.append(f"It was hardened on {original.shape} images, and scales every input to that size.")
+    if isinstance(original, WrappedTarget) and _scores_each_class_alone(original):
+        notes.append(
+            "The original scores each class on its own, but the file's scores are rescaled to sum to 1."
+        )
     if verdict:
         notes.append(f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop.")
     elif pipeline.guard is not None and pipeline.guard.abstains and "labels" in kinds:

@@ -11,6 +11,7 @@ from torch import Tensor
 from cloneward.exporting.graph_builder import GraphBuilder
 from cloneward.options.model import OutputKind
 from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.scores import Quantisation
 from cloneward.targets.wrapped import WrappedTarget
 
 ML_DOMAIN = "ai.onnx.ml"
@@ -18,6 +19,7 @@ SLACK = 0.02
 """How far half precision or 8 bits may move a probability."""
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+_NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
 _KINDS: tuple[OutputKind, ...] = ("labels", "probabilities", "logits", "log-probabilities")
 
 
@@ -28,7 +30,7 @@ class Output:
     declared: ValueInfoProto
     output_spec: OutputSpec
     total: float
-    """What its probabilities sum to: 1, 100 or 255."""
+    """What its probabilities sum to: 1, 100 or 255, once any quantisation is undone."""
     zip_map: NodeProto | None
     """The node that packs it as one dictionary an image."""
 
@@ -66,12 +68,18 @@ def answer_outputs(model: ModelProto, target: WrappedTarget, images: Tensor) -> 
         if (values := seen.get(declared.name)) is None:
             continue
         single = values.numel() == len(images) and target.classes == 2
+        stated = target.backend.quantised.get(declared.name)
         output_specs = [
             OutputSpec(
-                output=declared.name, kind=kind, classes=target.classes, single=single and kind != "labels"
+                output=declared.name,
+                kind=kind,
+                classes=target.classes,
+                single=single and kind != "labels",
+                quantisation=stated,
+                cut=bool(stated) and kind == "probabilities",
             )
             for kind in _KINDS
-            if kind != "probabilities" or values.double().min() >= -SLACK
+            if kind != "probabilities" or (stated or Quantisation()).undo(values).double().min() >= -SLACK
         ]
         fitting = [
             output_spec for output_spec in output_specs if difference(output_spec, values, expected) <= SLACK
@@ -81,6 +89,7 @@ def answer_outputs(model: ModelProto, target: WrappedTarget, images: Tensor) -> 
         output_spec = target.output_spec if declared.name == target.output_spec.output else fitting[0]
         mean_sum = float(values.double().sum()) / len(images)
         total = next((total for total in (100, 255) if abs(mean_sum / total - 1) < SLACK), 1)
+        total = 1 if output_spec.quantisation else total
         found.append(Output(declared, output_spec, total, _zip_map(model, declared.name)))
     return found
 
@@ -138,13 +147,32 @@ def _scores(graph: GraphBuilder, output: Output, probabilities: str) -> str:
     output_spec = output.output_spec
     if output_spec.kind == "probabilities":
         rows = graph.node("Mul", probabilities, graph.constant(output.total, np.float32))
+        if output_spec.cut and not output_spec.quantisation:  # the classes that share the rest go back to 0
+            least = graph.node("Equal", rows, graph.node("ReduceMin", rows, graph.constant([1])))
+            rows = graph.node("Where", least, graph.constant(0, np.float32), rows)
     else:
         # Even a true answer gets these logits and not its own, which would tell it from a decoy.
         rows = graph.node("Log", graph.node("Max", probabilities, graph.constant(1e-30, np.float32)))
     if output_spec.single:
         against, rows = [graph.node("Gather", rows, graph.constant([side]), axis=1) for side in (0, 1)]
         rows = graph.node("Sub", rows, against) if output_spec.kind == "logits" else rows
-    return rows if output.elem_type in _FLOATS else graph.node("Round", rows)
+    if output.elem_type in _FLOATS and not output_spec.quantisation:
+        return rows
+    return _quantised(graph, output, rows)
+
+
+def _quantised(graph: GraphBuilder, output: Output, rows: str) -> str:
+    """On the original's scale, and within its type: a cast would wrap 256 round to 0."""
+    scale, zero = output.output_spec.quantisation or Quantisation()
+    rows = graph.node("Div", rows, graph.constant(scale, np.float32))
+    if output.elem_type not in _NARROW:
+        return graph.node("Add", graph.node("Round", rows), graph.constant(zero, np.float32))
+    limits = np.iinfo(helper.tensor_dtype_to_np_dtype(output.elem_type))
+    if output.output_spec.kind == "logits" and not output.output_spec.single:
+        # Logarithms are negative, so they are moved up to where the type has room for them.
+        rows, zero = graph.node("Sub", rows, graph.node("ReduceMax", rows, graph.constant([1]))), limits.max
+    rows = graph.node("Add", graph.node("Round", rows), graph.constant(zero, np.float32))
+    return graph.node("Clip", rows, *(graph.constant(end, np.float32) for end in (limits.min, limits.max)))
 
 
 def _zip_map(model: ModelProto, name: str) -> NodeProto | None:

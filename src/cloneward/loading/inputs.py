@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from cloneward.data.decode.image_files import common_shape
@@ -12,6 +13,7 @@ from cloneward.data.scan import Scan
 from cloneward.loading.detect.candidates import expected_shape, open_space
 from cloneward.loading.detect.class_mapping import ClassMapping, class_count
 from cloneward.loading.detect.preprocessing import DetectionResult, check_classes_only, detect_preprocessing
+from cloneward.loading.detect.quirks import Warnings, quirks
 from cloneward.loading.detect.size_and_crop import describe_resizing, is_oblong, stated_resizing
 from cloneward.loading.load import open_model
 from cloneward.options.endpoint import EndpointOptions, is_url
@@ -29,8 +31,7 @@ class Inputs:
     resizing: ResizeSpec
     """Brings further images to the target's shape."""
     notes: tuple[str, ...] = ()
-    warnings: tuple[tuple[str, str], ...] = ()
-    """Each a check's id and its message."""
+    warnings: Warnings = ()
     class_mapping: ClassMapping | None = field(default=None, repr=False)
 
     def open_labelled(self, source: Any, progress: Progress = silent) -> Images:
@@ -49,25 +50,30 @@ def open_inputs(
     progress: Progress = silent,
 ) -> Inputs:
     """Scan the data, choose one preprocessing, and resize the images. Files are decoded when used."""
+    notes: tuple[str, ...]
     opened, stated = (None, options) if is_url(model) else open_model(model, options)
     if opened is None or isinstance(opened, Target):
         shape = ImageShape(*stated.input_shape) if stated.input_shape else None
         scan = scan_data(data, shape if opened is None else opened.shape, progress)
         target = opened or _connect(model, scan, options, endpoint or EndpointOptions())
-        class_mapping = ClassMapping.of(target, scan.data, stated.class_order)
-        scan.data = class_mapping.apply(scan.data)
-        detected = _resize_for_known(target, scan, options, progress)
+        detect, notes = partial(_resize_for_known, target, scan, options, progress), ()
     else:
         scan = scan_data(data, expected_shape(opened, stated), progress)
         space, origin = open_space(opened, scan, options, stated)
-        class_mapping = ClassMapping.of(space.forms[0], scan.data, stated.class_order)
-        scan.data = class_mapping.apply(scan.data)
-        detected = detect_preprocessing(space, scan, origin, progress)
-    target, notes = (
-        _annotated_target(detected, detected.target is model),
-        detected.notes + class_mapping.notes,
-    )
-    return Inputs(target, detected.data, detected.resizing, notes, detected.warnings, class_mapping)
+        target = space.forms[0]
+        detect, notes = partial(detect_preprocessing, space, scan, origin, progress), target.backend.notes
+    given = scan.data
+    class_mapping = ClassMapping.of(target, given, stated.class_order, bool(scan.pictures))
+    scan.data = class_mapping.apply(given)
+    detected = detect()
+    if detected.tried and (refitted := class_mapping.refitted(given, *detected.tried)):
+        # The preprocessing was judged by the wrong labels.
+        class_mapping, scan.data = refitted, refitted.apply(given)
+        detected = detect()
+    target = _annotated_target(detected, detected.target is model)
+    notes += detected.notes + class_mapping.notes
+    warnings = quirks(target) + detected.warnings
+    return Inputs(target, detected.data, detected.resizing, notes, warnings, class_mapping)
 
 
 def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOptions) -> Target:

@@ -10,12 +10,15 @@ from torch import nn
 
 from cloneward.errors import InputError
 from cloneward.loading.detect.input_layout import adapt, stated_scale
+from cloneward.loading.detect.quirks import quirks
+from cloneward.loading.formats.checkpoints import choose_module
 from cloneward.loading.formats.factories import call_factory, names_code
 from cloneward.loading.formats.library_models import open_module, open_repository
 from cloneward.loading.formats.model_file import resizing_of, resizing_options, restore_model
+from cloneward.loading.formats.other_formats import refuse_other_folder, refuse_other_format
 from cloneward.loading.formats.state_dicts import StateDict
 from cloneward.loading.formats.torch_files import open_torch_file
-from cloneward.models.libraries.declared import REPOSITORY, Declared
+from cloneward.models.libraries.declared import CONFIG, REPOSITORY, Declared
 from cloneward.models.safetensors_io import read_safetensors
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
@@ -42,6 +45,8 @@ def load_model(
         return source
     model, flags = _open(source, options or ModelOptions(), endpoint)
     if isinstance(model, Target):
+        if model is not source:
+            model.notes = tuple(message for _, message in quirks(model))
         return model
     backend = model if isinstance(model, Backend) else model.backend(flags, None)
     stated = backend.stated.under(flags)
@@ -54,6 +59,7 @@ def load_model(
     if options.resize or options.crop or options.interpolation or options.squash:
         target.resizing = resizing_of(options, target.shape)
     target.unchecked = flags
+    target.notes = (*backend.notes, *(message for _, message in quirks(target)))
     return target
 
 
@@ -89,15 +95,14 @@ def _open(
 
         return connect(source, options, endpoint or EndpointOptions()), options
     name, model = _resolve(source, options)
+    if options.input_values and not (isinstance(model, Backend) and model.fixed_inputs):
+        raise InputError(f"--input-values is for an ONNX file, and {name} is not one. Leave it out.")
     if isinstance(model, Mapping):
-        weights = StateDict.find(model, name, options.arch)
-        if weights.is_of_library:
-            return weights.library_backend(options), options
-        if not names_code(weights.arch):
-            return weights, options
-        model = weights.filled_factory()
-    elif options.arch:
+        return _open_checkpoint(model, name, options), options
+    if options.arch:
         raise InputError(f"--arch is for a bare state dict, and {name} is a whole model. Leave it out.")
+    if options.weights:
+        raise InputError(f"--weights is for a checkpoint, and {name} is a whole model. Leave it out.")
     if isinstance(model, WrappedTarget) and model.unchecked:
         return model.backend, model.unchecked.changed(**options.model_dump(exclude_defaults=True))
     if isinstance(model, Target):
@@ -111,6 +116,17 @@ def _open(
     raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
 
 
+def _open_checkpoint(saved: Mapping[Any, Any], name: str, options: ModelOptions) -> Backend | StateDict:
+    if not options.arch and (chosen := choose_module(saved, options.weights, name)):
+        backend = open_module(chosen[0], name)
+        backend.notes = chosen[1]
+        return backend
+    weights = StateDict.find(saved, name, options)
+    if weights.is_of_library:
+        return weights.library_backend(options)
+    return weights.factory_backend() if names_code(weights.arch) else weights
+
+
 def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     """The model's name, and the object behind a path or a factory."""
     if not isinstance(source, str | os.PathLike):
@@ -118,6 +134,8 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
     if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
+        if exists and not os.path.exists(Path(text, CONFIG)):  # noqa: PTH110
+            refuse_other_folder(Path(text))
         backend = open_repository(text)
         return backend.name, backend
     if not exists and names_code(text):
@@ -131,7 +149,7 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
 def _open_file(path: Path, options: ModelOptions) -> Any:
     try:
         with path.open("rb") as stream:
-            start = stream.read(64)
+            start = stream.read(128)
     except OSError as error:
         on_hub = re.fullmatch(REPOSITORY, str(path)) and not path.suffix and not path.parent.exists()
         fix = f"If it is on Hugging Face, write hf:{path}." if on_hub else _FORMS
@@ -139,14 +157,16 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     suffix = path.suffix.lower()
+    if start and start[8:10] != b'{"':
+        refuse_other_format(path, start, readable=start.startswith((b"\x08", b"PK", b"\x80")))
     if start[8:10] == b'{"' or suffix == ".safetensors":
         header, tensors = read_safetensors(path)
         return tensors if header is None else restore_model(header, tensors, path)
     if start.startswith(b"\x08") or suffix == ".onnx":
         from cloneward.targets.backends.onnx import OnnxBackend
 
-        return OnnxBackend.open(path)
-    if start.startswith((b"PK", b"\x80")) and suffix not in (".keras", ".npz"):
+        return OnnxBackend.open(path, options.fixed_inputs)
+    if start.startswith((b"PK", b"\x80")) and suffix != ".npz":
         return open_torch_file(path, options.trust)
     raise InputError(
         f"{path} is {'not a kind of model that cloneward reads' if start else 'empty'}. {_FORMS}"

@@ -1,9 +1,11 @@
 """What a user can say about a model. Whatever is left unsaid is read from the model or detected."""
 
 import csv
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -40,6 +42,21 @@ def _as_names(value: object) -> object:
     return names
 
 
+def _as_assignments(value: object) -> object:
+    """Read `keep_prob=1,training=false`, or a mapping."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={number}" for name, number in value.items()]
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _assignment(text: str) -> tuple[str, float]:
+    name, _, word = (part.strip() for part in text.rpartition("="))
+    with suppress(ValueError):
+        if name and math.isfinite(number := float({"true": 1, "false": 0}.get(word.lower(), word))):
+            return name, number
+    raise ValueError("write each input's name and a number, true or false, as in keep_prob=1,training=false")
+
+
 def _as_fraction(value: object) -> object:
     if isinstance(value, str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
@@ -73,6 +90,8 @@ class ModelOptions(Settings):
     """Scale whole images to the model's size, whatever their aspect ratio, and try no crop."""
     interpolation: Interpolation | None = None
     """How images are scaled. Default: what the model says, or else bilinear."""
+    input_values: Annotated[tuple[str, ...] | None, BeforeValidator(_as_assignments)] = None
+    """What an ONNX model's inputs besides the images are given, such as keep_prob=1,training=false."""
     output: str | None = None
     """Which of several outputs holds the answer, by name or by position from 0."""
     output_kind: OutputKind | None = None
@@ -83,6 +102,8 @@ class ModelOptions(Settings):
     """The data's classes, by name or number, in the order of the model's outputs: dog,cat,bird."""
     arch: str | None = None
     """The network for bare weights: from `cloneward list`, timm:NAME, torchvision:NAME or module:factory."""
+    weights: str | None = None
+    """Which of a checkpoint's sets of weights to take, by its key. Default: an average, else the model's."""
     trust: bool = False
     """Open formats that can run code (.pt2, TorchScript, pickled modules). Only for files you trust."""
     expect_accuracy: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)] | None = None
@@ -111,6 +132,13 @@ class ModelOptions(Settings):
             raise ValueError("write 1 or 3 channels, height and width, as in 3x32x32, whatever the layout")
         return value
 
+    @field_validator("input_values")
+    @classmethod
+    def _check_assignments(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for text in value or ():
+            _assignment(text)
+        return value
+
     @field_validator("output", mode="before")
     @classmethod
     def _position_as_text(cls, value: object) -> object:
@@ -121,6 +149,10 @@ class ModelOptions(Settings):
         if self.resize and self.crop and self.crop > self.resize:
             raise ValueError(f"--crop {self.crop} is larger than --resize {self.resize}. Swap or change them")
         return self
+
+    @property
+    def fixed_inputs(self) -> dict[str, float]:
+        return dict(map(_assignment, self.input_values or ()))
 
     @property
     def states_scale(self) -> bool:

@@ -32,7 +32,7 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
 
     app = create_app(target, options)
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
-    if warning := assumption(target):
+    for warning in filter(None, (assumption(target), *target.notes)):
         logging.getLogger(__name__).warning(warning)
     config = uvicorn.Config(
         app,

@@ -40,6 +40,8 @@ class Target(ABC):
     gives_probabilities: bool = True
     description: str = ""
     """How images reach the model and how its output is read, in words for the report."""
+    notes: tuple[str, ...] = ()
+    """What `load` decided about the model, and what it saw that could mislead."""
     shareable: bool = True
     """False if a copy in another process might not be the same thing, as with a function."""
     remote: bool = False
@@ -62,6 +64,11 @@ class Target(ABC):
             raise InputError(
                 f"{self.name} takes a batch of Nx{self.shape} (images, channels, height, width), "
                 f"not {'x'.join(map(str, batch.shape)) or 'one number'}. Reshape or resize the images."
+            )
+        if batch.dtype != torch.uint8 and not ((batch.float() - 0.5).abs() < 2).all():
+            raise InputError(
+                f"Pixels must be floats in 0..1, or uint8, but these run from {batch.min():g} to "
+                f"{batch.max():g}. Scale them; the model's own preprocessing is applied for you."
             )
         return self.answer(batch / 255 if batch.dtype == torch.uint8 else batch.float(), rng).probabilities
 
@@ -98,9 +105,4 @@ def _as_batch(images: ArrayLike) -> Tensor:
         )
     except (TypeError, ValueError) as error:
         raise InputError("Give the images as one tensor or numpy array of numbers.") from error
-    if array.dtype != np.uint8 and not (np.abs(array - 0.5) < 2).all():
-        raise InputError(
-            f"Pixels must be floats in 0..1, or uint8, but these run from {array.min():g} to "
-            f"{array.max():g}. Scale them; the model's own preprocessing is applied for you."
-        )
     return torch.from_numpy(array)

@@ -1,17 +1,31 @@
 """From a model's outputs to probabilities. How to read them is decided once, from a probe."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions, OutputKind
 from cloneward.settings import Settings, suggest
 from cloneward.targets.backends.base import Outputs
+from cloneward.targets.scores import (
+    SLACK,
+    Quantisation,
+    are_class_numbers,
+    are_independent,
+    is_cut,
+    kind_of,
+    quantisation_of,
+    row_total,
+)
 
-_SLACK = 0.01
-"""How far rounding or half precision may move a probability, or a sum of them."""
 _LARGEST = 1e30
+_FEW_CLASSES = 32
+"""With no more than these, rounding to 8 bits loses little of a row's sum."""
 
 
 class OutputSpec(Settings):
@@ -20,6 +34,18 @@ class OutputSpec(Settings):
     classes: int
     single: bool = False
     """Whether one score, that of class 1, stands for two classes."""
+    quantisation: Quantisation | None = None
+    cut: bool = False
+    """Whether small probabilities come as 0, so that those classes share what the row lacks."""
+    multi_label: bool = Field(False, exclude=True)
+    """Whether each class has a score of its own. It is read as a distribution all the same."""
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Digests and model files hold this, so the later fields show only where they are used."""
+        return {
+            name: value for name, value in dump(self).items() if value or name not in ("quantisation", "cut")
+        }
 
     def probabilities(self, values: Tensor) -> Tensor:
         """A pure function of the output, whose first axis is the batch."""
@@ -27,9 +53,11 @@ class OutputSpec(Settings):
             return F.one_hot(values.reshape(-1).long(), self.classes).float()
         if self.kind != "probabilities":
             return self.logits(values).softmax(1)
-        scores = self._rows(values).clamp(min=0)
+        scores = self.rows(values).clamp(min=0)
         if self.single:
             return torch.cat([1 - scores, scores], 1).clamp(0, 1)
+        if self.cut:
+            scores = _filled(scores)
         total = scores.sum(1, keepdim=True)
         # Rows that sum to 1 but for rounding keep their bits, so an endpoint scores as its model does.
         total = torch.where((total - 1).abs() < 1e-6, 1.0, total)
@@ -38,7 +66,7 @@ class OutputSpec(Settings):
     def logits(self, values: Tensor) -> Tensor:
         if self.kind in ("labels", "probabilities"):
             return self.probabilities(values).clamp(min=1 / _LARGEST).log()
-        scores = self._rows(values).clamp(-_LARGEST, _LARGEST)
+        scores = self.rows(values).clamp(-_LARGEST, _LARGEST)
         if not self.single:
             return scores
         if self.kind == "log-probabilities":
@@ -54,7 +82,7 @@ class OutputSpec(Settings):
                 f"{model} answered {count} images with {got}, not {count}x{self._width}. "
                 "It must give one row an image, at any batch size."
             )
-        low, high = (float(bound) for bound in values.float().aminmax())
+        low, high = (float(bound) for bound in self.rows(values).aminmax())
         if low != low:
             raise nan_error(model)
         if self.kind == "labels" and not 0 <= low <= high < self.classes:
@@ -62,25 +90,41 @@ class OutputSpec(Settings):
                 f"{model} answered class {low if low < 0 else high:g}, but its classes were taken to be 0 to "
                 f"{self.classes - 1}. Give their number with --classes, or another --output-kind."
             )
-        ceiling = 1 + _SLACK if self.single else _LARGEST
-        if self.kind == "probabilities" and (low < -_SLACK or high > ceiling):
+        ceiling = 1 + SLACK if self.single else _LARGEST
+        if self.kind == "probabilities" and (low < -SLACK or high > ceiling):
             raise InputError(
-                f"{model}'s output was read as probabilities, but holds {low if low < -_SLACK else high:g}. "
+                f"{model}'s output was read as probabilities, but holds {low if low < -SLACK else high:g}. "
                 "Say what it is with --output-kind, such as --output-kind logits."
             )
         return self.probabilities(values)
 
     def describe(self) -> str:
+        quantised = "quantised " * bool(self.quantisation)
         if self.single:
-            return f"one {'logit' if self.kind == 'logits' else self.kind[:-3] + 'y'} for two classes"
-        return f"{self.kind} for {self.classes} classes"
+            return (
+                f"one {quantised}{'logit' if self.kind == 'logits' else self.kind[:-3] + 'y'} for two classes"
+            )
+        if self.multi_label:
+            return f"multi-label scores for {self.classes} classes, read as a distribution over them"
+        cut = ", with the small ones cut to 0" * (self.cut and not quantised)
+        return f"{quantised}{self.kind} for {self.classes} classes{cut}"
 
     @property
     def _width(self) -> int:
         return 1 if self.single or self.kind == "labels" else self.classes
 
-    def _rows(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, self._width).float()
+    def rows(self, values: Tensor) -> Tensor:
+        """The output as one row of floats an image, with any quantisation undone."""
+        rows = values.reshape(-1, self._width).float()
+        return self.quantisation.undo(rows) if self.quantisation else rows
+
+
+def _filled(scores: Tensor) -> Tensor:
+    """Scaling the rest up instead would make a top score of 0.3 look like certainty."""
+    unscored = scores == 0
+    share = (1 - scores.sum(1, keepdim=True)).clamp(min=0) / unscored.sum(1, keepdim=True).clamp(min=1)
+    smallest = (scores + unscored).amin(1, keepdim=True)
+    return torch.where(unscored, share.minimum(0.99 * smallest), scores)
 
 
 def nan_error(model: str) -> InputError:
@@ -91,9 +135,17 @@ def nan_error(model: str) -> InputError:
 
 
 def choose_output_spec(
-    outputs: Outputs, count: int, options: ModelOptions, model: str, classes: int | None = None
+    outputs: Outputs,
+    count: int,
+    options: ModelOptions,
+    model: str,
+    classes: int | None = None,
+    quantised: Mapping[str, Quantisation] = {},
 ) -> OutputSpec:
-    """Decide from the answers to `count` varied images. `classes` is the data's number, if known."""
+    """Decide from the answers to `count` varied images. `classes` is the data's number, if known.
+
+    `quantised` is what the model itself says of its outputs.
+    """
     classes = options.classes or classes
     rows = {
         name: values.reshape(count, -1).cpu()
@@ -108,13 +160,22 @@ def choose_output_spec(
         )
     if any(values.isnan().any() for values in rows.values()):
         raise nan_error(model)
-    kinds = {name: _kind_of(values, classes) for name, values in rows.items()}
-    name = _pick(rows, kinds, options.output_kind, classes, model)
-    kind, width = options.output_kind or kinds[name], rows[name].shape[1]
+    specs = {name: _spec_of(name, values, classes, quantised.get(name)) for name, values in rows.items()}
+    name = _pick(rows, specs, options.output_kind, classes, model)
+    spec, width = specs[name], rows[name].shape[1]
+    kind = options.output_kind or spec.kind
+    in_doubt = not options.output_kind and (kind == "logits" or classes) and rows[name].float().max() > 1
+    if in_doubt and are_class_numbers(rows[name], classes):
+        raise InputError(
+            f"{model} seems to give the numbers of its top {width} classes, and no scores. Give the model "
+            "without that last step. If they are scores, say so with --output-kind."
+        )
     if kind != "labels":
-        if options.classes not in (None, max(width, 2)):
-            raise InputError(f"{model} scores {max(width, 2)} classes, not {classes}. Leave out --classes.")
-        return OutputSpec(output=name, kind=kind, classes=max(width, 2), single=width == 1)
+        if options.classes not in (None, spec.classes):
+            raise InputError(f"{model} scores {spec.classes} classes, not {classes}. Leave out --classes.")
+        if kind != spec.kind:
+            spec = spec.changed(kind=kind, quantisation=quantised.get(name), cut=False)
+        return spec.changed(multi_label=False) if options.output_kind else spec
     if width > 1:
         raise InputError(f"{model} gives {width} numbers an image, not a label. Change --output-kind.")
     if classes is None:
@@ -132,32 +193,28 @@ def _chosen(outputs: Outputs, choice: str | None, model: str) -> Outputs:
     return {names[choice]: outputs[names[choice]]}
 
 
-def _kind_of(rows: Tensor, classes: int | None) -> OutputKind:
-    values = rows.double()
-    in_unit = bool(((values >= 0) & (values <= 1 + _SLACK)).all())
-    if rows.shape[1] == 1:
-        whole = bool(((values == values.round()) & (values >= 0) & (values < (classes or 2**15))).all())
-        if not rows.is_floating_point() or (whole and not (in_unit and classes in (None, 2))):
-            return "labels"
-        return "probabilities" if in_unit else "logits"
-    # Percentages and 8-bit scores are probabilities too.
-    scaled = any(((values.sum(1) / total - 1).abs() < 2 * _SLACK).all() for total in (100, 255))
-    if in_unit or (scaled and (values >= 0).all()):
-        return "probabilities"
-    return "log-probabilities" if (values.logsumexp(1).abs() < _SLACK).all() else "logits"
+def _spec_of(name: str, rows: Tensor, classes: int | None, stated: Quantisation | None) -> OutputSpec:
+    width = rows.shape[1]
+    quantisation = stated or quantisation_of(rows, classes)
+    kind = kind_of(quantisation.undo(rows) if quantisation else rows, classes)
+    if kind == "probabilities" and width <= _FEW_CLASSES and row_total(rows) > 1:
+        quantisation = None  # scaling each row to 1 does as well
+    spec = OutputSpec(
+        output=name, kind=kind, classes=max(width, 2), single=width == 1, quantisation=quantisation
+    )
+    if kind != "probabilities" or spec.single:
+        return spec
+    scores = spec.rows(rows)
+    multi_label = are_independent(scores)
+    return spec.changed(multi_label=multi_label, cut=not multi_label and bool(quantisation or is_cut(scores)))
 
 
 def _pick(
-    rows: Outputs, kinds: dict[str, OutputKind], wanted: OutputKind | None, classes: int | None, model: str
+    rows: Outputs, specs: dict[str, OutputSpec], wanted: OutputKind | None, classes: int | None, model: str
 ) -> str:
     """Narrow several outputs down, skipping any test that would leave none."""
-    answers = {
-        name: OutputSpec(
-            output=name, kind=kinds[name], classes=max(values.shape[1], 2), single=values.shape[1] == 1
-        ).probabilities(values)
-        for name, values in rows.items()
-        if kinds[name] != "labels"
-    }
+    kinds = {name: spec.kind for name, spec in specs.items()}
+    answers = {name: specs[name].probabilities(rows[name]) for name in rows if kinds[name] != "labels"}
     wide = [name for name in answers if rows[name].shape[1] > 1]
     labels = [name for name in rows if name not in answers and rows[name].dtype != torch.bool]
     names = list(rows)
@@ -171,7 +228,7 @@ def _pick(
     ):
         names = [name for name in names if name in passing] or names
     first, *others = (answers.get(name, rows[name].float()) for name in names)
-    if not all(other.shape == first.shape and other.allclose(first, atol=_SLACK) for other in others):
+    if not all(other.shape == first.shape and other.allclose(first, atol=SLACK) for other in others):
         listed = ", ".join(f"{name!r} ({rows[name].shape[1]} wide)" for name in names)
         raise InputError(
             f"{model} has several outputs that could be its answer: {listed}. Choose one with --output."

@@ -16,9 +16,13 @@ from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend
+from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.endpoint.top_k import TopK
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
+
+_HALF = ("float16", "bfloat16")
 
 
 class WrappedTarget(Target):
@@ -46,6 +50,7 @@ class WrappedTarget(Target):
         self.class_names = backend.class_names if len(backend.class_names or ()) == self.classes else None
         self.base = backend.base
         self.gives_probabilities = output_spec.kind != "labels"
+        self.gives_top_only = isinstance(output_spec, TopK)
         scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
         takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
         self.description = f"takes {takes} and gives {output_spec.describe()}"
@@ -75,11 +80,25 @@ class WrappedTarget(Target):
     def network(self) -> nn.Module | None:
         if not self.gives_probabilities or "float" not in self.preprocessing.dtype:
             return None
-        module = self.backend.module()
-        if module is None:
+        # Half precision loses an optimiser's small steps, and a guard's own layers are float32.
+        target = self.widened()
+        module = target.backend.module()
+        if module is None or target.preprocessing.dtype in _HALF or self.gives_top_only:
             return None
         weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
-        return _Pipeline(self.preprocessing, module, self.output_spec).eval() if weights else None
+        return _Pipeline(target.preprocessing, module, self.output_spec).eval() if weights else None
+
+    def widened(self) -> "WrappedTarget":
+        """A torch module in half precision as one in float32, if it runs so. Any other stays as it is."""
+        if not isinstance(self.backend, ModuleBackend) or self.preprocessing.dtype not in _HALF:
+            return self
+        steps = self.preprocessing.changed(dtype="float32")
+        wide = WrappedTarget(self.backend.in_float32(), steps, self.output_spec, self.shape, self.remark)
+        try:
+            wide.answer(probe_images(self.shape, 2))
+        except InputError:  # its code names the precision
+            return self
+        return wide
 
     def on(self, device: torch.device) -> "WrappedTarget":
         moved = copy.copy(self)

@@ -97,6 +97,8 @@ def test_a_target_takes_arrays_and_refuses_what_is_no_batch(problem, load):
         (problem.batch[0], "Nx3x6x8.*not 3x6x8"),
         (channels_last(problem.batch), "not 13x6x8x3"),
         (problem.batch.numpy() * 255, r"0\.\.1"),
+        (problem.batch * 255, r"0\.\.1"),
+        (pixels.long(), r"0\.\.1"),
         ("cat.png", "array of numbers"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from cloneward.data.images import Dataset, Images
 from cloneward.data.labels import as_text
 from cloneward.errors import InputError
+from cloneward.loading.detect.class_order import fits_far_better, usual_offset
 from cloneward.targets.base import Target
 
 
@@ -20,10 +22,17 @@ class ClassMapping:
     """The data's class names, in its own order."""
     order: tuple[str, ...] | None = None
     """Its classes, by name or number, in the model's order. None leaves the labels as they are."""
+    guess: str = ""
+    """How the order was come by, in words, if neither the user nor the model stated it."""
 
     @classmethod
-    def of(cls, target: Target, data: Dataset, stated: Sequence[str] | None) -> "ClassMapping":
-        """The order that the user stated, else the model's own names if the data uses them too."""
+    def of(
+        cls, target: Target, data: Dataset, stated: Sequence[str] | None, files: bool = False
+    ) -> "ClassMapping":
+        """The order that the user stated, else the model's own names if the data uses them too.
+
+        `files` says that the images are files, whose folders a training script would have counted from 0.
+        """
         given = cls(target.name, target.classes, data.class_names)
         if stated is not None:
             if len(stated) > target.classes:
@@ -36,12 +45,42 @@ class ClassMapping:
             named = replace(given, order=tuple(map(as_text, names)))
             if all(named._place(label) is not None for label in labels_present(data)):
                 return named
+        present = labels_present(data)
+        if files and not target.remote and len(present) == target.classes <= present[-1]:
+            return given._sorted_as_text(present)
         return given
+
+    def refitted(self, data: Dataset, labels: Tensor, answers: Tensor) -> "ClassMapping | None":
+        """Another usual numbering of `data`, if the model's `answers` to images of these `labels` show it."""
+        if self.order is not None and not self.guess:
+            return None
+        present, offset = labels_present(data), usual_offset(labels, answers)
+        rivals = [self._sorted_as_text(present)] if self.data_names is None else []
+        if self.order is not None:
+            rivals.append(self._listing(present, "in the order of their numbers"))
+        elif offset and present[0] + offset >= 0 and present[-1] + offset < self.classes:
+            shifted = [None] * offset + [*range(max(-offset, 0), present[-1] + 1)]
+            rivals.append(self._listing(shifted, f"with an offset of {offset}, as the model's answers show"))
+        own = {self._place(label): label for label in present}
+        for rival in rivals:
+            places = torch.tensor([rival._place(own[place]) for place in labels.tolist()])
+            if fits_far_better(labels, places, answers):
+                return rival
+        return None
+
+    def _sorted_as_text(self, present: list[int]) -> "ClassMapping":
+        return self._listing(sorted(present, key=self._name), "in text order (1, 10, 2), as ImageFolder does")
+
+    def _listing(self, labels: Sequence[int | None], guess: str) -> "ClassMapping":
+        order = tuple("?" if label is None else self._name(label) for label in labels)
+        return replace(self, order=order, guess=guess)
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Names are numbered in order, so one that is missing shifts all after it."""
         count = len(self.data_names or ())
+        if self.guess:
+            return (f"The data's classes were numbered {self.guess}. --class-order overrides this.",)
         if self.order is not None or not 0 < count < self.classes:
             return ()
         return (
@@ -93,7 +132,10 @@ class ClassMapping:
         if self.order is not None or not present or present[-1] < self.classes:
             return
         low, high = present[0], present[-1]
-        fix = "Check that the data is this model's, and holds no stray folder or label."
+        fix = (
+            "Check that the data is this model's and holds no stray folder or label, "
+            "and that the model scores every class, not only its top few."
+        )
         if len(present) <= self.classes:
             example = f", such as --class-order {low}..{high}" if high - low + 1 == self.classes else ""
             fix = f"List the data's classes in the model's order with --class-order{example}."

@@ -34,6 +34,19 @@ def better_order(labels: Tensor, answers: Tensor) -> dict[int, int]:
     return moved if plain else {}
 
 
+def usual_offset(labels: Tensor, answers: Tensor) -> int:
+    """What the model's class most often exceeds the label by."""
+    return int((answers - labels).mode().values)
+
+
+def fits_far_better(given: Tensor, other: Tensor, answers: Tensor) -> bool:
+    """Whether the `other` numbering of the same images is plainly the model's."""
+    moved = given != other
+    gained, lost = answers[moved & (answers == other)], int((moved & (answers == given)).sum())
+    # A model that always names one class would favour whichever numbering gives that to the most images.
+    return len(gained) >= max(8, 4 * lost, 0.3 * int(moved.sum())) and len(gained.unique()) > 1
+
+
 def hints_at_order(labels: Tensor, answers: Tensor) -> bool:
     """Whether most images of some class get one other class, so that more images are worth a look."""
     pairs = Counter(zip(labels.tolist(), answers.tolist(), strict=True))
@@ -55,7 +68,10 @@ def order_warning(labels: Tensor, answers: Tensor, names: Sequence[str] | None, 
     fix = "List the data's classes in the model's order with --class-order."
     present = labels.unique().tolist()
     places = {moved.get(label, label): names[label] for label in present}
-    if len(places) == len(present) and classes <= _LISTED:
+    offset = usual_offset(labels, answers)
+    if classes > _LISTED >= offset > 0 and fits_far_better(labels, labels + offset, answers):
+        fix = f"Add --class-order '{'?,' * offset}0..{classes - offset - 1}', which offsets them by {offset}."
+    elif len(places) == len(present) and classes <= _LISTED:
         listed = io.StringIO()
         csv.writer(listed).writerow(places.get(place, "?") for place in range(max(places) + 1))
         fix = f"Add --class-order {shlex.quote(listed.getvalue().strip())}, or renumber the labels."

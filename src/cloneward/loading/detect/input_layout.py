@@ -11,9 +11,11 @@ from cloneward import limits
 from cloneward.errors import InputError
 from cloneward.options.model import Layout, ModelOptions
 from cloneward.shape import ImageShape
-from cloneward.targets.backends.base import Backend, InputSpec
+from cloneward.targets.backends.base import Backend, InputSpec, Outputs
+from cloneward.targets.endpoint.top_k import choose_endpoint_output_spec
 from cloneward.targets.outputs import OutputSpec, choose_output_spec
 from cloneward.targets.preprocessing import Form, Preprocessing
+from cloneward.targets.scores import are_class_numbers
 from cloneward.targets.wrapped import WrappedTarget, probe_images
 
 _ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
@@ -57,9 +59,29 @@ def probed(
     """How to read the model's output, and its answers to the probe that showed it."""
     probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)  # unlike any other axis
     outputs = backend.run(form(probe))
-    output_spec = choose_output_spec(outputs, len(probe), options, backend.name, classes)
+    if _is_top_k(outputs, len(probe)):
+        classes = len(backend.class_names or ()) or classes
+        output_spec = choose_endpoint_output_spec(outputs, len(probe), options, backend.name, classes)
+    else:
+        output_spec = choose_output_spec(
+            outputs, len(probe), options, backend.name, classes, backend.quantised
+        )
+    if backend.multi_label and not (options.output_kind or output_spec.single):
+        output_spec = output_spec.changed(multi_label=True)
     limits.check_classes(output_spec.classes, backend.name)
     return output_spec, output_spec.read(outputs, len(probe), backend.name)
+
+
+def _is_top_k(outputs: Outputs, count: int) -> bool:
+    """Class numbers beside their scores, and no output that scores every class in its own place."""
+    rows = [values.reshape(count, -1) for values in outputs.values() if values.shape[:1] == (count,)]
+    scores = max((values for values in rows if values.is_floating_point()), key=Tensor.numel, default=None)
+    return scores is not None and any(
+        labels.shape == scores.shape
+        and are_class_numbers(labels, None)
+        and (labels.max() >= labels.shape[1] or (scores.diff() <= 0).all())
+        for labels in rows
+    )
 
 
 def input_forms(

@@ -10,6 +10,7 @@ from cloneward.data.resize import ResizeSpec, resize_images
 from cloneward.data.scan import Scan
 from cloneward.loading.detect.candidates import CandidateSpace
 from cloneward.loading.detect.class_order import order_warning
+from cloneward.loading.detect.quirks import Warnings
 from cloneward.loading.detect.search import Search, SearchResult
 from cloneward.loading.detect.size_and_crop import Framing, describe_resizing
 from cloneward.progress import Progress
@@ -23,8 +24,6 @@ _ALL_FLAGS = "--input-shape, --resize, --crop, --squash, " + _SCALING_FLAGS
 _FEWEST = 8
 _PER_CLASS = 6
 
-Warnings = tuple[tuple[str, str], ...]
-
 
 @dataclass(frozen=True)
 class DetectionResult:
@@ -33,6 +32,8 @@ class DetectionResult:
     data: Dataset
     notes: tuple[str, ...] = ()
     warnings: Warnings = ()
+    tried: tuple[Tensor, Tensor] | None = None
+    """The labels of the images that the model was tried on, and the classes that it answered."""
 
 
 def check_classes_only(target: Target, resizing: ResizeSpec, data: Dataset) -> DetectionResult:
@@ -44,7 +45,7 @@ def check_classes_only(target: Target, resizing: ResizeSpec, data: Dataset) -> D
     taken = undefended.preprocessing.shape if isinstance(undefended, WrappedTarget) else undefended.shape
     images = source[_trial_rows(source, _trial_size(taken))]
     answers = undefended.answer_all(images, generator("class order")).probabilities
-    return DetectionResult(target, resizing, data, warnings=_order_warnings(images, answers, data))
+    return _with_order_checked(DetectionResult(target, resizing, data), images, answers)
 
 
 def detect_preprocessing(
@@ -103,10 +104,15 @@ def detect_preprocessing(
         unfit = f"assumed, as none of the {len(found.scalings)} usual conventions fits"
         target = described(choice.target, framing, unfit, "by convention")
     notes.append(f"The model {target.description}. {flags} override this.")
-    warnings = _order_warnings(images[: len(choice.answers)], choice.answers, data) + _doubts(found, frames)
-    return DetectionResult(
-        target, framing.resizing, scan.fitted(framing.resizing, progress), tuple(notes), warnings
-    )
+    if choice.tolerated:
+        low, high = choice.tolerated
+        notes.append(
+            f"The model does about as well on pixels in {low:g}..{high:g}, but a hardened one takes only the "
+            f"scale that it was fitted on. If your callers send those, give --pixel-range {low:g} {high:g}."
+        )
+    fitted = scan.fitted(framing.resizing, progress)
+    detected = DetectionResult(target, framing.resizing, fitted, tuple(notes), _doubts(found, frames))
+    return _with_order_checked(detected, images[: len(choice.answers)], choice.answers)
 
 
 def _doubts(found: SearchResult, frames: bool) -> Warnings:
@@ -156,7 +162,9 @@ def _ambiguous(message: str) -> tuple[str, str]:
     return "preprocessing-ambiguous", message
 
 
-def _order_warnings(images: Images, answers: Tensor, data: Dataset) -> Warnings:
+def _with_order_checked(detected: DetectionResult, images: Images, answers: Tensor) -> DetectionResult:
     assert images.labels is not None
-    message = order_warning(images.labels, answers.argmax(1), data.class_names, answers.shape[1])
-    return () if message is None else (("class-order", message),)
+    tried = images.labels, answers.argmax(1).cpu()
+    message = order_warning(*tried, detected.data.class_names, answers.shape[1])
+    warnings = () if message is None else (("class-order", message),)
+    return replace(detected, warnings=warnings + detected.warnings, tried=tried)

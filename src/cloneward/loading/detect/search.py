@@ -14,7 +14,7 @@ from cloneward.loading.detect.class_order import hints_at_order
 from cloneward.loading.detect.normalisations import BLUE_FIRST
 from cloneward.loading.detect.racing import FIRST_ROUND, Entrant, Race, winner
 from cloneward.loading.detect.size_and_crop import Framing
-from cloneward.loading.detect.trials import Choice, beats_guessing, detect, rival_of
+from cloneward.loading.detect.trials import Choice, beats_guessing, choice_of, detect, rival_of
 from cloneward.progress import Progress
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.wrapped import WrappedTarget
@@ -94,10 +94,9 @@ class Search:
                 self._finalists(entrants) if first == FIRST_ROUND else self._race.finalists(entrants, first)
             )
             best = winner(finalists)
-            rival = rival_of(best, finalists)
-            if self._has_skill(best):
-                choice = Choice(best.name, best.target, best.answers, rival=rival.name if rival else None)
-                return SearchResult(choice, framing, candidates)
+            choice = choice_of(best, finalists)
+            if self._has_skill(best):  # which asks it about more images
+                return SearchResult(replace(choice, answers=best.answers), framing, candidates)
         (fallback,) = self._race.extend(finalists[:1], len(self._labels))
         return SearchResult(
             Choice(fallback.name, fallback.target, fallback.answers, fits=False), framing, candidates

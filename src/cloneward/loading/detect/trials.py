@@ -38,6 +38,8 @@ class Choice:
     """False if nothing did clearly better than guessing."""
     rival: str | None = None
     """Another candidate that fits as well and answers differently."""
+    tolerated: tuple[float, float] | None = None
+    """Another range of pixels that the model does as well on, and that its callers may be sending."""
 
 
 class Trial:
@@ -88,8 +90,17 @@ def detect(candidates: Mapping[str, WrappedTarget], images: Images, progress: Pr
     if not beats_guessing(best, images.labels):
         plain.extend(images)
         return Choice(plain.name, plain.target, plain.answers, fits=False)
+    return choice_of(best, contenders)
+
+
+def choice_of(best: Trial, contenders: Sequence[Trial]) -> Choice:
     rival = rival_of(best, contenders)
-    return Choice(best.name, best.target, best.answers, rival=rival.name if rival else None)
+    others = [trial.target.preprocessing for trial in contenders if trial is not best and not trial.mute]
+    own = best.target.preprocessing.pixel_range
+    ranges = (steps.pixel_range for steps in others if not any(steps.mean) and steps.pixel_range != own)
+    return Choice(
+        best.name, best.target, best.answers, True, rival.name if rival else None, next(ranges, None)
+    )
 
 
 def rival_of(best: Trial, contenders: Sequence[Trial]) -> Trial | None:

@@ -42,7 +42,7 @@ def open_repository(name: str) -> ModuleBackend:
     blueprint, network = repository.classifier()
     stated = repository.stated.with_channels(blueprint.config.get("in_chans"))
     backend = ModuleBackend(network, Path(name).resolve().name if is_folder else name)
-    backend.blueprint = blueprint
+    backend.blueprint, backend.multi_label = blueprint, _is_multi_label(repository.config)
     backend.adopt(stated.changed(base=repository.base()))
     return backend
 
@@ -67,6 +67,7 @@ def open_module(module: nn.Module, name: str) -> ModuleBackend:
         base = backend.blueprint and timm_base(backend.blueprint.name)
         stated = Declared.of("its config", {}, config.get("id2label"), base)
     backend.adopt(stated)
+    backend.multi_label = _is_multi_label(config)
     return backend
 
 
@@ -92,6 +93,10 @@ def _config_of(module: nn.Module) -> dict[str, Any]:
         return dict(config.to_dict())  # type: ignore[union-attr]
     labels = config.get("id2label") if isinstance(config, Mapping) else getattr(config, "id2label", None)
     return {"id2label": labels}
+
+
+def _is_multi_label(config: Mapping[str, Any]) -> bool:
+    return config.get("problem_type") == "multi_label_classification"
 
 
 def _refuse_headless(module: nn.Module, library: str, name: str) -> None:

@@ -1,14 +1,16 @@
 """A state dict, and the network that `--arch` names for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cloneward.errors import InputError
+from cloneward.loading.formats.checkpoints import Entry, Weights, choose_weights, entries
 from cloneward.loading.formats.factories import call_factory, names_code
+from cloneward.loading.formats.library_models import open_module
 from cloneward.models.libraries.blueprint import Blueprint, misfits, summary
 from cloneward.models.libraries.declared import Declared
 from cloneward.models.libraries.imports import timm_base, usual_for
@@ -20,7 +22,6 @@ from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import InputSpec
 from cloneward.targets.backends.torch import ModuleBackend
 
-_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 _LIBRARIES = ("timm:", "torchvision:")
 
 
@@ -28,14 +29,15 @@ _LIBRARIES = ("timm:", "torchvision:")
 class StateDict:
     name: str
     arch: str
-    tensors: dict[str, Tensor]
+    found: list[Entry]
+    asked: str | None
+    """The set of weights that the user has named."""
 
     @classmethod
-    def find(cls, saved: Mapping[Any, Any], name: str, arch: str | None) -> "StateDict":
+    def find(cls, saved: Mapping[Any, Any], name: str, options: ModelOptions) -> "StateDict":
         """The weights in a state dict, or in a training checkpoint around one."""
-        saved = next((saved[key] for key in _CHECKPOINT_KEYS if isinstance(saved.get(key), Mapping)), saved)
-        tensors = {str(key): value for key, value in saved.items() if isinstance(value, Tensor)}
-        if not tensors:
+        found, arch = list(entries(saved)), options.arch
+        if not found:
             raise InputError(f"{name} holds no weights. Save them with torch.save(model.state_dict(), ...).")
         if arch is None:
             raise InputError(
@@ -45,7 +47,7 @@ class StateDict:
             )
         if arch not in ARCHITECTURES and not arch.startswith(_LIBRARIES) and not names_code(arch):
             raise InputError(f"There is no architecture {arch!r} for --arch. {suggest(arch, ARCHITECTURES)}")
-        return cls(name, arch, tensors)
+        return cls(name, arch, found, options.weights)
 
     @property
     def is_of_library(self) -> bool:
@@ -62,30 +64,32 @@ class StateDict:
             blueprint = blueprint.with_config(
                 **{"img_size": size} if library == "timm" else {"image_size": size[0]}
             )
-        weights = replace(self, tensors=self._without_prefix(list(blueprint.outline().state_dict())))
+        tensors, notes = self._chosen(blueprint.outline())
         if library == "torchvision" and blueprint.name in ("googlenet", "inception_v3"):
             # Their auxiliary heads serve training only, and often keep ImageNet's classes.
-            kept = {key: value for key, value in weights.tensors.items() if not key.lower().startswith("aux")}
-            blueprint, weights = blueprint.with_config(aux_logits=False), replace(weights, tensors=kept)
-        blueprint = blueprint.sized_for(weights.tensors)
+            tensors = {key: value for key, value in tensors.items() if not key.lower().startswith("aux")}
+            blueprint = blueprint.with_config(aux_logits=False)
+        blueprint = blueprint.sized_for(tensors)
         if not blueprint.config["num_classes"]:
-            weights._check(blueprint.with_classes(2).outline())  # says what is missing
-        weights._check(blueprint.outline())
+            self._check(blueprint.with_classes(2).outline(), tensors)  # says what is missing
+        self._check(blueprint.outline(), tensors)
         with seeded(generator("filled")):
-            network = weights._fill(blueprint.build())
+            network = self._fill(blueprint.build(), tensors)
         channels = blueprint.config.get("in_chans", 3)
         backend = ModuleBackend(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
-        backend.blueprint, backend.base = blueprint, timm_base(tagged)
+        backend.blueprint, backend.base, backend.notes = blueprint, timm_base(tagged), notes
         backend.usual = Declared.of(self.arch, values).with_channels(channels)
         return backend
 
-    def filled_factory(self) -> nn.Module:
+    def factory_backend(self) -> ModuleBackend:
         network = call_factory(self.arch)
         if not isinstance(network, nn.Module):
             raise InputError(f"--arch {self.arch} must return a torch module for the weights to fill.")
-        return self._fill(
-            ModuleBackend(network, self.name).user_module()
-        )  # a copy, as the factory may keep its own
+        network = ModuleBackend(network, self.name).user_module()  # a copy, as the factory may keep its own
+        tensors, notes = self._chosen(network)
+        backend = open_module(self._fill(network, tensors), self.name)
+        backend.notes = notes
+        return backend
 
     def backend(self, options: ModelOptions, images: ImageShape | None) -> ModuleBackend:
         """For an architecture of the zoo, which is built to the size of the images."""
@@ -93,35 +97,28 @@ class StateDict:
         if shape is None:
             raise InputError(f"Give the shape of {self.name}'s images with --input-shape, such as 1x28x28.")
         # The first and the last layer of any network in the zoo tell its channels and its classes.
-        keys = list(build_network(self.arch, shape, 2, generator(0)).state_dict())
-        tensors = self._without_prefix(keys)
+        outline = build_network(self.arch, shape, 2, generator(0))
+        keys, (tensors, notes) = list(outline.state_dict()), self._chosen(outline)
         first = next((tensors[key] for key in keys if key in tensors and tensors[key].ndim == 4), None)
         if first is not None and first.shape[1] in (1, 3):
             shape = shape._replace(channels=first.shape[1])
         classes = tensors.get(keys[-1], torch.empty(2)).shape[:1].numel()
         network = build_network(self.arch, shape, classes, generator(0))
-        return ModuleBackend.from_zoo(self._fill(network), self.name, self.arch, shape)
+        backend = ModuleBackend.from_zoo(self._fill(network, tensors), self.name, self.arch, shape)
+        backend.notes = notes
+        return backend
 
-    def _fill(self, network: nn.Module) -> nn.Module:
-        network.load_state_dict(self._check(network), strict=False)
+    def _chosen(self, network: nn.Module) -> tuple[Weights, tuple[str, ...]]:
+        return choose_weights(self.found, network.state_dict(), self.asked, self.name)
+
+    def _fill(self, network: nn.Module, tensors: Weights) -> nn.Module:
+        self._check(network, tensors)
+        network.load_state_dict(tensors, strict=False)
         return network
 
-    def _check(self, network: nn.Module) -> dict[str, Tensor]:
-        wanted = network.state_dict()
-        tensors = self._without_prefix(list(wanted))
-        if problems := misfits(wanted, tensors):
+    def _check(self, network: nn.Module, tensors: Weights) -> None:
+        if problems := misfits(network.state_dict(), tensors):
             raise InputError(
                 f"{self.name} does not fit --arch {self.arch}: {summary(problems)}. Check --input-shape, "
                 "or name the code that builds this network with --arch package.module:factory."
             )
-        return tensors
-
-    def _without_prefix(self, wanted: list[str]) -> dict[str, Tensor]:
-        """Drop what wrappers put before every key: `module.`, `_orig_mod.`, Lightning's `model.`."""
-        tensors = self.tensors
-        while tensors.keys().isdisjoint(wanted):
-            prefixes = {key.partition(".")[0] if "." in key else None for key in tensors}
-            if len(prefixes) > 1 or None in prefixes:
-                return self.tensors
-            tensors = {key.partition(".")[2]: value for key, value in tensors.items()}
-        return tensors

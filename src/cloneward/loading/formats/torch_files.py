@@ -1,5 +1,6 @@
 """torch's own files. Only plain weights are opened without `trust`: the other kinds can run code."""
 
+import argparse
 import pickle
 import warnings
 import zipfile
@@ -8,12 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cloneward.errors import InputError, first_line
 from cloneward.targets.backends.base import Backend, InputSpec, outputs_match
 from cloneward.targets.backends.torch import ModuleBackend
+
+_SCALAR = np.float64(0).__reduce__()[0]
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")),
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
+"""What training scripts save beside the weights: their arguments and their best score. None runs code."""
 
 
 def open_torch_file(path: Path, trust: bool) -> Any:
@@ -27,7 +38,8 @@ def open_torch_file(path: Path, trust: bool) -> Any:
                 return ModuleBackend(torch.jit.load(stream, map_location="cpu"), path.name)
             if kind:
                 return _exported(torch.export.load(stream), path.name)
-            return torch.load(stream, map_location="cpu", weights_only=not trust)
+            with torch.serialization.safe_globals(_PLAIN_DATA):
+                return torch.load(stream, map_location="cpu", weights_only=not trust)
     except InputError:
         raise
     except Exception as error:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cloneward.errors import InputError
 from cloneward.models.libraries.declared import Declared
 from cloneward.randomness import generator
+from cloneward.targets.scores import Quantisation
 
 Outputs = dict[str, Tensor]
 """By name, or by position for outputs that have none."""
@@ -42,6 +43,15 @@ class Backend(ABC):
     """What it says of its input."""
     usual: Declared = Declared()
     """What is usual for its architecture, which is assumed where there is no data to try it on."""
+    quantised: Mapping[str, Quantisation] = {}
+    """The outputs whose scale it states."""
+    fixed_inputs: Mapping[str, float] = {}
+    """What its inputs besides the images are always given."""
+    multi_label: bool = False
+    """Whether it says that its logits are for one sigmoid a class."""
+    random_by_design: bool = False
+    notes: tuple[str, ...] = ()
+    """What was decided on the user's behalf when it was opened."""
     shareable: bool = True
     remote: bool = False
 
@@ -106,11 +116,15 @@ def _same(got: Tensor, expected: Tensor) -> bool:
 
 
 def named_outputs(returned: Any) -> Outputs:
-    """The numeric arrays in whatever Python code returns: one, a tuple, a named tuple or a dict."""
+    """The numeric arrays in whatever Python code returns: one, a tuple, a dict or an object's fields."""
     if hasattr(returned, "_asdict"):
         returned = returned._asdict()
     if isinstance(returned, Mapping):
         items = list(returned.items())
+    elif is_dataclass(returned):
+        items = [(field.name, getattr(returned, field.name, None)) for field in fields(returned)]
+    elif getattr(returned, "__dict__", None) and not hasattr(returned, "__len__"):
+        items = list(vars(returned).items())
     elif isinstance(returned, tuple) or _is_list_of_batches(returned):
         items = list(enumerate(returned))
     else:
@@ -126,7 +140,7 @@ def _is_list_of_batches(value: Any) -> bool:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
-        return value
+        return value.dequantize() if value.is_quantized else value
     try:
         array = np.array(value)
     except (TypeError, ValueError, RuntimeError):

@@ -15,7 +15,14 @@ from torch import Tensor
 
 from cloneward.errors import InputError, first_line
 from cloneward.targets.backends.base import Backend, Outputs, in_batches_of, outputs_match
-from cloneward.targets.backends.onnx_graph import class_names, input_spec, read_graph, with_free_batch
+from cloneward.targets.backends.onnx_graph import (
+    class_names,
+    input_spec,
+    quantised_outputs,
+    read_graph,
+    with_fixed_inputs,
+    with_free_batch,
+)
 from cloneward.targets.backends.onnx_metadata import read_beside, read_metadata
 
 
@@ -74,14 +81,22 @@ class OnnxBackend(Backend):
         self.adopt(read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec))
         self._outputs = [output.name for output in model.graph.output]
         self._session, self._batch = Session(graph, name), self.spec.batch
+        self.quantised, self.random_by_design = quantised_outputs(model), model.producer_name == "cloneward"
         if self._batch:
             freed = Session(with_free_batch(model, self._batch).SerializeToString(), name)
             if outputs_match(self.spec, self.run, partial(self._run, freed)):
                 self._session, self._batch = freed, None
 
     @classmethod
-    def open(cls, path: Path) -> "OnnxBackend":
-        backend = cls(read_graph(path), path.name)
+    def open(cls, path: Path, fixed: Mapping[str, float] = {}) -> "OnnxBackend":
+        """`fixed` are the values of its inputs besides the images."""
+        graph = read_graph(path)
+        backend = cls(with_fixed_inputs(graph, fixed, path.name) if fixed else graph, path.name)
+        backend.fixed_inputs = fixed
+        backend.notes = tuple(
+            f"The input {name!r} is fixed at {value:g}, and a file that is written from this model lacks it."
+            for name, value in fixed.items()
+        )
         if beside := read_beside(path, backend.input, backend.spec):
             says_more = backend.stated.options.states_scale
             backend.adopt(

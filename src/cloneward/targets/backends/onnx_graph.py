@@ -1,13 +1,17 @@
 """Reading an ONNX file, and what its graph says about the model."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from cloneward.errors import InputError, first_line
+from cloneward.settings import suggest
 from cloneward.targets.backends.base import InputSpec
+from cloneward.targets.scores import Quantisation
 
 _DTYPES: dict[int, str] = {
     TensorProto.FLOAT: "float32",
@@ -18,6 +22,16 @@ _DTYPES: dict[int, str] = {
     TensorProto.INT32: "int32",
     TensorProto.INT64: "int64",
 }
+_RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_SCALE_INPUT = {
+    "QuantizeLinear": 1,
+    **dict.fromkeys(
+        ("QLinearSoftmax", "QLinearSigmoid", "QLinearGlobalAveragePool", "QLinearAveragePool"), 3
+    ),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QLinearAdd", "QLinearMul"), 6),
+    "QGemm": 7,
+}
+"""Which input of an operator is the scale of its output. The zero point follows it."""
 
 
 def read_graph(path: Path) -> bytes:
@@ -51,6 +65,12 @@ def image_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     inputs = image_inputs(model)
+    settings = [value.name for value in inputs if _is_one_number(value)]
+    if settings and len(inputs) == len(settings) + 1:
+        raise InputError(
+            f"{name} takes {' and '.join(map(repr, settings))} besides the images. Say what callers send, "
+            f"with --input-values {','.join(f'{setting}=VALUE' for setting in settings)}."
+        )
     if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in _DTYPES:
         raise InputError(
             f"{name} must take one array of pixels, but takes "
@@ -61,6 +81,57 @@ def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
     dtype = _DTYPES[tensor.elem_type]
     return inputs[0].name, InputSpec(tuple(sizes[1:]), dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
+
+
+def with_fixed_inputs(graph: bytes, values: Mapping[str, float], name: str) -> bytes:
+    """The graph with constants in place of these inputs."""
+    model = onnx.load_model_from_string(graph)
+    settings = {value.name: value for value in image_inputs(model) if _is_one_number(value)}
+    for key, number in values.items():
+        if key not in settings:
+            raise InputError(
+                f"{name} takes no single number {key!r} for --input-values. {suggest(key, settings)}"
+            )
+        tensor = settings[key].type.tensor_type
+        constant = np.full(
+            [1] * len(tensor.shape.dim), number, helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        )
+        model.graph.initializer.append(numpy_helper.from_array(constant, key))
+        model.graph.input.remove(settings[key])
+    model.ir_version = max(model.ir_version, 4)
+    return model.SerializeToString()
+
+
+def _is_one_number(value: onnx.ValueInfoProto) -> bool:
+    tensor = value.type.tensor_type
+    numeric = tensor.elem_type in (*_DTYPES, TensorProto.BOOL)
+    return numeric and len(tensor.shape.dim) <= 2 and all(axis.dim_value <= 1 for axis in tensor.shape.dim)
+
+
+def quantised_outputs(model: onnx.ModelProto) -> dict[str, Quantisation]:
+    """The scale and zero point of each output that a quantising operator makes."""
+    constants, found = _constants(model.graph), {}
+    for output in model.graph.output:
+        name, node = output.name, None
+        for maker in reversed(model.graph.node):  # the nodes are in the order in which they run
+            if name and name in maker.output:
+                node, name = maker, maker.input[0] if maker.op_type in _RESHAPING else ""
+        if node is None or node.op_type not in _SCALE_INPUT:
+            continue
+        names = list(filter(None, node.input[_SCALE_INPUT[node.op_type] :][:2]))
+        arrays = [
+            numpy_helper.to_array(constants[name])
+            for name in names
+            if name in constants and constants[name].data_type
+        ]
+        if names and [array.size for array in arrays] == [1] * len(names) and arrays[0].item() > 0:
+            found[output.name] = Quantisation(*(array.item() for array in arrays))
+    return found
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, TensorProto]:
+    made = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    return {tensor.name: tensor for tensor in graph.initializer} | made
 
 
 def class_names(model: onnx.ModelProto) -> tuple[str, ...] | None:
@@ -83,9 +154,7 @@ def with_free_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
     for output in graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    batched = {image.name}
+    constants, batched = _constants(graph), {image.name}
     for index, node in enumerate(graph.node):
         if batched.isdisjoint(node.input):
             continue

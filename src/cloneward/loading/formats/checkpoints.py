@@ -1,0 +1,163 @@
+"""Finding the weights that would be deployed among all that a training framework saves."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from cloneward.errors import InputError
+from cloneward.settings import suggest
+
+_DEEPEST = 5
+_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "network", "state")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|polyak)(?![a-z])|(ema|swa)model|modelema", re.I)
+_FOR_TRAINING = re.compile(
+    r"loss|criteri|metric|aux|teacher|discriminator|(?<![a-z])(ema|swa)(?![a-z])", re.I
+)
+_DERIVED = re.compile(r"(total_(ops|params)|position_ids|position_index|attn_mask|num_batches_tracked)$")
+"""What profilers add to each layer, and tables that only some versions of a library save."""
+
+Weights = dict[str, Tensor]
+
+
+class Entry(NamedTuple):
+    folder: str
+    """The keys that lead to the mapping which holds it."""
+    key: str
+    value: Tensor
+
+
+def entries(saved: Any, folder: str = "", depth: int = 0) -> Iterator[Entry]:
+    """Every tensor in a checkpoint."""
+    if isinstance(saved, nn.Module):
+        saved = saved.state_dict()
+    for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+        if isinstance(value, Tensor):
+            yield Entry(folder, str(key), value)
+        elif depth < _DEEPEST and isinstance(value, Mapping | nn.Module | list | tuple):
+            yield from entries(value, f"{folder}{key}.", depth + 1)
+
+
+def choose_weights(
+    found: list[Entry], wanted: Mapping[str, Tensor], asked: str | None, name: str
+) -> tuple[Weights, tuple[str, ...]]:
+    """The set that fits `wanted` best, under its keys, and notes that say which. It may not fit well."""
+    # A network may have a part of its own that is called `module`.
+    wrappers = _WRAPPERS - ({"module"} if any("module" in key.split(".") for key in wanted) else set())
+    keys = {_bare(key, wrappers): key for key in wanted}
+    flat = {_bare(entry.folder + entry.key, wrappers): entry for entry in found}
+    sets = _fitting_sets(flat, keys, wanted)
+    if not sets:
+        return {entry.key: entry.value for entry in found}, ()
+    weights = {place: {key: flat[path].value for key, path in paths.items()} for place, paths in sets.items()}
+    # mmengine swaps the two as it saves, so that `state_dict` holds the average.
+    swapped = "ema_state_dict.steps" in flat
+    place = _deployed(weights, asked and _bare(asked, wrappers), name, swapped)
+    used = {path for paths in sets.values() for path in paths.values()}
+    folders = {flat[path].folder for path in sets[place].values()}
+    rest = [path for path, entry in flat.items() if path not in used and entry.folder in folders]
+    parts = {key.partition(".")[0] for key in keys}
+    inside = {path: path.removeprefix(f"{place}.") for path in rest if path.startswith(place and f"{place}.")}
+    # Layers that the network has no place for are kept, as they show that it is the wrong network.
+    layers = {path: key for path, key in inside.items() if _is_layer(key, flat[path].value, parts)}
+    notes = _notes(place, sets)
+    if left_out := [flat[path].key for path in rest if path not in layers]:
+        notes += (f"Left out of the checkpoint, as --arch has no place for them: {_listed(left_out)}.",)
+    return weights[place] | {key: flat[path].value for path, key in layers.items()}, notes
+
+
+def choose_module(
+    saved: Mapping[Any, Any], asked: str | None, name: str
+) -> tuple[nn.Module, tuple[str, ...]] | None:
+    """Some frameworks pickle whole modules into a checkpoint."""
+    modules = {
+        str(key): value
+        for key, value in saved.items()
+        if isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+    }
+    if not modules:
+        return None
+    place = _deployed({key: module.state_dict() for key, module in modules.items()}, asked, name)
+    return modules[place], _notes(place, modules)
+
+
+def _bare(key: str, wrappers: set[str]) -> str:
+    return ".".join(part for part in key.split(".") if part and part not in wrappers)
+
+
+def _fitting_sets(
+    flat: Mapping[str, Entry], keys: Mapping[str, str], wanted: Mapping[str, Tensor]
+) -> dict[str, dict[str, str]]:
+    """For each prefix that fits as well as any, the path of each wanted key."""
+    sets: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in flat:
+        parts = path.split(".")
+        for start in range(len(parts)):
+            if key := keys.get(".".join(parts[start:])):
+                sets[".".join(parts[:start])][key] = path
+    for place, paths in list(sets.items()):
+        if place.rpartition(".")[2] == "backbone":  # OpenMMLab keeps the last layer apart
+            sets[place] = sets.get(place.removesuffix("backbone") + "head", {}) | paths
+    fullest = max(sets.values(), key=len, default={})
+    for place, paths in sets.items():
+        # An average often leaves out batch norm's statistics and frozen layers, which are the model's own.
+        if _AVERAGED.search(place) and len(paths) >= len(fullest) / 3:
+            sets[place] = fullest | paths
+
+    def fit(paths: Mapping[str, str]) -> tuple[int, int]:
+        pairs = [(wanted[key], flat[path].value) for key, path in paths.items() if not _DERIVED.search(key)]
+        return len(pairs), sum(nn.parameter.is_lazy(own) or own.shape == given.shape for own, given in pairs)
+
+    best = max(map(fit, sets.values()), default=None)
+    return {place: paths for place, paths in sets.items() if fit(paths) == best}
+
+
+def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, swapped: bool = False) -> str:
+    if asked:
+        named = [place for place in sets if place == asked] or [p for p in sets if f".{asked}." in f".{p}."]
+        if not named:
+            raise InputError(
+                f"{name} has no weights {asked!r} for --weights. {suggest(asked, filter(None, sets))}"
+            )
+        sets = {place: sets[place] for place in named}
+
+    def rank(place: str) -> tuple[int, int]:
+        parts = place.split(".") if place else []
+        if _AVERAGED.search(place) and "online" not in place and not swapped:
+            return 0, len(parts)
+        if all(part in _USUAL for part in parts):
+            return 1, _USUAL.index(parts[0]) if parts else len(_USUAL)
+        return (2, 0) if re.search("best|student", place) else (3, 0)
+
+    first, *others = sorted(sets, key=rank)
+    if rank(first)[0] == 3 and not all(_same(sets[first], sets[other]) for other in others):
+        raise InputError(f"{name} holds several sets of weights: {_listed(sets)}. Choose one with --weights.")
+    return first
+
+
+def _same(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(value.equal(second[key]) for key, value in first.items())
+
+
+def _is_layer(key: str, value: Tensor, parts: set[str]) -> bool:
+    """As opposed to a counter, a loss's class weights or a head that only training uses."""
+    part = key.partition(".")[0]
+    if _DERIVED.search(key) or (part not in parts and _FOR_TRAINING.search(part)):
+        return False
+    return part in parts or value.squeeze().ndim > 1 or key.endswith(".bias")
+
+
+def _notes(place: str, places: Iterable[str]) -> tuple[str, ...]:
+    others = [other for other in places if other != place]
+    if not place and not others:
+        return ()
+    taken = f"The weights are the checkpoint's {_listed([place])}"
+    return (f"{taken}, not its {_listed(others)}. --weights takes another." if others else f"{taken}.",)
+
+
+def _listed(keys: Iterable[str]) -> str:
+    names = [repr(key) if key else "outermost set" for key in keys]
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
