@@ -29,7 +29,7 @@ def audit(
     else:
         show(*summary(result), "", f"Report: {out / 'report.html'}")
         enforce_limit(result, limit)
-        _check_finished(sum(run.status == "failed" for run in result.runs))
+        _check_finished(sum(run.status == "failed" or bool(run.unmeasured) for run in result.runs))
     return result
 
 
