@@ -25,7 +25,7 @@ $(PEERS)/.installed: tests/peers/requirements-mlserver.txt | $(VENV)/.installed
 
 # Each dependency that pyproject.toml names, at its lower bound. pip cannot resolve that way.
 $(LOWEST)/.installed: pyproject.toml
-	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install -q uv
-	$(LOWEST)/bin/uv pip install -q --python $(LOWEST) --resolution lowest-direct -e '.[serve,parquet]'
+	$(LOWEST)/bin/uv pip install -q --python $(LOWEST) --upgrade --resolution lowest-direct -e '.[serve,parquet]'
 	touch $@

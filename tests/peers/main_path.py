@@ -1,4 +1,4 @@
-"""Train, load, audit, harden, export and serve. `make test-lowest` runs it at the lowest declared versions."""
+"""Train, load, audit, harden, export and serve. `make test-lowest` runs it at the lowest versions."""
 
 import contextlib
 import tempfile
@@ -22,8 +22,7 @@ QUICK = "--attack noise:effort=0.1 --budget 200 --answers probabilities --clone 
 
 
 def command(line):
-    print(f"$ cloneward {line}", flush=True)
-    assert not app(line.split(), standalone_mode=False)
+    assert not app(line.split(), standalone_mode=False), line
 
 
 def write_photos():
@@ -74,4 +73,3 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for step in (write_photos, check_commands, check_parquet, check_libraries, check_newer_exporter):
             step()
-    print("The main path works.")
