@@ -2,10 +2,13 @@
 
 import gzip
 import io
+import json
 import struct
 from pathlib import PurePosixPath
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
@@ -68,3 +71,19 @@ def write_files(root, files):
 
 def in_memory(name, content):
     return File(PurePosixPath(name), name, len(content), lambda: io.BytesIO(content))
+
+
+def image_table(images, labels, names=NAMES):
+    """As Hugging Face stores an image set."""
+    cells = []
+    for image in images:
+        Image.fromarray(image).save(stream := io.BytesIO(), "PNG")
+        cells.append({"bytes": stream.getvalue(), "path": None})
+    features = {"img": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": names}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    return pa.table({"img": cells, "label": labels}, metadata=metadata)
+
+
+def write_shard(path, images, labels, names=NAMES):
+    path.parent.mkdir(exist_ok=True)
+    pq.write_table(image_table(images, labels, names), path)

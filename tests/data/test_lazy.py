@@ -181,3 +181,15 @@ def test_labels_txt_orders_the_classes_if_it_lists_them(folder, text, names):
     data = open_data(folder)
     assert data.class_names == names
     assert any("labels.txt" in note for note in data.notes) == (names == NAMES)
+
+
+def test_splitting_and_counting_copies_decode_nothing(folder, decoders):
+    assert open_data(folder, SPEC).overlap == 0
+    assert len(decoders) == 1  # the sample that is tried
+    for split, rows in (("train", slice(20)), ("test", slice(17, 30))):
+        for row in range(30)[rows]:  # all of one size, so that only their content tells them apart
+            save(folder / "split" / split / f"{row}.bmp", PHOTOS[row])
+    assert open_data(folder / "split", SPEC).overlap == 3
+    assert len(decoders) == 2
+    pictures = [Image.fromarray(photo) for photo in PHOTOS]
+    assert open_data({"train": pictures[:20], "test": pictures[17:]}, SPEC).overlap == 3

@@ -127,7 +127,15 @@ class Dataset:
     validation: Images | None = None
     class_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
-    """What the reader decided on the user's behalf, such as a split."""
+    """What the reader skipped, or decided on the user's behalf, such as a split."""
+    summary: str = ""
+    """What was read, in a sentence."""
+    overlap: int = 0
+    """How many test images were found to have an exact copy among the training images."""
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return (self.summary, *self.notes) if self.summary else self.notes
 
     @property
     def splits(self) -> dict[str, Images]:

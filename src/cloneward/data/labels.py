@@ -11,26 +11,42 @@ import torch
 from torch import Tensor
 
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split
+from cloneward.data.stray_labels import Label, LabelUses, check_strays
+from cloneward.data.wording import listed
 from cloneward.errors import InputError
 from cloneward.limits import MAX_CLASSES, check_classes
 
-Label = int | str
+UNLABELLED = -1
 
 
 def number_labels(raw: RawDataset, source_name: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
-    """The classes of each labelled split, and their names if they have any."""
-    columns = {
-        key: _column(split, source_name) for key, split in raw.splits.items() if split.labels is not None
-    }
-    # Hugging Face marks a split whose labels are withheld with -1.
-    columns = {split: column for split, column in columns.items() if set(column) != {-1}}
+    """The classes of each labelled split, which may include UNLABELLED, and their names if they have any."""
+    columns = label_columns(raw, source_name)
     names = None if raw.class_names is None else tuple(map(as_text, raw.class_names))
     if not columns:
         return {}, names
     present = set[Label]().union(*columns.values())
-    index, names = _index(present, raw.other_labels, names, source_name, raw.notes)
+    numbers = {label: number for label in present if (number := _as_number(label)) is not None}
+    unlabelled = {label for label, number in numbers.items() if number == UNLABELLED} - set(names or ())
+    if {numbers.get(label) for label in present} == {-1, 1} and (names is None or len(names) == 2):
+        unlabelled = set()
+    present -= unlabelled
+    numbers = {label: number for label, number in numbers.items() if label in present}
+    uses = LabelUses(raw, columns, source_name)
+    if names is None:
+        check_strays(present, numbers, uses, raw.notes)
+    index, names = _index(present, numbers, raw, names, uses)
     check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {source_name}")
+    index |= dict.fromkeys(unlabelled, UNLABELLED)
     return {s: torch.tensor([index[label] for label in column]) for s, column in columns.items()}, names
+
+
+def label_columns(raw: RawDataset, source_name: str) -> dict[Split, list[Label]]:
+    """Of the splits that have labels. Hugging Face marks one whose labels are withheld with -1."""
+    columns = {
+        key: _column(split, source_name) for key, split in raw.splits.items() if split.labels is not None
+    }
+    return {split: column for split, column in columns.items() if {*map(_as_number, set(column))} != {-1}}
 
 
 def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
@@ -43,12 +59,11 @@ def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Ten
 
 def _index(
     present: set[Label],
-    others: Sequence[str],
+    numbers: dict[Label, int],
+    raw: RawDataset,
     names: tuple[str, ...] | None,
-    source_name: str,
-    notes: list[str],
+    uses: LabelUses,
 ) -> tuple[dict[Label, int], tuple[str, ...] | None]:
-    numbers = {label: number for label in present if (number := _as_number(label)) is not None}
     numbered = len(numbers) == len(present)
     if names is not None:
         position = {name: place for place, name in enumerate(names)}
@@ -59,21 +74,23 @@ def _index(
         unknown = [label for label in present if label not in position]
         unknown = [label for label in unknown if not 0 <= numbers.get(label, -1) < len(names)] or unknown
         raise InputError(
-            f"The label {min(unknown, key=str)!r} in {source_name} is not among the {len(names):,} listed "
-            "classes. Correct the label or the list."
+            f"The label {uses.show(min(unknown, key=str))} is not among the {len(names):,} listed classes. "
+            "Correct the label or the list."
         )
     if not numbered:
-        ordered = sorted({*map(str, present), *others})
+        if raw.other_labels:
+            raw.notes.append(f"Empty folders count as classes: {listed(raw.other_labels)}.")
+        ordered = sorted({*map(str, present), *raw.other_labels})
         return {name: number for number, name in enumerate(ordered)}, tuple(ordered)
     values = sorted(set(numbers.values()))
     if values[0] >= 0 and values[-1] < MAX_CLASSES:
         return numbers, None
     if values[0] < 0 and values != [-1, 1]:
         raise InputError(
-            f"There is the label {values[0]} in {source_name}. "
-            "Number classes from 0, and remove unlabelled images."
+            f"There is the label {uses.show(min(numbers, key=numbers.__getitem__))}. "
+            "Number classes from 0, and mark unlabelled images with -1."
         )
-    notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
+    raw.notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
     rank = {value: place for place, value in enumerate(values)}
     return {label: rank[number] for label, number in numbers.items()}, tuple(map(str, values))
 

@@ -100,7 +100,7 @@ class LazyPixels:
         channels = (specs[0].shape or self.shape).channels
         stack = allocate(len(self), self.shape, torch.uint8)
         with warnings.catch_warnings(action="ignore"):  # Pillow's; a thread cannot safely set this itself
-            for row, pixels in enumerate(_decode_in_order(self.images)):
+            for row, pixels in enumerate(_decode_in_order(self.images, specs[0].needed_side)):
                 if pixels.shape[1] in (2, 4) and pixels.shape[1] != channels:
                     opaque = 255 if pixels.dtype == torch.uint8 else 1
                     if notes is not None and (pixels[:, -1] < opaque).any():
@@ -126,25 +126,25 @@ class LazyPixels:
         return digest.hexdigest()
 
 
-def _decode_in_order(images: Sequence[LazyImage]) -> Iterator[Tensor]:
+def _decode_in_order(images: Sequence[LazyImage], side: int | None) -> Iterator[Tensor]:
     """In order. The threads keep only a little ahead, so that large photos never pile up."""
     threads = min(torch.get_num_threads(), len(images))
     files = [image.file for image in images if image.file]
     # A torch data set need not be safe for threads.
     if threads < 2 or len(files) < len(images) or max(file.size for file in files) < _THREADED_BYTES:
-        yield from (image.pixels() for image in images)
+        yield from (image.pixels_for(side) for image in images)
         return
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Tensor]] = deque()
         for image in images:
-            ahead.append(pool.submit(image.pixels))
+            ahead.append(pool.submit(image.pixels_for, side))
             if len(ahead) > 2 * threads:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
 
 
 def _downscaled(image: LazyImage, side: int) -> Tensor:
-    pixels = image.pixels()
+    pixels = image.pixels_for(side)
     if min(pixels.shape[2:]) <= side:
         return pixels
     return ResizeSpec(resize=side).apply(on_white(pixels) if pixels.shape[1] == 2 else pixels)

@@ -9,14 +9,15 @@ from typing import Any
 
 from cloneward.data.downloads import DOWNLOADS, download_named, fetch
 from cloneward.data.images import Dataset, Images
-from cloneward.data.labels import as_text, number_labels, renumber
+from cloneward.data.labels import UNLABELLED, as_text, number_labels, renumber
 from cloneward.data.readers.dispatch import read_path, read_tree
 from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
 from cloneward.data.readers.in_memory import SOURCE_NAME, read_object
 from cloneward.data.readers.raw import RawDataset, Split
 from cloneward.data.resize import ResizeSpec, resize_images
 from cloneward.data.scan import Scan, unresized_splits
-from cloneward.data.splits import assign_splits
+from cloneward.data.splits import assign_splits, place_unnamed
+from cloneward.data.wording import counted, listed
 from cloneward.errors import InputError
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator, seeded
@@ -42,13 +43,13 @@ def scan_data(source: Any, expected: ImageShape | None = None, progress: Progres
     raw, name, source_name = _read_source(source, progress)
     labels, class_names = number_labels(raw, source_name)
     unlabelled = unresized_splits(raw, expected, source_name)
-    splits = assign_splits(
-        {s: images.with_labels(labels.get(s)) for s, images in unlabelled.items()}, raw.notes
-    )
-    notes = tuple(raw.notes)
-    return Scan(
-        Dataset(name, splits.get("train"), splits["test"], splits.get("validation"), class_names, notes)
-    )
+    read = {
+        s: _labelled_rows(images.with_labels(labels.get(s)), s, raw.notes) for s, images in unlabelled.items()
+    }
+    splits = assign_splits(read, raw.notes)
+    train, validation, notes = splits.get("train"), splits.get("validation"), tuple(raw.notes)
+    summary = _summary(raw, name, read, class_names)
+    return Scan(Dataset(name, train, splits["test"], validation, class_names, notes, summary))
 
 
 def open_images(
@@ -57,11 +58,12 @@ def open_images(
     progress: Progress = silent,
     class_names: Sequence[str] | None = None,
     prefer: Split = "train",
+    notes: list[str] | None = None,
 ) -> Images:
     """All of a source's images, or the `prefer` split if it is split, else its training split.
 
     Named classes are numbered as in `class_names`, so that a folder that lacks one still agrees with the
-    main data.
+    main data. What was read and skipped is added to `notes`.
     """
     fit = fit or ResizeSpec()
     if isinstance(source, Dataset):
@@ -76,10 +78,42 @@ def open_images(
     split = min(raw.splits, key=order.index)
     raw.splits = {split: raw.splits[split]}
     unresized = unresized_splits(raw, fit.shape, source_name)[split]
-    images = Scan(Dataset(name, None, unresized)).fitted(fit, progress).test
-    if split in labels and class_names and own_names:
-        return images.with_labels(renumber(labels[split], own_names, class_names))
-    return images.with_labels(labels.get(split))
+    images = unresized.with_labels(labels.get(split))
+    if prefer == "validation":
+        images = _labelled_rows(images, split, raw.notes)
+    elif images.labels is not None and UNLABELLED in images.labels:  # a pool needs none
+        images = unresized
+    data = Scan(Dataset(name, None, images)).fitted(fit, progress)
+    if notes is not None:
+        notes += [
+            _summary(raw, name, {split: images}, own_names),
+            *(f"{name}: {n}" for n in (*raw.notes, *data.notes)),
+        ]
+    if images.labels is not None and class_names and own_names:
+        return data.test.with_labels(renumber(images.labels, own_names, class_names))
+    return data.test
+
+
+def _labelled_rows(images: Images, split: Split, notes: list[str]) -> Images:
+    if images.labels is None or not (count := int((images.labels == UNLABELLED).sum())):
+        return images
+    where = "" if split == "all" else f" of the {split} split"
+    notes.append(f"The label -1 means unlabelled, which left out {counted(count, 'image')}{where}.")
+    return images[images.labels != UNLABELLED]
+
+
+def _summary(raw: RawDataset, name: str, splits: dict[Split, Images], names: Sequence[str] | None) -> str:
+    counts = []
+    for split, images in splits.items():
+        origin = raw.splits[split].origin
+        count = counted(len(images), "image" if split == "all" else f"{split} image")
+        counts.append(count + f" from {origin}" * (split != "all" and origin.rstrip("/") not in ("", split)))
+    labels = {
+        label for images in splits.values() if images.labels is not None for label in images.labels.tolist()
+    }
+    shown = listed(names[label] if names else label for label in sorted(labels))
+    classes = f"in {counted(len(labels), 'class')} ({shown})" if labels else "with no labels"
+    return f"Read {name}{f' as {raw.form}' * bool(raw.form)}: {', '.join(counts)}, {classes}."
 
 
 def _read_source(source: Any, progress: Progress) -> tuple[RawDataset, str, str]:
@@ -96,6 +130,7 @@ def _read_source(source: Any, progress: Progress) -> tuple[RawDataset, str, str]
     raw.splits = {key: split for key, split in raw.splits.items() if len(split.images)}
     if not raw.splits:
         raise InputError(f"There are no images in {source_name}. Give at least one.")
+    place_unnamed(raw, source_name)
     return raw, name, source_name
 
 

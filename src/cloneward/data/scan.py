@@ -6,10 +6,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
+from torch import Tensor
+
 from cloneward.data.decode.arrays import array_pixels, channels_first, infer_pixel_max
-from cloneward.data.decode.image_files import common_shape, read_start
+from cloneward.data.decode.depth import survey_files
+from cloneward.data.decode.image_files import WHITE_16_BIT, common_shape, lazy_image, read_start
 from cloneward.data.images import Dataset, Images
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
+from cloneward.data.overlap import count_overlap
 from cloneward.data.readers.raw import LazyImage, RawDataset, Split
 from cloneward.data.resize import ResizeSpec, check_pixel_memory, resize_images
 from cloneward.progress import Progress, silent
@@ -20,6 +24,7 @@ _MEASURED = 256
 _CHECKED = 5000
 """And how many files are seen to start as an image does."""
 _TRIED = 8
+_DARK = 16
 
 T = TypeVar("T")
 
@@ -76,7 +81,11 @@ class Scan:
                 assert images.lazy is not None
                 task = f"Reading the {split} images" if len(resized) > 1 else "Reading images"
                 resized[split] = Images(images.lazy.decode(partial(progress, task), notes), images.labels)
-        return replace(self.data.with_splits(resized), notes=tuple(dict.fromkeys(notes)))
+            _note_darkness(resized["test"].pixels, notes)
+        if overlap := count_overlap(resized.get("train"), resized["test"]):
+            count = f"{'' if at_once else 'at least '}{overlap:,} of the {len(resized['test']):,}"
+            notes.append(f"The training split has exact copies of {count} test images.")
+        return replace(self.data.with_splits(resized), notes=tuple(dict.fromkeys(notes)), overlap=overlap)
 
     def _check_sample(self, spec: ResizeSpec, notes: list[str]) -> None:
         """What is cheap to find is better reported now than in the middle of an audit."""
@@ -84,7 +93,16 @@ class Scan:
         for file in [*(file for file in files if not file.size), *_evenly_spaced(files, _CHECKED)]:
             read_start(file)
         sample = LazyPixels(_evenly_spaced(self.pictures, _TRIED), self.data.test.shape)
-        sample.resized(spec).decode(notes=notes)
+        _note_darkness(sample.resized(spec).decode(notes=notes), notes)
+
+
+def _note_darkness(pixels: Tensor, notes: list[str]) -> None:
+    """Pillow keeps only the upper 8 bits of 16-bit colour, so its depth cannot be mended here."""
+    if 0 < (brightest := float(pixels.max()) * (255 if pixels.is_floating_point() else 1)) <= _DARK:
+        notes.append(
+            f"The images are nearly black, at most {brightest:.0f} of 255. "
+            "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
+        )
 
 
 def unresized_splits(raw: RawDataset, expected: ImageShape | None, source_name: str) -> dict[Split, Images]:
@@ -102,6 +120,12 @@ def unresized_splits(raw: RawDataset, expected: ImageShape | None, source_name: 
         split: source.images if isinstance(source.images, list) else _as_lazy_images(pixels[split])
         for split, source in raw.splits.items()
     }
+    files = [image.file for listed in lazy_images.values() for image in listed if image.file]
+    if (white := survey_files(files, raw.notes)) != WHITE_16_BIT:
+        lazy_images = {
+            split: [lazy_image(image.file, white) if image.file else image for image in listed]
+            for split, listed in lazy_images.items()
+        }
     (first,) = _shapes(next(iter(lazy_images.values()))[:1])
     return {split: Images(LazyPixels(listed, first)) for split, listed in lazy_images.items()}
 

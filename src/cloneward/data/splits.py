@@ -5,12 +5,32 @@ import itertools
 import torch
 
 from cloneward.data.images import Images
+from cloneward.data.labels import label_columns
 from cloneward.data.lazy import LazyPixels
-from cloneward.data.readers.raw import Split
+from cloneward.data.readers.raw import RawDataset, Split
+from cloneward.data.wording import counted
 from cloneward.randomness import generator
 
 MAX_TEST_IMAGES = 10_000
 ENOUGH_TEST_IMAGES = 1_000
+
+
+def place_unnamed(raw: RawDataset, source_name: str) -> None:
+    """Images of no known split, beside some that have one, fill the gap or are left out."""
+    if "all" not in raw.splits or len(raw.splits) == 1:
+        return
+    labelled = label_columns(raw, source_name).keys()
+    usable, rest = labelled or raw.splits.keys(), raw.splits["all"]
+    said = f"{rest.origin or source_name} has {counted(len(rest.images), 'image')} of no known split"
+    split: Split = "test" if "train" in raw.splits else "train"
+    if split == "train" or ("all" in usable and not {"test", "validation"} & usable):
+        if split in raw.splits:
+            raw.notes.append(f"The {split} split has no labels, so it is not used.")
+        raw.splits[split] = rest
+        raw.notes.append(f"{said}, which became the {split} split.")
+    else:
+        raw.notes.append(f"{said}, which were not used.")
+    del raw.splits["all"]
 
 
 def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, Images]:
@@ -25,13 +45,7 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
         notes.append("The splits have no class in common, as in few-shot learning, so they were merged.")
         splits = {"all": concatenate(list(splits.values()))}
     if "all" in splits:
-        rest = splits.pop("all")
-        if "train" not in splits:
-            splits["train"] = rest
-        elif "test" not in splits:
-            splits["test"] = rest
-        else:
-            notes.append(f"{len(rest):,} images belong to no split, so they are not used.")
+        splits["train"] = splits.pop("all")
     if "test" not in splits and "validation" in splits:
         notes.append("There is no test split, so scores use the validation split.")
         splits["test"] = splits.pop("validation")

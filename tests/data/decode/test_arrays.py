@@ -205,7 +205,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
         (["a.png", "b.png"], "Give numbers"),
         ((COLOUR, LABELS[:5]), "12 images, but labels of shape"),
         ((COLOUR, LABELS + 0.5), "Label 0 .* is 0.5"),
-        ((COLOUR, LABELS - 1), "the label -1"),
+        ((COLOUR, LABELS - 2), "the label -2 in row 0"),
         ((COLOUR, np.ones((12, 3))), "not one-hot"),
         ({"a": COLOUR, "b": LABELS}, r"keys \(a, b\)"),
         (DataLoader(COLOUR), r"\.dataset"),
@@ -215,3 +215,9 @@ def test_an_npz_is_never_unpickled(tmp_path):
 def test_what_cannot_be_read_names_its_cause(source, message):
     with pytest.raises(InputError, match=message):
         open_data(source)
+
+
+def test_12_bit_arrays_span_the_range():
+    data = open_data({"test": np.array([[[0, 819], [4095, 0]]], np.uint16)})
+    assert data.test.pixels.flatten().tolist() == [0, 51, 255, 0]
+    assert "12-bit" in data.notes[0]

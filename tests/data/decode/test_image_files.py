@@ -1,9 +1,11 @@
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from data_forms import COLOUR, GREY, nchw, save
 from PIL import ExifTags, Image
 
+from cloneward.data.decode import image_files
 from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec, resize_images
@@ -95,3 +97,44 @@ def test_a_crop_larger_than_the_image_pads_it():
 def test_an_impossible_size_is_refused():
     with pytest.raises(InputError, match="--resize cannot be 0"):
         ResizeSpec(resize=0)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_fewer_bits_in_16_bit_files_span_the_range(tmp_path, bits):
+    values = np.round(GREY[:3] / 255 * (2**bits - 1)).astype(np.uint16)
+    values[0] //= 8  # a dark image is scaled like the others
+    for row, image in enumerate(values):
+        save(tmp_path / f"test/{row}.tif", image)
+    data = open_data(tmp_path)
+    torch.testing.assert_close(data.test.floats(), nchw(values / (2**bits - 1)).float())
+    assert f"{bits}-bit" in data.notes[0]
+
+
+def test_dark_images_and_further_frames_are_mentioned(tmp_path):
+    first, second = map(Image.fromarray, COLOUR[:2] // 16)
+    said = " ".join(open_data(save(tmp_path / "a.tif", first, save_all=True, append_images=[second])).notes)
+    assert "only the first frame" in said and "nearly black" in said
+
+
+def test_heic(tmp_path, monkeypatch):
+    image = Image.fromarray(COLOUR[0]).resize((64, 48))
+    pillow_heif.from_pillow(image).save(tmp_path / "a.heic", quality=-1, chroma=444)
+    assert distance(open_images(tmp_path).pixels, image) <= 2
+    monkeypatch.setattr(image_files, "_formats", lambda: ["PNG"])
+    with pytest.raises(InputError, match=r"a\.heic is a HEIC photo.*cloneward\[heic\]"):
+        open_images(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16"])
+def test_a_huge_image_is_scaled_down_before_it_becomes_a_tensor(tmp_path, monkeypatch, mode):
+    image = Image.fromarray(np.dstack([COLOUR[0], GREY[1]])).resize((401, 303))
+    save(
+        tmp_path / "a.png",
+        np.asarray(image)[..., 0] * np.uint16(257) if mode == "I;16" else image.convert(mode),
+    )
+    spec, sizes, decode = ResizeSpec(ImageShape(3, 8, 8)), [], image_files.pillow_pixels
+    plain = open_images(tmp_path, spec).floats()
+    monkeypatch.setattr(image_files, "_HUGE_PIXELS", 10_000)
+    monkeypatch.setattr(image_files, "pillow_pixels", lambda image: sizes.append(image.size) or decode(image))
+    torch.testing.assert_close(open_images(tmp_path, spec).floats(), plain, atol=0.02, rtol=0)
+    assert sizes == [(45, 34)]

@@ -43,6 +43,10 @@ def labels(content):
         "label,id\ncat,a\ncafé,b\ncat,c\n",
         ",image,width,Class\n0,a.png,5,cat\n1,b.png,6,café\n2,c.png,7,cat\n",
         "file,cat,café\na.png,1.0,0.0\nb.png,0,1\nc.png,1,0\n",
+        "file,cat,café\nname,[0/1],[0/1]\na.png,1,0\nb.png,0,1\nc.png,1,0\n",
+        "Datei,cat,café\n,(kg),(m)\na,1,0\nb,0,1\nc,1,0\n",
+        "file,cat,café\na.png,1,\nb.png,0,1\nc.png,1,0\n",
+        "file,cat,café,remarks\na.png,True,False,blurred\nb.png,False,True,\nc.png,True,False,\n",
     ],
 )
 def test_forms_that_spreadsheets_save(content):
@@ -75,6 +79,9 @@ def test_numbers_win_over_names_for_the_same_classes():
         ("x.png,cat\na.png,cat\n", "Line 1 of t.csv names 'x.png'"),
         ("id,label\nx,cat\na,cat\n", "Line 2 of t.csv names 'x'"),
         ("id,label\na,cat\nx,cat\n", "Line 3 of t.csv names 'x'"),
+        ("file,cat,dog\na.png,1,0\nb.png,0,\nc.png,0,1\n", "Line 3 of t.csv has a 1 under 0 of"),
+        ("file,cat,dog\na.png,1,0\nb.png,1,1\nc.png,0,1\n", "Line 3 of t.csv has a 1 under 2 of"),
+        ("file,cat,dog\na.png,1,0\nb.png,0,1\nc.png,0,x\n", "Line 4 of t.csv has 'x' under 'dog'"),
         (CLEAN.replace("café", ""), "Line 3 of t.csv has no label"),
         (CLEAN.replace("café", "ねこ、いぬ").encode("shift-jis"), "Line 3 of t.csv .* unknown encoding"),
         (CLEAN.replace("café", '"café'), "quote opens on line 3 of t.csv"),
@@ -174,3 +181,23 @@ def test_a_table_of_something_else_does_not_replace_class_folders(tmp_path):
     assert pairs(open_images(tmp_path / "t.csv")) == expected(labels=halves)
     write("label", halves)
     assert pairs(open_images(tmp_path)) == expected(labels=halves)
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"), [("кошка собака", "cp1251"), ("犬 猫", "shift-jis"), ("ネコ イヌ", "shift-jis")]
+)
+def test_labels_in_another_encoding_are_refused(folder, names, encoding):
+    (folder / "t.csv").write_text("file,label\n0.png,{}\n1.png,{}".format(*names.split()), encoding)
+    with pytest.raises(InputError, match=r"Line \d of .*t\.csv .* encoding\. Save the file as UTF-8"):
+        open_data(folder)
+    (folder / "t.csv").write_text(f"file,label,remark\n0.png,0,{names}\n1.png,1,", encoding)
+    assert "not UTF-8" in open_data(folder).notes[0]
+    (folder / "classes.txt").write_text(names.replace(" ", "\n"), encoding)
+    with pytest.raises(InputError, match=r"classes\.txt .* encoding"):
+        open_data(folder)
+
+
+def test_skipped_lines_and_images_are_named(folder):
+    (folder / "t.csv").write_text("file,label\n0.png,cat\n1.png,dog\n2.pgn,cat\n")
+    said = " ".join(open_data(folder).notes)
+    assert "were skipped: 4." in said and "leave out 10 images: images/10.png" in said

@@ -4,7 +4,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save
+from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save, write_files
 
 from cloneward.data.load import open_data, open_images
 from cloneward.errors import InputError
@@ -187,3 +187,28 @@ def test_what_is_no_data_is_refused(tmp_path, name, message):
         (tmp_path / name).write_bytes(b"junk")
     with pytest.raises(InputError, match=message):
         open_data(tmp_path / name)
+
+
+@pytest.mark.parametrize(("suffix", "form"), [("", "PNG"), (".jpg_large", "PNG"), (".jp2", "JPEG2000")])
+def test_images_are_known_by_their_content(tmp_path, suffix, form):
+    (class_folders(tmp_path) / "cat/01.png").unlink()
+    save(tmp_path / f"cat/01{suffix}", COLOUR[1], format=form)
+    assert pairs(open_images(tmp_path)) == expected()
+
+
+def test_other_files_are_named_as_skipped(tmp_path):
+    class_folders(tmp_path)
+    for name in ("cat/a.dng", "dog/b.dng"):
+        save(tmp_path / name, COLOUR[0], format="TIFF")
+    (tmp_path / "LICENSE").write_text("BMW owns these.")
+    note = open_data(tmp_path).notes[0]
+    assert "Skipped 3 other files: cat/a.dng and 1 like it, LICENSE. cat/a.dng is camera raw." in note
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.mat", "MATLAB.*loadmat"), ("a.tfrecord-00000-of-00001", "TFRecord"), ("a/b.dcm", "DICOM.*PNG")],
+)
+def test_formats_that_are_not_read_are_named(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        open_data(write_files(tmp_path, {name: b"content"}))

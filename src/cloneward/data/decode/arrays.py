@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cloneward.data.decode.image_files import to_uint8_if_lossless
+from cloneward.data.decode.depth import white_level
+from cloneward.data.decode.image_files import WHITE_16_BIT, to_uint8_if_lossless
 from cloneward.data.images import batch_size_for
 from cloneward.data.resize import allocate
 from cloneward.errors import InputError
@@ -22,7 +23,7 @@ _DARK = 32
 
 
 def infer_pixel_max(arrays: Sequence[NDArray[Any]], source_name: str, notes: list[str]) -> int:
-    """1, 255 or 65535. It is inferred once for all splits, so that a dark one is not read differently."""
+    """The value of white. It is inferred once for all splits, so that a dark one is not read differently."""
     low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
     if not math.isfinite(low + high):
         raise InputError(f"The images in {source_name} hold NaN or infinity. Remove those images.")
@@ -36,9 +37,8 @@ def infer_pixel_max(arrays: Sequence[NDArray[Any]], source_name: str, notes: lis
             if high < _DARK:
                 notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
             return 255
-        if integers and high <= 65535:
-            notes.append(f"Pixels were read as 16-bit, 0..65535. The brightest is {high:g}.")
-            return 65535
+        if integers and high <= WHITE_16_BIT:
+            return white_level(high, notes)
     raise InputError(
         f"The pixels in {source_name} run from {low:.3g} to {high:.3g}, as if already standardised. "
         "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "

@@ -1,8 +1,10 @@
 """Image files, decoded with Pillow."""
 
 import statistics
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 
 import numpy as np
@@ -17,13 +19,27 @@ from cloneward.limits import MAX_IMAGE_PIXELS, check_image_size
 from cloneward.shape import ImageShape
 
 LARGEST_COMMON_SIDE = 224
+WHITE_16_BIT = 65535
 
 # Pillow can open more, some of it by starting other programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+_HUGE_PIXELS = 2**25
+_HEADROOM = 4
+"""A huge image stays this many times larger than needed, so that the real resizing decides its look."""
+_ONE_HUGE_IMAGE = threading.Lock()
 
 
-def lazy_image(file: File) -> LazyImage:
-    return LazyImage(partial(_file_shape, file), partial(_file_pixels, file), file)
+def lazy_image(file: File, white: int = WHITE_16_BIT) -> LazyImage:
+    """`white` counts only if the file has more than 8 bits."""
+    pixels = partial(_file_pixels, file, white)
+    return LazyImage(partial(_file_shape, file), pixels, file, pixels)
+
+
+def opens_as_image(file: File) -> bool:
+    with suppress(InputError), warnings.catch_warnings(action="ignore"), opened_image(file):
+        return True
+    return False
 
 
 def read_start(file: File, count: int = 16) -> bytes:
@@ -37,29 +53,63 @@ def read_start(file: File, count: int = 16) -> bytes:
 
 
 def _file_shape(file: File) -> ImageShape:
-    with _opened(file) as image:
+    with opened_image(file) as image:
         return pillow_shape(image)
 
 
-def _file_pixels(file: File) -> Tensor:
-    with _opened(file) as image:
-        return pillow_pixels(image)
+def _file_pixels(file: File, white: int, side: int | None = None) -> Tensor:
+    with opened_image(file) as image:
+        with _ONE_HUGE_IMAGE if _is_huge(image) else nullcontext():
+            pixels = pillow_pixels(_reduced(image, side) if side and _is_huge(image) else image)
+        if image.mode[0] != "I" or white == WHITE_16_BIT:
+            return pixels
+        pixels = pixels if pixels.is_floating_point() else pixels / 255
+        return to_uint8_if_lossless((pixels * (WHITE_16_BIT / white)).clamp_(max=1))
+
+
+def _is_huge(image: Image.Image) -> bool:
+    return image.width * image.height > _HUGE_PIXELS
+
+
+def _reduced(image: Image.Image, side: int) -> Image.Image:
+    """Strip by strip, since Pillow would first convert a copy of the whole."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if (factor := min(image.size) // (_HEADROOM * side)) < 2:
+        return image
+    mode, rows = _plain_mode(image), 256 // factor + 1
+    small = Image.new(mode, (round(image.width / factor), round(image.height / factor)))
+    step = image.height / small.height
+    for top in range(0, small.height, rows):
+        bottom = min(top + rows, small.height)
+        strip = image.crop((0, round(top * step), image.width, round(bottom * step)))
+        small.paste(
+            _converted(strip, mode).resize((small.width, bottom - top), Image.Resampling.BOX), (0, top)
+        )
+    return small
 
 
 @cache
 def _formats() -> list[str]:
     Image.init()
+    with suppress(ImportError):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def _not_an_image(file: File) -> InputError:
+    with file.open() as stream:  # phones also save HEIC under the name .jpg
+        is_heif = file.path.suffix.lower() in _HEIF_SUFFIXES or stream.read(11)[4:] == b"ftyphei"
+    if is_heif and "HEIF" not in _formats():
+        return InputError(f"{file.name} is a HEIC photo. To read it: pip install 'cloneward[heic]'.")
     return InputError(
         f"{file.name} is damaged, or not one of {', '.join(_formats())}. Replace it or remove it."
     )
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
+def opened_image(file: File) -> Iterator[Image.Image]:
     with file.open() as stream:
         try:
             with Image.open(stream, formats=_formats()) as image:
@@ -80,8 +130,10 @@ def _opened(file: File) -> Iterator[Image.Image]:
 
 
 def pillow_shape(image: Image.Image) -> ImageShape:
+    # A PNG's own method decodes the pixels, to look for EXIF behind them.
+    exif = Image.Image.getexif(image) if _is_huge(image) else image.getexif()
     # Pillow gives a TIFF's size after its rotation, and any other's before.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     height, width = (image.width, image.height) if turned else (image.height, image.width)
     return ImageShape(1 if _is_grey(image) else 3, height, width)
 
@@ -89,13 +141,24 @@ def pillow_shape(image: Image.Image) -> ImageShape:
 def pillow_pixels(image: Image.Image) -> Tensor:
     image = ImageOps.exif_transpose(image) or image
     if image.mode[0] in "IF":
-        values = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
+        values = np.asarray(image, np.float32) / (1 if image.mode == "F" else WHITE_16_BIT)
         if not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("its pixels are neither 16-bit numbers nor floats in 0..1")
         return to_uint8_if_lossless(torch.from_numpy(values))[None, None]
-    mode = "L" if _is_grey(image) else "RGB"
-    image = image.convert("RGBA").convert(mode + "A") if image.has_transparency_data else image.convert(mode)
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
+    pixels = np.array(_converted(image, _plain_mode(image)))
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None]
+
+
+def _plain_mode(image: Image.Image) -> str:
+    if image.mode[0] in "IF":
+        return image.mode[0]
+    return ("L" if _is_grey(image) else "RGB") + "A" * image.has_transparency_data
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode == mode:
+        return image
+    return (image.convert("RGBA") if mode == "LA" else image).convert(mode)
 
 
 def _is_grey(image: Image.Image) -> bool:

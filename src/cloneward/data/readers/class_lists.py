@@ -1,21 +1,29 @@
 """A text file beside the data that lists its classes in order."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 from cloneward.data.labels import number_labels
 from cloneward.data.readers.filesystem import IMAGE_SUFFIXES, File, Tree
 from cloneward.data.readers.raw import RawDataset
-from cloneward.data.readers.table import read_text
+from cloneward.data.readers.table import check_legible, read_text
 from cloneward.errors import InputError
+
+CLASS_LISTS = ("classes.txt", "labels.txt")
 
 
 def with_class_list(raw: RawDataset, tree: Tree) -> RawDataset:
     if file := _topmost(tree, "classes.txt"):
-        raw.class_names = _lines(file, raw.notes)
-    elif (file := _topmost(tree, "labels.txt")) and raw.has_labels:
-        names = _without_numbers(_lines(file, raw.notes))
-        if _is_class_list(names, raw):
+        names = _lines(file, raw.notes)
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raw.notes.append(
+                f"{file.path} lists {twice[0]!r} twice. An image with that name gets the later number."
+            )
+        raw.class_names = names
+    elif file := _topmost(tree, "labels.txt"):
+        names = _without_numbers(_lines(file, raw.notes)) if raw.has_labels else []
+        if names and _is_class_list(names, raw):
             raw.class_names = names
         else:
             raw.notes.append(f"{file.path} is not a list of the data's classes, so it is not used.")
@@ -28,7 +36,9 @@ def _topmost(tree: Tree, name: str) -> File | None:
 
 
 def _lines(file: File, notes: list[str]) -> list[str]:
-    return [line.strip() for line in read_text(file, notes).splitlines() if line.strip()]
+    lines = [line.strip() for line in read_text(file, notes).splitlines()]
+    check_legible({line: number for number, line in enumerate(lines, 1)}, file)
+    return [line for line in lines if line]
 
 
 def _without_numbers(lines: list[str]) -> list[str]:

@@ -9,15 +9,19 @@ from statistics import mode
 from typing import NamedTuple
 
 from cloneward.data.decode.image_files import lazy_image
+from cloneward.data.readers.columns import headers
+from cloneward.data.readers.columns.headers import says
+from cloneward.data.readers.columns.one_hot import one_hot_columns, one_hot_labels
 from cloneward.data.readers.filesystem import File, Tree, has_image_suffix
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split, split_named
-from cloneward.data.readers.table import Row, read_rows, read_text
+from cloneward.data.readers.split_names import choose_splits, is_split_like, part_name
+from cloneward.data.readers.table import DELIMITERS, Row, check_legible, is_legacy_text, read_rows, read_text
+from cloneward.data.wording import counted, listed
 from cloneward.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_IMAGE_HEADER = re.compile(r"(image|img)?(file)?(name|path|id)?s?")
-_LABEL_HEADER = re.compile(r"(label|class|category|target|y)(s|id|idx|index|name)?")
-_SPLIT_HEADER = re.compile(r"split|set|subset|partition|usage")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|[-\u2013\u2014]+|[01] ?(/|-|or) ?[01]|str(ing)?|text|int(eger)?|bool(ean)?|flag"
+)
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "\\N"}
 
 Exists = Callable[[str], bool]
@@ -28,7 +32,8 @@ class Record(NamedTuple):
     line: int
     file: str
     label: str | None
-    split: Split
+    split: str
+    """As the table's own column names it, if it has one."""
 
 
 class LabelTable(NamedTuple):
@@ -36,6 +41,7 @@ class LabelTable(NamedTuple):
     class_names: list[str] | None = None
     """The headers of one-hot columns."""
     has_label_header: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def is_table(file: File) -> bool:
@@ -45,58 +51,100 @@ def is_table(file: File) -> bool:
 
 def read_csv_labels(files: Sequence[File], tree: Tree, *, explicit: bool = False) -> RawDataset | None:
     """None if no table names any image. `explicit` means that the user gave the table, not its folder."""
-    index, raw = _ImageIndex(tree), RawDataset({})
-    listed: dict[Split, dict[str, tuple[File, str | None]]] = {}
-    for file in files:
-        table = read_label_table(read_text(file, raw.notes), file.name, cache(partial(index.contains, file)))
+    index, raw = _ImageIndex(tree), RawDataset({}, form="image files with a table")
+    tables = {file: _read_table(file, index, raw.notes) for file in files}
+    names = {file: part_name(file.path) for file in files}
+    parts = (record.split or names[file] for file, table in tables.items() for record in table.records)
+    splits = choose_splits(parts, tree.name, raw.notes)
+    entries: dict[Split, dict[str, tuple[File, str | None, str]]] = {}
+    for file, table in tables.items():
         folder_labels: set[tuple[str, str | None]] = set()
         for record in table.records:
-            split = split_named(*file.path.parts[::-1]) if record.split == "all" else record.split
+            if (split := splits.get(record.split or names[file])) is None:
+                continue
             image, *others = index.matches(file, record.file, split)
             if others:
                 raise InputError(
                     f"Line {record.line} of {file.name} names {record.file!r}, which could be {image.path} "
                     f"or {others[0].path}. Write the whole path."
                 )
-            _, label = listed.setdefault(split, {}).setdefault(image.name, (image, record.label))
+            entry = image, record.label, f"line {record.line} of {file.name}"
+            _, label, _ = entries.setdefault(split, {}).setdefault(image.name, entry)
             if label != record.label:
                 raise InputError(
                     f"Line {record.line} of {file.name} labels {record.file!r} as {record.label!r}, but it "
                     f"is also listed as {label!r}. Keep one label an image, or give the path of one table."
                 )
             folder_labels.add((image.path.parent.name, record.label))
-        if any(record.label for record in table.records):
+        if any(label for _, label in folder_labels):
             if not (explicit or table.has_label_header or table.class_names):
                 _check_agrees_with_folders(folder_labels, file)
             raw.class_names = raw.class_names or table.class_names
-            raw.notes.append(f"Labels were read from {file.path}.")
-    for split, entries in listed.items():
-        images, labels = zip(*entries.values(), strict=True)
-        raw.splits[split] = RawSplit(list(map(lazy_image, images)), labels if any(labels) else None)
-    used = {name for entries in listed.values() for name in entries}
-    if unused := sum(file.is_image and file.name not in used for file in tree.files):
-        raw.notes.append(f"{unused:,} images are in no table, so they are not used.")
+            raw.notes += [f"Labels were read from {file.path}.", *table.notes]
+        elif not table.records:
+            raw.notes.append(f"{file.path} names none of the images, so it is not used.")
+    for split, own in entries.items():
+        images, labels, places = zip(*own.values(), strict=True)
+        origin = listed(name for name in splits if splits[name] == split)
+        raw.splits[split] = RawSplit(
+            list(map(lazy_image, images)), labels if any(labels) else None, places, origin
+        )
+    used = {name for own in entries.values() for name in own}
+    if unused := [file.path for file in tree.files if file.is_image and file.name not in used]:
+        raw.notes.append(
+            f"The tables that were read leave out {counted(len(unused), 'image')}: {listed(unused, 3)}."
+        )
     return raw if raw.splits else None
+
+
+def _read_table(file: File, index: "_ImageIndex", notes: list[str]) -> LabelTable:
+    text = read_text(file, notes)
+    try:
+        table = read_label_table(text, file.name, cache(partial(index.contains, file)))
+    except InputError as error:
+        if str(error).isascii() or not is_legacy_text(file):
+            raise
+        raise InputError(f"{error} The file is not UTF-8, which may be the cause: save it so.") from error
+    check_legible({record.label: record.line for record in table.records[::-1] if record.label}, file)
+    return table
 
 
 def read_label_table(text: str, source_name: str, exists: Exists) -> LabelTable:
     """It has no records if the table is about something else."""
-    rows = _rows(text, source_name, exists)
-    image = _image_column(rows, exists)
+    all_rows = _rows(text, source_name, exists)
+    image = _image_column(all_rows, exists)
     if image is None:
         return LabelTable([])
-    header, rows = _header_and_data(rows, image, exists)
+    header, rows, skipped = _header_and_data(all_rows, image, exists)
+    notes = [f"These lines of {source_name} name no image, and were skipped: {listed(skipped)}."] * bool(
+        skipped
+    )
     columns = {n: [row.cells[n] for row in rows] for n in range(len(header)) if n != image}
     columns = {n: cells for n, cells in columns.items() if any(cells)}
-    split_column = next((n for n in columns if _is(_SPLIT_HEADER, header[n])), None)
-    split_names = [""] * len(rows) if split_column is None else columns.pop(split_column)
-    splits = [split_named(name) for name in split_names]
+    split_column = next((n for n in columns if says(headers.SPLIT, header[n])), None)
+    splits = [""] * len(rows) if split_column is None else columns.pop(split_column)
+    if split_column is not None and not any(map(is_split_like, set(splits))):
+        notes.append(
+            f"The column {header[split_column]!r} of {source_name} names no known split, so it is not used."
+        )
+        splits = [""] * len(rows)
     for row in rows:
         if not exists(row.cells[image]):
             problem = f"names {row.cells[image]!r}, and there is no such image. Correct the line or remove it"
             raise InputError(f"Line {row.line} of {source_name} {problem}.")
-    labels, class_names = _labels(columns, header, source_name)
-    labelled, has_splits = not set(labels) <= _MISSING, set(splits) != {"all"}
+    has_label_header = any(says(headers.LABEL, header[n]) for n in columns)
+    if classes := [] if has_label_header else one_hot_columns(columns, header):
+        labels = one_hot_labels(
+            [(header[n], columns[n]) for n in classes], [row.line for row in rows], source_name
+        )
+        if others := [
+            header[n] for n in range(len(header)) if header[n] and n not in (*classes, image, split_column)
+        ]:
+            notes.append(f"These columns of {source_name} are not classes: {listed(others)}.")
+    else:
+        labels = _labels(columns, header, source_name)
+    labelled = not set(labels) <= _MISSING
+    unknown_splits = {name for name in set(splits) if not is_split_like(name)} if any(splits) else set()
     records = []
     for n, (line, cells) in enumerate(rows):
         where = f"Line {line} of {source_name}"
@@ -104,14 +152,10 @@ def read_label_table(text: str, source_name: str, exists: Exists) -> LabelTable:
             raise InputError(f"{where} has no label. Give it one or remove the line.")
         if labelled and "\ufffd" in labels[n]:
             raise InputError(f"{where} has a label in an unknown encoding. Save the file as UTF-8.")
-        if has_splits and splits[n] == "all":
-            raise InputError(f"{where} has the split {split_names[n]!r}. Write train, val or test.")
+        if splits[n] in unknown_splits:
+            raise InputError(f"{where} has the split {splits[n]!r}. Write train, val or test.")
         records.append(Record(line, cells[image], labels[n] if labelled else None, splits[n]))
-    return LabelTable(records, class_names, any(_is(_LABEL_HEADER, header[n]) for n in columns))
-
-
-def _is(kind: re.Pattern[str], header: str) -> bool:
-    return bool(kind.fullmatch(re.sub(r"[\W_]", "", header.lower())))
+    return LabelTable(records, [header[n] for n in classes] or None, has_label_header, tuple(notes))
 
 
 def _rows(text: str, source_name: str, exists: Exists) -> list[Row]:
@@ -121,10 +165,10 @@ def _rows(text: str, source_name: str, exists: Exists) -> list[Row]:
         sample = [row.cells for row in read_rows(text[:50_000], delimiter, source_name)]
         return sum(any(map(exists, cells)) for cells in sample), sum(any(cells[1:]) for cells in sample)
 
-    rows = read_rows(text, max(_DELIMITERS, key=score), source_name)
+    rows = read_rows(text, max(DELIMITERS, key=score), source_name)
     for line, cells in rows:
         swallowed = [rest for cell in cells for rest in re.split(r"[\r\n]+", cell)[1:]]
-        if any(exists(cell.strip('" ')) for rest in swallowed for cell in re.split(f"[{_DELIMITERS}]", rest)):
+        if any(exists(cell.strip('" ')) for rest in swallowed for cell in re.split(f"[{DELIMITERS}]", rest)):
             raise InputError(
                 f"A quote opens on line {line} of {source_name} and does not close there. Remove it."
             )
@@ -137,13 +181,13 @@ def _image_column(rows: list[Row], exists: Exists) -> int | None:
     for column, cells in enumerate(zip(*(row.cells for row in rows[:1000]), strict=True)):
         files = set(filter(exists, cells))
         if files or any(map(has_image_suffix, cells)):
-            has_header = any(cell and _is(_IMAGE_HEADER, cell) for cell in cells[:10])
+            has_header = any(cell and says(headers.IMAGE, cell) for cell in cells[:10])
             scores[column] = any(map(has_image_suffix, files)), len(files), has_header
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _header_and_data(rows: list[Row], image: int, exists: Exists) -> tuple[list[str], list[Row]]:
-    """Leaves out titles, comments, repeated headers and totals."""
+def _header_and_data(rows: list[Row], image: int, exists: Exists) -> tuple[list[str], list[Row], list[int]]:
+    """Leaves out titles, comments and repeated headers. Also gives the other lines that it skips."""
     comments = {line for line, cells in rows if cells[0].startswith("#") and not any(map(exists, cells))}
     data = [
         n
@@ -151,47 +195,55 @@ def _header_and_data(rows: list[Row], image: int, exists: Exists) -> tuple[list[
         if line not in comments and (exists(cells[image]) or has_image_suffix(cells[image]))
     ]
     if not data:
-        return [], []
+        return [], [], []
     first, last = data[0], data[-1]
     filled = [sum(map(bool, row.cells)) for row in rows]
     width = mode(filled[n] for n in data)
     above = [n for n in range(first) if filled[n] >= min(2, width)]
-    above = [n for n in above if any(_is(_LABEL_HEADER, cell) for cell in rows[n].cells)] or above
-    header = rows[above[-1]].cells if above else [""] * len(rows[0].cells)
+    top = max(above, key=lambda n: (_header_score(rows[n].cells, image), n), default=-1)
+    header = rows[top].cells if above else [""] * len(rows[0].cells)
     if not has_image_suffix(rows[first].cells[image]):
         # With no extension to go by, any full row under the header is data, whether its file exists or not.
-        first = above[-1] + 1 if above else first
+        first = (
+            next(n for n in range(top + 1, first + 1) if n == first or not _is_units(rows[n].cells))
+            if above
+            else first
+        )
         last = max(n for n in range(len(rows)) if filled[n] >= width)
-    return header, [row for row in rows[first : last + 1] if row.cells != header and row.line not in comments]
+    kept = [
+        (n, row) for n, row in enumerate(rows) if n > top and row.cells != header and row.line not in comments
+    ]
+    skipped = [row.line for n, row in kept if n > last or (above and n < first)]
+    return header, [row for n, row in kept if first <= n <= last], skipped
 
 
-def _labels(
-    columns: dict[int, list[str]], header: list[str], source_name: str
-) -> tuple[list[str], list[str] | None]:
-    """Each row's label, and the classes in their order if they head one-hot columns."""
-    names = [header[n] for n in columns]
-    if named := {n: cells for n, cells in columns.items() if _is(_LABEL_HEADER, header[n])}:
+def _header_score(cells: list[str], image: int) -> tuple[bool, bool, int]:
+    """Tells the header from a title above it, and from a row of units or types below it."""
+    names = {cell for cell in cells if cell and not _UNIT.fullmatch(cell)}
+    has_label = any(says(headers.LABEL, cell) for cell in cells)
+    return has_label, cells[image] in names and says(headers.IMAGE, cells[image]), len(names)
+
+
+def _is_units(cells: list[str]) -> bool:
+    return all(_UNIT.fullmatch(cell) for cell in cells if cell)
+
+
+def _labels(columns: dict[int, list[str]], header: list[str], source_name: str) -> list[str]:
+    if named := {n: cells for n, cells in columns.items() if says(headers.LABEL, header[n])}:
         columns = named
-    elif all(names) and (classes := _one_hot_classes(list(columns.values()))):
-        return [names[n] for n in classes], names
     elif any(header):  # row numbers have no header, or one like `id`
-        columns = {n: cells for n, cells in columns.items() if not _is(_IMAGE_HEADER, header[n])}
+        columns = {n: cells for n, cells in columns.items() if not says(headers.IMAGE, header[n])}
+        columns = {n: cells for n, cells in columns.items() if not says(headers.REMARK, header[n])} or columns
     combinations = len(set(zip(*columns.values(), strict=True)))
     if all(len(set(cells)) == combinations for cells in columns.values()):
         # One column, or the same classes as numbers and as names. Numbers say more: they fix the order.
-        return max(columns.values(), key=lambda cells: all(map(str.isdecimal, cells)), default=[]), None
-    if exact := [n for n in columns if _is(re.compile("label"), header[n])]:
-        return columns[exact[0]], None
-    listed = ", ".join(header[n] or f"column {n + 1}" for n in list(columns)[:8])
+        return max(columns.values(), key=lambda cells: all(map(str.isdecimal, cells)), default=[])
+    if exact := [n for n in columns if says(re.compile("label"), header[n])]:
+        return columns[exact[0]]
+    names = listed((header[n] or f"column {n + 1}" for n in columns), 8)
     raise InputError(
-        f"Cannot tell which column of {source_name} is the class: {listed}. Head that one 'label'."
+        f"Cannot tell which column of {source_name} is the class: {names}. Head that one 'label'."
     )
-
-
-def _one_hot_classes(columns: list[list[str]]) -> list[int] | None:
-    rows = [[re.sub(r"[.,]0+$", "", cell) for cell in cells] for cells in zip(*columns, strict=True)]
-    one_hot = ["0"] * max(1, len(columns) - 1) + ["1"]
-    return [row.index("1") for row in rows] if all(sorted(row) == one_hot for row in rows) else None
 
 
 def _check_agrees_with_folders(folder_labels: set[tuple[str, str | None]], table: File) -> None:

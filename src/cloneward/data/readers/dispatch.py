@@ -1,30 +1,44 @@
 """Picks the reader for a file or a folder. A new format is added to `_kind` and `_READERS`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from cloneward.data.decode.image_files import opens_as_image
 from cloneward.data.readers.cifar import is_cifar, read_cifar_files
-from cloneward.data.readers.class_lists import with_class_list
+from cloneward.data.readers.class_lists import CLASS_LISTS, with_class_list
+from cloneward.data.readers.columns.arrow import is_arrow, read_arrow_files
+from cloneward.data.readers.columns.pixel_table import is_pixel_table, read_pixel_tables
 from cloneward.data.readers.csv_labels import is_table, read_csv_labels
 from cloneward.data.readers.filesystem import ARCHIVE_SUFFIXES, File, Tree, archive_tree, folder_tree
+from cloneward.data.readers.hdf5 import HDF5_SUFFIXES, read_hdf5_files
 from cloneward.data.readers.idx import is_idx, read_idx_files
 from cloneward.data.readers.image_folder import read_image_folder
 from cloneward.data.readers.npz import read_npy_files, read_npz_files
-from cloneward.data.readers.parquet import read_parquet_files
+from cloneward.data.readers.other_formats import may_be_image, other_format, skipped_note
 from cloneward.data.readers.raw import RawDataset
+from cloneward.data.readers.table import is_legacy_text
+from cloneward.data.wording import listed
 from cloneward.errors import InputError
 
 _FORMATS = (
-    "Give image files in class folders or with a CSV file, .npz, IDX, CIFAR's batches or Parquet, "
-    "or a zip or tar archive of one of those."
+    "Give image files in class folders or with a CSV file, a table of pixels, .npz, HDF5, IDX, CIFAR's "
+    "batches, Parquet or Arrow, or a zip or tar archive of one of those."
 )
 _READERS = {
     "IDX files": read_idx_files,
     "CIFAR batches": read_cifar_files,
     ".npz files": read_npz_files,
     ".npy files": read_npy_files,
-    "Parquet files": read_parquet_files,
+    "Parquet files": read_arrow_files,
+    "Arrow files": read_arrow_files,
+    "HDF5 files": read_hdf5_files,
+    "tables of pixels": read_pixel_tables,
 }
+_DOUBTFUL = {"Arrow files", "HDF5 files", "tables of pixels"}
+"""Beside other data these are likelier a model or its features, however large they are."""
+_MOST_PREVIEWS = 8
+_HUGGING_FACE_FILES = {"dataset_dict.json", "dataset_info.json", "state.json"}
 
 
 def read_path(path: Path) -> RawDataset:
@@ -32,11 +46,14 @@ def read_path(path: Path) -> RawDataset:
         return read_tree(folder_tree(path))
     file = File.on_disk(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        tree = folder_tree(path.parent)
+        if is_pixel_table(file):
+            return replace(read_pixel_tables([file], file.name), form="a table of pixels")
+        tree = _with_unnamed_images(folder_tree(path.parent))
         if raw := read_csv_labels([file], tree, explicit=True):
             return with_class_list(raw, tree)
         raise InputError(
-            f"{path} names no image file in or under its folder. Give it a column of file names."
+            f"{path} names no image file in or under its folder. Give it a column of file names, or one "
+            f"column a pixel.{' It is not UTF-8, which may be the cause.' * is_legacy_text(file)}"
         )
     files = [file]
     if is_idx(path.name.lower()):
@@ -46,28 +63,40 @@ def read_path(path: Path) -> RawDataset:
 
 
 def read_tree(tree: Tree, *, in_archive: bool = False) -> RawDataset:
-    kinds: dict[str, list[File]] = {}
+    tree = _with_unnamed_images(tree)
+    kinds: dict[str | None, list[File]] = {}
     for file in tree.files:
-        if kind := _kind(file):
-            kinds.setdefault(kind, []).append(file)
-    archives = kinds.pop("archives", [])
-    if kinds:
-        # A preview image beside an .npz file is not the data, nor is a small array beside photos.
-        kind = max(kinds, key=lambda kind: sum(file.size for file in kinds[kind]))
+        kinds.setdefault(_kind(file), []).append(file)
+    if kind := _main_kind(kinds, in_archive):
         files = kinds.pop(kind)
-        raw = _read_images(files, tree) if kind == "image files" else _READERS[kind](files, tree.name)
-        if kinds:
-            raw.notes.append(f"The {kind} in {tree.name} were read, and not its {' or '.join(kinds)}.")
-        return with_class_list(raw, tree)
-    if len(archives) == 1 and not in_archive:
-        return read_tree(archive_tree(archives[0]), in_archive=True)
-    if archives:
+        if kind == "archives":
+            raw = read_tree(archive_tree(files[0]), in_archive=True)
+        else:
+            raw = _read_images(files, tree) if kind == "image files" else _READERS[kind](files, tree.name)
+            raw = with_class_list(replace(raw, form=raw.form or kind), tree)
+        accounted = {*_HUGGING_FACE_FILES, *(() if kind == "archives" else CLASS_LISTS)}
+        skipped = [
+            file for files in kinds.values() for file in files if file.path.name.lower() not in accounted
+        ]
+        if skipped := [file for file in skipped if not (kind == "image files" and is_table(file))]:
+            raw.notes.append(skipped_note(skipped))
+        return raw
+    if archives := kinds.get("archives"):
         raise InputError(f"{tree.name} holds only archives, such as {archives[0].path}. Unpack them first.")
-    if any(file.path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth") for file in tree.files):
-        raise InputError(
-            f"The data in {tree.name} is pickled, and loading that can run code. Save it as .npz."
-        )
+    if known := max(filter(other_format, tree.files), key=lambda file: file.size, default=None):
+        raise InputError(f"{known.name} is {other_format(known)}")
     raise InputError(f"Found no images in {tree.name}. {_FORMATS}")
+
+
+def _with_unnamed_images(tree: Tree) -> Tree:
+    """Downloads often have no extension, or one such as `.jpg_large`."""
+
+    def is_unnamed(file: File) -> bool:
+        return not file.is_image and may_be_image(file) and _kind(file) is None and opens_as_image(file)
+
+    return replace(
+        tree, files=[replace(f, has_image_content=True) if is_unnamed(f) else f for f in tree.files]
+    )
 
 
 def _kind(file: File) -> str | None:
@@ -79,18 +108,38 @@ def _kind(file: File) -> str | None:
         ".npz files": name.endswith(".npz"),
         ".npy files": name.endswith(".npy"),
         "Parquet files": name.endswith(".parquet"),
+        "Arrow files": is_arrow(name),
+        "HDF5 files": name.endswith(HDF5_SUFFIXES),
         "IDX files": is_idx(name),
         "CIFAR batches": is_cifar(name),
+        "tables of pixels": is_table(file) and is_pixel_table(file),
     }
     return next((kind for kind, matches in kinds.items() if matches), None)
 
 
+def _main_kind(kinds: dict[str | None, list[File]], in_archive: bool) -> str | None:
+    """A preview image beside an .npz file is not the data, nor is a small array beside photos."""
+    images = kinds.get("image files", [])
+    previews = len(images) <= _MOST_PREVIEWS and len({file.path.parent for file in images}) == 1
+
+    def rank(kind: str) -> tuple[int, int]:
+        doubtful = kind in _DOUBTFUL and not previews
+        return 0 if doubtful else 1 if kind == "archives" else 2, sum(file.size for file in kinds[kind])
+
+    one_archive = len(kinds.get("archives", ())) == 1 and not in_archive
+    return max(
+        (kind for kind in kinds if kind and (kind != "archives" or one_archive)), key=rank, default=None
+    )
+
+
 def _read_images(images: list[File], tree: Tree) -> RawDataset:
     tables = [file for file in tree.files if is_table(file)]
-    listed = read_csv_labels(tables, tree) if tables else None
-    if listed and listed.has_labels:
-        return listed
+    from_tables = read_csv_labels(tables, tree) if tables else None
+    if from_tables and from_tables.has_labels:
+        return from_tables
     raw = read_image_folder(images, tree)
-    if tables and not raw.has_labels:
-        raw.notes.append(f"{tables[0].path} gives no label to any of the images, so they have none.")
+    if tables:
+        raw.notes.append(
+            f"These tables give no label to any image, and are not used: {listed(f.path for f in tables)}."
+        )
     return raw

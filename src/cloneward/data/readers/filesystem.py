@@ -22,7 +22,7 @@ from cloneward.errors import InputError, first_line
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"}
-    | {".pbm", ".pgm", ".ppm", ".pnm"}
+    | {".heif", ".hif", ".jp2", ".j2k", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"}
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _IO_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
@@ -39,6 +39,8 @@ class File:
     size: int
     opener: Callable[[], IO[bytes]]
     in_memory: bool = False
+    has_image_content: bool = False
+    """Set where the name does not tell."""
 
     @classmethod
     def on_disk(cls, path: Path, relative: PurePosixPath | None = None) -> "File":
@@ -53,7 +55,7 @@ class File:
 
     @property
     def is_image(self) -> bool:
-        return self.path.suffix.lower() in IMAGE_SUFFIXES
+        return self.has_image_content or self.path.suffix.lower() in IMAGE_SUFFIXES
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -35,7 +35,9 @@ def read_idx_files(files: Sequence[File], source_name: str) -> RawDataset:
     for (split, is_labels), file in chosen.items():
         if not is_labels:
             labels = chosen.get((split, True))
-            splits[split] = RawSplit(read_idx(file), read_idx(labels) if labels else None)
+            splits[split] = RawSplit(
+                read_idx(file), read_idx(labels) if labels else None, origin=str(file.path)
+            )
         elif (split, False) not in chosen:
             raise InputError(
                 f"{file.name} holds labels, and their images are missing. Put both in one folder."

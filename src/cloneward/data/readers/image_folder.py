@@ -6,6 +6,8 @@ from pathlib import PurePosixPath
 from cloneward.data.decode.image_files import lazy_image
 from cloneward.data.readers.filesystem import File, Tree
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split, split_named
+from cloneward.data.readers.split_names import is_split_like, known_splits
+from cloneward.data.wording import counted, listed
 from cloneward.errors import InputError
 
 _NOT_CLASSES = {"images", "image", "img", "imgs", "data", "unknown", "unlabeled", "unlabelled"}
@@ -14,31 +16,59 @@ _NOT_CLASSES = {"images", "image", "img", "imgs", "data", "unknown", "unlabeled"
 def read_image_folder(images: Sequence[File], tree: Tree) -> RawDataset:
     raw = RawDataset({})
     empty: set[str] = set()
-    used = 0
+    used: set[str] = set()
     for split, root in _split_roots(images).items():
         inside = _under(images, root)
-        root = _below_wrappers(inside, root, split)
+        origin, root = f"{root}/" if root.parts else "", _below_wrappers(inside, root, split)
         depth = len(root.parts)
         labelled = [file for file in inside if len(file.path.parts) > depth + 1]
         if not labelled:
-            raw.splits[split] = RawSplit([lazy_image(file) for file in inside])
+            raw.splits[split] = RawSplit([lazy_image(file) for file in inside], origin=origin)
         elif len(labelled) < len(inside) / 2:
             raise InputError(
                 f"{tree.name} has images both in class folders and beside them, in {root}/. "
                 "Put each in its class's folder, or list them in a CSV file with their labels."
             )
         else:
-            labels = [file.path.parts[depth] for file in labelled]
-            raw.splits[split] = RawSplit([lazy_image(file) for file in labelled], labels)
+            groups = {split: labelled} if split != "all" else _splits_in_classes(labelled, depth, raw.notes)
+            for own, files in groups.items():
+                labels = [file.path.parts[depth] for file in files]
+                raw.splits[own] = RawSplit([lazy_image(file) for file in files], labels, origin=origin)
             occupied = set(_folders_in(_under(tree.files, root), root))
             empty |= {path.name for path in tree.folders if path.parent == root} - occupied
-        used += len(raw.splits[split].images)
+        used.update(file.name for file in labelled or inside)
     raw.other_labels = sorted(empty - {""})
-    if used < len(images):
+    if unused := [file.path for file in images if file.name not in used]:
+        places = dict.fromkeys(_first_unused_folder(path, raw) for path in unused)
         raw.notes.append(
-            f"{len(images) - used:,} images lie outside the class folders, so they are not used."
+            f"{counted(len(unused), 'image')} outside the splits and their class folders "
+            f"{'is' if len(unused) == 1 else 'are'} not used: {listed(places)}."
         )
     return raw
+
+
+def _first_unused_folder(path: PurePosixPath, raw: RawDataset) -> str:
+    """Or the file itself, if it lies in a folder that is used."""
+    for end in range(1, len(path.parts)):
+        folder = "/".join(path.parts[:end]) + "/"
+        if not any(split.origin.startswith(folder) for split in raw.splits.values()):
+            return folder
+    return str(path)
+
+
+def _splits_in_classes(files: list[File], depth: int, notes: list[str]) -> dict[Split, list[File]]:
+    """Reads `cat/train/` beside `cat/test/`, and says so if the classes may be splits instead."""
+    nested = {file.path.parts[depth : depth + 2] for file in files if len(file.path.parts) > depth + 2}
+    classes, below = (sorted({pair[level] for pair in nested}) for level in (0, 1))
+    splits = known_splits(below)
+    if len(set(splits.values())) == len(below) > 1 and all(len(f.path.parts) == depth + 3 for f in files):
+        return {split: [f for f in files if f.path.parts[-2] == name] for name, split in splits.items()}
+    if len(nested) > len(below) > 1 or any(map(is_split_like, classes)):
+        notes.append(
+            f"The folders {listed(classes)} were taken as classes, and not their subfolders, "
+            f"{listed(below)}. If they are splits, name them train and test. If they are data sets, give one."
+        )
+    return {"all": files}
 
 
 def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
@@ -46,21 +76,34 @@ def _split_roots(images: Sequence[File]) -> dict[Split, PurePosixPath]:
     root = PurePosixPath()
     while True:
         folders = _folders_in(images, root)
-        named = [name for name in folders if split_named(name) != "all"]
-        splits = {split_named(name): root / name for name in named}
-        # Beside `bus` and `car`, `train` is a class. Among many, so are `bullet_train` and `test_tube`.
-        are_classes = len(folders) > 2 * len(named) and not any(
-            _folders_in(_under(images, root / name), root / name) for name in named
-        )
-        if (len(splits) > 1 and not are_classes) or len(named) == len(folders) == 1:
-            if len(named) > len(splits):
-                raise InputError(
-                    f"Cannot tell the splits among {', '.join(named)}. Keep one folder for each."
-                )
-            roots = splits
+        roots = {split: root / name for split, name in _split_folders(images, root, folders).items()} or roots
         if len(folders) != 1 or _has_direct_images(images, root):
             return roots or {"all": root}
         root /= folders[0]
+
+
+def _split_folders(images: Sequence[File], root: PurePosixPath, folders: list[str]) -> dict[Split, str]:
+    """Empty if the folders are classes."""
+    chosen = known_splits(folders)
+    splits = {split: name for name, split in chosen.items()}
+    others = [name for name in folders if not is_split_like(name)]
+
+    def inside(name: str) -> set[str]:
+        return set(_folders_in(_under(images, root / name), root / name))
+
+    classes = set[str]().union(*map(inside, chosen))
+    # Beside `bus` and `car`, `train` is a class. Among many, so are `bullet_train` and `test_tube`.
+    if len(splits) > 1:
+        are_splits = bool(classes) or 2 * len(others) <= len(folders)
+    elif len(splits) == len(others) == 1 and len(classes) > 1:
+        theirs = inside(others[0])
+        are_splits = not theirs or not theirs.isdisjoint(classes)
+        splits |= {"all": others[0]} if theirs else {}
+    else:
+        are_splits = bool(splits) and not others and (len(folders) == 1 or bool(classes))
+    if are_splits and len(chosen) > len(set(chosen.values())):
+        raise InputError(f"Cannot tell the splits among {', '.join(chosen)}. Keep one folder for each.")
+    return splits if are_splits else {}
 
 
 def _below_wrappers(images: Sequence[File], root: PurePosixPath, split: Split) -> PurePosixPath:

@@ -1,6 +1,7 @@
 """Data that is already in Python: arrays, tensors, pairs, mappings and torch data sets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from cloneward.data.decode.arrays import array_pixels, channels_first, infer_pixel_max
 from cloneward.data.decode.image_files import pillow_pixels, pillow_shape
 from cloneward.data.images import Images
-from cloneward.data.readers.npz import IMAGE_KEYS, LABEL_KEYS, plain_key, read_named_arrays
-from cloneward.data.readers.raw import SPLIT_WORDS, LazyImage, RawDataset, RawSplit
+from cloneward.data.readers.npz import IMAGE_KEYS, LABEL_KEYS, key_role, plain_key, read_named_arrays
+from cloneward.data.readers.parts import Part, join_parts
+from cloneward.data.readers.raw import LazyImage, RawDataset, RawSplit
+from cloneward.data.readers.split_names import is_split_like
+from cloneward.data.wording import listed
 from cloneward.errors import InputError
 from cloneward.limits import check_memory
 from cloneward.randomness import generator, seeded
@@ -26,20 +30,35 @@ SOURCE_NAME = "the data"
 
 def read_object(source: Any) -> RawDataset:
     if isinstance(source, Mapping):
-        if source and all(key in SPLIT_WORDS for key in source):
-            return RawDataset(
-                {SPLIT_WORDS[key]: _read_split(value) for key, value in source.items()},
-                _class_names(source.values()),
-            )
         values = {str(key): value for key, value in source.items()}
+        roles = {key_role(key) for key in values}
+        if any(map(is_split_like, values)) and roles <= {None, "names"}:
+            return _read_splits(values)
         raw = read_named_arrays(values, values.__getitem__, SOURCE_NAME)
-        raw.splits = {name: _read_split((split.images, split.labels)) for name, split in raw.splits.items()}
+        raw.splits = {
+            name: replace(_read_split((split.images, split.labels)), origin=split.origin)
+            for name, split in raw.splits.items()
+        }
         return raw
     if isinstance(source, tuple) and len(source) == 2 and all(map(_is_split, source)):
-        return RawDataset(
-            {"train": _read_split(source[0]), "test": _read_split(source[1])}, _class_names(source)
-        )
-    return RawDataset({"all": _read_split(source)}, _class_names([source]))
+        return read_object({"train": source[0], "test": source[1]})
+    return RawDataset({"all": _read_split(source)}, _class_names(source))
+
+
+def _read_splits(values: dict[str, Any]) -> RawDataset:
+    """A mapping such as `{"train": ..., "test": ...}`."""
+    kinds = {type(value) for key, value in values.items() if is_split_like(key)}
+    names = next((key for key in values if key_role(key) == "names"), None)
+    keys = [
+        key for key, value in values.items() if key != names and (type(value) in kinds or _is_split(value))
+    ]
+    parts = [Part(key, repr(key), _read_split(values[key]), _class_names(values[key])) for key in keys]
+    raw = join_parts(parts, SOURCE_NAME)
+    if names:
+        raw.class_names = np.ravel(values[names]).tolist()
+    if unused := [key for key in values if key not in (*keys, names)]:
+        raw.notes.append(f"These keys of {SOURCE_NAME} are not used: {listed(unused)}.")
+    return raw
 
 
 def _is_split(value: object) -> bool:
@@ -55,10 +74,12 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def _class_names(sources: Iterable[Any]) -> list[str] | None:
-    """torchvision's data sets list their classes."""
-    lists = [getattr(source, "classes", None) for source in sources]
-    return next((list(names) for names in lists if isinstance(names, list | tuple)), None)
+def _class_names(source: Any) -> list[str] | None:
+    """torchvision's data sets list their classes, and Hugging Face's describe their label column."""
+    features = getattr(source, "features", None)
+    label = features.get("label") if isinstance(features, Mapping) else None
+    names = getattr(source, "classes", getattr(label, "names", None))
+    return list(names) if isinstance(names, list | tuple) else None
 
 
 def _read_split(source: Any) -> RawSplit:
@@ -104,7 +125,8 @@ def _items(items: Any) -> RawSplit:
         labels.append(_without_tensors(label))
         if isinstance(image, Image.Image):
             shape = partial(ImageShape, *pillow_shape(image))
-            lazy_images.append(LazyImage(shape, partial(_item_pixels, items, row)))
+            key = getattr(image, "filename", None) or hash(image.tobytes())
+            lazy_images.append(LazyImage(shape, partial(_item_pixels, items, row), content_key=key))
         else:
             arrays.append(_array(image))
             if row == 0:

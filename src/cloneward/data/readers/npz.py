@@ -3,19 +3,23 @@
 import re
 import tokenize
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cloneward.data.readers.filesystem import File, archive_tree
-from cloneward.data.readers.raw import SPLIT_WORDS, RawDataset, RawSplit, Split, split_named
+from cloneward.data.readers.raw import SPLIT_WORDS, RawDataset, RawSplit, Split
+from cloneward.data.readers.split_names import choose_splits, known_splits, part_name
+from cloneward.data.wording import listed
 from cloneward.errors import InputError
 from cloneward.limits import check_memory
 
 IMAGE_KEYS = ("x", "images", "image", "imgs", "img", "data", "inputs", "features", "pixels", "pixelvalues")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "finelabels", "finelabel", "class", "category")
 _NAME_KEYS = ("classnames", "labelnames", "targetnames", "classes")
+_HELD_OUT = re.compile("holdout|heldout|evaluation|eval")
 _ROLES = {
     **dict.fromkeys((*IMAGE_KEYS, "xs", "arr0"), "images"),
     **dict.fromkeys((*LABEL_KEYS, "ys", "arr1"), "labels"),
@@ -36,6 +40,12 @@ def _parse_key(key: str) -> tuple[Split, str | None]:
     return "all", _ROLES.get(plain)
 
 
+def key_role(key: str) -> str | None:
+    """What it says that it holds, as `x_train` does and `train` does not."""
+    plain = _HELD_OUT.sub("test", plain_key(key))
+    return None if plain.removesuffix("set") in SPLIT_WORDS else _parse_key(plain)[1]
+
+
 def read_named_arrays(keys: Iterable[str], get: Callable[[str], Any], source_name: str) -> RawDataset:
     """`get` is called only for the keys that are used."""
     keys = list(keys)
@@ -44,56 +54,71 @@ def read_named_arrays(keys: Iterable[str], get: Callable[[str], Any], source_nam
             f"The arrays in {source_name} have no names, and with more than two their order is no guide. "
             "Save them as x_train, y_train, x_test and y_test."
         )
+    parsed = {key: _parse_key(key) for key in keys}
+    if {split for split, role in parsed.values() if role == "images"} in ({"train"}, {"train", "validation"}):
+        parsed = {key: _parse_key(_HELD_OUT.sub("test", plain_key(key))) for key in keys}
     chosen: dict[tuple[Split, str], str] = {}
-    for key in keys:
-        split, role = _parse_key(key)
+    for key, (split, role) in parsed.items():
         if role and chosen.setdefault((split, role), key) != key:
             raise InputError(
                 f"Both {chosen[split, role]!r} and {key!r} in {source_name} are {role}. Keep one."
             )
     if not chosen and len(keys) == 1:
         chosen["all", "images"] = keys[0]
-    splits = {
-        split: RawSplit(get(key), get(chosen[split, "labels"]) if (split, "labels") in chosen else None)
-        for (split, role), key in chosen.items()
-        if role == "images"
-    }
+    splits, used = {}, set()
+    for (split, role), key in chosen.items():
+        if role == "images":
+            labels = chosen.get((split, "labels"))
+            splits[split] = RawSplit(get(key), get(labels) if labels else None, origin=key)
+            used |= {key, labels}
     if not splits:
         raise InputError(
             f"Found no images in {source_name} among its keys ({', '.join(keys[:12]) or 'none'}). "
             "Name them x and y, or x_train, y_train, x_test and y_test."
         )
     raw = RawDataset(splits)
-    if names := chosen.get(("all", "names")):
-        raw.class_names = np.ravel(get(names)).tolist()
-    if not raw.has_labels and len(keys) > len(chosen):
-        unused = ", ".join(key for key in keys if key not in chosen.values())
-        raw.notes.append(f"No labels were found among {unused}. Name them y to have accuracy measured.")
+    name_keys = [chosen[split, "names"] for split in ("all", "train", "test") if (split, "names") in chosen]
+    lists = [np.ravel(get(key)).tolist() for key in name_keys]
+    if any(names != lists[0] for names in lists):
+        raise InputError(f"{listed(name_keys)} in {source_name} list different classes. Give one list.")
+    raw.class_names = lists[0] if lists else None
+    if unused := [key for key in keys if key not in {*used, *name_keys}]:
+        advice = "" if raw.has_labels else " If one holds the labels, name it y."
+        raw.notes.append(f"These arrays in {source_name} are not used: {listed(unused, 12)}.{advice}")
     return raw
 
 
+def key_in_split(key: str, split: Split) -> str:
+    """An array's key with the split of its file or folder, unless it names its own."""
+    return f"{key}_{split}" if _parse_key(key)[0] == "all" != split else key
+
+
 def read_npy_files(files: Sequence[File], source_name: str) -> RawDataset:
-    by_key = {}
-    for file in files:
-        key = file.path.stem
-        if _parse_key(key)[0] == "all" != (split := split_named(*file.path.parent.parts[::-1])):
-            key = f"{key}_{split}"
-        by_key[key] = file
-    if len(by_key) < len(files):
+    notes: list[str] = []
+    folders = {file: part_name(file.path.parent / "arrays") for file in files}
+    splits = choose_splits(folders.values(), source_name, notes)
+    used = [file for file in files if folders[file] in splits]
+    by_key = {key_in_split(file.path.stem, splits[folders[file]]): file for file in used}
+    if len(by_key) < len(used):
         raise InputError(f"{source_name} holds several sets of arrays. Give the folder of one.")
-    return read_named_arrays(by_key, lambda key: _read_npy(by_key[key]), source_name)
+    raw = read_named_arrays(by_key, lambda key: _read_npy(by_key[key]), source_name)
+    raw.notes += notes
+    return raw
 
 
 def read_npz_files(files: Sequence[File], source_name: str) -> RawDataset:
     """One file, or one a split."""
     merged = RawDataset({})
+    known = known_splits([file.path.stem for file in files])
     for file in files:
         raw = read_npy_files(archive_tree(file).files, file.name)
         if len(files) > 1 and set(raw.splits) == {"all"}:
-            raw.splits = {split_named(file.path.stem): raw.splits["all"]}
+            raw.splits = {known.get(file.path.stem, "all"): replace(raw.splits["all"], origin=str(file.path))}
         if len(files) > 1 and ("all" in raw.splits or raw.splits.keys() & merged.splits.keys()):
-            listed = ", ".join(str(file.path) for file in files[:5])
-            raise InputError(f"{source_name} holds several data sets ({listed}). Give the path of one.")
+            paths = listed(file.path for file in files)
+            raise InputError(f"{source_name} holds several data sets ({paths}). Give the path of one.")
+        if merged.class_names and raw.class_names and raw.class_names != merged.class_names:
+            raise InputError(f"{file.name} lists other classes than {files[0].name}. Give both one list.")
         merged.splits |= raw.splits
         merged.class_names = merged.class_names or raw.class_names
         merged.notes += raw.notes

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,12 +41,23 @@ class LazyImage:
     """1xCxHxW, with any alpha as the second or the fourth channel."""
     file: "File | None" = None
     """Unless it comes from a Python object."""
+    shrunk: Callable[[int], "Tensor"] | None = None
+    """Like `pixels`, but a huge image may come scaled down, to well over the given shorter side."""
+    content_key: Hashable = None
+    """The same for copies, where the image has no file and its pixels are slow to get."""
+
+    def pixels_for(self, side: int | None) -> "Tensor":
+        return self.shrunk(side) if self.shrunk and side else self.pixels()
 
 
 @dataclass(frozen=True)
 class RawSplit:
     images: "NDArray[Any] | list[LazyImage]"
     labels: "NDArray[Any] | Sequence[Any] | None" = None
+    places: Sequence[str] = ()
+    """Where each label is written, if that is neither its image's file nor a row of an array."""
+    origin: str = ""
+    """The folder, file or key that it was found under."""
 
 
 @dataclass
@@ -57,6 +68,8 @@ class RawDataset:
     other_labels: Sequence[str] = ()
     """Classes that exist though they may have no image, such as an empty folder's."""
     notes: list[str] = field(default_factory=list)
+    form: str = ""
+    """The kind of files that were read, in words."""
 
     @property
     def has_labels(self) -> bool:

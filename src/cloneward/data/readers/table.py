@@ -5,10 +5,13 @@ import io
 import json
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cloneward.data.readers.filesystem import File
 from cloneward.errors import InputError
+
+DELIMITERS = ",;\t|"
 
 
 class Row(NamedTuple):
@@ -23,8 +26,31 @@ def read_text(file: File, notes: list[str]) -> str:
     try:
         return content.decode(encoding, "strict" if encoding.startswith("utf-8") else "replace")
     except UnicodeDecodeError:
-        notes.append(f"{file.path} was read as Windows-1252. If names look wrong, save it as UTF-8.")
-        return content.decode("cp1252", "replace")
+        text = content.decode("cp1252", "replace")
+        sample = next(line for line in text.splitlines() if not line.isascii())[:60]
+        notes.append(
+            f"{file.path} is not UTF-8, so it was read as Windows-1252, which gives {sample!r}. "
+            "If that looks wrong, save it as UTF-8."
+        )
+        return text
+
+
+def check_legible(labels: Mapping[str, int], file: File) -> None:
+    """Refuses the labels, each given with its line, that Windows-1252 has made nonsense of."""
+    foreign = [label for label in labels if not label.isascii()]
+    text = "".join(foreign)
+    garbled = "\ufffd" in text or sum(not char.isascii() for char in text) >= max(3, len(text) / 2)
+    if garbled and is_legacy_text(file):
+        raise InputError(
+            f"Line {labels[foreign[0]]} of {file.name} has a label in an unknown encoding. "
+            "Save the file as UTF-8."
+        )
+
+
+def is_legacy_text(file: File) -> bool:
+    notes: list[str] = []
+    read_text(file, notes)
+    return bool(notes)
 
 
 def read_rows(text: str, delimiter: str, source_name: str) -> list[Row]:

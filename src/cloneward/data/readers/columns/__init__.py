@@ -1,0 +1,1 @@
+"""Readers of tables that hold the images themselves, and what all tables share."""
