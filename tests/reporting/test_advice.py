@@ -27,6 +27,7 @@ def parsed(result):
     for command in commands(result):
         _, verb, *words = shlex.split(command)
         given = typer.main.get_command(app).commands[verb].make_context(verb, words).params
+        del given["debug"]
         read.append((verb, {name: value for name, value in given.items() if value not in (None, (), [])}))
     return read
 

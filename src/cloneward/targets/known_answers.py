@@ -46,7 +46,7 @@ class KnownAnswers:
         moved = exact | (self.first.argmax(1) == self.second.argmax(1))
         noisy = int((~moved).sum())
         # Noise too slight to be seen in labels may still flip an image that lies on a boundary.
-        fewest = 1 if exact and target.gives_probabilities else 2 + noisy
+        fewest = 1 if exact and target.gives_probabilities else 2 + noisy // 2
         for _ in range(_TRIES):
             now = _ask(target, self.images)
             moved &= _distance(now, self.first) > _MOVED if exact else now.argmax(1) != self.first.argmax(1)
