@@ -221,6 +221,8 @@ UNDERSTATING = (
     "backbones-missing",
     "no-pretrained-thief",
     "answers-not-rechecked",
+    "answers-depend-on-batch",
+    "multi-label",
 )
 """The checks beside which a poor clone shows nothing."""
 
