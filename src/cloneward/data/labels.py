@@ -26,7 +26,7 @@ def number_labels(raw: RawDataset, source_name: str) -> tuple[dict[Split, Tensor
     if not columns:
         return {}, names
     present = set[Label]().union(*columns.values())
-    numbers = {label: number for label in present if (number := _as_number(label)) is not None}
+    numbers = {label: number for label in present if (number := as_number(label)) is not None}
     unlabelled = {label for label, number in numbers.items() if number == UNLABELLED} - set(names or ())
     if {numbers.get(label) for label in present} == {-1, 1} and (names is None or len(names) == 2):
         unlabelled = set()
@@ -46,7 +46,7 @@ def label_columns(raw: RawDataset, source_name: str) -> dict[Split, list[Label]]
     columns = {
         key: _column(split, source_name) for key, split in raw.splits.items() if split.labels is not None
     }
-    return {split: column for split, column in columns.items() if {*map(_as_number, set(column))} != {-1}}
+    return {split: column for split, column in columns.items() if {*map(as_number, set(column))} != {-1}}
 
 
 def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
@@ -130,7 +130,7 @@ def _label(value: Any, row: int, source_name: str) -> Label:
     )
 
 
-def _as_number(label: Label) -> int | None:
+def as_number(label: Label) -> int | None:
     """Spreadsheets and numpy write 3 as `3.0`, `3,0`, `003` or `3.00e+00`."""
     if isinstance(label, int):
         return label

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from cloneward.data.downloads import DOWNLOADS, download_named, fetch
 from cloneward.data.images import Dataset, Images
@@ -104,8 +104,8 @@ def _labelled_rows(images: Images, split: Split, notes: list[str]) -> Images:
 
 def _summary(raw: RawDataset, name: str, splits: dict[Split, Images], names: Sequence[str] | None) -> str:
     counts = []
-    for split, images in splits.items():
-        origin = raw.splits[split].origin
+    for split in sorted(splits, key=get_args(Split).index):
+        images, origin = splits[split], raw.splits[split].origin
         count = counted(len(images), "image" if split == "all" else f"{split} image")
         counts.append(count + f" from {origin}" * (split != "all" and origin.rstrip("/") not in ("", split)))
     labels = {

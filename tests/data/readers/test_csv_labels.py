@@ -42,7 +42,7 @@ def labels(content):
         CLEAN + "Total,3\n",
         "label,id\ncat,a\ncafé,b\ncat,c\n",
         ",image,width,Class\n0,a.png,5,cat\n1,b.png,6,café\n2,c.png,7,cat\n",
-        "file,cat,café\na.png,1.0,0.0\nb.png,0,1\nc.png,1,0\n",
+        "file,cat,café\na.png,1.0,0.00e+00\nb.png,0,1\nc.png,1,0\n",
         "file,cat,café\nname,[0/1],[0/1]\na.png,1,0\nb.png,0,1\nc.png,1,0\n",
         "Datei,cat,café\n,(kg),(m)\na,1,0\nb,0,1\nc,1,0\n",
         "file,cat,café\na.png,1,\nb.png,0,1\nc.png,1,0\n",

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
+from cloneward.data.labels import as_number
 from cloneward.data.readers.columns import headers
 from cloneward.errors import InputError
 
-_FLAGS = {"": 0, "0": 0, "1": 1, "false": 0, "true": 1}
+_FLAGS = {"": 0, "false": 0, "true": 1}
+_OTHERWISE = "If these columns are not one-hot, head the right one 'label'."
 
 
 def one_hot_columns(columns: Mapping[int, list[str]], header: Sequence[str]) -> list[int]:
     """The columns of the classes, if the table has such, and no other column could be the label."""
-    named = {
-        n: cells for n, cells in columns.items() if header[n] and not headers.says(headers.REMARK, header[n])
-    }
+    others = (re.compile("(id)?"), headers.ROW_NUMBER, headers.REMARK)
+    named = {n: cells for n, cells in columns.items() if not any(headers.says(k, header[n]) for k in others)}
     flags = {n: list(map(_flag, cells)) for n, cells in named.items()}
     classes = [n for n, own in flags.items() if _is_flags(own, named[n])]
     rivals = [cells for n, cells in named.items() if n not in classes and all(cells)]
@@ -34,18 +36,22 @@ def one_hot_labels(
         flags, where = list(map(_flag, cells)), f"Line {line} of {source_name}"
         if None in flags:
             column = flags.index(None)
-            raise InputError(f"{where} has {cells[column]!r} under {names[column]!r}. Write 0 or 1.")
+            raise InputError(
+                f"{where} has {cells[column]!r} under {names[column]!r}. Write 0 or 1. {_OTHERWISE}"
+            )
         if flags.count(1) != 1:
             raise InputError(
                 f"{where} has a 1 under {flags.count(1)} of its classes. Give each image one class. "
-                "If these columns are not one-hot, head the right one 'label'."
+                + _OTHERWISE
             )
         labels.append(names[flags.index(1)])
     return labels
 
 
+@lru_cache
 def _flag(cell: str) -> int | None:
-    return _FLAGS.get(re.sub(r"[.,]0+$", "", cell.lower()))
+    number = as_number(cell)
+    return number if number in (0, 1) else _FLAGS.get(cell.lower())
 
 
 def _is_flags(flags: list[int | None], cells: list[str]) -> bool:
