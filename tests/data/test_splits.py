@@ -5,6 +5,7 @@ import pytest
 import torch
 from data_forms import COLOUR, LABELS, NAMES, class_folders, expected, pairs, save, write_shard
 
+import cloneward
 from cloneward.data.load import open_data, open_images
 from cloneward.errors import InputError
 
@@ -127,3 +128,12 @@ def test_what_was_read_is_said(tmp_path):
     (folder / "clip.mp4").write_bytes(b"")
     open_images(folder, notes=(notes := []))
     assert "6 train images" in notes[0] and "clip.mp4 is video" in notes[1]
+
+
+def test_an_audit_reports_what_it_read_and_the_overlap(target, dataset):
+    quick = {"attack": "procedural:effort=0.05", "answers": "label", "clone": "lenet5-fifth", "workers": 1}
+    result = cloneward.audit(target, (dataset.test, dataset.test), pool=dataset.test[:7], budget=50, **quick)
+    assert result.notes[0].startswith("Read arrays: 200 train images, 200 test images")
+    assert any(": 7 images" in note for note in result.notes)
+    (check,) = (check for check in result.checks if check.id == "train-test-overlap")
+    assert "200 of the 200" in check.message

@@ -96,9 +96,14 @@ def _check_can_start_again(folder: OutputDir, planned: int, cap: int) -> None:
 
 def open_plan(inputs: Inputs, settings: AuditOptions, progress: Progress) -> AuditPlan:
     choose_device(settings.device)  # refused before a pool is read
-    pool = None if settings.pool is None else open_images(settings.pool, inputs.resizing, progress)
+    notes: list[str] = []
+    pool = (
+        None if settings.pool is None else open_images(settings.pool, inputs.resizing, progress, notes=notes)
+    )
     attacker_data = AttackerData.gather(inputs.data.train, settings.known_images, pool)
-    return AuditPlan(inputs, settings, attacker_data, progress)
+    plan = AuditPlan(inputs, settings, attacker_data, progress)
+    plan.notes += notes
+    return plan
 
 
 def choose_executor(target: Target, settings: AuditOptions) -> Processes:

@@ -62,7 +62,11 @@ def compare(
     plan = open_plan(inputs, settings, progress)
     plan.add("none", target)
     defenses = _choose_defenses(comparison.defense, target, plan.notes)
-    validation = None if comparison.validation is None else inputs.open_labelled(comparison.validation)
+    validation = (
+        None
+        if comparison.validation is None
+        else inputs.open_labelled(comparison.validation, notes=plan.notes)
+    )
     defense_data = DefenseData.gather(inputs.data, validation, max_drop)
     plan.notes += defense_data.notes
     compared = {"defense": [defense.label for defense in defenses.values()], "max_accuracy_drop": max_drop}

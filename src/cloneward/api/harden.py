@@ -80,7 +80,10 @@ def _harden(
     check_fits(undefended, defense)
     if output is not None:
         check_savable(undefended, defense)
-    validation = None if settings.validation is None else inputs.open_labelled(settings.validation, progress)
+    notes = [*inputs.data.all_notes, *inputs.notes]
+    validation = (
+        None if settings.validation is None else inputs.open_labelled(settings.validation, progress, notes)
+    )
     defense_data = DefenseData.gather(inputs.data, validation, max_drop)
     images = evaluation_images(inputs.data.test, None, progress)
     probabilities = answer_test_images(undefended.on(device), images, device, progress)
@@ -106,7 +109,7 @@ def _harden(
             f"{calibration.strength:g} it loses {calibration.drop:.2f} points on the validation images. "
             "Nothing was written. Raise the limit, or choose another defense."
         )
-    notes = [*inputs.data.notes, *inputs.notes, *defense_data.notes]
+    notes += defense_data.notes
     if output is not None:
         images_used = [part.fingerprint() for part in (defense_data.train, defense_data.validation)]
         stated = [defense.label, max_drop, settings.seed, key if settings.key_file else None]

@@ -15,6 +15,7 @@ from cloneward.evaluation.checks import (
     check_defenses,
     check_eval_set,
     check_expectation,
+    check_overlap,
     check_priors,
     check_runs,
 )
@@ -180,6 +181,7 @@ class Audit:
             *check_eval_set(self._eval_set, plan.undefended.classes),
             *(Check(id=name, message=message) for name, message in plan.inputs.warnings),
             *(check_class_order(self._eval_set, class_names(plan)) if plan.undefended.remote else ()),
+            *check_overlap(plan.inputs.data),
             *plan.priors.checks,
             *check_priors(runs, photos=input_shape(plan.undefended).is_photo and not plan.priors.checks),
             *check_defenses(targets),

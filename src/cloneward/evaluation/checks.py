@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from cloneward.data.images import Dataset
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share, wilson_rate
 from cloneward.evaluation.result import Check, RunResult, TargetResult
 from cloneward.loading.detect.class_order import order_warning
 
 _ENOUGH_IMAGES = 500
+_OVERLAP = 0.01
 _RISE = 0.03
 _EXPECTATION_SLACK = 0.02
 _CAUSES = (
@@ -72,6 +74,16 @@ def check_eval_set(eval_set: EvalSet, classes: int) -> Iterator[Check]:
             id="few-evaluation-images",
             message=f"With {count} test images a score can be off by {98 / math.sqrt(count):.0f} points. "
             f"Give {_ENOUGH_IMAGES} or more.",
+        )
+
+
+def check_overlap(data: Dataset) -> Iterator[Check]:
+    if data.overlap >= _OVERLAP * len(data.test):
+        yield Check(
+            id="train-test-overlap",
+            message=f"The training split has copies of {data.overlap:,} of the {len(data.test):,} test "
+            "images. The model, and a thief with real images, may have learnt them by heart, so scores can "
+            "be too high. Give test images that were held out.",
         )
 
 

@@ -26,7 +26,7 @@ def train_target(
 ) -> Trained:
     if data.train is None or data.train.labels is None:
         raise InputError(f"{data.name} has no labelled training images. Give data that has some.")
-    notes = data.notes
+    notes = data.all_notes
     if data.validation is None:
         validation, rest = hold_back(data.train)
         data = replace(data, train=rest, validation=validation)

@@ -34,11 +34,13 @@ class Inputs:
     warnings: Warnings = ()
     class_mapping: ClassMapping | None = field(default=None, repr=False)
 
-    def open_labelled(self, source: Any, progress: Progress = silent) -> Images:
+    def open_labelled(
+        self, source: Any, progress: Progress = silent, notes: list[str] | None = None
+    ) -> Images:
         """More images of the same classes, such as a validation set, resized and numbered like the data."""
         class_mapping = self.class_mapping or ClassMapping.of(self.target, self.data, None)
         return class_mapping.relabel(
-            open_images(source, self.resizing, progress, class_mapping.data_names, "validation")
+            open_images(source, self.resizing, progress, class_mapping.data_names, "validation", notes)
         )
 
 

@@ -47,7 +47,7 @@ class AuditPlan:
         )
         self.targets: dict[str, Target] = {"none": self.undefended}
         self.runs: dict[str, RunSpec] = {}
-        self.notes = [*dict.fromkeys([*inputs.data.notes, *inputs.notes])]
+        self.notes = [*dict.fromkeys([*inputs.data.all_notes, *inputs.notes])]
         self.within_limit: dict[str, bool] = {}
 
     def add(self, label: str, target: Target, options: AuditOptions | None = None) -> list[RunSpec]:
