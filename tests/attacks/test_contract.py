@@ -46,7 +46,10 @@ class Watched(Target):
 @cache
 def quick(name):
     """The defaults, with less training where that is a setting: no promise here is about accuracy."""
-    return ATTACKS.create(f"{name}:effort=0.1" if "effort" in ATTACKS[name].model_fields else name)
+    less = {"effort": 0.1, "clone_epochs": 2}
+    return ATTACKS.create(
+        {"name": name, **{key: less[key] for key in less.keys() & ATTACKS[name].model_fields}}
+    )
 
 
 def attacker_data(attack, shape=SHAPE):

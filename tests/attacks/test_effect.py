@@ -29,6 +29,7 @@ def confidence(images):
         ("maze", 0, 0.1),
         ("disguide", 0, 0.1),
         ("mega:clone_epochs=4", 0, 0.1),
+        ("dast", 0, 0.05),
         ("dfms-hl", 0, 0.05),
         ("procedural:effort=0.2", 0, 0.2),
         ("jbda:effort=0.2", 50, 0.35),
@@ -67,10 +68,35 @@ def test_disguides_generator_finds_images_on_which_its_clones_differ():
 
 def test_megas_generator_makes_images_that_the_model_is_surer_of():
     trained, fixed = (
-        steal(f"mega:clone_epochs=2,generator_rate=0.01,train_generator={on}", 1500)
+        steal(f"mega:clone_epochs=2,generator_rate=0.01,diversity=0,train_generator={on}", 1500)
         for on in ("true", "false")
     )
     assert confidence(trained.last_queries) > confidence(fixed.last_queries) + 0.1
+
+
+def test_megas_diversity_keeps_its_generator_from_making_one_class():
+    spread, plain = (
+        steal(f"mega:clone_epochs=2,generator_rate=0.01,diversity={d},train_generator=true", 1500)
+        for d in (3, 0)
+    )
+    assert classes_covered(spread.last_queries) > classes_covered(plain.last_queries) + 2
+
+
+def test_dasts_branches_learn_to_make_their_own_classes():
+    def on_branch(rate):
+        queries = steal(f"dast:label_weight=2,generator_rate={rate}", 2500).queries
+        return share((model()(queries).argmax(1) == torch.arange(len(queries)) % CLASSES)[-500:])
+
+    assert on_branch(0.003) > on_branch(FROZEN) + 0.2
+
+
+def test_dasts_generator_finds_images_that_the_clone_gets_wrong():
+    def loss(rate):
+        theft = steal(f"dast:label_weight=0,clone_rate={FROZEN},generator_rate={rate}", 1000)
+        labels = model()(theft.last_queries).argmax(1)
+        return torch.nn.functional.cross_entropy(theft.clone(theft.last_queries), labels).item()
+
+    assert loss(0.01) > loss(FROZEN)
 
 
 def test_dfms_hls_diversity_loss_spreads_its_queries_over_the_classes():

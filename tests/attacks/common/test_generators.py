@@ -1,7 +1,10 @@
 import pytest
 import torch
+from fashion import steal
 
+from cloneward.attacks import ATTACKS
 from cloneward.attacks.common.generators import build_discriminator, build_generator
+from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 
@@ -28,3 +31,23 @@ def test_with_fixed_statistics_an_image_depends_on_its_code_alone():
     together = network(codes)
     network.fix_statistics(codes)
     torch.testing.assert_close(network(codes[:1]), together[:1], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("choice", "darkest", "brightest"),
+    [("dfme", 0, 1), ("dfme:preset=paper", 0.28, 0.68), ("maze:preset=paper-mnist", 0, 0.44)],
+)
+def test_an_attacks_images_span_its_pixel_range(choice, darkest, brightest):
+    sent = steal(f"{choice}{',' if ':' in choice else ':'}generator=light,batch_size=16", 100).queries
+    assert (sent.min().item(), sent.max().item()) == pytest.approx((darkest, brightest))
+
+
+@pytest.mark.parametrize("text", ["0.4", "1..0", "0..255", "-1..0", "nan..1", "0-1"])
+def test_a_pixel_range_with_no_contrast_or_in_other_units_is_refused(text):
+    with pytest.raises(InputError, match="pixel_range cannot be"):
+        ATTACKS.create(f"dfme:pixel_range={text}")
+
+
+def test_work_stored_before_there_was_a_pixel_range_keeps_its_name():
+    assert "pixel_range" not in ATTACKS.create("dfme").identity
+    assert ATTACKS.create("dfme:pixel_range=0..0.5").identity["pixel_range"] == "0..0.5"

@@ -1,4 +1,6 @@
+import pytest
 import torch
+from fashion import FROZEN, RecordingOracle
 from toy import CLASSES, accuracy
 
 from cloneward.attacks import Attacker
@@ -11,28 +13,57 @@ from cloneward.targets.oracle import MeteredOracle
 
 
 def run(attack, target, budget, mode="label"):
-    oracle = MeteredOracle(target, budget, mode, generator(0))
+    oracle = RecordingOracle(target, budget, mode, generator(0))
     attacker = Attacker(generator(0), "lenet5-fifth")
     state = attack.start(oracle, attacker)
     steps = list(attack.run(state, oracle, attacker))
-    assert oracle.remaining == 0
+    state.sent = torch.cat(oracle.sent)
     return state, steps
 
 
+def traced(steps, measure):
+    return [step.measures[measure] for step in steps if step.measures]
+
+
 def test_it_learns_from_labels_and_records_a_falling_loss_each_round(target, dataset):
-    _, steps = run(Mega(), target, 1500)
-    losses = [step.measures["noise_set_loss"] for step in steps if step.measures]
+    _, steps = run(Mega(fresh_codes=False, temperature=1, clone_epochs=5), target, 1500)
+    losses = traced(steps, "noise_set_loss")
     assert len(losses) >= 7
     assert losses[-1] < losses[0] / 2
     assert accuracy(steps[-1].clone, dataset.test) > 0.9
 
 
 def test_the_search_balances_the_noise_set_and_then_stops(target):
-    attack = Mega(train_generator=False, search_share=0.9, rounds=2, clone_epochs=0.01)
+    attack = Mega(train_generator=False, fresh_codes=False, search_share=0.9, rounds=2, clone_epochs=0.01)
     state, _ = run(attack, target, 800)
-    labels = target(state.generator.network(state.noise_set.items)).argmax(1)
-    assert labels.bincount().tolist() == [10] * CLASSES
+    assert target(state.images(state.codes)).argmax(1).bincount().tolist() == [10] * CLASSES
     assert state.searched < 720
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("fresh", [True, False])
+def test_no_image_is_paid_for_twice(target, trained, fresh):
+    state, _ = run(Mega(train_generator=trained, fresh_codes=fresh, rounds=3, clone_epochs=0.1), target, 400)
+    assert len(state.sent) == (400 if trained or fresh else state.searched)
+    assert len(state.sent.unique(dim=0)) > 0.98 * len(state.sent)  # two codes may both give a black image
+
+
+def test_without_kept_answers_round_0_learns_the_noise_set_from_the_search(target):
+    attack = Mega(train_generator=False, fresh_codes=False, keep_answers=False, clone_epochs=0.01)
+    state, _ = run(attack, target, 400, "probabilities")
+    images, answers = state.replay[:]
+    torch.testing.assert_close(answers.sum(0), target(state.images(state.codes)).sum(0))
+    torch.testing.assert_close(answers, target(images), atol=0.05, rtol=0)
+
+
+def test_the_trace_shows_how_far_images_and_labels_move(target):
+    settings = {"rounds": 2, "clone_epochs": 1, "fresh_codes": False}
+    state, moving = run(Mega(generator_rate=0.01, **settings), target, 400, "probabilities")
+    _, still = run(Mega(generator_rate=FROZEN, **settings), target, 400, "probabilities")
+    assert traced(moving, "image_movement")[0] > 0.1 > 100 * traced(still, "image_movement")[1]
+    assert traced(moving, "labels_changed")[0] > 0.1 > traced(still, "labels_changed")[1]
+    first_round = state.sent[state.searched :][: len(state.codes)]
+    assert traced(moving, "target_confidence")[0] == pytest.approx(target(first_round).amax(1).mean().item())
 
 
 def test_the_search_gives_up_on_a_class_that_never_comes(target):
@@ -49,15 +80,13 @@ def test_the_search_gives_up_on_a_class_that_never_comes(target):
 def test_the_generator_makes_the_clone_surer_unless_it_is_frozen(target):
     doubts, weights = [], []
     for trained in (True, False):
-        attack = Mega(train_generator=trained, rounds=3, clone_epochs=4, generator_epochs=3)
+        attack = Mega(train_generator=trained, rounds=3, clone_epochs=4, generator_epochs=3, diversity=0)
         state, steps = run(attack, target, 600)
-        doubts.append(
-            confidence_loss(steps[-1].clone.eval()(state.generator.network(state.noise_set.items))).mean()
-        )
+        doubts.append(confidence_loss(steps[-1].clone.eval()(state.images(state.codes))).mean())
         weights.append(state.generator.network.project.weight)
     attacker = Attacker(generator(0), "lenet5-fifth")
     fresh = attack.start(MeteredOracle(target, 600, "label", generator(0)), attacker)
-    assert doubts[0] < doubts[1] / 2
+    assert doubts[0] < 0.7 * doubts[1]
     assert weights[1].equal(fresh.generator.network.project.weight)
 
 

@@ -10,6 +10,8 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.retraining.meco.perturbation import PerturbationNetwork
 from cloneward.defenses.retraining.meco.wasserstein_flow import flow, velocity
 from cloneward.errors import IncompleteError, InputError
+from cloneward.evaluation.metrics.accuracy import EvalSet
+from cloneward.evaluation.metrics.utility import measure_target
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 
@@ -122,6 +124,34 @@ def test_gamma_weighs_the_distance_between_clean_and_perturbed_answers(target, d
     assert losses[1] - losses[0] == pytest.approx(2 * distance.item(), rel=1e-3)
 
 
+def test_the_clean_loss_is_on_the_unmoved_batch(target, dataset):
+    images, labels = dataset.test.floats(), F.one_hot(dataset.test.labels).float()
+    defense = DEFENSES.create("meco:strength=0,flow_steps=2,flow_step_size=0.1")
+    guard = defense.build(target)
+    moved = flow(guard.network, images, labels, 2, 0.1)
+    expected = sum(F.cross_entropy(guard.network(batch), labels) for batch in (images, moved))
+    torch.testing.assert_close(defense.objective(guard, images, labels, generator(1))[0], expected)
+
+
+def test_gamma_shrinks_a_learned_size_and_with_it_equation_20s_l1(target, dataset):
+    def size_and_l1(gamma):
+        meco = fit(target, dataset.train, f"strength=1,size_reward=0.2,epochs=2,batch_size=16,gamma={gamma}")
+        eval_set = EvalSet(dataset.test, dataset.test.labels)
+        result = measure_target("meco", meco, eval_set, target(dataset.test.floats()), False, "cpu")
+        return result.strength, result.perturbation_l1
+
+    (free_size, free_l1), (size, l1) = size_and_l1(0), size_and_l1(20)
+    assert 0.05 < size < free_size < 1
+    assert 0 < l1 < 0.85 * free_l1
+
+
+def test_equation_20s_l1_leaves_out_what_retraining_changed(target, dataset):
+    meco = fit(target, dataset.train, "strength=0,epochs=1,start=scratch")
+    eval_set = EvalSet(dataset.test, dataset.test.labels)
+    result = measure_target("meco", meco, eval_set, target(dataset.test.floats()), False, "cpu")
+    assert result.perturbation_l1 == 0 and result.l1 > 0.01
+
+
 def test_training_steers_an_unset_strength_by_its_cost(target, dataset):
     cheap, dear = (fit(target, dataset.train, f"epochs=2,training_drop={drop}") for drop in (0.01, 20))
     assert dear.guard.strength > 2 * cheap.guard.strength
@@ -130,6 +160,8 @@ def test_training_steers_an_unset_strength_by_its_cost(target, dataset):
 def test_impossible_training_is_explained(target, dataset):
     with pytest.raises(InputError, match="needs epochs above 0"):
         DEFENSES.create("meco:start=scratch,epochs=0")
+    with pytest.raises(InputError, match="size_reward needs a strength"):
+        DEFENSES.create("meco:size_reward=0.1")
     with pytest.raises(InputError, match="Give training data"):
         fit(target, dataset.train[:0], "epochs=1")
     with pytest.raises(IncompleteError, match="diverged"):

@@ -12,7 +12,7 @@ from cloneward.models.training.muon import muon_with_adam
 from cloneward.models.training.optimisers import Optimisers
 
 Optimiser = Literal["adam", "adam-gan", "sgd", "rmsprop", "muon"]
-Schedule = Literal["cosine", "constant", "drops-10-30-50", "drops-40-80"]
+Schedule = Literal["cosine", "constant", "drops-10-30-50", "drops-40-80", "drops-50-80"]
 
 
 class TrainerRecipe(NamedTuple):
@@ -48,6 +48,7 @@ _SCHEDULES: dict[Schedule, Callable[[float, int], float]] = {
     "constant": lambda progress, _: 1.0,
     "drops-10-30-50": lambda progress, _: 0.3 ** sum(progress >= drop for drop in (0.1, 0.3, 0.5)),
     "drops-40-80": lambda progress, _: 0.3 ** sum(progress >= drop for drop in (0.4, 0.8)),
+    "drops-50-80": lambda progress, _: 0.3 ** sum(progress >= drop for drop in (0.5, 0.8)),
 }
 
 

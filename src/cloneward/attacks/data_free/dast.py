@@ -59,6 +59,8 @@ class Dast(GenerativeAttack):
 
     generator_optimiser: Optimiser = "adam-gan"
     """What trains the generator."""
+    generator_rate: float = Field(2e-4, gt=0, le=1)
+    """The generator's learning rate."""
     label_weight: float = Field(0.2, ge=0)
     """The paper's alpha at the start: how strongly a branch is held to its own class."""
     probability_weight: float = Field(0.1, ge=0)
