@@ -41,7 +41,8 @@ def measure(source: Path, options: list[str]) -> None:
         sys.exit("Commit your changes first, so that the result can name the code that gave it.")
     name = source.resolve().relative_to(ROOT).as_posix()
     record = _run_experiment(name, options) if source.suffix == ".toml" else _run_script(name, options)
-    write_record(source.stem, {"commit": commit, **record})
+    scale = record.get("scale", "cpu")
+    write_record(source.stem + ("" if scale == "cpu" else f"-{scale}"), {"commit": commit, **record})
 
 
 def _output(*command: str | Path) -> str:
@@ -105,7 +106,9 @@ def table_of(record: Record, number: int) -> Table:
 def filled(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
         record = json.loads((RESULTS / f"{block[2]}.json").read_text(encoding="utf-8"))
-        origin = f"<sub>`{record['command']}` at {record['commit']}. {record['machine']}.</sub>"
+        # A copied record holds a table that is older than this script, and the commit that published it.
+        when = "as published at" if record.get("copied") else "at"
+        origin = f"<sub>`{record['command']}`, {when} {record['commit']}. {record['machine']}.</sub>"
         return f"{block[1]}{to_markdown(table_of(record, int(block[3]))).strip()}\n\n{origin}\n{block[4]}"
 
     return BLOCK.sub(fill, page)
