@@ -64,6 +64,7 @@ def test_a_stray_label_in_an_array_is_refused_with_its_row():
         (["0", "1", "blank"] * 4, 3, "'blank' in row 2"),
         ([0, 1, 281] * 4, 282, "jump from 1 to 281 in row 2"),
         (["cat", "dog"] * 5 + ["cat", "dgo"], 3, "'dgo' in row 11"),
+        (["cat", "dog", "unlabeled"] * 4, 3, "'unlabeled' in row 2"),
         (["A", "a", "b"] * 4, 3, None),
     ],
 )

@@ -33,7 +33,7 @@ def as_tables(root, names):
 
 def as_npy(root, names):
     for name, rows in zip(names, ROWS, strict=False):
-        (root / name).mkdir()
+        (root / name).mkdir(parents=True)
         np.save(root / name / "x.npy", COLOUR[rows])
         np.save(root / name / "y.npy", LABELS[rows])
     return root
@@ -59,7 +59,7 @@ def test_the_second_is_scored_and_the_third_is_named_as_unused(tmp_path, form, n
     assert [unused in note for note in data.notes if "not used" in note] == [True] * bool(unused)
 
 
-@pytest.mark.parametrize("form", [as_folders, as_shards, as_tables, as_mapping])
+@pytest.mark.parametrize("form", [as_folders, as_shards, as_tables, as_npy, as_mapping])
 def test_a_part_of_unknown_name_is_scored_only_for_want_of_another(tmp_path, form):
     data = open_data(form(tmp_path / "a", ("train", "clinic")))
     assert pairs(data.test) == expected(COLOUR[6:9], LABELS[6:9])

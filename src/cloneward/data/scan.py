@@ -13,9 +13,9 @@ from cloneward.data.decode.depth import survey_files
 from cloneward.data.decode.image_files import WHITE_16_BIT, common_shape, lazy_image, read_start
 from cloneward.data.images import Dataset, Images
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
-from cloneward.data.overlap import count_overlap
 from cloneward.data.readers.raw import LazyImage, RawDataset, Split
 from cloneward.data.resize import ResizeSpec, check_pixel_memory, resize_images
+from cloneward.data.splits.overlap import count_overlap
 from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape
 

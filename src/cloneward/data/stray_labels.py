@@ -13,6 +13,7 @@ from cloneward.errors import InputError
 Label = int | str
 
 _SPREADSHEET_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|N/A|SPILL!|ERROR!)|Err:\d{3}")
+_UNLABELLED = re.compile(r"unlabell?ed|unsorted|no[ _]label", re.IGNORECASE)
 _IF_MEANT = "If it is a class, list all the classes in classes.txt or class_names."
 
 
@@ -50,6 +51,8 @@ def check_strays(
     if names:
         _check_spellings(names, uses, notes)
         _check_names_among_numbers(names, numbers, uses, notes)
+        if unlabelled := next(filter(_UNLABELLED.fullmatch, names), None):
+            notes.append(f"The label {uses.show(unlabelled)} counts as a class. If it is none, rename it -1.")
         if rare := [name for name in names if uses.is_rare(name)]:
             notes.append(
                 f"These labels have very few images, and are classes all the same: {_shown(rare, uses)}."

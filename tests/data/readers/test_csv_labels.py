@@ -144,12 +144,13 @@ def test_a_table_finds_its_images(folder, line):
     assert pairs(open_images(folder)) == pairs(open_images(folder / "labels.csv")) == expected()
 
 
-def test_a_split_column_and_paths_that_lead_out_of_the_folder(folder):
+@pytest.mark.parametrize("heading", ["split", "fold"])
+def test_a_split_column_and_paths_that_lead_out_of_the_folder(folder, heading):
     lines = [
         f"../images/{row}.png,{label},{'train' if row < 9 else 'test'}" for row, label in enumerate(LABELS)
     ]
     (folder / "lists").mkdir()
-    (folder / "lists/all.csv").write_text("\n".join(["path,label,split", *lines]))
+    (folder / "lists/all.csv").write_text("\n".join([f"path,label,{heading}", *lines]))
     assert pairs(open_data(folder / "lists/all.csv").test) == expected(COLOUR[9:], LABELS[9:])
 
 

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import PurePosixPath
 from statistics import mode
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from cloneward.data.readers.columns.headers import says
 from cloneward.data.readers.columns.one_hot import one_hot_columns, one_hot_labels
 from cloneward.data.readers.filesystem import File, Tree, has_image_suffix
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split, split_named
-from cloneward.data.readers.split_names import choose_splits, is_split_like, part_name
 from cloneward.data.readers.table import DELIMITERS, Row, check_legible, is_legacy_text, read_rows, read_text
+from cloneward.data.splits.names import choose_splits, is_split_like, part_name
 from cloneward.data.wording import counted, listed
 from cloneward.errors import InputError
 
@@ -121,7 +122,7 @@ def read_label_table(text: str, source_name: str, exists: Exists) -> LabelTable:
     )
     columns = {n: [row.cells[n] for row in rows] for n in range(len(header)) if n != image}
     columns = {n: cells for n, cells in columns.items() if any(cells)}
-    split_column = next((n for n in columns if says(headers.SPLIT, header[n])), None)
+    split_column = _split_column(columns, header)
     splits = [""] * len(rows) if split_column is None else columns.pop(split_column)
     if split_column is not None and not any(map(is_split_like, set(splits))):
         notes.append(
@@ -156,6 +157,14 @@ def read_label_table(text: str, source_name: str, exists: Exists) -> LabelTable:
             raise InputError(f"{where} has the split {splits[n]!r}. Write train, val or test.")
         records.append(Record(line, cells[image], labels[n] if labelled else None, splits[n]))
     return LabelTable(records, [header[n] for n in classes] or None, has_label_header, tuple(notes))
+
+
+def _split_column(columns: dict[int, list[str]], header: list[str]) -> int | None:
+    """The one with such a header, or else one that holds nothing but the names of splits."""
+    headed = (n for n in columns if says(headers.SPLIT, header[n]))
+    found = {n: set(map(split_named, set(cells))) for n, cells in columns.items()}
+    filled = (n for n in columns if len(found[n]) > 1 and "all" not in found[n])
+    return next(chain(headed, (n for n in filled if not says(headers.LABEL, header[n]))), None)
 
 
 def _rows(text: str, source_name: str, exists: Exists) -> list[Row]:

@@ -10,7 +10,7 @@ import numpy as np
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.npz import key_in_split, read_named_arrays
 from cloneward.data.readers.raw import RawDataset
-from cloneward.data.readers.split_names import known_splits, part_name
+from cloneward.data.splits.names import known_splits, part_name
 from cloneward.errors import InputError, first_line
 from cloneward.limits import check_expansion, check_memory
 

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from cloneward.data.decode.image_files import lazy_image
 from cloneward.data.readers.filesystem import File, Tree
 from cloneward.data.readers.raw import RawDataset, RawSplit, Split, split_named
-from cloneward.data.readers.split_names import is_split_like, known_splits
+from cloneward.data.splits.names import is_split_like, known_splits
 from cloneward.data.wording import counted, listed
 from cloneward.errors import InputError
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cloneward.data.readers.filesystem import File, archive_tree
 from cloneward.data.readers.raw import SPLIT_WORDS, RawDataset, RawSplit, Split
-from cloneward.data.readers.split_names import choose_splits, known_splits, part_name
+from cloneward.data.splits.names import choose_splits, known_splits, part_name
 from cloneward.data.wording import listed
 from cloneward.errors import InputError
 from cloneward.limits import check_memory
@@ -102,6 +102,8 @@ def read_npy_files(files: Sequence[File], source_name: str) -> RawDataset:
     if len(by_key) < len(used):
         raise InputError(f"{source_name} holds several sets of arrays. Give the folder of one.")
     raw = read_named_arrays(by_key, lambda key: _read_npy(by_key[key]), source_name)
+    for split, own in raw.splits.items():
+        raw.splits[split] = replace(own, origin=str(by_key[own.origin].path))
     raw.notes += notes
     return raw
 

@@ -12,9 +12,9 @@ from cloneward.data.readers.columns import headers
 from cloneward.data.readers.columns.pixel_table import FEWEST_PIXELS
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.npz import IMAGE_KEYS, LABEL_KEYS, plain_key
-from cloneward.data.readers.parts import Part, file_part, join_parts
 from cloneward.data.readers.raw import LazyImage, RawDataset, RawSplit
-from cloneward.data.readers.split_names import is_split_like
+from cloneward.data.splits.names import is_split_like
+from cloneward.data.splits.parts import Part, file_part, join_parts
 from cloneward.data.wording import listed
 from cloneward.errors import InputError, first_line
 from cloneward.limits import check_expansion, check_memory

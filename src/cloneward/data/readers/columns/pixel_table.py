@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from cloneward.data.readers.columns import headers
 from cloneward.data.readers.columns.headers import says
 from cloneward.data.readers.filesystem import File, has_image_suffix
-from cloneward.data.readers.parts import Part, file_part, join_parts
 from cloneward.data.readers.raw import RawDataset, RawSplit
 from cloneward.data.readers.table import DELIMITERS, check_legible, read_rows, read_text
+from cloneward.data.splits.parts import Part, file_part, join_parts
 from cloneward.data.wording import listed
 from cloneward.errors import InputError
 from cloneward.limits import check_memory

@@ -57,8 +57,8 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
     count = min(MAX_TEST_IMAGES, max(len(images) // 5, min(len(images) // 2, ENOUGH_TEST_IMAGES)))
     test, train = images.split(count, generator("split"))
     notes.append(
-        f"The data has no test split, so it was split: {len(test):,} images for scores and {len(train):,} "
-        "for training. A model that was trained on this data has seen both."
+        f"The data has no test split, so it was split: {counted(len(test), 'image')} for scores and "
+        f"{len(train):,} for training. A model that was trained on this data has seen both."
     )
     return {"train": train, "test": test}
 

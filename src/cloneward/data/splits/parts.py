@@ -8,7 +8,7 @@ import numpy as np
 
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.raw import RawDataset, RawSplit
-from cloneward.data.readers.split_names import choose_splits, part_name
+from cloneward.data.splits.names import choose_splits, part_name
 from cloneward.data.wording import listed
 from cloneward.errors import InputError
 
