@@ -57,6 +57,8 @@ def test_a_sound_audit_passes(result):
         (made_up_result([made_up_run(score=0.45)], accuracy=0.48), "near chance"),
         (checked("class-order"), "class-order"),
         (checked("preprocessing-ambiguous"), "preprocessing-ambiguous"),
+        (checked("answers-at-random"), "answers-at-random"),
+        (checked("train-test-overlap"), "train-test-overlap"),
         (NO_TRAINING_SPLIT, "--known-images 0"),
         (photo_result([head_run(score=0.5)]), "--pool"),
         (photo_result([made_up_run("knockoff", 0.5)]), "public weights"),

@@ -222,7 +222,10 @@ UNDERSTATING = (
     "no-pretrained-thief",
     "answers-not-rechecked",
     "answers-depend-on-batch",
+    "answers-at-random",
     "multi-label",
+    "output-scale-unknown",
+    "train-test-overlap",
 )
 """The checks beside which a poor clone shows nothing."""
 
