@@ -97,7 +97,7 @@ def test_a_bfloat16_module_is_retrained_and_exported_in_float32(target, dataset,
     assert hardened(images).dtype == torch.float32
     if name == "edm":
         assert any("float32" in note for note in export_model(module, path).notes[1:])
-        assert torch.allclose(runtime(path)(images)[0], module(images), atol=0.03)
+        assert torch.allclose(runtime(path)(images)[0], module.network()(images).softmax(1), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["randp", "edm"])

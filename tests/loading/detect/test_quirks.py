@@ -57,8 +57,8 @@ def test_rounding_is_no_quirk(finish, problem, opened):
 
 
 def test_a_graph_in_training_mode_is_named_from_a_saved_file_too(problem, path, opened, tmp_path):
-    tail = [node("BatchNormalization", "logits scale bias mean var", "out m v", training_mode=1)]
-    constants = {name: np.ones(6, np.float32) for name in ("scale", "bias", "mean", "var")}
+    tail = [node("BatchNormalization", "logits scale offset mean var", "out m v", training_mode=1)]
+    constants = {name: np.full(6, len(name), np.float32) for name in ("scale", "offset", "mean", "var")}
     inputs = opened(problem.onnx(path, tail=tail, outputs=["out"], constants=constants), **UNIT)
     assert checks(inputs)[0] == "answers-depend-on-batch"
     save_model(inputs.target, tmp_path / "saved")
@@ -171,15 +171,26 @@ def test_an_object_with_fields_is_read(holder, problem, load):
     )
 
 
-def test_a_second_input_is_given_its_value(problem, path, opened, load):
-    model = onnx.load(problem.onnx(path, tail=[node("Mul", "logits keep", "out")], outputs=["out"]))
-    model.graph.input.insert(0, onnx.helper.make_tensor_value_info("keep", TensorProto.FLOAT, []))
+def with_second_input(problem, path, name):
+    model = onnx.load(problem.onnx(path, tail=[node("Mul", f"logits {name}", "out")], outputs=["out"]))
+    model.graph.input.insert(0, onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
     onnx.save(model, path)
+    return path
+
+
+def test_an_input_that_switches_training_off_needs_no_flag(problem, path, load):
+    target = load(with_second_input(problem, path, "dropout/keep_prob:0"), **UNIT)
+    assert_close(target(problem.batch), problem.expected())
+    assert "'dropout/keep_prob:0' is fixed at 1" in target.notes[0]
+
+
+def test_any_other_second_input_is_given_its_value(problem, path, opened, load):
+    with_second_input(problem, path, "keep")
     for values in ("keep=1", {"keep": True}):
         inputs = opened(path, input_values=values, **UNIT)
         assert (score(inputs), "'keep' is fixed at 1" in inputs.notes[0]) == (1, True)
     for values, message in [
-        (None, "--input-values keep=VALUE"),
+        (None, "--input-values keep=1"),
         ("kep=1", "Did you mean 'keep'"),
         ("keep", "name and a number"),
     ]:

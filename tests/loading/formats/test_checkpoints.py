@@ -68,6 +68,14 @@ CHECKPOINTS = {
         {"state_dict": {("head." if k[0] == "3" else "backbone.") + k: v for k, v in RIGHT.items()}},
         "'state_dict.backbone'.$",
     ),
+    "an average that has not begun": (
+        {"model": RIGHT, "swa": under("module.", WRONG) | {"n_averaged": STEP * 0}},
+        "'model', not its 'swa'",
+    ),
+    "Lightning's WeightAveraging": (
+        {"current_model_state": under("cnn.", WRONG), "state_dict": under("cnn.", RIGHT)},
+        "'state_dict.cnn', not",
+    ),
     "distillation": (under("teacher.", WRONG) | under("student.", RIGHT), "'student', not its 'teacher'"),
 }
 
@@ -105,6 +113,14 @@ def test_a_script_s_checkpoint_needs_no_trust(dataset, target, tmp_path, opened,
     assert inputs.target(images).allclose(target(images))
     assert "'state_dict_ema'" in inputs.notes[0]
     assert load(path, weights="state_dict", input_shape="1x16x16", **options)(images).eq(0.25).all()
+
+
+def test_the_faint_logits_of_a_known_architecture_stay_logits(target, load):
+    weights = {key: value * 0 for key, value in target.network().state_dict().items()}
+    *_, bias = weights.values()
+    bias += torch.tensor([0.1, 0.2, 0.3, 0.9])
+    loaded = load(weights, arch="lenet5-fifth", input_shape="1x16x16")
+    assert loaded(torch.zeros(1, 1, 16, 16))[0].allclose(bias.softmax(0))
 
 
 def test_whole_modules_in_a_checkpoint(load):

@@ -59,6 +59,8 @@ def probed(
     """How to read the model's output, and its answers to the probe that showed it."""
     probe = probe_images(form.shape, 11 if form.shape.size < 2**16 else 5)  # unlike any other axis
     outputs = backend.run(form(probe))
+    if backend.gives_logits and not options.output_kind:
+        options = options.changed(output_kind="logits")
     if _is_top_k(outputs, len(probe)):
         classes = len(backend.class_names or ()) or classes
         output_spec = choose_endpoint_output_spec(outputs, len(probe), options, backend.name, classes)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -50,12 +50,13 @@ def choose_weights(
     keys = {_bare(key, wrappers): key for key in wanted}
     flat = {_bare(entry.folder + entry.key, wrappers): entry for entry in found}
     sets = _fitting_sets(flat, keys, wanted)
-    if not sets:
+    if 2 * max(map(len, sets.values()), default=0) < len(wanted):  # any likeness is by chance
         return {entry.key: entry.value for entry in found}, ()
     weights = {place: {key: flat[path].value for key, path in paths.items()} for place, paths in sets.items()}
-    # mmengine swaps the two as it saves, so that `state_dict` holds the average.
-    swapped = "ema_state_dict.steps" in flat
-    place = _deployed(weights, asked and _bare(asked, wrappers), name, swapped)
+    # mmengine swaps the two as it saves, so that `state_dict` holds the average. Another may not have begun.
+    stale = {path.removesuffix(".steps") for path in flat if path == "ema_state_dict.steps"}
+    stale |= {place for place in sets if (count := flat.get(f"{place}.n_averaged")) and not count.value.any()}
+    place = _deployed(weights, asked and _bare(asked, wrappers), name, stale)
     used = {path for paths in sets.values() for path in paths.values()}
     folders = {flat[path].folder for path in sets[place].values()}
     rest = [path for path, entry in flat.items() if path not in used and entry.folder in folders]
@@ -104,7 +105,8 @@ def _fitting_sets(
     fullest = max(sets.values(), key=len, default={})
     for place, paths in sets.items():
         # An average often leaves out batch norm's statistics and frozen layers, which are the model's own.
-        if _AVERAGED.search(place) and len(paths) >= len(fullest) / 3:
+        apart = set(paths.values()).isdisjoint(fullest.values())
+        if apart and _AVERAGED.search(place) and len(paths) >= len(fullest) / 3:
             sets[place] = fullest | paths
 
     def fit(paths: Mapping[str, str]) -> tuple[int, int]:
@@ -115,7 +117,7 @@ def _fitting_sets(
     return {place: paths for place, paths in sets.items() if fit(paths) == best}
 
 
-def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, swapped: bool = False) -> str:
+def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, stale: Container[str] = ()) -> str:
     if asked:
         named = [place for place in sets if place == asked] or [p for p in sets if f".{asked}." in f".{p}."]
         if not named:
@@ -126,14 +128,19 @@ def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, swapped
 
     def rank(place: str) -> tuple[int, int]:
         parts = place.split(".") if place else []
-        if _AVERAGED.search(place) and "online" not in place and not swapped:
+        if place in stale:
+            return 5, 0
+        if _AVERAGED.search(place) and "online" not in place:
             return 0, len(parts)
         if all(part in _USUAL for part in parts):
             return 1, _USUAL.index(parts[0]) if parts else len(_USUAL)
-        return (2, 0) if re.search("best|student", place) else (3, 0)
+        if re.search("best|student", place):
+            return 2, 0
+        return 4 if "teacher" in place else 3, parts[0] not in _USUAL
 
     first, *others = sorted(sets, key=rank)
-    if rank(first)[0] == 3 and not all(_same(sets[first], sets[other]) for other in others):
+    rivals = [other for other in others if rank(other) == rank(first) >= (3, 0)]
+    if not all(_same(sets[first], sets[other]) for other in rivals):
         raise InputError(f"{name} holds several sets of weights: {_listed(sets)}. Choose one with --weights.")
     return first
 

@@ -78,6 +78,7 @@ class StateDict:
         channels = blueprint.config.get("in_chans", 3)
         backend = ModuleBackend(network, self.name, InputSpec((channels, *(size if fixed else (None, None)))))
         backend.blueprint, backend.base, backend.notes = blueprint, timm_base(tagged), notes
+        backend.gives_logits = True
         backend.usual = Declared.of(self.arch, values).with_channels(channels)
         return backend
 
@@ -105,7 +106,7 @@ class StateDict:
         classes = tensors.get(keys[-1], torch.empty(2)).shape[:1].numel()
         network = build_network(self.arch, shape, classes, generator(0))
         backend = ModuleBackend.from_zoo(self._fill(network, tensors), self.name, self.arch, shape)
-        backend.notes = notes
+        backend.notes, backend.gives_logits = notes, True
         return backend
 
     def _chosen(self, network: nn.Module) -> tuple[Weights, tuple[str, ...]]:

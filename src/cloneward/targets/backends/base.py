@@ -47,6 +47,8 @@ class Backend(ABC):
     """The outputs whose scale it states."""
     fixed_inputs: Mapping[str, float] = {}
     """What its inputs besides the images are always given."""
+    gives_logits: bool = False
+    """Whether it is known to end in logits, which can pass for probabilities when they are faint."""
     multi_label: bool = False
     """Whether it says that its logits are for one sigmoid a class."""
     random_by_design: bool = False

@@ -88,10 +88,10 @@ class OnnxBackend(Backend):
                 self._session, self._batch = freed, None
 
     @classmethod
-    def open(cls, path: Path, fixed: Mapping[str, float] = {}) -> "OnnxBackend":
-        """`fixed` are the values of its inputs besides the images."""
-        graph = read_graph(path)
-        backend = cls(with_fixed_inputs(graph, fixed, path.name) if fixed else graph, path.name)
+    def open(cls, path: Path, given: Mapping[str, float] = {}) -> "OnnxBackend":
+        """`given` are values for its inputs besides the images."""
+        graph, fixed = with_fixed_inputs(read_graph(path), given, path.name)
+        backend = cls(graph, path.name)
         backend.fixed_inputs = fixed
         backend.notes = tuple(
             f"The input {name!r} is fixed at {value:g}, and a file that is written from this model lacks it."

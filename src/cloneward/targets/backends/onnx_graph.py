@@ -1,6 +1,7 @@
 """Reading an ONNX file, and what its graph says about the model."""
 
 import copy
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,6 +23,11 @@ _DTYPES: dict[int, str] = {
     TensorProto.INT32: "int32",
     TensorProto.INT64: "int64",
 }
+_AT_INFERENCE = {
+    r"\w*keep_?(prob\w*|rate)|pkeep": 1.0,
+    r"(is_?)?train(ing)?(_mode|_phase)?|phase_train|(keras_)?learning_phase|drop(out)?_(rate|ratio)": 0.0,
+}
+"""Inputs whose names leave no doubt of their values once training is over."""
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _SCALE_INPUT = {
     "QuantizeLinear": 1,
@@ -65,12 +71,6 @@ def image_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     inputs = image_inputs(model)
-    settings = [value.name for value in inputs if _is_one_number(value)]
-    if settings and len(inputs) == len(settings) + 1:
-        raise InputError(
-            f"{name} takes {' and '.join(map(repr, settings))} besides the images. Say what callers send, "
-            f"with --input-values {','.join(f'{setting}=VALUE' for setting in settings)}."
-        )
     if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in _DTYPES:
         raise InputError(
             f"{name} must take one array of pixels, but takes "
@@ -83,15 +83,28 @@ def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     return inputs[0].name, InputSpec(tuple(sizes[1:]), dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
 
 
-def with_fixed_inputs(graph: bytes, values: Mapping[str, float], name: str) -> bytes:
-    """The graph with constants in place of these inputs."""
+def with_fixed_inputs(graph: bytes, given: Mapping[str, float], name: str) -> tuple[bytes, dict[str, float]]:
+    """The graph with constants in place of its inputs besides the images, and their values."""
     model = onnx.load_model_from_string(graph)
-    settings = {value.name: value for value in image_inputs(model) if _is_one_number(value)}
+    inputs = image_inputs(model)
+    settings = {value.name: value for value in inputs if _is_one_number(value)}
+    if len(settings) == len(inputs):  # the images are among them, with no shape stated
+        settings = {
+            key: value for key, value in settings.items() if key in given or _usual_value(key) is not None
+        }
+    if unknown := [key for key in given if key not in settings]:
+        raise InputError(
+            f"{name} has no scalar input {unknown[0]!r} for --input-values. {suggest(unknown[0], settings)}"
+        )
+    values = {key: number for key in settings if (number := given.get(key, _usual_value(key))) is not None}
+    if missing := [key for key in settings if key not in values]:
+        raise InputError(
+            f"{name} takes {' and '.join(map(repr, missing))} besides the images. Say what callers send, "
+            f"as in `--input-values {missing[0]}=1`, or from Python `input_values={{{missing[0]!r}: 1}}`."
+        )
+    if not values:
+        return graph, {}
     for key, number in values.items():
-        if key not in settings:
-            raise InputError(
-                f"{name} takes no single number {key!r} for --input-values. {suggest(key, settings)}"
-            )
         tensor = settings[key].type.tensor_type
         constant = np.full(
             [1] * len(tensor.shape.dim), number, helper.tensor_dtype_to_np_dtype(tensor.elem_type)
@@ -99,7 +112,12 @@ def with_fixed_inputs(graph: bytes, values: Mapping[str, float], name: str) -> b
         model.graph.initializer.append(numpy_helper.from_array(constant, key))
         model.graph.input.remove(settings[key])
     model.ir_version = max(model.ir_version, 4)
-    return model.SerializeToString()
+    return model.SerializeToString(), values
+
+
+def _usual_value(name: str) -> float | None:
+    words = re.sub(r":\d+$", "", name.rpartition("/")[2]).lower()
+    return next((value for pattern, value in _AT_INFERENCE.items() if re.fullmatch(pattern, words)), None)
 
 
 def _is_one_number(value: onnx.ValueInfoProto) -> bool:

@@ -69,7 +69,10 @@ class ModuleBackend(Backend):
 
     def in_float32(self) -> "ModuleBackend":
         converted = copy.copy(self)
-        converted._module, converted.spec = self.module().float(), replace(self.spec, dtype="float32")
+        converted._module, converted.spec = (
+            copy.deepcopy(self._module).float(),
+            replace(self.spec, dtype="float32"),
+        )
         return converted
 
     def user_module(self) -> nn.Module:
