@@ -1,0 +1,45 @@
+"""The manual's tables are those that the kept results give."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+publish = runpy.run_path(str(ROOT / "scripts" / "publish.py"))
+PAGES = {page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8") for page in publish["PAGES"]}
+BLOCKS = [block for text in PAGES.values() for block in publish["BLOCK"].finditer(text)]
+RECORDS = sorted(publish["RESULTS"].glob("*.json"))
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "<!-- table" in text])
+def test_a_page_shows_what_its_results_hold(page):
+    assert PAGES[page] == publish["filled"](PAGES[page]), "Run scripts/publish.py."
+
+
+def test_an_edited_figure_is_put_right():
+    block = next(block[0] for block in BLOCKS if "±" in block[0])
+    assert publish["filled"](block.replace("±", "9 ±")) == block
+
+
+def test_each_table_stands_once_and_each_result_is_shown():
+    shown = [(block[2], block[3]) for block in BLOCKS]
+    assert len(shown) == len(set(shown))
+    assert {name for name, _ in shown} == {path.stem for path in RECORDS}
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.stem)
+def test_a_result_names_its_command_commit_and_machine(path):
+    record = json.loads(path.read_text(encoding="utf-8"))
+    assert record["machine"] and int(record["commit"], 16)
+    named = [word for word in record["command"].split() if word.endswith((".py", ".toml"))]
+    assert record["command"] and all((ROOT / name).exists() for name in named)
+
+
+def test_the_readmes_figures_are_in_the_results():
+    rows = json.loads((publish["RESULTS"] / "photos.json").read_text(encoding="utf-8"))["tables"][0]
+    measured = {word for row in rows for cell in row for word in cell.split()}
+    table = PAGES["README.md"].partition("## What it finds")[2].partition("## Limits")[0]
+    figures = {cell.strip() for cell in table.split("|") if cell.strip().replace(".", "").isdigit()}
+    assert figures and figures <= measured
