@@ -19,7 +19,7 @@ class TableSpec(Settings):
     """Any other axis that varies is added, so that nothing but seeds is ever averaged."""
     columns: Several[Axis] = ()
     measures: Several[str] = Field(("accuracy",), min_length=1)
-    where: dict[Axis, Several[str]] = {}
+    where: dict[Axis, Several[str]] = Field(default_factory=dict)
     """Shows only these values of these axes."""
     note: str = ""
 
