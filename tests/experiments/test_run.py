@@ -119,6 +119,9 @@ def test_each_shipped_experiment_is_valid_and_runs_for_a_few_steps(path, data_di
     assert read_experiment(path, "paper").scale == "paper"
     experiment = read_experiment(path, "cpu")
     timing = experiment.timing and experiment.timing.changed(arch="lenet5", batch=4, batches=2)
-    experiment = experiment.changed(grids=tuple(map(brief, experiment.grids)), timing=timing)
+    unfiltered = tuple(table.changed(where={}) for table in experiment.tables)
+    experiment = experiment.changed(
+        grids=tuple(map(brief, experiment.grids)), timing=timing, tables=unfiltered
+    )
     outcome = cloneward.run(experiment, tmp_path, data_dir=data_dir, cache=data_dir / "cache", workers=1)
     assert outcome.failed == 0 and len(outcome.tables) == len(experiment.tables)
