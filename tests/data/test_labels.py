@@ -86,3 +86,13 @@ def test_class_folders_that_differ_between_splits(tmp_path):
 def test_a_list_of_classes_vouches_for_odd_labels():
     names = ("Cat", "cat")
     assert open_data({"x": COLOUR, "y": ["Cat"] + ["cat"] * 11, "class_names": names}).class_names == names
+
+
+def test_a_pool_may_have_any_labels():
+    pixels = np.zeros((31, 4, 4), np.uint8)
+    assert len(open_images((pixels, ["2021", "2022", "2023"] * 10 + ["misc"]))) == 31
+
+
+def test_a_minus_sign_makes_another_class():
+    data = open_data({"test": (np.zeros((22, 4, 4), np.uint8), ["A", "B"] * 10 + ["A-"] * 2)})
+    assert data.class_names == ("A", "A-", "B")

@@ -137,3 +137,24 @@ def test_an_audit_reports_what_it_read_and_the_overlap(target, dataset):
     assert any(": 7 images" in note for note in result.notes)
     (check,) = (check for check in result.checks if check.id == "train-test-overlap")
     assert "200 of the 200" in check.message
+
+
+def test_copies_are_found_between_floats_and_bytes():
+    train = (COLOUR / 255).astype(np.float32)
+    train[-1] *= 0.777
+    assert open_data(((train, LABELS), ((COLOUR[:6] / 255).astype(np.float32), LABELS[:6]))).overlap == 6
+
+
+def test_a_class_named_train_may_have_subfolders(tmp_path):
+    for folder, image in zip(["train/steam", "train/diesel", "bus"], COLOUR, strict=False):
+        save(tmp_path / folder / "a.png", image)
+    assert open_data(tmp_path).class_names == ("bus", "train")
+
+
+@pytest.mark.parametrize("expected_accuracy", [False, True])
+def test_a_result_says_that_its_test_images_may_have_been_seen(target, dataset, expected_accuracy):
+    accuracy = float((target(dataset.test.floats()).argmax(1) == dataset.test.labels).float().mean())
+    options = {"expect_accuracy": accuracy} if expected_accuracy else {}
+    quick = {"attack": "noise:effort=0.05", "answers": "label", "clone": "lenet5-fifth", "workers": 1}
+    result = cloneward.audit(target, dataset.test, budget=50, **quick, **options)
+    assert result.data.held_out == expected_accuracy

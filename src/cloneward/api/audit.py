@@ -97,9 +97,9 @@ def _check_can_start_again(folder: OutputDir, planned: int, cap: int) -> None:
 def open_plan(inputs: Inputs, settings: AuditOptions, progress: Progress) -> AuditPlan:
     choose_device(settings.device)  # refused before a pool is read
     notes: list[str] = []
-    pool = (
-        None if settings.pool is None else open_images(settings.pool, inputs.resizing, progress, notes=notes)
-    )
+    pool = None
+    if settings.pool is not None:
+        pool = open_images(settings.pool, inputs.resizing, progress, notes=notes, white=inputs.data.white)
     attacker_data = AttackerData.gather(inputs.data.train, settings.known_images, pool)
     plan = AuditPlan(inputs, settings, attacker_data, progress)
     plan.notes += notes

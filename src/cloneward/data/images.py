@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 FILES_PREFIX = "files:"
 """Starts a fingerprint that is not the digest of the pixels."""
+WHITE_16_BIT = 65535
 _DIGEST_BYTES = 2**24
 
 
@@ -132,6 +133,10 @@ class Dataset:
     """What was read, in a sentence."""
     overlap: int = 0
     """How many test images were found to have an exact copy among the training images."""
+    was_unsplit: bool = False
+    """Whether the test images were drawn from data that had no splits."""
+    white: int = WHITE_16_BIT
+    """The value that was read as white in any 16-bit pixels."""
 
     @property
     def all_notes(self) -> tuple[str, ...]:

@@ -19,11 +19,15 @@ from cloneward.limits import MAX_CLASSES, check_classes
 UNLABELLED = -1
 
 
-def number_labels(raw: RawDataset, source_name: str) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
+def number_labels(
+    raw: RawDataset, source_name: str, checked: bool = True
+) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
     """The classes of each labelled split, which may include UNLABELLED, and their names if they have any."""
     columns = label_columns(raw, source_name)
     names = None if raw.class_names is None else tuple(map(as_text, raw.class_names))
     if not columns:
+        if checked and raw.has_labels:
+            raw.notes.append("Every label is -1, which means unlabelled.")
         return {}, names
     present = set[Label]().union(*columns.values())
     numbers = {label: number for label in present if (number := as_number(label)) is not None}
@@ -33,7 +37,7 @@ def number_labels(raw: RawDataset, source_name: str) -> tuple[dict[Split, Tensor
     present -= unlabelled
     numbers = {label: number for label, number in numbers.items() if label in present}
     uses = LabelUses(raw, columns, source_name)
-    if names is None:
+    if names is None and checked:  # a pool's labels are never used
         check_strays(present, numbers, uses, raw.notes)
     index, names = _index(present, numbers, raw, names, uses)
     check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {source_name}")

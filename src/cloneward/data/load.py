@@ -4,11 +4,12 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from cloneward.data.downloads import DOWNLOADS, download_named, fetch
-from cloneward.data.images import Dataset, Images
+from cloneward.data.images import WHITE_16_BIT, Dataset, Images
 from cloneward.data.labels import UNLABELLED, as_text, number_labels, renumber
 from cloneward.data.readers.dispatch import read_path, read_tree
 from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
@@ -42,14 +43,18 @@ def scan_data(source: Any, expected: ImageShape | None = None, progress: Progres
         return Scan(source)
     raw, name, source_name = _read_source(source, progress)
     labels, class_names = number_labels(raw, source_name)
-    unlabelled = unresized_splits(raw, expected, source_name)
-    read = {
-        s: _labelled_rows(images.with_labels(labels.get(s)), s, raw.notes) for s, images in unlabelled.items()
-    }
-    splits = assign_splits(read, raw.notes)
-    train, validation, notes = splits.get("train"), splits.get("validation"), tuple(raw.notes)
-    summary = _summary(raw, name, read, class_names)
-    return Scan(Dataset(name, train, splits["test"], validation, class_names, notes, summary))
+
+    def scan(raw: RawDataset, white: int) -> Dataset:
+        unlabelled = unresized_splits(raw, expected, source_name, white)
+        read = {s: _labelled_rows(x.with_labels(labels.get(s)), s, raw.notes) for s, x in unlabelled.items()}
+        splits, was_unsplit = assign_splits(read, raw.notes)
+        parts = splits.get("train"), splits["test"], splits.get("validation")
+        summary = _summary(raw, name, read, class_names)
+        return Dataset(name, *parts, class_names, tuple(raw.notes), summary, 0, was_unsplit, white)
+
+    plain = replace(raw, notes=list(raw.notes))
+    data, shallow = scan(plain, WHITE_16_BIT), plain.shallow_white
+    return Scan(data, (lambda: Scan(scan(raw, shallow))) if shallow else None)
 
 
 def open_images(
@@ -59,6 +64,7 @@ def open_images(
     class_names: Sequence[str] | None = None,
     prefer: Split = "train",
     notes: list[str] | None = None,
+    white: int = WHITE_16_BIT,
 ) -> Images:
     """All of a source's images, or the `prefer` split if it is split, else its training split.
 
@@ -73,11 +79,11 @@ def open_images(
         return resize_images(source, fit)
     raw, name, source_name = _read_source(source, progress)
     raw.class_names = raw.class_names or class_names
-    labels, own_names = number_labels(raw, source_name)
+    labels, own_names = number_labels(raw, source_name, checked=prefer == "validation")
     order: tuple[Split, ...] = (prefer, "train", "all", "validation", "test")
     split = min(raw.splits, key=order.index)
     raw.splits = {split: raw.splits[split]}
-    unresized = unresized_splits(raw, fit.shape, source_name)[split]
+    unresized = unresized_splits(raw, fit.shape, source_name, white)[split]
     images = unresized.with_labels(labels.get(split))
     if prefer == "validation":
         images = _labelled_rows(images, split, raw.notes)

@@ -1,7 +1,7 @@
 """A data set whose labels and splits are known, and whose images are not yet resized."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -9,9 +9,9 @@ from typing import TypeVar
 from torch import Tensor
 
 from cloneward.data.decode.arrays import array_pixels, channels_first, infer_pixel_max
-from cloneward.data.decode.depth import survey_files
-from cloneward.data.decode.image_files import WHITE_16_BIT, common_shape, lazy_image, read_start
-from cloneward.data.images import Dataset, Images
+from cloneward.data.decode.depth import survey_files, white_level
+from cloneward.data.decode.image_files import common_shape, lazy_image, read_start
+from cloneward.data.images import WHITE_16_BIT, Dataset, Images
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
 from cloneward.data.readers.raw import LazyImage, RawDataset, Split
 from cloneward.data.resize import ResizeSpec, check_pixel_memory, resize_images
@@ -30,7 +30,9 @@ T = TypeVar("T")
 
 
 class Scan:
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: Dataset, stretched: "Callable[[], Scan] | None" = None) -> None:
+        self.stretched = stretched
+        """For dim 16-bit pixels: the same data, read at the smallest depth that holds them."""
         self.data = data
         """Any ResizeSpec can still be tried on its images. Labels and rows may be changed."""
 
@@ -105,14 +107,18 @@ def _note_darkness(pixels: Tensor, notes: list[str]) -> None:
         )
 
 
-def unresized_splits(raw: RawDataset, expected: ImageShape | None, source_name: str) -> dict[Split, Images]:
-    """Each split without its labels. `expected` helps to tell an array's axes."""
+def unresized_splits(
+    raw: RawDataset, expected: ImageShape | None, source_name: str, white: int = WHITE_16_BIT
+) -> dict[Split, Images]:
+    """Each split without its labels. `expected` helps to tell an array's axes, and `white` is of 16 bits."""
     arrays = {
         split: channels_first(source.images, expected, source_name, raw.notes)
         for split, source in raw.splits.items()
         if not isinstance(source.images, list)
     }
     pixel_max = infer_pixel_max(list(arrays.values()), source_name, raw.notes) if arrays else 1
+    if pixel_max == WHITE_16_BIT:
+        pixel_max = _white_for(raw, white_level(max(array.max() for array in arrays.values())), white)
     pixels = {split: Images(array_pixels(array, pixel_max, source_name)) for split, array in arrays.items()}
     if len(pixels) == len(raw.splits) and len({images.shape for images in pixels.values()}) == 1:
         return pixels
@@ -121,13 +127,27 @@ def unresized_splits(raw: RawDataset, expected: ImageShape | None, source_name: 
         for split, source in raw.splits.items()
     }
     files = [image.file for listed in lazy_images.values() for image in listed if image.file]
-    if (white := survey_files(files, raw.notes)) != WHITE_16_BIT:
+    if (white := _white_for(raw, survey_files(files, raw.notes), white)) != WHITE_16_BIT:
         lazy_images = {
             split: [lazy_image(image.file, white) if image.file else image for image in listed]
             for split, listed in lazy_images.items()
         }
     (first,) = _shapes(next(iter(lazy_images.values()))[:1])
     return {split: Images(LazyPixels(listed, first)) for split, listed in lazy_images.items()}
+
+
+def _white_for(raw: RawDataset, measured: int, wanted: int) -> int:
+    if measured < WHITE_16_BIT:
+        raw.shallow_white = measured
+    white = max(measured, wanted)
+    if white < WHITE_16_BIT:
+        raw.notes.append(f"The 16-bit pixels were read as {white.bit_length()}-bit, 0..{white}.")
+    elif measured < white:
+        raw.notes.append(
+            f"Pixels were read as 16-bit, 0..{white}, so the images are dark. If they are "
+            f"{measured.bit_length()}-bit data, and the model expects that, scale them to the full range."
+        )
+    return white
 
 
 def _as_lazy_images(images: Images) -> list[LazyImage]:

@@ -69,7 +69,7 @@ def check_strays(
 
 def _check_spellings(names: list[str], uses: LabelUses, notes: list[str]) -> None:
     def plain(name: str) -> str:
-        return re.sub(r"[\s_-]", "", name.casefold()) or name
+        return re.sub(r"[\s_]|-(?=.)", "", name.casefold()) or name  # `A-` is a grade
 
     for _, group in itertools.groupby(sorted(names, key=plain), plain):
         usual, *others = sorted(group, key=lambda name: -uses.counts[name])

@@ -15,12 +15,16 @@ from cloneward.loading.detect.class_mapping import ClassMapping, class_count
 from cloneward.loading.detect.preprocessing import DetectionResult, check_classes_only, detect_preprocessing
 from cloneward.loading.detect.quirks import Warnings, quirks
 from cloneward.loading.detect.size_and_crop import describe_resizing, is_oblong, stated_resizing
+from cloneward.loading.formats.state_dicts import StateDict
 from cloneward.loading.load import open_model
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
 from cloneward.shape import ImageShape
+from cloneward.targets.backends.base import Backend
 from cloneward.targets.base import Target
+
+_CLEAR_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class Inputs:
     ) -> Images:
         """More images of the same classes, such as a validation set, resized and numbered like the data."""
         class_mapping = self.class_mapping or ClassMapping.of(self.target, self.data, None)
+        names, white = class_mapping.data_names, self.data.white
         return class_mapping.relabel(
-            open_images(source, self.resizing, progress, class_mapping.data_names, "validation", notes)
+            open_images(source, self.resizing, progress, names, "validation", notes, white)
         )
 
 
@@ -52,18 +57,39 @@ def open_inputs(
     progress: Progress = silent,
 ) -> Inputs:
     """Scan the data, choose one preprocessing, and resize the images. Files are decoded when used."""
-    notes: tuple[str, ...]
     opened, stated = (None, options) if is_url(model) else open_model(model, options)
-    if opened is None or isinstance(opened, Target):
-        shape = ImageShape(*stated.input_shape) if stated.input_shape else None
-        scan = scan_data(data, shape if opened is None else opened.shape, progress)
-        target = opened or _connect(model, scan, options, endpoint or EndpointOptions())
-        detect, notes = partial(_resize_for_known, target, scan, options, progress), ()
+    if opened is None:
+        scan = scan_data(data, ImageShape(*stated.input_shape) if stated.input_shape else None, progress)
+        opened = _connect(model, scan, options, endpoint or EndpointOptions())
     else:
-        scan = scan_data(data, expected_shape(opened, stated), progress)
+        shape = opened.shape if isinstance(opened, Target) else expected_shape(opened, stated)
+        scan = scan_data(data, shape, progress)
+    detected, class_mapping = _match(opened, scan, options, stated, progress)
+    if scan.stretched and detected.tried:
+        # A known scale gives way only to a clear gain. A detected one may be making up for the dark.
+        margin = _CLEAR_GAIN if isinstance(opened, Target) or stated.states_scale else -_CLEAR_GAIN
+        other = _match(opened, scan.stretched(), options, stated, progress)
+        if other[0].accuracy > detected.accuracy + margin:
+            detected, class_mapping = other
+    target = _annotated_target(detected, detected.target is model)
+    notes, warnings = detected.notes + class_mapping.notes, quirks(target) + detected.warnings
+    return Inputs(target, detected.data, detected.resizing, notes, warnings, class_mapping)
+
+
+def _match(
+    opened: Target | Backend | StateDict,
+    scan: Scan,
+    options: ModelOptions,
+    stated: ModelOptions,
+    progress: Progress,
+) -> tuple[DetectionResult, ClassMapping]:
+    notes: tuple[str, ...] = ()
+    if isinstance(opened, Target):
+        target, detect = opened, partial(_resize_for_known, opened, scan, options, progress)
+    else:
         space, origin = open_space(opened, scan, options, stated)
-        target = space.forms[0]
-        detect, notes = partial(detect_preprocessing, space, scan, origin, progress), target.backend.notes
+        target, notes = space.forms[0], space.forms[0].backend.notes
+        detect = partial(detect_preprocessing, space, scan, origin, progress)
     given = scan.data
     class_mapping = ClassMapping.of(target, given, stated.class_order, bool(scan.pictures))
     scan.data = class_mapping.apply(given)
@@ -72,10 +98,7 @@ def open_inputs(
         # The preprocessing was judged by the wrong labels.
         class_mapping, scan.data = refitted, refitted.apply(given)
         detected = detect()
-    target = _annotated_target(detected, detected.target is model)
-    notes += detected.notes + class_mapping.notes
-    warnings = quirks(target) + detected.warnings
-    return Inputs(target, detected.data, detected.resizing, notes, warnings, class_mapping)
+    return replace(detected, notes=notes + detected.notes), class_mapping
 
 
 def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOptions) -> Target:

@@ -6,7 +6,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from cloneward.data.images import Images
-from cloneward.data.load import open_data, open_images
+from cloneward.data.load import open_data, open_images, scan_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
@@ -217,7 +217,7 @@ def test_what_cannot_be_read_names_its_cause(source, message):
         open_data(source)
 
 
-def test_12_bit_arrays_span_the_range():
-    data = open_data({"test": np.array([[[0, 819], [4095, 0]]], np.uint16)})
-    assert data.test.pixels.flatten().tolist() == [0, 51, 255, 0]
-    assert "12-bit" in data.notes[0]
+def test_12_bit_arrays_can_be_stretched_over_the_range():
+    scan = scan_data({"test": np.array([[[0, 819], [4095, 0]]], np.uint16)})
+    assert scan.data.test.floats().max() == pytest.approx(4095 / 65535) and "12-bit" in scan.data.notes[0]
+    assert scan.stretched().data.test.pixels.flatten().tolist() == [0, 51, 255, 0]

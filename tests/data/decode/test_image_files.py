@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 
 from cloneward.data.decode import image_files
 from cloneward.data.images import Images
-from cloneward.data.load import open_data, open_images
+from cloneward.data.load import open_data, open_images, scan_data
 from cloneward.data.resize import ResizeSpec, resize_images
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
@@ -105,7 +105,7 @@ def test_fewer_bits_in_16_bit_files_span_the_range(tmp_path, bits):
     values[0] //= 8  # a dark image is scaled like the others
     for row, image in enumerate(values):
         save(tmp_path / f"test/{row}.tif", image)
-    data = open_data(tmp_path)
+    data = scan_data(tmp_path).stretched().fitted(ResizeSpec())
     torch.testing.assert_close(data.test.floats(), nchw(values / (2**bits - 1)).float())
     assert f"{bits}-bit" in data.notes[0]
 

@@ -214,3 +214,17 @@ def test_a_half_precision_model_is_retrained_in_float32(dtype, problem, opened):
     target = opened(problem.module().to(dtype), **UNIT).target
     assert {weight.dtype for weight in target.network().parameters()} == {torch.float32}
     assert target.network()(problem.batch).argmax(1).equal(problem.expected().argmax(1))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("white", [4095, 65535])
+def test_dim_16_bit_pixels_are_read_as_the_model_learnt_them(white, saved, problem, opened, load):
+    model = problem.module(lambda images: images * 4095 / white)
+    train, test = (
+        ((split.floats() * 4095).numpy().astype("uint16"), split.labels.numpy())
+        for split in (problem.data.train, problem.data.test)
+    )
+    stated = {"pixel_range": (0, 1), "input_shape": problem.shape, "layout": "nchw"}
+    inputs = opened(load(model, **stated), (train, test)) if saved else opened(model, (train, test), **stated)
+    assert inputs.data.white == white
+    assert torch.equal(inputs.target(inputs.data.test.floats()).argmax(1), problem.data.test.labels)

@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cloneward.data.decode.depth import white_level
-from cloneward.data.decode.image_files import WHITE_16_BIT, to_uint8_if_lossless
-from cloneward.data.images import batch_size_for
+from cloneward.data.decode.image_files import to_uint8_if_lossless
+from cloneward.data.images import WHITE_16_BIT, batch_size_for
 from cloneward.data.resize import allocate
 from cloneward.errors import InputError
 from cloneward.limits import check_image_size
@@ -38,7 +37,7 @@ def infer_pixel_max(arrays: Sequence[NDArray[Any]], source_name: str, notes: lis
                 notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
             return 255
         if integers and high <= WHITE_16_BIT:
-            return white_level(high, notes)
+            return WHITE_16_BIT
     raise InputError(
         f"The pixels in {source_name} run from {low:.3g} to {high:.3g}, as if already standardised. "
         "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "

@@ -12,6 +12,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from cloneward.data.images import WHITE_16_BIT
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.raw import LazyImage
 from cloneward.errors import InputError, first_line
@@ -19,7 +20,6 @@ from cloneward.limits import MAX_IMAGE_PIXELS, check_image_size
 from cloneward.shape import ImageShape
 
 LARGEST_COMMON_SIDE = 224
-WHITE_16_BIT = 65535
 
 # Pillow can open more, some of it by starting other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")

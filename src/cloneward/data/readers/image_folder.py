@@ -96,9 +96,8 @@ def _split_folders(images: Sequence[File], root: PurePosixPath, folders: list[st
     if len(splits) > 1:
         are_splits = bool(classes) or 2 * len(others) <= len(folders)
     elif len(splits) == len(others) == 1 and len(classes) > 1:
-        theirs = inside(others[0])
-        are_splits = not theirs or not theirs.isdisjoint(classes)
-        splits |= {"all": others[0]} if theirs else {}
+        are_splits = not inside(others[0]).isdisjoint(classes)
+        splits["all"] = others[0]
     else:
         are_splits = bool(splits) and not others and (len(folders) == 1 or bool(classes))
     if are_splits and len(chosen) > len(set(chosen.values())):

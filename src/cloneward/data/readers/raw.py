@@ -70,6 +70,8 @@ class RawDataset:
     notes: list[str] = field(default_factory=list)
     form: str = ""
     """The kind of files that were read, in words."""
+    shallow_white: int | None = None
+    """The top of a smaller depth that holds all its 16-bit pixels, once they have been measured."""
 
     @property
     def has_labels(self) -> bool:

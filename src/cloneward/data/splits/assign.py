@@ -33,8 +33,8 @@ def place_unnamed(raw: RawDataset, source_name: str) -> None:
     del raw.splits["all"]
 
 
-def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, Images]:
-    """Gives a `test` split always, and `train` and `validation` where there are images for them."""
+def assign_splits(splits: dict[Split, Images], notes: list[str]) -> tuple[dict[Split, Images], bool]:
+    """Gives a `test` split always, the others if there are images for them, and whether it drew the test."""
     splits = dict(splits)
     if any(images.labels is not None for images in splits.values()):
         for split in ("test", "validation"):
@@ -50,17 +50,17 @@ def assign_splits(splits: dict[Split, Images], notes: list[str]) -> dict[Split, 
         notes.append("There is no test split, so scores use the validation split.")
         splits["test"] = splits.pop("validation")
     if "test" in splits:
-        return splits
+        return splits, False
     images = splits["train"]
     if len(images) == 1:
-        return {"test": images}
+        return {"test": images}, False
     count = min(MAX_TEST_IMAGES, max(len(images) // 5, min(len(images) // 2, ENOUGH_TEST_IMAGES)))
     test, train = images.split(count, generator("split"))
     notes.append(
         f"The data has no test split, so it was split: {counted(len(test), 'image')} for scores and "
         f"{len(train):,} for training. A model that was trained on this data has seen both."
     )
-    return {"train": train, "test": test}
+    return {"train": train, "test": test}, True
 
 
 def concatenate(splits: list[Images]) -> Images:

@@ -43,7 +43,11 @@ def _shared(
 
 
 def _row_keys(pixels: Tensor) -> list[int]:
-    return [hash(row.tobytes()) for row in pixels.numpy()]
+    """At 8 bits, since one split may be held as floats and the other as bytes."""
+    rows = pixels.numpy()
+    if pixels.is_floating_point():
+        return [hash((255 * row).round().astype("uint8").tobytes()) for row in rows]
+    return [hash(row.tobytes()) for row in rows]
 
 
 def _cheap_key(image: LazyImage) -> Hashable:

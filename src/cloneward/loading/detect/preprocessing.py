@@ -35,6 +35,10 @@ class DetectionResult:
     tried: tuple[Tensor, Tensor] | None = None
     """The labels of the images that the model was tried on, and the classes that it answered."""
 
+    @property
+    def accuracy(self) -> float:
+        return float((self.tried[0] == self.tried[1]).float().mean()) if self.tried else 0.0
+
 
 def check_classes_only(target: Target, resizing: ResizeSpec, data: Dataset) -> DetectionResult:
     """For a target whose preprocessing is known. Nothing is chosen here, so test images will do."""
