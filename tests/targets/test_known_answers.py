@@ -64,3 +64,11 @@ def test_noise_is_no_change_and_hides_none(seed, labels_only):
         known.verify(model(noisy, labels_only))
     with pytest.raises(FatalTargetError):
         known.verify(model(lambda p: noisy(p).roll(1, 1), labels_only))
+
+
+def test_noise_from_torchs_own_generator_is_no_change():
+    noisy = model(lambda p: (p.log() + 2 * torch.randn_like(p)).softmax(1))
+    known = KnownAnswers.learn(noisy, TEST)
+    torch.rand(5)
+    known.verify(noisy)
+    assert not torch.equal(known.first, known.second)

@@ -8,14 +8,13 @@ from torch import nn
 
 from cloneward.attacks.common.head_trainer import HeadTrainer
 from cloneward.data.row_cache import RowCache
-from cloneward.evaluation.build_result import build_result, class_names
+from cloneward.evaluation.build_result import build_result, class_names, early_checks
 from cloneward.evaluation.checks import (
     NOT_RECHECKED,
     check_class_order,
     check_defenses,
     check_eval_set,
     check_expectation,
-    check_overlap,
     check_priors,
     check_runs,
 )
@@ -33,13 +32,15 @@ from cloneward.evaluation.run_attack import ExtraMetrics, lost_run, run_attack
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.execution.jobs import Job
 from cloneward.execution.output_dir import OutputDir, content_name
+from cloneward.loading.detect.quirks import MULTI_LABEL
 from cloneward.loading.formats.model_file import save_model
 from cloneward.models.backbones.head import HEAD, Embedder
 from cloneward.models.zoo import stored_name
 from cloneward.progress import Progress, silent
 from cloneward.targets.cached import answers_at_random
+from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.targets.endpoint.target import EndpointTarget
-from cloneward.targets.known_answers import KnownAnswers
+from cloneward.targets.known_answers import KNOWN_IMAGES, KnownAnswers
 from cloneward.targets.network import NetworkTarget
 
 
@@ -69,6 +70,7 @@ class Audit:
             self._known.verify(plan.undefended.for_run("evaluation-recheck"))
         self._eval_set = EvalSet(plan.images, self._probabilities.argmax(1))
         check_expectation(self._eval_set, expect_accuracy)
+        self._expected = expect_accuracy is not None
 
     def _learn_known_answers(self) -> KnownAnswers | None:
         """Of a model that could change under the audit: an endpoint, or a function, which may call one."""
@@ -97,9 +99,23 @@ class Audit:
             elif plan.equivalent_run(run) is None:
                 jobs.append(self._attacking_job(run, checkpoints, seconds[run.id]))
         if self._known and self._finished:
-            # Not from the ledger: earlier work is no verdict on a model that has since been replaced.
-            self._known.verify(plan.undefended)
+            self._recheck(self._known)
         return jobs
+
+    def _recheck(self, known: KnownAnswers) -> None:
+        """Not from the ledger: earlier work is no verdict on a model that has since been replaced."""
+        model = self._plan.undefended
+        cap = model.max_queries if isinstance(model, EndpointTarget) else None
+        # What is left under the cap may be needed for unfinished runs.
+        if (
+            cap is not None
+            and max(images_sent(self._folder.work), self._plan.planned_queries) + KNOWN_IMAGES > cap
+        ):
+            self._plan.notes.append(
+                "--max-queries left no room to see whether the endpoint has changed since the kept runs."
+            )
+        else:
+            known.verify(model)
 
     def _measuring_job(self, label: str, name: str) -> Job:
         plan = self._plan
@@ -179,17 +195,18 @@ class Audit:
         targets = [self._target_result(label) for label in plan.targets]
         checks = [
             *check_eval_set(self._eval_set, plan.undefended.classes),
-            *(Check(id=name, message=message) for name, message in plan.inputs.warnings),
+            *early_checks(plan),
             *(check_class_order(self._eval_set, class_names(plan)) if plan.undefended.remote else ()),
-            *check_overlap(plan.inputs.data),
-            *plan.priors.checks,
             *check_priors(runs, photos=input_shape(plan.undefended).is_photo and not plan.priors.checks),
             *check_defenses(targets),
             *check_runs(runs, class_names(plan)),
         ]
-        if isinstance(plan.undefended, EndpointTarget) and not self._known:
-            checks.append(NOT_RECHECKED)
-        return build_result(plan, targets, runs, checks, settings, self._eval_set.target_labels)
+        if isinstance(plan.undefended, EndpointTarget):
+            checks += [] if self._known else [NOT_RECHECKED]
+            checks += [Check(id="multi-label", message=MULTI_LABEL)] * plan.undefended.multi_label
+        return build_result(
+            plan, targets, runs, checks, settings, self._eval_set.target_labels, self._expected
+        )
 
     def _run_result(self, run: RunSpec) -> RunResult:
         if equivalent := self._plan.equivalent_run(run):

@@ -225,7 +225,8 @@ UNDERSTATING = (
     "answers-at-random",
     "multi-label",
     "output-scale-unknown",
-    "train-test-overlap",
+    "answers-dropped",
+    "measure-failed",
 )
 """The checks beside which a poor clone shows nothing."""
 
@@ -257,5 +258,5 @@ def is_inconclusive(result: Result) -> bool:
         not result.runs
         or any(finding.inconclusive for finding in findings(result))
         or any(run.status == "failed" or run.reason == DIVERGED for run in result.runs)
-        or raised(result, *UNDERSTATING)
+        or raised(result, *UNDERSTATING, "train-test-overlap")
     )

@@ -40,6 +40,10 @@ class DataInfo(Record):
     """If not, every accuracy is null and fidelity is the score."""
     guessing: float | None = None
     """The score of always naming the commonest class."""
+    copied_share: float = 0
+    """The share of the test images that have a copy in the training split."""
+    held_out: bool = True
+    """False if the data had no test split, and no `expect_accuracy` vouched for the model's score."""
 
 
 class Rate(Record):

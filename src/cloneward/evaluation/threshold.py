@@ -20,6 +20,9 @@ from cloneward.evaluation.seed_groups import (
     score_of,
 )
 
+_MEMORISED = 0.2
+"""The share of its lead over guessing that a model may owe to having been trained on the test images."""
+
 
 def enforce_limit(result: Result, fail_above: float | None) -> None:
     """In a comparison the limit is held against the affordable defense that does best."""
@@ -95,6 +98,14 @@ def _about_the_scores(result: Result, fail_above: float) -> Iterator[str]:
         yield f"{images:,} test images are too few to tell the model from guessing (give more)"
     elif min(best + sampling_error(best, images), 1) > fail_above * reference:
         yield f"on {images:,} test images the best clone is within sampling error of the limit (give more)"
+    # At worst the model gets every copy right, and the clone none.
+    if (copied := result.data.copied_share) and min(best, 1 - copied) >= fail_above * (reference - copied):
+        yield "the verdict may rest on test images that are copies of training images (hold them out)"
+    if not result.data.held_out and best > fail_above * (reference - _MEMORISED * (reference - guessing)):
+        yield (
+            "the data has no test split, and the limit may be passed on images that the model has not seen "
+            "(give a test split, or --expect-accuracy)"
+        )
     for run in result.runs:
         if any((score_of(point) or 0) > fail_above * reference for point in run.curve):
             yield f"a clone of {run.attack} was above the limit on the way, where a thief could stop"

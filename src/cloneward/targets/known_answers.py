@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.errors import FatalTargetError
+from cloneward.randomness import generator, seeded
 from cloneward.targets.base import Target
 from cloneward.targets.wrapped import probe_images
 
@@ -38,7 +39,7 @@ class KnownAnswers:
     def learn(cls, target: Target, test: Images) -> Self:
         # Generated images get unsure answers, which move most when a model does.
         images = torch.cat([test.floats(_classes_in_turn(test)), probe_images(target.shape, _GENERATED)])
-        return cls(images, _ask(target, images), _ask(target, images))
+        return cls(images, _ask(target, images, "first"), _ask(target, images, "second"))
 
     def verify(self, target: Target) -> None:
         """Chance moves other images each time, and a change moves the same ones, or most at once."""
@@ -47,8 +48,8 @@ class KnownAnswers:
         noisy = int((~moved).sum())
         # Noise too slight to be seen in labels may still flip an image that lies on a boundary.
         fewest = 1 if exact and target.gives_probabilities else 2 + noisy // 2
-        for _ in range(_TRIES):
-            now = _ask(target, self.images)
+        for attempt in range(_TRIES):
+            now = _ask(target, self.images, f"try {attempt}")
             moved &= _distance(now, self.first) > _MOVED if exact else now.argmax(1) != self.first.argmax(1)
             if moved.sum() < fewest:
                 return
@@ -71,8 +72,8 @@ def _classes_in_turn(test: Images) -> Tensor:
     return rows[:_REAL]
 
 
-def _ask(target: Target, images: Tensor) -> Tensor:
-    with torch.random.fork_rng(devices=[]):  # a function may draw from the caller's generator
+def _ask(target: Target, images: Tensor, occasion: str) -> Tensor:
+    with seeded(generator("known", occasion)):  # a function may draw from torch's global generator
         return target.answer(images).probabilities.cpu()
 
 

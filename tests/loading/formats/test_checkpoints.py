@@ -72,6 +72,14 @@ CHECKPOINTS = {
         {"model": RIGHT, "swa": under("module.", WRONG) | {"n_averaged": STEP * 0}},
         "'model', not its 'swa'",
     ),
+    "ema_pytorch before its first step": (
+        {"model": RIGHT, "ema": under("ema_model.", WRONG) | {"initted": torch.tensor(False)}},
+        "'model', not",
+    ),
+    "an optimiser's averages": (
+        {"state_dict": RIGHT, "optimizer": {"exp_avg": WRONG}, "avg_grads": WRONG},
+        "'state_dict', not",
+    ),
     "Lightning's WeightAveraging": (
         {"current_model_state": under("cnn.", WRONG), "state_dict": under("cnn.", RIGHT)},
         "'state_dict.cnn', not",

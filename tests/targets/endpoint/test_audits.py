@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from loopback import serving
-from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_logits, v2_pages
+from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_images, v2_logits, v2_pages, v2_tensor
 
 import cloneward
 from cloneward.errors import FatalTargetError
@@ -89,3 +89,19 @@ def test_a_killed_audit_sends_again_only_the_batch_in_flight(target, dataset, lo
         assert scores(audit(url, data, out)) == local
     bodies = [json.dumps(post.body) for post in server.posts if images_in([post]) != 16]
     assert len(bodies) - len(set(bodies)) == 1
+
+
+def test_a_finished_audit_is_repeated_at_its_cap_with_no_query(target, dataset, tmp_path):
+    cap = 11 + len(dataset.test) + 512 + RECHECKS
+    with mock_endpoint(v2_logits(target), v2_pages()) as server:
+        audit(server.url + V2_PATH, dataset, tmp_path, max_queries=cap)
+        again = audit(server.url + V2_PATH, dataset, tmp_path, max_queries=cap)
+    assert images_in(server.posts) == cap and any("no room" in note for note in again.notes)
+
+
+def test_an_endpoint_with_sigmoids_raises_the_check(target, dataset):
+    def sigmoids(body):
+        return {"outputs": [v2_tensor("y", "FP32", (target(v2_images(body)).log() + 4).sigmoid())]}
+
+    with mock_endpoint(sigmoids, v2_pages()) as server:
+        assert "multi-label" in [check.id for check in audit(server.url + V2_PATH, dataset).checks]

@@ -97,3 +97,22 @@ def test_half_precision_in_a_binary_reply(connect, images, datatype, dtype):
     reply = 200, {"Inference-Header-Content-Length": len(head)}, content
     with triton(lambda body: reply, 1, outputs=(datatype, [-1, 4])) as server:
         assert torch.equal(connect(server.url + V2_PATH)(images[:1]), scores)
+
+
+def test_a_configuration_that_needs_other_rights_is_done_without(connect, target, images):
+    pages = {**v2_pages(), "/v2": TRITON, f"{V2_PATH}/config": (401, {}, {"error": "for admins"})}
+    with mock_endpoint(v2_logits(target), pages) as server:
+        assert torch.allclose(connect(server.url + V2_PATH)(images), target(images), atol=1e-6)
+
+
+def test_a_model_that_decodes_base64_itself_needs_no_flag(connect, target, images):
+    def predict(body):
+        if "bytes" in body["inputs"][0]:
+            return 400, {}, {"error": "Incorrect padding"}
+        files = map(base64.b64decode, body["inputs"][0]["data"])
+        pixels = np.stack([np.array(Image.open(io.BytesIO(file))) for file in files])
+        return {"outputs": [v2_tensor("y", "FP32", target(pixels[:, None]))]}
+
+    with triton(predict, 8, inputs=("BYTES", [-1, 1])) as server:
+        remote = connect(server.url + V2_PATH, input_shape="16x16")
+        assert torch.allclose(remote(images), target(images), atol=0.02)

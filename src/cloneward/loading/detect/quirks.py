@@ -14,6 +14,10 @@ _CHANCE = 1e-3
 _BATCH = 0.1
 """As shares of the output's span. Dynamic quantisation and half precision vary a little with the batch."""
 _EVALUATE = "Call eval() on it before it is exported or wrapped, and give that model."
+MULTI_LABEL = (
+    "The model scores each class on its own, as a multi-label model's sigmoids do. Its answers are "
+    "rescaled to sum to 1, and only the top class is scored, so a thief may learn more than is shown."
+)
 
 
 def quirks(target: Target) -> Warnings:
@@ -37,10 +41,7 @@ def quirks(target: Target) -> Warnings:
         )
     spec = model.output_spec
     if spec.multi_label:
-        found["multi-label"] = (
-            "The model scores each class on its own, as a multi-label model's sigmoids do. Its answers are "
-            "rescaled to sum to 1, and only the top class is scored, so a thief may learn more than is shown."
-        )
+        found["multi-label"] = MULTI_LABEL
     if spec.kind == "logits" and not first.is_floating_point() and not spec.quantisation:
         found["output-scale-unknown"] = (
             "The model gives whole numbers with no scale. They are read as logits as they stand, so the top "

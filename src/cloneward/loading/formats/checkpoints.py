@@ -14,6 +14,7 @@ _DEEPEST = 5
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "network", "state")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|polyak)(?![a-z])|(ema|swa)model|modelema", re.I)
+_OPTIMISER_STATE = re.compile(r"optimi[sz]er|(?<![a-z])(optim|grads?|gradients?|exp_avg)(?![a-z])", re.I)
 _FOR_TRAINING = re.compile(
     r"loss|criteri|metric|aux|teacher|discriminator|(?<![a-z])(ema|swa)(?![a-z])", re.I
 )
@@ -55,7 +56,7 @@ def choose_weights(
     weights = {place: {key: flat[path].value for key, path in paths.items()} for place, paths in sets.items()}
     # mmengine swaps the two as it saves, so that `state_dict` holds the average. Another may not have begun.
     stale = {path.removesuffix(".steps") for path in flat if path == "ema_state_dict.steps"}
-    stale |= {place for place in sets if (count := flat.get(f"{place}.n_averaged")) and not count.value.any()}
+    stale |= {place for place in sets if _has_not_begun(place, flat) or _OPTIMISER_STATE.search(place)}
     place = _deployed(weights, asked and _bare(asked, wrappers), name, stale)
     used = {path for paths in sets.values() for path in paths.values()}
     folders = {flat[path].folder for path in sets[place].values()}
@@ -87,6 +88,17 @@ def choose_module(
 
 def _bare(key: str, wrappers: set[str]) -> str:
     return ".".join(part for part in key.split(".") if part and part not in wrappers)
+
+
+def _has_not_begun(place: str, flat: Mapping[str, Entry]) -> bool:
+    """An average keeps its counter with its weights, or one level above them."""
+    folders = [folder for folder in (place, place.rpartition(".")[0]) if _AVERAGED.search(place)]
+    paths = (
+        f"{folder}.{name}".lstrip(".")
+        for folder in folders
+        for name in ("n_averaged", "num_updates", "initted")
+    )
+    return any(path in flat and not flat[path].value.any() for path in paths)
 
 
 def _fitting_sets(

@@ -5,6 +5,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from cloneward.errors import InputError
+from cloneward.errors import ClonewardError, InputError
 from cloneward.targets.endpoint.http import Transport
 from cloneward.targets.endpoint.json_outputs import UNNAMED, Columns, columns_of
 
@@ -99,7 +100,7 @@ class V2(Protocol):
             path.removesuffix("/infer") if "/v2/models/" in path or path.endswith("/infer") else None
         )
         self.path = path if self._model is None else f"{self._model}/infer"
-        self._base64 = False
+        self._base64 = self._sent_raw_files = self._answered = False
 
     def describe(self, transport: Transport, optional: bool) -> Metadata:
         self._base64 = transport.address.options.input_type == "png-base64"
@@ -122,9 +123,10 @@ class V2(Protocol):
         max_batch, max_body = (max(int(limits.get(name, 0)), 0) for name in ("max_batch", "max_body_bytes"))
         # A gateway may hide what the server is.
         if found and ("model_configuration" in extensions or server.get("name", "triton") == "triton"):
-            match transport.get(f"{self._model}/config", optional=True):
-                case {"max_batch_size": int(size)} if size > 0:
-                    max_batch = size
+            with suppress(ClonewardError):  # the route may be broken, or need other rights
+                match transport.get(f"{self._model}/config", optional=True):
+                    case {"max_batch_size": int(size)} if size > 0:
+                        max_batch = size
         return Metadata(inputs, outputs, max_batch or None, str(model.get("platform")), max_body or None)
 
     def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
@@ -133,6 +135,7 @@ class V2(Protocol):
             shape = [len(payload), 1] if given and len(given.shape) == 2 else [len(payload)]
             tensor |= {"datatype": "BYTES", "shape": shape}
             if self.binary and not self._base64:
+                self._sent_raw_files = True
                 return _with_bytes(tensor, b"".join(len(png).to_bytes(4, "little") + png for png in payload))
             tensor |= {"parameters": {"content_type": "base64"}, "data": _as_text(payload)}
             return _dumps({"inputs": [tensor]}), _JSON
@@ -143,13 +146,17 @@ class V2(Protocol):
         return _with_bytes(tensor, payload.astype(payload.dtype.newbyteorder("<"), copy=False).tobytes())
 
     def adapts_to(self, refusal: str) -> bool:
-        """KServe takes binary tensors without advertising them, and says so only when it refuses FP16."""
+        if self._sent_raw_files and not (self._answered or self._base64):
+            self._base64 = True  # the model may decode that itself
+            return True
+        # KServe takes binary tensors without advertising them, and says so only when it refuses FP16.
         if self.binary or not re.search("FP16|binary", refusal):
             return False
         self.binary = True
         return True
 
     def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
+        self._answered = True
         start = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
         columns = {}
         for tensor in json.loads(reply.content[:start])["outputs"]:

@@ -92,6 +92,10 @@ class EndpointTarget(Target):
         assumed = "float" in client.preprocessing.dtype and not known
         self.description = f"takes {takes}{' (assumed)' * assumed} and gives {gives}"
 
+    @property
+    def multi_label(self) -> bool:
+        return self._probed_output_spec().multi_label
+
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
             return Answers(images.new_zeros(0, self.classes))
