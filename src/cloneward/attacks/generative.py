@@ -12,7 +12,7 @@ from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.data.images import batch_size_for
 from cloneward.targets.oracle import Oracle
 
-_LONG_RUN = 20_000
+LONG_RUN = 20_000
 
 # DFME's code feeds tanh to a network that expects standardised pixels, so its images stay within
 # one standard deviation of the data's mean.
@@ -64,7 +64,7 @@ class GenerativeAttack(Attack):
 
     def new_clone(self, oracle: Oracle, attacker: Attacker) -> CloneTrainer:
         clone = attacker.new_clone(oracle)
-        optimiser = self.long_run_optimiser if oracle.budget > _LONG_RUN else "adam"
+        optimiser = self.long_run_optimiser if oracle.budget > LONG_RUN else "adam"
         rate = self.clone_rate
         if getattr(clone, "pretrained", False):  # long steps would wipe out what it knows
             optimiser, rate = "adam", rate / 3

@@ -62,3 +62,17 @@ def test_an_iteration_of_maze_costs_fifteen_batches_and_feeds_the_replay(keep_al
 @pytest.mark.parametrize("attack", [Dfme(), Maze()])
 def test_they_learn_the_toy_problem(attack, target, dataset):
     assert accuracy(steal(attack, target, 3000, clone="compact")[-1].clone, dataset.test) > 0.9
+
+
+@pytest.mark.parametrize(("attack", "frozen"), [(Dfme(), True), (Dfme(clone_optimiser="adam"), False)])
+def test_a_long_run_freezes_the_clones_batch_norm(attack, frozen, target):
+    oracle = MeteredOracle(target, 21_000, "probabilities", generator(0))
+    attack, attacker = attack.changed(batch_size=256), Attacker(generator(0))
+    steps = attack.run(attack.start(oracle, attacker), oracle, attacker)
+    early, late = (
+        torch.cat(
+            [buffer.flatten() for buffer in next(step for step in steps if step.done > share).clone.buffers()]
+        )
+        for share in (0.1, 0.25)
+    )
+    assert torch.equal(early, late) == frozen

@@ -39,14 +39,22 @@ class NetworkTrainer(Generic[Network]):
             self._average.update_parameters(self.network)
 
     def learn(
-        self, images: Tensor, answers: Tensor, progress: float, loss: Loss = tempered_cross_entropy
+        self,
+        images: Tensor,
+        answers: Tensor,
+        progress: float,
+        loss: Loss = tempered_cross_entropy,
+        training: bool = True,
     ) -> Tensor:
-        """One step towards the target's answers, if there are any. Gives the mean loss."""
+        """One step towards the target's answers, if there are any. Gives the mean loss.
+
+        Without `training` the network learns in evaluation mode, so its batch norm stays as it is.
+        """
         if not len(images):
             return answers.new_zeros(())
         if len(images) == 1:  # batch norm refuses a single value
             images, answers = torch.cat([images, images]), torch.cat([answers, answers])
-        losses = loss(self._forward(self.network, images, training=True), answers)
+        losses = loss(self._forward(self.network, images, training=training), answers)
         self.step(losses, progress)
         return losses.detach().mean()
 

@@ -14,9 +14,10 @@ from cloneward.attacks.common.losses import Loss, distillation_loss
 from cloneward.attacks.common.stage_tracker import StageTracker
 from cloneward.attacks.common.trainer import CloneTrainer, NetworkTrainer
 from cloneward.attacks.common.zeroth_order import estimate_gradient
-from cloneward.attacks.generative import CIFAR_RANGE, MNIST_RANGE, GenerativeAttack
+from cloneward.attacks.generative import CIFAR_RANGE, LONG_RUN, MNIST_RANGE, GenerativeAttack
 from cloneward.targets.oracle import Oracle
 
+_WARM_UP = 0.1
 _PAPER = {
     "generator": "dfme",
     "batch_size": 256,
@@ -66,10 +67,14 @@ class Dfme(GenerativeAttack):
             self.generator_step(state, distillation_loss, oracle, attacker)
             for _ in range(self.clone_steps):
                 images, answers = self.ask_fresh(state.generator.network, oracle, attacker)
-                state.clone.learn(images, answers, oracle.spent, distillation_loss)
+                state.clone.learn(images, answers, oracle.spent, distillation_loss, self._norm_adapts(oracle))
             if state.stages.should_yield(oracle.spent):
                 yield Step(state.clone.network, oracle.spent)
         yield Step(state.clone.network, 1.0)
+
+    def _norm_adapts(self, oracle: Oracle) -> bool:
+        """Batch norm that follows the generator's drifting images ends up wrong for real ones."""
+        return self.clone_optimiser is not None or oracle.budget <= LONG_RUN or oracle.spent <= _WARM_UP
 
     def generator_step(
         self, state: DfmeState, loss: Loss, oracle: Oracle, attacker: Attacker
