@@ -4,8 +4,11 @@ import statistics
 from pathlib import Path
 
 import pytest
+from results import made_up_run
 
 import cloneward
+from cloneward.evaluation.result import Point
+from cloneward.experiments.records import observe_run
 from cloneward.experiments.spec import read_experiment
 
 SHIPPED = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
@@ -62,6 +65,21 @@ def test_gives_the_scores_of_audit(ran, data_dir):
     (alone,) = cloneward.audit(model, data_dir / "toy.npz", **options, workers=1).runs
     (audit,) = outcome.audits.values()
     assert [run.curve for run in audit.runs if run.id == alone.id] == [alone.curve]
+
+
+def test_a_table_shows_only_the_values_that_it_names(ran):
+    folder, options, outcome, _ = ran
+    narrow = GRID.replace('rows = "defense"', 'rows = "defense"\nwhere = { defense = "noisy" }')
+    (folder / "narrow.toml").write_text(narrow)
+    (table, *_) = cloneward.run(folder / "narrow.toml", folder / "narrow", **options).tables
+    assert [row[-3:] for row in table.rows] == [outcome.tables[0].rows[1][-3:]]
+
+
+def test_the_largest_fall_is_taken_in_the_second_half_of_a_run():
+    scores = {1000: 0.9, 3000: 0.2, 5000: 0.7, 7000: 0.6, 9000: 0.8, 10_000: 0.4}
+    curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
+    figures = {seen.measure: seen.value for seen in observe_run({}, made_up_run(curve=curve))}
+    assert figures["largest_fall"] == pytest.approx(0.1)
 
 
 def test_resumes_and_reuses_what_was_trained(ran):

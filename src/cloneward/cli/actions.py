@@ -6,13 +6,14 @@ from typing import Any
 
 import cloneward
 from cloneward.cli.terminal import show, showing_progress
+from cloneward.data.wording import counted
 from cloneward.errors import IncompleteError
 from cloneward.evaluation.result import Result
 from cloneward.evaluation.threshold import enforce_limit
 from cloneward.options.audit import AuditOptions
 from cloneward.reporting.hardening import hardening_summary
 from cloneward.reporting.summary import summary
-from cloneward.reporting.text import counted, duration, percent
+from cloneward.reporting.text import duration, percent
 
 
 def audit(

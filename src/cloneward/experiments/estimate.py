@@ -1,12 +1,13 @@
 """An experiment's plan in words, with a rough time from a few timed training steps."""
 
+from cloneward.data.wording import counted
 from cloneward.devices import choose_device
 from cloneward.evaluation.planning.runs import makes_sense
 from cloneward.evaluation.planning.time_estimate import images_trained_on, training_seconds
 from cloneward.experiments.spec import Experiment
 from cloneward.experiments.target_cache import TargetCache
 from cloneward.models.zoo import DEFAULT_CLONE
-from cloneward.reporting.text import counted, duration
+from cloneward.reporting.text import duration
 from cloneward.shape import ImageShape
 
 _USUAL_EPOCHS = {"quick": 12, "meco-mnist": 10, "meco-cifar": 200}

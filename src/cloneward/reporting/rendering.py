@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from cloneward.data.wording import counted
 from cloneward.reporting import text
 
 
@@ -23,7 +24,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for show in (text.attack_name, text.counted, text.mean_percent, text.percent, text.ratio_text):
+    for show in (text.attack_name, counted, text.mean_percent, text.percent, text.ratio_text):
         environment.filters[show.__name__] = show
     return environment
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from cloneward.data.wording import counted
 from cloneward.evaluation.findings import KNOWLEDGE
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result
@@ -10,7 +11,7 @@ from cloneward.reporting.advice import next_steps
 from cloneward.reporting.commands import Commands
 from cloneward.reporting.tables.defenses import defense_summary_table, not_stopped, score_name
 from cloneward.reporting.tables.table import to_text
-from cloneward.reporting.text import counted, percent, plain
+from cloneward.reporting.text import percent, plain
 from cloneward.reporting.thieves import best_of, starting_point, thieves_table
 from cloneward.reporting.verdict import LOWER_BOUND, audited, verdict
 

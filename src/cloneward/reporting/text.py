@@ -39,10 +39,6 @@ def ratio_text(group: SeedGroup | None) -> str:
     return MISSING if group is None or group.ratio is None else format_ratio(group.ratio)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def defense_name(defense: str) -> str:
     return "undefended" if defense == UNDEFENDED else defense
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from cloneward.data.wording import counted
 from cloneward.evaluation.findings import (
     Finding,
     findings,
@@ -22,7 +23,7 @@ from cloneward.evaluation.seed_groups import (
     holdings,
     is_comparison,
 )
-from cloneward.reporting.text import counted, percent
+from cloneward.reporting.text import percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
 
 LOWER_BOUND = "This is a lower bound: another attack, or more queries, may do better."

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+from cloneward.data.wording import counted
 from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, SHARES
 from cloneward.evaluation.result import RunResult
 from cloneward.evaluation.seed_groups import SeedGroup, method_of, queries_needed, strongest
@@ -15,7 +16,6 @@ from cloneward.reporting.text import (
     MISSING,
     SEES,
     attack_name,
-    counted,
     mean_percent,
     percent,
     points,
