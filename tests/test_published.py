@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -43,3 +44,24 @@ def test_the_readmes_figures_are_in_the_results():
     table = PAGES["README.md"].partition("## What it finds")[2].partition("## Limits")[0]
     figures = {cell.strip() for cell in table.split("|") if cell.strip().replace(".", "").isdigit()}
     assert figures and figures <= measured
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [
+        ("trained, same codes, the paper's loss", "frozen, same codes"),
+        ("trained, fresh codes", "frozen, fresh codes"),
+        ("frozen, fresh codes", "trained, same codes, the paper's loss"),
+    ],
+)
+def test_the_worth_of_megas_generator_follows_from_its_seeds(better, worse):
+    figures = json.loads((publish["RESULTS"] / "mega-generator.json").read_text(encoding="utf-8"))["figures"]
+    seeds = {
+        (figure["place"]["data"], figure["place"]["attack"]): 100 * np.array(figure["accuracy"])
+        for figure in figures
+        if "accuracy" in figure
+    }
+    gains = [seeds[data, better] - seeds[data, worse] for data in ("mnist", "fashion-mnist")]
+    student_t = 2.365  # for 95% and 8 seeds
+    cells = [f"{gain.mean():.1f} ± {student_t * gain.std(ddof=1) / len(gain) ** 0.5:.1f}" for gain in gains]
+    assert " | ".join(cells) in PAGES["docs/attacks/mega.md"]
