@@ -135,14 +135,14 @@ def test_the_clean_loss_is_on_the_unmoved_batch(target, dataset):
 
 def test_gamma_shrinks_a_learned_size_and_with_it_equation_20s_l1(target, dataset):
     def size_and_l1(gamma):
-        meco = fit(target, dataset.train, f"strength=1,size_reward=0.2,epochs=2,batch_size=16,gamma={gamma}")
+        meco = fit(target, dataset.train, f"strength=1,size_reward=1,epochs=6,batch_size=16,gamma={gamma}")
         eval_set = EvalSet(dataset.test, dataset.test.labels)
         result = measure_target("meco", meco, eval_set, target(dataset.test.floats()), False, "cpu")
         return result.strength, result.perturbation_l1
 
     (free_size, free_l1), (size, l1) = size_and_l1(0), size_and_l1(20)
-    assert 0.05 < size < free_size < 1
-    assert 0 < l1 < 0.85 * free_l1
+    assert 0.05 < size < 0.9 * free_size < 0.9
+    assert 0 < l1 < 0.7 * free_l1
 
 
 def test_equation_20s_l1_leaves_out_what_retraining_changed(target, dataset):
