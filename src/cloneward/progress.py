@@ -8,3 +8,8 @@ Progress = Callable[[str, float], None]
 
 def silent(task: str, done: float) -> None:
     """The default callback."""
+
+
+def within(progress: Progress, start: float, end: float) -> Progress:
+    """For a task that is that stretch of a longer one."""
+    return lambda task, done: progress(task, start + done * (end - start))

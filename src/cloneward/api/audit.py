@@ -10,7 +10,6 @@ from cloneward.api.invocation import record_invocation
 from cloneward.api.kwargs import Kwargs
 from cloneward.api.messages import names_keywords
 from cloneward.api.types import AuditKwargs, DataSource
-from cloneward.data.load import open_images
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
@@ -97,9 +96,7 @@ def _check_can_start_again(folder: OutputDir, planned: int, cap: int) -> None:
 def open_plan(inputs: Inputs, settings: AuditOptions, progress: Progress) -> AuditPlan:
     choose_device(settings.device)  # refused before a pool is read
     notes: list[str] = []
-    pool = None
-    if settings.pool is not None:
-        pool = open_images(settings.pool, inputs.resizing, progress, notes=notes, white=inputs.data.white)
+    pool = inputs.open_pool(settings.pool, progress, notes)
     attacker_data = AttackerData.gather(inputs.data.train, settings.known_images, pool)
     plan = AuditPlan(inputs, settings, attacker_data, progress)
     plan.notes += notes
@@ -127,8 +124,12 @@ def conclude(
 ) -> Result:
     result = result.model_copy(update={"invocation": invocation})
     if folder is None:
-        runs = [run.model_copy(update={"clone_file": None}) for run in result.runs]
-        result = result.model_copy(update={"runs": runs})
+        listed = {"runs": result.runs, "bounds": result.bounds}.items()
+        result = result.model_copy(
+            update={
+                name: [run.model_copy(update={"clone_file": None}) for run in runs] for name, runs in listed
+            }
+        )
     else:
         write_result(result, folder.path)
     enforce_limit(result, settings.fail_above)

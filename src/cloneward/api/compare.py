@@ -67,7 +67,8 @@ def compare(
         if comparison.validation is None
         else inputs.open_labelled(comparison.validation, notes=plan.notes)
     )
-    defense_data = DefenseData.gather(inputs.data, validation, max_drop)
+    pool = inputs.open_pool(comparison.defense_pool, progress, plan.notes)
+    defense_data = DefenseData.gather(inputs.data, validation, max_drop, pool)
     plan.notes += defense_data.notes
     compared = {"defense": [defense.label for defense in defenses.values()], "max_accuracy_drop": max_drop}
     executor = choose_executor(target, settings)
@@ -77,6 +78,7 @@ def compare(
         return planned
     key = trial_key(settings.seed) if comparison.key_file is None else obtain_key(comparison.key_file)
     identity = {**plan.identity(), **compared, "validation": defense_data.validation.digest()}
+    identity["defense pool"] = pool.fingerprint() if pool else None
     with open_output(out, identity, settings, [model, data, *options.values()]) as folder:
         running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
         fits = {

@@ -12,11 +12,18 @@ from cloneward.devices import choose_device
 from cloneward.errors import LimitError
 from cloneward.evaluation.checks import check_eval_set, check_expectation
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
-from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
+from cloneward.evaluation.metrics.utility import answer_test_images, measure_before_and_after
 from cloneward.evaluation.result import TargetResult
 from cloneward.execution.output_file import OutputFile, command_digest, open_output_file
 from cloneward.hardening.calibration import Calibration
-from cloneward.hardening.fit import DefenseData, check_fits, check_hardenable, create_defense, fit_defense
+from cloneward.hardening.fit import (
+    DefenseData,
+    check_fits,
+    check_hardenable,
+    create_defense,
+    fit_defense,
+    split_pool,
+)
 from cloneward.hardening.keys import obtain_key
 from cloneward.loading.detect.quirks import check_output_survives
 from cloneward.loading.formats.model_file import check_savable, save_model
@@ -84,7 +91,12 @@ def _harden(
     validation = (
         None if settings.validation is None else inputs.open_labelled(settings.validation, progress, notes)
     )
-    defense_data = DefenseData.gather(inputs.data, validation, max_drop)
+    pool = inputs.open_pool(settings.pool, progress, notes)
+    fitted_pool, tested_pool = (None, None) if pool is None else split_pool(pool)
+    if pool is not None and not defense.uses_pool:
+        fitted_pool = None
+        notes.append(f"{defense.name} learns nothing from --pool.")
+    defense_data = DefenseData.gather(inputs.data, validation, max_drop, fitted_pool)
     images = evaluation_images(inputs.data.test, None, progress)
     probabilities = answer_test_images(undefended.on(device), images, device, progress)
     eval_set = EvalSet(images, probabilities.argmax(1))
@@ -111,31 +123,22 @@ def _harden(
         )
     notes += defense_data.notes
     if output is not None:
-        images_used = [part.fingerprint() for part in (defense_data.train, defense_data.validation)]
+        images_used = [
+            part.fingerprint() for part in (defense_data.train, defense_data.validation, fitted_pool) if part
+        ]
         stated = [defense.label, max_drop, settings.seed, key if settings.key_file else None]
         command = command_digest("harden", undefended.digest(), images_used, stated)
         save_model(fitted, output.draft, command=command)
         notes += output.publish(command)
 
-    hardened = HardenedModel(undefended, defense, fitted.guard)
+    hardened = HardenedModel(fitted.original, defense, fitted.guard)
     hardened.calibration, hardened.class_names = (
         calibration,
         inputs.data.class_names or undefended.class_names,
     )
-    hardened.before, hardened.after = (
-        measure_target(
-            label,
-            target,
-            eval_set,
-            probabilities,
-            True,
-            settings.device,
-            partial(progress, f"Scoring {title}"),
-        )
-        for label, target, title in (
-            ("none", undefended, "shifted images"),
-            (defense.name, fitted, defense.name),
-        )
+    scoring = partial(progress, f"Scoring {defense.name}")
+    hardened.before, hardened.after = measure_before_and_after(
+        fitted, eval_set, probabilities, tested_pool, settings.device, scoring
     )
     warnings = [message for _, message in inputs.warnings] + [
         c.message for c in check_eval_set(eval_set, undefended.classes)

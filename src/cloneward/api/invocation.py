@@ -13,7 +13,7 @@ from cloneward.evaluation.result import Invocation, OptionValue
 from cloneward.options.model import ModelOptions
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]*://)(?:[^/?#]*@)?([^?#]*)", re.IGNORECASE)
-_IMAGES = ("pool", "validation")
+_IMAGES = ("pool", "validation", "defense_pool")
 
 
 def record_invocation(

@@ -125,10 +125,12 @@ class AuditKwargs(_Attacks, LoadKwargs):
 
 class CompareKwargs(_Attacks, _Calibration, total=False):
     defense: DefenseChoice | Sequence[DefenseChoice] | None
+    defense_pool: DataSource | None
 
 
 class HardenKwargs(_Work, _Calibration, total=False):
     defense: DefenseChoice | None
+    pool: DataSource | None
 
 
 class TrainKwargs(_Work, _Resizing, total=False):

@@ -26,5 +26,7 @@ ATTACKS = Registry[Attack](
         "knockoff-adaptive": "cloneward.attacks.public_data.knockoff_adaptive:AdaptiveKnockoff",
         "jbda": "cloneward.attacks.few_shot.jbda:Jbda",
         "decoy-aware": "cloneward.attacks.adaptive.decoy_aware.attack:DecoyAware",
+        "decoy-search": "cloneward.attacks.adaptive.decoy_search:DecoySearch",
+        "decoy-hide": "cloneward.attacks.adaptive.decoy_hide:DecoyHide",
     },
 )

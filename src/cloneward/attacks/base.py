@@ -30,6 +30,8 @@ class Attacker:
     device: torch.device = CPU
     embedder: Embedder | None = None
     """Frozen public backbones, if the clone is to be a head on them."""
+    robust: bool = False
+    """Whether such a head discards the answers that do not fit it."""
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
         return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)
@@ -67,6 +69,10 @@ class Attack(Method):
     @abstractmethod
     def run(self, state: Any, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         """Spend the budget, and yield after each round: at least once."""
+
+    def usable_images(self, known: Images) -> Images:
+        """What a `few-images` attack uses of the real images that it may have."""
+        return known
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         """About how many bytes of queries and answers a run holds at most."""

@@ -22,7 +22,7 @@ from cloneward.errors import InputError
 from cloneward.models.backbones.head import EMBEDDING_CHUNK
 from cloneward.randomness import seeded
 from cloneward.shape import ImageShape
-from cloneward.targets.oracle import Oracle
+from cloneward.targets.oracle import Oracle, abstained
 from cloneward.transforms.augmentations import augment
 
 Source = TypeVar("Source")
@@ -116,7 +116,7 @@ class Distillation(Attack, Generic[Source]):
         source = self.open(oracle, attacker)
         if attacker.embedder:
             real = attacker.images if self.knowledge == "few-images" else None
-            head = HeadTrainer(attacker.embedder, oracle.classes, attacker.device, real)
+            head = HeadTrainer(attacker.embedder, oracle.classes, attacker.device, real, attacker.robust)
             return Progress(source, head, head)
         return Progress(source, self.enrol(attacker.new_clone(oracle)), Replay(oracle, attacker.device))
 
@@ -127,7 +127,9 @@ class Distillation(Attack, Generic[Source]):
             rounds, chunk = self.plan(oracle), 2 * batch_size_for(oracle.shape, attacker.device)
         for goal in [goal for goal in rounds if goal.queries > oracle.used]:
             while count := min(chunk, goal.queries - oracle.used):
-                state.replay.add(*self.ask(state, count, oracle, attacker))
+                images, answers = self.ask(state, count, oracle, attacker)
+                if (answered := ~abstained(answers)).any():  # an abstention teaches nothing
+                    state.replay.add(images[answered], answers[answered])
             if isinstance(state.student, HeadTrainer):
                 state.student.train()
             elif len(state.replay):

@@ -60,7 +60,8 @@ def _check_finished(failed: int) -> None:
 def harden(model: str, data: str, out: Path, options: dict[str, Any]) -> None:
     with showing_progress() as progress:
         hardened = cloneward.harden(model, data, out, progress=progress, **options)
-    show(*hardening_summary(hardened.before, hardened.after, hardened.class_names, hardened.notes))
+    photos = not hardened.shape.is_small_grayscale
+    show(*hardening_summary(hardened.before, hardened.after, hardened.class_names, hardened.notes, photos))
     secret = " It is made from the secret key, so keep it private." if hardened.defense.keyed else ""
     show("", f"Wrote {out}.{secret}")
 

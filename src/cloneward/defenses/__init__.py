@@ -14,6 +14,8 @@ DEFENSES = Registry[Defense](
         "misinformation": "cloneward.defenses.gated.misinformation:Misinformation",
         "p-poison": "cloneward.defenses.output.p_poison:PPoison",
         "grad2": "cloneward.defenses.output.grad2:Grad2",
+        "modelguard-w": "cloneward.defenses.output.modelguard:ModelGuardW",
+        "modelguard-s": "cloneward.defenses.output.modelguard:ModelGuardS",
         "randp": "cloneward.defenses.output.randp:RandP",
         "reverse-sigmoid": "cloneward.defenses.output.reverse_sigmoid:ReverseSigmoid",
         "top-k": "cloneward.defenses.output.truncation:TopK",

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,12 +13,28 @@ from torch import Tensor, nn
 from cloneward.data.images import Images
 from cloneward.devices import CPU
 from cloneward.errors import InputError
-from cloneward.progress import Progress, silent
+from cloneward.options.audit import Treatment
+from cloneward.progress import Progress, silent, within
 from cloneward.registry import Method
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 
 Model = Callable[[Tensor], Tensor]
 """The undefended model, from images to probabilities."""
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    """A `Model` from which `ask` gets the features too."""
+
+    answer: Callable[[Tensor], Answers]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.answer(images).probabilities
+
+
+def ask(model: Model, images: Tensor) -> Answers:
+    """The probabilities and any features, from one forward pass."""
+    return model.answer(images) if isinstance(model, WholeModel | Target) else Answers(model(images))
 
 
 class Guard(nn.Module):
@@ -28,6 +44,8 @@ class Guard(nn.Module):
     """How many uniform random numbers one answer takes."""
     abstains: bool = False
     """Whether a caller is told that an image was rejected. Its row is then uniform."""
+    file_format: ClassVar[int] = 1
+    """The oldest format of model file that can hold it."""
     released_names: ClassVar[Mapping[str, str]] = {}
     """From the names of attributes in model files to their names now."""
     strength: Tensor
@@ -39,6 +57,14 @@ class Guard(nn.Module):
     @abstractmethod
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         """The probabilities to serve and, if there is a gate, which images it rejected."""
+
+    def describe(self) -> str:
+        """What its gate reads, in a few words, if fitting chose that."""
+        return ""
+
+    def has_seen(self, pool: Images) -> bool:
+        """Whether it is known to have been fitted on some of these images."""
+        return False
 
     def stored_state(self) -> Mapping[str, Any]:
         """`state_dict` under the keys that model files have."""
@@ -66,6 +92,14 @@ class Owner:
     """The secret behind keyed answers."""
     device: torch.device = CPU
     progress: Progress = silent
+    validation: Images | None = None
+    """More of the owner's images, to set thresholds by. Nothing may be trained on them."""
+    pool: Images | None = None
+    """Unrelated images, for a gate to learn to reject."""
+
+    def during(self, start: float, end: float) -> "Owner":
+        """For a task that is that stretch of the fitting."""
+        return replace(self, progress=within(self.progress, start, end))
 
 
 class Defense(Method):
@@ -77,12 +111,33 @@ class Defense(Method):
     """Whether its guard holds a secret."""
     exportable: ClassVar[bool] = True
     """Whether its guard can be written as ONNX."""
+    reads_features: ClassVar[bool] = False
+    """Whether `build` and `fit` get the model with taps, where it has layers in sight."""
+    uses_pool: ClassVar[bool] = False
+    """Whether `fit` learns from the owner's pool."""
+    ignores_images: ClassVar[bool] = False
+    """Whether its guard reads the model's answer alone, so that an attacker can run it on any answer."""
+    invites: ClassVar[tuple[Treatment, ...]] = ()
+    """Treatments of its answers that every audit tries, with the best thief who has no real images."""
 
     @abstractmethod
     def build(self, model: Target) -> Guard: ...
 
     def fit(self, guard: Any, model: Target, owner: Owner) -> None:
         """Train the guard that `build` made, which is on the owner's device. Many need nothing."""
+
+    def restore(self, model: Target, state: Mapping[str, Tensor]) -> Guard:
+        """The guard that had this state. Override it if `fit` decides which parts a guard has."""
+        guard = self.build(model)
+        guard.load_state_dict(state)
+        return guard
+
+    def imitate(self, guard: Any, answers: Tensor, rng: torch.Generator) -> Tensor | None:
+        """These answers, defended as an attacker could do it without the images. None if they could not."""
+        if not self.ignores_images:
+            return None
+        noise = torch.rand(len(answers), guard.noise_size, generator=rng).to(answers.device)
+        return guard(lambda images: answers, answers[:, :0], noise)[0]
 
     def trainable_copy(self, model: Target) -> nn.Module:
         """The model's network, for a defense that `needs_weights`."""

@@ -2,16 +2,20 @@
 
 import copy
 import hashlib
-import secrets
+import os
+from collections.abc import Callable
 from functools import partial
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cloneward.defenses.base import Defense, Guard, Owner
+from cloneward.defenses.base import Defense, Guard, Owner, WholeModel
 from cloneward.errors import InputError
-from cloneward.randomness import seeded
+from cloneward.randomness import generator, seeded
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.wrapped import with_features
 
 
 class Hardened(Target):
@@ -26,6 +30,7 @@ class Hardened(Target):
 
     @classmethod
     def fit(cls, original: Target, defense: Defense, owner: Owner) -> "Hardened":
+        original = with_features(original) if defense.reads_features else original
         model = original.on(owner.device)
         if defense.needs_weights:
             network = defense.trainable_copy(model)  # refuses a model that has no weights
@@ -41,11 +46,10 @@ class Hardened(Target):
 
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
-        if rng is None:
-            rng = torch.Generator().manual_seed(secrets.randbits(63))
-        device = self.guard.strength.device
-        noise = torch.rand(len(images), self.guard.noise_size, generator=rng).to(device)
-        probabilities, flagged = self.guard(partial(self.original, rng=rng), images.to(device), noise)
+        device, size = self.guard.strength.device, (len(images), self.guard.noise_size)
+        noise = _fresh_noise(*size) if rng is None else torch.rand(size, generator=rng)
+        model = WholeModel(partial(self.original.answer, rng=rng))
+        probabilities, flagged = self.guard(model, images.to(device), noise.to(device))
         return Answers(
             probabilities.to(images.device), None if flagged is None else flagged.to(images.device)
         )
@@ -66,3 +70,19 @@ class Hardened(Target):
         other = Hardened(original, self.defense, guard)
         vars(other).update({name: getattr(self, name) for name in ("resizing", "class_names", "base")})
         return other
+
+
+def imitation_of(target: Target) -> Callable[[Tensor, torch.Generator], Tensor] | None:
+    """The target's defense as an attacker can run it on answers alone, on the CPU, if they can."""
+    if not isinstance(target, Hardened):
+        return None
+    guard = copy.deepcopy(target.guard).cpu() if target.defense.ignores_images else target.guard
+    imitate = partial(target.defense.imitate, guard)
+    can = imitate(torch.eye(target.classes)[:2], generator("probe")) is not None
+    return cast(Callable[[Tensor, torch.Generator], Tensor], imitate) if can else None
+
+
+def _fresh_noise(count: int, size: int) -> Tensor:
+    """From the operating system. A torch generator keeps 32 bits of its seed, which can be guessed."""
+    bits = np.frombuffer(os.urandom(4 * count * size), np.uint32) >> 8
+    return torch.from_numpy(bits.astype(np.float32) / 2**24).view(count, size)

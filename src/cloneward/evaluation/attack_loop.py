@@ -13,6 +13,7 @@ from cloneward.attacks import Attacker
 from cloneward.attacks.adaptive.response_filters import with_filter
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.snapshot import restore, snapshot
+from cloneward.defenses.hardened import imitation_of
 from cloneward.evaluation.metrics.accuracy import EvalSet, frozen_copy
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.evaluation.seed_groups import curve_images
@@ -69,9 +70,15 @@ class AttackLoop:
         position = saved["meter"]["queries"] if saved else 0
         self._target = target.for_run(run.id, position)
         self._metered = MeteredOracle(
-            self._target, run.budget, run.answers, target_rng, self.meter, self._answered
+            self._target,
+            run.budget,
+            run.answers,
+            target_rng,
+            self.meter,
+            self._answered,
+            run.treatment == "told",
         )
-        self.oracle: Oracle = with_filter(self._metered, run.treatment)
+        self.oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(target), run.seed)
         self._parts: dict[str, Any] = {
             "attack": run.attack.start(self.oracle, attacker),
             "meter": self.meter,

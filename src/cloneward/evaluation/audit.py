@@ -15,6 +15,7 @@ from cloneward.evaluation.checks import (
     check_defenses,
     check_eval_set,
     check_expectation,
+    check_pool_unseen,
     check_priors,
     check_runs,
 )
@@ -191,7 +192,9 @@ class Audit:
 
     def result(self, settings: Mapping[str, Any]) -> Result:
         plan = self._plan
-        runs = [self._run_result(run) for run in plan.runs.values()]
+        everyone = [self._run_result(run) for run in plan.runs.values()]
+        bounds = [run for run in everyone if run.id in plan.bounds and run.status != "failed"]
+        runs = [run for run in everyone if run not in bounds]
         targets = [self._target_result(label) for label in plan.targets]
         checks = [
             *check_eval_set(self._eval_set, plan.undefended.classes),
@@ -199,14 +202,16 @@ class Audit:
             *(check_class_order(self._eval_set, class_names(plan)) if plan.undefended.remote else ()),
             *check_priors(runs, photos=input_shape(plan.undefended).is_photo and not plan.priors.checks),
             *check_defenses(targets),
+            *check_pool_unseen(plan.targets, plan.attacker_data.pool),
             *check_runs(runs, class_names(plan)),
         ]
         if isinstance(plan.undefended, EndpointTarget):
             checks += [] if self._known else [NOT_RECHECKED]
             checks += [Check(id="multi-label", message=MULTI_LABEL)] * plan.undefended.multi_label
-        return build_result(
+        result = build_result(
             plan, targets, runs, checks, settings, self._eval_set.target_labels, self._expected
         )
+        return result.model_copy(update={"bounds": bounds})
 
     def _run_result(self, run: RunSpec) -> RunResult:
         if equivalent := self._plan.equivalent_run(run):

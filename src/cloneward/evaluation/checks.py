@@ -1,13 +1,15 @@
 """Reasons to distrust a result. docs/checks.md explains each by its id."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from cloneward.data.images import Dataset
+from cloneward.data.images import Dataset, Images
+from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share, wilson_rate
 from cloneward.evaluation.result import Check, RunResult, TargetResult
 from cloneward.loading.detect.class_order import order_warning
+from cloneward.targets.base import Target
 
 _ENOUGH_IMAGES = 500
 _OVERLAP = 0.01
@@ -113,6 +115,16 @@ def check_defenses(targets: Sequence[TargetResult]) -> Iterator[Check]:
                 id="defense-only-counts",
                 message=f"{target.defense} is in mode=count: it counts the images that it would reject, and "
                 "gives them true answers. It stops no thief. Harden the model again without that mode.",
+            )
+
+
+def check_pool_unseen(targets: Mapping[str, Target], pool: Images | None) -> Iterator[Check]:
+    for label, target in targets.items():
+        if pool is not None and isinstance(target, Hardened) and target.guard.has_seen(pool):
+            yield Check(
+                id="defense-saw-pool",
+                message=f"{label} was fitted on images of this --pool, so it rejects them more surely than a "
+                "real thief's, and the figures are too low. Audit with other images than it learnt from.",
             )
 
 

@@ -227,6 +227,7 @@ UNDERSTATING = (
     "output-scale-unknown",
     "answers-dropped",
     "measure-failed",
+    "defense-saw-pool",
 )
 """The checks beside which a poor clone shows nothing."""
 

@@ -11,6 +11,7 @@ from cloneward.shape import ImageShape
 
 FORMAT = 1
 DIVERGED = "the clone's training diverged"
+POOL = "pool"
 
 
 class Record(BaseModel):
@@ -76,6 +77,10 @@ class TargetResult(Record):
     rejected: Rate | None = None
     """Clean evaluation images that the gate rejected."""
     class_rejected: list[Rate] = []
+    gate: str = ""
+    """What the gate reads, if fitting chose that."""
+    foreign_passed: dict[str, Rate] = {}
+    """Foreign images that the gate accepts, by source: unseen generated families and, from harden, `pool`."""
     latency_ms: float | None = None
     """Median time to answer one batch of `latency_batch` images."""
     latency_batch: int | None = None
@@ -188,6 +193,8 @@ class Result(Record):
     targets: list[TargetResult]
     """The undefended model comes first."""
     runs: list[RunResult]
+    bounds: list[RunResult] = []
+    """Runs of thieves who are told which answers are true. No real one is, so they count in no finding."""
     checks: list[Check] = []
     notes: list[str] = []
     """What was decided on the user's behalf, such as a split or the preprocessing."""

@@ -76,9 +76,8 @@ def run_attack(
     embedder = Embedder(run.backbones, cache) if run.backbones else None
     if images is not None and len(images) < run.budget:
         images = images.loaded()  # they will be needed more than once
-    attacker = Attacker(
-        generator(run.seed, run.attack.name), run.clone, images, choose_device(device), embedder
-    )
+    rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
+    attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust)
     target = (target.for_thread() if embedder else target).on(attacker.device)
     asked = _sharing_answers(target, cache, attacker.device) if embedder else target
     # Scoring comes after the attack, and so may a clone that is trained with no queries.

@@ -29,6 +29,7 @@ from cloneward.randomness import generator, seeded
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 from cloneward.targets.network import NetworkTarget
+from cloneward.targets.wrapped import with_features
 
 CIFAR = ImageShape(3, 32, 32)
 
@@ -68,9 +69,10 @@ def time_answers(workload: Workload, defenses: Sequence[str], progress: Progress
     targets: dict[str, Target] = {"none": model.on(workload.device)}
     weights = {"none": _weight_bytes(model.network())}
     for defense in map(DEFENSES.create, defenses):
+        original = with_features(model) if defense.reads_features else model
         with seeded(generator("timing")):
-            guard = defense.build(model).to(workload.device)
-        targets[defense.label] = Hardened(targets["none"], defense, guard)
+            guard = defense.build(original).to(workload.device)
+        targets[defense.label] = Hardened(original.on(workload.device), defense, guard)
         weights[defense.label] = weights["none"] + _weight_bytes(guard)
     calls = {label: partial(target, images) for label, target in targets.items()}
     # Measuring memory is also each target's warm-up.

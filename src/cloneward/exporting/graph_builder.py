@@ -43,10 +43,11 @@ class GraphBuilder:
     def needs(self, domain: str, opset: int) -> None:
         self._opsets.setdefault(domain, opset)
 
-    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        output = self._fresh()
-        self._graph.node.append(helper.make_node(operator, inputs, [output], **attributes))
-        return output
+    def node(self, operator: str, *inputs: str, output: int = 0, **attributes: Any) -> str:
+        """Gives the output in that place."""
+        outputs = [self._fresh() for _ in range(output + 1)]
+        self._graph.node.append(helper.make_node(operator, inputs, outputs, **attributes))
+        return outputs[output]
 
     def constant(self, values: Any, dtype: Any = np.int64) -> str:
         name = self._fresh()

@@ -10,12 +10,22 @@ from torch import Tensor, nn
 from cloneward.defenses.base import Guard
 from cloneward.exporting import outputs
 from cloneward.exporting.graph_builder import GraphBuilder, opset_of
-from cloneward.exporting.stages import guard_stage, inverse_preprocessing, sanitise_input, stage
+from cloneward.exporting.noise import add_noise
+from cloneward.exporting.stages import (
+    antialiased,
+    guard_stage,
+    inverse_preprocessing,
+    model_stage,
+    sanitise_input,
+    stage,
+)
 from cloneward.randomness import generator
 from cloneward.targets.backends.onnx import OnnxBackend
 from cloneward.targets.backends.onnx_graph import class_names, image_inputs
+from cloneward.targets.backends.onnx_taps import with_features
+from cloneward.targets.backends.taps import FEATURES, run_tapped
 from cloneward.targets.backends.torch import ModuleBackend
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.wrapped import WrappedTarget, probe_images
 
@@ -57,10 +67,13 @@ class Pipeline:
         self._undefended: dict[str, str] = {}
 
         images = self._add_input()
-        self.truth = self.probabilities = self._add_model(images)
+        self.truth, self._features = self._add_model(images)
+        self.probabilities = self.truth
         self.noise = self.flagged = None
         if guard is not None:
-            self.noise = self._add_noise(guard.noise_size) if guard.noise_size else None
+            self.noise = (
+                add_noise(self.graph, self.input.name, guard.noise_size) if guard.noise_size else None
+            )
             answered = self._add_guard(guard, images)
             self.probabilities, self.flagged = answered["probabilities"], answered.get("flagged")
         self.outputs: list[tuple[ValueInfoProto, str]] = []
@@ -79,55 +92,47 @@ class Pipeline:
         self.given, self.seen = self.original.preprocessing, lambda given: sanitise_input(undo(given.float()))
         self.fixed_batch = self.original.backend.spec.batch
         floats = self.graph.node("Cast", self.input.name, to=TensorProto.FLOAT)
-        return self._through(self.seen, self.given(self._examples).float(), floats)
+        part = stage(self.seen, self.given(self._examples).float(), self.original.name)
+        return self.graph.include(antialiased(part), {"x": floats})["y"]
 
-    def _add_model(self, images: str) -> str:
-        """The model is fed from the guard's images, so it never sees what a gate has not."""
+    def _add_model(self, images: str) -> tuple[str, str | None]:
+        """The probabilities and any features.
+
+        The model is fed from the guard's images, so it never sees what a gate has not.
+        """
         original = self.original
-        if not isinstance(original, WrappedTarget):
-            network = original.network()
-            assert network is not None
-            return self._through(lambda x: network(x).softmax(1), self._examples, images, network)
+        if not isinstance(original, WrappedTarget) or isinstance(original.backend, ModuleBackend):
+            part = model_stage(*_traceable(original), self._examples, original.name)
+            given = self.graph.include(part, {"images": images})
+            return given["truth"], given.get("features")
         output_spec = original.output_spec
-        if isinstance(original.backend, ModuleBackend):
-            module, steps = original.backend.module(), original.preprocessing
-            if "float" in steps.dtype:  # onnxruntime lacks many operators in other precisions
-                module, steps = module.float(), steps.changed(dtype="float32")
-            return self._through(
-                lambda x: output_spec.probabilities(module(steps(x))[output_spec.output]),
-                self._examples,
-                images,
-                module,
-            )
         assert self.source is not None
         self._answers = outputs.answer_outputs(self.source, original, self._examples)
         feeds = {
             image_inputs(self.source)[0].name: self._through(original.preprocessing, self._examples, images)
         }
-        self._undefended = self.graph.include(outputs.add_outputs(self.source, self._answers), feeds)
+        source = with_features(self.source, original.taps) if original.taps else self.source
+        self._undefended = self.graph.include(outputs.add_outputs(source, self._answers), feeds)
         chosen = next(output for output in self._answers if output.output_spec == output_spec)
         rows = outputs.read(self.graph, chosen, self._undefended[chosen.tensor], self.listed_labels)
         example = original.backend.run(original.preprocessing(self._examples))[output_spec.output]
-        return self._through(
+        truth = self._through(
             output_spec.probabilities, example.reshape(len(self._examples), -1).float(), rows
         )
-
-    def _add_noise(self, size: int) -> str:
-        """With no seed, the runtime draws anew for each call."""
-        count = self.graph.node("Shape", self.input.name, end=1)
-        zeros = self.graph.node(
-            "ConstantOfShape", self.graph.node("Concat", count, self.graph.constant([size]), axis=0)
-        )
-        return self.graph.node("RandomUniformLike", zeros)
+        return truth, self._undefended.get(FEATURES)
 
     def _add_guard(self, guard: Guard, images: str) -> dict[str, str]:
-        examples = {"images": self._examples, "truth": self.original(self._examples)}
+        answers = self.original.answer(self._examples)
+        examples = {"images": self._examples, "truth": answers.probabilities}
+        if answers.features is not None:
+            examples["features"] = answers.features
         if guard.noise_size:
             examples["noise"] = torch.rand(
                 len(self._examples), guard.noise_size, generator=generator("probe")
             )
         part = guard_stage(guard, examples, self.original.name)
-        return self.graph.include(part, {"images": images, "truth": self.truth, "noise": self.noise or ""})
+        feeds = {"images": images, "truth": self.truth, "features": self._features, "noise": self.noise}
+        return self.graph.include(part, {name: value for name, value in feeds.items() if value})
 
     def _add_outputs(self) -> None:
         classes = self.original.classes
@@ -149,11 +154,28 @@ class Pipeline:
             )
             self.output_specs.append(output.output_spec)
 
-    def _through(
-        self,
-        function: Callable[[Tensor], Tensor],
-        example: Tensor,
-        value: str,
-        module: nn.Module | None = None,
-    ) -> str:
-        return self.graph.include(stage(function, example, self.original.name, module), {"x": value})["y"]
+    def _through(self, function: Callable[[Tensor], Tensor], example: Tensor, value: str) -> str:
+        return self.graph.include(stage(function, example, self.original.name), {"x": value})["y"]
+
+
+def _traceable(target: Target) -> tuple[Callable[[Tensor], Answers], nn.Module]:
+    """A torch model's answer without the checks of its values, and the module that holds its weights."""
+    if not isinstance(target, WrappedTarget):
+        network = target.network()
+        assert network is not None
+
+        def of_network(images: Tensor) -> Answers:
+            logits, features = run_tapped(network, images, target.taps)
+            return Answers(logits.softmax(1), features=features)
+
+        return of_network, network
+    assert isinstance(target.backend, ModuleBackend)
+    module, steps, spec = target.backend.module(), target.preprocessing, target.output_spec
+    if "float" in steps.dtype:  # onnxruntime lacks many operators in other precisions
+        module, steps = module.float(), steps.changed(dtype="float32")
+
+    def of_module(images: Tensor) -> Answers:
+        given = module(steps(images))
+        return Answers(spec.probabilities(given[spec.output]), features=given.get(FEATURES))
+
+    return of_module, module

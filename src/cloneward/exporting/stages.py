@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import torch
 import torch.nn.functional as F
-from onnx import ModelProto
+from onnx import ModelProto, helper
 from torch import Tensor, nn
 
-from cloneward.defenses.base import Guard
+from cloneward.defenses.base import Guard, WholeModel
 from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 from cloneward.loading.formats.to_onnx import to_onnx
+from cloneward.targets.base import Answers
 from cloneward.targets.wrapped import WrappedTarget
+from cloneward.transforms.scaling import scale_to
 
 
 class _Stage(nn.Module):
@@ -21,37 +23,62 @@ class _Stage(nn.Module):
         super().__init__()
         self.function, self.module = function, module
 
-    def forward(self, x: Tensor, y: Tensor | None = None, z: Tensor | None = None) -> tuple[Tensor, ...]:
+    def forward(
+        self, w: Tensor, x: Tensor | None = None, y: Tensor | None = None, z: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         # Named, since torch.export cannot match dynamic shapes to *args.
-        outputs = self.function(*(given for given in (x, y, z) if given is not None))
+        outputs = self.function(*(given for given in (w, x, y, z) if given is not None))
         return tuple(output for output in outputs if output is not None)
 
 
-def stage(
-    function: Callable[[Tensor], Tensor], example: Tensor, name: str, module: nn.Module | None = None
-) -> ModelProto:
+def stage(function: Callable[[Tensor], Tensor], example: Tensor, name: str) -> ModelProto:
     """A graph from `x` to `y`."""
-    wrapped = _Stage(lambda x: [function(x)], module).eval()
-    return onnx.load_model_from_string(to_onnx(wrapped, {"x": example}, ["y"], name))
+    return _graph(_Stage(lambda x: [function(x)], None), {"x": example}, ["y"], name)
+
+
+def model_stage(
+    answer: Callable[[Tensor], Answers], module: nn.Module, images: Tensor, name: str
+) -> ModelProto:
+    """From `images` to `truth` and, with taps, `features`. `answer` uses the weights of `module`."""
+
+    def outputs(batch: Tensor) -> Sequence[Tensor | None]:
+        answers = answer(batch)
+        return answers.probabilities, answers.features
+
+    return _graph(_Stage(outputs, module), {"images": images}, ["truth", "features"], name)
 
 
 def guard_stage(guard: Guard, examples: Mapping[str, Tensor], name: str) -> ModelProto:
-    """From `images`, the model's `undefended` and `noise` to `probabilities` and, with a gate, `flagged`."""
+    """From `images`, `truth` and any `features` and `noise` to `probabilities` and any `flagged`."""
     if isinstance(guard, OnnxGuard):
         return onnx.load_model_from_string(guard.graph)
 
-    def answer(images: Tensor, undefended: Tensor, noise: Tensor | None = None) -> Sequence[Tensor | None]:
-        def model(asked: Tensor) -> Tensor:
-            if asked is not images:
+    def answer(*values: Tensor) -> Sequence[Tensor | None]:
+        given = dict(zip(examples, values, strict=True))
+
+        def model(asked: Tensor) -> Answers:
+            if asked is not given["images"]:
                 raise ValueError("its defense asks the model about other images than the caller's")
-            return undefended
+            return Answers(given["truth"], features=given.get("features"))
 
-        return guard(model, images, undefended[:, :0] if noise is None else noise)
+        return guard(WholeModel(model), given["images"], given.get("noise", given["truth"][:, :0]))
 
-    wrapped = _Stage(answer, guard).eval()
+    return _graph(_Stage(answer, guard), examples, ["probabilities", "flagged"], name)
+
+
+def _graph(part: _Stage, examples: Mapping[str, Tensor], outputs: Sequence[str], name: str) -> ModelProto:
+    """With as many of the outputs as the part gives."""
     with torch.no_grad():
-        outputs = ["probabilities", "flagged"][: len(wrapped(*examples.values()))]
-    return onnx.load_model_from_string(to_onnx(wrapped, examples, outputs, name))
+        count = len(part.eval()(*examples.values()))
+    return onnx.load_model_from_string(to_onnx(part, examples, outputs[:count], name))
+
+
+def antialiased(model: ModelProto) -> ModelProto:
+    """Its scaling as `scale_to` does it. A trace at the model's own size has not seen that branch."""
+    for node in model.graph.node:
+        if node.op_type == "Resize":
+            node.attribute.append(helper.make_attribute("antialias", 1))
+    return model
 
 
 def sanitise_input(images: Tensor) -> Tensor:
@@ -73,7 +100,7 @@ def inverse_preprocessing(target: WrappedTarget) -> Callable[[Tensor], Tensor]:
             given = given.reshape(-1, *((height, width, channels) if last else steps.shape))
         images = given[:, None] if steps.form == "plane" else given.permute(0, 3, 1, 2) if last else given
         if any_size:
-            images = F.interpolate(images, (height, width), mode="bilinear")
+            images = scale_to(images, (height, width))
         images = (images - offset) / gain
         if steps.bgr and channels == 3:
             images = images.flip(1)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from cloneward.data.images import Images
+from cloneward.defenses.base import WholeModel
 from cloneward.defenses.hardened import Hardened
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator
+from cloneward.targets.base import Answers
 
 _HALVINGS = 9
 _MARGIN = 1.28
@@ -29,8 +31,10 @@ class _Cost:
     def __init__(self, hardened: Hardened, validation: Images) -> None:
         self._hardened, self._validation = hardened, validation
         self._device = hardened.guard.strength.device
-        self._undefended = [hardened.original(batch.to(self._device)) for batch in validation.batches()]
-        predicted = torch.cat(self._undefended).argmax(1).cpu()
+        self._undefended = [
+            hardened.original.answer(batch.to(self._device)) for batch in validation.batches()
+        ]
+        predicted = torch.cat([answers.probabilities for answers in self._undefended]).argmax(1).cpu()
         self._expected = predicted if validation.labels is None else validation.labels
         self._right_before = predicted == self._expected
 
@@ -46,13 +50,13 @@ class _Cost:
         lost = 100 * (self._right_before.double() - (predicted == self._expected).double())
         return float(lost.mean()), float(lost.std(correction=0)) / len(lost) ** 0.5
 
-    def _labels(self, images: Tensor, undefended: Tensor, rng: torch.Generator) -> Tensor:
-        def model(asked: Tensor) -> Tensor:
-            return undefended if asked is images else self._hardened.original(asked)
+    def _labels(self, images: Tensor, undefended: Answers, rng: torch.Generator) -> Tensor:
+        def model(asked: Tensor) -> Answers:
+            return undefended if asked is images else self._hardened.original.answer(asked)
 
         guard = self._hardened.guard
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(self._device)
-        probabilities, flagged = guard(model, images, noise)
+        probabilities, flagged = guard(WholeModel(model), images, noise)
         labels = probabilities.argmax(1)
         # A rejected image counts as lost whatever is served for it, so a gate that only counts
         # gets the threshold that it would have in force.

@@ -15,12 +15,14 @@ from cloneward.errors import InputError
 from cloneward.execution.jobs import Job
 from cloneward.execution.output_dir import content_name
 from cloneward.hardening.calibration import Calibration, calibrate
+from cloneward.hardening.features import readable
 from cloneward.randomness import generator, seeded
 from cloneward.state_io import read_state, write_state
 from cloneward.targets.base import Target
 
 _HELD_BACK = 5000
-_FEWEST_TRAINING_IMAGES = 20
+_FEWEST_TRAINING_IMAGES = _FEWEST_POOL_IMAGES = 20
+_MOST_POOL_TESTED = 500
 
 
 def hold_back(train: Images) -> tuple[Images, Images]:
@@ -35,9 +37,13 @@ class DefenseData:
     train: Images
     validation: Images
     notes: tuple[str, ...] = ()
+    pool: Images | None = None
+    """Unrelated images that the owner has."""
 
     @classmethod
-    def gather(cls, data: Dataset, validation: Images | None, max_drop: float) -> "DefenseData":
+    def gather(
+        cls, data: Dataset, validation: Images | None, max_drop: float, pool: Images | None = None
+    ) -> "DefenseData":
         if data.train is None or len(data.train) < _FEWEST_TRAINING_IMAGES:
             raise InputError(
                 f"A defense is fitted on training images, and {data.name} has too few. "
@@ -62,7 +68,18 @@ class DefenseData:
                 f"{len(validation):,} validation images are few for a limit of {max_drop:g} points, "
                 "so the loss on new images may be larger."
             )
-        return cls(train, validation, tuple(notes))
+        return cls(train, validation, tuple(notes), pool)
+
+
+def split_pool(pool: Images) -> tuple[Images, Images]:
+    """To fit on, and to test on. The files' order is kept, so sorted kinds fall on one side or the other."""
+    if len(pool) < _FEWEST_POOL_IMAGES:
+        raise InputError(
+            f"--pool has {len(pool)} images, and a gate needs {_FEWEST_POOL_IMAGES} or more to learn from "
+            "and be tested on. Give a thousand or so, of many kinds."
+        )
+    tested = min(len(pool) // 4, _MOST_POOL_TESTED)
+    return pool[:-tested], pool[-tested:]
 
 
 def trial_key(seed: int) -> bytes:
@@ -104,10 +121,11 @@ def fit_defense(
     report: Callable[[float], None],
 ) -> tuple[Hardened, Calibration]:
     place = choose_device(device)
-    owner = Owner(data.train, generator(seed, defense.name), key, place, lambda _, done: report(0.9 * done))
-    hardened = Hardened.fit(model, defense, owner)
+    rng, validation = generator(seed, defense.name), data.validation.loaded()
+    owner = Owner(data.train, rng, key, place, lambda _, done: report(0.9 * done), validation, data.pool)
+    hardened = Hardened.fit(readable(model) if defense.reads_features else model, defense, owner)
     calibration = calibrate(
-        hardened.on(place), data.validation.loaded(), max_drop, lambda _, done: report(0.9 + 0.09 * done)
+        hardened.on(place), validation, max_drop, lambda _, done: report(0.9 + 0.09 * done)
     )
     hardened.guard.strength.fill_(calibration.strength)
     return hardened, calibration
@@ -126,13 +144,15 @@ class CachedDefenseFit:
         seed: int,
         folder: Path,
     ) -> None:
-        self._model, self._defense = model, defense
+        self._model, self._defense = readable(model) if defense.reads_features else model, defense
         self._arguments = {"data": data, "max_drop": max_drop, "key": key, "seed": seed}
         inputs = [
             model.digest(),
             data.train.digest(),
             data.validation.digest(),
             hashlib.sha256(key).hexdigest(),
+            *([data.pool.fingerprint()] if data.pool and defense.uses_pool else []),
+            *([self._model.taps] if defense.reads_features else []),
         ]
         name = content_name(defense.name, [*inputs, defense.identity, max_drop, seed, version("cloneward")])
         self.path = folder / f"{name}.guard"
@@ -153,10 +173,9 @@ class CachedDefenseFit:
     def _read(self) -> tuple[Hardened, Calibration] | None:
         if (saved := read_state(self.path)) is None:
             return None
-        with seeded(generator("unused")):
-            guard = self._defense.build(self._model)
         try:
-            guard.load_state_dict(saved["guard"])
+            with seeded(generator("unused")):
+                guard = self._defense.restore(self._model, saved["guard"])
         except RuntimeError:  # the defense's code has changed since
             return None
         return Hardened(self._model, self._defense, guard), Calibration(**saved["calibration"])

@@ -38,6 +38,12 @@ class Inputs:
     warnings: Warnings = ()
     class_mapping: ClassMapping | None = field(default=None, repr=False)
 
+    def open_pool(self, source: Any, progress: Progress, notes: list[str]) -> Images | None:
+        """Unrelated images, if any were given, resized like the data."""
+        if source is None:
+            return None
+        return open_images(source, self.resizing, progress, notes=notes, white=self.data.white)
+
     def open_labelled(
         self, source: Any, progress: Progress = silent, notes: list[str] | None = None
     ) -> Images:

@@ -1,13 +1,13 @@
 """A network for photographs, made to take 0..1 images of any size and either channel count."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.models.architectures.resnet import Depth, ResNet
 from cloneward.models.libraries.blueprint import Blueprint
 from cloneward.models.libraries.repository import IMAGENET_MEAN, IMAGENET_STD
 from cloneward.shape import ImageShape
+from cloneward.transforms.scaling import scale_to
 
 # Most shrink their maps 32 times, so a smaller image would leave the last stage a single pixel.
 _SMALLEST_SIDE = 64
@@ -34,7 +34,7 @@ class Adapted(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear")
+            images = scale_to(images, self.size)
         # Broadcasting turns a grey image into three channels.
         scores = getattr(self, self._part)((images - self.mean.view(3, 1, 1)) / self.std.view(3, 1, 1))
         return getattr(scores, "logits", scores)

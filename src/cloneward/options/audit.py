@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from cloneward.settings import Count, Settings, parse_count
 
-Treatment = Literal["none", "top-label", "average", "floor"]
+Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
 
 
 def as_tuple(value: Any) -> Any:

@@ -21,8 +21,12 @@ class CalibrationOptions(Settings):
 class HardenOptions(CalibrationOptions, WorkOptions):
     defense: Any = "decoy"
     """The defense, as NAME or NAME:setting=value,other=value."""
+    pool: Any = None
+    """Unrelated images, such as any photos. decoy learns from most, and is tested on the rest."""
 
 
 class CompareOptions(CalibrationOptions):
     defense: Methods = ()
     """A defense, as NAME or NAME:setting=value, or `all`. Repeatable. Default: one of each kind."""
+    defense_pool: Any = None
+    """Unrelated images for the defenses to learn from, as harden's --pool. Give others than the thief's."""

@@ -151,6 +151,7 @@ def _without_real_images(result: Result, thief: Finding | None) -> Iterator[Step
             yield Step(f"{gate} It goes inside the API, so give the model's own file to cloneward harden.")
             return
         text = f"{gate} Harden the model, and audit it again to see whether it does."
+        text += " A --pool of other photos than this audit's makes the gate much tighter." * result.model.takes_photos
         yield Step(text, _harden(result, defense="decoy"))
         text = "Or compare the defenses first, each at the same cost to honest users."
         yield Step(text, commands.call("compare", commands.path("compare")))
@@ -177,7 +178,9 @@ def _harden(result: Result, **changes: OptionValue | None) -> tuple[str, ...]:
     commands = Commands(result.invocation)
     file = commands.path("hardened", ".safetensors")
     audit = commands.call("audit", commands.path("hardened"), hardened=file)
-    return commands.call("harden", file, hardened=None, **changes) + audit
+    # The thief's pool must stay unknown to the defense, or the second audit would flatter it.
+    defense_pool = result.invocation.options.get("defense_pool") if result.invocation else None
+    return commands.call("harden", file, hardened=None, pool=defense_pool, **changes) + audit
 
 
 def _as_compared(result: Result, defense: str) -> dict[str, OptionValue | None]:

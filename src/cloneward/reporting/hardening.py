@@ -1,9 +1,10 @@
-"""What `harden` tells the owner: the price that benign users pay."""
+"""What `harden` tells the owner: what the defense stops, and the price that benign users pay."""
 
 from collections.abc import Sequence
 
 from cloneward.evaluation.result import Rate, TargetResult
 from cloneward.evaluation.seed_groups import score_of
+from cloneward.reporting.gates import foreign_table, gate_warnings
 from cloneward.reporting.tables.table import Table, to_text
 from cloneward.reporting.text import percent
 
@@ -11,18 +12,26 @@ _CLASSES_SHOWN = 12
 
 
 def hardening_summary(
-    before: TargetResult, after: TargetResult, class_names: Sequence[str] | None, notes: Sequence[str]
+    before: TargetResult,
+    after: TargetResult,
+    class_names: Sequence[str] | None,
+    notes: Sequence[str],
+    photos: bool = False,
 ) -> list[str]:
     strength = f" at strength {after.strength:.3g}" if after.strength else ""
     lines = [
         f"{after.defense}{strength}. Its answers differ from the model's by {after.l1:.3f} in l1, on average."
     ]
+    lines += [f"Its gate reads {after.gate}."] * bool(after.gate)
     lines += ["", *to_text(_accuracy_table(before, after)).splitlines()]
     if after.rejected:
         lines += [
             "",
             *to_text(_rejection_table(after.rejected, after.class_rejected, class_names)).splitlines(),
         ]
+    if after.foreign_passed:
+        lines += ["", *to_text(foreign_table(after)).splitlines()]
+        lines += [line for warning in gate_warnings(after, photos) for line in ("", warning)]
     return lines + ([""] if notes else []) + [f"Note: {note}" for note in notes]
 
 

@@ -12,6 +12,7 @@ from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, group
 from cloneward.reporting.advice import next_steps
 from cloneward.reporting.charts import audit as charts
 from cloneward.reporting.commands import Commands
+from cloneward.reporting.gates import bound_groups, foreign_table
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
 from cloneward.reporting.tables import attacks as attack_tables
@@ -99,6 +100,10 @@ def _defenses(result: Result, recommended: str | None) -> dict[str, Any]:
         "chart": charts.trade_off_chart(result, recommended),
         "not_stopped": defense_tables.not_stopped(result),
         "standings": defense_tables.defense_summary_table(result),
+        "foreign": [foreign_table(target) for target in result.targets if target.foreign_passed],
+        "bounds": attack_tables.runs_table(
+            "Thieves who are told which answers are true", bound_groups(result)
+        ),
         "costs": defense_tables.cost_table(result),
         "shifts": defense_tables.shift_table(result),
         "rejections": Tables(

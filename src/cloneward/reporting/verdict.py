@@ -23,6 +23,7 @@ from cloneward.evaluation.seed_groups import (
     holdings,
     is_comparison,
 )
+from cloneward.reporting.gates import leaking_source, told_bounds
 from cloneward.reporting.text import percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
 
@@ -47,7 +48,7 @@ def verdict(result: Result) -> Verdict:
     found = audited(result)
     worst = _worst(found)
     paragraphs = [*_thieves(result, worst, found), *_guessing(result, worst)] if worst else []
-    paragraphs += _behind_defenses(result)
+    paragraphs += [*_behind_defenses(result), *told_bounds(result)]
     return Verdict(*_headline(result, worst), tuple(paragraphs), tuple(_doubts(result)))
 
 
@@ -161,6 +162,14 @@ def _doubts(result: Result) -> Iterator[str]:
         yield "Your model may be fed or read wrongly, which would change every figure."
     if raised(result, "defense-only-counts"):
         yield "With mode=count the gate only counts, so those figures are an undefended model's."
+    if raised(result, "defense-saw-pool"):
+        yield "These figures are too low: the defense was fitted on the thief's own pool."
+    for target in result.targets:
+        if leak := leaking_source(target):
+            yield (
+                f"The gate of {target.defense} passes {percent(leak[1])} of {leak[0]}, a kind that it was "
+                "not fitted on. A thief who sends such images may do better."
+            )
     if raised(result, "backbones-missing"):
         yield "These figures are too low: the audit lacked public backbones that a thief would use."
     if lacks_pretrained_thief(result):

@@ -15,6 +15,7 @@ from cloneward.data.images import Images
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
+from cloneward.targets.backends.taps import LayerInputs, Tap
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Answers:
     """N x classes, float32, finite, each row summing to 1. One-hot if the model gives labels only."""
     flagged: Tensor | None = None
     """Which images a defense's gate rejected. For the owner: no attack ever sees it."""
+    features: Tensor | None = None
+    """One row an image, if the target has taps. No attack sees these either."""
 
 
 class Target(ABC):
@@ -48,6 +51,8 @@ class Target(ABC):
     """True if each answer costs the owner a request, so none may be spent on extras."""
     probe_queries: int = 0
     """Images that an endpoint is sent to learn how its answers are read."""
+    taps: tuple[Tap, ...] = ()
+    """Where it reads the features that come with its answers."""
 
     @abstractmethod
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
@@ -80,6 +85,14 @@ class Target(ABC):
     def network(self) -> nn.Module | None:
         """A differentiable copy from images in 0..1 to logits, in evaluation mode, if there is one."""
         return None
+
+    def layer_inputs(self, images: Tensor) -> LayerInputs:
+        """Everywhere that features could be read. Empty if its layers are out of sight."""
+        return {}
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "Target":
+        """The same model, giving features from some of its `layer_inputs` in the same forward pass."""
+        raise NotImplementedError
 
     def on(self, device: torch.device) -> "Target":
         """This target computing on `device`, if it can. The original stays where it is."""

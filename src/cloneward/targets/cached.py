@@ -1,5 +1,7 @@
 """A local model that computes its answer to an image once, however many runs ask."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,38 @@ class CachedTarget(Target):
     def __init__(self, target: Target, cache: RowCache, device: torch.device) -> None:
         self._target, self._cache = target, cache
         # A digest misses changes to a module's code, so no later audit is given these answers.
-        self._key = f"{cache.opening} {target.digest()}"
+        self._key = f"{cache.opening} {target.digest()} {target.taps}"
         self._batch = inference_batch(device)
         self.name, self.shape, self.classes = target.name, target.shape, target.classes
-        self.gives_probabilities = target.gives_probabilities
+        self.gives_probabilities, self.taps = target.gives_probabilities, target.taps
 
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
-        rows = self._cache.rows(self._key, images, self._target, torch.float32, self._batch)
-        return Answers(rows.to(images.device))
+        rows = self._cache.rows(self._key, images, self._row, torch.float32, self._batch).to(images.device)
+        return Answers(rows[:, : self.classes], features=rows[:, self.classes :] if self.taps else None)
+
+    def _row(self, images: Tensor) -> Tensor:
+        answers = self._target.answer(images)
+        return torch.cat([part for part in (answers.probabilities, answers.features) if part is not None], 1)
+
+    def digest(self) -> str:
+        return self._target.digest()
+
+
+class RememberingTarget(Target):
+    """A model that is asked about the same batches twice, and keeps its answers in memory until then."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._kept = target, dict[bytes, Answers]()
+        self.name, self.shape, self.classes = target.name, target.shape, target.classes
+        self.gives_probabilities, self.taps = target.gives_probabilities, target.taps
+        self.shareable = False
+
+    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        key = hashlib.sha256(images.cpu().contiguous().numpy().data).digest()
+        if key in self._kept:
+            return self._kept.pop(key)
+        self._kept[key] = self._target.answer(images, rng)
+        return self._kept[key]
 
     def digest(self) -> str:
         return self._target.digest()

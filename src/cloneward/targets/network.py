@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cloneward.models.input_adapter import Adapted
 from cloneward.shape import ImageShape
+from cloneward.targets.backends.taps import LayerInputs, Tap, layer_inputs, run_tapped
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.outputs import nan_error
 
@@ -23,11 +24,23 @@ class NetworkTarget(Target):
 
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
-        device = next(self._network.parameters()).device
-        probabilities = self._network(images.to(device)).softmax(1).to(images.device)
+        logits, features = run_tapped(self._network, images.to(self._device), self.taps)
+        probabilities = logits.softmax(1).to(images.device)
         if probabilities.isnan().any():
             raise nan_error(self.name)
-        return Answers(probabilities)
+        return Answers(probabilities, features=None if features is None else features.to(images.device))
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self._network.parameters()).device
+
+    def layer_inputs(self, images: Tensor) -> LayerInputs:
+        return layer_inputs(self._network, images.to(self._device))
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "NetworkTarget":
+        tapped = copy.copy(self)
+        tapped.taps = taps
+        return tapped
 
     def digest(self) -> str:
         return weights_digest(f"{self.architecture} {self.shape}", self._network)

@@ -44,6 +44,11 @@ def top_label(probabilities: Tensor) -> Tensor:
     return F.one_hot(probabilities.argmax(1), probabilities.shape[1]).float()
 
 
+def abstained(answers: Tensor) -> Tensor:
+    """Which rows are uniform, as a gate's abstention is."""
+    return answers.amax(1) == answers.amin(1)
+
+
 class Meter:
     """The owner's record of one run's traffic."""
 
@@ -83,9 +88,11 @@ class MeteredOracle(Oracle):
         rng: torch.Generator,
         meter: Meter | None = None,
         on_answer: Callable[[], None] = lambda: None,
+        told: bool = False,
     ) -> None:
+        """If the attacker is `told` a gate's verdicts, a rejected image gets a uniform row in either mode."""
         self.shape, self.classes = target.shape, target.classes
-        self.budget, self.mode = budget, mode
+        self.budget, self.mode, self._told = budget, mode, told
         self._target, self._rng, self._on_answer = target, rng, on_answer
         self._meter = meter or Meter(target.classes)
         self.unanswered = 0
@@ -112,4 +119,7 @@ class MeteredOracle(Oracle):
         self.unanswered = 0
         self._meter.record(images, answers.probabilities.argmax(1), answers.flagged, self.budget)
         self._on_answer()
-        return top_label(answers.probabilities) if self.mode == "label" else answers.probabilities
+        rows = top_label(answers.probabilities) if self.mode == "label" else answers.probabilities
+        if self._told and answers.flagged is not None:
+            return torch.where(answers.flagged[:, None], 1 / self.classes, rows)
+        return rows

@@ -3,12 +3,12 @@
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.options.model import Layout
 from cloneward.settings import Settings
 from cloneward.shape import ImageShape
+from cloneward.transforms.scaling import scale_to
 
 Form = Literal["image", "plane", "flat"]
 
@@ -30,7 +30,7 @@ class Preprocessing(Settings):
     def __call__(self, images: Tensor) -> Tensor:
         channels, height, width = self.shape
         if images.shape[2:] != (height, width):
-            images = F.interpolate(images, (height, width), mode="bilinear")
+            images = scale_to(images, (height, width))
         if self.bgr and channels == 3:
             images = images.flip(1)
         gain, offset = self.affine()

@@ -100,3 +100,10 @@ def _step(rows: Tensor) -> float:
     step = float(levels.diff().min()) if len(levels) > 1 else 0
     on_grid = step > 9e-4 and bool(((levels / step - (levels / step).round()).abs() < 0.05).all())
     return min(step, _COARSEST) if on_grid else 0
+
+
+def centred_logits(probabilities: Tensor) -> Tensor:
+    """A zero is a probability that was cut off, somewhere below the smallest that was not."""
+    smallest = probabilities.where(probabilities > 0, 1).amin(1, keepdim=True).clamp(1e-30, 0.01)
+    logs = probabilities.where(probabilities > 0, smallest / 10).log()
+    return logs - logs.mean(1, keepdim=True)

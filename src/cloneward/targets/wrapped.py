@@ -16,11 +16,13 @@ from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend
+from cloneward.targets.backends.taps import FEATURES, LayerInputs, Tap, choose_taps
 from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.endpoint.top_k import TopK
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
+from cloneward.targets.scores import SLACK
 
 _HALF = ("float16", "bfloat16")
 
@@ -48,7 +50,7 @@ class WrappedTarget(Target):
         self.name, self.shareable, self.remote = backend.name, backend.shareable, backend.remote
         self.shape, self.classes = shape or preprocessing.shape, output_spec.classes
         self.class_names = backend.class_names if len(backend.class_names or ()) == self.classes else None
-        self.base = backend.base
+        self.base, self.taps = backend.base, backend.taps
         self.gives_probabilities = output_spec.kind != "labels"
         self.gives_top_only = isinstance(output_spec, TopK)
         scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
@@ -58,12 +60,22 @@ class WrappedTarget(Target):
     @torch.no_grad()
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
-            return Answers(images.new_zeros(0, self.classes))
-        rows = [
-            self.output_spec.read(self.backend.run(self.preprocessing(batch)), len(batch), self.name)
-            for batch in images.detach().split(batch_size_for(self.preprocessing.shape, images.device))
-        ]
-        return Answers(torch.cat(rows).to(images.device))
+            none = images.new_zeros(0, sum(tap.width for tap in self.taps)) if self.taps else None
+            return Answers(images.new_zeros(0, self.classes), features=none)
+        rows, features = [], []
+        for batch in images.detach().split(batch_size_for(self.preprocessing.shape, images.device)):
+            outputs = self.backend.run(self.preprocessing(batch))
+            rows.append(self.output_spec.read(outputs, len(batch), self.name))
+            features += [outputs[FEATURES].to(images.device)] if self.taps else []
+        return Answers(torch.cat(rows).to(images.device), features=torch.cat(features) if features else None)
+
+    def layer_inputs(self, images: Tensor) -> LayerInputs:
+        return self.backend.layer_inputs(self.preprocessing(images))
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "WrappedTarget":
+        tapped = copy.copy(self)
+        tapped.taps, tapped.backend = taps, self.backend.with_taps(taps)
+        return tapped
 
     def digest(self) -> str:
         return self._digest
@@ -100,6 +112,12 @@ class WrappedTarget(Target):
             return self
         return wide
 
+    def described_as(self, model: Target) -> "WrappedTarget":
+        """This form of `model`, with what is known of that."""
+        other = copy.copy(self)
+        other.resizing, other.class_names, other.base = model.resizing, model.class_names, model.base
+        return other
+
     def on(self, device: torch.device) -> "WrappedTarget":
         moved = copy.copy(self)
         moved.backend = self.backend.on(device)
@@ -127,6 +145,21 @@ class _Pipeline(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.output_spec.logits(self.model(self.preprocessing(images))[self.output_spec.output])
+
+
+def with_features(target: Target) -> Target:
+    """The target with taps, if it has layers in sight and is seen to answer as before. If not, as it is."""
+    if target.taps:
+        return target
+    images = probe_images(target.shape, 3)
+    try:
+        if taps := choose_taps(target.layer_inputs(images), target.layer_inputs(images.flip(0))):
+            tapped = target.with_taps(taps)
+            # In a quantised graph, one more output can change which operators are fused.
+            return tapped if tapped(images).allclose(target(images), atol=SLACK) else target
+    except InputError:  # onnxruntime refuses the longer graph, as it does for the oldest operator sets
+        pass
+    return target
 
 
 def probe_images(shape: ImageShape, count: int = 11) -> Tensor:

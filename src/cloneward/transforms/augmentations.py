@@ -102,6 +102,31 @@ def _benign(images: Tensor, rng: torch.Generator) -> Tensor:
     images.clamp_(0, 1)
     rows = some(0.1)
     images[rows] = _compress(images[rows], rng)
+    rows = some(0.2)
+    images[rows] = corruptions.camera(images[rows], rng)
+    rows = some(0.1)
+    images[rows] = corruptions.salt_and_pepper(images[rows], rng)
+    return images
+
+
+def _everyday(images: Tensor, rng: torch.Generator) -> Tensor:
+    def between(low: float, high: float) -> float:
+        return float(uniform(low, high, (), rng))
+
+    shifts: list[Callable[[Tensor], Tensor]] = [
+        lambda some: corruptions.blur(some, rng, between(0.15, 1)),
+        lambda some: corruptions.noise(some, rng, between(0.02, 0.07)),
+        lambda some: corruptions.jpeg(some, rng, int(between(25, 70))),
+        lambda some: some * between(0.45, 0.85),
+        lambda some: corruptions.move(some, rng),
+        lambda some: corruptions.rotate(some, rng),
+        lambda some: corruptions.salt_and_pepper(some, rng, between(0.002, 0.02)),
+    ]
+    images, recoloured = images.clone(), torch.rand(len(images), generator=rng) < 0.5
+    images[recoloured] = corruptions.camera(images[recoloured], rng)
+    kinds = torch.randint(len(shifts), (len(images),), generator=rng)
+    for kind in kinds.unique():
+        images[kinds == kind] = shifts[kind](images[kinds == kind])
     return images
 
 
@@ -140,8 +165,10 @@ PRESETS: Mapping[str, list[Change]] = {
     ],
     # An attacker's guess at the changes that a model and its gate both ignore.
     "weak": [(_weak, {})],
-    # Mixes of the six corruptions that a defense may train on, and none of `UNSEEN_CORRUPTIONS`.
+    # Mixes of the corruptions that a defense may train on, and none of `UNSEEN_CORRUPTIONS`.
     "benign": [(_benign, {})],
+    # One of those corruptions for each image, at a random strength, and often another camera.
+    "everyday": [(_everyday, {})],
 }
 
 

@@ -67,6 +67,15 @@ def rotate(images: Tensor, rng: torch.Generator) -> Tensor:
     )
 
 
+def camera(images: Tensor, rng: torch.Generator) -> Tensor:
+    """Another white balance, exposure and tone curve for each image."""
+
+    def factor(spread: float, channels: int = 1) -> Tensor:
+        return (spread * (2 * torch.rand(len(images), channels, 1, 1, generator=rng) - 1)).exp().to(images)
+
+    return (images * factor(0.1, images.shape[1]) * factor(0.15)).clamp(0, 1) ** factor(0.25)
+
+
 def pixelate(images: Tensor, rng: torch.Generator) -> Tensor:
     """Blocks of 2x2."""
     height, width = images.shape[2:]
@@ -87,10 +96,10 @@ def occlude(images: Tensor, rng: torch.Generator) -> Tensor:
     return images.masked_fill(patch.to(images.device), 0.5)
 
 
-def salt_and_pepper(images: Tensor, rng: torch.Generator) -> Tensor:
-    """One pixel in a hundred turns black or white."""
+def salt_and_pepper(images: Tensor, rng: torch.Generator, share: float = 0.01) -> Tensor:
+    """That share of the pixels turns black or white."""
     draws = torch.rand(len(images), 1, *images.shape[2:], generator=rng).to(images.device)
-    return images.masked_fill(draws < 0.005, 0.0).masked_fill(draws > 0.995, 1.0)
+    return images.masked_fill(draws < share / 2, 0.0).masked_fill(draws > 1 - share / 2, 1.0)
 
 
 def haze(images: Tensor, rng: torch.Generator) -> Tensor:
@@ -124,12 +133,13 @@ CORRUPTIONS: Mapping[str, Corruption] = {
     "dim": dim,
     "move": move,
     "rotate": rotate,
+    "salt-and-pepper": salt_and_pepper,
+    "camera": camera,
     "pixelate": pixelate,
     "occlude": occlude,
-    "salt-and-pepper": salt_and_pepper,
     "haze": haze,
     "shear": shear,
 }
 
-UNSEEN_CORRUPTIONS = ("pixelate", "occlude", "salt-and-pepper", "haze", "shear")
+UNSEEN_CORRUPTIONS = ("pixelate", "occlude", "haze", "shear")
 """Kinds that no defense may train or calibrate on. They stand for the shifts that nobody foresaw."""

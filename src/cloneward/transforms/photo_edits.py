@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.shape import ImageShape
-from cloneward.transforms.random_fields import field, uniform, uniform_per_image
+from cloneward.transforms.random_fields import axes, field, uniform, uniform_per_image
 
 
 def random_crop(images: Tensor, rng: torch.Generator, zoom: float) -> Tensor:
@@ -42,3 +42,16 @@ def splice(images: Tensor, others: Tensor, rng: torch.Generator) -> Tensor:
     count = len(images)
     waves = field(count, ImageShape(1, *images.shape[2:]), uniform_per_image(1, 5, count, rng), rng)
     return images.lerp(others, (0.5 + 0.5 * waves * uniform_per_image(0, 3, count, rng).exp()).clamp_(0, 1))
+
+
+def smuggle(carriers: Tensor, hidden: Tensor, share: float, rng: torch.Generator) -> Tensor:
+    """Let another image make up about that share of each carrier: blended into it, or as a patch of it."""
+    count = len(carriers)
+    shares = (share * uniform_per_image(0.5, 1.5, count, rng)).clamp_max(1)
+    reach = shares.sqrt()
+    inside = [
+        (along - (1 - reach) * uniform_per_image(-1, 1, count, rng)).abs() < reach
+        for along in axes(ImageShape(*carriers.shape[1:]))
+    ]
+    is_patch = uniform_per_image(0, 1, count, rng) < 0.5
+    return carriers.lerp(hidden, torch.where(is_patch, inside[0] & inside[1], shares))

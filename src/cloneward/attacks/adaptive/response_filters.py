@@ -1,9 +1,14 @@
 """What an attacker can do to answers that a defense has touched, before any attack learns from them."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
+from cloneward.attacks.adaptive.recovery import DDaePlus, Imitation, PartialBayes
 from cloneward.options.audit import Treatment
-from cloneward.targets.oracle import Oracle, top_label
+from cloneward.randomness import generator
+from cloneward.targets.oracle import Oracle, abstained, top_label
 
 REPEATS = 4
 
@@ -60,6 +65,30 @@ class Floor(ResponseFilter):
         return floored / floored.sum(1, keepdim=True)
 
 
-def with_filter(oracle: Oracle, treatment: Treatment) -> Oracle:
+class Recovered(ResponseFilter):
+    """Estimates what each answer was before the defense."""
+
+    def __init__(
+        self, oracle: Oracle, recover: Callable[[Tensor, torch.Generator], Tensor], seed: int
+    ) -> None:
+        super().__init__(oracle)
+        self._recover, self._seed = recover, seed
+
+    def query(self, images: Tensor) -> Tensor:
+        rng = generator(self._seed, "recovery", self.used)  # so a resumed run needs no state of its own
+        answers = self._oracle.query(images)
+        if not len(answers):
+            return answers
+        recovered = torch.cat([self._recover(rows, rng) for rows in answers.cpu().split(64)])
+        return torch.where(abstained(answers)[:, None], answers, recovered.to(answers))
+
+
+def with_filter(
+    oracle: Oracle, treatment: Treatment, imitate: Imitation | None = None, seed: int = 0
+) -> Oracle:
+    """`robust` and `told` are not filters: the first changes the training, and the second the oracle."""
+    if treatment in ("bayes", "ddae") and imitate is not None:
+        recover = PartialBayes(imitate) if treatment == "bayes" else DDaePlus(imitate, oracle.classes, seed)
+        return Recovered(oracle, recover, seed)
     wrappers = {"top-label": TopLabel, "average": Average, "floor": Floor}
-    return oracle if treatment == "none" else wrappers[treatment](oracle)  # type: ignore[abstract]
+    return wrappers[treatment](oracle) if treatment in wrappers else oracle  # type: ignore[abstract]

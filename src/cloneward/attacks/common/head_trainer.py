@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cloneward.attacks.common.robust_fit import fitting_rows
 from cloneward.data.images import Images
 from cloneward.models.backbones.head import Embedder, HeadClone
 from cloneward.models.backbones.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
+from cloneward.targets.scores import centred_logits
 
 _SKEW_KEPT = 0.6
 """Foreign images all lean towards a few classes. Only part of that lean carries over to real ones."""
@@ -29,13 +31,21 @@ class _LabelHead(NamedTuple):
 class HeadTrainer:
     """It keeps features in place of pixels, so no answer is ever dropped."""
 
-    def __init__(self, embedder: Embedder, classes: int, device: torch.device, real: Images | None) -> None:
+    def __init__(
+        self,
+        embedder: Embedder,
+        classes: int,
+        device: torch.device,
+        real: Images | None,
+        robust: bool = False,
+    ) -> None:
         """`real` are the attacker's images of the target's own kind, if it has any."""
         self.clone = HeadClone(embedder, classes).to(device)
         self.answers = torch.empty(0, classes)
         self.steps = 0
         """How many answers the head was last fitted on."""
         self._embedder, self._device, self._real = embedder, device, real
+        self._robust = robust
         self._features = [torch.empty(0, sum(embedder.widths), dtype=torch.float16)]
 
     @staticmethod
@@ -71,6 +81,9 @@ class HeadTrainer:
     def _from_answers(self) -> Tensor:
         features = torch.cat(self._features).to(self._device, torch.float32)
         targets = regression_targets(self.answers).to(self._device)
+        if self._robust:
+            rows = fitting_rows(features, targets)
+            features, targets = features[rows], targets[rows]
         centre, skew = features.mean(0), targets.mean(0)
         weights = fit_ridge(features.sub_(centre), targets - skew, self._embedder.widths)
         kept = _SKEW_KEPT if self._real is None else 1
@@ -117,10 +130,7 @@ def regression_targets(answers: Tensor) -> Tensor:
     """The target's centred logits. Labels have none, and count for more in a class that is rarely named."""
     if ((answers == 0) | (answers == 1)).all():
         return answers / (answers.sum(0) + 1) ** 0.4
-    # A zero is a probability that was cut off, somewhere below the smallest that was not.
-    smallest = answers.where(answers > 0, 1).amin(1, keepdim=True).clamp(1e-30, 0.01)
-    logs = answers.where(answers > 0, smallest / 10).log()
-    return logs - logs.mean(1, keepdim=True)
+    return centred_logits(answers)
 
 
 def _spread(scores: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class ReverseSigmoid(TunableDefense):
     """Bend each probability along a reverse sigmoid, so that one answer fits several logits."""
 
     name: ClassVar[str] = "reverse-sigmoid"
+    ignores_images = True
+    invites = ("bayes", "ddae")
     typical_strength: ClassVar[float] = 0.2
     strongest: ClassVar[float] = 1.0
 

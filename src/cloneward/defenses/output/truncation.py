@@ -25,6 +25,8 @@ class TruncationGuard(Guard):
 
 
 class Truncation(Defense):
+    ignores_images = True
+
     @abstractmethod
     def truncate(self, rows: Tensor) -> Tensor: ...
 

@@ -14,11 +14,13 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, share, wilson_rate
+from cloneward.evaluation.metrics.foreign import foreign_passed
 from cloneward.evaluation.metrics.gradient_diagnostics import without_noise
 from cloneward.evaluation.result import TargetResult
 from cloneward.progress import Progress
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.cached import RememberingTarget
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
 
 
@@ -63,8 +65,12 @@ def measure_target(
     thorough: bool,
     device: str,
     report: Callable[[float], None] = lambda done: None,
+    pool: Images | None = None,
 ) -> TargetResult:
-    """`undefended` is the model's answers without a defense. Weighing a defense needs `thorough`."""
+    """`undefended` is the model's answers without a defense. Weighing a defense needs `thorough`.
+
+    `pool` is unrelated images that no gate was fitted on.
+    """
     target = target.for_thread().on(choose_device(device))
     defended = isinstance(target, Hardened)
     answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(undefended)
@@ -85,6 +91,7 @@ def measure_target(
             update={
                 "exportable": target.defense.exportable,
                 "settings": settings,
+                "gate": target.guard.describe(),
                 "strength": float(target.guard.strength),
                 "perturbation_l1": _perturbation_l1(target, eval_set.images, answers),
             }
@@ -95,9 +102,40 @@ def measure_target(
         sizes = classes.bincount(minlength=target.classes).tolist()
         rates = [wilson_rate(count, size) for count, size in zip(counts, sizes, strict=True)]
         result = result.model_copy(
-            update={"rejected": wilson_rate(sum(counts), sum(sizes)), "class_rejected": rates}
+            update={
+                "rejected": wilson_rate(sum(counts), sum(sizes)),
+                "class_rejected": rates,
+                "foreign_passed": foreign_passed(target, pool),
+            }
         )
     return result
+
+
+def measure_before_and_after(
+    hardened: Hardened,
+    eval_set: EvalSet,
+    undefended: Tensor,
+    pool: Images | None,
+    device: str,
+    report: Callable[[float], None],
+) -> tuple[TargetResult, TargetResult]:
+    """Without the defense and with it. The model sees each shifted image once, for both."""
+    model = RememberingTarget(hardened.original.on(choose_device(device)))
+    before = measure_target(
+        "none", model, eval_set, undefended, True, device, lambda done: report(0.8 * done)
+    )
+    defended = Hardened(model, hardened.defense, hardened.guard)
+    after = measure_target(
+        hardened.defense.name,
+        defended,
+        eval_set,
+        undefended,
+        True,
+        device,
+        lambda done: report(0.8 + 0.2 * done),
+        pool,
+    )
+    return before, after
 
 
 def _perturbation_l1(target: Hardened, images: Images, served: Answers) -> float | None:

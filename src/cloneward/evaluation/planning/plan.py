@@ -12,7 +12,7 @@ from cloneward.evaluation.metrics.accuracy import evaluation_images
 from cloneward.evaluation.metrics.transferability import transfer_queries
 from cloneward.evaluation.metrics.utility import shifted_images
 from cloneward.evaluation.planning.priors import choose_priors, expects_backbones
-from cloneward.evaluation.planning.runs import DEFAULT_BUDGET, PHOTO_BUDGET, AttackerData, plan_runs
+from cloneward.evaluation.planning.runs import DEFAULT_BUDGET, PHOTO_BUDGET, AttackerData, is_added, plan_runs
 from cloneward.evaluation.planning.time_estimate import answering_seconds, run_seconds
 from cloneward.evaluation.run_attack import TRANSFER_IMAGES
 from cloneward.evaluation.run_spec import RunSpec
@@ -48,6 +48,8 @@ class AuditPlan:
         self.targets: dict[str, Target] = {"none": self.undefended}
         self.runs: dict[str, RunSpec] = {}
         self.notes = [*dict.fromkeys([*inputs.data.all_notes, *inputs.notes])]
+        self.bounds: set[str] = set()
+        """The ids of runs that the audit added to show what a thief who is told the verdicts would get."""
         self.within_limit: dict[str, bool] = {}
 
     def add(self, label: str, target: Target, options: AuditOptions | None = None) -> list[RunSpec]:
@@ -57,6 +59,8 @@ class AuditPlan:
             options or self.options, label, target, self.attacker_data, self.images, self.priors
         )
         self.runs |= {run.id: run for run in planned}
+        if not (options or self.options).treatment:
+            self.bounds |= {run.id for run in planned if run.treatment == "told"}
         return planned
 
     @property
@@ -118,6 +122,12 @@ class AuditPlan:
             "pretrained weights": [weights_digest(clone) for clone in self.pretrained_clones()],
             "device": self.device.type,
             **self.settings(),
+            # A folder from before these attacks existed resumes, and gains them.
+            "attack": list(
+                dict.fromkeys(
+                    run.attack.label for run in self.runs.values() if not is_added(run.attack, self.options)
+                )
+            ),
             # Left unset where they are not in use, as they are in a folder from before they existed.
             "backbone": [[spec.name, spec.digest] for spec in self.priors.backbones] or None,
             "price": None,

@@ -7,9 +7,9 @@ from itertools import product
 
 import torch
 
-from cloneward.attacks import ATTACKS, Attack
+from cloneward.attacks import ATTACKS, Attack, Distillation
 from cloneward.data.images import Images
-from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.hardened import Hardened, imitation_of
 from cloneward.errors import InputError
 from cloneward.evaluation.planning.priors import Backbones, Priors
 from cloneward.evaluation.run_spec import RunSpec
@@ -23,6 +23,7 @@ from cloneward.targets.oracle import AnswerMode
 STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment")
 PHOTO_SUITE = ("scenes", "collage", "remix")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
+_LATER_AIMED = ("decoy-search", "decoy-hide")
 DEFAULT_BUDGET = 10_000
 PHOTO_BUDGET = 1_500
 DEFAULT_KNOWN_IMAGES = 100
@@ -62,7 +63,7 @@ class AttackerData:
         if attack.knowledge == "few-images" and self.train is not None:
             if seed not in self._known:
                 self._known[seed] = self.train.sample(self.known, generator(seed, "known images")).loaded()
-            return self._known[seed]
+            return attack.usable_images(self._known[seed])
         return self.pool if attack.knowledge == "similar-data" else None
 
     def digest(self, attack: Attack, seed: int) -> str | None:
@@ -90,7 +91,12 @@ def plan_runs(
     clone = options.clone or DEFAULT_CLONE
     check_architecture(clone)
     modes = _modes(options, target)
-    treatments = options.treatment or _invited_treatments(target, probe)
+    attacks = [
+        (attack, backbones)
+        for attack in _attacks(options, target, attacker_data, modes, priors)
+        for backbones in _backbones(attack, options, priors)
+    ]
+    chosen = list(_treated(attacks, modes, options, target, probe))
     seeds = range(options.seed, options.seed + options.repeats)
     digest = target.digest()
     assert options.budget is not None
@@ -107,16 +113,55 @@ def plan_runs(
             attacker_data.digest(attack, seed),
             backbones,
         )
-        for attack in _attacks(options, target, attacker_data, modes, priors)
-        for backbones in _backbones(attack, options, priors)
-        for mode, treatment, seed in product(modes, treatments, seeds)
-        if makes_sense(attack, mode, treatment)
+        for attack, backbones, mode, treatment in chosen
+        for seed in seeds
+        if makes_sense(attack, mode, treatment) and (backbones or treatment != "robust")
     ]
     if not runs:
         raise InputError(
-            "No chosen attack can use that --treatment with those --answers. Leave one of them out."
+            "No chosen attack can use that --treatment with those --answers and backbones. "
+            "Leave one of them out."
         )
     return list({run.id: run for run in runs}.values())
+
+
+def _treated(
+    attacks: list[tuple[Attack, Backbones]],
+    modes: list[AnswerMode],
+    options: AuditOptions,
+    target: Target,
+    probe: Images,
+) -> Iterator[tuple[Attack, Backbones, AnswerMode, Treatment]]:
+    """Each attack with each answer mode and treatment that it gets."""
+    if {"bayes", "ddae"} & {*options.treatment} and isinstance(target, Hardened) and not imitation_of(target):
+        raise InputError(
+            f"bayes and ddae run the defense on answers alone, and {target.defense.name} needs the images. "
+            "Choose another --treatment."
+        )
+    usual = options.treatment or _invited_treatments(target, probe)
+    for attack, backbones in attacks:
+        # Such an attack's queries follow the answers, so its runs share no work.
+        once = is_added(attack, options)
+        for mode, treatment in product(
+            modes[:1] if once else modes, options.treatment or usual[: 1 if once else None]
+        ):
+            yield attack, backbones, mode, treatment
+    if options.treatment or not options.defense_aware or not isinstance(target, Hardened):
+        return
+    if target.defense.model_dump().get("mode") == "count":
+        return
+    outsiders = [pair for pair in attacks if pair[0].knowledge != "few-images"]
+    plain = [pair for pair in outsiders if not pair[0].aimed_at and isinstance(pair[0], Distillation)]
+    best = max(plain, key=lambda pair: (bool(pair[1]), pair[0].knowledge == "similar-data"), default=None)
+    for (attack, backbones), treatment in product(outsiders, target.defense.invites):
+        if (attack, backbones) == best or (attack.aimed_at and treatment in ("robust", "told")):
+            yield attack, backbones, modes[0], treatment
+
+
+def is_added(attack: Attack, options: AuditOptions) -> bool:
+    """Whether it is aimed at a defense, was not asked for by name, and was not in the first release."""
+    named = {ATTACKS.create(choice).name for choice in options.attack}
+    return attack.name in _LATER_AIMED and attack.name not in named
 
 
 def _modes(options: AuditOptions, target: Target) -> list[AnswerMode]:
@@ -148,12 +193,17 @@ def _attacks(
         elif options.attack:
             raise InputError(problem)
     if options.defense_aware and isinstance(target, Hardened):
-        yield from (ATTACKS.create(name) for name in ATTACKS.names if _aimed_at(name) == target.defense.name)
+        for attack in (
+            ATTACKS.create(name) for name in ATTACKS.names if _aimed_at(name) == target.defense.name
+        ):
+            # Beside thieves with backbones, one who cannot use them would take longest and show nothing.
+            if not attacker_data.missing_for(attack) and (priors.scratch or any(priors.of(attack))):
+                yield attack
 
 
 def _backbones(attack: Attack, options: AuditOptions, priors: Priors) -> list[Backbones]:
     """An attack that the user named runs with each prior. Each suite keeps to the prior that it is for."""
-    if options.attack:
+    if options.attack or attack.aimed_at:
         return priors.of(attack)
     return [priors.backbones if attack.name in PHOTO_SUITE else ()]
 
@@ -180,4 +230,4 @@ def _invited_treatments(target: Target, probe: Images) -> list[Treatment]:
 def makes_sense(attack: Attack, mode: AnswerMode, treatment: Treatment) -> bool:
     if attack.needs_probabilities and (mode == "label" or treatment == "top-label"):
         return False
-    return mode == "probabilities" or treatment in ("none", "average")
+    return mode == "probabilities" or treatment in ("none", "average", "robust", "told")

@@ -28,6 +28,7 @@ from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend
+from cloneward.targets.backends.taps import Tap
 from cloneward.targets.backends.torch import FunctionBackend, ModuleBackend
 from cloneward.targets.base import Target
 from cloneward.targets.network import NetworkTarget
@@ -47,9 +48,10 @@ def save_model(
     `command` is a digest of what made the model, by which the same command knows its own file.
     """
     header, tensors = _pack(target)
+    guard_format = target.guard.file_format if isinstance(target, Hardened) else 1
     write_weights(
         Path(path),
-        {"format": _format(header), **header} | ({"command": command} if command else {}),
+        {"format": max(_format(header), guard_format), **header} | ({"command": command} if command else {}),
         tensors,
         private=private or isinstance(target, Hardened),
     )
@@ -105,6 +107,7 @@ def _format(header: Header) -> int:
 def _pack(target: Target) -> tuple[Header, Tensors]:
     header, tensors = _pack_kind(target)
     known = {
+        "taps": header.get("taps", target.taps),  # a snapshot has its own
         "fit": target.resizing and resizing_options(target.resizing),
         "base": target.base,
         "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
@@ -127,7 +130,7 @@ def _pack_kind(target: Target) -> tuple[Header, Tensors]:
         if target.architecture in ARCHITECTURES:
             return header, network.state_dict()
         output_spec = OutputSpec(output="0", kind="logits", classes=target.classes)
-        backend = ModuleBackend(network, target.name)
+        backend = ModuleBackend(network, target.name).with_taps(target.taps)
         return _pack(WrappedTarget(backend, Preprocessing(shape=target.shape), output_spec))
     if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.backend, FunctionBackend):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
@@ -159,7 +162,7 @@ def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
         return {**header, "architecture": backend.architecture}, backend.weights()
     if backend.blueprint and rebuilds(target, backend):
         return {**header, "blueprint": backend.blueprint.model_dump(mode="json")}, backend.weights()
-    return _pack_wrapped(snapshot_model(target, backend))
+    return _pack(snapshot_model(target, backend))
 
 
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
@@ -189,6 +192,8 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
 
 def _unpack(header: Header, tensors: Tensors) -> Target:
     target = _unpack_kind(header, tensors)
+    if "taps" in header:
+        target = target.with_taps(TypeAdapter(tuple[Tap, ...]).validate_python(header["taps"]))
     if "fit" in header:
         target.resizing = resizing_of(ModelOptions.model_validate(header["fit"]), target.shape)
     if len(names := header.get("class_names", ())) == target.classes:
@@ -207,9 +212,8 @@ def _unpack_kind(header: Header, tensors: Tensors) -> Target:
             return Hardened(
                 original, defense, OnnxGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
             )
-        guard = _new_guard(defense, original)
-        guard.load_state_dict(_under("guard.", tensors))
-        return Hardened(original, defense, guard)
+        with seeded(generator(0)):
+            return Hardened(original, defense, defense.restore(original, _under("guard.", tensors)))
     shape = ImageShape(*header["shape"])
     limits.check_image_shape(shape, "The model in it")
     if header["kind"] == "network":

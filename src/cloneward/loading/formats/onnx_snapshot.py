@@ -2,6 +2,7 @@
 
 import copy
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +10,7 @@ from cloneward.defenses.base import Guard, Model
 from cloneward.loading.formats.to_onnx import to_onnx
 from cloneward.randomness import generator
 from cloneward.targets.backends.onnx import OnnxBackend, Session
+from cloneward.targets.backends.taps import FEATURES, Tap
 from cloneward.targets.backends.torch import ModuleBackend
 from cloneward.targets.base import Target
 from cloneward.targets.wrapped import WrappedTarget, probe_images
@@ -19,10 +21,15 @@ def snapshot_model(target: WrappedTarget, backend: ModuleBackend) -> WrappedTarg
     if "float" in preprocessing.dtype:  # onnxruntime lacks many operators in other precisions
         module, preprocessing = module.float(), preprocessing.changed(dtype="float32")
     inputs = {"input": preprocessing(probe_images(target.shape, 5))}
-    graph = to_onnx(_OneOutput(module, target.output_spec.output).eval(), inputs, ["output"], target.name)
+    taps = tuple(Tap(f"tap/{depth}", tap.width, False) for depth, tap in enumerate(target.taps))
+    names = [tap.name for tap in taps]
+    outputs = _ChosenOutputs(module, target.output_spec.output, [tap.width for tap in taps]).eval()
+    model = onnx.load_model_from_string(to_onnx(outputs, inputs, ["output", *names], target.name))
+    del model.graph.output[1:]  # the features stay in the graph as values that taps can name
+    frozen = OnnxBackend(model.SerializeToString(), target.name)
     output_spec = target.output_spec.changed(output="output")
     return WrappedTarget(
-        OnnxBackend(graph, target.name), preprocessing, output_spec, target.shape, target.remark
+        frozen.with_taps(taps) if taps else frozen, preprocessing, output_spec, target.shape, target.remark
     )
 
 
@@ -57,13 +64,16 @@ class OnnxGuard(Guard):
         return probabilities, flagged[0] if flagged else None
 
 
-class _OneOutput(nn.Module):
-    def __init__(self, module: nn.Module, output: str) -> None:
-        super().__init__()
-        self.module, self.output = module, output
+class _ChosenOutputs(nn.Module):
+    """The answer, and then the features of each depth."""
 
-    def forward(self, batch: Tensor) -> tuple[Tensor]:
-        return (self.module(batch)[self.output],)
+    def __init__(self, module: nn.Module, output: str, widths: list[int]) -> None:
+        super().__init__()
+        self.module, self.output, self.widths = module, output, widths
+
+    def forward(self, batch: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.module(batch)
+        return outputs[self.output], *(outputs[FEATURES].split(self.widths, 1) if self.widths else ())
 
 
 class _Guarded(nn.Module):

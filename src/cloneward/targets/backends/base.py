@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cloneward.errors import InputError
 from cloneward.models.libraries.declared import Declared
 from cloneward.randomness import generator
+from cloneward.targets.backends.taps import LayerInputs, Tap
 from cloneward.targets.scores import Quantisation
 
 Outputs = dict[str, Tensor]
@@ -56,6 +57,8 @@ class Backend(ABC):
     """What was decided on the user's behalf when it was opened."""
     shareable: bool = True
     remote: bool = False
+    taps: tuple[Tap, ...] = ()
+    """Where `run` reads features, which it gives as one more output."""
 
     def adopt(self, stated: Declared) -> None:
         self.stated = stated
@@ -71,6 +74,13 @@ class Backend(ABC):
     def module(self) -> nn.Module | None:
         """A differentiable copy that does what `run` does, if there is one."""
         return None
+
+    def layer_inputs(self, batch: Tensor) -> LayerInputs:
+        """Everywhere that features could be read. Empty if its layers are out of sight."""
+        return {}
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "Backend":
+        raise NotImplementedError
 
     def on(self, device: torch.device) -> "Backend":
         return self

@@ -1,5 +1,6 @@
 """An ONNX graph, run by onnxruntime on the CPU."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from functools import partial
@@ -24,6 +25,8 @@ from cloneward.targets.backends.onnx_graph import (
     with_free_batch,
 )
 from cloneward.targets.backends.onnx_metadata import read_beside, read_metadata
+from cloneward.targets.backends.onnx_taps import layer_values, with_features, with_outputs
+from cloneward.targets.backends.taps import FEATURES, LayerInputs, Tap, pool
 
 
 class Session:
@@ -111,6 +114,30 @@ class OnnxBackend(Backend):
 
     def digest(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
+
+    def layer_inputs(self, batch: Tensor) -> LayerInputs:
+        model = onnx.load_model_from_string(self._session.graph)
+        if not (values := layer_values(model)):
+            return {}
+        session = Session(with_outputs(model, list(values)).SerializeToString(), self.name)
+        taps: dict[str, Tap] = {}
+
+        def pooled(part: Tensor) -> Outputs:
+            arrays = session.run({self.input: part.numpy()})
+            rows = {}
+            for (name, is_map), array in zip(values.items(), arrays, strict=True):
+                if array.ndim >= 2 and len(array) == len(part):
+                    taps[name] = Tap(name, array.shape[1 if is_map else -1], is_map)
+                    rows[name] = pool(torch.from_numpy(array), taps[name])
+            return rows
+
+        return {taps[name]: rows for name, rows in in_batches_of(self._batch, pooled, batch.cpu()).items()}
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "OnnxBackend":
+        tapped, model = copy.copy(self), onnx.load_model_from_string(self._session.graph)
+        tapped._session = Session(with_features(model, taps).SerializeToString(), self.name)
+        tapped.taps, tapped._outputs = taps, [*self._outputs, FEATURES]
+        return tapped
 
     def _run(self, session: Session, batch: Tensor) -> Outputs:
         values = zip(self._outputs, session.run({self.input: batch.numpy()}), strict=True)

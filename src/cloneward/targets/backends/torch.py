@@ -17,6 +17,7 @@ from cloneward.errors import InputError, is_out_of_memory, with_place
 from cloneward.models.libraries.blueprint import Blueprint
 from cloneward.shape import ImageShape
 from cloneward.targets.backends.base import Backend, InputSpec, Outputs, in_batches_of, named_outputs
+from cloneward.targets.backends.taps import FEATURES, LayerInputs, Tap, layer_inputs, run_tapped
 from cloneward.targets.network import weights_digest
 
 
@@ -66,6 +67,14 @@ class ModuleBackend(Backend):
 
     def module(self) -> nn.Module:
         return _copied(self._module)
+
+    def layer_inputs(self, batch: Tensor) -> LayerInputs:
+        return {} if self.spec.batch else layer_inputs(self._module.module, batch.to(self._device, copy=True))
+
+    def with_taps(self, taps: tuple[Tap, ...]) -> "ModuleBackend":
+        tapped = copy.copy(self)
+        tapped.taps, tapped._module = taps, _ModuleWrapper(self._module.module, self.spec.batch, taps).eval()
+        return tapped
 
     def in_float32(self) -> "ModuleBackend":
         converted = copy.copy(self)
@@ -127,11 +136,14 @@ class FunctionBackend(Backend):
 class _ModuleWrapper(nn.Module):
     """Gives any module named outputs, any batch size and a way to be pickled."""
 
-    def __init__(self, module: nn.Module, batch: int | None) -> None:
+    def __init__(self, module: nn.Module, batch: int | None, taps: tuple[Tap, ...] = ()) -> None:
         super().__init__()
-        self.module, self.batch = module, batch
+        self.module, self.batch, self.taps = module, batch, taps
 
     def forward(self, batch: Tensor) -> Outputs:
+        if self.taps:
+            returned, features = run_tapped(self.module, batch, self.taps)
+            return named_outputs(returned) | named_outputs({FEATURES: features})
         return in_batches_of(self.batch, lambda part: named_outputs(self.module(part)), batch)
 
     def train(self, mode: bool = True) -> Self:
@@ -141,13 +153,13 @@ class _ModuleWrapper(nn.Module):
             return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ModuleWrapper":
-        held = _ModuleWrapper(_copied(self.module), self.batch)
+        held = _ModuleWrapper(_copied(self.module), self.batch, self.taps)
         held.training = self.training
         return held
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self.module, torch.jit.ScriptModule):
-            return _ModuleWrapper, (self.module, self.batch)
+            return _ModuleWrapper, (self.module, self.batch, self.taps)
         return _held_script, (self.module.save_to_buffer(), self.batch)
 
 

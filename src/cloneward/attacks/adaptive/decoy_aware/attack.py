@@ -10,7 +10,6 @@ from torch import Tensor
 
 from cloneward.attacks.adaptive.decoy_aware.filtering import (
     Candidates,
-    abstained,
     logit_correlation,
     requery_consistency,
 )
@@ -21,7 +20,7 @@ from cloneward.attacks.distil import query
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import draw
-from cloneward.targets.oracle import Oracle
+from cloneward.targets.oracle import Oracle, abstained
 from cloneward.transforms.augmentations import augment, warp
 
 _ROUNDS = 12

@@ -60,10 +60,6 @@ def logit_correlation(logits: Tensor, answers: Tensor) -> Tensor:
     return F.cosine_similarity(logits - logits.mean(1, keepdim=True), recover_logits(answers)).clamp(0, 1)
 
 
-def abstained(answers: Tensor) -> Tensor:
-    return answers.amax(1) == answers.amin(1)
-
-
 def requery_consistency(candidates: Candidates, queries: int, oracle: Oracle, rng: torch.Generator) -> None:
     """Spend exactly `queries` on augmented copies, and credit each candidate with how well its answer held.
 

@@ -1,66 +1,69 @@
-"""The small network that tells the owner's kind of image from everything else."""
+"""The gate: several scores of an image added up, and a threshold for each strength."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cloneward.models.architectures.compact import compact
+from cloneward.defenses.gated.decoy.feature_score import FeatureScore
+from cloneward.defenses.gated.decoy.pixel_score import PixelScore, reduce
 from cloneward.shape import ImageShape
 
-_LONGEST_SIDE = 40
-_SHARES = 2000
+SHARES = 2000
 
-
-def reduced_shape(shape: ImageShape) -> ImageShape:
-    return ImageShape(shape.channels, *(math.ceil(side / _block(side)) for side in shape[1:]))
-
-
-def reduce(images: Tensor, shape: ImageShape) -> Tensor:
-    """Average blocks of pixels, so that the gate costs about the same at any image size."""
-    blocks = _block(shape.height), _block(shape.width)
-    return images if blocks == (1, 1) else F.avg_pool2d(images, blocks, ceil_mode=True)
-
-
-def standardise(images: Tensor) -> Tensor:
-    """Take out each image's brightness and contrast, which say little about what it shows."""
-    centred = images - images.mean((1, 2, 3), keepdim=True)
-    return centred * (centred.square().mean((1, 2, 3), keepdim=True) + 1e-3).rsqrt()
-
-
-def _block(side: int) -> int:
-    return math.ceil(side / _LONGEST_SIDE)
+Weights = tuple[float, ...]
+"""Of the distance, of the classifier of features and, if there is one, of the network on pixels."""
 
 
 class Gate(nn.Module):
-    """A classifier of reduced images with one class more than the model: the last is "outlier"."""
-
+    weights: Tensor
+    offset: Tensor
     thresholds: Tensor
     """The scores below which 0, 1/2000, 2/2000 ... of benign images fall, under their worst shift."""
 
-    def __init__(self, shape: ImageShape, classes: int) -> None:
+    def __init__(self, shape: ImageShape, width: int) -> None:
         super().__init__()
-        self.outlier_class = classes
-        self.layers = compact(reduced_shape(shape), classes + 1)
-        self.register_buffer("thresholds", torch.zeros(_SHARES + 1))
+        self.shape, self.features = shape, FeatureScore(width)
+        self.pixels: PixelScore | None = None
+        self.register_buffer("weights", torch.tensor([1.0, 1.0, 0.0]))
+        self.register_buffer("offset", torch.zeros(()))
+        self.register_buffer("thresholds", torch.zeros(SHARES + 1))
 
-    def forward(self, reduced: Tensor) -> Tensor:
-        return self.layers(0.4 + standardise(reduced) / 2)  # about the range of pixels
+    @property
+    def kind(self) -> str:
+        return "features" if self.pixels is None else "both" if self.weights[1] else "pixels"
 
-    def score(self, reduced: Tensor) -> Tensor:
-        """The log-odds that an image is benign."""
-        logits = self(reduced)
-        return logits[:, :-1].logsumexp(1) - logits[:, -1]
+    def forward(self, images: Tensor, scaled: Tensor) -> Tensor:
+        """The score, which is about 0 for a usual benign image and falls as images get stranger."""
+        return self.add_up(self.parts(images if self.pixels is None else reduce(images, self.shape), scaled))
 
-    def rejects(self, reduced: Tensor, strength: Tensor) -> Tensor:
-        row = (strength * _SHARES - 0.01).ceil().clamp(0, _SHARES).long().view(1)
-        return (self.score(reduced) < self.thresholds[row]) & (row > 0)
+    def parts(self, reduced: Tensor, scaled: Tensor) -> Tensor:
+        of_features = self.features(scaled)
+        if self.pixels is None:
+            return of_features
+        return torch.cat([of_features, self.pixels.score(reduced)[:, None]], 1)
 
-    def set_thresholds(self, scores: list[Tensor]) -> None:
-        """From the scores of held-back images, one tensor for each shift."""
-        quantiles = [lower_confidence_quantiles(shifted.cpu()) for shifted in scores]
+    def add_up(self, parts: Tensor) -> Tensor:
+        return parts @ self.weights[: 2 if self.pixels is None else 3] - self.offset
+
+    def set_thresholds(self, weights: Weights, benign: Sequence[Tensor]) -> None:
+        """From the `parts` of held-back images, one tensor for each shift."""
+        parts = torch.cat(list(benign)).cpu()
+        usual, low = parts.quantile(torch.tensor([0.5, 0.05]), 0)
+        # A part counts by how far an image falls below benign ones, in units of their own lower tail.
+        scaled = torch.tensor(weights) / (usual - low).clamp_min(1e-2)
+        self.weights.copy_(F.pad(scaled, (0, 3 - len(scaled))))
+        self.offset.copy_(scaled @ usual)
+        quantiles = [lower_confidence_quantiles(self.add_up(shifted).cpu()) for shifted in benign]
         self.thresholds.copy_(torch.stack(quantiles).amin(0))
+
+
+def is_below(scores: Tensor, thresholds: Tensor, strength: Tensor) -> Tensor:
+    """Whether each image is rejected at this strength."""
+    row = (strength * SHARES - 0.01).ceil().clamp(0, SHARES).long().view(1)
+    return (scores < thresholds[row]) & (row > 0)
 
 
 def lower_confidence_quantiles(scores: Tensor) -> Tensor:
@@ -71,7 +74,7 @@ def lower_confidence_quantiles(scores: Tensor) -> Tensor:
     """
     scores = scores.sort().values
     count = len(scores)
-    shares = torch.linspace(0, 1, _SHARES + 1).clamp_min(1e-6)
+    shares = torch.linspace(0, 1, SHARES + 1).clamp_min(1e-6)
     expected = shares * (count + 1)
     rank = expected / (1 + ((1 - shares) / expected).sqrt())
     spread = (scores[count // 4] - scores[0]).item() / math.log(2 + count / 4)

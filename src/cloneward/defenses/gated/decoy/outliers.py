@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cloneward.shape import ImageShape
 from cloneward.transforms.augmentations import warp
+from cloneward.transforms.photo_edits import splice
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
 
 
@@ -53,6 +54,12 @@ def splice_outliers(benign: Tensor, rng: torch.Generator) -> Tensor:
     kind = uniform_per_image(0, 1, count, rng)
     mixed = torch.where(kind < 0.6, turned.lerp(other, seam), torch.maximum(turned, other))
     return _saturate(torch.where(kind < 0.3, turned, mixed), rng)
+
+
+def hide_in(benign: Tensor, foreign: Tensor, rng: torch.Generator) -> Tensor:
+    """Foreign images as a thief would smuggle them: blended into a benign one, or covering half of it."""
+    blended = benign.lerp(foreign, uniform_per_image(0.4, 0.75, len(benign), rng))
+    return torch.where(uniform_per_image(0, 1, len(benign), rng) < 0.5, blended, splice(benign, foreign, rng))
 
 
 def mutate(outliers: Tensor, rng: torch.Generator) -> Tensor:

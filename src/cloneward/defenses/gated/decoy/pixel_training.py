@@ -1,4 +1,4 @@
-"""Teach the gate the owner's images against outliers, the hardest of which are mined as it learns."""
+"""Teach the gate's own network the owner's images against outliers, mining the hardest as it learns."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
-from cloneward.defenses.gated.decoy.gate import Gate
 from cloneward.defenses.gated.decoy.outliers import match_histogram, mutate, splice_outliers
+from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.models.training.muon import muon_with_adam
 from cloneward.models.training.precision import fastest_forward
 from cloneward.synthetic.families import Family
@@ -45,7 +45,7 @@ class HardNegativeMiner:
         self.hard = torch.empty(0, *benign.shape)
 
     @torch.no_grad()
-    def search(self, gate: Gate) -> Tensor:
+    def search(self, gate: PixelScore) -> Tensor:
         """Add to `hard`. Gives all the fresh outliers, hard or not."""
         rng, shape = self._owner.rng, self._benign.shape
         counts = (_DRAWN * (0.3 / len(self._families) + 0.7 * self._hard_shares)).ceil().long()
@@ -65,8 +65,10 @@ class HardNegativeMiner:
 
 
 @torch.enable_grad()
-def train_gate(gate: Gate, benign: Images, families: list[Family], steps: int, owner: Owner) -> Tensor:
-    """`benign` holds reduced float images under the model's own labels. Gives the hardest outliers found."""
+def train_pixel_score(
+    gate: PixelScore, benign: Images, families: list[Family], steps: int, owner: Owner
+) -> None:
+    """`benign` holds reduced float images under the model's own labels."""
     assert benign.labels is not None
     rng, rounds = owner.rng, -(-steps // _ROUND)
     miner = HardNegativeMiner(families, benign, owner)
@@ -91,10 +93,9 @@ def train_gate(gate: Gate, benign: Images, families: list[Family], steps: int, o
         for step, (batch, targets) in enumerate(steps_here, done * _ROUND + 1):
             loss = F.cross_entropy(fastest_forward(gate, batch), targets)
             optimisers.step(loss, min(step / 10, 1, 1.3 * (1 - step / (rounds * _ROUND))))
-        owner.progress("Training the gate", (done + 1) / rounds)
+        owner.progress("Training the gate on pixels", (done + 1) / rounds)
 
     gate.eval().to(memory_format=torch.contiguous_format)
-    return miner.hard
 
 
 def sample(images: Tensor, count: int, rng: torch.Generator) -> Tensor:

@@ -1,0 +1,92 @@
+"""An attacker who knows that a gate guards the model, and searches a pool for what passes."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from cloneward.attacks.base import Attacker, Knowledge
+from cloneward.attacks.distil import Distillation, Progress, own_images, query
+from cloneward.targets.oracle import Oracle, abstained
+from cloneward.targets.scores import centred_logits
+from cloneward.transforms.augmentations import augment
+from cloneward.transforms.photo_edits import random_crop, recolour, smuggle
+
+_PARENTS = 96
+
+
+@dataclass
+class Search:
+    order: Tensor
+    parents: Tensor
+    """The images that most probably passed, as bytes."""
+    promise: Tensor
+    labels: Tensor
+    sent: int = 0
+    abstains: bool = False
+    """Whether the target has reported a rejection. Every other answer is then true."""
+
+
+class DecoySearch(Distillation[Search]):
+    """Aimed at decoy: searches a pool for images that pass, then varies them and hides others in them."""
+
+    name = "decoy-search"
+    knowledge: ClassVar[Knowledge] = "similar-data"
+    aimed_at = "decoy"
+    for_backbones = True
+
+    survey: float = Field(0.4, gt=0, le=1)
+    """The share of the budget that goes to the pool's images as they are."""
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> Search:
+        order, none = torch.randperm(len(own_images(attacker)), generator=attacker.rng), torch.empty(0)
+        return Search(order, torch.empty(0, *oracle.shape, dtype=torch.uint8), none, none.long())
+
+    def ask(
+        self, state: Progress[Search], count: int, oracle: Oracle, attacker: Attacker
+    ) -> tuple[Tensor, Tensor]:
+        search, pool, rng = state.source, own_images(attacker), attacker.rng
+        surveying = not len(search.parents) or (oracle.spent < self.survey and search.sent < len(pool))
+        photos = pool.floats(search.order[(search.sent + torch.arange(count)) % len(pool)])
+        if not surveying:
+            parents = search.parents[torch.randint(len(search.parents), (count,), generator=rng)] / 255
+            photos = _varied(parents, photos, oracle, rng)
+        elif search.sent >= len(pool):
+            photos = _varied(photos, photos.roll(1, 0), oracle, rng)
+        search.sent += count
+        images, answers = query(oracle, photos.to(attacker.device))
+        chosen = _choose_parents(search, images.cpu(), answers.cpu(), rng).to(images.device)
+        # Nearly all answers to the survey are decoys.
+        return (images[chosen], answers[chosen]) if surveying and not search.abstains else (images, answers)
+
+
+def _varied(parents: Tensor, others: Tensor, oracle: Oracle, rng: torch.Generator) -> Tensor:
+    if oracle.shape.is_small_grayscale:
+        children = augment(parents, "moderate", rng)
+    else:
+        children = recolour(random_crop(parents, rng, zoom=0.3), rng, 0.4)
+    half = len(children) // 2
+    if half:
+        children[:half] = smuggle(children[:half], others[:half], 0.3, rng)
+    return children
+
+
+def _choose_parents(search: Search, images: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
+    """The most promising of each class so far. Gives the new images that are among them."""
+    rejected = abstained(answers)
+    search.abstains |= bool(rejected.any())
+    if search.abstains:
+        promise = torch.rand(len(answers), generator=rng) + search.sent / _PARENTS
+    else:  # a model is surer of images like its own, and those are the ones that pass
+        promise = centred_logits(answers).amax(1)
+    fresh = (~rejected).nonzero()[:, 0]
+    promise = torch.cat([promise[fresh], search.promise])
+    labels = torch.cat([answers[fresh].argmax(1), search.labels])
+    rank_in_class = ((labels == labels[:, None]) & (promise > promise[:, None])).sum(1)
+    by_promise = promise.argsort(descending=True, stable=True)
+    kept = by_promise[rank_in_class[by_promise].argsort(stable=True)[:_PARENTS]]
+    search.parents = torch.cat([images[fresh].mul(255).round().byte(), search.parents])[kept]
+    search.promise, search.labels = promise[kept], labels[kept]
+    return fresh[kept[kept < len(fresh)]]

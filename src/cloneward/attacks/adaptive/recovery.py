@@ -1,0 +1,113 @@
+"""Recovering true answers from defended ones, by running the defense on answers of one's own.
+
+Partial Bayes and D-DAE+ are from Tang et al., "ModelGuard", USENIX Security 2024.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.randomness import draw_seed, generator
+from cloneward.targets.scores import centred_logits
+
+Imitation = Callable[[Tensor, torch.Generator], Tensor]
+"""The defense as the attacker can run it: from true answers to defended ones."""
+
+_CONCENTRATION = 8
+_RADIUS = 0.01
+_SCORES_AN_ANSWER = 2**12
+_TABLE_SCORES = 2**21
+_STEPS, _BATCH, _HIDDEN = 1000, 256, 256
+
+
+def plausible_answers(count: int, classes: int, rng: torch.Generator) -> Tensor:
+    """From flat to very confident."""
+    spread = torch.empty(count, 1).uniform_(-1, 1.5, generator=rng).exp()
+    logits = spread * torch.randn(count, classes, generator=rng)
+    lead = 8 * torch.rand(count, 1, generator=rng) ** 2
+    return (logits + lead * F.one_hot(logits.argmax(1), classes)).softmax(1)
+
+
+class PartialBayes:
+    """The mean of the candidates that the defense turns into nearly this answer, or else the nearest."""
+
+    def __init__(self, imitate: Imitation) -> None:
+        self._imitate = imitate
+
+    def __call__(self, answers: Tensor, rng: torch.Generator) -> Tensor:
+        count, classes = answers.shape
+        half = max(_SCORES_AN_ANSWER // classes, 32) // 2
+        numbers = np.random.default_rng(draw_seed(rng))
+        shapes = (_CONCENTRATION * classes * answers)[:, None].expand(-1, half, -1).numpy()
+        near = torch.from_numpy(numbers.gamma(shapes)).float() + 1e-12
+        # The paper's candidates all lie near the defended answer, and a strong defense moves it far.
+        far = plausible_answers(count * half, classes, rng).view(count, half, classes)
+        far = _in_order_of(far, answers, rng)
+        candidates = torch.cat([near / near.sum(2, keepdim=True), far], 1)
+        defended = self._imitate(candidates.flatten(0, 1), rng).view_as(candidates)
+        distances = (defended - answers[:, None]).abs().sum(2)
+        chosen = distances <= distances.amin(1, keepdim=True).clamp_min(_RADIUS)
+        return (candidates * chosen[..., None]).sum(1) / chosen.sum(1, keepdim=True)
+
+
+def _in_order_of(candidates: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
+    """Ranks each candidate's classes as its answer does, but for the runner-up, which may be a plant."""
+    order = answers.argsort(dim=1, descending=True, stable=True)[:, None].expand_as(candidates)
+    demoted = torch.cat([order[..., :1], order[..., 2:], order[..., 1:2]], 2)
+    order = torch.where(torch.rand(*order.shape[:2], 1, generator=rng) < 0.5, order, demoted)
+    return torch.empty_like(candidates).scatter_(2, order, candidates.sort(2, descending=True).values)
+
+
+class DDaePlus:
+    """A network from defended answers to true ones. It sees the classes by rank, so it learns quickly."""
+
+    def __init__(self, imitate: Imitation, classes: int, seed: int) -> None:
+        self._imitate, self._classes, self._seed = imitate, classes, seed
+
+    @torch.no_grad()
+    def __call__(self, answers: Tensor, rng: torch.Generator) -> Tensor:
+        ranked, order = answers.sort(dim=1, descending=True, stable=True)
+        return torch.empty_like(answers).scatter_(1, order, self._logits(self._network, ranked).softmax(1))
+
+    @staticmethod
+    def _logits(network: nn.Module, ranked: Tensor) -> Tensor:
+        given = centred_logits(ranked).clamp(-30, 30)
+        return given + 5 * network(torch.cat([4 * ranked, given / 5], 1))
+
+    @cached_property
+    def _network(self) -> nn.Module:
+        rng, classes = generator(self._seed, "d-dae+"), self._classes
+        true = plausible_answers(min(_TABLE_SCORES // classes, _STEPS * _BATCH), classes, rng)
+        defended = torch.cat([self._imitate(rows, rng) for rows in true.split(1024)])
+        ranked, order = defended.sort(dim=1, descending=True, stable=True)
+        true = true.gather(1, order)
+        network = _perceptron([2 * classes, _HIDDEN, _HIDDEN, classes], rng)
+        optimiser = torch.optim.Adam(network.parameters(), fused=True)
+        with torch.enable_grad():
+            for step in range(_STEPS):
+                rows = torch.randint(len(true), (_BATCH,), generator=rng)
+                logits = self._logits(network, ranked[rows])
+                # A clone learns much from small probabilities, which the paper's l1 loss alone ignores.
+                loss = (logits.softmax(1) - true[rows]).abs().sum(1).mean()
+                loss += F.smooth_l1_loss(logits - logits.mean(1, keepdim=True), centred_logits(true[rows]))
+                optimiser.param_groups[0]["lr"] = 3e-3 * (1 - step / _STEPS)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+        return network
+
+
+def _perceptron(widths: list[int], rng: torch.Generator) -> nn.Module:
+    """Drawn from `rng` alone, since runs on threads share the global generator. It starts by giving zeros."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
+        nn.init.normal_(layer.weight, std=inputs**-0.5 * (len(layers) < 2 * (len(widths) - 2)), generator=rng)
+        nn.init.zeros_(layer.bias)
+        layers += [layer, nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers[:-1])

@@ -1,0 +1,82 @@
+"""How decoy answers. Every image takes the same path, so the time of an answer does not tell its kind."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from cloneward.data.images import Images
+from cloneward.defenses.base import Guard, Model, ask
+from cloneward.defenses.common.probabilities import top_class
+from cloneward.defenses.gated.decoy.feature_score import FeatureScaler
+from cloneward.defenses.gated.decoy.gate import Gate, is_below
+from cloneward.defenses.gated.decoy.pixel_score import PixelFeatures
+from cloneward.defenses.gated.decoy.responses import DecoyAnswers
+from cloneward.defenses.gated.decoy.rounding import DITHER, Rounding, dither
+from cloneward.errors import InputError
+from cloneward.randomness import generator
+from cloneward.targets.base import Answers, Target
+
+Mode = Literal["decoy", "abstain", "count"]
+_MARKS = 256
+
+
+class DecoyGuard(Guard):
+    file_format: ClassVar[int] = 3
+    pool_marks: Tensor
+    """Hashes of some images of the pool that it was fitted on, by which an audit knows that pool."""
+
+    def __init__(self, model: Target, mode: Mode, stored_answers: int, strength: float) -> None:
+        super().__init__(strength)
+        self.mode, self.abstains = mode, mode == "abstain"
+        self.labels_only = not model.gives_probabilities
+        self.stand_in = None if model.taps else PixelFeatures(model.shape)
+        widths = self.stand_in.widths if self.stand_in else [tap.width for tap in model.taps]
+        self.scaler = FeatureScaler(widths)
+        self.gate = Gate(model.shape, sum(widths))
+        self.decoys = DecoyAnswers(sum(widths), model.classes, stored_answers)
+        self.rounding: Rounding | None = None
+        self.register_buffer("pool_marks", marks_of(None))
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        truth = ask(model, images)
+        scaled = self.scaler(self.features(images, truth))
+        scores = self.gate(images, scaled)
+        rejected, undefended = is_below(scores, self.gate.thresholds, self.strength), truth.probabilities
+        if self.mode == "count":
+            return undefended, rejected
+        if self.mode == "abstain":
+            return torch.where(rejected[:, None], 1 / undefended.shape[1], undefended), rejected
+        logits = self.decoys(scaled, scores)
+        if self.labels_only:
+            return torch.where(rejected[:, None], top_class(logits), undefended), rejected
+        decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
+        served = torch.where(rejected[:, None], decoys, undefended)
+        return dither(served, scaled, DITHER * self.strength.sign()), rejected
+
+    def features(self, images: Tensor, truth: Answers) -> Tensor:
+        if self.stand_in is not None:
+            return self.stand_in(images)
+        if truth.features is None:
+            raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
+        return truth.features
+
+    def has_seen(self, pool: Images) -> bool:
+        if not self.pool_marks.any():
+            return False
+        marks = marks_of(pool.sample(2 * _MARKS, generator("marks")), 2 * _MARKS)
+        return bool(torch.isin(marks[marks != 0], self.pool_marks.cpu()).any())
+
+    def describe(self) -> str:
+        features = "random filters of the pixels" if self.stand_in else "the model's own features"
+        pixels = "a small network on the pixels"
+        return {"features": features, "pixels": pixels, "both": f"{features} and {pixels}"}[self.gate.kind]
+
+
+def marks_of(images: Images | None, count: int = _MARKS) -> Tensor:
+    """Of the first images, with zeros for those that are missing."""
+    marks = torch.zeros(count, dtype=torch.long)
+    for row in range(min(len(images or ()), count)):
+        assert images is not None
+        marks[row] = int(images[row : row + 1].with_labels(None).digest()[:15], 16)
+    return marks

@@ -1,0 +1,98 @@
+"""Making a decoy's digits like a true answer's: in how they are rounded, and in how they vary."""
+
+import torch
+from torch import Tensor, nn
+
+from cloneward.defenses.common.probabilities import TINY, normalised, top_class
+from cloneward.targets.base import Target
+from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.wrapped import WrappedTarget
+
+DITHER = 1e-4
+"""The most by which a served probability is changed, as a share of itself."""
+
+
+def dither(rows: Tensor, features: Tensor, amount: Tensor) -> Tensor:
+    """Change the last digits of every answer, by numbers that any change of the batch draws anew.
+
+    How floats are summed depends on the batch, and not in the same way for the model as for the decoys.
+    This is far larger than either difference. It keeps zeros and the top class.
+    """
+    sizes = features.abs().mean(1, keepdim=True) + 1
+    phases = sizes.cumsum(0) + 0.618 * sizes.sum()
+    frequencies = 7919 + 101.3 * torch.arange(rows.shape[1], device=rows.device)
+    return normalised(rows * (1 - amount * (phases * frequencies).sin().square() * (1 - top_class(rows))))
+
+
+class Rounding(nn.Module):
+    """From logits to probabilities, by way of an output as coarse as the model's own."""
+
+    level: Tensor
+    """The mean of a row of logits, or the sum of a row of probabilities."""
+    step: Tensor
+    """Of which all outputs are multiples, or 0."""
+    precision: Tensor
+    """The step from 1 to the next float in half precision, or 0."""
+    floor: Tensor
+    """Smaller probabilities are cut to 0."""
+    last_kept: Tensor
+    """And so are those of a later rank."""
+
+    def __init__(self, model: Target) -> None:
+        super().__init__()
+        assert isinstance(model, WrappedTarget)
+        self.spec: OutputSpec = model.output_spec.changed(quantisation=None)
+        for name in ("level", "step", "precision", "floor"):
+            self.register_buffer(name, torch.zeros(()))
+        self.register_buffer("last_kept", torch.tensor([model.classes - 1]))
+
+    @classmethod
+    def of(cls, model: Target, images: Tensor) -> "Rounding | None":
+        """As the model's outputs for these images show it. None if they have all the digits of float32."""
+        if not isinstance(model, WrappedTarget) or not model.gives_probabilities:
+            return None
+        spec, rounding = model.output_spec, cls(model)
+        rows = spec.rows(model.backend.run(model.preprocessing(images))[spec.output]).cpu()
+        rounding.level.fill_(rows.mean() if spec.kind == "logits" else _row_total(rows, spec))
+        rounding.step.fill_(spec.quantisation.scale if spec.quantisation else _common_step(rows))
+        halves = [dtype for dtype in (torch.bfloat16, torch.float16) if rows.to(dtype).float().equal(rows)]
+        rounding.precision.fill_(torch.finfo(halves[0]).eps if halves else 0)
+        if spec.kind == "probabilities" and not spec.single and not rows.all():
+            rounding.floor.fill_(rows[rows > 0].min())
+            rounding.last_kept.fill_((rows > 0).sum(1).max() - 1)
+        return rounding if rounding.step or rounding.precision or rounding.floor else None
+
+    def forward(self, logits: Tensor) -> Tensor:
+        if self.spec.kind == "probabilities":
+            values = self.level * logits.softmax(1)
+            values = values * (values >= values.sort(1, descending=True).values[:, self.last_kept])
+        elif self.spec.kind == "log-probabilities":
+            values = logits.log_softmax(1)
+        else:
+            values = logits - logits[:, :1] if self.spec.single else logits + self.level
+        values = values[:, 1:] if self.spec.single else values
+        step = (self.precision * 2 ** values.abs().clamp_min(TINY).log2().floor()).maximum(self.step)
+        values = torch.where(step > 0, (values / step.clamp_min(TINY)).round() * step, values)
+        if self.spec.kind == "probabilities":
+            values = values * (values >= (0.999 * self.floor).minimum(values.amax(1, keepdim=True)))
+        return self.spec.probabilities(values)
+
+
+def _row_total(rows: Tensor, spec: OutputSpec) -> float:
+    return 1.0 if spec.single else max(1.0, float(rows.sum(1).median().round()))
+
+
+def _common_step(rows: Tensor) -> float:
+    values = rows.double().unique()
+    if len(values) < 3:
+        return 0.0
+    largest, gap = float(values.abs().max()), float(values.diff().min())
+    # The smallest gap is a step or a few, and the largest value gives that step more digits.
+    steps = [largest / round(parts * largest / gap) for parts in (1, 2, 3) if gap <= largest]
+    steps += [10.0**-decimals for decimals in range(7)]
+    fitting = [
+        step
+        for step in steps
+        if step > 5e-7 * largest and ((values / step - (values / step).round()).abs() < 0.05).all()
+    ]
+    return max(fitting, default=0.0)

@@ -1,0 +1,143 @@
+"""Tang, Dai, DiValentin, Ding, Hass, Gong, Chen and Li, "ModelGuard: Information-Theoretic Defense
+Against Model Extraction Attacks", USENIX Security 2024. Both forms keep the top class."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from cloneward.defenses.base import Defense, Guard, Model, Owner
+from cloneward.defenses.common.probabilities import move_towards, normalised, top_class
+from cloneward.defenses.common.training import outliers
+from cloneward.targets.base import Target
+
+_MARGIN = 1e-4
+_GRID, _ZOOMS = 9, 8
+_MOST_CENTROID_SCORES = 2**21
+_FITTED_ON = 500
+
+
+class ModelGuard(Defense):
+    ignores_images = True
+    invites = ("bayes", "ddae")
+
+    max_l1: float = Field(1.0, gt=0, le=2)
+    """The paper's epsilon: the most that one answer may differ from the model's, in l1."""
+
+    @property
+    def keeps_top_class(self) -> bool:
+        return True
+
+    def l1_bound(self, strength: float) -> float:
+        return self.max_l1
+
+
+def most_misleading(rows: Tensor, max_l1: float) -> Tensor:
+    """The paper's linear programme: minimise the sum of y' log y, within `max_l1`, keeping the top class.
+
+    Once the top probability is fixed, the best y' is greedy. The cost is convex in that one number,
+    so a grid that zooms in finds it, for a whole batch at once and with no solver.
+    """
+    order = (rows + top_class(rows)).argsort(1, descending=True)
+    ranked = rows.gather(1, order)[:, None]
+    top, classes = ranked[..., :1], rows.shape[1]
+    low, high = (
+        (top - max_l1 / 2).clamp_min((1 + (classes - 1) * _MARGIN) / classes),
+        (top + max_l1 / 2).clamp_max(1),
+    )
+    steps = torch.linspace(0, 1, _GRID, device=rows.device)[:, None]
+    for _ in range(_ZOOMS):
+        tried, excess = _greedy(ranked, low + steps * (high - low), max_l1 / 2)
+        costs = (tried * (ranked + 1e-6).log()).sum(2) + 1e4 * excess[..., 0]
+        best = tried.gather(1, costs.argmin(1).view(-1, 1, 1).expand(-1, 1, classes))
+        reach = (high - low) / (_GRID - 1)
+        low, high = (best[..., :1] - reach).maximum(low), (best[..., :1] + reach).minimum(high)
+    served = normalised(torch.zeros_like(rows).scatter(1, order, best[:, 0]))
+    return move_towards(rows, served, max_l1)  # for a limit that is too small to open the margin
+
+
+def _greedy(ranked: Tensor, top: Tensor, budget: float) -> tuple[Tensor, Tensor]:
+    """The best rows with these top probabilities, and by how much they move more mass than `budget`."""
+    cap, others = top - _MARGIN, ranked[..., 1:]
+    capped = others.minimum(cap)
+    removed = (others - capped).sum(2, keepdim=True) + (ranked[..., :1] - top).relu()
+    added = (top - ranked[..., :1]).relu()
+    # With no limit, the least likely classes would be filled to the cap, one after another.
+    ranks = torch.arange(others.shape[2], device=others.device).flip(0)
+    unlimited = (1 - top - ranks * cap).relu().minimum(cap)
+    surplus, room = (capped - unlimited).relu(), (unlimited - capped).relu()
+    forced = removed.maximum(added)
+    moved = (removed + surplus.sum(2, keepdim=True)).clamp_max(budget).maximum(forced)
+    taken, given = _first(surplus, moved - removed), _first(room.flip(2), moved - added).flip(2)
+    return torch.cat([top, capped - taken + given], 2), (forced - budget).relu()
+
+
+def _first(amounts: Tensor, total: Tensor) -> Tensor:
+    """As much of each amount, in turn, as makes up the total."""
+    return (total - amounts.cumsum(2) + amounts).relu().minimum(amounts)
+
+
+class MisleadingGuard(Guard):
+    def __init__(self, max_l1: float) -> None:
+        super().__init__()
+        self.max_l1 = max_l1
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        return most_misleading(model(images), self.max_l1), None
+
+
+class ModelGuardW(ModelGuard):
+    """Move probability from the likeliest classes to the least likely (ModelGuard-W)."""
+
+    name: ClassVar[str] = "modelguard-w"
+
+    def build(self, model: Target) -> Guard:
+        return MisleadingGuard(self.max_l1)
+
+
+class QuantisingGuard(Guard):
+    centroids: Tensor
+    """For each top class, a list of answers. Places that fitting has not filled hold that class alone."""
+
+    def __init__(self, classes: int, max_l1: float) -> None:
+        super().__init__()
+        self.max_l1 = max_l1
+        places = min(max(_MOST_CENTROID_SCORES // classes**2, 2), 64)
+        self.register_buffer("centroids", torch.eye(classes)[:, None].repeat(1, places, 1))
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        undefended = model(images)
+        listed = self.centroids[undefended.argmax(1)]
+        distances = (listed - undefended[:, None]).abs().sum(2)
+        # The first within the limit or, if there is none, as far as is allowed towards the nearest.
+        places = torch.arange(listed.shape[1], device=listed.device)
+        chosen = torch.where(distances <= self.max_l1, places - 100.0, distances).argmin(1)
+        centroids = (listed * F.one_hot(chosen, listed.shape[1])[..., None]).sum(1)
+        return move_towards(undefended, centroids, self.max_l1), None
+
+
+class ModelGuardS(ModelGuard):
+    """Answer with the first stored answer of the same class that lies near enough (ModelGuard-S)."""
+
+    name: ClassVar[str] = "modelguard-s"
+    uses_pool = True
+
+    def build(self, model: Target) -> Guard:
+        return QuantisingGuard(model.classes, self.max_l1)
+
+    def fit(self, guard: QuantisingGuard, model: Target, owner: Owner) -> None:
+        """The paper grows its lists as queries come. A guard has no state, so it grows them here."""
+        sources = [owner.train, owner.pool or outliers(model, _FITTED_ON, owner.rng)]
+        samples = [images.sample(_FITTED_ON, owner.rng) for images in sources if len(images)]
+        answers = torch.cat([model.answer_all(images, owner.rng).probabilities for images in samples])
+        filled = [0] * model.classes
+        for answer in answers[torch.randperm(len(answers), generator=owner.rng)].to(guard.centroids):
+            label = int(answer.argmax())
+            listed = guard.centroids[label]
+            is_covered = ((listed[: filled[label]] - answer).abs().sum(1) <= self.max_l1).any()
+            # A tie for the top would hand it to the wrong class.
+            if not is_covered and filled[label] < len(listed) - 1 and answer.topk(2).values.diff() < 0:
+                listed[filled[label]] = answer
+                filled[label] += 1

@@ -1,0 +1,78 @@
+"""What a gate lets through, and what the owner should do about it."""
+
+from collections.abc import Iterator
+
+from cloneward.evaluation.result import POOL, Rate, Result, TargetResult
+from cloneward.evaluation.seed_groups import SeedGroup, format_ratio, groups, strongest
+from cloneward.reporting.tables.table import Table
+from cloneward.reporting.text import percent
+
+MOST_PHOTOS, MOST_GENERATED = 0.05, 0.02
+"""The shares that may pass before a warning."""
+
+
+def foreign_table(target: TargetResult) -> Table:
+    rows = [
+        [
+            _source(name),
+            f"{rate.total:,}",
+            percent(_share(rate)),
+            f"{percent(rate.low)} to {percent(rate.high)}",
+        ]
+        for name, rate in target.foreign_passed.items()
+    ]
+    note = "The gate was fitted on none of these images, and on no generated images of these kinds."
+    title = f"Foreign images that pass the gate of {target.defense}"
+    return Table(title, ["Source", "Images", "Pass", "95% interval"], rows, note)
+
+
+def leaking_source(target: TargetResult) -> tuple[str, float] | None:
+    """The source that passes most often, if that is too often."""
+    shares = {
+        _source(name): _share(rate)
+        for name, rate in target.foreign_passed.items()
+        if _share(rate) > (MOST_PHOTOS if name == POOL else MOST_GENERATED)
+    }
+    return max(shares.items(), key=lambda pair: pair[1], default=None)
+
+
+def gate_warnings(target: TargetResult, photos: bool) -> Iterator[str]:
+    """For `harden`, which may have had a pool to test on."""
+    has_pool = POOL in target.foreign_passed
+    if leak := leaking_source(target):
+        remedy = "more images like those in --pool" if has_pool else "unrelated images with --pool"
+        yield (
+            f"Warning: {percent(leak[1])} of {leak[0]} pass the gate and get true answers, so a thief who "
+            f"sends such images can still clone your model. Give {remedy}, or more training images, or raise "
+            "--max-accuracy-drop and decoy's max_strength. Then audit the hardened model."
+        )
+    if photos and not has_pool:
+        yield (
+            "Warning: no unrelated photos were tried, and they pass far more often than generated images do. "
+            "Give a thousand or so with --pool: they tighten the gate, and some are kept to test it."
+        )
+
+
+def bound_groups(result: Result) -> list[SeedGroup]:
+    return groups(result.model_copy(update={"runs": result.bounds}))
+
+
+def told_bounds(result: Result) -> Iterator[str]:
+    """For each gate, what the best thief without real images gets if its decoys are ever recognised."""
+    told = bound_groups(result)
+    for defense in dict.fromkeys(group.first.defense for group in told):
+        best = strongest(group for group in told if group.first.defense == defense)
+        if best is not None and best.ratio is not None:
+            yield (
+                f"A thief with {best.knows} who could tell the false answers of {defense} from true ones "
+                f"would reach {format_ratio(best.ratio)} of your model's score, with {best.queries:,} queries of "
+                f"{best.first.variant}."
+            )
+
+
+def _source(name: str) -> str:
+    return "the pool's held-back images" if name == POOL else f"generated {name}"
+
+
+def _share(rate: Rate) -> float:
+    return rate.count / max(rate.total, 1)
