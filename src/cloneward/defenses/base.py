@@ -62,6 +62,10 @@ class Guard(nn.Module):
         """What its gate reads, in a few words, if fitting chose that."""
         return ""
 
+    def more_rejections(self) -> Tensor:
+        """Whether its gate would now reject each of some benign images that fitting has held out."""
+        return torch.zeros(0, dtype=torch.bool)
+
     def has_seen(self, pool: Images) -> bool:
         """Whether it is known to have been fitted on some of these images."""
         return False

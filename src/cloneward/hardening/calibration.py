@@ -40,7 +40,7 @@ class _Cost:
 
     @torch.no_grad()
     def __call__(self, strength: float) -> tuple[float, float]:
-        """The drop in points, and its standard error."""
+        """The drop in points, and the most that it is likely to be on new images."""
         self._hardened.guard.strength.fill_(strength)
         rng = generator("calibration")
         batches = zip(self._validation.batches(), self._undefended, strict=True)
@@ -48,7 +48,8 @@ class _Cost:
             [self._labels(images.to(self._device), undefended, rng) for images, undefended in batches]
         )
         lost = 100 * (self._right_before.double() - (predicted == self._expected).double())
-        return float(lost.mean()), float(lost.std(correction=0)) / len(lost) ** 0.5
+        every = torch.cat([lost, 100 * self._hardened.guard.more_rejections().double()])
+        return float(lost.mean()), float(every.mean() + _MARGIN * every.std(correction=0) / len(every) ** 0.5)
 
     def _labels(self, images: Tensor, undefended: Answers, rng: torch.Generator) -> Tensor:
         def model(asked: Tensor) -> Answers:
@@ -70,8 +71,7 @@ def calibrate(
     cost = _Cost(hardened, validation)
 
     def affordable(strength: float) -> bool:
-        drop, error = cost(strength)
-        return drop + _MARGIN * error <= max_drop
+        return max(cost(strength)) <= max_drop
 
     strength = float(hardened.guard.strength)
     if hardened.defense.strength_range:

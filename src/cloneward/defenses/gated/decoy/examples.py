@@ -18,8 +18,9 @@ from cloneward.synthetic.families import FAMILIES, Family
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
-from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
+from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, blur
 from cloneward.transforms.photo_edits import random_crop, recolour
+from cloneward.transforms.random_fields import uniform
 
 SCENES = "scenes"
 _FEWEST_OUTLIERS = 256
@@ -79,8 +80,8 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         sources[SCENES] = partial(_drawn, [draw_scenes], min(count, _MOST_SCENES), shape, rng)
     if pool is not None:
         sources["pool"] = pool.batches
-    # Only for the progress bar: each source gives about `count` images, and two thirds as many edits.
-    total = 2 * len(benign) + (1 + len(shifts)) * len(held_back) + 5 * count * len(sources) // 3
+    # Only for the progress bar: each source gives about `count` images, and as many edits.
+    total = 2 * len(benign) + (1 + len(shifts)) * len(held_back) + 2 * count * len(sources)
     done = 0
 
     def read(images: Tensor) -> Readings:
@@ -134,8 +135,10 @@ def _edits(foreign: Tensor, benign: Images, rng: torch.Generator, is_pool: bool)
     own = benign.floats(torch.randint(len(benign), (third,), generator=rng))
     # A digit with a stroke across it is still a digit, and a turned photograph still a photograph.
     simple = benign.shape.is_small_grayscale
-    parts = [foreign[:third], splice_outliers(own, rng) if simple else hide_in(own, foreign[-third:], rng)]
-    parts[0] = augment(parts[0], "everyday", rng)
+    parts = [augment(foreign[:third], "everyday", rng)]
+    parts.append(splice_outliers(own, rng) if simple else hide_in(own, foreign[-third:], rng))
     if is_pool:
         parts.append(recolour(random_crop(foreign[-third:], rng, zoom=0.6), rng, 0.5))
+    else:  # blur takes most from a benign image, so smooth outliers come nearest to passing
+        parts.append(blur(foreign[-third:], rng, float(uniform(0.3, 1.5, (), rng))))
     return torch.cat(parts)

@@ -16,6 +16,7 @@ from cloneward.defenses.common.training import minimise
 
 _AXES = 256
 _HIDDEN = 128
+_LARGEST = 4
 _SHRINKAGE = 0.05
 _BATCH = 64
 _DROPOUT = 0.3
@@ -38,7 +39,8 @@ class FeatureScaler(nn.Module):
         self.register_buffer("gain", torch.ones(sum(widths)))
 
     def forward(self, features: Tensor) -> Tensor:
-        return (self._normalised(features) - self.centre) * self.gain
+        # A feature that is seldom on can be huge in a benign image, and would decide the distance alone.
+        return ((self._normalised(features) - self.centre) * self.gain).clamp(-_LARGEST, _LARGEST)
 
     def _normalised(self, features: Tensor) -> Tensor:
         return features * ((features.square() @ self.depths + 1e-12).rsqrt() @ self.depths.T)

@@ -1,6 +1,8 @@
 """Fit the gate, choose its kind on held-back images, and then fit the decoys."""
 
-from collections.abc import Collection
+import copy
+import math
+from collections.abc import Callable, Collection
 from typing import Literal
 
 import torch
@@ -18,8 +20,8 @@ from cloneward.defenses.gated.decoy.pixel_training import train_pixel_score
 GateKind = Literal["auto", "features", "pixels", "both"]
 
 _CHOICES: dict[str, list[Weights]] = {
-    "features": [(1, 1), (0.3, 1)],
-    "both": [(1, 1, 2), (0.3, 1, 2), (0.3, 1, 6)],
+    "features": [(1, 1.5, 0), (0.2, 1.5, 0)],
+    "both": [(1, 1.5, 1.5), (0.2, 1.5, 1.5), (0.2, 1.5, 6)],
     "pixels": [(0, 0, 1)],
 }
 _EVERY = 8
@@ -27,6 +29,7 @@ _EVERY = 8
 _STRENGTH = torch.tensor(0.025)
 """At which the kinds are compared."""
 _TIE = 0.01
+_ENOUGH_HELD_BACK, _FOLDS = 1500, 4
 _BORDERLINE = 0.1
 
 
@@ -39,31 +42,61 @@ def fit_gate(
     withheld: Collection[str],
     owner: Owner,
 ) -> None:
-    gate, benign = guard.gate, torch.cat([examples.benign.features, examples.shifted.features])
+    gate, shape = guard.gate, guard.gate.shape
     foreign = Readings.join(examples.foreign.values())
     is_held = torch.arange(len(foreign)) % _EVERY == 0
-    outliers = torch.cat([foreign.features[~is_held], examples.edited.features])
-    guard.scaler.fit(benign)
-    feature_steps = steps or min(max(len(benign) // 4, 200), 4000)
-    gate.features.fit(guard.scaler(benign), guard.scaler(outliers), feature_steps, owner.during(0, 0.1))
+    trial, outliers = foreign[is_held], torch.cat([foreign.features[~is_held], examples.edited.features])
 
-    trial, shape = foreign[is_held], gate.shape
-    passing = _choose_weights(guard, _CHOICES["features"], examples.held_back, trial)
-    # The network on pixels costs more than all the rest, and digits need it most.
-    enough = 0.0 if shape.is_small_grayscale else _TIE if guard.stand_in else 0.05
+    def learn(learner: DecoyGuard, rows: Tensor, during: Owner) -> None:
+        benign = torch.cat([examples.benign.features[rows], examples.shifted.features[rows]])
+        learner.scaler.fit(benign)
+        count = steps or min(max(len(benign) // 4, 200), 4000)
+        learner.gate.features.fit(learner.scaler(benign), learner.scaler(outliers), count, during)
+
+    untrained = copy.deepcopy(guard)
+    learn(guard, torch.arange(len(examples.benign)), owner.during(0, 0.1))
+    # A classifier that has seen real outliers can be trusted further.
+    choices = [(1.0, 4.0, 0.0)] * ("pool" in examples.foreign) + _CHOICES["features"]
+    weights, passing = _choose_weights(guard, choices, examples.held_back, trial)
+    # The network on pixels costs more than all the rest. Digits need it most, and photos seldom gain.
+    enough = 0.0 if shape.is_small_grayscale else _TIE if guard.stand_in else 0.25 if shape.is_photo else 0.05
     if kind == "features" or (kind == "auto" and passing < enough):
+        if len(examples.held_back[0]) < _ENOUGH_HELD_BACK and len(examples.benign) >= 10 * _FOLDS:
+            guard.unseen_scores = _out_of_fold(untrained, learn, weights, examples, owner.during(0.1, 1))
         return
     gate.pixels = _trained_pixel_score(examples.benign, guard, steps, withheld, owner.during(0.1, 1))
     # Alone, a network on reduced images would let any fine pattern through.
     kinds = ["both", "features", *["pixels"] * (reduced_shape(shape) == shape)] if kind == "auto" else [kind]
-    choices = [(*weights, 0.0)[:3] for name in kinds for weights in _CHOICES[name]]
+    choices = [weights for name in kinds for weights in _CHOICES[name]]
     _choose_weights(guard, choices, examples.held_back, trial)
     if not gate.weights[2]:
         gate.pixels = None
 
 
-def _choose_weights(guard: DecoyGuard, choices: list[Weights], benign: list[Readings], trial: Readings) -> float:
-    """Sets the gate to the first that passes about as few outliers as any, and gives the share it passes.
+def _out_of_fold(
+    untrained: DecoyGuard,
+    learn: Callable[[DecoyGuard, Tensor, Owner], None],
+    weights: Weights,
+    examples: Examples,
+    owner: Owner,
+) -> Tensor:
+    """Each benign image's score by a gate that learnt from the others.
+
+    A limit of half a point hangs on the oddest image in a few hundred, so calibration needs these too.
+    """
+    folds, scores = torch.arange(len(examples.benign)) % _FOLDS, []
+    for fold in range(_FOLDS):
+        guard = copy.deepcopy(untrained)
+        learn(guard, folds != fold, owner.during(fold / _FOLDS, (fold + 1) / _FOLDS))
+        guard.gate.set_thresholds(weights, [_parts(guard, shift) for shift in examples.held_back])
+        scores.append(guard.gate.add_up(_parts(guard, examples.benign[folds == fold])))
+    return torch.cat(scores).cpu()
+
+
+def _choose_weights(
+    guard: DecoyGuard, choices: list[Weights], benign: list[Readings], trial: Readings
+) -> tuple[Weights, float]:
+    """Sets the gate to the first that passes about as few outliers as any, and gives it with that share.
 
     The classifiers trained on outliers like these, so a narrow win of theirs says little about others.
     """
@@ -74,7 +107,8 @@ def _choose_weights(guard: DecoyGuard, choices: list[Weights], benign: list[Read
         return 1 - float(is_below(gate.add_up(outliers), gate.thresholds, _STRENGTH).float().mean())
 
     shares = {weights: passing(weights) for weights in choices}
-    return passing(next(weights for weights in choices if shares[weights] <= min(shares.values()) + _TIE))
+    chosen = next(weights for weights in choices if shares[weights] <= min(shares.values()) + _TIE)
+    return chosen, passing(chosen)
 
 
 def _parts(guard: DecoyGuard, readings: Readings) -> Tensor:
@@ -89,7 +123,7 @@ def _trained_pixel_score(
     shape = guard.gate.shape
     network = PixelScore(shape, benign.answers.shape[1]).to(owner.device)
     images = Images(benign.reduced.cpu() / 255, benign.answers.argmax(1).cpu())
-    steps = steps or min(max(len(benign) // 4, 100), 4000 if shape.is_small_grayscale else 2500)
+    steps = steps or min(max(len(benign) // 4, 100), 4000 if shape.is_small_grayscale else 600)
     train_pixel_score(network, images, [*families_without(withheld), generated, flat], steps, owner)
     return network
 
@@ -100,11 +134,9 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
         return guard.scaler(readings.features), guard.gate.add_up(_parts(guard, readings)), readings.answers
 
     sources = {name: described(readings) for name, readings in examples.foreign.items()}
-    # Foreign images that pass look much like benign ones, and so must the decoys of those that nearly do.
-    outliers = Readings.join([*examples.foreign.values(), examples.edited])
-    count = max(1, round(_BORDERLINE * min(len(outliers), len(examples.shifted))))
-    nearest = outliers[described(outliers)[1].topk(count).indices]
-    oddest = examples.shifted[described(examples.shifted)[1].topk(count, largest=False).indices]
-    sources["borderline"] = described(Readings.join([nearest, oddest]))
+    # The model is surer of foreign images that pass, and so must the decoys of those that nearly do be.
+    scaled, scores, answers = map(torch.cat, zip(*sources.values(), strict=True))
+    nearest = scores.topk(math.ceil(_BORDERLINE * len(scores))).indices
+    sources["borderline"] = scaled[nearest], scores[nearest], answers[nearest]
     changes = guard.scaler(examples.shifted.features) - guard.scaler(examples.benign.features)
     guard.decoys.fit(key, sources, changes)

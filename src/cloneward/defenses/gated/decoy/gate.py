@@ -12,14 +12,18 @@ from cloneward.defenses.gated.decoy.pixel_score import PixelScore, reduce
 from cloneward.shape import ImageShape
 
 SHARES = 2000
+_OBJECTING = 1.5
+"""How many tails below benign images a classifier's objection begins."""
 
-Weights = tuple[float, ...]
-"""Of the distance, of the classifier of features and, if there is one, of the network on pixels."""
+Weights = tuple[float, float, float]
+"""Of the distance, of the classifier of features, and of the network on pixels."""
 
 
 class Gate(nn.Module):
     weights: Tensor
-    offset: Tensor
+    usual: Tensor
+    tails: Tensor
+    """A part counts by how far an image falls below usual benign ones, in units of their own lower tail."""
     thresholds: Tensor
     """The scores below which 0, 1/2000, 2/2000 ... of benign images fall, under their worst shift."""
 
@@ -28,7 +32,8 @@ class Gate(nn.Module):
         self.shape, self.features = shape, FeatureScore(width)
         self.pixels: PixelScore | None = None
         self.register_buffer("weights", torch.tensor([1.0, 1.0, 0.0]))
-        self.register_buffer("offset", torch.zeros(()))
+        self.register_buffer("usual", torch.zeros(3))
+        self.register_buffer("tails", torch.ones(3))
         self.register_buffer("thresholds", torch.zeros(SHARES + 1))
 
     @property
@@ -41,21 +46,21 @@ class Gate(nn.Module):
 
     def parts(self, reduced: Tensor, scaled: Tensor) -> Tensor:
         of_features = self.features(scaled)
-        if self.pixels is None:
-            return of_features
-        return torch.cat([of_features, self.pixels.score(reduced)[:, None]], 1)
+        of_pixels = of_features[:, 0] * 0 if self.pixels is None else self.pixels.score(reduced)
+        return torch.cat([of_features, of_pixels[:, None]], 1)
 
     def add_up(self, parts: Tensor) -> Tensor:
-        return parts @ self.weights[: 2 if self.pixels is None else 3] - self.offset
+        """The classifiers can only object. They approve of many images unlike any that they trained on."""
+        standard = (parts - self.usual) / self.tails
+        objections = -F.leaky_relu(-standard[:, 1:] - _OBJECTING, 0.05)
+        return torch.cat([standard[:, :1], objections], 1) @ self.weights
 
     def set_thresholds(self, weights: Weights, benign: Sequence[Tensor]) -> None:
         """From the `parts` of held-back images, one tensor for each shift."""
-        parts = torch.cat(list(benign)).cpu()
-        usual, low = parts.quantile(torch.tensor([0.5, 0.05]), 0)
-        # A part counts by how far an image falls below benign ones, in units of their own lower tail.
-        scaled = torch.tensor(weights) / (usual - low).clamp_min(1e-2)
-        self.weights.copy_(F.pad(scaled, (0, 3 - len(scaled))))
-        self.offset.copy_(scaled @ usual)
+        usual, low = torch.cat(list(benign)).cpu().quantile(torch.tensor([0.5, 0.05]), 0)
+        self.usual.copy_(usual)
+        self.tails.copy_((usual - low).clamp_min(1e-2))
+        self.weights.copy_(torch.tensor(weights))
         quantiles = [lower_confidence_quantiles(self.add_up(shifted).cpu()) for shifted in benign]
         self.thresholds.copy_(torch.stack(quantiles).amin(0))
 

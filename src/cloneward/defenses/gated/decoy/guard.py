@@ -37,6 +37,8 @@ class DecoyGuard(Guard):
         self.decoys = DecoyAnswers(sum(widths), model.classes, stored_answers)
         self.rounding: Rounding | None = None
         self.register_buffer("pool_marks", marks_of(None))
+        self.unseen_scores = torch.empty(0)
+        """Of training images, by gates that had not learnt them. Only calibration reads them."""
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         truth = ask(model, images)
@@ -60,6 +62,9 @@ class DecoyGuard(Guard):
         if truth.features is None:
             raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
         return truth.features
+
+    def more_rejections(self) -> Tensor:
+        return is_below(self.unseen_scores.to(self.strength), self.gate.thresholds, self.strength).cpu()
 
     def has_seen(self, pool: Images) -> bool:
         if not self.pool_marks.any():

@@ -10,6 +10,7 @@ change of the image. Nor would one linear function: an attacker would learn it, 
 depart from it. A small linear part is there all the same, or the decoys would average out in a clone.
 """
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -26,7 +27,7 @@ SOURCES = ("pool", "scenes", "families", "noise", "borderline")
 _CODE, _SHORT_CODE = 128, 32
 _SHARPNESS = 4.0
 """Makes a decoy move under a mild shift about as far as a true answer does."""
-_LINEAR_PART = 0.4
+_LINEAR_PART = 0.3
 _MOST_STORED_SCORES = 2**20
 
 
@@ -108,7 +109,7 @@ class DecoyAnswers(nn.Module):
         self.source_biases.fill_(-1e9)
         for source, rows in described.items():
             self.source_weights[:, source] = weights = torch.linalg.solve(covariance, rows.mean(0))
-            self.source_biases[source] = -rows.mean(0) @ weights / 2
+            self.source_biases[source] = math.log(len(rows)) - rows.mean(0) @ weights / 2
 
 
 def _with_score(code: Tensor, scores: Tensor) -> Tensor:
