@@ -65,8 +65,8 @@ def told_bounds(result: Result) -> Iterator[str]:
         if best is not None and best.ratio is not None:
             yield (
                 f"A thief with {best.knows} who could tell the false answers of {defense} from true ones "
-                f"would reach {format_ratio(best.ratio)} of your model's score, with {best.queries:,} queries of "
-                f"{best.first.variant}."
+                f"would reach {format_ratio(best.ratio)} of your model's score, with {best.queries:,} "
+                f"queries of {best.first.variant}."
             )
 
 
