@@ -7,7 +7,6 @@ hardened model with its gate held open. Each image is asked alone and in a batch
 export. The classifier is scored on kinds of photo that it did not train on.
 """
 
-import os
 import socket
 import subprocess
 import sys
@@ -90,7 +89,7 @@ def auc(decoys, truths, kinds):
 
 
 def main(pool, *files):
-    names = [name.partition("_image")[0] for name in sorted(os.listdir(pool))]
+    names = [file.name.partition("_image")[0] for file in sorted(Path(pool).iterdir())]
     kinds, rows = torch.tensor([sorted(set(names)).index(name) for name in names]).repeat(2)[:IMAGES], []
     for file in files:
         hardened = cloneward.load(file)

@@ -28,7 +28,7 @@ _EVERY = 8
 """One in so many outliers is held back, to choose the kind of gate."""
 _STRENGTH = torch.tensor(0.025)
 """At which the kinds are compared."""
-_TIE = 0.01
+_TIE, _NARROW_TIE = 0.01, 0.001
 _ENOUGH_HELD_BACK, _FOLDS = 1500, 4
 _BORDERLINE = 0.1
 
@@ -45,7 +45,12 @@ def fit_gate(
     gate, shape = guard.gate, guard.gate.shape
     foreign = Readings.join(examples.foreign.values())
     is_held = torch.arange(len(foreign)) % _EVERY == 0
-    trial, outliers = foreign[is_held], torch.cat([foreign.features[~is_held], examples.edited.features])
+    # Edited outliers are the hardest, and so the best test. A photo model has too few to spare.
+    is_hard = (torch.arange(len(examples.edited)) % _EVERY == 0) & (not shape.is_photo)
+    trial, outliers = (
+        foreign[is_held],
+        torch.cat([foreign.features[~is_held], examples.edited.features[~is_hard]]),
+    )
 
     def learn(learner: DecoyGuard, rows: Tensor, during: Owner) -> None:
         benign = torch.cat([examples.benign.features[rows], examples.shifted.features[rows]])
@@ -68,7 +73,8 @@ def fit_gate(
     # Alone, a network on reduced images would let any fine pattern through.
     kinds = ["both", "features", *["pixels"] * (reduced_shape(shape) == shape)] if kind == "auto" else [kind]
     choices = [weights for name in kinds for weights in _CHOICES[name]]
-    _choose_weights(guard, choices, examples.held_back, trial)
+    trial = Readings.join([trial, examples.edited[is_hard]])
+    _choose_weights(guard, choices, examples.held_back, trial, _NARROW_TIE)
     if not gate.weights[2]:
         gate.pixels = None
 
@@ -94,7 +100,7 @@ def _out_of_fold(
 
 
 def _choose_weights(
-    guard: DecoyGuard, choices: list[Weights], benign: list[Readings], trial: Readings
+    guard: DecoyGuard, choices: list[Weights], benign: list[Readings], trial: Readings, tie: float = _TIE
 ) -> tuple[Weights, float]:
     """Sets the gate to the first that passes about as few outliers as any, and gives it with that share.
 
@@ -107,7 +113,7 @@ def _choose_weights(
         return 1 - float(is_below(gate.add_up(outliers), gate.thresholds, _STRENGTH).float().mean())
 
     shares = {weights: passing(weights) for weights in choices}
-    chosen = next(weights for weights in choices if shares[weights] <= min(shares.values()) + _TIE)
+    chosen = next(weights for weights in choices if shares[weights] <= min(shares.values()) + tie)
     return chosen, passing(chosen)
 
 
@@ -140,3 +146,8 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
     sources["borderline"] = scaled[nearest], scores[nearest], answers[nearest]
     changes = guard.scaler(examples.shifted.features) - guard.scaler(examples.benign.features)
     guard.decoys.fit(key, sources, changes)
+    if guard.gate.shape.is_small_grayscale:  # simple shapes pass so often that the decoys must outvote them
+        scaled, scores, answers = described(examples.shifted[:2000])
+        guard.decoys.gather_classes(
+            key, scaled, sources["borderline"][1].max().expand_as(scores), answers.argmax(1)
+        )

@@ -28,6 +28,7 @@ _CODE, _SHORT_CODE = 128, 32
 _SHARPNESS = 4.0
 """Makes a decoy move under a mild shift about as far as a true answer does."""
 _LINEAR_PART = 0.3
+_FADING, _COARSE_SHARPNESS, _LAYOUTS = 4, 90, 32
 _MOST_STORED_SCORES = 2**20
 
 
@@ -89,6 +90,33 @@ class DecoyAnswers(nn.Module):
             self._store(key, source, centred_logits(answers))
         self._tell_sources_apart(described)
 
+    def gather_classes(self, key: bytes, scaled: Tensor, scores: Tensor, labels: Tensor) -> None:
+        """Give each class one region of the first few numbers of the code, which a clone learns quickly.
+
+        By luck a layout may get whole classes of these benign images right, so the worst of 32 is kept.
+        That gives away five bits at most.
+        """
+        fading = (-torch.arange(self.code, device=scaled.device) / _FADING).exp()
+        self.code_gains *= torch.where(
+            torch.arange(self.code, device=scaled.device) < self.short, fading, 0.1
+        )
+        directions = F.normalize(self.places * fading[: self.short, None], dim=0)
+        self.places.copy_(_COARSE_SHARPNESS * directions)
+        answers = self.stored.view(-1, *self.means.shape)[: directions.shape[1]]
+        unsorted = answers.clone()
+
+        def agreement(layout: int) -> int:
+            weights = keyed_normal(key, f"layout {layout}", self.short, self.means.shape[1]).to(scaled)
+            votes = (directions.T * fading[: self.short]) @ weights
+            for source, rows in enumerate(unsorted.unbind(1)):
+                classes = (rows + self.means[source]).argmax(1)
+                answers[_with_shares_of(classes, votes).argsort(stable=True), source] = rows[
+                    classes.argsort(stable=True)
+                ]
+            return int((self(scaled, scores).argmax(1) == labels).sum())
+
+        agreement(min(range(_LAYOUTS), key=agreement))
+
     def _store(self, key: bytes, source: int, logits: Tensor) -> None:
         self.means[source] = logits.mean(0)
         logits, name = logits - logits.mean(0), SOURCES[source]
@@ -110,6 +138,14 @@ class DecoyAnswers(nn.Module):
         for source, rows in described.items():
             self.source_weights[:, source] = weights = torch.linalg.solve(covariance, rows.mean(0))
             self.source_biases[source] = math.log(len(rows)) - rows.mean(0) @ weights / 2
+
+
+def _with_shares_of(classes: Tensor, votes: Tensor) -> Tensor:
+    """The winners of these votes, once each class is biased so that it wins about as often as it occurs."""
+    wanted, biases = classes.bincount(minlength=votes.shape[1]) + 1, torch.zeros_like(votes[0])
+    for _ in range(30):
+        biases += 0.1 * (wanted / ((10 * (votes + biases)).softmax(1).sum(0) + 1)).log()
+    return (votes + biases).argmax(1)
 
 
 def _with_score(code: Tensor, scores: Tensor) -> Tensor:
