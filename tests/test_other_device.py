@@ -84,7 +84,7 @@ def install():
 
 def try_everything():
     patch("cloneward.attacks.few_shot.augment._STEPS_WITHOUT_QUERIES", (1, 1)).start()
-    patch("cloneward.defenses.gated.decoy.gate_training._ROUND", 2).start()
+    patch("cloneward.defenses.gated.decoy.pixel_training._ROUND", 2).start()
     shape = ImageShape(3, 34, 9)
     pixels = torch.randint(256, (8, *shape), generator=generator(0), dtype=torch.uint8)
     images = Images(pixels, torch.arange(8) % 4)

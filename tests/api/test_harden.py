@@ -36,7 +36,16 @@ def test_an_audit_of_it_adds_the_adaptive_attackers_and_shows_no_key(decoyed, da
     result = cloneward.audit(folder / "model.safetensors", dataset, tmp_path, **QUICK)
     assert [target.defense for target in result.targets] == ["none", "decoy"]
     assert {run.treatment for run in result.runs} >= {"none", "top-label"}
-    assert {run.attack for run in result.runs if run.defense_aware} == {"decoy-aware"}
+    assert {run.attack for run in result.runs if run.defense_aware} == {"decoy-aware", "decoy-hide"}
+    assert {"bayes", "ddae"} <= {run.treatment for run in result.runs if run.attack == "procedural"}
+    assert {(run.attack, run.treatment) for run in result.bounds} == {
+        ("procedural", "told"),
+        ("decoy-aware", "told"),
+    }
+    assert all(run.treatment != "told" for run in result.runs)
+    assert {run.attacker_images for run in result.runs if run.attack == "decoy-hide"} == {1}
+    page = (tmp_path / "report.html").read_text()
+    assert "who could tell the false answers of decoy" in page and "generated swirls" in page
     headline = next(finding for finding in findings(result) if finding.answers == "probabilities")
     assert headline.group.score == max(run.accuracy for run in result.runs if run.answers == "probabilities")
     key = (folder / "key").read_bytes().strip()

@@ -142,8 +142,8 @@ def test_jbdas_steps_carry_its_images_towards_other_classes(variant):
 
 def test_decoy_aware_finds_its_way_through_a_real_gate_that_abstains():
     defense = hardened(DECOY).defense.changed(mode="abstain")
-    target = Hardened(model(), defense, defense.build(model()))
-    target.guard.load_state_dict(hardened(DECOY).guard.state_dict())
+    original = hardened(DECOY).original
+    target = Hardened(original, defense, defense.restore(original, hardened(DECOY).guard.state_dict()))
     steered, blind = (steal(f"decoy-aware:effort=0.4,survey={survey}", 1200, target) for survey in (0.25, 1))
     passed, passed_blindly = (share(~target.answer(run.last_queries).flagged) for run in (steered, blind))
     assert passed > passed_blindly + 0.15

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses.base import WholeModel
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.loading.formats.model_file import save_model
@@ -29,7 +30,14 @@ VARIANTS = [
     "misinformation:detector=model",
 ]
 CHOICES = DEFENSES.names + VARIANTS
-BOUNDED = ["p-poison", "p-poison:keep_top_class=true", "grad2", "randp:max_l1=0.1"]
+BOUNDED = [
+    "p-poison",
+    "p-poison:keep_top_class=true",
+    "grad2",
+    "randp:max_l1=0.1",
+    "modelguard-w",
+    "modelguard-s",
+]
 """Those that promise to move an answer by less than 2, which is as far as any can move."""
 DEFAULT_RECIPE = {"steps": 2, "epochs": 2, "meco_epochs": 1, "members": 2}
 SHAPES = {2: ImageShape(1, 16, 16), 100: ImageShape(3, 15, 18)}
@@ -91,7 +99,7 @@ def distances(choice, strength):
     """How far the guard moves each of some answers at that strength, in l1."""
     guard, images = copy.deepcopy(hardened(choice, 100).guard), images_for(100, 9)
     guard.strength.fill_(strength)
-    served, _ = guard(plain(100), images, noise_for(guard, 9))
+    served, _ = guard(hardened(choice, 100).original, images, noise_for(guard, 9))
     return (served - plain(100)(images)).abs().sum(1)
 
 
@@ -102,7 +110,10 @@ def check_promises(choice, share, scores):
     inputs = [images_for(classes, count), noise_for(guard, count), scores]
     images, noise, given_scores = copies = [tensor.clone() for tensor in inputs]
     with torch.no_grad():
-        served, flagged = guard(lambda batch: given_scores, images, noise)
+        features = hardened(choice, classes).original.answer(images).features
+        served, flagged = guard(
+            WholeModel(lambda batch: Answers(given_scores, None, features)), images, noise
+        )
 
     assert all(map(torch.equal, inputs, copies))
     assert served.shape == scores.shape and served.dtype == torch.float32
@@ -144,8 +155,8 @@ def test_an_answer_does_not_depend_on_its_batch(choice, classes):
     guard, images = guard_at(choice, classes, 0.3), images_for(classes, 7)
     images[:2] = torch.tensor([0.0, 1.0]).view(2, 1, 1, 1)
     noise = noise_for(guard, 7)
-    together, _ = guard(plain(classes), images, noise)
-    alone = [guard(plain(classes), images[[row]], noise[[row]])[0] for row in range(7)]
+    together, _ = guard(hardened(choice, classes).original, images, noise)
+    alone = [guard(hardened(choice, classes).original, images[[row]], noise[[row]])[0] for row in range(7)]
     torch.testing.assert_close(together, torch.cat(alone), atol=1e-4, rtol=0)
 
 
@@ -154,7 +165,9 @@ def test_a_bound_is_stated_only_where_there_is_one_and_is_reached(choice):
     bound = brief(choice).l1_bound(0.5)
     assert (bound < 2) == (choice in BOUNDED)
     if choice in BOUNDED:
-        assert distances(choice, 0.5).max() == pytest.approx(bound, abs=1e-4)
+        reached = distances(choice, 0.5).max()
+        assert 0 < reached <= bound + 1e-4
+        assert choice == "modelguard-s" or reached == pytest.approx(bound, abs=1e-4)
 
 
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if choice != "decoy"])
@@ -173,9 +186,9 @@ def test_a_defense_with_no_range_of_strengths_has_no_use_for_one(choice):
 @torch.no_grad()
 def test_strength_zero_perturbs_nothing(choice):
     defense, guard, images = brief(choice), guard_at(choice, 100, 0), images_for(100, 9)
-    served, _ = guard(plain(100), images, noise_for(guard, 9))
+    served, _ = guard(hardened(choice, 100).original, images, noise_for(guard, 9))
     if defense.needs_weights:
-        assert torch.equal(served, guard(plain(100), images, 1 - noise_for(guard, 9))[0])
+        assert torch.equal(served, guard(hardened(choice, 100).original, images, 1 - noise_for(guard, 9))[0])
     else:
         torch.testing.assert_close(served, plain(100)(images))
 

@@ -9,8 +9,6 @@ from cloneward.defenses import DEFENSES
 @pytest.mark.parametrize(
     ("choice", "now", "released"),
     [
-        ("decoy", "decoys.sensitivities", "decoys.habits"),
-        ("decoy", "decoys.patch_biases", "decoys.head_starts"),
         ("misinformation", "misinformer.", "liar."),
         ("meco", "generator.", "perturber."),
         ("edm:meco=true", "generator.", "perturber."),

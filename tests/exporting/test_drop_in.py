@@ -196,3 +196,13 @@ def test_a_model_hardened_on_smaller_images(tmp_path):
     export_model(hardened, tmp_path / "b.onnx")
     images = IMAGES[:, :, :2, :4]
     assert np.allclose(read_back(tmp_path / "b.onnx", small)[1](images), hardened(images), atol=1e-4)
+
+
+def test_a_larger_image_is_scaled_down_with_antialiasing(tmp_path):
+    plain = original(tmp_path / "before.onnx", *ORIGINALS["doubles of any size"])
+    export_model(Hardened(plain, DEFENSES.create("round"), Mirror()), tmp_path / "after.onnx")
+    large = torch.rand(6, 3, 20, 30, generator=generator(2))
+    small = torch.nn.functional.interpolate(large, (4, 6), mode="bilinear", antialias=True)
+    backend = OnnxBackend.open(tmp_path / "after.onnx")
+    assert torch.allclose(backend.run(large.double())["y"], backend.run(small.double())["y"], atol=1e-4)
+    assert torch.allclose(plain.answer(large).probabilities, plain(small), atol=1e-5)

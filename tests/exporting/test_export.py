@@ -152,3 +152,9 @@ def test_a_graph_that_answers_differently_is_not_written(target, path, monkeypat
     with pytest.raises(InputError, match="differ from the original's"):
         export_model(target, path)
     assert not path.exists()
+
+
+def test_two_sessions_in_one_process_draw_different_noise(target, dataset, images, path):
+    export_model(harden(target, dataset, "randp:strength=2"), path)
+    first, second = runtime(path), runtime(path)
+    assert not any(torch.allclose(first(images)[0], second(images)[0], atol=1e-3) for _ in range(3))

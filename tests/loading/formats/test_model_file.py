@@ -157,7 +157,7 @@ def test_a_head_on_backbones_of_format_2_still_opens(load):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("decoy", "decoys.habits"), ("meco", "perturber."), ("edm", "chooser."), ("misinformation", "liar.")],
+    [("meco", "perturber."), ("edm", "chooser."), ("misinformation", "liar.")],
 )
 def test_a_guard_is_stored_under_the_keys_of_format_1(name, key, target, file, load):
     defense = DEFENSES.create(name)

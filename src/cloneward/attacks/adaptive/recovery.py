@@ -56,10 +56,10 @@ class PartialBayes:
 
 
 def _in_order_of(candidates: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
-    """Ranks each candidate's classes as its answer does, but for the runner-up, which may be a plant."""
-    order = answers.argsort(dim=1, descending=True, stable=True)[:, None].expand_as(candidates)
-    demoted = torch.cat([order[..., :1], order[..., 2:], order[..., 1:2]], 2)
-    order = torch.where(torch.rand(*order.shape[:2], 1, generator=rng) < 0.5, order, demoted)
+    """Ranks each candidate's classes as its answer does, but for up to two runners-up, perhaps planted."""
+    order = answers.argsort(dim=1, descending=True, stable=True)
+    orders = [torch.cat([order[:, :1], order[:, end:], order[:, 1:end].flip(1)], 1) for end in (1, 2, 3)]
+    order = torch.stack(orders, 1)[:, torch.randint(3, candidates.shape[1:2], generator=rng)]
     return torch.empty_like(candidates).scatter_(2, order, candidates.sort(2, descending=True).values)
 
 

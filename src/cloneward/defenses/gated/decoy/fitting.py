@@ -146,7 +146,7 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
     sources["borderline"] = scaled[nearest], scores[nearest], answers[nearest]
     changes = guard.scaler(examples.shifted.features) - guard.scaler(examples.benign.features)
     guard.decoys.fit(key, sources, changes)
-    if guard.gate.shape.is_small_grayscale:  # simple shapes pass so often that the decoys must outvote them
+    if guard.gathers_classes:
         scaled, scores, answers = described(examples.shifted[:2000])
         guard.decoys.gather_classes(
             key, scaled, sources["borderline"][1].max().expand_as(scores), answers.argmax(1)

@@ -12,7 +12,7 @@ from cloneward.defenses.gated.decoy.feature_score import FeatureScaler
 from cloneward.defenses.gated.decoy.gate import Gate, is_below
 from cloneward.defenses.gated.decoy.pixel_score import PixelFeatures
 from cloneward.defenses.gated.decoy.responses import DecoyAnswers
-from cloneward.defenses.gated.decoy.rounding import DITHER, Rounding, dither
+from cloneward.defenses.gated.decoy.rounding import COARSE_DITHER, DITHER, Rounding, dither
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
@@ -30,6 +30,9 @@ class DecoyGuard(Guard):
         super().__init__(strength)
         self.mode, self.abstains = mode, mode == "abstain"
         self.labels_only = not model.gives_probabilities
+        self.gathers_classes = model.shape.is_small_grayscale
+        """Simple shapes pass a gate so often that the decoys must outvote them."""
+        self.dither = COARSE_DITHER if self.gathers_classes else DITHER
         self.stand_in = None if model.taps else PixelFeatures(model.shape)
         widths = self.stand_in.widths if self.stand_in else [tap.width for tap in model.taps]
         self.scaler = FeatureScaler(widths)
@@ -54,7 +57,7 @@ class DecoyGuard(Guard):
             return torch.where(rejected[:, None], top_class(logits), undefended), rejected
         decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
         served = torch.where(rejected[:, None], decoys, undefended)
-        return dither(served, scaled, DITHER * self.strength.sign()), rejected
+        return dither(served, scaled, self.dither * self.strength.sign()), rejected
 
     def features(self, images: Tensor, truth: Answers) -> Tensor:
         if self.stand_in is not None:

@@ -8,8 +8,9 @@ from cloneward.targets.base import Target
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.wrapped import WrappedTarget
 
-DITHER = 1e-4
-"""The most by which a served probability is changed, as a share of itself."""
+DITHER, COARSE_DITHER = 1e-4, 1e-3
+"""The most by which a served probability is changed, as a share of itself. Decoys whose classes were
+gathered magnify the last bits of the features more, and need the second."""
 
 
 def dither(rows: Tensor, features: Tensor, amount: Tensor) -> Tensor:
@@ -57,9 +58,11 @@ class Rounding(nn.Module):
         rounding.step.fill_(spec.quantisation.scale if spec.quantisation else _common_step(rows))
         halves = [dtype for dtype in (torch.bfloat16, torch.float16) if rows.to(dtype).float().equal(rows)]
         rounding.precision.fill_(torch.finfo(halves[0]).eps if halves else 0)
+        rounding.step.clamp_min_(2**-24 * (halves == [torch.float16]))  # its smallest numbers
         if spec.kind == "probabilities" and not spec.single and not rows.all():
             rounding.floor.fill_(rows[rows > 0].min())
-            rounding.last_kept.fill_((rows > 0).sum(1).max() - 1)
+            kept = (rows > 0).sum(1)
+            rounding.last_kept.fill_(kept.max() - 1 if kept.median() == kept.max() else model.classes - 1)
         return rounding if rounding.step or rounding.precision or rounding.floor else None
 
     def forward(self, logits: Tensor) -> Tensor:

@@ -1,0 +1,60 @@
+"""A model that rounds its scores would give its true answers away, unless decoys are rounded alike."""
+
+import pytest
+import torch
+
+import cloneward
+from cloneward.defenses.gated.decoy.rounding import Rounding, dither
+from cloneward.randomness import generator
+
+HEAD = torch.randn(16, 12, generator=generator(0)) * 3
+
+
+def logits(images):
+    return (images.flatten(1) - 0.5) @ HEAD
+
+
+def top_three(images):
+    rows = logits(images).softmax(1)
+    return rows * (rows >= rows.topk(3).values[:, -1:])
+
+
+ENDINGS = {
+    "two decimals": lambda images: logits(images).softmax(1).round(decimals=2),
+    "four decimals": lambda images: logits(images).softmax(1).round(decimals=4),
+    "percent": lambda images: (100 * logits(images).softmax(1)).round(decimals=1),
+    "bytes": lambda images: (256 * logits(images).softmax(1)).round().clamp_max(255).byte(),
+    "stepped logits": lambda images: (logits(images) / 0.137).round() * 0.137,
+    "half probabilities": lambda images: logits(images).softmax(1).half(),
+    "bfloat16 logits": lambda images: logits(images).bfloat16(),
+    "top three": top_three,
+    "cut": lambda images: (rows := logits(images).softmax(1)) * (rows > 0.01),
+}
+
+
+def load(function):
+    return cloneward.load(function, input_shape="1x4x4", pixel_range=(0, 1))
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_models_own_logits_are_rounded_to_its_own_answers(name):
+    model, images = load(ENDINGS[name]), torch.rand(400, 1, 4, 4, generator=generator(1))
+    rounding = Rounding.of(model, images[:200])
+    given = logits(images[200:]) - rounding.level * (model.output_spec.kind == "logits")
+    same = torch.isclose(rounding(given), model(images[200:]), rtol=2e-5, atol=0).all(1)
+    unrounded = torch.isclose(given.softmax(1), model(images[200:]), rtol=2e-5, atol=0).all(1)
+    assert same.float().mean() > 0.9 and unrounded.float().mean() < 0.1
+
+
+@pytest.mark.parametrize("function", [logits, lambda images: logits(images).softmax(1)])
+def test_a_model_with_all_its_digits_needs_no_rounding(function):
+    assert Rounding.of(load(function), torch.rand(64, 1, 4, 4, generator=generator(1))) is None
+
+
+def test_dither_keeps_zeros_and_the_top_class_and_repeats_for_the_same_batch():
+    rows = torch.tensor([[0.5, 0.5, 0.0], [0.2, 0.4, 0.4]]).repeat(50, 1)
+    features = torch.rand(100, 8, generator=generator(0))
+    served = dither(rows, features, torch.tensor(1e-4))
+    assert torch.equal(served.argmax(1), rows.argmax(1)) and torch.equal(served == 0, rows == 0)
+    assert torch.equal(served, dither(rows, features, torch.tensor(1e-4)))
+    assert (served[:99] != dither(rows[:99], features[:99], torch.tensor(1e-4))).any(1).float().mean() > 0.9
