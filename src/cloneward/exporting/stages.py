@@ -77,7 +77,7 @@ def antialiased(model: ModelProto) -> ModelProto:
     """Its scaling as `scale_to` does it. A trace at the model's own size has not seen that branch."""
     for node in model.graph.node:
         if node.op_type == "Resize":
-            node.attribute.append(helper.make_attribute("antialias", 1))
+            node.attribute.extend(helper.make_attribute(name, 1) for name in ("antialias", "exclude_outside"))
     return model
 
 

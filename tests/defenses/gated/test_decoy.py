@@ -184,7 +184,7 @@ def test_a_decoy_does_not_read_the_true_answer(hardened, outliers):
 def test_decoys_are_useless_yet_as_confident_as_true_answers(hardened, target, outliers):
     decoys, truth = hardened(outliers), target(outliers)
     assert share(decoys.argmax(1) == truth.argmax(1)) < 0.45
-    assert torch.bincount(decoys.argmax(1), minlength=CLASSES).min() > 10
+    assert (decoys.mean(0) - truth.mean(0)).abs().sum() < 0.5
     usual = truth.amax(1)
     assert usual.quantile(0.2) < decoys.amax(1).median() < usual.quantile(0.8)
 

@@ -84,9 +84,9 @@ def _choose_parents(search: Search, images: Tensor, answers: Tensor, rng: torch.
     fresh = (~rejected).nonzero()[:, 0]
     promise = torch.cat([promise[fresh], search.promise])
     labels = torch.cat([answers[fresh].argmax(1), search.labels])
-    rank_in_class = ((labels == labels[:, None]) & (promise > promise[:, None])).sum(1)
     by_promise = promise.argsort(descending=True, stable=True)
-    kept = by_promise[rank_in_class[by_promise].argsort(stable=True)[:_PARENTS]]
+    rank_in_class = (labels[by_promise] == labels[by_promise, None]).tril().sum(1)
+    kept = by_promise[rank_in_class.argsort(stable=True)[:_PARENTS]]
     search.parents = torch.cat([images[fresh].mul(255).round().byte(), search.parents])[kept]
     search.promise, search.labels = promise[kept], labels[kept]
     return fresh[kept[kept < len(fresh)]]

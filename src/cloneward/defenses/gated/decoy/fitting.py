@@ -147,7 +147,6 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
     changes = guard.scaler(examples.shifted.features) - guard.scaler(examples.benign.features)
     guard.decoys.fit(key, sources, changes)
     if guard.gathers_classes:
-        scaled, scores, answers = described(examples.shifted[:2000])
-        guard.decoys.gather_classes(
-            key, scaled, sources["borderline"][1].max().expand_as(scores), answers.argmax(1)
-        )
+        benign, _, truths = described(examples.shifted[:2000])
+        guard.decoys.gather_classes(key, benign, scores.max().expand(len(benign)), truths.argmax(1))
+        guard.decoys.match_spread(scaled, scores, answers)

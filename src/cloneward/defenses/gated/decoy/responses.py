@@ -117,6 +117,11 @@ class DecoyAnswers(nn.Module):
 
         agreement(min(range(_LAYOUTS), key=agreement))
 
+    def match_spread(self, scaled: Tensor, scores: Tensor, answers: Tensor) -> None:
+        """Neighbours of one class add up to more than a true answer would, so this scales them down."""
+        logits = centred_logits(answers)
+        self.stored *= logits.var(0).sum().sqrt() / (self(scaled, scores).var(0).sum().sqrt() + 1e-9)
+
     def _store(self, key: bytes, source: int, logits: Tensor) -> None:
         self.means[source] = logits.mean(0)
         logits, name = logits - logits.mean(0), SOURCES[source]

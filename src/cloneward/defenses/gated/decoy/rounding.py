@@ -75,7 +75,7 @@ class Rounding(nn.Module):
             values = logits - logits[:, :1] if self.spec.single else logits + self.level
         values = values[:, 1:] if self.spec.single else values
         step = (self.precision * 2 ** values.abs().clamp_min(TINY).log2().floor()).maximum(self.step)
-        values = torch.where(step > 0, (values / step.clamp_min(TINY)).round() * step, values)
+        values = torch.where(step > 0, (values / step.clamp_min(TINY)).round() / (1 / step), values)
         if self.spec.kind == "probabilities":
             values = values * (values >= (0.999 * self.floor).minimum(values.amax(1, keepdim=True)))
         return self.spec.probabilities(values)
