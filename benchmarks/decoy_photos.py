@@ -3,7 +3,7 @@
     python benchmarks/decoy_photos.py OUT THIEF_POOL MODEL DATA OWNER_POOL [MODEL DATA OWNER_POOL ...]
 
 The two pools must hold different kinds of photo. OUT keeps what is finished, so the command resumes.
-With LONG=1 in the environment, the thief who searches the pool also gets 20,000 queries.
+The variable LONG lists the models, by file stem, on which the thief who searches also gets 20,000 queries.
 """
 
 import os
@@ -24,6 +24,7 @@ from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
 
 BUDGET = 2000
+BLIND = {"treatment": ["none", "robust"], "defense_aware": False}
 
 
 def pink_noise(count, shape, rng):
@@ -107,17 +108,18 @@ def main(out, thief_pool, *tasks):
             gates.append(
                 row + kept(out / f"{stem}.row", partial(harden, model, data, pool, thief_pool, file))
             )
+            row += [f"{100 * guessing:.1f}", f"{100 * clone:.1f}"]
+            if pool is None:
+                runs = audit(file, data, thief_pool, out / stem, ["collage", "decoy-search"], **BLIND).runs
+                thieves.append([*row, score(runs), "", "", ""])
+                continue
             result, long = audit(file, data, thief_pool, out / stem), ""
-            if (pool and os.environ.get("LONG")) or (out / f"{stem}-long" / "result.json").exists():
-                options = {"treatment": ["none", "robust"], "defense_aware": False}
-                runs = audit(
-                    file, data, thief_pool, out / f"{stem}-long", "decoy-search", 10 * BUDGET, **options
-                ).runs
-                long = score(runs)
+            if name in os.environ.get("LONG", "").split():
+                folder = out / f"{stem}-long"
+                long = score(audit(file, data, thief_pool, folder, "decoy-search", 10 * BUDGET, **BLIND).runs)
             hiding = [run for run in result.runs if run.knowledge == "few-images"]
             blind = [run for run in result.runs if run not in hiding]
-            scores = [f"{100 * guessing:.1f}", f"{100 * clone:.1f}", score(blind), long]
-            thieves.append([*row, *scores, score(result.bounds), score(hiding)])
+            thieves.append([*row, score(blind), long, score(result.bounds), score(hiding)])
     task = ["Model", "Pool"]
     costs = ["Points lost, clean", "Worst fitted shift", "Worst unseen shift"]
     print(to_markdown(Table("", [*task, *costs, "Photos that pass, %", "Generated, %"], gates)))
