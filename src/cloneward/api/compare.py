@@ -12,6 +12,7 @@ from cloneward.api.types import CompareKwargs, DataSource
 from cloneward.defenses import DEFENSES, Defense
 from cloneward.evaluation.audit import Audit
 from cloneward.evaluation.build_result import dry_run_result
+from cloneward.evaluation.planning.runs import check_treatments
 from cloneward.evaluation.result import Result
 from cloneward.execution.jobs import run_jobs
 from cloneward.hardening.fit import (
@@ -62,6 +63,8 @@ def compare(
     plan = open_plan(inputs, settings, progress)
     plan.add("none", target)
     defenses = _choose_defenses(comparison.defense, target, plan.notes)
+    for defense in defenses.values():  # before any is fitted
+        check_treatments(settings.treatment, defense)
     validation = (
         None
         if comparison.validation is None

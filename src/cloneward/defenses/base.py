@@ -119,10 +119,8 @@ class Defense(Method):
     """Whether `build` and `fit` get the model with taps, where it has layers in sight."""
     uses_pool: ClassVar[bool] = False
     """Whether `fit` learns from the owner's pool."""
-    ignores_images: ClassVar[bool] = False
-    """Whether its guard reads the model's answer alone, so that an attacker can run it on any answer."""
-    invites: ClassVar[tuple[Treatment, ...]] = ()
-    """Treatments of its answers that every audit tries, with the best thief who has no real images."""
+    imitable: ClassVar[bool] = False
+    """Whether an attacker can run it on any answer: its guard reads no image, or it overrides `imitate`."""
 
     @abstractmethod
     def build(self, model: Target) -> Guard: ...
@@ -136,10 +134,13 @@ class Defense(Method):
         guard.load_state_dict(state)
         return guard
 
-    def imitate(self, guard: Any, answers: Tensor, rng: torch.Generator) -> Tensor | None:
-        """These answers, defended as an attacker could do it without the images. None if they could not."""
-        if not self.ignores_images:
-            return None
+    @property
+    def invites(self) -> tuple[Treatment, ...]:
+        """Treatments of its answers that every audit tries, with the best thief who has no real images."""
+        return ()
+
+    def imitate(self, guard: Any, answers: Tensor, rng: torch.Generator) -> Tensor:
+        """These answers, defended as an attacker could do it without the images. It is `imitable`."""
         noise = torch.rand(len(answers), guard.noise_size, generator=rng).to(answers.device)
         return guard(lambda images: answers, answers[:, :0], noise)[0]
 

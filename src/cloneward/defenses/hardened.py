@@ -5,7 +5,6 @@ import hashlib
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner, WholeModel
 from cloneward.errors import InputError
-from cloneward.randomness import generator, seeded
+from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.wrapped import with_features
 
@@ -74,12 +73,9 @@ class Hardened(Target):
 
 def imitation_of(target: Target) -> Callable[[Tensor, torch.Generator], Tensor] | None:
     """The target's defense as an attacker can run it on answers alone, on the CPU, if they can."""
-    if not isinstance(target, Hardened):
+    if not isinstance(target, Hardened) or not target.defense.imitable:
         return None
-    guard = copy.deepcopy(target.guard).cpu() if target.defense.ignores_images else target.guard
-    imitate = partial(target.defense.imitate, guard)
-    can = imitate(torch.eye(target.classes)[:2], generator("probe")) is not None
-    return cast(Callable[[Tensor, torch.Generator], Tensor], imitate) if can else None
+    return partial(target.defense.imitate, copy.deepcopy(target.guard).cpu())
 
 
 def _fresh_noise(count: int, size: int) -> Tensor:

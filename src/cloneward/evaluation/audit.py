@@ -22,6 +22,7 @@ from cloneward.evaluation.checks import (
 from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.metrics.utility import (
     answer_test_images,
+    is_current,
     measure_target,
     shifted_images,
     with_latency,
@@ -89,7 +90,7 @@ class Audit:
         jobs, seconds = [], plan.seconds_by_run()
         for label, target in plan.targets.items():
             name = content_name(f"honest {label}", [target.digest(), len(plan.images), plan.is_comparison])
-            if measured := self._folder.load(name, TargetResult):
+            if (measured := self._folder.load(name, TargetResult)) and is_current(measured):
                 self._measured[label] = measured
             else:
                 jobs.append(self._measuring_job(label, name))

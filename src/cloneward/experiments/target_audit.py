@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from cloneward.data.load import open_images
+from cloneward.errors import InputError
 from cloneward.evaluation.planning.plan import AuditPlan
-from cloneward.evaluation.planning.runs import AttackerData, makes_sense
+from cloneward.evaluation.planning.runs import AttackerData, check_treatments, makes_sense
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.experiments.grid import Grid
 from cloneward.experiments.records import Observation, Place, observe_run, observe_target
@@ -34,6 +35,10 @@ class TargetAudit:
         sizes = {} if isinstance(recipe, str) else recipe.model_dump(include={"resize", "crop"})
         inputs = open_inputs(cache.model_file(data, recipe), cache.data(data), ModelOptions(**sizes))
         check_hardenable(inputs.target)
+        if "robust" in grid.treatment:
+            raise InputError(
+                "The treatment robust needs backbones, which a grid has not. Use `cloneward audit`."
+            )
         pool = None if grid.pool is None else open_images(cache.locate(grid.pool), inputs.resizing).loaded()
         self.plan = AuditPlan(
             inputs, self._options, AttackerData.gather(inputs.data.train, grid.known_images, pool)
@@ -46,6 +51,7 @@ class TargetAudit:
                 self._defended["none"] = _Defended(label, grid.seed, None)
                 continue
             check_fits(inputs.target, defense)
+            check_treatments(grid.treatment, defense)
             defense_data = defense_data or DefenseData.gather(inputs.data, None, grid.max_accuracy_drop)
             for seed in grid.seed if grid.refit else (0,):
                 key, drop = trial_key(seed), grid.max_accuracy_drop

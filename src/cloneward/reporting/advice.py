@@ -151,10 +151,8 @@ def _without_real_images(result: Result, thief: Finding | None) -> Iterator[Step
             yield Step(f"{gate} It goes inside the API, so give the model's own file to cloneward harden.")
             return
         text = f"{gate} Harden the model, and audit it again to see whether it does."
-        text += (
-            " A --pool of other photos than this audit's makes the gate much tighter."
-            * result.model.takes_photos
-        )
+        if result.model.takes_photos:
+            text += " A --pool of other photos than this audit's makes the gate much tighter."
         yield Step(text, _harden(result, defense="decoy"))
         text = "Or compare the defenses first, each at the same cost to honest users."
         yield Step(text, commands.call("compare", commands.path("compare")))

@@ -7,7 +7,7 @@ from cloneward.evaluation.seed_groups import SeedGroup, format_ratio, groups, st
 from cloneward.reporting.tables.table import Table
 from cloneward.reporting.text import percent
 
-MOST_PHOTOS, MOST_GENERATED = 0.05, 0.02
+MOST_PHOTOS, MOST_GENERATED = 0.05, 0.01
 """The shares that may pass before a warning."""
 
 

@@ -8,6 +8,7 @@ from cloneward.defenses.gated.decoy.rounding import Rounding, dither
 from cloneward.randomness import generator
 
 HEAD = torch.randn(16, 12, generator=generator(0)) * 3
+SECRET, AMOUNT = torch.randn(32, 1024, generator=generator(2)), torch.tensor(1e-4)
 
 
 def logits(images):
@@ -27,6 +28,7 @@ ENDINGS = {
     "stepped logits": lambda images: (logits(images) / 0.137).round() * 0.137,
     "half probabilities": lambda images: logits(images).softmax(1).half(),
     "bfloat16 logits": lambda images: logits(images).bfloat16(),
+    "clamped": lambda images: logits(images).softmax(1).clamp_min(1e-3),
     "top three": top_three,
     "cut": lambda images: (rows := logits(images).softmax(1)) * (rows > 0.01),
 }
@@ -54,7 +56,21 @@ def test_a_model_with_all_its_digits_needs_no_rounding(function):
 def test_dither_keeps_zeros_and_the_top_class_and_repeats_for_the_same_batch():
     rows = torch.tensor([[0.5, 0.5, 0.0], [0.2, 0.4, 0.4]]).repeat(50, 1)
     features = torch.rand(100, 8, generator=generator(0))
-    served = dither(rows, features, torch.tensor(1e-4))
+    served = dither(rows, features, SECRET, AMOUNT)
     assert torch.equal(served.argmax(1), rows.argmax(1)) and torch.equal(served == 0, rows == 0)
-    assert torch.equal(served, dither(rows, features, torch.tensor(1e-4)))
-    assert (served[:99] != dither(rows[:99], features[:99], torch.tensor(1e-4))).any(1).float().mean() > 0.9
+    assert torch.equal(served, dither(rows, features, SECRET, AMOUNT))
+    assert (served[:99] != dither(rows[:99], features[:99], SECRET, AMOUNT)).any(1).float().mean() > 0.9
+
+
+def test_the_dither_shows_nothing_of_the_features_and_cannot_be_foretold_without_the_key():
+    """Copies of one image in a batch let a caller subtract the answer, and see the dither alone."""
+    rows, rng = torch.tensor([0.3, *[0.007] * 100]).expand(3, -1).double(), generator(0)
+    features = torch.randn(1, 64, generator=rng).expand(3, -1)
+
+    def seen(features, secret=SECRET):
+        return (dither(rows, features, secret, AMOUNT)[:, 1:].log().diff(dim=0)).flatten()
+
+    others = [seen(features * 1.001), seen(features + 1e-5), seen(features, SECRET.flip(1))]
+    assert all(abs(torch.cosine_similarity(seen(features), other, 0)) < 0.3 for other in others)
+    # Features of the same size, as the gate's distance sees it, give unrelated numbers too.
+    assert abs(torch.cosine_similarity(seen(features), seen(-features), 0)) < 0.3

@@ -11,6 +11,7 @@ from torch import Tensor
 from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.common.probabilities import move_towards, normalised, top_class
 from cloneward.defenses.common.training import outliers
+from cloneward.options.audit import Treatment
 from cloneward.targets.base import Target
 
 _MARGIN = 1e-4
@@ -20,11 +21,14 @@ _FITTED_ON = 500
 
 
 class ModelGuard(Defense):
-    ignores_images = True
-    invites = ("bayes", "ddae")
+    imitable = True
 
     max_l1: float = Field(1.0, gt=0, le=2)
     """The paper's epsilon: the most that one answer may differ from the model's, in l1."""
+
+    @property
+    def invites(self) -> tuple[Treatment, ...]:
+        return ("bayes", "ddae")
 
     @property
     def keeps_top_class(self) -> bool:

@@ -35,7 +35,7 @@ class RandP(TunableDefense):
     """Add fresh random noise to each class's log-odds."""
 
     name: ClassVar[str] = "randp"
-    ignores_images = True
+    imitable = True
     typical_strength: ClassVar[float] = 1.0
     strongest: ClassVar[float] = 16.0
 

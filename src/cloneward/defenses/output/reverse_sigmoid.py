@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cloneward.defenses.base import Guard, Model, TunableDefense
 from cloneward.defenses.common.probabilities import TINY, normalised
+from cloneward.options.audit import Treatment
 from cloneward.targets.base import Target
 
 
@@ -34,8 +35,7 @@ class ReverseSigmoid(TunableDefense):
     """Bend each probability along a reverse sigmoid, so that one answer fits several logits."""
 
     name: ClassVar[str] = "reverse-sigmoid"
-    ignores_images = True
-    invites = ("bayes", "ddae")
+    imitable = True
     typical_strength: ClassVar[float] = 0.2
     strongest: ClassVar[float] = 1.0
 
@@ -43,6 +43,10 @@ class ReverseSigmoid(TunableDefense):
     """The paper's beta: a class gains or loses up to half of it. Unset, it is solved for."""
     gamma: float = Field(0.2, gt=0)
     """The steepness of the sigmoid."""
+
+    @property
+    def invites(self) -> tuple[Treatment, ...]:
+        return ("bayes", "ddae")
 
     def build(self, model: Target) -> Guard:
         return ReverseSigmoidGuard(self.initial_strength, self.gamma)

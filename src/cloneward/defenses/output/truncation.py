@@ -25,7 +25,7 @@ class TruncationGuard(Guard):
 
 
 class Truncation(Defense):
-    ignores_images = True
+    imitable = True
 
     @abstractmethod
     def truncate(self, rows: Tensor) -> Tensor: ...

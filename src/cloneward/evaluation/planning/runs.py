@@ -1,6 +1,6 @@
 """From what the owner asked for to the list of runs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -9,7 +9,8 @@ import torch
 
 from cloneward.attacks import ATTACKS, Attack, Distillation
 from cloneward.data.images import Images
-from cloneward.defenses.hardened import Hardened, imitation_of
+from cloneward.defenses import Defense
+from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.evaluation.planning.priors import Backbones, Priors
 from cloneward.evaluation.run_spec import RunSpec
@@ -133,11 +134,7 @@ def _treated(
     probe: Images,
 ) -> Iterator[tuple[Attack, Backbones, AnswerMode, Treatment]]:
     """Each attack with each answer mode and treatment that it gets."""
-    if {"bayes", "ddae"} & {*options.treatment} and isinstance(target, Hardened) and not imitation_of(target):
-        raise InputError(
-            f"bayes and ddae run the defense on answers alone, and {target.defense.name} needs the images. "
-            "Choose another --treatment."
-        )
+    check_treatments(options.treatment, target.defense if isinstance(target, Hardened) else None)
     usual = options.treatment or _invited_treatments(target, probe)
     for attack, backbones in attacks:
         # Such an attack's queries follow the answers, so its runs share no work.
@@ -148,14 +145,20 @@ def _treated(
             yield attack, backbones, mode, treatment
     if options.treatment or not options.defense_aware or not isinstance(target, Hardened):
         return
-    if target.defense.model_dump().get("mode") == "count":
-        return
     outsiders = [pair for pair in attacks if pair[0].knowledge != "few-images"]
     plain = [pair for pair in outsiders if not pair[0].aimed_at and isinstance(pair[0], Distillation)]
     best = max(plain, key=lambda pair: (bool(pair[1]), pair[0].knowledge == "similar-data"), default=None)
     for (attack, backbones), treatment in product(outsiders, target.defense.invites):
         if (attack, backbones) == best or (attack.aimed_at and treatment in ("robust", "told")):
             yield attack, backbones, modes[0], treatment
+
+
+def check_treatments(treatments: Collection[Treatment], defense: Defense | None) -> None:
+    if defense is not None and not defense.imitable and {"bayes", "ddae"} & {*treatments}:
+        raise InputError(
+            f"bayes and ddae run the defense on answers alone, and {defense.name} needs the images. "
+            "Choose another --treatment, or another defense."
+        )
 
 
 def is_added(attack: Attack, options: AuditOptions) -> bool:

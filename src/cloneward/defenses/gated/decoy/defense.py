@@ -15,6 +15,7 @@ from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.defenses.gated.decoy.released import ReleasedGuard
 from cloneward.defenses.gated.decoy.rounding import Rounding
 from cloneward.errors import InputError
+from cloneward.options.audit import Treatment
 from cloneward.settings import Count
 from cloneward.synthetic.families import check_families
 from cloneward.targets.base import Target
@@ -30,7 +31,7 @@ class Decoy(Defense):
     keyed = True
     reads_features = True
     uses_pool = True
-    invites = ("robust", "bayes", "ddae", "told")
+    imitable = True
     later_settings: ClassVar[tuple[str, ...]] = ("gate",)
 
     mode: Mode = "decoy"
@@ -61,6 +62,10 @@ class Decoy(Defense):
     @property
     def keeps_top_class(self) -> bool:
         return self.mode == "count"
+
+    @property
+    def invites(self) -> tuple[Treatment, ...]:
+        return () if self.mode == "count" else ("robust", "bayes", "ddae", "told")
 
     def l1_bound(self, strength: float) -> float:
         return 0.0 if self.mode == "count" or strength == 0 else 2.0

@@ -24,6 +24,8 @@ _CHOICES: dict[str, list[Weights]] = {
     "both": [(1, 1.5, 1.5), (0.2, 1.5, 1.5), (0.2, 1.5, 6)],
     "pixels": [(0, 0, 1)],
 }
+_WITH_A_POOL: Weights = (1, 4, 0)
+"""A classifier that has seen real outliers can be trusted further."""
 _EVERY = 8
 """One in so many outliers is held back, to choose the kind of gate."""
 _STRENGTH = torch.tensor(0.025)
@@ -60,23 +62,30 @@ def fit_gate(
 
     untrained = copy.deepcopy(guard)
     learn(guard, torch.arange(len(examples.benign)), owner.during(0, 0.1))
-    # A classifier that has seen real outliers can be trusted further.
-    choices = [(1.0, 4.0, 0.0)] * ("pool" in examples.foreign) + _CHOICES["features"]
+    choices = [_WITH_A_POOL, *_CHOICES["features"]] if "pool" in examples.foreign else _CHOICES["features"]
     weights, passing = _choose_weights(guard, choices, examples.held_back, trial)
-    # The network on pixels costs more than all the rest. Digits need it most, and photos seldom gain.
-    enough = 0.0 if shape.is_small_grayscale else _TIE if guard.stand_in else 0.25 if shape.is_photo else 0.05
-    if kind == "features" or (kind == "auto" and passing < enough):
+    if kind == "features" or (kind == "auto" and passing < _worth_trying_pixels(guard)):
         if len(examples.held_back[0]) < _ENOUGH_HELD_BACK and len(examples.benign) >= 10 * _FOLDS:
             guard.unseen_scores = _out_of_fold(untrained, learn, weights, examples, owner.during(0.1, 1))
         return
     gate.pixels = _trained_pixel_score(examples.benign, guard, steps, withheld, owner.during(0.1, 1))
-    # Alone, a network on reduced images would let any fine pattern through.
-    kinds = ["both", "features", *["pixels"] * (reduced_shape(shape) == shape)] if kind == "auto" else [kind]
+    kinds: list[str] = ["both", "features"] if kind == "auto" else [kind]
+    if kind == "auto" and reduced_shape(shape) == shape:  # or a fine pattern would get past it
+        kinds.append("pixels")
     choices = [weights for name in kinds for weights in _CHOICES[name]]
     trial = Readings.join([trial, examples.edited[is_hard]])
     _choose_weights(guard, choices, examples.held_back, trial, _NARROW_TIE)
     if not gate.weights[2]:
         gate.pixels = None
+
+
+def _worth_trying_pixels(guard: DecoyGuard) -> float:
+    """The share of outliers that must pass first. The network on pixels costs more than all the rest."""
+    if guard.gate.shape.is_small_grayscale:
+        return 0.0
+    if guard.stand_in is not None:
+        return _TIE
+    return 0.25 if guard.gate.shape.is_photo else 0.05  # it sees little of a photo
 
 
 def _out_of_fold(
@@ -110,7 +119,9 @@ def _choose_weights(
 
     def passing(weights: Weights) -> float:
         gate.set_thresholds(weights, shifts)
-        return 1 - float(is_below(gate.add_up(outliers), gate.thresholds, _STRENGTH).float().mean())
+        return 1 - float(
+            is_below(gate.add_up(outliers), gate.thresholds, _STRENGTH.to(outliers)).float().mean()
+        )
 
     shares = {weights: passing(weights) for weights in choices}
     chosen = next(weights for weights in choices if shares[weights] <= min(shares.values()) + tie)

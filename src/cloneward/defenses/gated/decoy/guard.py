@@ -57,7 +57,7 @@ class DecoyGuard(Guard):
             return torch.where(rejected[:, None], top_class(logits), undefended), rejected
         decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
         served = torch.where(rejected[:, None], decoys, undefended)
-        return dither(served, scaled, self.dither * self.strength.sign()), rejected
+        return dither(served, scaled, self.decoys.places, self.dither * self.strength.sign()), rejected
 
     def features(self, images: Tensor, truth: Answers) -> Tensor:
         if self.stand_in is not None:

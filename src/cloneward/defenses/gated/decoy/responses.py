@@ -105,7 +105,7 @@ class DecoyAnswers(nn.Module):
         answers = self.stored.view(-1, *self.means.shape)[: directions.shape[1]]
         unsorted = answers.clone()
 
-        def agreement(layout: int) -> int:
+        def lay_out(layout: int) -> None:
             weights = keyed_normal(key, f"layout {layout}", self.short, self.means.shape[1]).to(scaled)
             votes = (directions.T * fading[: self.short]) @ weights
             for source, rows in enumerate(unsorted.unbind(1)):
@@ -113,9 +113,12 @@ class DecoyAnswers(nn.Module):
                 answers[_with_shares_of(classes, votes).argsort(stable=True), source] = rows[
                     classes.argsort(stable=True)
                 ]
+
+        def agreement(layout: int) -> int:
+            lay_out(layout)
             return int((self(scaled, scores).argmax(1) == labels).sum())
 
-        agreement(min(range(_LAYOUTS), key=agreement))
+        lay_out(min(range(_LAYOUTS), key=agreement))
 
     def match_spread(self, scaled: Tensor, scores: Tensor, answers: Tensor) -> None:
         """Neighbours of one class add up to more than a true answer would, so this scales them down."""

@@ -11,18 +11,27 @@ from cloneward.targets.wrapped import WrappedTarget
 DITHER, COARSE_DITHER = 1e-4, 1e-3
 """The most by which a served probability is changed, as a share of itself. Decoys whose classes were
 gathered magnify the last bits of the features more, and need the second."""
+_UNLIMITED = 1e30
 
 
-def dither(rows: Tensor, features: Tensor, amount: Tensor) -> Tensor:
+def dither(rows: Tensor, features: Tensor, secret: Tensor, amount: Tensor) -> Tensor:
     """Change the last digits of every answer, by numbers that any change of the batch draws anew.
 
     How floats are summed depends on the batch, and not in the same way for the model as for the decoys.
     This is far larger than either difference. It keeps zeros and the top class.
+
+    A caller who sends copies of an image sees the dither alone. So it comes from `secret` numbers, at
+    places that only the last bits of the features choose: their size would show the gate's score.
     """
-    sizes = features.abs().mean(1, keepdim=True) + 1
-    phases = sizes.cumsum(0) + 0.618 * sizes.sum()
-    frequencies = 7919 + 101.3 * torch.arange(rows.shape[1], device=rows.device)
-    return normalised(rows * (1 - amount * (phases * frequencies).sin().square() * (1 - top_class(rows))))
+    table, classes = secret.flatten(), torch.arange(rows.shape[1], device=rows.device)
+    bits = _fraction(2**16 * torch.stack([features.mean(1), features[:, ::2].mean(1)], 1)) + 0.618
+    places = (_fraction(bits.cumsum(0) + 0.414 * bits.sum(0)) * len(table)).long()
+    drawn = table[(places[:, :1] + classes) % len(table)] + table[(places[:, 1:] + 3 * classes) % len(table)]
+    return normalised(rows * (1 - amount * _fraction(100 * drawn) * (1 - top_class(rows))))
+
+
+def _fraction(values: Tensor) -> Tensor:
+    return values - values.floor()
 
 
 class Rounding(nn.Module):
@@ -38,6 +47,8 @@ class Rounding(nn.Module):
     """Smaller probabilities are cut to 0."""
     last_kept: Tensor
     """And so are those of a later rank."""
+    limits: Tensor
+    """The lowest and the highest output, where the model is seen to clip them."""
 
     def __init__(self, model: Target) -> None:
         super().__init__()
@@ -46,6 +57,7 @@ class Rounding(nn.Module):
         for name in ("level", "step", "precision", "floor"):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("last_kept", torch.tensor([model.classes - 1]))
+        self.register_buffer("limits", torch.tensor([-_UNLIMITED, _UNLIMITED]))
 
     @classmethod
     def of(cls, model: Target, images: Tensor) -> "Rounding | None":
@@ -63,7 +75,14 @@ class Rounding(nn.Module):
             rounding.floor.fill_(rows[rows > 0].min())
             kept = (rows > 0).sum(1)
             rounding.last_kept.fill_(kept.max() - 1 if kept.median() == kept.max() else model.classes - 1)
-        return rounding if rounding.step or rounding.precision or rounding.floor else None
+        ends = torch.stack(rows.aminmax())
+        is_limit = (rows.reshape(-1, 1) == ends).float().mean(0) > 0.02
+        # Probabilities reach 0 and 1 by themselves.
+        is_limit &= (
+            (ends != 0) & (ends != rounding.level) if spec.kind == "probabilities" else spec.kind == "logits"
+        )
+        rounding.limits.copy_(ends.where(is_limit, rounding.limits))
+        return rounding if rounding.step or rounding.precision or rounding.floor or is_limit.any() else None
 
     def forward(self, logits: Tensor) -> Tensor:
         if self.spec.kind == "probabilities":
@@ -73,7 +92,9 @@ class Rounding(nn.Module):
             values = logits.log_softmax(1)
         else:
             values = logits - logits[:, :1] if self.spec.single else logits + self.level
-        values = values[:, 1:] if self.spec.single else values
+        values = (
+            (values[:, 1:] if self.spec.single else values).maximum(self.limits[0]).minimum(self.limits[1])
+        )
         step = (self.precision * 2 ** values.abs().clamp_min(TINY).log2().floor()).maximum(self.step)
         values = torch.where(step > 0, (values / step.clamp_min(TINY)).round() / (1 / step), values)
         if self.spec.kind == "probabilities":
