@@ -12,7 +12,7 @@ from cloneward.attacks.base import Step
 from cloneward.attacks.common import replay
 from cloneward.data.images import Dataset
 from cloneward.defenses import DEFENSES
-from cloneward.defenses.gated.decoy.gate import Gate
+from cloneward.defenses.gated.decoy import guard
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import FatalTargetError, IncompleteError
 from cloneward.evaluation import run_attack
@@ -130,7 +130,7 @@ def test_a_failed_measure_keeps_the_clone(audit, target, tmp_path, monkeypatch, 
     ],
 )
 def test_only_a_defense_that_misleads_explains_a_useless_clone(audit, target, monkeypatch, choice, status):
-    monkeypatch.setattr(Gate, "rejects", lambda gate, images, strength: torch.ones(len(images), dtype=bool))
+    monkeypatch.setattr(guard, "is_below", lambda scores, *_: torch.ones(len(scores), dtype=bool))
     defense = DEFENSES.create(choice)
     hardened = Hardened(target, defense, defense.build(target))
     result = audit(hardened, budget=48, defense_aware=False, treatment="none")

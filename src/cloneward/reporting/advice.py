@@ -152,7 +152,7 @@ def _without_real_images(result: Result, thief: Finding | None) -> Iterator[Step
             return
         text = f"{gate} Harden the model, and audit it again to see whether it does."
         if result.model.takes_photos:
-            text += " A --pool of other photos than this audit's makes the gate much tighter."
+            text += " The gate gets much tighter if harden has a pool too, of other photos than the audit's."
         yield Step(text, _harden(result, defense="decoy"))
         text = "Or compare the defenses first, each at the same cost to honest users."
         yield Step(text, commands.call("compare", commands.path("compare")))

@@ -51,7 +51,7 @@ def most_misleading(rows: Tensor, max_l1: float) -> Tensor:
         (top - max_l1 / 2).clamp_min((1 + (classes - 1) * _MARGIN) / classes),
         (top + max_l1 / 2).clamp_max(1),
     )
-    steps = torch.linspace(0, 1, _GRID, device=rows.device)[:, None]
+    steps = torch.linspace(0, 1, _GRID).to(rows)[:, None]
     for _ in range(_ZOOMS):
         tried, excess = _greedy(ranked, low + steps * (high - low), max_l1 / 2)
         costs = (tried * (ranked + 1e-6).log()).sum(2) + 1e4 * excess[..., 0]

@@ -8,7 +8,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.wrapped import WrappedTarget
 
-DITHER, COARSE_DITHER = 1e-4, 1e-3
+DITHER, COARSE_DITHER = 1e-4, 4e-4
 """The most by which a served probability is changed, as a share of itself. Decoys whose classes were
 gathered magnify the last bits of the features more, and need the second."""
 _UNLIMITED = 1e30
