@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from cloneward.data.wording import counted
 from cloneward.evaluation.recommendation import defense_summaries
 from cloneward.evaluation.result import Rate, Result, TargetResult
 from cloneward.evaluation.seed_groups import Grade, SeedGroup, format_ratio, score_of, strongest
@@ -71,7 +72,7 @@ def not_stopped(result: Result) -> str:
             "one. Such queries look like an honest user's: assume that they get through."
         )
     ratio, defense, group = min(scored, key=lambda entry: entry[0])
-    attacker = f"an attacker with {group.first.attacker_images:,} real images"
+    attacker = f"an attacker with {counted(group.first.attacker_images, 'real image')}"
     share = f"{format_ratio(ratio)} of your model's {score_name(result)}"
     if group.grade(group.score) is not Grade.USABLE:
         return (
