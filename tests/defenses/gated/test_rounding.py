@@ -5,7 +5,7 @@ import torch
 
 import cloneward
 from cloneward.defenses.gated.decoy.rounding import Rounding, dither
-from cloneward.randomness import generator
+from cloneward.randomness import generator, seeded
 
 HEAD = torch.randn(16, 12, generator=generator(0)) * 3
 SECRET, AMOUNT = torch.randn(32, 1024, generator=generator(2)), torch.tensor(1e-4)
@@ -74,3 +74,31 @@ def test_the_dither_shows_nothing_of_the_features_and_cannot_be_foretold_without
     assert all(abs(torch.cosine_similarity(seen(features), other, 0)) < 0.3 for other in others)
     # Features of the same size, as the gate's distance sees it, give unrelated numbers too.
     assert abs(torch.cosine_similarity(seen(features), seen(-features), 0)) < 0.3
+
+
+class TwoDecimals(torch.nn.Linear):
+    def forward(self, images):
+        return (100 * (9 * super().forward(images.flatten(1))).softmax(1)).round() / 100
+
+
+def test_decoys_stay_rounded_in_the_file_and_in_the_export(dataset, tmp_path):
+    file, defense = tmp_path / "model.safetensors", "decoy:gate=features,steps=30,strength=0.02"
+    with seeded(generator(0)):
+        model = TwoDecimals(256, 4)
+    options = {"input_shape": "1x16x16", "pixel_range": (0, 1), "max_accuracy_drop": 50}
+    cloneward.harden(
+        model,
+        {"train": dataset.train[:100].floats(), "test": dataset.test[:20].floats()},
+        file,
+        defense=defense,
+        **options,
+    )
+    cloneward.export(file, tmp_path / "model.onnx")
+    noise = torch.rand(50, 1, 16, 16, generator=generator(0))
+    assert cloneward.load(file).answer(noise).flagged.all()
+    for path in (file, tmp_path / "model.onnx"):
+        rows = cloneward.load(path)(noise)
+        on_grid = torch.stack(
+            [(rows * total - (rows * total).round()).abs().amax(1) < 0.05 for total in range(98, 103)]
+        )
+        assert on_grid.any(0).all() and len(rows.round(decimals=2).unique(dim=0)) > 5

@@ -18,7 +18,7 @@ from cloneward.synthetic.families import FAMILIES, Family
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
-from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, blur
+from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, Corruption, blur
 from cloneward.transforms.photo_edits import random_crop, recolour
 from cloneward.transforms.random_fields import uniform
 
@@ -93,8 +93,8 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         reduced = reduce(images, shape).mul(255).round().byte()
         return Readings(guard.features(images, truth), truth.probabilities, reduced)
 
-    def read_all(images: Images, change: Callable[[Tensor], Tensor] = lambda batch: batch) -> Readings:
-        return Readings.join(read(change(batch)) for batch in images.batches())
+    def read_all(images: Images, shift: Corruption = lambda batch, rng: batch) -> Readings:
+        return Readings.join(read(shift(batch, rng)) for batch in images.batches())
 
     foreign, edited = {}, []
     for name, batches in sources.items():
@@ -105,8 +105,8 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         foreign[name] = Readings.join(parts)
     return Examples(
         read_all(benign),
-        read_all(benign, lambda batch: augment(batch, "everyday", rng)),
-        [read_all(held_back), *(read_all(held_back, lambda b, f=f: f(b, rng)) for f in shifts)],  # type: ignore[misc]
+        read_all(benign, lambda batch, rng: augment(batch, "everyday", rng)),
+        [read_all(held_back), *(read_all(held_back, shift) for shift in shifts)],
         foreign,
         Readings.join(edited),
         marks_of(pool),

@@ -77,10 +77,8 @@ class Rounding(nn.Module):
             rounding.last_kept.fill_(kept.max() - 1 if kept.median() == kept.max() else model.classes - 1)
         ends = torch.stack(rows.aminmax())
         is_limit = (rows.reshape(-1, 1) == ends).float().mean(0) > 0.02
-        # Probabilities reach 0 and 1 by themselves.
-        is_limit &= (
-            (ends != 0) & (ends != rounding.level) if spec.kind == "probabilities" else spec.kind == "logits"
-        )
+        if spec.kind != "logits":  # these reach 0 and 1 by themselves
+            is_limit &= (ends != 0) & (ends != rounding.level)
         rounding.limits.copy_(ends.where(is_limit, rounding.limits))
         return rounding if rounding.step or rounding.precision or rounding.floor or is_limit.any() else None
 
@@ -92,9 +90,8 @@ class Rounding(nn.Module):
             values = logits.log_softmax(1)
         else:
             values = logits - logits[:, :1] if self.spec.single else logits + self.level
-        values = (
-            (values[:, 1:] if self.spec.single else values).maximum(self.limits[0]).minimum(self.limits[1])
-        )
+        values = values[:, 1:] if self.spec.single else values
+        values = values.maximum(self.limits[0]).minimum(self.limits[1])
         step = (self.precision * 2 ** values.abs().clamp_min(TINY).log2().floor()).maximum(self.step)
         values = torch.where(step > 0, (values / step.clamp_min(TINY)).round() / (1 / step), values)
         if self.spec.kind == "probabilities":
