@@ -78,7 +78,7 @@ def main(out, *tasks):
         for model, data, pool in zip(*[iter(tasks)] * 3, strict=True)
     }
     rows = [[name, *(column[name] for column in columns.values())] for name in next(iter(columns.values()))]
-    print(to_markdown(Table("", [f"On {torch.get_num_threads()} threads", *columns], rows)))
+    print(to_markdown(Table("", [f"Threads: {torch.get_num_threads()}", *columns], rows)))
 
 
 if __name__ == "__main__":

@@ -216,12 +216,12 @@ class Held(Target):
         return ""
 
 
-def send_while_held(client, pool, batches):
-    """Post each batch once the one before it is in the server."""
+def send_while_held(held, client, pool, batches):
+    """Post each batch once the one before it is in the server, and the first is in the model."""
     replies = []
     for images in batches:
         replies.append(pool.submit(client.post, INFER, json=v2(images)))
-        while metric(client, "cloneward_requests_in_flight") < len(replies):
+        while not held.batches or metric(client, "cloneward_requests_in_flight") < len(replies):
             time.sleep(0.01)
     return replies
 
@@ -229,7 +229,7 @@ def send_while_held(client, pool, batches):
 def test_a_full_queue_sheds_load_while_health_still_answers(target):
     held = Held(target)
     with serving(held, max_queue=4) as client, ThreadPoolExecutor(4) as pool:
-        replies = send_while_held(client, pool, [IMAGES, *IMAGES.split(1)])
+        replies = send_while_held(held, client, pool, [IMAGES, *IMAGES.split(1)])
         refused = client.post(INFER, json=v2())
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         assert client.get("/v2/health/live").status_code == 200
@@ -243,7 +243,7 @@ def test_a_full_queue_sheds_load_while_health_still_answers(target):
 def test_a_failing_image_fails_only_its_own_request(target):
     held = Held(target)
     with serving(held) as client, ThreadPoolExecutor(3) as pool:
-        replies = send_while_held(client, pool, [IMAGES, torch.ones(1, 1, 16, 16), IMAGES[:1]])
+        replies = send_while_held(held, client, pool, [IMAGES, torch.ones(1, 1, 16, 16), IMAGES[:1]])
         held.release.set()
         assert [reply.result().status_code for reply in replies] == [200, 500, 200]
         assert "owner" not in replies[1].result().text
