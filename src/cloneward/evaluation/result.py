@@ -55,6 +55,10 @@ class Rate(Record):
     low: float
     high: float
 
+    @property
+    def share(self) -> float:
+        return self.count / max(self.total, 1)
+
 
 class TargetResult(Record):
     """What benign users get from the model, undefended or behind one defense."""

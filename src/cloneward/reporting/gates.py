@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cloneward.evaluation.result import POOL, Rate, Result, TargetResult
+from cloneward.evaluation.result import POOL, Result, TargetResult
 from cloneward.evaluation.seed_groups import SeedGroup, format_ratio, groups, strongest
 from cloneward.reporting.tables.table import Table
 from cloneward.reporting.text import percent
@@ -16,7 +16,7 @@ def foreign_table(target: TargetResult) -> Table:
         [
             _source(name),
             f"{rate.total:,}",
-            percent(_share(rate)),
+            percent(rate.share),
             f"{percent(rate.low)} to {percent(rate.high)}",
         ]
         for name, rate in target.foreign_passed.items()
@@ -29,9 +29,9 @@ def foreign_table(target: TargetResult) -> Table:
 def leaking_source(target: TargetResult) -> tuple[str, float] | None:
     """The source that passes most often, if that is too often."""
     shares = {
-        _source(name): _share(rate)
+        _source(name): rate.share
         for name, rate in target.foreign_passed.items()
-        if _share(rate) > (MOST_PHOTOS if name == POOL else MOST_GENERATED)
+        if rate.share > (MOST_PHOTOS if name == POOL else MOST_GENERATED)
     }
     return max(shares.items(), key=lambda pair: pair[1], default=None)
 
@@ -72,7 +72,3 @@ def told_bounds(result: Result) -> Iterator[str]:
 
 def _source(name: str) -> str:
     return "the pool's held-back images" if name == POOL else f"generated {name}"
-
-
-def _share(rate: Rate) -> float:
-    return rate.count / max(rate.total, 1)

@@ -53,9 +53,9 @@ def _accuracy_table(before: TargetResult, after: TargetResult) -> Table:
 def _rejection_table(overall: Rate, by_class: Sequence[Rate], class_names: Sequence[str] | None) -> Table:
     names = dict(enumerate(class_names or ()))
     rates = [(names.get(index, str(index)), rate) for index, rate in enumerate(by_class) if rate.total]
-    worst = sorted(rates, key=lambda named: -named[1].count / named[1].total)[:_CLASSES_SHOWN]
+    worst = sorted(rates, key=lambda named: -named[1].share)[:_CLASSES_SHOWN]
     rows = [
-        [name, percent(rate.count / rate.total, 2), f"{percent(rate.low, 2)} to {percent(rate.high, 2)}"]
+        [name, percent(rate.share, 2), f"{percent(rate.low, 2)} to {percent(rate.high, 2)}"]
         for name, rate in [("all", overall), *worst]
     ]
     note = f"These are the {len(worst)} worst of {len(rates)} classes." if len(rates) > len(worst) else ""

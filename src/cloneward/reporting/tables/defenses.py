@@ -93,7 +93,7 @@ def cost_table(result: Result) -> Table:
             percent(target.accuracy, 2),
             percent(target.fidelity, 2),
             f"{target.l1:.3f}",
-            f"{percent(_share(target.rejected), 2)} ({_interval(target.rejected)})"
+            f"{percent(target.rejected.share, 2)} ({_interval(target.rejected)})"
             if target.rejected
             else MISSING,
             MISSING if target.latency_ms is None else f"{target.latency_ms:,.1f}",
@@ -134,17 +134,13 @@ def rejection_table(result: Result, target: TargetResult) -> Table:
     note = ""
     if len(rates) > _CLASSES_SHOWN:
         note = f"The {_CLASSES_SHOWN} most rejected of {len(rates):,} classes. result.json has them all."
-        rates = sorted(rates, key=lambda pair: -_share(pair[1]))[:_CLASSES_SHOWN]
+        rates = sorted(rates, key=lambda pair: -pair[1].share)[:_CLASSES_SHOWN]
     rows = [
-        [name, f"{rate.total:,}", f"{rate.count:,}", percent(_share(rate), 2), _interval(rate)]
+        [name, f"{rate.total:,}", f"{rate.count:,}", percent(rate.share, 2), _interval(rate)]
         for name, rate in rates
     ]
     header = ["Class", "Images", "Rejected", "Rate", "95% interval"]
     return Table(f"Honest images that the gate of {target.defense} rejects", header, rows, note)
-
-
-def _share(rate: Rate) -> float:
-    return rate.count / max(rate.total, 1)
 
 
 def _interval(rate: Rate) -> str:
