@@ -3,10 +3,8 @@
     python benchmarks/decoy_photos.py OUT THIEF_POOL MODEL DATA OWNER_POOL [MODEL DATA OWNER_POOL ...]
 
 The two pools must hold different kinds of photo. OUT keeps what is finished, so the command resumes.
-The variable LONG lists the models, by file stem, on which the thief who searches also gets 20,000 queries.
 """
 
-import os
 import pickle
 import sys
 from functools import partial
@@ -111,26 +109,16 @@ def main(out, thief_pool, *tasks):
             row += [f"{100 * guessing:.1f}", f"{100 * clone:.1f}"]
             if pool is None:
                 runs = audit(file, data, thief_pool, out / stem, ["collage", "decoy-search"], **BLIND).runs
-                thieves.append([*row, score(runs), "", "", ""])
+                thieves.append([*row, score(runs), "", ""])
                 continue
-            result, long = audit(file, data, thief_pool, out / stem), ""
-            if name in os.environ.get("LONG", "").split():
-                folder = out / f"{stem}-long"
-                long = score(audit(file, data, thief_pool, folder, "decoy-search", 10 * BUDGET, **BLIND).runs)
+            result = audit(file, data, thief_pool, out / stem)
             hiding = [run for run in result.runs if run.knowledge == "few-images"]
             blind = [run for run in result.runs if run not in hiding]
-            thieves.append([*row, score(blind), long, score(result.bounds), score(hiding)])
+            thieves.append([*row, score(blind), score(result.bounds), score(hiding)])
     task = ["Model", "Pool"]
     costs = ["Points lost, clean", "Worst fitted shift", "Worst unseen shift"]
     print(to_markdown(Table("", [*task, *costs, "Photos that pass, %", "Generated, %"], gates)))
-    columns = [
-        "Guessing",
-        "Undefended",
-        "Best thief",
-        "At 20k queries",
-        "Told the verdicts",
-        "One real image",
-    ]
+    columns = ["Guessing", "Undefended", "Best thief", "Told the verdicts", "One real image"]
     print(to_markdown(Table("", task + columns, thieves)))
 
 
