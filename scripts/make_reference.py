@@ -19,6 +19,7 @@ from cloneward.options.harden import CalibrationOptions, CompareOptions, HardenO
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
 from cloneward.options.training import TrainOptions
+from cloneward.options.verify import VerifyOptions
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 COMMANDS = typer.main.get_command(app).commands
@@ -29,11 +30,12 @@ GROUPS = {
     CompareOptions: ("Comparison options", "compare"),
     HardenOptions: ("Hardening options", "harden"),
     CalibrationOptions: ("Calibration options", "harden compare"),
+    VerifyOptions: ("Verification options", "verify"),
     TrainOptions: ("Training options", "train"),
     ServeOptions: ("Server options", "serve"),
     RunOptions: ("Experiment options", "run"),
-    ModelOptions: ("Model options", "audit harden compare export serve load"),
-    EndpointOptions: ("Endpoint options", "audit load"),
+    ModelOptions: ("Model options", "audit harden compare export serve verify load"),
+    EndpointOptions: ("Endpoint options", "audit verify load"),
     WorkOptions: ("Seed and device", "demo audit harden compare train"),
 }
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cloneward.api.run import run
     from cloneward.api.serve import serve
     from cloneward.api.train import train
+    from cloneward.api.verify import verify
     from cloneward.evaluation.result import Result
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "run",
     "serve",
     "train",
+    "verify",
 ]
 
 

@@ -9,7 +9,7 @@ import pytest
 import cloneward
 from cloneward.api.kwargs import Kwargs
 
-FUNCTIONS = ["audit", "compare", "export", "harden", "load", "run", "serve", "train"]
+FUNCTIONS = ["audit", "compare", "export", "harden", "load", "run", "serve", "train", "verify"]
 
 
 class StopError(Exception):

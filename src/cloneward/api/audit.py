@@ -20,7 +20,7 @@ from cloneward.evaluation.planning.runs import AttackerData
 from cloneward.evaluation.result import Invocation, Result
 from cloneward.evaluation.threshold import enforce_limit
 from cloneward.execution.jobs import run_jobs
-from cloneward.execution.output_dir import OutputDir, open_output_dir
+from cloneward.execution.output_dir import AUDIT_PRODUCTS, OutputDir, open_output_dir
 from cloneward.execution.processes import Processes
 from cloneward.loading.inputs import Inputs, open_inputs
 from cloneward.loading.load import ModelSource
@@ -78,7 +78,7 @@ def audit(
         )
     if target.remote and endpoint.max_queries is not None and settings.overwrite and out is not None:
         _check_can_start_again(OutputDir(Path(out)), plan.planned_queries, endpoint.max_queries)
-    with open_output(out, plan.identity(), settings, [model, data, *options.values()]) as folder:
+    with open_output(out, plan.identity(), settings.overwrite, [model, data, *options.values()]) as folder:
         running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
         run_jobs("Attacking", running.jobs(), executor, progress)
         return conclude(running.result({}), invocation, folder if out else None, settings)
@@ -109,10 +109,14 @@ def choose_executor(target: Target, settings: AuditOptions) -> Processes:
 
 @contextmanager
 def open_output(
-    out: str | Path | None, identity: Mapping[str, Any], settings: AuditOptions, inputs: list[object]
+    out: str | Path | None,
+    identity: Mapping[str, Any],
+    overwrite: bool,
+    inputs: list[object],
+    products: tuple[str, ...] = AUDIT_PRODUCTS,
 ) -> Iterator[OutputDir]:
     if out is not None:
-        with open_output_dir(Path(out), identity, settings.overwrite, inputs=inputs) as folder:
+        with open_output_dir(Path(out), identity, overwrite, products, inputs) as folder:
             yield folder
     else:
         with TemporaryDirectory(prefix="cloneward-") as scratch:

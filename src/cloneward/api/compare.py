@@ -82,7 +82,7 @@ def compare(
     key = trial_key(settings.seed) if comparison.key_file is None else obtain_key(comparison.key_file)
     identity = {**plan.identity(), **compared, "validation": defense_data.validation.digest()}
     identity["defense pool"] = pool.fingerprint() if pool else None
-    with open_output(out, identity, settings, [model, data, *options.values()]) as folder:
+    with open_output(out, identity, settings.overwrite, [model, data, *options.values()]) as folder:
         running = Audit(plan, folder, given[ModelOptions].expect_accuracy, progress)
         fits = {
             label: CachedDefenseFit(target, defense, defense_data, max_drop, key, settings.seed, folder.work)

@@ -8,6 +8,7 @@ from cloneward.api.kwargs import Kwargs
 from cloneward.api.messages import names_keywords
 from cloneward.api.types import DataSource, HardenKwargs
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.watermark.defense import Watermark
 from cloneward.devices import choose_device
 from cloneward.errors import LimitError
 from cloneward.evaluation.checks import check_eval_set, check_expectation
@@ -20,6 +21,7 @@ from cloneward.hardening.fit import (
     DefenseData,
     check_fits,
     check_hardenable,
+    choose_watermark,
     create_defense,
     fit_defense,
     split_pool,
@@ -32,6 +34,9 @@ from cloneward.loading.load import ModelSource
 from cloneward.options.harden import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import Progress, silent
+from cloneward.verification.commitment import Commitment, describe_test
+from cloneward.verification.keyed import Keyed
+from cloneward.verification.probes import ProbeSources
 
 
 class HardenedModel(Hardened):
@@ -43,6 +48,8 @@ class HardenedModel(Hardened):
     after: TargetResult
     class_names: tuple[str, ...] | None
     notes: tuple[str, ...]
+    commitment: Commitment | None = None
+    """The hash to publish, if it was written to a file and `verify` can test it."""
 
 
 @names_keywords
@@ -78,13 +85,15 @@ def _harden(
     model: ModelSource, data: DataSource, output: OutputFile | None, given: Kwargs, progress: Progress
 ) -> HardenedModel:
     settings = given[HardenOptions]
-    defense, max_drop = create_defense(settings.defense), settings.max_accuracy_drop
+    defense, watermark = choose_watermark(create_defense(settings.defense), settings)
+    max_drop = settings.max_accuracy_drop
     device = choose_device(settings.device)
     inputs = open_inputs(model, data, given[ModelOptions], None, progress)
     undefended = inputs.target
     check_hardenable(undefended)
     check_output_survives(undefended)
-    check_fits(undefended, defense)
+    for each in filter(None, (defense, watermark)):
+        check_fits(undefended, each)
     if output is not None:
         check_savable(undefended, defense)
     notes = [*inputs.data.all_notes, *inputs.notes]
@@ -95,7 +104,8 @@ def _harden(
     fitted_pool, tested_pool = (None, None) if pool is None else split_pool(pool)
     if pool is not None and not defense.uses_pool:
         fitted_pool = None
-        notes.append(f"{defense.name} learns nothing from --pool.")
+        if not (watermark or isinstance(defense, Watermark)):  # the commitment names it, for verify
+            notes.append(f"{defense.name} learns nothing from --pool.")
     defense_data = DefenseData.gather(inputs.data, validation, max_drop, fitted_pool)
     images = evaluation_images(inputs.data.test, None, progress)
     probabilities = answer_test_images(undefended.on(device), images, device, progress)
@@ -113,6 +123,7 @@ def _harden(
         settings.seed,
         settings.device,
         lambda done: progress(task, done),
+        watermark,
     )
     progress(task, 1)
     if not calibration.within_limit:
@@ -122,13 +133,17 @@ def _harden(
             "Nothing was written. Raise the limit, or choose another defense."
         )
     notes += defense_data.notes
+    commitment = None
     if output is not None:
         images_used = [
             part.fingerprint() for part in (defense_data.train, defense_data.validation, fitted_pool) if part
         ]
         stated = [defense.label, max_drop, settings.seed, key if settings.key_file else None]
+        test = describe_test(ProbeSources.gather(inputs.data, pool)) if Keyed.of(fitted) else None
+        stated += [watermark.label, test] if watermark else []
         command = command_digest("harden", undefended.digest(), images_used, stated)
-        save_model(fitted, output.draft, command=command)
+        save_model(fitted, output.draft, command=command, test=test)
+        commitment = Commitment.of(output.draft) if test else None
         notes += output.publish(command)
 
     hardened = HardenedModel(fitted.original, defense, fitted.guard)
@@ -136,6 +151,7 @@ def _harden(
         calibration,
         inputs.data.class_names or undefended.class_names,
     )
+    hardened.commitment = commitment
     scoring = partial(progress, f"Scoring {defense.name}")
     hardened.before, hardened.after = measure_before_and_after(
         fitted, eval_set, probabilities, tested_pool, settings.device, scoring

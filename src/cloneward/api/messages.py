@@ -16,6 +16,8 @@ _KEYWORDS: dict[str, object] = {"out": str, "verdict": bool}
 for _kwargs in (
     types.AuditKwargs,
     types.CompareKwargs,
+    types.HardenKwargs,
+    types.VerifyKwargs,
     types.TrainKwargs,
     types.ServeKwargs,
     types.RunKwargs,

@@ -131,6 +131,17 @@ class CompareKwargs(_Attacks, _Calibration, total=False):
 class HardenKwargs(_Work, _Calibration, total=False):
     defense: DefenseChoice | None
     pool: DataSource | None
+    watermark: bool | None
+    watermark_l1: float | None
+    watermark_flips: float | None
+
+
+class VerifyKwargs(LoadKwargs, total=False):
+    pool: DataSource | None
+    budget: Count | None
+    key_file: FilePath | None
+    commitment: str | None
+    overwrite: bool | None
 
 
 class TrainKwargs(_Work, _Resizing, total=False):

@@ -62,8 +62,22 @@ def harden(model: str, data: str, out: Path, options: dict[str, Any]) -> None:
         hardened = cloneward.harden(model, data, out, progress=progress, **options)
     photos = not hardened.shape.is_small_grayscale
     show(*hardening_summary(hardened.before, hardened.after, hardened.class_names, hardened.notes, photos))
-    secret = " It is made from the secret key, so keep it private." if hardened.defense.keyed else ""
+    secret = " It is made from the secret key, so keep it private." if hardened.keyed else ""
     show("", f"Wrote {out}.{secret}")
+    if hardened.commitment:
+        show(
+            f"Commitment: {hardened.commitment}",
+            "Publish that hash where it gets a date, before you serve the model. Keep the file and the data "
+            "unchanged: `cloneward verify` needs both.",
+        )
+
+
+def verify(hardened: str, suspect: str, data: str, out: Path, options: dict[str, Any]) -> None:
+    from cloneward.reporting.verification import verification_summary
+
+    with showing_progress() as progress:
+        found = cloneward.verify(hardened, suspect, data, out, progress=progress, **options)
+    show(*verification_summary(found), "", f"Report: {out / 'report.html'}")
 
 
 def export(model: str, out: Path, options: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from cloneward.options.harden import CompareOptions, HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
 from cloneward.options.training import TrainOptions
+from cloneward.options.verify import VerifyOptions
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -23,6 +24,11 @@ _DATA_HELP = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or de
 Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="An .onnx or .safetensors file, package.module:factory, or a URL."),
+]
+HardenedFile = Annotated[str, typer.Argument(metavar="HARDENED", help="The file that harden wrote.")]
+Suspect = Annotated[
+    str,
+    typer.Argument(metavar="SUSPECT", help="Any model that audit takes. The model flags describe this one."),
 ]
 Data = Annotated[str, typer.Option("--data", metavar="DATA", help=_DATA_HELP)]
 OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the report and the results go.")]
@@ -105,6 +111,15 @@ def serve(model: Model, **options: Any) -> None:
     from cloneward.cli import actions
 
     actions.serve(model, options)
+
+
+@app.command()
+@with_flags(VerifyOptions, ModelOptions, EndpointOptions)
+def verify(hardened: HardenedFile, suspect: Suspect, data: Data, out: OutFolder, **options: Any) -> None:
+    """Test whether another model was trained on the answers of your hardened one."""
+    from cloneward.cli import actions
+
+    actions.verify(hardened, suspect, data, out, options)
 
 
 @app.command()

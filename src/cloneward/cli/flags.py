@@ -19,6 +19,7 @@ _METAVARS = {
     "backbone": "NAME",
     "cache": "DIR",
     "clone": "ARCH",
+    "commitment": "HASH",
     "defense": "NAME",
     "fail_above": "RATIO",
     "key_file": "FILE",

@@ -10,7 +10,7 @@ from typing import Any
 from cloneward.errors import ClonewardError, InputError, LimitError, explain, is_out_of_memory, log_tracebacks
 
 _INTERRUPTED = 130
-_RESUMABLE = ("audit", "compare", "run", "train")
+_RESUMABLE = ("audit", "compare", "run", "train", "verify")
 
 
 def main() -> None:

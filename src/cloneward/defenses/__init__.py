@@ -9,6 +9,7 @@ DEFENSES = Registry[Defense](
     "defense",
     {
         "decoy": "cloneward.defenses.gated.decoy.defense:Decoy",
+        "watermark": "cloneward.defenses.watermark.defense:Watermark",
         "meco": "cloneward.defenses.retraining.meco.defense:Meco",
         "edm": "cloneward.defenses.retraining.edm:Edm",
         "misinformation": "cloneward.defenses.gated.misinformation:Misinformation",

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -58,6 +58,10 @@ class Guard(nn.Module):
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         """The probabilities to serve and, if there is a gate, which images it rejected."""
 
+    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
+        """`forward`, with whatever else the owner may read. Any `clients` name each image's sender."""
+        return Answers(*self(model, images, noise))
+
     def describe(self) -> str:
         """What its gate reads, in a few words, if fitting chose that."""
         return ""
@@ -100,6 +104,8 @@ class Owner:
     """More of the owner's images, to set thresholds by. Nothing may be trained on them."""
     pool: Images | None = None
     """Unrelated images, for a gate to learn to reject."""
+    validation_is_unseen: bool = False
+    """Whether the model is known not to have been trained on `validation`."""
 
     def during(self, start: float, end: float) -> "Owner":
         """For a task that is that stretch of the fitting."""
@@ -119,6 +125,8 @@ class Defense(Method):
     """Whether `build` and `fit` get the model with taps, where it has layers in sight."""
     uses_pool: ClassVar[bool] = False
     """Whether `fit` learns from the owner's pool."""
+    truncates: ClassVar[bool] = False
+    """Whether it only cuts digits or classes from the model's answer, which a watermark must not put back."""
     imitable: ClassVar[bool] = False
     """Whether an attacker can run it on any answer: its guard reads no image, or it overrides `imitate`."""
 

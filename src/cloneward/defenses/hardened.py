@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner, WholeModel
+from cloneward.defenses.watermark.defense import Watermark
+from cloneward.defenses.watermark.marked import Marked, without_mark
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
@@ -43,15 +45,29 @@ class Hardened(Target):
             defense.fit(guard, model, owner)
         return cls(original, defense, guard.cpu())
 
-    @torch.no_grad()
+    @property
+    def watermark(self) -> Watermark | None:
+        """The settings of its mark, whether that is the defense or was added to one."""
+        if isinstance(self.guard, Marked):
+            return self.guard.settings
+        return self.defense if isinstance(self.defense, Watermark) else None
+
+    @property
+    def keyed(self) -> bool:
+        return self.defense.keyed or self.watermark is not None
+
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        return self.answer_clients(images, (), rng)
+
+    @torch.no_grad()
+    def answer_clients(
+        self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None
+    ) -> Answers:
+        """With a client's name for each image, any watermark is that client's own."""
         device, size = self.guard.strength.device, (len(images), self.guard.noise_size)
         noise = _fresh_noise(*size) if rng is None else torch.rand(size, generator=rng)
         model = WholeModel(partial(self.original.answer, rng=rng))
-        probabilities, flagged = self.guard(model, images.to(device), noise.to(device))
-        return Answers(
-            probabilities.to(images.device), None if flagged is None else flagged.to(images.device)
-        )
+        return self.guard.respond(model, images.to(device), noise.to(device), clients).to(images.device)
 
     def digest(self) -> str:
         digest = hashlib.sha256(f"{self.original.digest()} {self.defense.label}".encode())
@@ -75,7 +91,7 @@ def imitation_of(target: Target) -> Callable[[Tensor, torch.Generator], Tensor] 
     """The target's defense as an attacker can run it on answers alone, on the CPU, if they can."""
     if not isinstance(target, Hardened) or not target.defense.imitable:
         return None
-    return partial(target.defense.imitate, copy.deepcopy(target.guard).cpu())
+    return partial(target.defense.imitate, copy.deepcopy(without_mark(target.guard)).cpu())
 
 
 def _fresh_noise(count: int, size: int) -> Tensor:

@@ -27,6 +27,7 @@ from cloneward.evaluation.metrics.utility import (
     shifted_images,
     with_latency,
 )
+from cloneward.evaluation.metrics.watermark import is_marked, probes_for
 from cloneward.evaluation.planning.plan import AuditPlan
 from cloneward.evaluation.planning.priors import input_shape
 from cloneward.evaluation.result import Check, Result, RunResult, TargetResult
@@ -44,6 +45,7 @@ from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KNOWN_IMAGES, KnownAnswers
 from cloneward.targets.network import NetworkTarget
+from cloneward.verification.probes import Probes
 
 
 class Audit:
@@ -57,7 +59,8 @@ class Audit:
         progress: Progress = silent,
     ) -> None:
         """Asks the undefended model about the evaluation images, which every score refers to."""
-        self._plan, self._folder = plan, folder
+        self._plan, self._folder, self._progress = plan, folder, progress
+        self._probes: dict[str, Probes] = {}
         self._measured: dict[str, TargetResult] = {}
         self._finished: dict[str, RunResult] = {}
         plan.undefended = plan.targets["none"] = plan.undefended.keeping_ledger(folder.work)
@@ -156,7 +159,10 @@ class Audit:
             "eval_set": self._eval_set,
             "images": images,
             "extras": ExtraMetrics(
-                epsilon if options.transfer else None, options.show_images, options.diagnose
+                epsilon if options.transfer else None,
+                options.show_images,
+                options.diagnose,
+                self._probes_for(run.defense),
             ),
             "device": options.device,
             "checkpoint": checkpoint,
@@ -177,6 +183,14 @@ class Audit:
             threaded=self._threaded and bool(run.backbones),
             memory=needed + 2 * held,
         )
+
+    def _probes_for(self, label: str) -> Probes | None:
+        plan = self._plan
+        if label not in self._probes and is_marked(plan.targets[label]):
+            self._probes[label] = probes_for(
+                plan.targets[label], plan.inputs.data, plan.device, self._progress
+            )
+        return self._probes.get(label)
 
     def _save_run(self, run: RunSpec, outcome: tuple[RunResult, nn.Module | None]) -> None:
         (result, clone), model = outcome, self._plan.undefended

@@ -72,6 +72,12 @@ class TargetResult(Record):
     fidelity: float = 1.0
     l1: float = 0.0
     """Mean distance of its answers from the undefended model's."""
+    confidence: float | None = None
+    """The mean of the top probability."""
+    calibration_error: float | None = None
+    log_loss: float | None = None
+    watermark: dict[str, float] = {}
+    """The settings of its mark, if it has one."""
     perturbation_l1: float | None = None
     """MeCo's equation 20: the distance from the retrained model's own answers, without the noise."""
     class_accuracy: list[float | None] = []
@@ -110,6 +116,15 @@ class Transfer(Record):
     """The same rate for random noise of the same size."""
     white_box_success: float | None
     """The same rate for examples made on the target itself, where it has gradients."""
+
+
+class MarkFound(Record):
+    """What `verify` says of a clone."""
+
+    p_value: float
+    p_value_of_labels: float
+    """If the clone shows only its top class."""
+    queries: int
 
 
 class RunResult(Record):
@@ -154,8 +169,9 @@ class RunResult(Record):
     transfer: list[Transfer] = []
     diagnostics: dict[str, float] = {}
     """What --diagnose measures: flipped labels, and the bias and noise in the clone's gradient."""
+    watermark: MarkFound | None = None
     unmeasured: str | None = None
-    """Which of the three measures that follow an attack failed, and why. The clone and its scores stand."""
+    """Which of the measures that follow an attack failed, and why. The clone and its scores stand."""
     sent_png: str | None = None
     """A strip of the images sent, in base64. Left out where they are the owner's, unless asked for."""
     clone_file: str | None = None

@@ -33,6 +33,7 @@ from cloneward.evaluation.metrics.accuracy import (
 )
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
+from cloneward.evaluation.metrics.watermark import find_mark
 from cloneward.evaluation.result import DIVERGED, RunResult, Transfer
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.models.backbones.head import Embedder
@@ -42,6 +43,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.cached import CachedTarget, answers_at_random
 from cloneward.targets.known_answers import KnownAnswers
 from cloneward.targets.oracle import Meter
+from cloneward.verification.probes import Probes
 
 TRANSFER_IMAGES = 300
 _PICTURES = 12
@@ -57,6 +59,8 @@ class ExtraMetrics:
     transfer_epsilon: float | None = None
     show_images: bool = False
     diagnose: bool = False
+    probes: Probes | None = None
+    """To look for the target's watermark with."""
 
 
 def run_attack(
@@ -78,7 +82,7 @@ def run_attack(
         images = images.loaded()  # they will be needed more than once
     rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
     attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust)
-    target = (target.for_thread() if embedder else target).on(attacker.device)
+    given, target = target, (target.for_thread() if embedder else target).on(attacker.device)
     asked = _sharing_answers(target, cache, attacker.device) if embedder else target
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
@@ -97,6 +101,8 @@ def run_attack(
             }
             if extras.diagnose:
                 measures["diagnostics"] = partial(diagnose, run, clone, target, sent.to(attacker.device))
+            if extras.probes is not None:
+                measures["watermark"] = partial(find_mark, clone, given, extras.probes)
             result = run.result(
                 **_scores(loop, clone, eval_set, target),
                 **_each_alone(measures),

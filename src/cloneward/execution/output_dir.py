@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from cloneward.errors import InputError
-from cloneward.execution.own_files import MANIFEST, REPORTS, audits, leftovers, own_files
+from cloneward.execution.own_files import MANIFEST, audits, leftovers, own_files, reports_among
 from cloneward.files import locked, named_paths, set_aside, write_atomically
 from cloneward.targets.endpoint.ledger import forget_answers
 
@@ -66,7 +66,9 @@ def open_output_dir(
     wrote, unless one of the command's `inputs` names it.
     """
     settings, spared = json.loads(json.dumps(settings, default=str)), named_paths(inputs)
-    if clashes := [path / name for name in (MANIFEST, *REPORTS) if named_paths([path / name]) & spared]:
+    if clashes := [
+        path / name for name in (MANIFEST, *reports_among(products)) if named_paths([path / name]) & spared
+    ]:
         raise InputError(f"--out would replace {clashes[0]}, which is an input. Choose another folder.")
     with locked(path / ".lock", path):
         try:
@@ -119,7 +121,7 @@ def _discard(path: Path, products: tuple[str, ...], spared: set[Path]) -> None:
         forget_answers(path / "work")
     if (path / MANIFEST).exists() and _read_manifest(path / MANIFEST) is None:
         # With no manifest to go by, files of such common names may be the user's.
-        for file in (path / name for name in (*REPORTS, MANIFEST) if (path / name).exists()):
+        for file in (path / name for name in (*reports_among(products), MANIFEST) if (path / name).exists()):
             set_aside(file)
     for file in ours:
         file.unlink(missing_ok=True)

@@ -28,8 +28,12 @@ def own_files(folder: Path, products: tuple[str, ...]) -> list[Path]:
         "tables": _matching(folder / "tables", _TABLES),
         "audits": [path for audit in audits(folder) for path in own_files(audit, ("clones", "work"))],
     }
-    reports = [folder / name for name in REPORTS if (folder / name).is_file()]
+    reports = [folder / name for name in reports_among(products) if (folder / name).is_file()]
     return [path for product in products for path in found.get(product, ())] + reports
+
+
+def reports_among(products: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in products if name.endswith((".json", ".html"))) or REPORTS
 
 
 def audits(folder: Path) -> list[Path]:

@@ -60,7 +60,7 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
         ) from error
     if isinstance(original, WrappedTarget):
         notes += [*original.backend.notes, *seen.values()]
-    holds_key = hardened is not None and hardened.defense.keyed
+    holds_key = hardened is not None and hardened.keyed
     write_atomically(path, content, private=holds_key)
     return Exported(holds_key, difference, tuple(notes))
 

@@ -8,6 +8,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard
+from cloneward.defenses.watermark.marked import Marked
 from cloneward.exporting import outputs
 from cloneward.exporting.graph_builder import GraphBuilder, opset_of
 from cloneward.exporting.noise import add_noise
@@ -74,8 +75,10 @@ class Pipeline:
             self.noise = (
                 add_noise(self.graph, self.input.name, guard.noise_size) if guard.noise_size else None
             )
-            answered = self._add_guard(guard, images)
-            self.probabilities, self.flagged = answered["probabilities"], answered.get("flagged")
+            for step in guard.steps if isinstance(guard, Marked) else [guard]:
+                answered = self._add_guard(step, images)
+                self.probabilities = answered["probabilities"]
+                self.flagged = answered.get("flagged", self.flagged)
         self.outputs: list[tuple[ValueInfoProto, str]] = []
         self.output_specs: list[OutputSpec] = []
         self._add_outputs()
@@ -131,7 +134,12 @@ class Pipeline:
                 len(self._examples), guard.noise_size, generator=generator("probe")
             )
         part = guard_stage(guard, examples, self.original.name)
-        feeds = {"images": images, "truth": self.truth, "features": self._features, "noise": self.noise}
+        feeds = {
+            "images": images,
+            "truth": self.probabilities,
+            "features": self._features,
+            "noise": self.noise,
+        }
         return self.graph.include(part, {name: value for name, value in feeds.items() if value})
 
     def _add_outputs(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,17 @@ from typing import Any
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES, Defense, Owner
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.output.truncation import LabelOnly
+from cloneward.defenses.watermark.defense import Watermark
+from cloneward.defenses.watermark.guard import WatermarkGuard
+from cloneward.defenses.watermark.marked import Marked
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.execution.jobs import Job
 from cloneward.execution.output_dir import content_name
 from cloneward.hardening.calibration import Calibration, calibrate
 from cloneward.hardening.features import readable
+from cloneward.options.harden import HardenOptions
 from cloneward.randomness import generator, seeded
 from cloneward.state_io import read_state, write_state
 from cloneward.targets.base import Target
@@ -39,6 +44,8 @@ class DefenseData:
     notes: tuple[str, ...] = ()
     pool: Images | None = None
     """Unrelated images that the owner has."""
+    held_back: bool = True
+    """Whether the validation images came from the training split, so that the model may have seen them."""
 
     @classmethod
     def gather(
@@ -57,6 +64,7 @@ class DefenseData:
                 "--validation gives the data's own training or test images. Give others, or none."
             )
         validation = data.validation if validation is None else validation
+        held_back = validation is None
         if validation is None:
             validation, train = hold_back(train)
             notes.append(
@@ -68,7 +76,7 @@ class DefenseData:
                 f"{len(validation):,} validation images are few for a limit of {max_drop:g} points, "
                 "so the loss on new images may be larger."
             )
-        return cls(train, validation, tuple(notes), pool)
+        return cls(train, validation, tuple(notes), pool, held_back)
 
 
 def split_pool(pool: Images) -> tuple[Images, Images]:
@@ -94,6 +102,23 @@ def create_defense(choice: Any) -> Defense:
     return defense
 
 
+def choose_watermark(defense: Defense, options: HardenOptions) -> tuple[Defense, Watermark | None]:
+    """The defense and any mark on top of it. If the defense is the mark, the flags set that."""
+    stated = {"l1": options.watermark_l1, "flips": options.watermark_flips}
+    stated = {name: value for name, value in stated.items() if value is not None}
+    if not (options.watermark or stated or isinstance(defense, Watermark)):
+        return defense, None
+    mark = (defense if isinstance(defense, Watermark) else Watermark()).changed(**stated)
+    if isinstance(defense, LabelOnly):
+        mark.check_shows_in_labels("label-only serves labels only")
+    if 100 * mark.flips > options.max_accuracy_drop + 1e-9:
+        raise InputError(
+            f"Each label that the watermark flips may be lost, which is up to {100 * mark.flips:g} points. "
+            f"Raise --max-accuracy-drop to that, and to more if another defense needs some."
+        )
+    return (mark, None) if isinstance(defense, Watermark) else (defense, mark)
+
+
 def check_hardenable(model: Target) -> None:
     if isinstance(model, Hardened):
         raise InputError(
@@ -108,6 +133,8 @@ def check_hardenable(model: Target) -> None:
 def check_fits(model: Target, defense: Defense) -> None:
     if defense.needs_weights:
         defense.trainable_copy(model)  # refuses a model that has no weights
+    if isinstance(defense, Watermark):
+        defense.build(model)  # refuses labels that it may not flip
 
 
 def fit_defense(
@@ -119,15 +146,28 @@ def fit_defense(
     seed: int,
     device: str,
     report: Callable[[float], None],
+    watermark: Watermark | None = None,
 ) -> tuple[Hardened, Calibration]:
-    place = choose_device(device)
+    """`watermark` goes on top of another defense."""
+    place, share = choose_device(device), 0.8 if watermark else 1
     rng, validation = generator(seed, defense.name), data.validation.loaded()
-    owner = Owner(data.train, rng, key, place, lambda _, done: report(0.9 * done), validation, data.pool)
-    hardened = Hardened.fit(readable(model) if defense.reads_features else model, defense, owner)
+    owner = Owner(
+        data.train, rng, key, place, lambda _, done: report(done), validation, data.pool, not data.held_back
+    )
+    model = readable(model) if defense.reads_features or watermark else model
+    hardened = Hardened.fit(model, defense, owner.during(0, 0.9 * share))
+    # The strength must not depend on the mark's key, so its flips are set aside in full beforehand.
+    left = max_drop - 100 * (watermark.flips if watermark else 0)
     calibration = calibrate(
-        hardened.on(place), validation, max_drop, lambda _, done: report(0.9 + 0.09 * done)
+        hardened.on(place), validation, left, owner.during(0.9 * share, 0.99 * share).progress
     )
     hardened.guard.strength.fill_(calibration.strength)
+    if watermark:
+        mark = Hardened.fit(
+            model, watermark, replace(owner, rng=generator(seed, "watermark")).during(share, 0.99)
+        )
+        assert isinstance(mark.guard, WatermarkGuard)
+        hardened = Hardened(mark.original, defense, Marked(defense, hardened.guard, watermark, mark.guard))
     return hardened, calibration
 
 

@@ -27,6 +27,10 @@ def obtain_key(path: Path | None) -> bytes:
         with locked(path.with_name(f".{path.name}.lock"), path, wait=10, flag="--key-file"):
             if not path.exists():
                 write_atomically(path, fresh + b"\n", private=True)
+    return read_key(path)
+
+
+def read_key(path: Path) -> bytes:
     try:
         key = _as_first_saved(path.read_bytes()).strip()
     except OSError as error:

@@ -14,9 +14,9 @@ from torch import Tensor
 from cloneward.errors import InputError, first_line
 from cloneward.files import write_atomically
 
-FORMAT = 3
+FORMAT = 4
 """The newest. A file has the oldest format that can hold it: 2 brought networks that a library builds,
-and 3 guards that read the model's features."""
+3 guards that read the model's features, and 4 the watermark."""
 _KEY = "cloneward"
 
 

@@ -23,6 +23,12 @@ class HardenOptions(CalibrationOptions, WorkOptions):
     """The defense, as NAME or NAME:setting=value,other=value."""
     pool: Any = None
     """Unrelated images, such as any photos. decoy learns from most, and is tested on the rest."""
+    watermark: bool = False
+    """Add a keyed mark to the defense's answers, by which `verify` can recognise a clone."""
+    watermark_l1: float | None = Field(None, gt=0, le=1)
+    """Add the mark, and let it move an answer this far in l1, on average. Default: 0.15."""
+    watermark_flips: float | None = Field(None, ge=0, le=0.25)
+    """Add the mark, and let it change this share of honest images' labels, such as 0.02. Default: 0."""
 
 
 class CompareOptions(CalibrationOptions):

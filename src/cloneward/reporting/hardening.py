@@ -7,6 +7,7 @@ from cloneward.evaluation.seed_groups import score_of
 from cloneward.reporting.gates import foreign_table, gate_warnings
 from cloneward.reporting.tables.table import Table, to_text
 from cloneward.reporting.text import percent
+from cloneward.reporting.watermark import calibration_table, mark_warnings
 
 _CLASSES_SHOWN = 12
 
@@ -19,11 +20,16 @@ def hardening_summary(
     photos: bool = False,
 ) -> list[str]:
     strength = f" at strength {after.strength:.3g}" if after.strength else ""
+    marked = ", with a watermark" if after.watermark and after.defense != "watermark" else ""
     lines = [
-        f"{after.defense}{strength}. Its answers differ from the model's by {after.l1:.3f} in l1, on average."
+        f"{after.defense}{strength}{marked}. "
+        f"Its answers differ from the model's by {after.l1:.3f} in l1, on average."
     ]
     lines += [f"Its gate reads {after.gate}."] * bool(after.gate)
     lines += ["", *to_text(_accuracy_table(before, after)).splitlines()]
+    if after.watermark:
+        lines += ["", *to_text(calibration_table([before, after])).splitlines()]
+        lines += [line for warning in mark_warnings(after) for line in ("", warning)]
     if after.rejected:
         lines += [
             "",

@@ -1,9 +1,11 @@
-"""The two files that an audit leaves for its reader."""
+"""The two files that an audit or a verification leaves for its reader."""
 
 from pathlib import Path
 
 from cloneward.evaluation.result import Result
 from cloneward.files import write_atomically
+from cloneward.reporting.verification import render_verification
+from cloneward.verification.record import Verification
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -11,3 +13,8 @@ def write_result(result: Result, folder: Path) -> None:
 
     write_atomically(folder / "result.json", result.model_dump_json(indent=1) + "\n")
     write_atomically(folder / "report.html", render_report(result))
+
+
+def write_verification(found: Verification, folder: Path) -> None:
+    write_atomically(folder / "verification.json", found.model_dump_json(indent=1) + "\n")
+    write_atomically(folder / "report.html", render_verification(found))

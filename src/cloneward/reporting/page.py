@@ -22,6 +22,7 @@ from cloneward.reporting.tables.table import Table
 from cloneward.reporting.text import SEES
 from cloneward.reporting.thieves import figures, starting_point
 from cloneward.reporting.verdict import LOWER_BOUND, verdict
+from cloneward.reporting.watermark import calibration_table, clones_table, verified_groups
 
 
 class Tables(NamedTuple):
@@ -75,6 +76,9 @@ def render_report(result: Result) -> str:
         advice=advice,
         checks=checks,
         defenses=_defenses(result, recommended) if len(result.targets) > 1 else None,
+        watermark=[clones_table(result), calibration_table(result.targets)]
+        if verified_groups(result)
+        else [],
         steps=next_steps(result),
         commands_note=Commands(result.invocation).note,
         curves=[chart for name in featured for chart in charts.curve_charts(result, against[name])],

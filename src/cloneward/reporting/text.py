@@ -22,6 +22,10 @@ def percent(share: float | None, digits: int = 1) -> str:
     return MISSING if share is None else f"{share:.{digits}%}"
 
 
+def p_value_text(p_value: float) -> str:
+    return f"{p_value:.2g}" if p_value >= 1e-3 else f"{p_value:.0e}".replace("e-0", "e-")
+
+
 def points(difference: float) -> str:
     return f"{100 * difference:+z.2f}"
 

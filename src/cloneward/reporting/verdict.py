@@ -26,6 +26,7 @@ from cloneward.evaluation.seed_groups import (
 from cloneward.reporting.gates import leaking_source, told_bounds
 from cloneward.reporting.text import percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
+from cloneward.reporting.watermark import mark_sentences
 
 LOWER_BOUND = "This is a lower bound: another attack, or more queries, may do better."
 _HIGH_GUESSING = 0.5
@@ -48,7 +49,7 @@ def verdict(result: Result) -> Verdict:
     found = audited(result)
     worst = _worst(found)
     paragraphs = [*_thieves(result, worst, found), *_guessing(result, worst)] if worst else []
-    paragraphs += [*_behind_defenses(result), *told_bounds(result)]
+    paragraphs += [*_behind_defenses(result), *told_bounds(result), *mark_sentences(result)]
     return Verdict(*_headline(result, worst), tuple(paragraphs), tuple(_doubts(result)))
 
 

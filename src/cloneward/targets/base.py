@@ -27,6 +27,9 @@ class Answers:
     features: Tensor | None = None
     """One row an image, if the target has taps. No attack sees these either."""
 
+    def to(self, device: torch.device) -> "Answers":
+        return Answers(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
+
 
 class Target(ABC):
     """A classifier of float32 NCHW images in 0..1. It can be pickled, to reach a worker process."""

@@ -3,6 +3,7 @@
 import hashlib
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,3 +17,10 @@ def keyed_uniform(key: bytes, purpose: str, *size: int) -> Tensor:
 
 def keyed_normal(key: bytes, purpose: str, *size: int) -> Tensor:
     return torch.special.ndtri(keyed_uniform(key, purpose, *size))
+
+
+def exact_keyed_normal(key: bytes, purpose: str, *size: int) -> Tensor:
+    """In float64, for a p-value that is read far out in the tail. `keyed_normal` has 16 bits a number."""
+    stream = hashlib.shake_256(purpose.encode() + b"\0" + key).digest(8 * math.prod(size))
+    bits = np.frombuffer(stream, "<u8") >> np.uint64(12)
+    return torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52)).view(size)

@@ -26,6 +26,7 @@ class TruncationGuard(Guard):
 
 class Truncation(Defense):
     imitable = True
+    truncates = True
 
     @abstractmethod
     def truncate(self, rows: Tensor) -> Tensor: ...

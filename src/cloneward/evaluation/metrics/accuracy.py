@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,21 @@ def by_class(predicted: Tensor, labels: Tensor | None, classes: int) -> list[flo
     hits = labels[predicted == labels].bincount(minlength=classes).tolist()
     sizes = labels.bincount(minlength=classes).tolist()
     return [hit / size if size else None for hit, size in zip(hits, sizes, strict=True)]
+
+
+def calibration_of(probabilities: Tensor, labels: Tensor | None, bins: int = 15) -> dict[str, Any]:
+    """Mean confidence and, with labels, the expected calibration error (Guo et al., 2017) and log loss."""
+    confidence, predicted = probabilities.double().max(1)
+    if labels is None:
+        return {"confidence": float(confidence.mean())}
+    gaps = (
+        (confidence * bins).long().clamp_max(bins - 1).bincount(confidence - (predicted == labels).double())
+    )
+    return {
+        "confidence": float(confidence.mean()),
+        "calibration_error": float(gaps.abs().sum() / len(labels)),
+        "log_loss": float(-probabilities.gather(1, labels[:, None]).clamp_min(1e-12).log().mean()),
+    }
 
 
 def frozen_copy(network: nn.Module) -> nn.Module:

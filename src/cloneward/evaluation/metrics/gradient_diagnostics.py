@@ -9,6 +9,7 @@ from cloneward.attacks.common.losses import kl_divergence
 from cloneward.attacks.data_free.zsdb3kd.attack import Zsdb3kd
 from cloneward.attacks.data_free.zsdb3kd.boundary import bisect, coarse_noise, signs, unit
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.watermark.marked import without_mark
 from cloneward.evaluation.metrics.accuracy import share
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.randomness import generator
@@ -39,7 +40,7 @@ def without_noise(target: Target) -> Target:
         return target
     if target.defense.name != "meco":
         return target.original
-    quiet = copy.deepcopy(target.guard)
+    quiet = copy.deepcopy(without_mark(target.guard))
     quiet.strength.zero_()
     return Hardened(target.original, target.defense, quiet)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device, one_thread
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, share, wilson_rate
+from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, calibration_of, share, wilson_rate
 from cloneward.evaluation.metrics.foreign import foreign_passed
 from cloneward.evaluation.metrics.gradient_diagnostics import without_noise
 from cloneward.evaluation.result import TargetResult
@@ -81,6 +81,7 @@ def measure_target(
         accuracy=eval_set.accuracy(predicted),
         fidelity=eval_set.fidelity(predicted),
         l1=float((answers.probabilities - undefended).abs().sum(1).mean()),
+        **calibration_of(answers.probabilities, eval_set.images.labels),
         class_accuracy=by_class(predicted, eval_set.images.labels, target.classes),
         shifted_accuracy=shifted,
         unseen_shifts=[name for name in shifted if name in UNSEEN_CORRUPTIONS],
@@ -91,6 +92,7 @@ def measure_target(
             update={
                 "exportable": target.defense.exportable,
                 "settings": settings,
+                "watermark": target.watermark.model_dump() if target.watermark else {},
                 "gate": target.guard.describe(),
                 "strength": float(target.guard.strength),
                 "perturbation_l1": _perturbation_l1(target, eval_set.images, answers),

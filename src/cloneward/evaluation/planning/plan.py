@@ -11,6 +11,7 @@ from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import evaluation_images
 from cloneward.evaluation.metrics.transferability import transfer_queries
 from cloneward.evaluation.metrics.utility import shifted_images
+from cloneward.evaluation.metrics.watermark import is_marked
 from cloneward.evaluation.planning.priors import choose_priors, expects_backbones
 from cloneward.evaluation.planning.runs import DEFAULT_BUDGET, PHOTO_BUDGET, AttackerData, is_added, plan_runs
 from cloneward.evaluation.planning.time_estimate import answering_seconds, run_seconds
@@ -21,10 +22,12 @@ from cloneward.models.backbones.head import HEAD
 from cloneward.models.pretrained import weights_digest
 from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.audit import AuditOptions, split_price
+from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import Progress, silent
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
+from cloneward.verification.probes import candidates_for
 
 _WORKER_SECONDS = 5
 
@@ -98,6 +101,8 @@ class AuditPlan:
         """From the start, with an endpoint's own time left out."""
         seconds = list(self.seconds_by_run().values())
         scoring = len(self.images) + len(self.targets) * shifted_images(self.images, self.is_comparison)
+        # The model reads the candidates for probes, and backbones take about as long again over them.
+        scoring += 2 * candidates_for(DEFAULT_PROBES) * sum(map(is_marked, self.targets.values()))
         total = sum(seconds) + scoring * self.answer_seconds
         workers = min(workers, len(seconds))
         starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))

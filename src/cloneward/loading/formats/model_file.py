@@ -14,6 +14,8 @@ from cloneward import limits
 from cloneward.data.resize import ResizeSpec
 from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.watermark.defense import Watermark
+from cloneward.defenses.watermark.marked import Marked, without_mark
 from cloneward.errors import InputError, first_line
 from cloneward.loading.formats.library_models import rebuilds
 from cloneward.models.backbones.features import BackboneSpec
@@ -41,17 +43,23 @@ Tensors = dict[str, Tensor]
 
 
 def save_model(
-    target: Target, path: str | os.PathLike[str], private: bool = False, command: str | None = None
+    target: Target,
+    path: str | os.PathLike[str],
+    private: bool = False,
+    command: str | None = None,
+    test: Header | None = None,
 ) -> None:
     """A hardened model is always for its owner's eyes only: it holds the original, and maybe a key.
 
     `command` is a digest of what made the model, by which the same command knows its own file.
+    `test` describes the test that `verify` will make.
     """
     header, tensors = _pack(target)
     guard_format = target.guard.file_format if isinstance(target, Hardened) else 1
     write_weights(
         Path(path),
-        {"format": max(_format(header), guard_format), **header} | ({"command": command} if command else {}),
+        {"format": max(_format(header), guard_format), **header}
+        | {name: value for name, value in (("command", command), ("test", test)) if value},
         tensors,
         private=private or isinstance(target, Hardened),
     )
@@ -168,7 +176,7 @@ def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 
-    original, defense, guard = target.original, target.defense, target.guard
+    original, defense, guard = target.original, target.defense, without_mark(target.guard)
     inner, tensors = _pack(original)
     header: Header = {
         "kind": "hardened",
@@ -187,7 +195,11 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
             "abstains": guard.abstains,
         }
         state = {"onnx": _as_tensor(guard.graph)}
-    return header, {**_prefixed("original.", tensors), **_prefixed("guard.", state)}
+    tensors = _prefixed("original.", tensors) | _prefixed("guard.", state)
+    if isinstance(target.guard, Marked):
+        header["watermark"] = target.guard.settings.model_dump(mode="json")
+        tensors |= _prefixed("watermark.", target.guard.mark.state_dict())
+    return header, tensors
 
 
 def _unpack(header: Header, tensors: Tensors) -> Target:
@@ -202,18 +214,28 @@ def _unpack(header: Header, tensors: Tensors) -> Target:
     return target
 
 
+def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
+    original = _unpack(header["original"], _under("original.", tensors))
+    defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
+    guard: Guard
+    if "frozen" in header:
+        from cloneward.loading.formats.onnx_snapshot import OnnxGuard
+
+        guard = OnnxGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
+    else:
+        with seeded(generator(0)):
+            guard = defense.restore(original, _under("guard.", tensors))
+    if "watermark" in header:
+        settings = Watermark.parse(header["watermark"], owner="watermark")
+        mark = settings.build(original)
+        mark.load_state_dict(_under("watermark.", tensors))
+        guard = Marked(defense, guard, settings, mark)
+    return Hardened(original, defense, guard)
+
+
 def _unpack_kind(header: Header, tensors: Tensors) -> Target:
     if header["kind"] == "hardened":
-        original = _unpack(header["original"], _under("original.", tensors))
-        defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
-        if "frozen" in header:
-            from cloneward.loading.formats.onnx_snapshot import OnnxGuard
-
-            return Hardened(
-                original, defense, OnnxGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
-            )
-        with seeded(generator(0)):
-            return Hardened(original, defense, defense.restore(original, _under("guard.", tensors)))
+        return _unpack_hardened(header, tensors)
     shape = ImageShape(*header["shape"])
     limits.check_image_shape(shape, "The model in it")
     if header["kind"] == "network":

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cloneward.data.images import Images, batch_size_for
 from cloneward.defenses.base import Owner
+from cloneward.defenses.common.features import features_of
+from cloneward.defenses.common.pixels import reduce
 from cloneward.defenses.gated.decoy.guard import DecoyGuard, marks_of
 from cloneward.defenses.gated.decoy.outliers import flat, generated, hide_in, splice_outliers
-from cloneward.defenses.gated.decoy.pixel_score import reduce
 from cloneward.shape import ImageShape
 from cloneward.synthetic.families import FAMILIES, Family
 from cloneward.synthetic.scenes import draw_scenes
@@ -91,7 +92,7 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         images = images.to(owner.device)
         truth = model.answer(images, rng)
         reduced = reduce(images, shape).mul(255).round().byte()
-        return Readings(guard.features(images, truth), truth.probabilities, reduced)
+        return Readings(features_of(images, truth, guard.stand_in), truth.probabilities, reduced)
 
     def read_all(images: Images, shift: Corruption = lambda batch, rng: batch) -> Readings:
         return Readings.join(read(shift(batch, rng)) for batch in images.batches())

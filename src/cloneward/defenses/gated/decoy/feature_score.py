@@ -5,50 +5,20 @@ outliers, so it catches kinds that nobody foresaw. It passes smooth and empty im
 mean once blurred ones count as benign. A small classifier of benign images against outliers rejects those.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Owner
+from cloneward.defenses.common.features import main_axes
 from cloneward.defenses.common.training import minimise
 
 _AXES = 256
 _HIDDEN = 128
-_LARGEST = 4
 _SHRINKAGE = 0.05
 _BATCH = 64
 _DROPOUT = 0.3
 _SMOOTHING = 0.02
-
-
-class FeatureScaler(nn.Module):
-    """Gives each depth's features length 1, and then each feature the same spread over benign images."""
-
-    depths: Tensor
-    """Features x depths, with a 1 where a feature is from that depth."""
-    centre: Tensor
-    gain: Tensor
-
-    def __init__(self, widths: Sequence[int]) -> None:
-        super().__init__()
-        depths = torch.eye(len(widths)).repeat_interleave(torch.tensor(widths), 0)
-        self.register_buffer("depths", depths, persistent=False)
-        self.register_buffer("centre", torch.zeros(sum(widths)))
-        self.register_buffer("gain", torch.ones(sum(widths)))
-
-    def forward(self, features: Tensor) -> Tensor:
-        # A feature that is seldom on can be huge in a benign image, and would decide the distance alone.
-        return ((self._normalised(features) - self.centre) * self.gain).clamp(-_LARGEST, _LARGEST)
-
-    def _normalised(self, features: Tensor) -> Tensor:
-        return features * ((features.square() @ self.depths + 1e-12).rsqrt() @ self.depths.T)
-
-    def fit(self, benign: Tensor) -> None:
-        spread, centre = torch.std_mean(self._normalised(benign), 0, correction=0)
-        self.centre.copy_(centre)
-        self.gain.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
 
 
 class FeatureScore(nn.Module):
@@ -95,10 +65,3 @@ class FeatureScore(nn.Module):
         rest = 1 / ((total - variances.sum()).clamp_min(0) / max(width - len(variances), 1) + floor)
         self.axes.copy_(axes)
         self.precisions.copy_(torch.cat([1 / (variances + floor) - rest, rest[None]]))
-
-
-def main_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The principal axes and the variance along each. Those beyond the number of rows are zero."""
-    _, spreads, axes = torch.svd_lowrank(centred.cpu(), min(count + 16, *centred.shape), niter=3)
-    missing = (0, count - len(spreads))
-    return F.pad(axes, missing).to(centred), F.pad(spreads**2 / len(centred), missing).to(centred)

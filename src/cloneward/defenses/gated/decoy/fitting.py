@@ -10,11 +10,12 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Owner
+from cloneward.defenses.common.pixels import reduced_shape
 from cloneward.defenses.gated.decoy.examples import Examples, Readings, families_without
 from cloneward.defenses.gated.decoy.gate import Weights, is_below
 from cloneward.defenses.gated.decoy.guard import DecoyGuard
 from cloneward.defenses.gated.decoy.outliers import flat, generated
-from cloneward.defenses.gated.decoy.pixel_score import PixelScore, reduced_shape
+from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.defenses.gated.decoy.pixel_training import train_pixel_score
 
 GateKind = Literal["auto", "features", "pixels", "both"]

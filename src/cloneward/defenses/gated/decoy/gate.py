@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.defenses.common.pixels import reduce
 from cloneward.defenses.gated.decoy.feature_score import FeatureScore
-from cloneward.defenses.gated.decoy.pixel_score import PixelScore, reduce
+from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.shape import ImageShape
 
 SHARES = 2000

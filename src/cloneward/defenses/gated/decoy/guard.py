@@ -7,15 +7,13 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Guard, Model, ask
+from cloneward.defenses.common.features import FeatureScaler, features_of, stand_in_for
 from cloneward.defenses.common.probabilities import top_class
-from cloneward.defenses.gated.decoy.feature_score import FeatureScaler
 from cloneward.defenses.gated.decoy.gate import Gate, is_below
-from cloneward.defenses.gated.decoy.pixel_score import PixelFeatures
 from cloneward.defenses.gated.decoy.responses import DecoyAnswers
 from cloneward.defenses.gated.decoy.rounding import COARSE_DITHER, DITHER, Rounding, dither
-from cloneward.errors import InputError
 from cloneward.randomness import generator
-from cloneward.targets.base import Answers, Target
+from cloneward.targets.base import Target
 
 Mode = Literal["decoy", "abstain", "count"]
 _MARKS = 256
@@ -33,8 +31,7 @@ class DecoyGuard(Guard):
         self.gathers_classes = model.shape.is_small_grayscale
         """Simple shapes pass a gate so often that the decoys must outvote them."""
         self.dither = COARSE_DITHER if self.gathers_classes else DITHER
-        self.stand_in = None if model.taps else PixelFeatures(model.shape)
-        widths = self.stand_in.widths if self.stand_in else [tap.width for tap in model.taps]
+        self.stand_in, widths = stand_in_for(model)
         self.scaler = FeatureScaler(widths)
         self.gate = Gate(model.shape, sum(widths))
         self.decoys = DecoyAnswers(sum(widths), model.classes, stored_answers)
@@ -45,7 +42,7 @@ class DecoyGuard(Guard):
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         truth = ask(model, images)
-        scaled = self.scaler(self.features(images, truth))
+        scaled = self.scaler(features_of(images, truth, self.stand_in))
         scores = self.gate(images, scaled)
         rejected, undefended = is_below(scores, self.gate.thresholds, self.strength), truth.probabilities
         if self.mode == "count":
@@ -58,13 +55,6 @@ class DecoyGuard(Guard):
         decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
         served = torch.where(rejected[:, None], decoys, undefended)
         return dither(served, scaled, self.decoys.places, self.dither * self.strength.sign()), rejected
-
-    def features(self, images: Tensor, truth: Answers) -> Tensor:
-        if self.stand_in is not None:
-            return self.stand_in(images)
-        if truth.features is None:
-            raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
-        return truth.features
 
     def more_rejections(self) -> Tensor:
         return is_below(self.unseen_scores.to(self.strength), self.gate.thresholds, self.strength).cpu()

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard, Model
+from cloneward.defenses.common.pixels import coarse_responses, reduce, reduced_shape
 from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.gated.decoy.gate import SHARES, is_below
 from cloneward.defenses.gated.decoy.guard import Mode
-from cloneward.defenses.gated.decoy.pixel_score import PixelScore, coarse_responses, reduce, reduced_shape
+from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 

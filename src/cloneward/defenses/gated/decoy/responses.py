@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.defenses.common.features import steadiest_axes, unit
 from cloneward.defenses.common.keyed_random import keyed_normal, keyed_uniform
-from cloneward.defenses.gated.decoy.feature_score import main_axes
 from cloneward.targets.scores import centred_logits
 
 SOURCES = ("pool", "scenes", "families", "noise", "borderline")
@@ -66,19 +66,40 @@ class DecoyAnswers(nn.Module):
 
     def forward(self, scaled: Tensor, scores: Tensor) -> Tensor:
         """Logits."""
+        shares, weights = self._weights(scaled, scores)
+        blends = (weights @ self.stored).reshape(-1, *self.means.shape)
+        return shares @ self.means + (unit(shares)[:, :, None] * blends).sum(1)
+
+    def _weights(self, scaled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """How much each image draws on each source, and on each stored row."""
         code = scaled @ self.projection
         shares = torch.addmm(self.source_biases, _with_score(code, scores), self.source_weights).softmax(1)
         code = (code - shares @ self.code_centres) * (shares @ self.code_gains)
-        nearness = (_unit(code[:, : self.short]) @ self.places).softmax(1)
+        nearness = (unit(code[:, : self.short]) @ self.places).softmax(1)
         # Weights of length 1, and not of sum 1, keep a blend as far from the mean as its parts are.
-        blends = torch.cat([_unit(nearness), _unit(code)], 1) @ self.stored
-        blends = blends.reshape(-1, *self.means.shape)
-        return shares @ self.means + (_unit(shares)[:, :, None] * blends).sum(1)
+        return shares, torch.cat([unit(nearness), unit(code)], 1)
+
+    def signed_terms(self, scaled: Tensor, scores: Tensor, residuals: Tensor, scattered: bool) -> Tensor:
+        """The agreement of these decoys with `residuals`, in terms whose signs the key chose by fair coins.
+
+        Each row of the linear part is as likely as its negative. If the answers are still `scattered`, and
+        not gathered by class, two places are also as likely to have been swapped.
+        """
+        shares, weights = self._weights(scaled, scores)
+        pulls = weights.T @ (unit(shares)[:, :, None] * residuals[:, None]).flatten(1)
+        linear = (pulls * self.stored)[-self.code :].view(-1, self.means.shape[1]).sum(1)
+        paired = self.places.shape[1] // 2 * 2 * scattered
+        swapped = (pulls[:paired:2] - pulls[1:paired:2]) * (self.stored[:paired:2] - self.stored[1:paired:2])
+        return torch.cat([linear, swapped.sum(1) / 2])
+
+    def was_made_from(self, key: bytes) -> bool:
+        """Fitting scales the places, but never turns their signs."""
+        return bool((keyed_normal(key, "places", *self.places.shape) * self.places.cpu() >= 0).all())
 
     def fit(self, key: bytes, examples: Mapping[str, tuple[Tensor, Tensor, Tensor]], changes: Tensor) -> None:
         """From the scaled features, scores and answers of some sources, and how shifts change features."""
         scaled = torch.cat([features for features, _, _ in examples.values()])
-        self.projection.copy_(_steadiest_axes(scaled - scaled.mean(0), changes, self.code))
+        self.projection.copy_(steadiest_axes(scaled - scaled.mean(0), changes, self.code))
         places = F.normalize(keyed_normal(key, "places", *self.places.shape), dim=0)
         self.places.copy_(_SHARPNESS * self.short**0.5 * places)
         described = {}
@@ -159,23 +180,3 @@ def _with_shares_of(classes: Tensor, votes: Tensor) -> Tensor:
 def _with_score(code: Tensor, scores: Tensor) -> Tensor:
     """The score of an outlier can be huge, and matters only near the threshold."""
     return torch.cat([code, (1 + (-scores).relu()).log()[:, None]], 1)
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return rows * (rows.square().sum(1, keepdim=True) + 1e-20).rsqrt()
-
-
-def _steadiest_axes(centred: Tensor, changes: Tensor, count: int) -> Tensor:
-    """Axes of unit spread along which images differ much and shifts do little, the best first.
-
-    This is slow feature analysis, within the main axes.
-    """
-    basis = main_axes(centred, min(2 * count, centred.shape[1]))[0]
-    features, changes = (centred @ basis).cpu().double(), (changes @ basis).cpu().double()
-    scatter = changes.T @ changes / len(changes)
-    scatter.diagonal().add_(0.1 * scatter.diagonal().mean() + 1e-6)
-    whitening = torch.linalg.cholesky(scatter).inverse().T
-    whitened = features @ whitening
-    variances, axes = torch.linalg.eigh(whitened.T @ whitened / len(whitened))
-    steadiest = (whitening @ axes / (variances.clamp_min(0) + 1e-3).sqrt()).flip(1)[:, :count]
-    return basis @ steadiest.float().to(basis.device)

@@ -1,0 +1,84 @@
+"""Reading a model's features, putting them on one scale, and finding their main directions."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cloneward.defenses.common.pixels import PixelFeatures
+from cloneward.errors import InputError
+from cloneward.targets.base import Answers, Target
+
+_LARGEST = 4
+
+
+def stand_in_for(model: Target) -> tuple[PixelFeatures | None, list[int]]:
+    """What gives features if the model has none, and how many each depth has either way."""
+    if model.taps:
+        return None, [tap.width for tap in model.taps]
+    stand_in = PixelFeatures(model.shape)
+    return stand_in, stand_in.widths
+
+
+def features_of(images: Tensor, truth: Answers, stand_in: PixelFeatures | None) -> Tensor:
+    if stand_in is not None:
+        return stand_in(images)
+    if truth.features is None:
+        raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
+    return truth.features
+
+
+class FeatureScaler(nn.Module):
+    """Gives each depth's features length 1, and then each feature the same spread over benign images."""
+
+    depths: Tensor
+    """Features x depths, with a 1 where a feature is from that depth."""
+    centre: Tensor
+    gain: Tensor
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        depths = torch.eye(len(widths)).repeat_interleave(torch.tensor(widths), 0)
+        self.register_buffer("depths", depths, persistent=False)
+        self.register_buffer("centre", torch.zeros(sum(widths)))
+        self.register_buffer("gain", torch.ones(sum(widths)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        # A feature that is seldom on can be huge in a benign image, and would decide the distance alone.
+        return ((self._normalised(features) - self.centre) * self.gain).clamp(-_LARGEST, _LARGEST)
+
+    def _normalised(self, features: Tensor) -> Tensor:
+        return features * ((features.square() @ self.depths + 1e-12).rsqrt() @ self.depths.T)
+
+    def fit(self, benign: Tensor) -> None:
+        spread, centre = torch.std_mean(self._normalised(benign), 0, correction=0)
+        self.centre.copy_(centre)
+        self.gain.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
+
+
+def unit(rows: Tensor) -> Tensor:
+    return rows * (rows.square().sum(1, keepdim=True) + 1e-20).rsqrt()
+
+
+def main_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The principal axes and the variance along each. Those beyond the number of rows are zero."""
+    _, spreads, axes = torch.svd_lowrank(centred.cpu(), min(count + 16, *centred.shape), niter=3)
+    missing = (0, count - len(spreads))
+    return F.pad(axes, missing).to(centred), F.pad(spreads**2 / len(centred), missing).to(centred)
+
+
+def steadiest_axes(centred: Tensor, changes: Tensor, count: int) -> Tensor:
+    """Axes of unit spread along which images differ much and shifts do little, the best first.
+
+    This is slow feature analysis, within the main axes.
+    """
+    basis = main_axes(centred, min(2 * count, centred.shape[1]))[0]
+    features, changes = (centred @ basis).cpu().double(), (changes @ basis).cpu().double()
+    scatter = changes.T @ changes / len(changes)
+    scatter.diagonal().add_(0.1 * scatter.diagonal().mean() + 1e-6)
+    whitening = torch.linalg.cholesky(scatter).inverse().T
+    whitened = features @ whitening
+    variances, axes = torch.linalg.eigh(whitened.T @ whitened / len(whitened))
+    steadiest = (whitening @ axes / (variances.clamp_min(0) + 1e-3).sqrt()).flip(1)[:, :count]
+    return basis @ steadiest.float().to(basis.device)

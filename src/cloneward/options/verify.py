@@ -1,0 +1,30 @@
+"""What `verify` can be told."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from cloneward.settings import Settings, parse_count
+
+DEFAULT_PROBES, FEWEST_PROBES = 2000, 20
+
+
+def _as_hash(value: object) -> object:
+    text = str(value).strip().lower().removeprefix("sha256:")
+    if value is not None and (len(text) != 64 or text.strip("0123456789abcdef")):
+        raise ValueError("give the 64 letters and digits that harden printed")
+    return None if value is None else text
+
+
+class VerifyOptions(Settings):
+    pool: Any = None
+    """Unrelated images to ask about too. They help to find a clone that was trained on such images."""
+    budget: Annotated[int, Field(ge=FEWEST_PROBES, le=100_000), BeforeValidator(parse_count)] = DEFAULT_PROBES
+    """The most images to send to the suspect."""
+    key_file: Path | None = None
+    """Check that the hardened file was made from this key."""
+    commitment: Annotated[str | None, BeforeValidator(_as_hash)] = None
+    """Check that the hardened file is the one that this published hash commits to."""
+    overwrite: bool = False
+    """Discard an earlier verification in the output folder."""

@@ -1,0 +1,123 @@
+"""What a verification shows and does not show, in words for a reader who is no statistician."""
+
+from typing import NamedTuple
+
+from cloneward.reporting.rendering import render
+from cloneward.reporting.tables.table import Table
+from cloneward.reporting.text import p_value_text, percent, plain
+from cloneward.verification.record import SOME, STRONG, Verification
+
+_SOURCES = {
+    "own": "the owner's images",
+    "edited": "crops and mixtures of the owner's images",
+    "pool": "unrelated images",
+    "generated": "generated images",
+}
+_NOT_CLEARED = (
+    "This does not clear the suspect. A copy that was made from labels alone, or from few answers, or that "
+    "was trained further afterwards, may carry too little of the key to be found."
+)
+_NOT_WHO = (
+    "This shows dependence on the answers. It does not show who obtained them, or whether that was allowed."
+)
+
+
+class Conclusion(NamedTuple):
+    headline: str
+    tone: str
+    paragraphs: list[str]
+    conditions: list[str]
+    """What was not checked, and must hold for the p-value to."""
+
+
+def conclude(found: Verification) -> Conclusion:
+    chance = (
+        f"The p-value is {p_value_text(found.p_value)}. A model that owes nothing to the answers of "
+        f"{found.model} would match its secret key this well {_how_often(found.p_value)}."
+    )
+    if found.p_value >= SOME:
+        headline = "This test found no evidence either way."
+        return Conclusion(headline, "unknown", [chance, _NOT_CLEARED], [])
+    strength = "strong" if found.p_value < STRONG else "some"
+    headline = f"There is {strength} evidence that the suspect depends on the owner's answers."
+    named = [
+        f"It carries the mark of the answers that were served to the client “{test.client}”, with a "
+        f"p-value of {p_value_text(test.p_value)}."
+        for test in found.tests
+        if test.client is not None and test.p_value < SOME
+    ]
+    return Conclusion(headline, "high", [chance, *named, _NOT_WHO], _conditions(found))
+
+
+def _how_often(p_value: float) -> str:
+    if p_value < 1e-12:
+        return "less than once in a million million times"
+    return f"about once in {float(f'{1 / p_value:.2g}'):,.0f} times" if p_value < 0.1 else "quite often"
+
+
+def _conditions(found: Verification) -> list[str]:
+    conditions = []
+    if found.commitment is None:
+        conditions.append("There is no commitment, so nothing shows that the key was chosen beforehand.")
+    elif not found.commitment_checked:
+        conditions.append(
+            "The commitment was not compared with a published one. Until it is, nothing shows that the key "
+            "was chosen beforehand."
+        )
+    if not found.probes_committed:
+        conditions.append(
+            "The test used images that the commitment does not name. The p-value holds only if they were "
+            "chosen without the help of the key."
+        )
+    return conditions
+
+
+def verification_summary(found: Verification) -> list[str]:
+    said = conclude(found)
+    lines = [said.headline, *said.paragraphs, *(f"- {condition}" for condition in said.conditions), ""]
+    lines.append(f"{found.suspect} was sent {found.queries:,} images.")
+    lines += [f"Commitment: {found.commitment}"] * bool(found.commitment)
+    return [plain(line) for line in (*lines, *(f"Note: {note}" for note in found.notes))]
+
+
+def render_verification(found: Verification) -> str:
+    rows = [
+        [
+            {"watermark": "The watermark", "decoys": "The false answers"}.get(test.of, test.of)
+            + ("" if test.client is None else f" of the client “{test.client}”"),
+            f"{test.z:.1f}",
+            p_value_text(test.p_value),
+        ]
+        for test in found.tests
+    ]
+    note = f"Each p-value allows for the {found.tests_made:,} tests that were made." * (found.tests_made > 1)
+    checked = {True: "Yes", False: "No"}
+    in_order = found.classes == list(range(len(found.classes)))
+    return render(
+        "verification.html",
+        found=found,
+        said=conclude(found),
+        has_decoys=any(test.of == "decoys" for test in found.tests),
+        tests=Table("", ["What was looked for", "Score", "p-value"], rows, note),
+        commitment={
+            "Commitment": found.commitment or "None",
+            "Compared with a published one": checked[found.commitment_checked],
+            "Images are those that it names": checked[found.probes_committed],
+            "Compared with the key file": checked[found.key_checked],
+        },
+        facts={
+            "Owner's model": found.model,
+            "Suspect": found.suspect,
+            "Suspect's digest": found.suspect_sha256,
+            "How it was asked": f"It {found.suspect_preprocessing}." * bool(found.suspect_preprocessing),
+            "Its answers": "The top class only" if found.answers == "label" else "A score for each class",
+            "Its classes": "In the owner's order" if in_order else "Matched to the owner's by its answers",
+            "Images sent": f"{found.queries:,}",
+            "Of which": "; ".join(
+                f"{count:,} {_SOURCES.get(name, name)}" for name, count in found.probes.items()
+            ),
+            "Owner's images": found.data,
+            "Same class named": f"For {percent(found.agreement)} of the owner's images. That is no evidence.",
+            "Made": f"{found.created} by cloneward {found.cloneward}",
+        },
+    )

@@ -1,0 +1,131 @@
+"""How far a suspect's answers lean the way that the key pushed them, and the chance of that by luck.
+
+Each statistic is computed from the probes and the suspect without the part of the key that it tests. Its
+law over fresh keys is then known, whatever the suspect is, as long as it is independent of the key.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cloneward.defenses.gated.decoy.guard import DecoyGuard
+from cloneward.randomness import generator
+from cloneward.targets.scores import centred_logits
+from cloneward.verification.classes import match_classes
+from cloneward.verification.keyed import Keyed
+from cloneward.verification.probes import Probes
+from cloneward.verification.record import SMALLEST_P, KeyTest
+
+_SIGNS_OVER_NORMAL = 3.18
+"""The tail of a sum with random signs is at most this times the normal (Bentkus and Dzindzalieva, 2015)."""
+
+
+@dataclass(frozen=True)
+class Replies:
+    """A suspect's answers to the probes, in the model's order of classes."""
+
+    rows: Tensor
+    """A column for each class that both have."""
+    classes: Tensor
+    """The model's number for each column."""
+    matched: Tensor
+    """The suspect's number for each of the model's classes, or -1."""
+    labels_only: bool
+
+    @classmethod
+    def of(cls, probes: Probes, answers: Tensor, expected: Tensor | None = None) -> "Replies":
+        truth = probes["truth"]
+        expected = torch.arange(truth.shape[1]) if expected is None else expected
+        # A thief who was given decoys has not learnt the true answers to those images.
+        passed = (
+            ~probes["rejected"] if "rejected" in probes.readings else torch.ones(len(truth), dtype=torch.bool)
+        )
+        matched = match_classes(truth[passed], answers[passed], expected) if passed.any() else expected
+        classes = ((matched >= 0) & (matched < answers.shape[1])).nonzero()[:, 0]
+        return cls(answers[:, matched[classes]], classes, matched, bool((answers.amax(1) == 1).all()))
+
+    def residuals(self, probes: Probes, explained_by: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each source, its rows and what these probabilities leave unexplained of their replies."""
+        for _, rows in probes.by_source():
+            replies = self.rows[rows] if self.labels_only else centred_logits(self.rows[rows])
+            replies = _centred(replies.double())
+            known = [centred_logits(answers[rows][:, self.classes]).double() for answers in explained_by]
+            if self.labels_only:  # about the chance that a good clone names each class
+                known = [(2 * logits / (logits.std() + 1e-9)).softmax(1) for logits in known]
+            basis = torch.stack([_centred(columns).flatten() for columns in known], 1)
+            yield rows, replies - (basis @ (basis.pinverse(1e-6) @ replies.flatten())).view_as(replies)
+
+
+def mark_direction(probes: Probes, replies: Replies, decoy: DecoyGuard | None = None) -> Tensor:
+    """The W that the replies point to, with length 1. So its dot product with a fresh W is standard normal.
+
+    Decoys may be used here, since they come from other streams of the key than any W does.
+    """
+    known = [probes["truth"]]
+    if decoy is not None:
+        decoys = decoy.decoys(probes["scaled"], probes["scores"]).softmax(1)
+        known.append(torch.where(probes["rejected"][:, None], decoys, probes["truth"]))
+    codes = probes["code"].double()
+    leaning, scatter = codes.new_zeros(codes.shape[1], len(replies.classes)), 1e-9 * torch.eye(codes.shape[1])
+    for rows, residuals in replies.residuals(probes, known):
+        centred, weight = codes[rows] - codes[rows].mean(0), _weight(residuals)
+        leaning, scatter = leaning + weight * centred.T @ residuals, scatter + weight * centred.T @ centred
+    # Halfway to least squares, which would give rare directions of the code too much say.
+    variances, axes = torch.linalg.eigh(scatter.double())
+    direction = codes.new_zeros(codes.shape[1], probes["truth"].shape[1])
+    direction[:, replies.classes] = axes * (variances + 0.1 * variances.mean()).rsqrt() @ axes.T @ leaning
+    if not direction.any():  # the replies point nowhere, and any fixed direction keeps the law
+        direction = torch.randn(direction.shape, generator=generator("no direction")).double()
+    return direction / direction.norm()
+
+
+def decoy_score(probes: Probes, replies: Replies, decoy: DecoyGuard) -> float:
+    """A sum whose terms a fresh key would give fair and independent signs, over its standard deviation."""
+    residuals = torch.zeros(probes["truth"].shape)
+    for rows, unexplained in replies.residuals(probes, [probes["truth"]]):
+        residuals[rows[:, None], replies.classes] = (_weight(unexplained) ** 0.5 * unexplained).float()
+    rejected = probes["rejected"]
+    terms = decoy.decoys.signed_terms(
+        probes["scaled"][rejected], probes["scores"][rejected], residuals[rejected], not decoy.gathers_classes
+    )
+    return float(terms.sum() / terms.norm().clamp_min(1e-30))
+
+
+@torch.no_grad()
+def key_tests(keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str] = ()) -> list[KeyTest]:
+    """One for each keyed part, and for each client's own mark. The smallest p-value comes first."""
+    scores: list[tuple[str, str | None, float, float]] = []
+    if keyed.mark is not None:
+        direction = mark_direction(probes, replies, keyed.decoy)
+        for client in (None, *clients):
+            score = float((direction * keyed.mark.weights_of(client)).sum())
+            scores.append(("watermark", client, score, normal_tail(score)))
+    if keyed.decoy is not None:
+        score = decoy_score(probes, replies, keyed.decoy)
+        scores.append(("decoys", None, score, min(1, _SIGNS_OVER_NORMAL * normal_tail(score))))
+    return [
+        KeyTest(of=part, client=client, z=score, p_value=_best_of(len(scores), p_value))
+        for part, client, score, p_value in sorted(scores, key=lambda test: (test[3], -test[2]))
+    ]
+
+
+def normal_tail(score: float) -> float:
+    return math.erfc(score / math.sqrt(2)) / 2
+
+
+def _best_of(tests: int, p_value: float) -> float:
+    """Šidák's correction: the chance that the best of so many independent tests does as well."""
+    return max(-math.expm1(tests * math.log1p(-p_value)), SMALLEST_P) if p_value < 1 else 1.0
+
+
+def _centred(rows: Tensor) -> Tensor:
+    rows = rows - rows.mean(1, keepdim=True)
+    return rows - rows.mean(0)
+
+
+def _weight(residuals: Tensor) -> Tensor:
+    """A source counts for more where the suspect follows the model more closely."""
+    return 1 / (residuals.square().mean() + 1e-6)
