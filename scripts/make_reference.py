@@ -17,7 +17,7 @@ from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.experiment import RunOptions
 from cloneward.options.harden import CalibrationOptions, CompareOptions, HardenOptions
 from cloneward.options.model import ModelOptions
-from cloneward.options.serving import ServeOptions
+from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
 from cloneward.options.training import TrainOptions
 from cloneward.options.verify import VerifyOptions
 
@@ -33,6 +33,8 @@ GROUPS = {
     VerifyOptions: ("Verification options", "verify"),
     TrainOptions: ("Training options", "train"),
     ServeOptions: ("Server options", "serve"),
+    TokenOptions: ("Token options", "token"),
+    ScanOptions: ("Scan options", "scan"),
     RunOptions: ("Experiment options", "run"),
     ModelOptions: ("Model options", "audit harden compare export serve verify load"),
     EndpointOptions: ("Endpoint options", "audit verify load"),

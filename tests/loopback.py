@@ -9,12 +9,13 @@ import uvicorn
 
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.app import create_app
+from cloneward.serving.connections import configure
 
 
 @contextmanager
 def serving(target, **options):
     """A client of cloneward's own server."""
-    server = uvicorn.Server(uvicorn.Config(create_app(target, ServeOptions(**options)), log_config=None))
+    server = uvicorn.Server(configure(create_app(target, ServeOptions(**options))))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from cloneward.api.harden import harden
     from cloneward.api.load import load
     from cloneward.api.run import run
+    from cloneward.api.scan import scan
     from cloneward.api.serve import serve
+    from cloneward.api.token import token
     from cloneward.api.train import train
     from cloneward.api.verify import verify
     from cloneward.evaluation.result import Result
@@ -29,7 +31,9 @@ __all__ = [
     "harden",
     "load",
     "run",
+    "scan",
     "serve",
+    "token",
     "train",
     "verify",
 ]

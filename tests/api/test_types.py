@@ -9,7 +9,19 @@ import pytest
 import cloneward
 from cloneward.api.kwargs import Kwargs
 
-FUNCTIONS = ["audit", "compare", "export", "harden", "load", "run", "serve", "train", "verify"]
+FUNCTIONS = [
+    "audit",
+    "compare",
+    "export",
+    "harden",
+    "load",
+    "run",
+    "scan",
+    "serve",
+    "token",
+    "train",
+    "verify",
+]
 
 
 class StopError(Exception):

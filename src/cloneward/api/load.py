@@ -1,11 +1,13 @@
 """`cloneward.load`."""
 
+import copy
 from typing import Unpack
 
 from cloneward.api.kwargs import Kwargs
 from cloneward.api.messages import names_keywords
 from cloneward.api.types import LoadKwargs
 from cloneward.errors import InputError
+from cloneward.loading.inputs import resizing_with_flags
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.endpoint import EndpointOptions, is_url
 from cloneward.options.model import ModelOptions
@@ -29,14 +31,20 @@ def load(model: ModelSource, **options: Unpack[LoadKwargs]) -> Target:
     return load_model(model, _without_data(given), given[EndpointOptions])
 
 
-def load_local(model: ModelSource, given: Kwargs) -> Target:
+def load_local(model: ModelSource, given: Kwargs, takes_files: bool = False) -> Target:
+    """A server `takes_files`, which the flags for resizing then act on."""
     if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
-    return load_model(model, _without_data(given))
+    options = _without_data(given, _FOR_DATA[:2] if takes_files else _FOR_DATA)
+    target = load_model(model, options)
+    if takes_files and (options.resize or options.crop or options.squash or options.interpolation):
+        target = copy.copy(target)
+        target.resizing = resizing_with_flags(target, options)
+    return target
 
 
-def _without_data(given: Kwargs) -> ModelOptions:
+def _without_data(given: Kwargs, unused: tuple[str, ...] = _FOR_DATA) -> ModelOptions:
     options = given[ModelOptions]
-    if idle := [name for name in _FOR_DATA if getattr(options, name)]:
+    if idle := [name for name in unused if getattr(options, name)]:
         raise InputError(f"--{idle[0].replace('_', '-')} acts on data, and there is none here. Leave it out.")
     return options

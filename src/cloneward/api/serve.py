@@ -30,4 +30,4 @@ def serve(
 
     given = Kwargs(options, ServeOptions, ModelOptions)
     settings = given[ServeOptions]
-    run_server(load_local(model, given), settings, on_ready)
+    run_server(load_local(model, given, takes_files=True), settings, on_ready)

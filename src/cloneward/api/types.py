@@ -15,6 +15,7 @@ from cloneward.defenses import Defense
 from cloneward.options.audit import Treatment
 from cloneward.options.endpoint import InputType
 from cloneward.options.model import CropOffset, Interpolation, Layout, OutputKind
+from cloneward.options.serving import OnAlarm, QuotaPeriod
 from cloneward.options.training import Augmentation, Precision, RecipeName
 
 
@@ -141,6 +142,8 @@ class VerifyKwargs(LoadKwargs, total=False):
     budget: Count | None
     key_file: FilePath | None
     commitment: str | None
+    clients: FilePath | None
+    state: FilePath | None
     overwrite: bool | None
 
 
@@ -154,14 +157,30 @@ class TrainKwargs(_Work, _Resizing, total=False):
     precision: Precision | None
 
 
-class ServeKwargs(ModelKwargs, total=False):
+class TokenKwargs(TypedDict, total=False):
+    rate_limit: float | None
+    quota: Count | None
+
+
+class ScanKwargs(_Device, total=False):
+    overwrite: bool | None
+
+
+class ServeKwargs(ModelKwargs, TokenKwargs, _Device, total=False):
     host: str | None
     port: int | None
     name: str | None
     max_batch: Count | None
     max_body_mb: float | None
     max_queue: Count | None
+    max_megapixels: float | None
     allow_no_token: bool | None
+    clients: FilePath | None
+    client_header: str | None
+    quota_period: QuotaPeriod | None
+    on_alarm: OnAlarm | None
+    state: FilePath | None
+    mark_clients: bool | None
 
 
 class RunKwargs(_Device, _Jobs, total=False):

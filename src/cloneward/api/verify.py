@@ -26,6 +26,8 @@ from cloneward.options.verify import FEWEST_PROBES, VerifyOptions
 from cloneward.progress import Progress, silent
 from cloneward.randomness import generator
 from cloneward.reporting.output import write_verification
+from cloneward.serving.clients import read_clients
+from cloneward.serving.state import served_clients
 from cloneward.targets.base import Target
 from cloneward.verification.classes import expected_classes
 from cloneward.verification.commitment import Commitment
@@ -64,6 +66,7 @@ def verify(
     given = Kwargs(options, VerifyOptions, ModelOptions, EndpointOptions)
     settings, endpoint = given[VerifyOptions], given[EndpointOptions]
     owned, keyed, commitment = _open_hardened(hardened, settings)
+    clients = _clients(settings, keyed)
     resizing, notes = owned.resizing or ResizeSpec(owned.shape), list[str]()
     own = open_data(data, resizing, progress)
     pool = None if settings.pool is None else open_images(settings.pool, resizing, progress, white=own.white)
@@ -87,7 +90,7 @@ def verify(
         # The suspect may have been given the data's names, in an order that nothing vouches for.
         expected = expected_classes(owned.class_names, rival.class_names, owned.classes)
         replies = Replies.of(probes, answers, expected)
-        tests = key_tests(keyed, probes, replies)
+        tests = key_tests(keyed, probes, replies, clients)
         real = dict(probes.by_source())["own"]
         agrees = replies.matched[probes["truth"][real].argmax(1)] == answers[real].argmax(1)
         verification = Verification(
@@ -141,6 +144,16 @@ def _open_hardened(source: ModelSource, settings: VerifyOptions) -> tuple[Target
             f"{owned.name} was not made from the key in {settings.key_file}. Give the key that harden had."
         )
     return owned, keyed, commitment
+
+
+def _clients(settings: VerifyOptions, keyed: Keyed) -> list[str]:
+    names = [client.name for client in read_clients(settings.clients)] if settings.clients else []
+    names += served_clients(settings.state) if settings.state else []
+    if names and keyed.mark is None:
+        raise InputError(
+            "Only a watermark can name a client, and this model has none. Leave the clients out."
+        )
+    return sorted(set(names))
 
 
 def _ask(suspect: Target, images: Images, progress: Progress) -> Tensor:

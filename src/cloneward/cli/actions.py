@@ -91,6 +91,14 @@ def serve(model: str, options: dict[str, Any]) -> None:
     cloneward.serve(model, on_ready=lambda url: show(f"Serving {url}. Stop with Ctrl-C."), **options)
 
 
+def scan(hardened: str, data: Path, out: Path, options: dict[str, Any]) -> None:
+    from cloneward.reporting.detection import scan_summary
+
+    with showing_progress() as progress:
+        scanned = cloneward.scan(hardened, data, out, progress=progress, **options)
+    show(*scan_summary(scanned), "", f"Report: {out / 'report.html'}")
+
+
 def train(data: str, out: Path, options: dict[str, Any]) -> None:
     with showing_progress() as progress:
         trained = cloneward.train(data, out, progress=progress, **options)

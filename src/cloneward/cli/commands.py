@@ -12,7 +12,7 @@ from cloneward.options.endpoint import EndpointOptions
 from cloneward.options.experiment import RunOptions
 from cloneward.options.harden import CompareOptions, HardenOptions
 from cloneward.options.model import ModelOptions
-from cloneward.options.serving import ServeOptions
+from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
 from cloneward.options.training import TrainOptions
 from cloneward.options.verify import VerifyOptions
 
@@ -111,6 +111,33 @@ def serve(model: Model, **options: Any) -> None:
     from cloneward.cli import actions
 
     actions.serve(model, options)
+
+
+@app.command()
+@with_flags(TokenOptions)
+def token(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The client's name.")],
+    clients: Annotated[Path, typer.Option("--clients", metavar="FILE", help="The server's file of clients.")],
+    **options: Any,
+) -> None:
+    """Give a client of the server a new token, and print it once."""
+    typer.echo(cloneward.token(name, clients, **options))
+
+
+@app.command()
+@with_flags(ScanOptions)
+def scan(
+    hardened: HardenedFile,
+    data: Annotated[
+        Path, typer.Option("--data", metavar="DIR", help="A folder of image files for each client.")
+    ],
+    out: OutFolder,
+    **options: Any,
+) -> None:
+    """Look for thieves in logged requests, as the server's monitor would."""
+    from cloneward.cli import actions
+
+    actions.scan(hardened, data, out, options)
 
 
 @app.command()

@@ -18,6 +18,8 @@ _METAVARS = {
     "attack": "NAME",
     "backbone": "NAME",
     "cache": "DIR",
+    "client_header": "NAME",
+    "clients": "FILE",
     "clone": "ARCH",
     "commitment": "HASH",
     "defense": "NAME",
@@ -27,6 +29,7 @@ _METAVARS = {
     "pixel_range": "LO HI",
     "price": "AMOUNT",
     "pool": "DATA",
+    "state": "DIR",
     "validation": "DATA",
 }
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cloneward.data.decode.image_files import read_start
+from cloneward.data.decode.image_files import lazy_image, read_start
+from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.raw import LazyImage
 from cloneward.data.resize import ResizeSpec, allocate, on_white
 from cloneward.shape import ImageShape
@@ -101,13 +102,7 @@ class LazyPixels:
         stack = allocate(len(self), self.shape, torch.uint8)
         with warnings.catch_warnings(action="ignore"):  # Pillow's; a thread cannot safely set this itself
             for row, pixels in enumerate(_decode_in_order(self.images, specs[0].needed_side)):
-                if pixels.shape[1] in (2, 4) and pixels.shape[1] != channels:
-                    opaque = 255 if pixels.dtype == torch.uint8 else 1
-                    if notes is not None and (pixels[:, -1] < opaque).any():
-                        notes.append("Images with transparent parts were laid on white.")
-                    pixels = on_white(pixels)
-                for spec in specs:
-                    pixels = spec.apply(pixels)
+                pixels = _fitted(pixels, specs, channels, notes)
                 if pixels.is_floating_point() and not stack.is_floating_point():
                     stack = allocate(len(self), self.shape, torch.float32).copy_(stack).div_(255)
                 # numpy copies on one thread. torch would wake its own, which then spin beside the decoders.
@@ -124,6 +119,25 @@ class LazyPixels:
                 return None
             digest.update(image.file.size.to_bytes(8) + read_start(image.file, _FINGERPRINT_BYTES))
         return digest.hexdigest()
+
+
+def decode_file(file: File, spec: ResizeSpec) -> Tensor:
+    """One image as `LazyPixels` would give it, in a batch of one. `spec` has a shape."""
+    assert spec.shape
+    return _fitted(lazy_image(file).pixels_for(spec.needed_side), (spec,), spec.shape.channels)
+
+
+def _fitted(
+    pixels: Tensor, specs: Sequence[ResizeSpec], channels: int, notes: list[str] | None = None
+) -> Tensor:
+    if pixels.shape[1] in (2, 4) and pixels.shape[1] != channels:
+        opaque = 255 if pixels.dtype == torch.uint8 else 1
+        if notes is not None and (pixels[:, -1] < opaque).any():
+            notes.append("Images with transparent parts were laid on white.")
+        pixels = on_white(pixels)
+    for spec in specs:
+        pixels = spec.apply(pixels)
+    return pixels
 
 
 def _decode_in_order(images: Sequence[LazyImage], side: int | None) -> Iterator[Tensor]:

@@ -15,8 +15,10 @@ from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.snapshot import restore, snapshot
 from cloneward.defenses.hardened import imitation_of
 from cloneward.evaluation.metrics.accuracy import EvalSet, frozen_copy
+from cloneward.evaluation.metrics.detection import Detector
 from cloneward.evaluation.run_spec import RunSpec
 from cloneward.evaluation.seed_groups import curve_images
+from cloneward.monitoring.monitor import Monitor
 from cloneward.randomness import generator
 from cloneward.state_io import read_state, write_state
 from cloneward.targets.base import Target
@@ -69,6 +71,9 @@ class AttackLoop:
         saved = read_state(checkpoint) if checkpoint else None
         position = saved["meter"]["queries"] if saved else 0
         self._target = target.for_run(run.id, position)
+        # A checkpoint from before there was a monitor lacks the start of the run.
+        monitor = Monitor.of(target) if saved is None or "detector" in saved else None
+        self.detector = Detector(monitor) if monitor else None
         self._metered = MeteredOracle(
             self._target,
             run.budget,
@@ -77,6 +82,7 @@ class AttackLoop:
             self.meter,
             self._answered,
             run.treatment == "told",
+            self.detector.observe if self.detector else None,
         )
         self.oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(target), run.seed)
         self._parts: dict[str, Any] = {
@@ -85,6 +91,7 @@ class AttackLoop:
             "log": self.log,
             # Layers such as dropout draw from the global generator.
             "generators": [attacker.rng, target_rng, torch.default_generator],
+            **({"detector": self.detector} if self.detector else {}),
         }
         if saved:
             self._parts = {

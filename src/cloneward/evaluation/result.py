@@ -127,6 +127,17 @@ class MarkFound(Record):
     queries: int
 
 
+class Detection(Record):
+    """What the server's monitor would have made of a run, as one client's traffic."""
+
+    noticed_after: int | None
+    evidence: str | None
+    accounts: int
+    """How many it would take to send the same queries with no alarm."""
+    prada_after: int | None
+    prada_watched: int
+
+
 class RunResult(Record):
     id: str
     attack: str
@@ -170,6 +181,7 @@ class RunResult(Record):
     diagnostics: dict[str, float] = {}
     """What --diagnose measures: flipped labels, and the bias and noise in the clone's gradient."""
     watermark: MarkFound | None = None
+    detection: Detection | None = None
     unmeasured: str | None = None
     """Which of the measures that follow an attack failed, and why. The clone and its scores stand."""
     sent_png: str | None = None

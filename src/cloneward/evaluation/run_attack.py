@@ -170,6 +170,7 @@ def _scores(loop: AttackLoop, clone: nn.Module, eval_set: EvalSet, target: Targe
         "class_fidelity": by_class(predicted, eval_set.target_labels, classes),
         "answered_classes": meter.class_counts.tolist(),
         "rejected_queries": meter.flagged,
+        "detection": loop.detector and loop.detector.result(meter.queries),
         "dropped_answers": loop.dropped_answers,
         "curve": log.curve,
         "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],

@@ -116,16 +116,25 @@ def _connect(url: str, scan: Scan, options: ModelOptions, endpoint: EndpointOpti
     return connect(url, options, endpoint, shape, class_count(scan.data, options.class_order))
 
 
+def resizing_with_flags(target: Target, options: ModelOptions) -> ResizeSpec:
+    """The flags count, or else the target's own resizing."""
+    own, resizing = _own_resizing(target), stated_resizing(target.shape, options)
+    if not own:
+        return resizing
+    steps = resizing if options.resize or options.crop or options.squash else own.ending_in(target.shape)
+    interpolation, offset = options.interpolation or own.interpolation, options.crop_offset
+    return replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
+
+
+def _own_resizing(target: Target) -> ResizeSpec | None:
+    return target.resizing or getattr(target, "original", target).resizing
+
+
 def _resize_for_known(
     target: Target, scan: Scan, options: ModelOptions, progress: Progress
 ) -> DetectionResult:
-    """A saved model or an endpoint. No crop is tried: the flags count, or else its own resizing."""
-    own: ResizeSpec | None = target.resizing or getattr(target, "original", target).resizing
-    resizing = stated_resizing(target.shape, options)
-    if own:
-        steps = resizing if options.resize or options.crop or options.squash else own.ending_in(target.shape)
-        interpolation, offset = options.interpolation or own.interpolation, options.crop_offset
-        resizing = replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
+    """A saved model or an endpoint. No crop is tried."""
+    own, resizing = _own_resizing(target), resizing_with_flags(target, options)
     notes = []
     if resizing.resize or resizing.crop:
         origin = "as the model says" if resizing == own else "as given"

@@ -16,7 +16,7 @@ from cloneward.files import write_atomically
 
 FORMAT = 4
 """The newest. A file has the oldest format that can hold it: 2 brought networks that a library builds,
-3 guards that read the model's features, and 4 the watermark."""
+3 guards that read the model's features, and 4 the watermark and the monitor's sketches."""
 _KEY = "cloneward"
 
 

@@ -1,24 +1,84 @@
-"""Where the server listens, and how much it takes on."""
+"""Where the server listens, how much it takes on, and how it treats its clients."""
 
-from pydantic import Field
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
 
 from cloneward.settings import Count, Settings
 
 TOKEN_VARIABLE = "CLONEWARD_TOKEN"
 
+OnAlarm = Literal["log", "throttle", "block"]
+QuotaPeriod = Literal["day", "month"]
+
 
 class ServeOptions(Settings):
     host: str = Field("127.0.0.1", min_length=1)
-    """The address to listen on. Any but loopback needs a bearer token in CLONEWARD_TOKEN."""
+    """The address to listen on. Any but loopback needs --clients, or a bearer token in CLONEWARD_TOKEN."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
     name: str = Field("model", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")
     """The model's name in URLs."""
+    device: str = "cpu"
+    """auto, cpu, cuda, cuda:N or mps."""
     max_batch: Count = 256
     """The most images in one request."""
     max_body_mb: float = Field(64.0, gt=0, le=4096)
     """The largest request body, in MiB, after decompression too."""
+    max_megapixels: float = Field(64.0, gt=0, le=150)
+    """The largest image in a file, in millions of pixels."""
     max_queue: Count = 64
-    """The most requests in the server at once. Any more get 503 with Retry-After."""
+    """The requests that may wait at once. Past that, a client who has its share gets 503 with Retry-After."""
     allow_no_token: bool = False
     """Listen beyond loopback without a token, as behind a gateway that checks callers itself."""
+    clients: Path | None = None
+    """The file of clients and their tokens' hashes, which `cloneward token` writes."""
+    client_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
+    """The header in which a gateway that you trust names each request's client."""
+    rate_limit: float | None = Field(None, gt=0)
+    """The images a second that a client may send, unless the file of clients says otherwise."""
+    quota: Count | None = None
+    """The images that a client may send in each period, unless the file of clients says otherwise."""
+    quota_period: QuotaPeriod = "month"
+    """Quotas start again with each of these, in UTC."""
+    on_alarm: OnAlarm = "log"
+    """What follows when the monitor accuses a client. A client can tell that it is throttled or blocked."""
+    state: Path | None = None
+    """A folder in which counts, quotas and the monitor's evidence outlive the server."""
+    mark_clients: bool = False
+    """Give each client a watermark of its own, so that `verify` can name the client."""
+
+    @property
+    def names_clients(self) -> bool:
+        return self.clients is not None or self.client_header is not None
+
+    @model_validator(mode="after")
+    def _check_clients(self) -> Self:
+        if self.clients and self.client_header:
+            raise ValueError("Give --clients or --client-header, not both")
+        acting = {
+            "--rate-limit": self.rate_limit,
+            "--quota": self.quota,
+            "--on-alarm": self.on_alarm != "log",
+            "--mark-clients": self.mark_clients,
+        }
+        if not self.names_clients and (flags := [flag for flag, given in acting.items() if given]):
+            raise ValueError(
+                f"{flags[0]} acts on each client, so name them with --clients or --client-header"
+            )
+        return self
+
+
+class TokenOptions(Settings):
+    rate_limit: float | None = Field(None, gt=0)
+    """The images a second that this client may send. Default: as before, or the server's."""
+    quota: Count | None = None
+    """The images that this client may send in each period. Default: as before, or the server's."""
+
+
+class ScanOptions(Settings):
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps. auto takes a GPU if there is one."""
+    overwrite: bool = False
+    """Discard a scan that was made with another model."""

@@ -26,5 +26,9 @@ class VerifyOptions(Settings):
     """Check that the hardened file was made from this key."""
     commitment: Annotated[str | None, BeforeValidator(_as_hash)] = None
     """Check that the hardened file is the one that this published hash commits to."""
+    clients: Path | None = None
+    """Also test the mark of each client in this file, if the server had --mark-clients."""
+    state: Path | None = None
+    """The same for each client that a server with this --state has answered."""
     overwrite: bool = False
     """Discard an earlier verification in the output folder."""

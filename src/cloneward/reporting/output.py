@@ -1,9 +1,11 @@
-"""The two files that an audit or a verification leaves for its reader."""
+"""The two files that an audit, a verification or a scan leaves for its reader."""
 
 from pathlib import Path
 
 from cloneward.evaluation.result import Result
 from cloneward.files import write_atomically
+from cloneward.monitoring.record import ScanResult
+from cloneward.reporting.detection import render_scan
 from cloneward.reporting.verification import render_verification
 from cloneward.verification.record import Verification
 
@@ -18,3 +20,8 @@ def write_result(result: Result, folder: Path) -> None:
 def write_verification(found: Verification, folder: Path) -> None:
     write_atomically(folder / "verification.json", found.model_dump_json(indent=1) + "\n")
     write_atomically(folder / "report.html", render_verification(found))
+
+
+def write_scan(scanned: ScanResult, folder: Path) -> None:
+    write_atomically(folder / "scan.json", scanned.model_dump_json(indent=1) + "\n")
+    write_atomically(folder / "report.html", render_scan(scanned))

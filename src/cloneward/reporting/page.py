@@ -12,6 +12,7 @@ from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, group
 from cloneward.reporting.advice import next_steps
 from cloneward.reporting.charts import audit as charts
 from cloneward.reporting.commands import Commands
+from cloneward.reporting.detection import detection_table
 from cloneward.reporting.gates import bound_groups, foreign_table
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
@@ -76,6 +77,7 @@ def render_report(result: Result) -> str:
         advice=advice,
         checks=checks,
         defenses=_defenses(result, recommended) if len(result.targets) > 1 else None,
+        detection=detection_table(result),
         watermark=[clones_table(result), calibration_table(result.targets)]
         if verified_groups(result)
         else [],

@@ -23,6 +23,7 @@ from cloneward.evaluation.seed_groups import (
     holdings,
     is_comparison,
 )
+from cloneward.reporting.detection import detection_sentences
 from cloneward.reporting.gates import leaking_source, told_bounds
 from cloneward.reporting.text import percent
 from cloneward.reporting.thieves import best_of, priced, what_it_takes, what_the_api_adds
@@ -49,7 +50,12 @@ def verdict(result: Result) -> Verdict:
     found = audited(result)
     worst = _worst(found)
     paragraphs = [*_thieves(result, worst, found), *_guessing(result, worst)] if worst else []
-    paragraphs += [*_behind_defenses(result), *told_bounds(result), *mark_sentences(result)]
+    paragraphs += [
+        *_behind_defenses(result),
+        *told_bounds(result),
+        *detection_sentences(result),
+        *mark_sentences(result),
+    ]
     return Verdict(*_headline(result, worst), tuple(paragraphs), tuple(_doubts(result)))
 
 

@@ -17,6 +17,7 @@ _NOT_CLEARED = (
     "This does not clear the suspect. A copy that was made from labels alone, or from few answers, or that "
     "was trained further afterwards, may carry too little of the key to be found."
 )
+_NO_CLIENTS = "Marks that the server gave to single clients, if any, were not looked for."
 _NOT_WHO = (
     "This shows dependence on the answers. It does not show who obtained them, or whether that was allowed."
 )
@@ -37,7 +38,12 @@ def conclude(found: Verification) -> Conclusion:
     )
     if found.p_value >= SOME:
         headline = "This test found no evidence either way."
-        return Conclusion(headline, "unknown", [chance, _NOT_CLEARED], [])
+        unnamed = (
+            []
+            if _tests_clients(found) or found.tests[-1].of == found.tests[0].of == "decoys"
+            else [_NO_CLIENTS]
+        )
+        return Conclusion(headline, "unknown", [chance, _NOT_CLEARED, *unnamed], [])
     strength = "strong" if found.p_value < STRONG else "some"
     headline = f"There is {strength} evidence that the suspect depends on the owner's answers."
     named = [
@@ -69,7 +75,15 @@ def _conditions(found: Verification) -> list[str]:
             "The test used images that the commitment does not name. The p-value holds only if they were "
             "chosen without the help of the key."
         )
+    if _tests_clients(found):
+        conditions.append(
+            "The clients' names must be those that the server had, and none may be added later."
+        )
     return conditions
+
+
+def _tests_clients(found: Verification) -> bool:
+    return any(test.client is not None for test in found.tests)
 
 
 def verification_summary(found: Verification) -> list[str]:

@@ -1,5 +1,8 @@
-"""The routes of the Open Inference Protocol (V2), of V1 `:predict`, and of the metrics."""
+"""The routes: the Open Inference Protocol (V2), V1's `:predict`, TorchServe's, and the owner's own."""
 
+import asyncio
+import logging
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -8,40 +11,44 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.access import presents, required_token
+from cloneward.serving.access import Access
+from cloneward.serving.clients import Client
+from cloneward.serving.errors import RequestError
 from cloneward.serving.replies import VERSION, json_reply
-from cloneward.serving.requests import RequestError
 from cloneward.serving.service import Service
 from cloneward.targets.base import Target
 
 Handler = Callable[[Request], Awaitable[Response]]
 
+_REFUSAL_SECONDS = 0.1
+"""A caller who ignores Retry-After could otherwise keep the server busy with refusing."""
+
 
 def create_app(target: Target, options: ServeOptions) -> FastAPI:
-    token = required_token(options)
-    service = Service(target, options)
+    access, service = Access(options), Service(target, options)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
-        service.inference.close()
+        service.close()
 
-    def guarded(handler: Handler) -> Handler:
+    def credentials(request: Request) -> tuple[str, list[str]]:
+        named = request.headers.getlist(options.client_header) if options.client_header else []
+        return request.headers.get("authorization", ""), named
+
+    def guarded(handler: Handler, check: Callable[[str, list[str]], object] = access.caller) -> Handler:
         async def handle(request: Request) -> Response:
-            try:
-                if token and not presents(request.headers.get("authorization", ""), token):
-                    message = "Expected the header 'Authorization: Bearer TOKEN' with the server's token."
-                    raise RequestError(message, 401, {"WWW-Authenticate": "Bearer"})
-                return await handler(request)
-            except RequestError as error:
-                return json_reply({"error": str(error)}, error.status, error.headers)
+            check(*credentials(request))
+            return await handler(request)
 
-        return handle
+        return _refusing(handle)
 
-    def counted(protocol: str, handler: Handler) -> Handler:
+    def inference(protocol: str, handler: Callable[[Request, Client | None], Awaitable[Response]]) -> Handler:
+        answer = _refusing(lambda request: handler(request, access.sender(*credentials(request))))
+
         async def handle(request: Request) -> Response:
             start = time.perf_counter()
-            response = await handler(request)
+            response = await answer(request)
             service.metrics.count_request(protocol, response.status_code, time.perf_counter() - start)
             return response
 
@@ -50,10 +57,11 @@ def create_app(target: Target, options: ServeOptions) -> FastAPI:
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         if error.status_code == 405:
-            return json_reply({"error": "Expected POST for inference, else GET."}, 405, error.headers)
-        name = options.name if token is None else "NAME"
-        message = f"No such model or route. Expected /v2/models/{name}/infer or /v1/models/{name}:predict."
-        return json_reply({"error": message}, error.status_code)
+            message = "Expected POST for inference, DELETE for an alarm, else GET."
+            return json_reply({"error": message}, 405, error.headers)
+        name = options.name if access.is_open else "NAME"
+        routes = f"/predictions/{name}, /v2/models/{name}/infer or /v1/models/{name}:predict"
+        return json_reply({"error": f"No such model or route. Expected {routes}."}, error.status_code)
 
     app = FastAPI(
         openapi_url=None,
@@ -62,16 +70,35 @@ def create_app(target: Target, options: ServeOptions) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Plain routes: FastAPI's own would validate each pixel as a Python object.
+    app.add_route(f"/predictions/{options.name}", inference("files", service.predictions), ["POST", "PUT"])
     for model in (options.name, f"{options.name}/versions/{VERSION}"):
-        app.add_route(f"/v2/models/{model}/infer", counted("v2", guarded(service.infer)), ["POST"])
-        app.add_route(f"/v1/models/{model}:predict", counted("v1", guarded(service.predict)), ["POST"])
+        app.add_route(f"/v2/models/{model}/infer", inference("v2", service.infer), ["POST"])
+        app.add_route(f"/v1/models/{model}:predict", inference("v1", service.predict), ["POST"])
         app.add_route(f"/v2/models/{model}", guarded(service.model_metadata))
         app.add_route(f"/v2/models/{model}/ready", guarded(service.model_ready))
         app.add_route(f"/v1/models/{model}", guarded(service.model_ready))
     app.add_route("/v2", guarded(service.server_metadata))
     app.add_route("/v1/models", guarded(service.model_names))
-    app.add_route("/metrics", guarded(service.prometheus))
+    app.add_route("/metrics", guarded(service.prometheus, access.check_owner))
+    app.add_route("/clients", guarded(lambda request: service.clients(access.listed()), access.check_owner))
+    app.add_route("/alarms", guarded(service.clear_alarm, access.check_owner), ["DELETE"])
     # An orchestrator's probes carry no token.
     app.add_route("/v2/health/live", service.live)
     app.add_route("/v2/health/ready", service.ready)
+    app.add_route("/ping", service.ping)
     return app
+
+
+def _refusing(handler: Handler) -> Handler:
+    async def handle(request: Request) -> Response:
+        try:
+            return await handler(request)
+        except RequestError as error:
+            if error.status in (403, 429, 503):
+                await asyncio.sleep(_REFUSAL_SECONDS)
+            return json_reply({"error": str(error)}, error.status, error.headers)
+        except sqlite3.Error as error:
+            logging.getLogger(__name__).error("Cannot use the clients' state: %s.", error)
+            return json_reply({"error": "The server cannot count requests now."}, 503, {"Retry-After": "10"})
+
+    return handle

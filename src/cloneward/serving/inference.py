@@ -1,16 +1,26 @@
-"""Runs the model on a thread of its own, so that the event loop stays free."""
+"""Runs the model on a thread of its own, so that the event loop stays free, and lets callers take turns."""
 
 import asyncio
 import threading
-from itertools import groupby, islice
-from queue import SimpleQueue
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers
+
+Compute = Callable[[Tensor, Sequence[str]], Answers]
+"""From images, and the name of each one's client."""
+
+_BUSY_SECONDS = 2
+"""For so long after two callers have met, the model is taken to be shared."""
 
 
 class Answered(NamedTuple):
@@ -18,72 +28,104 @@ class Answered(NamedTuple):
     flagged: NDArray[np.bool_]
 
 
-class _Job(NamedTuple):
-    images: NDArray[np.float32]
+@dataclass(eq=False)
+class _Job:
+    caller: Hashable
+    client: str
+    images: Tensor
+    """Bytes from image files stay bytes while they wait."""
     answered: asyncio.Future[Answered]
+    parts: list[Answered] = field(default_factory=list)
+    done: int = 0
 
 
 class Inference:
-    """Answers requests in order of arrival.
+    """Each caller's requests are answered in order, and the callers in turn.
 
     Single images that wait side by side go through the model as one batch; none waits for company.
     Larger requests run alone, since a float's last bit can depend on the batch and audits must repeat.
+    While the model is shared, a turn is short, and takes one request of a caller at most.
     """
 
-    def __init__(self, target: Target, max_batch: int) -> None:
-        self._target, self._max_batch = target, max_batch
-        # An executor's futures and locks would cost more than a small model does.
-        self._waiting: SimpleQueue[_Job | None] = SimpleQueue()
+    def __init__(self, compute: Compute, long_turn: int, short_turn: int) -> None:
+        self._compute, self._long_turn, self._short_turn = compute, long_turn, short_turn
+        self._waiting: OrderedDict[Hashable, deque[_Job]] = OrderedDict()
+        self._changed = threading.Condition()
+        self._last_caller: Hashable = None
+        self._shared_until, self._closed = 0.0, False
         self._thread = threading.Thread(target=self._work, name="inference", daemon=True)
 
-    async def answer(self, images: NDArray[np.float32]) -> Answered:
+    async def answer(self, caller: Hashable, client: str, images: Tensor) -> Answered:
         if self._thread.ident is None:
             self._thread.start()
-        job = _Job(images, asyncio.get_running_loop().create_future())
-        self._waiting.put(job)
+        job = _Job(caller, client, images, asyncio.get_running_loop().create_future())
+        with self._changed:
+            if self._last_caller not in (None, caller):
+                self._shared_until = time.monotonic() + _BUSY_SECONDS
+            self._last_caller = caller
+            self._waiting.setdefault(caller, deque()).append(job)
+            self._changed.notify()
         return await job.answered
 
     def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
         if self._thread.is_alive():
-            self._waiting.put(None)
             self._thread.join()
 
     def _work(self) -> None:
         while True:
-            arrived = [self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))]
-            jobs = [job for job in arrived if job is not None]
-            for single, alike in groupby(jobs, lambda job: len(job.images) == 1):
-                while together := list(islice(alike, self._max_batch if single else 1)):
-                    self._run(together)
-            if len(jobs) < len(arrived):
-                return
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                if self._closed:
+                    return
+                jobs, size = self._next_turn()
+            outcomes = self._run(jobs, size)
+            with self._changed:
+                for job in jobs:
+                    self._waiting.move_to_end(job.caller)
+                for job, _ in outcomes:
+                    self._waiting[job.caller].remove(job)
+                    if not self._waiting[job.caller]:
+                        del self._waiting[job.caller]
+            if outcomes:
+                jobs[0].answered.get_loop().call_soon_threadsafe(_deliver, outcomes)
 
-    def _run(self, jobs: list[_Job]) -> None:
-        if not (jobs := [job for job in jobs if not job.answered.cancelled()]):
-            return
-        outcome: Answered | Exception
+    def _next_turn(self) -> tuple[list[_Job], int]:
+        """The jobs, and the most images to take of each."""
+        is_shared = len(self._waiting) > 1 or time.monotonic() < self._shared_until
+        first = next(iter(self._waiting.values()))
+        size = self._short_turn if is_shared else self._long_turn
+        in_line = (jobs[0] for jobs in self._waiting.values()) if is_shared else first
+        return list(islice(takewhile(lambda job: len(job.images) == 1, in_line), size)) or [first[0]], size
+
+    def _run(self, jobs: list[_Job], size: int) -> list[tuple[_Job, Answered | Exception]]:
+        """Gives the jobs that have ended."""
+        slices = [job.images[job.done : job.done + size] for job in jobs]
+        clients = [job.client for job, images in zip(jobs, slices, strict=True) for _ in range(len(images))]
         try:
-            outcome = self._compute(np.concatenate([job.images for job in jobs]))
+            images = torch.cat([part / 255 if part.dtype == torch.uint8 else part for part in slices])
+            answers = self._compute(images.contiguous(), clients)
         except Exception as error:
-            outcome = error
-        if isinstance(outcome, Exception) and len(jobs) > 1:  # one caller's image must not fail the others
-            for job in jobs:
-                self._run([job])
-        else:
-            jobs[0].answered.get_loop().call_soon_threadsafe(_deliver, jobs, outcome)
+            if len(jobs) == 1:
+                return [(jobs[0], error)]
+            # One caller's image must not fail the others.
+            return [outcome for job in jobs for outcome in self._run([job], size)]
+        probabilities = answers.probabilities.numpy()
+        flagged = np.zeros(len(clients), bool) if answers.flagged is None else answers.flagged.numpy()
+        for row, (job, part) in enumerate(zip(jobs, slices, strict=True)):
+            job.parts.append(Answered(probabilities[row : row + len(part)], flagged[row : row + len(part)]))
+            job.done += len(part)
+        ended = [job for job in jobs if job.done == len(job.images)]
+        return [(job, Answered(*map(np.concatenate, zip(*job.parts, strict=True)))) for job in ended]
 
-    def _compute(self, images: NDArray[np.float32]) -> Answered:
-        answers = self._target.answer(torch.from_numpy(images))
-        flagged = np.zeros(len(images), bool) if answers.flagged is None else answers.flagged.numpy()
-        return Answered(np.ascontiguousarray(answers.probabilities.numpy()), np.ascontiguousarray(flagged))
 
-
-def _deliver(jobs: list[_Job], outcome: Answered | Exception) -> None:
-    for row, job in enumerate(jobs):
+def _deliver(outcomes: list[tuple[_Job, Answered | Exception]]) -> None:
+    for job, outcome in outcomes:
         if job.answered.cancelled():
             continue
         if isinstance(outcome, Exception):
             job.answered.set_exception(outcome)
         else:
-            rows = slice(row, row + len(job.images))
-            job.answered.set_result(Answered(outcome.probabilities[rows], outcome.flagged[rows]))
+            job.answered.set_result(outcome)

@@ -1,4 +1,4 @@
-"""What the owner watches. The share of rejected images is the alarm for both attack and drift."""
+"""What the owner watches. The share of rejected images shows drift, and the alarms show single clients."""
 
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +24,7 @@ class Metrics:
         )
         self._images = Counter("cloneward_images", "Images answered.", registry=registry)
         self._rejected = Counter("cloneward_rejected_images", "Images the gate rejected.", registry=registry)
+        self.alarms = Counter("cloneward_alarms", "Alarms that the monitor raised.", registry=registry)
         Gauge(
             "cloneward_rejected_share",
             f"Share of the last {RECENT_IMAGES} images that the gate rejected.",

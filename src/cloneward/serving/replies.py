@@ -1,18 +1,22 @@
 """From answers to a reply's bytes, in each protocol."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
 from fastapi import Response
 from numpy.typing import NDArray
 
-from cloneward.serving.requests import JSON_LENGTH_HEADER, RequestError, parameters, quoted
+from cloneward.serving.errors import RequestError, quoted
+from cloneward.serving.requests import JSON_LENGTH_HEADER, parameters
 
 Outputs = Mapping[str, NDArray[Any]]
 
 VERSION = "1"
-_DATATYPES = {"float32": "FP32", "bool": "BOOL"}
+LABEL = "label"
+"""The output that names the top class, for requests with image files."""
+_DATATYPES = {"float32": "FP32", "bool": "BOOL", "object": "BYTES"}
 
 
 def json_reply(document: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -41,10 +45,10 @@ def v2_reply(model: str, request: dict[str, Any], wanted: Mapping[str, bool], ou
         values = outputs[name]
         tensor = {"name": name, "datatype": _DATATYPES[values.dtype.name], "shape": values.shape}
         if in_binary:
-            attachments.append(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
-            tensors.append({**tensor, "parameters": {"binary_data_size": values.nbytes}})
+            attachments.append(_as_binary(values))
+            tensors.append({**tensor, "parameters": {"binary_data_size": len(attachments[-1])}})
         else:
-            tensors.append({**tensor, "data": values.ravel()})
+            tensors.append({**tensor, "data": values.tolist() if values.dtype == object else values.ravel()})
     document = {"model_name": model, "model_version": VERSION, "outputs": tensors}
     if request.get("id") is not None:
         document["id"] = request["id"]
@@ -55,11 +59,33 @@ def v2_reply(model: str, request: dict[str, Any], wanted: Mapping[str, bool], ou
     return Response(b"".join([text, *attachments]), 200, headers, "application/octet-stream")
 
 
+def _as_binary(values: NDArray[Any]) -> bytes:
+    if values.dtype == object:
+        return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, values))
+    return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def distinct_names(names: Sequence[str] | None, classes: int) -> list[str]:
+    """As keys of one object. ImageNet, for one, has two classes called crane."""
+    texts = [name.encode(errors="backslashreplace").decode() for name in names or ()]
+    texts = texts if len(texts) == classes else list(map(str, range(classes)))
+    counts = Counter(texts)
+    return [text if counts[text] == 1 else f"{text} ({number})" for number, text in enumerate(texts)]
+
+
+def named_reply(probabilities: NDArray[Any], names: Sequence[str]) -> Response:
+    """As TorchServe answers, with the likeliest class first. Several files get a list."""
+    rows = [{names[at]: row[at] for at in (-row).argsort(kind="stable")} for row in probabilities]
+    return json_reply(rows[0] if len(rows) == 1 else rows)
+
+
 def v1_reply(outputs: Outputs, in_columns: bool) -> Response:
     """Rows get `predictions`. Columns get `outputs` from TensorFlow Serving and `predictions` from KServe."""
+    labels = {"labels": outputs[LABEL].tolist()} if LABEL in outputs else {}
+    outputs = {name: values for name, values in outputs.items() if name != LABEL}
     rows: object = outputs["probabilities"]
     columns = rows
     if len(outputs) > 1:
         columns = dict(outputs)
         rows = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
-    return json_reply({"predictions": rows} | ({"outputs": columns} if in_columns else {}))
+    return json_reply({"predictions": rows} | ({"outputs": columns} if in_columns else {}) | labels)

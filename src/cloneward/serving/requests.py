@@ -1,4 +1,4 @@
-"""From a request's bytes to a batch of images. Every refusal says what was expected."""
+"""From a request's bytes to its images, as pixels or as files."""
 
 import struct
 import zlib
@@ -10,31 +10,20 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from cloneward.serving.errors import RequestError, quoted, too_large, too_many_images
+from cloneward.serving.files import from_base64, in_body, length_prefixed
 from cloneward.shape import ImageShape
 
 INPUT_NAME = "images"
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 _ROUNDING = 1e-3  # how far outside 0..1 a pixel may lie
+_ENVELOPE = 1000
+"""Commas, brackets or quotes that a request may have besides those of its images."""
+_LONGEST_NUMBER = 64
+"""Bytes in JSON, with room for indentation."""
 
-
-class RequestError(Exception):
-    """A request that gets an error status."""
-
-    def __init__(self, message: str, status: int = 400, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
-
-
-def quoted(value: object) -> str:
-    """A caller's value, short enough to send back."""
-    if isinstance(value, dict) or (isinstance(value, list) and not all(type(v) is int for v in value[:12])):
-        return f"a {type(value).__name__}"
-    return repr(value[:12] if isinstance(value, list) else value)[:80]
-
-
-def too_large(limit: int) -> RequestError:
-    return RequestError(f"Expected a body of at most {limit:,} bytes. Send fewer images at once.", 413)
+Sent = NDArray[np.float32] | list[bytes]
 
 
 def decompress(body: bytes, encoding: str, limit: int) -> bytes:
@@ -93,7 +82,16 @@ class Reader:
     shape: ImageShape
     max_batch: int
 
-    def v2(self, body: bytes, json_length: str | None) -> tuple[dict[str, Any], NDArray[np.float32]]:
+    def files(self, body: bytes, content_type: str) -> list[bytes]:
+        files = in_body(body, content_type, self.max_batch)
+        self._check_count(len(files))
+        return files
+
+    def largest_expansion(self, compressed: int) -> int:
+        """The model's largest request as numbers, or image files, which hardly compress."""
+        return self.max_batch * self.shape.size * _LONGEST_NUMBER + 4 * compressed + 2**20
+
+    def v2(self, body: bytes, json_length: str | None) -> tuple[dict[str, Any], Sent]:
         """The JSON part of an Open Inference request, and its images."""
         split = len(body) if json_length is None else self._json_length(json_length, len(body))
         text, binary = memoryview(body)[:split], memoryview(body)[split:]
@@ -102,22 +100,50 @@ class Reader:
             return {"parameters": {"binary_data_output": True}}, self._from_binary(
                 [count, *self.shape], binary
             )
+        self._check_structure(body, split)
         document = parse_object(text)
         match document.pop("inputs", None):  # as Python floats, pixels are too large to keep while waiting
             case [dict(tensor)]:
                 return document, self._from_tensor(tensor, binary)
         raise RequestError(f"Expected 'inputs' to list one tensor: {self._expected}.")
 
-    def v1(self, body: bytes) -> tuple[bool, NDArray[np.float32]]:
+    def v1(self, body: bytes) -> tuple[bool, Sent]:
         """Whether a `:predict` request is in columns rather than rows, and its images."""
+        self._check_structure(body, len(body))
         document = parse_object(body)
         if ("instances" in document) == ("inputs" in document):
             raise RequestError(f"Expected either 'instances' or 'inputs': {self._expected}.")
         data = document.get("instances", document.get("inputs"))
+        data = self._only_value(data)
         if isinstance(data, list) and data and isinstance(data[0], dict):
-            data = [self._only_value(row) for row in data]
-        shape, values = flatten(self._only_value(data))
+            data = [self._only_value(self._only_value(row)) for row in data]  # a name, and then b64
+        if isinstance(data, list) and data and isinstance(data[0], str):
+            self._check_count(len(data))
+            return "inputs" in document, [from_base64(text) for text in data]
+        shape, values = flatten(data)
         return "inputs" in document, self._as_images(self._checked(shape), values)
+
+    def _check_structure(self, body: bytes, end: int) -> None:
+        """Counting is quick. Parsing millions of lists or strings would stop every other request."""
+        if end <= _ENVELOPE:
+            return
+        commas, (channels, height, _) = body.count(b",", 0, end), self.shape
+        if commas > self.max_batch * self.shape.size + _ENVELOPE:
+            raise too_many_images(self.max_batch)
+        lists = (commas // self.shape.size + 1) * (1 + channels + channels * height)
+        others = 8 * self.max_batch + _ENVELOPE
+        if (
+            body.count(b"[", 0, end) > lists + others
+            or body.count(b'"', 0, end) + body.count(b"{", 0, end) > others
+        ):
+            raise RequestError(
+                f"Expected valid JSON for {self._expected}, or for image files. This has too many lists, "
+                "objects or strings where numbers belong."
+            )
+
+    def _check_count(self, count: int) -> None:
+        if count > self.max_batch:
+            raise RequestError(f"Expected at most {self.max_batch} images at once, not {count}.", 413)
 
     @property
     def _expected(self) -> str:
@@ -131,18 +157,34 @@ class Reader:
     def _only_value(self, named: object) -> object:
         return next(iter(named.values())) if isinstance(named, dict) and len(named) == 1 else named
 
-    def _from_tensor(self, tensor: dict[str, Any], binary: memoryview) -> NDArray[np.float32]:
-        if tensor.get("datatype") != "FP32":
-            raise RequestError(f"Expected datatype FP32, not {quoted(tensor.get('datatype'))}.")
+    def _from_tensor(self, tensor: dict[str, Any], binary: memoryview) -> Sent:
+        if (datatype := tensor.get("datatype")) not in ("FP32", "BYTES"):
+            raise RequestError(f"Expected datatype FP32, or BYTES for image files, not {quoted(datatype)}.")
         announced = parameters(tensor).get("binary_data_size")
         if announced is None and not binary:
+            if datatype == "BYTES":
+                return self._from_texts(self._file_count(tensor.get("shape")), tensor.get("data"))
             return self._as_images(self._checked(tensor.get("shape")), flatten(tensor.get("data"))[1])
         if announced != len(binary):
             raise RequestError(
                 f"Expected binary_data_size to be the {len(binary)} bytes after the JSON, "
                 f"not {quoted(announced)}."
             )
+        if datatype == "BYTES":
+            return length_prefixed(binary, self._file_count(tensor.get("shape")))
         return self._from_binary(tensor.get("shape"), binary)
+
+    def _file_count(self, shape: object) -> int:
+        match shape:
+            case [count] | [count, 1] if type(count) is int and count > 0:
+                self._check_count(count)
+                return count
+        raise RequestError(f"Expected BYTES of shape [N] with N from 1, not shape {quoted(shape)}.")
+
+    def _from_texts(self, count: int, data: object) -> list[bytes]:
+        if not isinstance(data, list) or len(data) != count:
+            raise RequestError(f"Expected 'data' to list {count} image files in base64.")
+        return [from_base64(row[0] if isinstance(row, list) and len(row) == 1 else row) for row in data]
 
     def _from_binary(self, shape: object, binary: memoryview) -> NDArray[np.float32]:
         count = self._checked(shape)
@@ -154,8 +196,7 @@ class Reader:
         """The number of images in a batch of this shape."""
         match shape:
             case [count, *image] if type(count) is int and count > 0 and image == list(self.shape):
-                if count > self.max_batch:
-                    raise RequestError(f"Expected at most {self.max_batch} images at once, not {count}.", 413)
+                self._check_count(count)
                 return count
         raise RequestError(f"Expected {self._expected} with N from 1, not shape {quoted(shape)}.")
 

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 
 import torch
 
+from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.loading.load import assumption
+from cloneward.monitoring.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 from cloneward.options.serving import ServeOptions
 from cloneward.targets.base import Target
-
-SHUTDOWN_SECONDS = 20
 
 
 def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]) -> None:
@@ -24,26 +24,20 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
         import uvicorn
 
         from cloneward.serving.app import create_app
+        from cloneward.serving.connections import configure
     except ModuleNotFoundError as error:
         raise InputError(
             f"Serving needs {error.name}, which is part of the `serve` extra. "
             'Install it with: pip install ".[serve]"'
         ) from error
 
+    warnings = list(_warnings(target, options))
+    target = target.on(choose_device(options.device))
     app = create_app(target, options)
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
-    for warning in filter(None, (assumption(target), *target.notes)):
+    for warning in warnings:
         logging.getLogger(__name__).warning(warning)
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        ws="none",
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(config)
+    server = uvicorn.Server(configure(app))
 
     def stop(*_: object) -> None:
         server.should_exit = True
@@ -52,6 +46,26 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
         host = f"[{options.host}]" if ":" in options.host else options.host
         on_ready(f"http://{host}:{listener.getsockname()[1]}/v2/models/{options.name}")
         server.run([listener])
+
+
+def _warnings(target: Target, options: ServeOptions) -> Iterator[str]:
+    yield from filter(None, (assumption(target), *target.notes))
+    if target.shape.is_photo and target.resizing is None:
+        yield (
+            f"Image files are squashed to {target.shape}, as the model does not say how to resize them. "
+            "Give the --resize and --crop that its audit found."
+        )
+    if (monitor := Monitor.of(target)) is None:
+        yield from [NO_MONITOR.format(target.name)] * options.names_clients
+    elif not options.names_clients:
+        yield (
+            "Callers are not told apart, so they are watched as one, and each can read the gate's verdicts "
+            "from /metrics. Give --clients or --client-header."
+        )
+    elif not monitor.notices_variations:
+        yield NO_SKETCHES.format(target.name)
+    if options.names_clients and options.state is None:
+        yield "Quotas and alarms will be forgotten when the server stops. Give --state to keep them."
 
 
 def _listen(options: ServeOptions) -> socket.socket:

@@ -26,6 +26,9 @@ class Answers:
     """Which images a defense's gate rejected. For the owner: no attack ever sees it."""
     features: Tensor | None = None
     """One row an image, if the target has taps. No attack sees these either."""
+    scaled: Tensor | None = None
+    """For the monitor: the features as decoy has scaled them, and below, the model's own top classes."""
+    true_classes: Tensor | None = None
 
     def to(self, device: torch.device) -> "Answers":
         return Answers(**{name: part.to(device) for name, part in vars(self).items() if part is not None})

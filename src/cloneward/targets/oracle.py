@@ -11,7 +11,7 @@ from torch import Tensor
 from cloneward.data.images import batch_size_for
 from cloneward.errors import BudgetError
 from cloneward.shape import ImageShape
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 
 AnswerMode = Literal["probabilities", "label"]
 
@@ -89,11 +89,12 @@ class MeteredOracle(Oracle):
         meter: Meter | None = None,
         on_answer: Callable[[], None] = lambda: None,
         told: bool = False,
+        observe: Callable[[Tensor, Answers], None] | None = None,
     ) -> None:
         """If the attacker is `told` a gate's verdicts, a rejected image gets a uniform row in either mode."""
         self.shape, self.classes = target.shape, target.classes
         self.budget, self.mode, self._told = budget, mode, told
-        self._target, self._rng, self._on_answer = target, rng, on_answer
+        self._target, self._rng, self._on_answer, self._observe = target, rng, on_answer, observe
         self._meter = meter or Meter(target.classes)
         self.unanswered = 0
         """The images of a batch that the target failed on."""
@@ -118,6 +119,8 @@ class MeteredOracle(Oracle):
         answers = self._target.answer(images, self._rng)
         self.unanswered = 0
         self._meter.record(images, answers.probabilities.argmax(1), answers.flagged, self.budget)
+        if self._observe:
+            self._observe(images, answers)
         self._on_answer()
         rows = top_label(answers.probabilities) if self.mode == "label" else answers.probabilities
         if self._told and answers.flagged is not None:

@@ -63,7 +63,7 @@ class WatermarkGuard(Guard):
         truth = ask(model, images)
         scaled = self.scaled(images, truth)
         if clients:
-            drawn = {client: self.weights_of(client).to(scaled) for client in set(clients)}
+            drawn = {client: self.weights_of(client or None).to(scaled) for client in set(clients)}
             shifts = torch.stack(
                 [row @ drawn[name] for row, name in zip(self.code(scaled), clients, strict=True)]
             )

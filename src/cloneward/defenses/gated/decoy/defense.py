@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner
 from cloneward.defenses.gated.decoy.examples import SCENES, gather
-from cloneward.defenses.gated.decoy.fitting import GateKind, fit_decoys, fit_gate
+from cloneward.defenses.gated.decoy.fitting import GateKind, fit_decoys, fit_gate, fit_sketcher
 from cloneward.defenses.gated.decoy.guard import DecoyGuard, Mode
 from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.defenses.gated.decoy.released import ReleasedGuard
@@ -88,6 +88,7 @@ class Decoy(Defense):
         varied = torch.cat([owner.train.sample(32, owner.rng).floats(), probe_images(model.shape, 32)])
         guard.rounding = Rounding.of(model, varied)
         guard.pool_marks.copy_(examples.pool_marks)
+        fit_sketcher(guard, examples)
         guard.to(owner.device)
         owner.progress("Making the decoys", 1)
 
@@ -101,6 +102,7 @@ class Decoy(Defense):
             if any(part.startswith("gate.pixels") for part in parts):
                 fitted.gate.pixels = PixelScore(model.shape, model.classes)
             fitted.rounding = Rounding(model) if "rounding" in parts else None
+            fitted.sketcher = fitted.sketcher if "sketcher" in parts else None
         guard.load_state_dict(state)
         return guard
 

@@ -1,4 +1,4 @@
-"""Fit the gate, choose its kind on held-back images, and then fit the decoys."""
+"""Fit the gate, choose its kind on held-back images, and then fit the decoys and the sketches."""
 
 import copy
 import math
@@ -17,6 +17,7 @@ from cloneward.defenses.gated.decoy.guard import DecoyGuard
 from cloneward.defenses.gated.decoy.outliers import flat, generated
 from cloneward.defenses.gated.decoy.pixel_score import PixelScore
 from cloneward.defenses.gated.decoy.pixel_training import train_pixel_score
+from cloneward.defenses.gated.decoy.sketch import REFERENCES
 
 GateKind = Literal["auto", "features", "pixels", "both"]
 
@@ -162,3 +163,12 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
         benign, _, truths = described(examples.shifted[:2000])
         guard.decoys.gather_classes(key, benign, scores.max().expand(len(benign)), truths.argmax(1))
         guard.decoys.match_spread(scaled, scores, answers)
+
+
+@torch.no_grad()
+def fit_sketcher(guard: DecoyGuard, examples: Examples) -> None:
+    assert guard.sketcher is not None
+    honest, shifted = Readings.join([examples.held_back[0], examples.benign]), examples.shifted[:REFERENCES]
+    changes = guard.scaler(shifted.features) - guard.scaler(examples.benign.features[:REFERENCES])
+    honest = honest[:REFERENCES]
+    guard.sketcher.fit(guard.scaler(honest.features), honest.answers.argmax(1), changes)

@@ -1,5 +1,6 @@
 """How decoy answers. Every image takes the same path, so the time of an answer does not tell its kind."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import torch
@@ -12,15 +13,16 @@ from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.gated.decoy.gate import Gate, is_below
 from cloneward.defenses.gated.decoy.responses import DecoyAnswers
 from cloneward.defenses.gated.decoy.rounding import COARSE_DITHER, DITHER, Rounding, dither
+from cloneward.defenses.gated.decoy.sketch import Sketcher
 from cloneward.randomness import generator
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 
 Mode = Literal["decoy", "abstain", "count"]
 _MARKS = 256
 
 
 class DecoyGuard(Guard):
-    file_format: ClassVar[int] = 3
+    file_format: ClassVar[int] = 4
     pool_marks: Tensor
     """Hashes of some images of the pool that it was fitted on, by which an audit knows that pool."""
 
@@ -36,25 +38,34 @@ class DecoyGuard(Guard):
         self.gate = Gate(model.shape, sum(widths))
         self.decoys = DecoyAnswers(sum(widths), model.classes, stored_answers)
         self.rounding: Rounding | None = None
+        self.sketcher: Sketcher | None = Sketcher(sum(widths))
         self.register_buffer("pool_marks", marks_of(None))
         self.unseen_scores = torch.empty(0)
         """Of training images, by gates that had not learnt them. Only calibration reads them."""
 
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        answers = self.respond(model, images, noise)
+        return answers.probabilities, answers.flagged
+
+    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
         truth = ask(model, images)
         scaled = self.scaler(features_of(images, truth, self.stand_in))
         scores = self.gate(images, scaled)
-        rejected, undefended = is_below(scores, self.gate.thresholds, self.strength), truth.probabilities
+        rejected = is_below(scores, self.gate.thresholds, self.strength)
+        served = self._served(truth.probabilities, rejected[:, None], scaled, scores)
+        return Answers(served, rejected, scaled=scaled, true_classes=truth.probabilities.argmax(1))
+
+    def _served(self, undefended: Tensor, rejected: Tensor, scaled: Tensor, scores: Tensor) -> Tensor:
         if self.mode == "count":
-            return undefended, rejected
+            return undefended
         if self.mode == "abstain":
-            return torch.where(rejected[:, None], 1 / undefended.shape[1], undefended), rejected
+            return torch.where(rejected, 1 / undefended.shape[1], undefended)
         logits = self.decoys(scaled, scores)
         if self.labels_only:
-            return torch.where(rejected[:, None], top_class(logits), undefended), rejected
+            return torch.where(rejected, top_class(logits), undefended)
         decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
-        served = torch.where(rejected[:, None], decoys, undefended)
-        return dither(served, scaled, self.decoys.places, self.dither * self.strength.sign()), rejected
+        served = torch.where(rejected, decoys, undefended)
+        return dither(served, scaled, self.decoys.places, self.dither * self.strength.sign())
 
     def more_rejections(self) -> Tensor:
         return is_below(self.unseen_scores.to(self.strength), self.gate.thresholds, self.strength).cpu()

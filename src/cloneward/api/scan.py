@@ -1,0 +1,136 @@
+"""`cloneward.scan`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Unpack
+
+import torch
+
+from cloneward.api.audit import open_output
+from cloneward.api.kwargs import Kwargs
+from cloneward.api.messages import names_keywords
+from cloneward.api.types import ScanKwargs
+from cloneward.data.images import Images, batch_size_for
+from cloneward.data.lazy import decode_file
+from cloneward.data.readers.filesystem import File, folder_tree
+from cloneward.data.resize import ResizeSpec
+from cloneward.data.wording import counted
+from cloneward.devices import choose_device
+from cloneward.errors import InputError
+from cloneward.loading.load import ModelSource, load_model
+from cloneward.monitoring.monitor import FALSE_ALARMS, NO_MONITOR, NO_SKETCHES, Monitor, Watch
+from cloneward.monitoring.record import ScannedClient, ScanResult
+from cloneward.options.endpoint import is_url
+from cloneward.options.serving import ScanOptions
+from cloneward.progress import Progress, silent
+from cloneward.reporting.output import write_scan
+from cloneward.targets.base import Target
+
+
+@names_keywords
+def scan(
+    hardened: ModelSource,
+    data: str | Path,
+    out: str | Path | None = None,
+    *,
+    progress: Progress = silent,
+    **options: Unpack[ScanKwargs],
+) -> ScanResult:
+    """Run the server's monitor over logged requests.
+
+    Args:
+        hardened: A model that was hardened with decoy, in any mode.
+        data: A folder of image files for each client, which are read in the order of their names.
+        out: The folder for scan.json and the report.
+        progress: As for `audit`.
+        **options: The scan options of docs/reference.md.
+
+    Example:
+        clients = cloneward.scan("hardened.safetensors", "logs/", "scan/").clients
+    """
+    settings = Kwargs(options, ScanOptions)[ScanOptions]
+    if is_url(hardened):
+        raise InputError("That model is an endpoint. Give the hardened file.")
+    target = load_model(hardened)
+    if (monitor := Monitor.of(target)) is None:
+        raise InputError(NO_MONITOR.format(target.name))
+    notes = [] if monitor.notices_variations else [NO_SKETCHES.format(target.name)]
+    logged, asked = _by_client(Path(data).expanduser(), notes), target.on(choose_device(settings.device))
+    total, done = sum(map(len, logged.values())), 0
+
+    def advance(files: int) -> None:
+        nonlocal done
+        progress("Scanning", (done := done + files) / total)
+
+    # Logs grow, so a later scan with the same model replaces an earlier one.
+    identity, products = {"scanned with": target.digest()}, ("scan.json", "report.html")
+    with open_output(out, identity, settings.overwrite, [hardened, data], products) as folder:
+        clients = [_scan_client(name, files, asked, monitor, advance) for name, files in logged.items()]
+        if not any(client.images for client in clients):
+            raise InputError(
+                f"None of the files in {data} can be read as an image. Give the images as files."
+            )
+        if unreadable := sum(client.unreadable for client in clients):
+            notes.append(f"Left out {counted(unreadable, 'file')} that cannot be read as an image.")
+        scanned = ScanResult(
+            clients=sorted(clients, key=lambda client: not client.alarm),
+            false_alarms=FALSE_ALARMS,
+            honest_foreign=monitor.honest_foreign,
+            model=target.name,
+            data=Path(data).name,
+            notes=notes,
+            cloneward=version("cloneward"),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+        if out is not None:
+            write_scan(scanned, folder.path)
+        return scanned
+
+
+def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
+    """Logged bodies often have no suffix, so every file is tried. In a name, 9 comes before 10."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give one that has a folder of images for each client.")
+    logged, files = defaultdict(list), folder_tree(folder).files
+    for file in sorted(files, key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path))):
+        if len(file.path.parts) > 1:
+            logged[file.path.parts[0]].append(file)
+    if not logged:
+        raise InputError(
+            f"{folder} has no client's folder with files in it. Give each client a folder there."
+        )
+    if loose := sum(len(file.path.parts) == 1 and file.is_image for file in files):
+        notes.append(f"Left out {counted(loose, 'image')} in no client's folder.")
+    return logged
+
+
+def _scan_client(
+    name: str, files: list[File], target: Target, monitor: Monitor, advance: Callable[[int], None]
+) -> ScannedClient:
+    resizing, size = (target.resizing or ResizeSpec()).ending_in(target.shape), batch_size_for(target.shape)
+    watch, foreign = Watch(), 0
+    for start in range(0, len(files), size):
+        decoded = []
+        for file in files[start : start + size]:
+            with suppress(InputError):
+                decoded.append(Images(decode_file(file, resizing)).floats())
+        if decoded:
+            images = torch.cat(decoded)
+            for seen in monitor.read(images, target.answer(images)):
+                monitor.observe(watch, seen)
+                foreign += seen.foreign
+        advance(len(files[start : start + size]))
+    return ScannedClient(
+        name=name,
+        images=watch.images,
+        alarm=watch.alarm is not None,
+        alarm_after=watch.alarm_after,
+        evidence=watch.alarm,
+        foreign=foreign,
+        unreadable=len(files) - watch.images,
+    )

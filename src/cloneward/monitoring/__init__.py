@@ -1,0 +1,1 @@
+"""Noticing a thief among the clients, from what each one sends."""

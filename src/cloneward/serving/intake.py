@@ -1,0 +1,102 @@
+"""From a connection to images, within limits of time and memory, and off the event loop where it is slow."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from torch import Tensor
+
+from cloneward.data.resize import ResizeSpec
+from cloneward.options.serving import ServeOptions
+from cloneward.serving.errors import RequestError, too_large
+from cloneward.serving.files import decode
+from cloneward.serving.requests import Reader, Sent, decompress
+from cloneward.serving.shares import Shares
+from cloneward.targets.base import Target
+
+BODY_SECONDS, SILENT_SECONDS = 60, 10
+_QUICK_BYTES = 2**16
+"""A smaller body is parsed sooner than a thread could be handed it."""
+
+T = TypeVar("T")
+
+
+class Intake:
+    def __init__(self, target: Target, options: ServeOptions) -> None:
+        self.reader, self.max_body = Reader(target.shape, options.max_batch), int(options.max_body_mb * 2**20)
+        self._resizing = (target.resizing or ResizeSpec()).ending_in(target.shape)
+        self._max_megapixels = options.max_megapixels
+        self.places = Shares(options.max_queue, f"The queue of {options.max_queue} requests is full.")
+        self._bytes = Shares(options.max_queue * self.max_body, "Too many bodies are on their way.")
+        self._threads = min(max(os.cpu_count() or 1, 2), 8)
+        self._pool = ThreadPoolExecutor(self._threads, "intake")
+        self._turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def admitted(
+        self, request: Request, caller: Hashable, parse: Callable[[bytes], T]
+    ) -> AsyncIterator[T]:
+        """The parsed body, with a place in the queue. That is taken last, so a stalled upload holds none."""
+        body, encoding = (
+            await self._read(request, caller),
+            request.headers.get("content-encoding", "identity"),
+        )
+        limit = min(self.max_body, self.reader.largest_expansion(len(body)))
+        self.places.take(caller, 1)
+        try:
+            if len(body) < _QUICK_BYTES and encoding == "identity":
+                yield parse(body)
+            else:
+                yield await self._in_thread(caller, lambda: parse(decompress(body, encoding.lower(), limit)))
+        finally:
+            self.places.give_back(caller, 1)
+
+    async def pixels(self, sent: Sent, caller: Hashable) -> Tensor:
+        if not isinstance(sent, list):
+            return torch.from_numpy(sent)
+        decoded = []
+        for number, content in enumerate(sent, 1):
+            name = f"File {number}" if len(sent) > 1 else "The file"
+            decoded.append(
+                await self._in_thread(caller, decode, content, name, self._resizing, self._max_megapixels)
+            )
+        if any(pixels.is_floating_point() for pixels in decoded):
+            decoded = [pixels if pixels.is_floating_point() else pixels / 255 for pixels in decoded]
+        return decoded[0] if len(decoded) == 1 else torch.cat(decoded)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    async def _in_thread(self, caller: Hashable, work: Callable[..., T], *arguments: Any) -> T:
+        """One thread is always left for the other callers."""
+        async with self._turns.setdefault(caller, asyncio.Semaphore(self._threads - 1)):
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work, *arguments)
+
+    async def _read(self, request: Request, caller: Hashable) -> bytes:
+        if int(request.headers.get("content-length", 0)) > self.max_body:
+            raise too_large(self.max_body)
+        body, now = bytearray(), asyncio.get_running_loop().time
+        end = now() + BODY_SECONDS
+        try:
+            async with asyncio.timeout(SILENT_SECONDS) as patience:
+                async for chunk in request.stream():
+                    if len(body) + len(chunk) > self.max_body:
+                        raise too_large(self.max_body)
+                    self._bytes.take(caller, len(chunk))
+                    body += chunk
+                    patience.reschedule(min(now() + SILENT_SECONDS, end))
+        except (TimeoutError, ClientDisconnect):
+            message = (
+                f"Expected the whole body within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
+            )
+            raise RequestError(message, 408, {"Connection": "close"}) from None
+        finally:
+            self._bytes.give_back(caller, len(body))
+        return bytes(body)

@@ -1,0 +1,192 @@
+import hashlib
+import json
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from loopback import serving
+from toy import toy_images
+
+import cloneward
+from cloneward.errors import InputError
+from cloneward.monitoring.monitor import Monitor, Watch
+from cloneward.options.serving import ServeOptions
+from cloneward.randomness import generator
+from cloneward.serving import accounts
+from cloneward.serving.app import create_app
+from cloneward.serving.clients import read_clients
+from cloneward.serving.state import State, served_clients
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+HONEST = toy_images(40, 7).floats()
+FOREIGN = torch.rand(40, 1, 16, 16, generator=generator(0))
+OWNER = {"Authorization": "Bearer open-sesame"}
+
+
+@pytest.fixture(autouse=True)
+def owners_token(monkeypatch):
+    monkeypatch.setenv("CLONEWARD_TOKEN", "open-sesame")
+
+
+@pytest.fixture(scope="module")
+def gated():
+    return cloneward.load(FIXTURES / "watermark-4.safetensors")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=datetime(2027, 1, 31, 23, tzinfo=UTC).timestamp())
+    monkeypatch.setattr(accounts, "time", SimpleNamespace(time=lambda: clock.now))
+    return clock
+
+
+def send(server, who, images=HONEST[:1]):
+    headers = who if isinstance(who, dict) else {**OWNER, "X-Client": who.encode()}
+    return server.post("/v1/models/model:predict", json={"instances": images.tolist()}, headers=headers)
+
+
+def listed(server):
+    return {row.pop("name"): row for row in server.get("/clients", headers=OWNER).json()}
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def test_a_token_is_kept_as_a_hash_opens_only_the_clients_routes_and_can_be_replaced(target, tmp_path):
+    file = tmp_path / "clients.json"
+    first = cloneward.token("Ann <&> Co", file, quota=5)
+    assert first not in file.read_text() and hashlib.sha256(first.encode()).hexdigest() in file.read_text()
+    with serving(target, clients=file) as server:
+        assert [send(server, who).status_code for who in (bearer(first), bearer("x"), {})] == [200, 401, 401]
+        for path in ("/metrics", "/clients"):
+            statuses = [server.get(path, headers=who).status_code for who in (bearer(first), {}, OWNER)]
+            assert statuses == [403, 401, 200]
+        second, _ = cloneward.token("Ann <&> Co", file), cloneward.token("idle", file)
+        assert [send(server, bearer(token)).status_code for token in (second, first)] == [200, 401]
+        assert listed(server) == {
+            "Ann <&> Co": {"images": 2, "alarm": False, "this_period": 2},
+            "idle": {"images": 0, "alarm": False},
+        }
+        file.write_text("{")
+        assert [send(server, bearer(token)).status_code for token in (first, second)] == [401, 200]
+
+
+def test_a_gateway_must_name_one_client_who_is_never_the_owner(target, monkeypatch):
+    with serving(target, client_header="X-Client") as server:
+        assert send(server, "Zoë").status_code == 200 and list(listed(server)) == ["Zoë"]
+        assert send(server, {"X-Client": "ann"}).status_code == 401
+        assert send(server, OWNER).status_code == send(server, "x" * 201).status_code == 400
+        twice = [*OWNER.items(), ("X-Client", "forged"), ("X-Client", "ann")]
+        assert server.get("/v2", headers=twice).status_code == 400
+        assert server.get("/metrics", headers={**OWNER, "X-Client": "ann"}).status_code == 403
+    monkeypatch.delenv("CLONEWARD_TOKEN")
+    with serving(target, client_header="X-Client") as server:
+        assert send(server, {"X-Client": "ann"}).status_code == 200
+        assert server.get("/clients").status_code == 403
+
+
+def test_a_rate_limit_and_a_quota_say_when_to_come_back(target, clock):
+    def outcome(reply):
+        return reply.status_code, reply.headers.get("Retry-After")
+
+    with serving(target, client_header="X-Client", rate_limit=2, quota=12) as server:
+        assert [outcome(send(server, "ann")) for _ in range(3)] == [(200, None), (200, None), (429, "1")]
+        assert outcome(send(server, "bob", HONEST[:10])) == (200, None)
+        assert outcome(send(server, "bob")) == (429, "5")
+        clock.now += 600
+        broken = server.post("/predictions/model", content=b"text", headers={**OWNER, "X-Client": "bob"})
+        assert broken.status_code == 400 and outcome(send(server, "bob", HONEST[:3])) == (429, "3000")
+        assert outcome(send(server, "bob", HONEST[:2])) == (200, None)
+        clock.now += 3000
+        assert outcome(send(server, "bob", HONEST[:12])) == (200, None)
+
+
+@pytest.mark.parametrize(
+    ("action", "statuses"), [("log", [200] * 3), ("throttle", [200, 200, 429]), ("block", [403] * 3)]
+)
+def test_an_alarm_is_logged_in_words_acts_on_that_client_alone_and_can_be_cleared(
+    gated, caplog, action, statuses
+):
+    with serving(gated, client_header="X-Client", on_alarm=action) as server:
+        replies = [send(server, "e\u202eve", images) for images in (FOREIGN, HONEST[:1], HONEST[1:2])]
+        assert [reply.status_code for reply in replies] == statuses
+        assert send(server, "ann", HONEST).status_code == 200
+        assert {name: row["alarm"] for name, row in listed(server).items()} == {
+            "ann": False,
+            "e\u202eve": True,
+        }
+        assert "cloneward_alarms_total 1.0" in server.get("/metrics", headers=OWNER).text
+        cleared = [server.delete("/alarms", params={"client": "e\u202eve"}, headers=OWNER) for _ in range(2)]
+        assert [reply.status_code for reply in cleared] == [200, 404]
+        assert send(server, "e\u202eve").status_code == 200
+    assert r"Alarm for the client 'e\u202eve'" in caplog.text and "were unlike the owner's" in caplog.text
+
+
+def test_evidence_is_on_disk_before_the_reply_so_two_servers_and_a_kill_lose_none(gated, tmp_path):
+    images, alone, monitor = torch.cat([HONEST[:5], FOREIGN[:15]]), Watch(), Monitor.of(gated)
+    for seen in monitor.read(images, gated.answer(images)):
+        monitor.observe(alone, seen)
+    options = {"client_header": "X-Client", "state": tmp_path / "live"}
+    with serving(gated, **options) as one, serving(gated, **options) as two:
+        for number, image in enumerate(images.split(1)):
+            send((one, two)[number % 2], "eve", image)
+        shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    assert alone.alarm and State(tmp_path / "killed", monitor.identity).watch("eve") == alone
+    assert not len(State(tmp_path / "killed", "another model").watch("eve").memory)
+
+
+def test_the_stored_clients_and_state_open(gated, tmp_path):
+    shutil.copy(FIXTURES / "clients-1.sqlite", tmp_path / "clients.sqlite")
+    assert served_clients(tmp_path) == ["ann", "eve"]
+    with serving(gated, clients=FIXTURES / "clients-1.json", state=tmp_path, on_alarm="block") as server:
+        assert [send(server, bearer(f"token of {name}")).status_code for name in ("ann", "eve")] == [200, 403]
+        assert listed(server)["ann"]["images"] == 11
+
+
+def test_every_client_is_listed_across_pages():
+    state, names = State(None, ""), [f"{number:04}" for number in range(2001)]
+    with state.transaction():
+        for name in names:
+            state.save_watch(name, Watch())
+    assert [row[0] for row in state.summaries()] == names
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_of_clients_may_be_saved_again_by_an_editor(tmp_path, encoding):
+    (tmp_path / "file").write_text((FIXTURES / "clients-1.json").read_text(), encoding, newline="\r\n")
+    assert read_clients(tmp_path / "file") == read_clients(FIXTURES / "clients-1.json")
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"format": 2}, "Upgrade"),
+        ({"clients": [{"name": "ann", "token": "secret"}]}, r"clients\.0\.token"),
+        ({"clients": [{"name": "ann"}, {"name": "ann"}]}, "same name"),
+        ([], "not a file of clients"),
+    ],
+)
+def test_a_wrong_file_of_clients_is_refused_and_left_alone(tmp_path, stored, message):
+    (file := tmp_path / "file").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=message):
+        cloneward.token("bob", file)
+    assert json.loads(file.read_text()) == stored
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quota": 5}, "--quota acts on each client"),
+        ({"client_header": "X", "on_alarm": "block"}, "would never act"),
+        ({"client_header": "X", "mark_clients": True}, "needs a watermark"),
+        ({"client_header": "X", "clients": "file"}, "not both"),
+        ({"state": __file__}, "choose another --state"),
+    ],
+)
+def test_a_flag_that_could_not_act_is_refused(target, options, message):
+    with pytest.raises(InputError, match=message):
+        create_app(target, ServeOptions.parse(options))

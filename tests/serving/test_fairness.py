@@ -1,0 +1,112 @@
+import asyncio
+import signal
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+
+import pytest
+import torch
+from loopback import serving
+
+from cloneward.options.serving import ServeOptions
+from cloneward.serving import connections, intake
+from cloneward.serving.errors import RequestError
+from cloneward.serving.inference import Inference
+from cloneward.serving.server import serve
+from cloneward.serving.shares import Shares
+from cloneward.targets.base import Answers
+
+PREDICT = "/v1/models/model:predict"
+IMAGE = {"instances": torch.zeros(1, 1, 16, 16).tolist()}
+HALF_A_BODY = f"POST {PREDICT} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{{".encode()
+
+
+def stall(port, start):
+    connection = socket.create_connection(("127.0.0.1", port), timeout=30)
+    connection.sendall(start)
+    return connection
+
+
+def last_words(connection):
+    """What the server sends before it closes."""
+    said = b""
+    with connection, suppress(ConnectionError):
+        while more := connection.recv(4096):
+            said += more
+    return said
+
+
+def test_stalled_connections_hold_no_place_and_the_quietest_make_room(target, monkeypatch):
+    monkeypatch.setattr(connections, "most_connections", lambda: 20)
+    with serving(target, max_queue=2) as server, ExitStack() as stack:
+        stalled = [stack.enter_context(stall(server.base_url.port, HALF_A_BODY)) for _ in range(40)]
+        assert server.post(PREDICT, json=IMAGE).status_code == 200
+        assert last_words(stalled[0]) == b""
+
+
+def test_idle_slow_and_endless_requests_are_closed(target, monkeypatch):
+    monkeypatch.setattr(connections, "HEAD_SECONDS", 0.3)
+    monkeypatch.setattr(intake, "SILENT_SECONDS", 0.3)
+    with serving(target) as server:
+        starts = (b"", b"GET /v2 HTTP/1.1\r\nHo", b"GET /v2 HTTP/1.1\r\n\r\nG", HALF_A_BODY)
+        stalled = [stall(server.base_url.port, start) for start in starts]
+        assert [last_words(each)[9:12] for each in stalled] == [b"", b"", b"200", b"408"]
+        monkeypatch.setattr(connections, "HEAD_SECONDS", 60)
+        assert last_words(stall(server.base_url.port, b"GET /v2 HTTP/1.1\r\nX: " + b"x" * 2**17)) == b""
+
+
+def test_a_half_sent_body_does_not_hold_up_a_stop(target, monkeypatch, capfd):
+    monkeypatch.delenv("CLONEWARD_TOKEN", raising=False)
+    monkeypatch.setattr(connections, "LAST_UPLOAD_SECONDS", 0.1)
+    stalled = []
+
+    def call(url):
+        stalled.append(stall(int(url.split(":")[2].split("/")[0]), HALF_A_BODY))
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start()
+
+    started = time.monotonic()
+    serve(target, ServeOptions(port=0), call)
+    assert time.monotonic() - started < intake.SILENT_SECONDS and last_words(stalled[0]) == b""
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_newcomer_is_answered_after_one_short_turn_of_a_flood():
+    turns, running, release = [], threading.Event(), threading.Event()
+
+    def compute(images, clients):
+        turns.append("".join(clients))
+        running.set()
+        release.wait(30)
+        return Answers(images.flatten(1))
+
+    async def flood_and_newcomer():
+        inference, rows = Inference(compute, 4, 1), torch.arange(7.0).view(7, 1, 1, 1)
+        flood = [
+            asyncio.create_task(inference.answer("f", "f", images)) for images in (rows, rows[:1], rows[:1])
+        ]
+        await asyncio.to_thread(running.wait, 30)
+        newcomer = asyncio.create_task(inference.answer("n", "n", rows[:2]))
+        await asyncio.sleep(0)
+        release.set()
+        answers = await asyncio.gather(*flood, newcomer)
+        inference.close()
+        return [answered.probabilities.ravel().tolist() for answered in answers]
+
+    assert asyncio.run(flood_and_newcomer()) == [list(range(7)), [0], [0], [0, 1]]
+    assert turns == ["ffff", "n", "f", "n", "f", "f", "f", "f"]
+
+
+def test_a_full_queue_refuses_the_caller_who_filled_it_and_not_the_next():
+    places = Shares(4, "Full.")
+    for caller in "ffffnn":
+        places.take(caller, 1)
+    for caller in "fn":
+        with pytest.raises(RequestError, match="Full"):
+            places.take(caller, 1)
+    places.take("a", 1), places.take("b", 1)
+    with pytest.raises(RequestError):
+        places.take("c", 1)
+    places.give_back("f", 4)
+    places.take("c", 1)
+    assert places.total == 5
