@@ -31,6 +31,14 @@ def seconds_an_answer(models, size):
     return [statistics.median(spent) / size for spent in times]
 
 
+def bare_copy(model, hardened):
+    """With the scaling that `harden` found, and without the outputs for features."""
+    if not str(model).endswith(".onnx"):
+        return cloneward.load(model)
+    scaling = hardened.original.preprocessing
+    return cloneward.load(model, pixel_range=scaling.pixel_range, mean=scaling.mean, std=scaling.std)
+
+
 def measure(model, data, pool, out):
     distinct, answer = set(), WrappedTarget.answer
 
@@ -44,14 +52,7 @@ def measure(model, data, pool, out):
             model, data, out, pool=None if pool == "none" else pool, max_accuracy_drop=1
         )
     seconds = time.perf_counter() - started
-    own = hardened.original
-    bare = cloneward.load(
-        model,
-        pixel_range=own.preprocessing.pixel_range,
-        mean=own.preprocessing.mean,
-        std=own.preprocessing.std,
-    )
-    size = batch_size_for(own.shape)
+    bare, size = bare_copy(model, hardened), batch_size_for(hardened.shape)
     (bare_one, one), (bare_many, many) = (seconds_an_answer([bare, hardened], count) for count in (1, size))
     before, after = hardened.before, hardened.after
     lost = {

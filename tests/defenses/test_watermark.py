@@ -80,8 +80,11 @@ def test_a_mark_on_a_retrained_module_survives_its_file_and_its_export(target, d
     options = {"defense": "meco:epochs=1,strength=0", "watermark": True, "max_accuracy_drop": 100}
     marked = cloneward.harden(target.network(), dataset, file, input_shape="1x16x16", **options)
     assert cloneward.export(file, graph).holds_key
-    assert (
-        marked(images) - marked.guard.inner(target, images, torch.rand(8, marked.guard.noise_size))[0]
-    ).abs().max() > 0.01
+    # The toy model is so sure that only the logarithms show the mark.
+    served = marked(images).clamp_min(1e-12).log()
+    unmarked = marked.guard.inner(target, images, torch.rand(8, marked.guard.noise_size))[0]
+    assert (served - unmarked.clamp_min(1e-12).log()).abs().max() > 0.5
     for stored in (file, graph):
-        torch.testing.assert_close(cloneward.load(stored)(images), marked(images), atol=2e-3, rtol=0)
+        torch.testing.assert_close(
+            cloneward.load(stored)(images).clamp_min(1e-12).log(), served, atol=0.05, rtol=0
+        )

@@ -95,7 +95,7 @@ def test_shapiro_wilk_is_scipys(count):
 
 
 def test_prada_notices_small_steps_from_real_images_and_not_the_images_themselves():
-    steps = torch.cat([HONEST[:150], (HONEST[:150] + 0.01).clamp(0, 1)])
+    steps = torch.cat([HONEST[:150], corruptions.noise(HONEST[[0] * 150], generator(0), 0.01)])
     for images, noticed in ((HONEST[:300], False), (steps, True)):
         prada = Prada()
         prada.observe(images, torch.zeros(300, dtype=torch.long))

@@ -27,22 +27,22 @@ class Server(NamedTuple):
         return f"http://{HOST}:{self.port}{MODEL_PATH}"
 
 
-def mlserver(model, folder):
+def mlserver(model, folder, kind="Onnx"):
     """`folder` gets its settings and its log."""
     http, grpc, metrics = _free_ports(3)
     settings = {"host": HOST, "http_port": http, "grpc_port": grpc, "metrics_port": metrics}
     # With workers, MLServer 1.7.1 never becomes ready.
     (folder / "settings.json").write_text(json.dumps(settings | {"parallel_workers": 0, "debug": False}))
     parameters = {"uri": str(model.resolve())}
-    runtime = {"name": "model", "implementation": "mlserver_runtime.Onnx", "parameters": parameters}
+    runtime = {"name": "model", "implementation": f"mlserver_runtime.{kind}", "parameters": parameters}
     (folder / "model-settings.json").write_text(json.dumps(runtime))
     return _running([PEER_BIN / "mlserver", "start", folder], http, folder, PYTHONPATH=str(HERE))
 
 
-def cloneward_server(model, folder):
+def cloneward_server(model, folder, *flags, token=""):
     (port,) = _free_ports(1)
     command = [sys.executable, "-m", "cloneward", "serve", model.resolve(), "--host", HOST, "--port", port]
-    return _running(command, port, folder, CLONEWARD_TOKEN="")
+    return _running([*command, *flags], port, folder, CLONEWARD_TOKEN=token)
 
 
 def _free_ports(count):
@@ -76,6 +76,6 @@ def _running(command, port, folder, **variables):
 
 def _is_ready(client, server):
     try:
-        return client.get(f"{server.url}/ready").is_success
+        return client.get(f"{server.url}/ready").status_code in (200, 401)  # which wants a token
     except httpx.TransportError:
         return False
