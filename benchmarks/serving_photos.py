@@ -81,11 +81,11 @@ async def served_a_second(server, messages, connections):
 
 
 def looped_a_second(model, files):
-    started = time.perf_counter()
-    for done, file in enumerate(cycle(files), 1):
-        model(file)
-        if (taken := time.perf_counter() - started) > SECONDS:
-            return done / taken
+    started, done = time.perf_counter(), 0
+    while (taken := time.perf_counter() - started) < SECONDS:
+        model(files[done % len(files)])
+        done += 1
+    return done / taken
 
 
 def speed(ours, theirs, model, files):

@@ -104,6 +104,8 @@ def _against_real_images(result: Result, thief: Finding | None) -> Step:
             f" The API adds {gain_text(thief)}, and {priced(result, thief.queries_needed)} are enough for "
             "most of that, so a quota must be well below that count, and new accounts hard to get."
         )
+    if not result.targets[-1].watermark:
+        text += " Harden with --watermark, so that cloneward verify can look for such a clone afterwards."
     return Step(text)
 
 
