@@ -38,19 +38,20 @@ def some(queries, rng, count=LENGTH):
     return rng.sample(queries, min(count, len(queries)))
 
 
-def mixed(honest, others, share, rng):
-    """Each query is one of the `others` with that chance."""
-    others = iter(others)
-    return [next(others, query) if rng.random() < share else query for query in honest]
+def mixed(honest, others, every):
+    """One query in every so many is one of the `others`."""
+    return [others[at // every] if at % every == every - 1 else query for at, query in enumerate(honest)]
 
 
 def thieves(traffic, rng):
     honest, pool, drawn = traffic["honest"], traffic["pool"], traffic["no data"]
     for name, queries in (("has a pool", pool), ("has no data", drawn)):
         yield name, [some(queries, rng) for _ in range(TRIALS)]
-        diluted = [mixed(some(honest, rng), some(queries, rng), 0.1, rng) for _ in range(TRIALS)]
+        diluted = [mixed(some(honest, rng), some(queries, rng), 10) for _ in range(TRIALS)]
         yield "the same, and nine queries in ten are honest", diluted
-    yield "augment, with 100 real images", traffic["augment"]
+    yield "has 100 real images, and runs augment", traffic["augment"]
+    passing = [[query for query in run if not query.sighting.foreign] for run in traffic["augment"]]
+    yield "the same, and sends only what passes the gate", passing
 
 
 def honest_clients(traffic, rng):
@@ -84,12 +85,8 @@ def unusual_clients(traffic, rng):
         "sends every image again, saved anew": partial(twice, traffic["saved anew"], 1),
         "sends two frames of each scene": partial(twice, traffic["moved"], 1),
         "has a very poor camera": lambda: some(traffic["poor camera"], rng),
-        **{
-            f"sends {share:.0%} unrelated images": partial(
-                lambda share: mixed(some(honest, rng), some(traffic["pool"], rng), share, rng), share
-            )
-            for share in (0.02, 0.1)
-        },
+        "sends one unrelated image in 50": lambda: mixed(some(honest, rng), some(traffic["pool"], rng), 50),
+        "sends one in 20": lambda: mixed(some(honest, rng), some(traffic["pool"], rng), 20),
     }
     return [(name, [draw() for _ in range(UNUSUAL)]) for name, draw in kinds.items()]
 

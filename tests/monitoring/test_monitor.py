@@ -73,9 +73,11 @@ def test_thieves_are_noticed_and_honest_clients_are_not():
     diluted[::10] = FOREIGN[:50]
     assert watched(diluted).alarm_after <= 300
 
-    accepted = HONEST[~gated().answer(HONEST).flagged][:20]
-    edited = watched(corruptions.camera(corruptions.noise(accepted.repeat(10, 1, 1, 1), rng, 0.01), rng))
-    assert edited.alarm_after <= 100 and "variations" in edited.alarm
+    # The owner's training images are among those that the monitor compares with.
+    for known in (HONEST[:30], fashion.sample().train[:30].floats()):
+        accepted = known[~gated().answer(known).flagged][:20]
+        edited = watched(corruptions.camera(corruptions.noise(accepted.repeat(10, 1, 1, 1), rng, 0.01), rng))
+        assert edited.alarm_after <= 100 and "variations" in edited.alarm
 
     retries = torch.cat([HONEST[:50], FOREIGN[:1]]).repeat(10, 1, 1, 1)
     for images in (HONEST, retries, (0.9 * HONEST) ** 1.1, *(HONEST[labels == label] for label in range(10))):

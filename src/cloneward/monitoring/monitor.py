@@ -1,6 +1,7 @@
 """Two bets on each client: that it sends foreign images, and that it sends variations on a few images."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,8 +44,8 @@ class Sighting(NamedTuple):
     entry: NDArray[Any]
     """One row of `MEMORY`. Its class is -1 if it has no sketch to compare."""
     foreign: bool
-    nearest: float
-    """The squared distance to the nearest of the owner's images of that class."""
+    second_nearest: float
+    """The squared distance to the owner's images of that class. The nearest may be one that a thief has."""
     references: int
     """How many of those there are."""
 
@@ -106,8 +107,10 @@ class Monitor:
         sightings = []
         for row, entry in enumerate(entries):
             references = self._references.get(int(entry["class"]), np.zeros((0, SKETCH_SIZE), np.float32))
-            nearest = _nearest(references, entry["sketch"])
-            sightings.append(Sighting(entries[row : row + 1], bool(foreign[row]), nearest, len(references)))
+            second = np.partition(_distances(references, entry["sketch"]), 1)[1] if len(references) > 1 else 0
+            sightings.append(
+                Sighting(entries[row : row + 1], bool(foreign[row]), float(second), len(references))
+            )
         return sightings
 
     def observe(self, watch: Watch, seen: Sighting) -> None:
@@ -118,20 +121,21 @@ class Monitor:
         honest = self.honest_foreign
         watch.foreign.update(seen.foreign, honest, honest + _MORE_FOREIGN * (1 - honest))
         earlier = memory["sketch"][memory["class"] == entry["class"]]
-        if seen.references and len(earlier):
-            # Were the client's images like the owner's, each would be as likely as any to be the nearest.
-            share = len(earlier) / (len(earlier) + seen.references)
-            honest = share + _ALIKE_ANYWAY * (1 - share)
-            is_variation = _nearest(earlier, entry["sketch"]) < _NEARER * seen.nearest
+        if seen.references > 1 and len(earlier):
+            # Were the client's images like the owner's, any two would be as likely to be the nearest.
+            neither = math.comb(seen.references, 2) / math.comb(seen.references + len(earlier), 2)
+            honest = 1 - neither * (1 - _ALIKE_ANYWAY)
+            is_variation = bool(_distances(earlier, entry["sketch"]).min() < _NEARER * seen.second_nearest)
             watch.variations.update(is_variation, honest, honest + _MORE_ALIKE * (1 - honest))
         watch.memory = np.frombuffer(memory[1 - REMEMBERED :].tobytes() + seen.entry.tobytes(), MEMORY)
         if max(watch.foreign.wealth, watch.variations.wealth) >= 2 / FALSE_ALARMS:
             watch.alarm, watch.alarm_after = _in_words(watch), watch.images
 
 
-def _nearest(sketches: NDArray[Any], sketch: NDArray[Any]) -> float:
+def _distances(sketches: NDArray[Any], sketch: NDArray[Any]) -> NDArray[np.float32]:
     differences = sketches - sketch.astype(np.float32)
-    return float(np.einsum("ij,ij->i", differences, differences).min(initial=np.inf))
+    squared: NDArray[np.float32] = np.einsum("ij,ij->i", differences, differences)
+    return squared
 
 
 def _in_words(watch: Watch) -> str:
