@@ -40,6 +40,7 @@ def some(queries, rng, count=LENGTH):
 
 def mixed(honest, others, every):
     """One query in every so many is one of the `others`."""
+    honest = honest[: every * len(others)]
     return [others[at // every] if at % every == every - 1 else query for at, query in enumerate(honest)]
 
 
@@ -52,6 +53,7 @@ def thieves(traffic, rng):
     yield "has 100 real images, and runs augment", traffic["augment"]
     passing = [[query for query in run if not query.sighting.foreign] for run in traffic["augment"]]
     yield "the same, and sends only what passes the gate", passing
+    yield "the same, and every second query is honest", [mixed(some(honest, rng), run, 2) for run in passing]
 
 
 def honest_clients(traffic, rng):

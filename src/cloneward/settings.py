@@ -4,9 +4,10 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from cloneward.errors import InputError
 
@@ -33,6 +34,7 @@ def format_count(count: int) -> str:
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -126,20 +126,23 @@ def test_an_audit_says_when_each_attack_is_noticed():
 
 
 def test_scan_reads_each_clients_folder_in_the_order_of_the_numbers(tmp_path):
-    logged = {"<i>thief": torch.cat([HONEST[:30], FOREIGN[:30]]), "honest": HONEST[:40]}
+    logged = {"<i>thief": torch.cat([HONEST[:30], FOREIGN[:30]]), r".CORP\honest": HONEST[:40]}
     for name, images in logged.items():
         (tmp_path / "logs" / name).mkdir(parents=True)
         for number, image in enumerate(images.mul(255).round().byte()):
             Image.fromarray(image[0].numpy()).save(stream := io.BytesIO(), "PNG")
             (tmp_path / "logs" / name / f"request-{number}").write_bytes(stream.getvalue())
-    (tmp_path / "logs/honest/broken.jpg").write_bytes(b"\xff\xd8\xff")
-    thief, honest = cloneward.scan(gated(), tmp_path / "logs", tmp_path / "out").clients
+    (tmp_path / "logs" / name / "broken.jpg").write_bytes(b"\xff\xd8\xff")
+    (tmp_path / "logs/json").mkdir()
+    (tmp_path / "logs/json/1").write_text("{}")
+    thief, honest, _ = cloneward.scan(gated(), tmp_path / "logs", tmp_path / "out").clients
+    assert "Another 1 could not be scanned" in (tmp_path / "out/report.html").read_text()
     assert (thief.name, thief.images, thief.alarm) == ("<i>thief", 60, True) and 30 < thief.alarm_after < 50
-    assert (honest.images, honest.unreadable, honest.alarm) == (40, 1, False)
+    assert (honest.name, honest.images, honest.unreadable, honest.alarm) == (name, 40, 1, False)
     assert json.loads((tmp_path / "out/scan.json").read_text())["format"] == 1
     assert "&lt;i&gt;thief" in (tmp_path / "out/report.html").read_text()
     for model, folder, message in [
-        (gated(), "logs/honest", "no client's folder"),
+        (gated(), "logs/json", "no client's folder"),
         (gated(), "nowhere", "is not a folder"),
         (fashion.model(), "logs", "decoy:mode=count"),
     ]:

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,7 +54,7 @@ def listed(server):
 
 
 def bearer(token):
-    return {"Authorization": f"Bearer {token}"}
+    return {"Authorization": f"Bearer {token}".strip()}
 
 
 def test_a_token_is_kept_as_a_hash_opens_only_the_clients_routes_and_can_be_replaced(target, tmp_path):
@@ -71,8 +72,13 @@ def test_a_token_is_kept_as_a_hash_opens_only_the_clients_routes_and_can_be_repl
             "Ann <&> Co": {"images": 2, "alarm": False, "this_period": 2},
             "idle": {"images": 0, "alarm": False},
         }
+        intact = file.read_text()
         file.write_text("{")
         assert [send(server, bearer(token)).status_code for token in (first, second)] == [401, 200]
+        file.write_text(intact)
+        assert cloneward.token("Ann <&> Co", file, revoke=True) == ""
+        assert [send(server, bearer(token)).status_code for token in (first, second, "")] == [401] * 3
+    assert read_clients(file)[0].quota == 5
 
 
 def test_a_gateway_must_name_one_client_who_is_never_the_owner(target, monkeypatch):
@@ -124,6 +130,23 @@ def test_an_alarm_is_logged_in_words_acts_on_that_client_alone_and_can_be_cleare
         assert [reply.status_code for reply in cleared] == [200, 404]
         assert send(server, "e\u202eve").status_code == 200
     assert r"Alarm for the client 'e\u202eve'" in caplog.text and "were unlike the owner's" in caplog.text
+
+
+def test_a_throttled_client_gets_no_batch(gated):
+    with serving(gated, client_header="X-Client", on_alarm="throttle") as server:
+        assert [send(server, "eve", FOREIGN).status_code for _ in range(2)] == [200, 429]
+
+
+def test_health_answers_while_another_server_holds_the_state(target, tmp_path):
+    with (
+        serving(target, client_header="X-Client", quota=5, state=tmp_path) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        with State(tmp_path, "").transaction():
+            waiting = pool.submit(send, server, "ann")
+            wait([waiting], 0.3)
+            assert server.get("/ping", timeout=5).status_code == 200 and not waiting.done()
+        assert waiting.result().status_code == 200
 
 
 def test_evidence_is_on_disk_before_the_reply_so_two_servers_and_a_kill_lose_none(gated, tmp_path):

@@ -11,8 +11,10 @@ from loopback import serving
 from PIL import Image
 from toy import SHAPE
 
+import cloneward
 from cloneward.data.load import open_images
 from cloneward.data.resize import ResizeSpec
+from cloneward.serving.files import decode
 
 FILES, INFER, PREDICT = "/predictions/model", "/v2/models/model/infer", "/v1/models/model:predict"
 NAMES = ("top", "<bottom>", "côté", "côté")
@@ -135,3 +137,16 @@ def test_a_bad_file_is_told_what_was_expected(client, case):
     path, request, status, expected = BAD[case]
     reply = client.post(path, **request)
     assert (reply.status_code, expected in reply.json()["error"]) == (status, True), reply.text
+
+
+def test_a_saved_model_reads_twelve_bit_files_as_its_data_was_read(target, dataset, tmp_path):
+    for split, images in dataset.splits.items():
+        for number, (image, label) in enumerate(zip(images[:40].floats(), images.labels, strict=False)):
+            (folder := tmp_path / "data" / split / str(int(label))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[0].mul(4095).numpy().astype(np.uint16)).save(
+                file := folder / f"{number}.png"
+            )
+    options = {"defense": "round", "max_accuracy_drop": 100, "input_shape": "1x16x16"}
+    cloneward.harden(target.network(), tmp_path / "data", tmp_path / "model.safetensors", **options)
+    resizing = cloneward.load(tmp_path / "model.safetensors").resizing
+    torch.testing.assert_close(decode(file.read_bytes(), "It", resizing, 1)[0], image, atol=1e-3, rtol=0)

@@ -1,7 +1,7 @@
 """`cloneward.scan`."""
 
+import os
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from cloneward.api.messages import names_keywords
 from cloneward.api.types import ScanKwargs
 from cloneward.data.images import Images, batch_size_for
 from cloneward.data.lazy import decode_file
-from cloneward.data.readers.filesystem import File, folder_tree
+from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffix, wrap_io_errors
 from cloneward.data.resize import ResizeSpec
 from cloneward.data.wording import counted
 from cloneward.devices import choose_device
@@ -30,6 +30,8 @@ from cloneward.options.serving import ScanOptions
 from cloneward.progress import Progress, silent
 from cloneward.reporting.output import write_scan
 from cloneward.targets.base import Target
+
+_NOT_CLIENTS = (".git", ".ipynb_checkpoints", "__MACOSX")
 
 
 @names_keywords
@@ -96,15 +98,20 @@ def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
     """Logged bodies often have no suffix, so every file is tried. In a name, 9 comes before 10."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give one that has a folder of images for each client.")
-    logged, files = defaultdict(list), folder_tree(folder).files
-    for file in sorted(files, key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path))):
-        if len(file.path.parts) > 1:
-            logged[file.path.parts[0]].append(file)
+    with wrap_io_errors(str(folder)):
+        entries = sorted(folder.iterdir())
+    logged = {}
+    for entry in filter(Path.is_dir, entries):
+        if entry.name not in _NOT_CLIENTS and (files := folder_tree(entry).files):
+            name = os.fsencode(entry.name).decode(errors="backslashreplace")
+            logged[name] = sorted(
+                files, key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path))
+            )
     if not logged:
         raise InputError(
             f"{folder} has no client's folder with files in it. Give each client a folder there."
         )
-    if loose := sum(len(file.path.parts) == 1 and file.is_image for file in files):
+    if loose := sum(has_image_suffix(entry.name) and entry.is_file() for entry in entries):
         notes.append(f"Left out {counted(loose, 'image')} in no client's folder.")
     return logged
 

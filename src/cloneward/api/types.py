@@ -160,6 +160,7 @@ class TrainKwargs(_Work, _Resizing, total=False):
 class TokenKwargs(TypedDict, total=False):
     rate_limit: float | None
     quota: Count | None
+    revoke: bool | None
 
 
 class ScanKwargs(_Device, total=False):

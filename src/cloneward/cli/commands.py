@@ -121,7 +121,7 @@ def token(
     **options: Any,
 ) -> None:
     """Give a client of the server a new token, and print it once."""
-    typer.echo(cloneward.token(name, clients, **options))
+    typer.echo(cloneward.token(name, clients, **options) or f"{name!r} has no token now.")
 
 
 @app.command()

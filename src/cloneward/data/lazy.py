@@ -124,7 +124,7 @@ class LazyPixels:
 def decode_file(file: File, spec: ResizeSpec) -> Tensor:
     """One image as `LazyPixels` would give it, in a batch of one. `spec` has a shape."""
     assert spec.shape
-    return _fitted(lazy_image(file).pixels_for(spec.needed_side), (spec,), spec.shape.channels)
+    return _fitted(lazy_image(file, spec.white).pixels_for(spec.needed_side), (spec,), spec.shape.channels)
 
 
 def _fitted(

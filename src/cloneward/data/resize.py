@@ -1,7 +1,7 @@
 """Bringing images to the size and the channels that a model takes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cloneward.data.images import Images, batch_size_for
+from cloneward.data.images import WHITE_16_BIT, Images, batch_size_for
 from cloneward.errors import InputError
 from cloneward.limits import check_image_shape, check_image_size, check_memory, check_resized_side
 from cloneward.options.model import CropOffset, Interpolation
@@ -32,6 +32,8 @@ class ResizeSpec:
     interpolation: Interpolation = "bilinear"
     crop_offset: CropOffset = "round"
     """Libraries disagree on a crop that starts between two pixels, and one pixel can change an answer."""
+    white: int = field(default=WHITE_16_BIT, compare=False, repr=False)
+    """What was white in the data's 16-bit files. A single file that is sent later cannot show it."""
 
     def __post_init__(self) -> None:
         for flag, side in (("--resize", self.resize), ("--crop", self.crop)):

@@ -40,5 +40,5 @@ def train_target(
     trained = Trained(network, stored_name(options.arch), test.shape, classes)
     trained.accuracy, trained.notes, trained.class_names = accuracy, notes, data.class_names
     if options.resize or options.crop:
-        trained.resizing = ResizeSpec(trained.shape, options.resize, options.crop)
+        trained.resizing = ResizeSpec(trained.shape, options.resize, options.crop, white=data.white)
     return trained

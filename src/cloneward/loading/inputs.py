@@ -123,7 +123,9 @@ def resizing_with_flags(target: Target, options: ModelOptions) -> ResizeSpec:
         return resizing
     steps = resizing if options.resize or options.crop or options.squash else own.ending_in(target.shape)
     interpolation, offset = options.interpolation or own.interpolation, options.crop_offset
-    return replace(steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset)
+    return replace(
+        steps, interpolation=interpolation, crop_offset=offset or steps.crop_offset, white=own.white
+    )
 
 
 def _own_resizing(target: Target) -> ResizeSpec | None:
@@ -159,7 +161,7 @@ def _annotated_target(detected: DetectionResult, is_callers: bool) -> Target:
         if target.remote or not type(target).__module__.startswith("cloneward."):
             return target  # it may count its calls, which a copy would hide, and it cannot be saved anyway
         target = copy.copy(target)
-    target.resizing = detected.resizing
+    target.resizing = replace(detected.resizing, white=detected.data.white)
     misordered = "class-order" in dict(detected.warnings)
     if not target.class_names and names and len(names) == target.classes and not misordered:
         target.class_names = names

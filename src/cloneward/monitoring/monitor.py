@@ -42,7 +42,7 @@ class Sighting(NamedTuple):
     """All that the monitor needs of one answered image."""
 
     entry: NDArray[Any]
-    """One row of `MEMORY`. Its class is -1 if it has no sketch to compare."""
+    """One row of `MEMORY`. Its class is -1 if it has no sketch."""
     foreign: bool
     second_nearest: float
     """The squared distance to the owner's images of that class. The nearest may be one that a thief has."""
@@ -68,12 +68,10 @@ class Monitor:
 
     def __init__(self, sketcher: Sketcher | None, honest_foreign: float = _HONEST_FOREIGN) -> None:
         self.honest_foreign, self._sketcher = honest_foreign, sketcher
-        self._references: dict[int, NDArray[np.float32]] = {}
         if sketcher is not None:
-            rows, classes = sketcher.references.cpu().float().numpy(), sketcher.classes.cpu().numpy()
-            self._references = {
-                int(label): rows[classes == label] for label in np.unique(classes[classes >= 0])
-            }
+            kept = sketcher.classes >= 0
+            self._references = sketcher.references[kept].cpu().float().numpy()
+            self._classes = sketcher.classes[kept].cpu().numpy()
 
     @classmethod
     def of(cls, target: Target) -> "Monitor | None":
@@ -96,22 +94,20 @@ class Monitor:
 
     @torch.no_grad()
     def read(self, images: Tensor, answers: Answers) -> list[Sighting]:
+        """The work is the same for every image, or a reply's time would tell the gate's verdict."""
         assert answers.flagged is not None
-        entries, foreign = np.zeros(len(images), MEMORY), answers.flagged.cpu().numpy()
+        entries, second, counts = np.zeros(len(images), MEMORY), [0.0] * len(images), [0] * len(images)
         digests = (hashlib.sha256(image.data).digest()[:8] for image in images.cpu().contiguous().numpy())
         entries["digest"], entries["class"] = np.frombuffer(b"".join(digests), "<u8"), -1
-        if self._sketcher is not None:
+        if (sketcher := self._sketcher) is not None:
             assert answers.scaled is not None and answers.true_classes is not None
-            entries["sketch"] = self._sketcher(answers.scaled.to(self._sketcher.axes)).cpu().numpy()
-            entries["class"] = np.where(foreign, -1, answers.true_classes.cpu().numpy())
-        sightings = []
-        for row, entry in enumerate(entries):
-            references = self._references.get(int(entry["class"]), np.zeros((0, SKETCH_SIZE), np.float32))
-            second = np.partition(_distances(references, entry["sketch"]), 1)[1] if len(references) > 1 else 0
-            sightings.append(
-                Sighting(entries[row : row + 1], bool(foreign[row]), float(second), len(references))
-            )
-        return sightings
+            sketches = sketcher(answers.scaled.to(sketcher.axes)).cpu()
+            entries["sketch"], entries["class"] = sketches.numpy(), answers.true_classes.cpu().numpy()
+            alike = entries["class"][:, None] == self._classes
+            distances = np.where(alike, _distances(entries["sketch"], self._references), np.inf)
+            second, counts = np.partition(distances, 1)[:, 1].tolist(), alike.sum(1).tolist()
+        rows = zip(entries[:, None], answers.flagged.tolist(), second, counts, strict=True)
+        return [Sighting(*row) for row in rows]
 
     def observe(self, watch: Watch, seen: Sighting) -> None:
         watch.images += 1
@@ -120,21 +116,26 @@ class Monitor:
             return
         honest = self.honest_foreign
         watch.foreign.update(seen.foreign, honest, honest + _MORE_FOREIGN * (1 - honest))
-        earlier = memory["sketch"][memory["class"] == entry["class"]]
-        if seen.references > 1 and len(earlier):
+        alike = memory["class"] == entry["class"]
+        nearest = np.where(alike, _distances(seen.entry["sketch"], memory["sketch"]), np.inf).min(
+            initial=np.inf
+        )
+        if seen.references > 1 and (earlier := int(alike.sum())):
             # Were the client's images like the owner's, any two would be as likely to be the nearest.
-            neither = math.comb(seen.references, 2) / math.comb(seen.references + len(earlier), 2)
+            neither = math.comb(seen.references, 2) / math.comb(seen.references + earlier, 2)
             honest = 1 - neither * (1 - _ALIKE_ANYWAY)
-            is_variation = bool(_distances(earlier, entry["sketch"]).min() < _NEARER * seen.second_nearest)
+            is_variation = bool(nearest < _NEARER * seen.second_nearest)
             watch.variations.update(is_variation, honest, honest + _MORE_ALIKE * (1 - honest))
         watch.memory = np.frombuffer(memory[1 - REMEMBERED :].tobytes() + seen.entry.tobytes(), MEMORY)
         if max(watch.foreign.wealth, watch.variations.wealth) >= 2 / FALSE_ALARMS:
             watch.alarm, watch.alarm_after = _in_words(watch), watch.images
 
 
-def _distances(sketches: NDArray[Any], sketch: NDArray[Any]) -> NDArray[np.float32]:
-    differences = sketches - sketch.astype(np.float32)
-    squared: NDArray[np.float32] = np.einsum("ij,ij->i", differences, differences)
+def _distances(sketches: NDArray[Any], others: NDArray[Any]) -> NDArray[np.float32]:
+    """Squared, between each pair. Sums of so few bytes are exact in float32."""
+    rows, columns = np.asarray(sketches, np.float32), np.asarray(others, np.float32)
+    lengths = np.einsum("ij,ij->i", rows, rows)[:, None] + np.einsum("ij,ij->i", columns, columns)
+    squared: NDArray[np.float32] = lengths - 2 * rows @ columns.T
     return squared
 
 

@@ -1,11 +1,10 @@
 """Where the server listens, how much it takes on, and how it treats its clients."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from cloneward.settings import Count, Settings
+from cloneward.settings import Count, Settings, UserPath
 
 TOKEN_VARIABLE = "CLONEWARD_TOKEN"
 
@@ -32,7 +31,7 @@ class ServeOptions(Settings):
     """The requests that may wait at once. Past that, a client who has its share gets 503 with Retry-After."""
     allow_no_token: bool = False
     """Listen beyond loopback without a token, as behind a gateway that checks callers itself."""
-    clients: Path | None = None
+    clients: UserPath | None = None
     """The file of clients and their tokens' hashes, which `cloneward token` writes."""
     client_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
     """The header in which a gateway that you trust names each request's client."""
@@ -44,7 +43,7 @@ class ServeOptions(Settings):
     """Quotas start again with each of these, in UTC."""
     on_alarm: OnAlarm = "log"
     """What follows when the monitor accuses a client. A client can tell that it is throttled or blocked."""
-    state: Path | None = None
+    state: UserPath | None = None
     """A folder in which counts, quotas and the monitor's evidence outlive the server."""
     mark_clients: bool = False
     """Give each client a watermark of its own, so that `verify` can name the client."""
@@ -75,6 +74,8 @@ class TokenOptions(Settings):
     """The images a second that this client may send. Default: as before, or the server's."""
     quota: Count | None = None
     """The images that this client may send in each period. Default: as before, or the server's."""
+    revoke: bool = False
+    """Withdraw the client's token, and give none. Its name stays in the file, for `verify`."""
 
 
 class ScanOptions(Settings):

@@ -1,11 +1,10 @@
 """What `verify` can be told."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from cloneward.settings import Settings, parse_count
+from cloneward.settings import Settings, UserPath, parse_count
 
 DEFAULT_PROBES, FEWEST_PROBES = 2000, 20
 
@@ -22,13 +21,13 @@ class VerifyOptions(Settings):
     """Unrelated images to ask about too. They help to find a clone that was trained on such images."""
     budget: Annotated[int, Field(ge=FEWEST_PROBES, le=100_000), BeforeValidator(parse_count)] = DEFAULT_PROBES
     """The most images to send to the suspect."""
-    key_file: Path | None = None
+    key_file: UserPath | None = None
     """Check that the hardened file was made from this key."""
     commitment: Annotated[str | None, BeforeValidator(_as_hash)] = None
     """Check that the hardened file is the one that this published hash commits to."""
-    clients: Path | None = None
+    clients: UserPath | None = None
     """Also test the mark of each client in this file, if the server had --mark-clients."""
-    state: Path | None = None
+    state: UserPath | None = None
     """The same for each client that a server with this --state has answered."""
     overwrite: bool = False
     """Discard an earlier verification in the output folder."""

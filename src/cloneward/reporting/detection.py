@@ -103,7 +103,11 @@ def _clients_table(scanned: ScanResult, most: int | None = None) -> Table:
 
 def _headline(scanned: ScanResult) -> str:
     alarms = sum(client.alarm for client in scanned.clients)
-    return f"{alarms or 'None'} of {counted(len(scanned.clients), 'client')} raised an alarm."
+    unread = sum(not client.images for client in scanned.clients)
+    headline = f"{alarms or 'None'} of {counted(len(scanned.clients) - unread, 'client')} raised an alarm."
+    return headline + f" Another {unread:,} could not be scanned, for lack of a readable image." * bool(
+        unread
+    )
 
 
 def scan_summary(scanned: ScanResult) -> list[str]:

@@ -90,7 +90,7 @@ class _WatchedFile:
                 try:
                     self._read()
                 except InputError as error:
-                    logging.getLogger(__name__).warning("The clients stay as they were. %s", error)
+                    logging.getLogger(__name__).warning("The tokens that were valid stay valid. %s", error)
         return self._by_hash.get(hashed) if token else None
 
     def _read(self) -> None:

@@ -32,19 +32,23 @@ class Accounts:
             )
         self._state = State(options.state, self.monitor.identity if self.monitor else "")
 
-    def charge(self, client: Client | None, images: int) -> None:
+    def is_limited(self, client: Client) -> bool:
+        options = self._options
+        return any(
+            (client.rate_limit, client.quota, options.rate_limit, options.quota, options.on_alarm != "log")
+        )
+
+    def charge(self, client: Client, images: int) -> None:
         """Or refuse. With no images, it refuses a client who could send none, before its body is read."""
         options = self._options
-        if client is None:
-            return
         rate, quota = client.rate_limit or options.rate_limit, client.quota or options.quota
-        if not (rate or quota or options.on_alarm != "log"):
-            return
         with self._state.transaction():
             if options.on_alarm != "log" and self._state.has_alarm(client.name):
                 if options.on_alarm == "block":
                     raise _blocked()
                 rate = min(rate or math.inf, THROTTLED_RATE)
+                if images > 1:
+                    raise _too_many("You may send only one image at a time.", 1 / rate)
             allowance, now = self._state.allowance(client.name), time.time()
             period, ends = _period(now, options.quota_period)
             used = allowance.used if allowance.period == period else 0
@@ -64,20 +68,18 @@ class Accounts:
                 allowance.period, allowance.used = period, used + images
                 self._state.save_allowance(client.name, allowance)
 
-    def refund(self, client: Client | None, images: int) -> None:
+    def refund(self, client: Client, images: int) -> None:
         """To the quota, for images that got no answer. They did take the server's time."""
-        if client is not None:
-            with self._state.transaction():
-                if (allowance := self._state.allowance(client.name)).used >= images:
-                    allowance.used -= images
-                    self._state.save_allowance(client.name, allowance)
+        with self._state.transaction():
+            if (allowance := self._state.allowance(client.name)).used >= images:
+                allowance.used -= images
+                self._state.save_allowance(client.name, allowance)
 
-    def check_not_blocked(self, client: Client | None) -> None:
+    def check_not_blocked(self, client: Client) -> None:
         """After the answer too, so that the request which raised the alarm gets nothing."""
-        if client is not None and self._options.on_alarm == "block":
-            with self._state.transaction():
-                if self._state.has_alarm(client.name):
-                    raise _blocked()
+        with self._state.transaction():
+            if self._state.has_alarm(client.name):
+                raise _blocked()
 
     def observe(self, names: Sequence[str], images: Tensor, answers: Answers) -> None:
         """With the sender of each image."""

@@ -38,7 +38,7 @@ def token_hash(token: str) -> str:
 
 
 def read_clients(path: Path) -> list[Client]:
-    fix = "Correct it, or make a new one with `cloneward token`."
+    fix = "Correct it, or move it aside and start again with `cloneward token`."
     try:
         stored = json.loads(path.read_bytes())
         if isinstance(stored, dict) and stored.get("format") in range(FORMAT + 1, 1000):
@@ -60,13 +60,17 @@ def read_clients(path: Path) -> list[Client]:
     return clients
 
 
-def issue_token(name: str, path: Path, limits: TokenOptions) -> str:
+def issue_token(name: str, path: Path, options: TokenOptions) -> str:
+    """Empty if the token is revoked."""
     if not 0 < len(name) <= LONGEST_NAME or any("\ud800" <= letter <= "\udfff" for letter in name):
         raise InputError(f"A client's name is text of 1 to {LONGEST_NAME} characters. Choose another.")
-    token = secrets.token_hex(32)
+    token = "" if options.revoke else secrets.token_hex(32)
     with locked(path.with_name(f".{path.name}.lock"), path, wait=10, flag="--clients"):
         clients = {client.name: client for client in (read_clients(path) if path.exists() else ())}
-        changes = {"sha256": token_hash(token), **limits.model_dump(exclude_none=True)}
+        if options.revoke and name not in clients:
+            raise InputError(f"{path} has no client {name!r}. Give the name as it stands there.")
+        limits = options.model_dump(exclude_none=True, exclude={"revoke"})
+        changes = {"sha256": token_hash(token) if token else None, **limits}
         clients[name] = clients.get(name, Client(name=name)).model_copy(update=changes)
         text = _ClientsFile(clients=list(clients.values())).model_dump_json(indent=1, exclude_none=True)
         write_atomically(path, text + "\n", private=True)

@@ -32,6 +32,7 @@ def in_body(body: bytes, content_type: str, max_batch: int) -> list[bytes]:
             MultipartParser(
                 io.BytesIO(body),
                 boundary,
+                charset="latin-1",  # which reads any file's name
                 part_limit=max_batch + _OTHER_FIELDS,
                 spool_limit=room,
                 memory_limit=room,

@@ -114,7 +114,8 @@ class Reader:
         if ("instances" in document) == ("inputs" in document):
             raise RequestError(f"Expected either 'instances' or 'inputs': {self._expected}.")
         data = document.get("instances", document.get("inputs"))
-        data = self._only_value(data)
+        if isinstance(data := self._only_value(data), str | dict):  # one file, as {"b64": ...}
+            data = [data]
         if isinstance(data, list) and data and isinstance(data[0], dict):
             data = [self._only_value(self._only_value(row)) for row in data]  # a name, and then b64
         if isinstance(data, list) and data and isinstance(data[0], str):

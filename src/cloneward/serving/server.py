@@ -14,7 +14,8 @@ from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.loading.load import assumption
 from cloneward.monitoring.monitor import NO_MONITOR, NO_SKETCHES, Monitor
-from cloneward.options.serving import ServeOptions
+from cloneward.options.serving import TOKEN_VARIABLE, ServeOptions
+from cloneward.serving.access import required_token
 from cloneward.targets.base import Target
 
 
@@ -64,6 +65,8 @@ def _warnings(target: Target, options: ServeOptions) -> Iterator[str]:
         )
     elif not monitor.notices_variations:
         yield NO_SKETCHES.format(target.name)
+    if options.names_clients and not required_token(options):
+        yield f"Nobody can read /clients or /metrics, or clear an alarm. Set {TOKEN_VARIABLE} for that."
     if options.names_clients and options.state is None:
         yield "Quotas and alarms will be forgotten when the server stops. Give --state to keep them."
 

@@ -108,7 +108,7 @@ class Service:
 
     async def clear_alarm(self, request: Request) -> Response:
         name = request.query_params.get("client")
-        if name is None or not self._accounts.clear_alarm(name):
+        if name is None or not await asyncio.to_thread(self._accounts.clear_alarm, name):
             raise RequestError("Expected ?client=NAME, for a client that has an alarm.", 404)
         return json_reply({"name": name, "alarm": False})
 
@@ -140,16 +140,23 @@ class Service:
         name = client.name if client else UNNAMED
         # Callers with no name take turns by their address.
         caller = name or (request.client and request.client.host,)
-        self._accounts.charge(client, 0)
+
+        async def account(action: Callable[..., None], *images: int) -> None:
+            """In a thread, since another server may hold the state's lock."""
+            if client and self._accounts.is_limited(client):
+                await asyncio.to_thread(action, client, *images)
+
+        await account(self._accounts.charge, 0)
         async with self._intake.admitted(request, caller, parse) as (reply, sent):
-            self._accounts.charge(client, len(sent))
+            await account(self._accounts.charge, len(sent))
             try:
                 images = await self._intake.pixels(sent, caller)
                 probabilities, flagged = await self._inference.answer(caller, name, images)
                 self.metrics.count_images(flagged)
-                self._accounts.check_not_blocked(client)
+                if self._options.on_alarm == "block":
+                    await account(self._accounts.check_not_blocked)
             except Exception as error:
-                self._accounts.refund(client, len(sent))
+                await account(self._accounts.refund, len(sent))
                 if isinstance(error, RequestError | sqlite3.Error):
                     raise
                 logging.getLogger(__name__).exception("The model failed")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from cloneward import limits
+from cloneward.data.images import WHITE_16_BIT
 from cloneward.data.resize import ResizeSpec
 from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.hardened import Hardened
@@ -117,6 +118,7 @@ def _pack(target: Target) -> tuple[Header, Tensors]:
     known = {
         "taps": header.get("taps", target.taps),  # a snapshot has its own
         "fit": target.resizing and resizing_options(target.resizing),
+        "white": target.resizing and target.resizing.white != WHITE_16_BIT and target.resizing.white,
         "base": target.base,
         "class_names": target.class_names if len(target.class_names or ()) == target.classes else None,
     }
@@ -208,6 +210,8 @@ def _unpack(header: Header, tensors: Tensors) -> Target:
         target = target.with_taps(TypeAdapter(tuple[Tap, ...]).validate_python(header["taps"]))
     if "fit" in header:
         target.resizing = resizing_of(ModelOptions.model_validate(header["fit"]), target.shape)
+    if "white" in header and target.resizing:
+        target.resizing = replace(target.resizing, white=int(header["white"]))
     if len(names := header.get("class_names", ())) == target.classes:
         target.class_names = tuple(map(str, names))
     target.base = public_name(header.get("base")) or target.base
