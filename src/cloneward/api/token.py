@@ -14,8 +14,6 @@ from cloneward.serving.clients import issue_token
 def token(name: str, clients: str | Path, **options: Unpack[TokenKwargs]) -> str:
     """Give a client of the server a new token. The file keeps only its hash, in place of any earlier one.
 
-    With `revoke`, the client is left with none, and the result is empty.
-
     Args:
         name: The client's name, which may be any text.
         clients: The file for `serve`'s `clients`. It is created if missing.

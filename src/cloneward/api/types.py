@@ -157,9 +157,12 @@ class TrainKwargs(_Work, _Resizing, total=False):
     precision: Precision | None
 
 
-class TokenKwargs(TypedDict, total=False):
+class _Limits(TypedDict, total=False):
     rate_limit: float | None
     quota: Count | None
+
+
+class TokenKwargs(_Limits, total=False):
     revoke: bool | None
 
 
@@ -167,7 +170,7 @@ class ScanKwargs(_Device, total=False):
     overwrite: bool | None
 
 
-class ServeKwargs(ModelKwargs, TokenKwargs, _Device, total=False):
+class ServeKwargs(ModelKwargs, _Limits, _Device, total=False):
     host: str | None
     port: int | None
     name: str | None

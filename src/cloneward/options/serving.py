@@ -75,7 +75,7 @@ class TokenOptions(Settings):
     quota: Count | None = None
     """The images that this client may send in each period. Default: as before, or the server's."""
     revoke: bool = False
-    """Withdraw the client's token, and give none. Its name stays in the file, for `verify`."""
+    """Withdraw the client's token, and give no new one. Its name stays in the file, for `verify`."""
 
 
 class ScanOptions(Settings):
