@@ -101,7 +101,8 @@ class Task:
     @cached_property
     def probes(self):
         """For a suspect that shows probabilities, and for one that shows labels. No key changes them."""
-        keyed, sources = Keyed.of(self.hardened(0)), ProbeSources.gather(self.data, None)
+        # The thieves' real images are training images, which a real thief would not share with the owner.
+        keyed, sources = Keyed.of(self.hardened(0)), ProbeSources.gather(replace(self.data, train=None), None)
         chosen = [choose_probes(keyed, sources, QUERIES, labels) for labels in (False, True)]
         return [(probes, self.see(probes.images)) for probes in chosen]
 

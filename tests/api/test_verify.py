@@ -64,6 +64,20 @@ def test_an_endpoint_is_sent_no_more_than_the_budget_and_is_paid_once(owner, tmp
         first, again = (cloneward.verify(owner[0], url, DATA, tmp_path, budget=120) for _ in range(2))
         assert "cloneward_images_total 120.0" in server.get("/metrics").text
     assert first.queries == 120 and first.p_value == again.p_value < 1e-6
+    assert ["an earlier run" in " ".join(found.notes) for found in (first, again)] == [False, True]
+
+
+def test_a_suspect_may_lack_a_class(owner):
+    found = cloneward.verify(owner[0], lambda images: owner[1](images)[:, 1:].log(), DATA, budget=200)
+    assert found.p_value < 1e-6 and found.classes == list(range(-1, 9))
+
+
+def test_hardening_again_with_a_new_key_keeps_the_committed_file(tmp_path):
+    file = tmp_path / "marked.safetensors"
+    first, _ = (cloneward.harden(fashion.model(), DATA, file, defense="watermark") for _ in range(2))
+    kept = tmp_path / "marked.replaced-1.safetensors"
+    found = cloneward.verify(kept, kept, DATA, budget=100, commitment=str(first.commitment))
+    assert found.suspect_sha256 == found.commitment
 
 
 def test_the_page_says_what_was_not_checked(owner):

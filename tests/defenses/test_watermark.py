@@ -67,6 +67,7 @@ def test_harden_says_what_the_mark_does_to_calibration():
     ("options", "message"),
     [
         ({"defense": "label-only", "watermark": True}, "would not show"),
+        ({"defense": "top-k:k=1", "watermark": True}, "would not show"),
         ({"defense": "watermark", "watermark_flips": 0.05}, "up to 5 points"),
     ],
 )

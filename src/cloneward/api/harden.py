@@ -144,7 +144,8 @@ def _harden(
         command = command_digest("harden", undefended.digest(), images_used, stated)
         save_model(fitted, output.draft, command=command, test=test)
         commitment = Commitment.of(output.draft) if test else None
-        notes += output.publish(command)
+        # A commitment names every byte of a file, so the same command does not make another as good.
+        notes += output.publish(None if test else command)
 
     hardened = HardenedModel(fitted.original, defense, fitted.guard)
     hardened.calibration, hardened.class_names = (

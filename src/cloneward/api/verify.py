@@ -1,6 +1,7 @@
 """`cloneward.verify`."""
 
 import os
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +18,9 @@ from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
+from cloneward.files import file_digest
 from cloneward.hardening.keys import read_key
+from cloneward.loading.detect.class_mapping import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.endpoint import EndpointOptions, is_url
@@ -29,6 +32,7 @@ from cloneward.reporting.output import write_verification
 from cloneward.serving.clients import read_clients
 from cloneward.serving.state import served_clients
 from cloneward.targets.base import Target
+from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.verification.classes import expected_classes
 from cloneward.verification.commitment import Commitment
 from cloneward.verification.keyed import Keyed
@@ -71,7 +75,12 @@ def verify(
     own = open_data(data, resizing, progress)
     pool = None if settings.pool is None else open_images(settings.pool, resizing, progress, white=own.white)
     sources = ProbeSources.gather(own, pool)
-    inputs = open_inputs(suspect, data, given[ModelOptions], endpoint, progress)
+    try:
+        inputs = open_inputs(suspect, data, given[ModelOptions], endpoint, progress)
+    except TooFewClassesError:  # a thief may drop a class, and the test needs no labels
+        unlabelled = {split: images.with_labels(None) for split, images in own.splits.items()}
+        stripped = replace(own.with_splits(unlabelled), class_names=None)
+        inputs = open_inputs(suspect, stripped, given[ModelOptions], endpoint, progress)
     rival = inputs.target
     notes += [*inputs.notes, *(message for name, message in inputs.warnings if name != "class-order")]
     count = min(settings.budget, endpoint.max_queries or settings.budget) - rival.probe_queries
@@ -86,12 +95,18 @@ def verify(
         out, identity, settings.overwrite, [hardened, suspect, data, *options.values()], _PRODUCTS
     ) as folder:
         probes = choose_probes(keyed, sources, count, not rival.gives_probabilities, progress)
-        answers = _ask(rival.keeping_ledger(folder.work).for_run("verify"), probes.images, progress)
+        asked = rival.keeping_ledger(folder.work).for_run("verify")
+        before, answers = images_sent(folder.work), _ask(asked, probes.images, progress)
+        if rival.remote and (replayed := count - (images_sent(folder.work) - before)) > 0:
+            notes.append(
+                f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and may "
+                "have changed since. Give --overwrite to ask it again."
+            )
         # The suspect may have been given the data's names, in an order that nothing vouches for.
         expected = expected_classes(owned.class_names, rival.class_names, owned.classes)
         replies = Replies.of(probes, answers, expected)
         tests = key_tests(keyed, probes, replies, clients)
-        real = dict(probes.by_source())["own"]
+        real = dict(probes.by_source()).get("own", slice(None))
         agrees = replies.matched[probes["truth"][real].argmax(1)] == answers[real].argmax(1)
         verification = Verification(
             p_value=tests[0].p_value,
@@ -106,7 +121,7 @@ def verify(
             probes={source: len(rows) for source, rows in probes.by_source()},
             model=owned.name,
             suspect=rival.name,
-            suspect_sha256=None if rival.remote else rival.digest(),
+            suspect_sha256=_file_digest(suspect),
             suspect_preprocessing=rival.description,
             answers="label" if replies.labels_only else "probabilities",
             classes=replies.matched.tolist(),
@@ -144,6 +159,11 @@ def _open_hardened(source: ModelSource, settings: VerifyOptions) -> tuple[Target
             f"{owned.name} was not made from the key in {settings.key_file}. Give the key that harden had."
         )
     return owned, keyed, commitment
+
+
+def _file_digest(source: ModelSource) -> str | None:
+    path = Path(source).expanduser() if isinstance(source, str | Path) and not is_url(source) else None
+    return file_digest(path) if path and path.is_file() else None
 
 
 def _clients(settings: VerifyOptions, keyed: Keyed) -> list[str]:

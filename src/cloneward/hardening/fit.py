@@ -10,7 +10,7 @@ from typing import Any
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES, Defense, Owner
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.output.truncation import LabelOnly
+from cloneward.defenses.output.truncation import Truncation
 from cloneward.defenses.watermark.defense import Watermark
 from cloneward.defenses.watermark.guard import WatermarkGuard
 from cloneward.defenses.watermark.marked import Marked
@@ -109,8 +109,8 @@ def choose_watermark(defense: Defense, options: HardenOptions) -> tuple[Defense,
     if not (options.watermark or stated or isinstance(defense, Watermark)):
         return defense, None
     mark = (defense if isinstance(defense, Watermark) else Watermark()).changed(**stated)
-    if isinstance(defense, LabelOnly):
-        mark.check_shows_in_labels("label-only serves labels only")
+    if isinstance(defense, Truncation) and defense.leaves_only_labels:
+        mark.check_shows_in_labels(f"{defense.label} serves labels only")
     if 100 * mark.flips > options.max_accuracy_drop + 1e-9:
         raise InputError(
             f"Each label that the watermark flips may be lost, which is up to {100 * mark.flips:g} points. "

@@ -122,7 +122,7 @@ def render_verification(found: Verification) -> str:
         facts={
             "Owner's model": found.model,
             "Suspect": found.suspect,
-            "Suspect's digest": found.suspect_sha256,
+            "Its file's SHA-256": found.suspect_sha256,
             "How it was asked": f"It {found.suspect_preprocessing}." * bool(found.suspect_preprocessing),
             "Its answers": "The top class only" if found.answers == "label" else "A score for each class",
             "Its classes": "In the owner's order" if in_order else "Matched to the owner's by its answers",

@@ -52,7 +52,7 @@ class Verification(_Record):
     model: str
     suspect: str
     suspect_sha256: str | None
-    """None for an endpoint, whose weights are out of sight."""
+    """Of its file. None for an endpoint, a folder or an object."""
     suspect_preprocessing: str
     answers: Literal["probabilities", "label"]
     classes: list[int]

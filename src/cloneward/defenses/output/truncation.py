@@ -31,6 +31,10 @@ class Truncation(Defense):
     @abstractmethod
     def truncate(self, rows: Tensor) -> Tensor: ...
 
+    @property
+    def leaves_only_labels(self) -> bool:
+        return False
+
     def build(self, model: Target) -> Guard:
         return TruncationGuard(self.truncate)
 
@@ -47,6 +51,10 @@ class LabelOnly(Truncation):
     def truncate(self, rows: Tensor) -> Tensor:
         return top_class(rows)
 
+    @property
+    def leaves_only_labels(self) -> bool:
+        return True
+
 
 class TopK(Truncation):
     """Answer with the k likeliest classes, rescaled to sum to 1."""
@@ -60,6 +68,10 @@ class TopK(Truncation):
         # Among tied classes, topk need not pick the one that argmax does.
         kept = (rows + top_class(rows)).topk(min(self.k, rows.shape[1])).indices
         return normalised(torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)))
+
+    @property
+    def leaves_only_labels(self) -> bool:
+        return self.k == 1
 
 
 class Round(Truncation):
@@ -75,3 +87,7 @@ class Round(Truncation):
         # Rounding can tie the top class with another, or leave a row of zeros.
         tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
         return normalised(rounded + _TIE_BREAK * tied * top_class(rows))
+
+    @property
+    def leaves_only_labels(self) -> bool:
+        return self.decimals == 0

@@ -21,11 +21,13 @@ def is_marked(target: Target) -> bool:
 
 
 def probes_for(target: Target, data: Dataset, device: torch.device, progress: Progress) -> Probes:
-    """With no pool, since the audit's is the thief's own, which an owner would not have."""
+    """With no pool and no training images. The audit's thieves hold those, and an owner would not have them."""
     keyed = Keyed.of(target)
     assert keyed is not None
     keyed = replace(keyed, model=keyed.model.on(device))
-    return choose_probes(keyed, ProbeSources.gather(data, None), DEFAULT_PROBES, False, progress)
+    return choose_probes(
+        keyed, ProbeSources.gather(replace(data, train=None), None), DEFAULT_PROBES, False, progress
+    )
 
 
 @torch.no_grad()

@@ -14,6 +14,10 @@ from cloneward.loading.detect.class_order import fits_far_better, usual_offset
 from cloneward.targets.base import Target
 
 
+class TooFewClassesError(InputError):
+    """The data has a label that the model cannot give."""
+
+
 @dataclass(frozen=True)
 class ClassMapping:
     model: str
@@ -140,7 +144,7 @@ class ClassMapping:
             example = f", such as --class-order {low}..{high}" if high - low + 1 == self.classes else ""
             fix = f"List the data's classes in the model's order with --class-order{example}."
         name = f" ({self._name(high)!r})" if self.data_names else ""
-        raise InputError(
+        raise TooFewClassesError(
             f"The data has labels up to {high}{name}, but {self.model} has {self.classes} classes, "
             f"0 to {self.classes - 1}. {fix}"
         )
