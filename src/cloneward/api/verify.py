@@ -99,8 +99,8 @@ def verify(
         before, answers = images_sent(folder.work), _ask(asked, probes.images, progress)
         if rival.remote and (replayed := count - (images_sent(folder.work) - before)) > 0:
             notes.append(
-                f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and may "
-                "have changed since. Give --overwrite to ask it again."
+                f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
+                "may have changed since. Give --overwrite to ask it again."
             )
         # The suspect may have been given the data's names, in an order that nothing vouches for.
         expected = expected_classes(owned.class_names, rival.class_names, owned.classes)

@@ -80,8 +80,8 @@ def clones_table(result: Result) -> Table:
         "Caught",
     ]
     note = (
-        "Each clone was verified on one set of probes, made from the test split with no pool. Caught means a p-value under "
-        f"{p_value_text(STRONG)}. Of several seeds, the largest p-value is given."
+        "Each clone was verified on one set of probes, made from the test split with no pool. Caught "
+        f"means a p-value under {p_value_text(STRONG)}. Of several seeds, the largest p-value is given."
     )
     return Table("Which clones carry the watermark", header, rows, note)
 

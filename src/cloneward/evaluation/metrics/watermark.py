@@ -21,7 +21,7 @@ def is_marked(target: Target) -> bool:
 
 
 def probes_for(target: Target, data: Dataset, device: torch.device, progress: Progress) -> Probes:
-    """With no pool and no training images. The audit's thieves hold those, and an owner would not have them."""
+    """With no pool and no training images: an owner would not have the very images that a thief holds."""
     keyed = Keyed.of(target)
     assert keyed is not None
     keyed = replace(keyed, model=keyed.model.on(device))
