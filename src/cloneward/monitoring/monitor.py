@@ -69,7 +69,7 @@ class Monitor:
     def __init__(self, sketcher: Sketcher | None, honest_foreign: float = _HONEST_FOREIGN) -> None:
         self.honest_foreign, self._sketcher = honest_foreign, sketcher
         if sketcher is not None:
-            kept = sketcher.classes >= 0
+            kept = slice(max(2, int((sketcher.classes >= 0).sum())))  # two, so that there is a second nearest
             self._references = sketcher.references[kept].cpu().float().numpy()
             self._classes = sketcher.classes[kept].cpu().numpy()
 

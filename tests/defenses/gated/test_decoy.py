@@ -270,15 +270,15 @@ def test_a_fine_pattern_cannot_ride_past_a_gate_that_has_no_features_to_read():
     assert hardened.answer(carriers + stripes).flagged.all()
 
 
-@pytest.mark.parametrize("version", [1, 3])
-def test_a_stored_file_answers_as_it_did_and_can_be_saved_and_exported(version, tmp_path):
+@pytest.mark.parametrize(("version", "saved_as"), [(1, 1), (3, 4)])
+def test_a_stored_file_answers_as_it_did_and_can_be_saved_and_exported(version, saved_as, tmp_path):
     expected = json.loads((FIXTURES / f"decoy-{version}.json").read_text())
     images = torch.linspace(0, 1, 256).mul(37).sin().abs().view(4, 1, 8, 8)
     images[0], images[0, :, 1:3] = 0.05, 0.85
     stored = cloneward.load(FIXTURES / f"decoy-{version}.safetensors")
     save_model(stored, tmp_path / "again.safetensors")
     cloneward.export(stored, tmp_path / "model.onnx")
-    assert read_safetensors(tmp_path / "again.safetensors")[0]["format"] == version
+    assert read_safetensors(tmp_path / "again.safetensors")[0]["format"] == saved_as
     for model in (stored, cloneward.load(tmp_path / "again.safetensors")):
         assert model.digest() == expected["digest"]
         assert model.answer(images).flagged.tolist() == expected["flagged"] == [False, True, True, True]
