@@ -56,6 +56,13 @@ def test_a_clone_is_found_by_its_probabilities_by_its_labels_and_with_few_querie
     assert p_value(clone(few.images.floats()), few) < 1e-4
 
 
+def test_a_suspect_that_is_wild_on_one_source_of_probes_is_found_on_the_others():
+    served = fashion.hardened("watermark").answer(probes().images.floats()).probabilities
+    _, rows = next(probes().by_source())
+    served[rows] = (10 * torch.randn(len(rows), 10, generator=generator(0))).softmax(1)
+    assert p_value(served, probes()) < 1e-20
+
+
 INNOCENTS = {
     "the unmarked model": fashion.model,
     "a clone of it": lambda: clone_of(fashion.model()),

@@ -69,17 +69,24 @@ def mark_direction(probes: Probes, replies: Replies, decoy: DecoyGuard | None = 
         decoys = decoy.decoys(probes["scaled"], probes["scores"]).softmax(1)
         known.append(torch.where(probes["rejected"][:, None], decoys, probes["truth"]))
     codes = probes["code"].double()
-    leaning, scatter = codes.new_zeros(codes.shape[1], len(replies.classes)), 1e-9 * torch.eye(codes.shape[1])
-    for rows, residuals in replies.residuals(probes, known):
-        centred, weight = codes[rows] - codes[rows].mean(0), _weight(residuals)
-        leaning, scatter = leaning + weight * centred.T @ residuals, scatter + weight * centred.T @ centred
-    # Halfway to least squares, which would give rare directions of the code too much say.
-    variances, axes = torch.linalg.eigh(scatter.double())
     direction = codes.new_zeros(codes.shape[1], probes["truth"].shape[1])
-    direction[:, replies.classes] = axes * (variances + 0.1 * variances.mean()).rsqrt() @ axes.T @ leaning
+    # The suspect's own errors differ from source to source and the mark does not, so each has an equal say.
+    for rows, residuals in replies.residuals(probes, known):
+        direction[:, replies.classes] += _leaning(codes[rows] - codes[rows].mean(0), residuals)
     if not direction.any():  # the replies point nowhere, and any fixed direction keeps the law
         direction = torch.randn(direction.shape, generator=generator("no direction")).double()
     return direction / direction.norm()
+
+
+def _leaning(codes: Tensor, residuals: Tensor) -> Tensor:
+    """How the residuals follow the codes, with length 1 unless they do not at all."""
+    # Halfway to least squares, which would give rare directions of the code too much say.
+    variances, axes = torch.linalg.eigh(codes.T @ codes)
+    leaning = axes * (variances + 0.1 * variances.mean() + 1e-9).rsqrt() @ axes.T @ codes.T @ residuals
+    # Otherwise the few classes that a poor clone favours would drown the rest.
+    sizes = leaning.square().sum(0)
+    leaning /= (sizes + 0.1 * sizes.mean()).sqrt().clamp_min(1e-30)
+    return leaning / leaning.norm().clamp_min(1e-30)
 
 
 def decoy_score(probes: Probes, replies: Replies, decoy: DecoyGuard) -> float:
