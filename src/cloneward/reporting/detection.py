@@ -12,8 +12,8 @@ from cloneward.reporting.text import MISSING, SEES, attack_name, percent, plain,
 
 _CLIENTS_PRINTED = 20
 NOT_CLEARED = (
-    "No alarm clears a client: a thief who has many real images, or who spreads queries over many accounts, "
-    "looks honest."
+    "A client with no alarm is not cleared: a thief who has many real images, or who spreads queries over "
+    "many accounts, looks honest."
 )
 
 

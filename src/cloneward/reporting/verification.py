@@ -8,7 +8,7 @@ from cloneward.reporting.text import p_value_text, percent, plain
 from cloneward.verification.record import SOME, STRONG, Verification
 
 _SOURCES = {
-    "own": "the owner's images",
+    "own": "of the owner's images",
     "edited": "crops and mixtures of the owner's images",
     "pool": "unrelated images",
     "generated": "generated images",

@@ -90,9 +90,8 @@ def mark_sentences(result: Result) -> Iterator[str]:
     if not (verified := verified_groups(result)):
         return
     missed = [group for group in verified if _worst(group)[0] >= STRONG]
-    sentence = (
-        f"verify would find the watermark in {len(verified) - len(missed)} of these {len(verified)} clones."
-    )
+    found = len(verified) - len(missed)
+    sentence = f"The verify command would find the watermark in {found} of these {len(verified)} clones."
     best = max(missed, key=lambda group: group.score or 0, default=None)
     if best is not None and best.grade(best.score) is not Grade.WEAK:
         sentence += (
@@ -100,5 +99,5 @@ def mark_sentences(result: Result) -> Iterator[str]:
             f"{best.knows}, from {_trained_on(best)}."
         )
     if not any(_trained_on(group) == SEES["label"] for group in verified):
-        sentence += " No thief here kept only the labels, which leaves the mark behind."
+        sentence += " No thief here kept only the labels, which is the easiest way to avoid the mark."
     yield sentence
