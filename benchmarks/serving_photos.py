@@ -14,6 +14,8 @@ import re
 import statistics
 import sys
 import time
+from collections import defaultdict
+from functools import cache
 from itertools import count, cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +35,8 @@ from cloneward.serving.clients import token_hash
 from cloneward.serving.state import FILE_NAME, State
 
 SECONDS, ROUNDS, STALLED, FLOODING, MANY = 4, 3, 200, 32, 100_000
+CLIENTS = 1, 8, 32
+IMAGENET = "--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"
 HEALTH = f"GET /v2/health/ready HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
 
 
@@ -74,9 +78,9 @@ async def latencies(server, messages, seconds=SECONDS, pause=0):
     return taken
 
 
-async def served_a_second(server, messages, connections):
+async def served_a_second(server, messages_of, clients):
     started = time.perf_counter()
-    taken = await asyncio.gather(*(latencies(server, messages) for _ in range(connections)))
+    taken = await asyncio.gather(*(latencies(server, messages_of(client)) for client in range(clients)))
     return sum(map(len, taken)) / (time.perf_counter() - started)
 
 
@@ -88,29 +92,31 @@ def looped_a_second(model, files):
     return done / taken
 
 
-def speed(ours, theirs, model, files):
+def speed(ours, ours_bare, theirs, model, files):
     """Each server has one core, as the loop has. They take turns, and the median round counts."""
     first, second = psutil.Process().cpu_affinity()[:2]
-    for pid, core in ((ours.pid, first), (theirs.pid, first), (None, second)):
+    for pid, core in ((ours.pid, first), (ours_bare.pid, first), (theirs.pid, first), (None, second)):
         pin(pid, [core])
-    bare, bodies = JpegModel(model), as_bodies(files, "speed")
-    trials = {("Decoding and the bare model, in a loop", ""): lambda: looped_a_second(bare, files)}
-    for name, server, messages in (
-        ("cloneward, hardened", ours, bodies),
-        ("MLServer, bare", theirs, as_tensors(files)),
-    ):
-        for connections in (1, 8):
-            trials[name, str(connections)] = lambda s=server, m=messages, c=connections: asyncio.run(
-                served_a_second(s, m, c)
-            )
-    rounds = [[trial() for trial in trials.values()] for _ in range(ROUNDS)]
-    rates = [statistics.median(each) for each in zip(*rounds, strict=True)]
+    bare, bodies = JpegModel(model), cache(lambda client: as_bodies(files, f"speed {client}"))
+    servers = {
+        "cloneward, hardened and monitored": (ours, bodies),
+        "cloneward, the bare model": (ours_bare, bodies),
+        "MLServer, the bare model": (theirs, lambda client: as_tensors(files)),
+    }
+    loops, rates = [], defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, (server, messages_of) in servers.items():
+            loops.append(looped_a_second(bare, files))
+            for clients in CLIENTS:
+                rates[name, clients].append(asyncio.run(served_a_second(server, messages_of, clients)))
     for pid in (ours.pid, None):
         pin(pid, [first, second])
-    rows = [
-        [*name, f"{rate:.1f}", f"{rate / rates[0]:.2f}"] for name, rate in zip(trials, rates, strict=True)
-    ]
-    return Table("", ["What answers", "Connections", "Images a second", "Of the loop's"], rows)
+    loop = statistics.median(loops)
+    rows = [["Decoding and the bare model, in a loop", f"{loop:.1f}"] + [""] * (len(CLIENTS) - 1)]
+    for name in servers:
+        medians = [statistics.median(rates[name, clients]) for clients in CLIENTS]
+        rows.append([name, *(f"{rate:.1f} ({rate / loop:.2f})" for rate in medians)])
+    return Table("", ["Images a second", "1 client", *map(str, CLIENTS[1:])], rows)
 
 
 def pin(pid, cores):
@@ -184,8 +190,11 @@ def main(hardened, model, photos):
         folder = Path(scratch)
         flags = "--client-header", "Client", "--state", folder / "state", "--quota", "1000000"
         with cloneward_server(hardened, folder, *flags) as ours:
-            with mlserver(model, folder, "Jpeg") as theirs:
-                print(to_markdown(speed(ours, theirs, model, files)))
+            with (
+                cloneward_server(model, folder, *IMAGENET) as ours_bare,
+                mlserver(model, folder, "Jpeg") as theirs,
+            ):
+                print(to_markdown(speed(ours, ours_bare, theirs, model, files)))
             print(to_markdown(asyncio.run(fairness(ours, files))))
         rows = [memory(hardened, clients, files, folder) for clients in (1, MANY)]
         print(to_markdown(Table("", ["Clients", "The server's memory, MB", "Its state on disk, MB"], rows)))

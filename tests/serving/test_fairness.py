@@ -97,6 +97,27 @@ def test_a_newcomer_is_answered_after_one_short_turn_of_a_flood():
     assert turns == ["ffff", "n", "f", "n", "f", "f", "f", "f"]
 
 
+def test_a_crowd_of_callers_is_answered_in_batches_and_each_gets_its_own_answer():
+    sizes, release = [], threading.Event()
+
+    def compute(images, clients):
+        release.wait(30)
+        sizes.append(len(images))
+        return Answers(images.flatten(1))
+
+    async def crowd():
+        inference, rows = Inference(compute, 4, 1), torch.arange(16.0).view(16, 1, 1, 1, 1)
+        asked = [asyncio.create_task(inference.answer(n, str(n), row)) for n, row in enumerate(rows)]
+        await asyncio.sleep(0)
+        release.set()
+        answers = await asyncio.gather(*asked)
+        inference.close()
+        return [answered.probabilities.item() for answered in answers]
+
+    assert asyncio.run(crowd()) == list(range(16))
+    assert max(sizes) == 4 and sizes[-1] == 1
+
+
 def test_a_full_queue_refuses_the_caller_who_filled_it_and_not_the_next():
     places = Shares(4, "Full.")
     for caller in "ffffnn":

@@ -98,7 +98,9 @@ class Inference:
         first = next(iter(self._waiting.values()))
         size = self._short_turn if is_shared else self._long_turn
         in_line = (jobs[0] for jobs in self._waiting.values()) if is_shared else first
-        return list(islice(takewhile(lambda job: len(job.images) == 1, in_line), size)) or [first[0]], size
+        # In a crowd everyone waits a round anyway, and batches make the round shorter.
+        most = max(size, min(len(self._waiting) // 2, self._long_turn))
+        return list(islice(takewhile(lambda job: len(job.images) == 1, in_line), most)) or [first[0]], size
 
     def _run(self, jobs: list[_Job], size: int) -> list[tuple[_Job, Answered | Exception]]:
         """Gives the jobs that have ended."""
