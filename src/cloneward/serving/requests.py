@@ -128,15 +128,14 @@ class Reader:
         """Counting is quick. Parsing millions of lists or strings would stop every other request."""
         if end <= _ENVELOPE:
             return
-        commas, (channels, height, _) = body.count(b",", 0, end), self.shape
+        text, (channels, height, _) = np.frombuffer(body, np.uint8, end), self.shape
+        # Several times quicker than bytes.count.
+        commas, brackets, quotes, braces = (np.count_nonzero(text == sign) for sign in b',["{')
         if commas > self.max_batch * self.shape.size + _ENVELOPE:
             raise too_many_images(self.max_batch)
         lists = (commas // self.shape.size + 1) * (1 + channels + channels * height)
         others = 8 * self.max_batch + _ENVELOPE
-        if (
-            body.count(b"[", 0, end) > lists + others
-            or body.count(b'"', 0, end) + body.count(b"{", 0, end) > others
-        ):
+        if brackets > lists + others or quotes + braces > others:
             raise RequestError(
                 f"Expected valid JSON for {self._expected}, or for image files. This has too many lists, "
                 "objects or strings where numbers belong."
