@@ -93,7 +93,9 @@ def decoy_score(probes: Probes, replies: Replies, decoy: DecoyGuard) -> float:
     """A sum whose terms a fresh key would give fair and independent signs, over its standard deviation."""
     residuals = torch.zeros(probes["truth"].shape)
     for rows, unexplained in replies.residuals(probes, [probes["truth"]]):
-        residuals[rows[:, None], replies.classes] = (_weight(unexplained) ** 0.5 * unexplained).float()
+        # A source counts for more where the suspect follows the model more closely.
+        spread = (unexplained.square().mean() + 1e-6).sqrt()
+        residuals[rows[:, None], replies.classes] = (unexplained / spread).float()
     rejected = probes["rejected"]
     terms = decoy.decoys.signed_terms(
         probes["scaled"][rejected], probes["scores"][rejected], residuals[rejected], not decoy.gathers_classes
@@ -131,8 +133,3 @@ def _best_of(tests: int, p_value: float) -> float:
 def _centred(rows: Tensor) -> Tensor:
     rows = rows - rows.mean(1, keepdim=True)
     return rows - rows.mean(0)
-
-
-def _weight(residuals: Tensor) -> Tensor:
-    """A source counts for more where the suspect follows the model more closely."""
-    return 1 / (residuals.square().mean() + 1e-6)
