@@ -14,18 +14,11 @@ from cloneward.attacks.distil import Distillation
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.cli.commands import app
 from cloneward.defenses import DEFENSES
-from cloneward.options.commands import (
-    AuditOptions,
-    CalibrationOptions,
-    CompareOptions,
-    HardenOptions,
-    RunOptions,
-    TrainOptions,
-    VerifyOptions,
-    WorkOptions,
-)
+from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions, WorkOptions
+from cloneward.options.harden import CalibrationOptions, CompareOptions, HardenOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
+from cloneward.options.verify import VerifyOptions
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 COMMANDS = typer.main.get_command(app).commands

@@ -6,7 +6,9 @@ import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+from cloneward_runtime.errors import ClonewardError as ClonewardError
+from cloneward_runtime.errors import InputError as InputError
 
 logger = logging.getLogger("cloneward")
 """Gets, at the debug level, the traceback of an error that ends only one job."""
@@ -14,19 +16,6 @@ logger = logging.getLogger("cloneward")
 _LIBRARIES = ("numpy", "onnxruntime", "pydantic", "timm", "torch", "torchvision", "transformers", "typer")
 _NOT_THE_USERS = {"cloneward", *_LIBRARIES, *sys.stdlib_module_names}
 _NO_MEMORY = r"can't allocate memory|not enough memory|out of memory|failed to allocate memory|bad_alloc"
-
-
-class ClonewardError(Exception):
-    """The base of every error that cloneward raises on purpose."""
-
-    with_flags: str | None = None
-    """The message for the command line, where an entry point has reworded it to name keywords."""
-    result: Any = None
-    """The Result of the finished audit, if it is `fail_above` that raised the error."""
-
-
-class InputError(ClonewardError, ValueError):
-    """A model, data set or setting cannot be used as given."""
 
 
 class IncompleteError(ClonewardError):

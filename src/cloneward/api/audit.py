@@ -35,7 +35,8 @@ from cloneward.hardening.fit import (
 from cloneward.hardening.keys import obtain_key
 from cloneward.loading.inputs import Inputs, open_inputs
 from cloneward.loading.load import ModelSource
-from cloneward.options.commands import AuditOptions, CompareOptions
+from cloneward.options.commands import AuditOptions
+from cloneward.options.harden import CompareOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_result

@@ -42,7 +42,7 @@ from cloneward.hardening.keys import obtain_key
 from cloneward.loading.detect.quirks import check_output_survives
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
-from cloneward.options.commands import HardenOptions
+from cloneward.options.harden import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.storage.model_file import check_savable, save_model

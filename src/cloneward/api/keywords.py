@@ -8,16 +8,11 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar, get_args
 
 from cloneward.errors import ClonewardError, InputError
-from cloneward.options.commands import (
-    AuditOptions,
-    CompareOptions,
-    HardenOptions,
-    RunOptions,
-    TrainOptions,
-    VerifyOptions,
-)
+from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions
+from cloneward.options.harden import CompareOptions, HardenOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.options.serving import ServeOptions, TokenOptions
+from cloneward.options.verify import VerifyOptions
 from cloneward.settings import Settings, suggest
 
 P = ParamSpec("P")

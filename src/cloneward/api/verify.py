@@ -20,8 +20,8 @@ from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
-from cloneward.options.commands import FEWEST_PROBES, VerifyOptions
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
+from cloneward.options.verify import FEWEST_PROBES, VerifyOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_verification
 from cloneward.serving.clients import read_clients

@@ -13,17 +13,11 @@ from cloneward.errors import ClonewardError, IncompleteError, InputError, counte
 from cloneward.evaluation.result import Result
 from cloneward.evaluation.wording import percent
 from cloneward.files import locked, write_atomically
-from cloneward.options.commands import (
-    AuditOptions,
-    CompareOptions,
-    HardenOptions,
-    RunOptions,
-    TrainOptions,
-    VerifyOptions,
-    WorkOptions,
-)
+from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions, WorkOptions
+from cloneward.options.harden import CompareOptions, HardenOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
+from cloneward.options.verify import VerifyOptions
 from cloneward.registry import Method
 from cloneward.reporting.tables.table import to_text
 from cloneward.settings import suggest

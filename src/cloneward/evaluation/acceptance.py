@@ -17,7 +17,7 @@ from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.hardening.calibration import Calibration, keeps_within, solve
 from cloneward.hardening.cost import CostMeter
 from cloneward.loading.inputs import Inputs
-from cloneward.options.commands import DEFAULT_PROBES
+from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator
 from cloneward.synthetic.styles import draw

@@ -33,7 +33,8 @@ from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
 from cloneward.models.pretrained import weights_digest
 from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, check_architecture
-from cloneward.options.commands import DEFAULT_PROBES, AuditOptions, Treatment, split_price
+from cloneward.options.commands import AuditOptions, Treatment, split_price
+from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.source_digest import source_digest

@@ -1,4 +1,4 @@
-"""What `audit`, `compare`, `harden`, `verify`, `train` and `run` can be told, apart from the model."""
+"""What `audit`, `train` and `run` can be told, apart from the model."""
 
 import os
 import re
@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from cloneward.settings import Count, Settings, UserPath, parse_count
-
-DEFAULT_PROBES, FEWEST_PROBES = 2000, 20
+from cloneward.settings import Count, Settings, parse_count
 
 Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
 RecipeName = Literal["quick", "meco-mnist", "meco-cifar"]
@@ -43,14 +41,7 @@ def _as_price(value: object) -> str:
     return str(value)
 
 
-def _as_hash(value: object) -> str:
-    text = str(value).strip().lower().removeprefix("sha256:")
-    if not re.fullmatch(r"[0-9a-f]{64}", text):
-        raise ValueError("give the 64 letters and digits that harden printed")
-    return text
-
-
-_Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
+Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
 
 
 class WorkOptions(Settings):
@@ -65,7 +56,7 @@ class WorkOptions(Settings):
 class AuditOptions(WorkOptions):
     """These options say which attacks an audit runs, and how."""
 
-    attack: _Methods = ()
+    attack: Methods = ()
     """An attack, as NAME or NAME:setting=value,other=value. Repeatable. Default: the standard suite."""
     budget: Count | None = None
     """Queries for each run, such as 5000, 10k or 2M. Default: 10k, or 1,500 for thieves with backbones."""
@@ -108,62 +99,6 @@ class AuditOptions(WorkOptions):
     """Discard the earlier work in the output folder instead of resuming it."""
     dry_run: bool = False
     """Show the plan and its number of queries, then stop."""
-
-
-class CalibrationOptions(Settings):
-    """These options say how the strength of a defense is solved."""
-
-    max_accuracy_drop: float = Field(0.5, ge=0, le=100)
-    """The points of accuracy that honest users may lose. The defense's strength is solved for it."""
-    validation: Any = None
-    """Images to solve on, which the model was not trained on. Default: part of the training split."""
-    key_file: Path | None = None
-    """The secret behind keyed answers. It is created if missing. Without it, harden draws a fresh one."""
-
-
-class HardenOptions(CalibrationOptions, WorkOptions):
-    """These options choose the defense that `harden` fits."""
-
-    defense: Any = "decoy"
-    """The defense, as NAME or NAME:setting=value,other=value."""
-    pool: Any = None
-    """Unrelated images, such as any photos. decoy learns from most, and is tested on the rest."""
-    watermark: bool = False
-    """Add a keyed mark to the defense's answers, by which `verify` can recognise a clone."""
-    watermark_l1: float | None = Field(None, gt=0, le=1)
-    """Add the mark, and let it move an answer this far in l1, on average. Default: 0.15."""
-    watermark_flips: float | None = Field(None, ge=0, le=0.25)
-    """Add the mark, and let it change this share of honest images' labels, such as 0.02. Default: 0."""
-
-
-class CompareOptions(CalibrationOptions):
-    """These options choose the defenses that `compare` fits."""
-
-    defense: _Methods = ()
-    """A defense, as NAME or NAME:setting=value, or `all`. Repeatable. Default: one of each kind."""
-    defense_pool: Any = None
-    """Unrelated images for the defenses to learn from, as harden's --pool. Give others than the thief's."""
-
-
-class VerifyOptions(Settings):
-    """These options say how `verify` questions a suspect."""
-
-    pool: Any = None
-    """Unrelated images to ask about too. They help to find a clone that was trained on such images."""
-    budget: Annotated[int, Field(ge=FEWEST_PROBES, le=100_000), BeforeValidator(parse_count)] = DEFAULT_PROBES
-    """The most images to send to the suspect."""
-    key_file: UserPath | None = None
-    """Check that the hardened file was made from this key."""
-    commitment: Annotated[str, BeforeValidator(_as_hash)] | None = None
-    """Check that the hardened file is the one that this published hash commits to."""
-    clients: UserPath | None = None
-    """Also test the mark of each client in this file, if the server had --mark-clients."""
-    state: UserPath | None = None
-    """The same for each client that a server with this --state has answered."""
-    device: str = "auto"
-    """Where the models run: auto, cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
-    overwrite: bool = False
-    """Discard an earlier verification in the output folder, and any answers that it kept."""
 
 
 class TrainOptions(WorkOptions):

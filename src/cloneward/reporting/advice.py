@@ -15,7 +15,8 @@ from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Invocation, OptionValue, Result
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, groups, is_comparison
 from cloneward.evaluation.wording import percent, plain
-from cloneward.options.commands import AuditOptions, CompareOptions, HardenOptions
+from cloneward.options.commands import AuditOptions
+from cloneward.options.harden import CompareOptions, HardenOptions
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
 from cloneward.settings import Settings, format_count, parse_count
 

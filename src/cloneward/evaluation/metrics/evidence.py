@@ -12,7 +12,7 @@ from cloneward.data.images import Dataset
 from cloneward.evaluation.result import Detection, MarkFound
 from cloneward.monitoring.monitor import MEMORY, ClientState, Monitor, SequentialTest
 from cloneward.monitoring.prada import Prada
-from cloneward.options.commands import DEFAULT_PROBES
+from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import top_label

@@ -1,0 +1,16 @@
+"""The errors that the runtime shares with cloneward. Each message names the cause and the fix."""
+
+from typing import Any
+
+
+class ClonewardError(Exception):
+    """The base of every error that cloneward raises on purpose."""
+
+    with_flags: str | None = None
+    """The message for the command line, where an entry point has reworded it to name keywords."""
+    result: Any = None
+    """The Result of the finished audit, if it is `fail_above` that raised the error."""
+
+
+class InputError(ClonewardError, ValueError):
+    """A model, data set or setting cannot be used as given."""
