@@ -20,7 +20,8 @@ from cloneward.defenses.common.keyed_random import exact_keyed_normal
 from cloneward.defenses.common.probabilities import normalised
 from cloneward.evaluation.metrics.accuracy import calibration_of
 from cloneward.evaluation.wording import p_value_text
-from cloneward.models.backbones import BackboneSpec, Embedder, fit_ridge
+from cloneward.models.backbones import BackboneSpec, Embedder
+from cloneward.models.ridge import fit_ridge
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import MeteredOracle, top_label

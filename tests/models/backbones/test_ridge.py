@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cloneward.models.backbones import fit_ridge, leave_one_out, solve_ridge
+from cloneward.models.ridge import fit_ridge, leave_one_out, solve_ridge
 from cloneward.randomness import generator
 
 

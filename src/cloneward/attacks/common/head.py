@@ -8,15 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.data.images import Images
-from cloneward.models.backbones import (
-    Embedder,
-    HeadClone,
-    fit_ridge,
-    group_sizes,
-    leave_one_out,
-    per_feature,
-    solve_ridge,
-)
+from cloneward.models.backbones import Embedder, HeadClone
+from cloneward.models.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
 from cloneward.targets.scores import centred_logits
 
 _AXES, _ROWS_FOR_AXES = 384, 1000

@@ -1,0 +1,74 @@
+"""Ridge regression on features that come in groups, each with a penalty of its own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ROWS_FOR_PENALTIES = 800
+_ITERATIONS = 8
+_LEAST_VARIANCE = 0.002
+_LEAST_NOISE = 0.01
+"""As a share of the groups' total variance. It keeps the system well conditioned in float32."""
+
+
+def fit_ridge(features: Tensor, targets: Tensor, widths: Sequence[int]) -> Tensor:
+    """Fit weights from centred features to centred targets, with a penalty for each group of `widths`."""
+    sizes = group_sizes(features, widths)
+    rows = slice(None, None, -(-len(features) // _ROWS_FOR_PENALTIES))
+    grams = torch.stack([group @ group.T for group in features[rows].split(list(widths), 1)])
+    variances, noise = _likeliest_variances(grams / sizes[:, None, None], targets[rows])
+    used = per_feature(variances > _LEAST_VARIANCE, widths)
+    scale = per_feature((variances / sizes).sqrt(), widths)[used]
+    weights = features.new_zeros(features.shape[1], targets.shape[1])
+    weights[used] = scale[:, None] * solve_ridge(features[:, used].mul_(scale), targets, noise)
+    return weights
+
+
+def group_sizes(features: Tensor, widths: Sequence[int]) -> Tensor:
+    """Return the mean squared length of each group of features."""
+    return (
+        torch.stack([group.norm() ** 2 for group in features.split(list(widths), 1)]) / len(features) + 1e-8
+    )
+
+
+def per_feature(values: Tensor, widths: Sequence[int]) -> Tensor:
+    """Repeat each group's value for every feature in the group."""
+    return values.repeat_interleave(torch.tensor(widths, device=values.device))
+
+
+def leave_one_out(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """Return what ridge regression with a bias predicts for each row when it is fitted on the others."""
+    gram = features @ features.T + 10  # a constant feature, so large that it is hardly penalised
+    gram.diagonal().add_(penalty)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    return targets - inverse @ targets / inverse.diagonal()[:, None]
+
+
+def solve_ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """Solve a ridge regression through its rows or through its columns, whichever are fewer."""
+    wide = len(features) < features.shape[1]
+    gram = features @ features.T if wide else features.T @ features
+    gram.diagonal().add_(penalty)
+    factor = torch.linalg.cholesky(gram)
+    if wide:
+        return features.T @ torch.cholesky_solve(targets, factor)
+    return torch.cholesky_solve(features.T @ targets, factor)
+
+
+def _likeliest_variances(grams: Tensor, targets: Tensor) -> tuple[Tensor, float]:
+    """Each group's share of the signal, and the noise beside it, by the marginal likelihood (MacKay, 1992).
+
+    A group that does not explain the targets fades out, so a poor backbone does no harm beside a good one.
+    """
+    grams = torch.cat([grams, torch.eye(grams.shape[1], device=grams.device)[None]]).flatten(1)
+    variances = grams.new_full((len(grams),), 1 / (len(grams) - 1))
+    variances[-1] = 0.3
+    for _ in range(_ITERATIONS):
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky((variances @ grams).view(len(targets), -1)))
+        duals = inverse @ targets
+        explained, expected = grams @ (duals @ duals.T).flatten(), grams @ inverse.flatten()
+        variances = (variances * (explained / expected).nan_to_num(0, 0, 0)).clamp_min(1e-20)
+        variances /= variances[:-1].sum()
+        variances[-1].clamp_(_LEAST_NOISE, 100)
+    return variances[:-1], float(variances[-1])
