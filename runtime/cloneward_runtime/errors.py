@@ -14,3 +14,16 @@ class ClonewardError(Exception):
 
 class InputError(ClonewardError, ValueError):
     """A model, data set or setting cannot be used as given."""
+
+
+class RequestError(ClonewardError):
+    """A request is refused. Its message, `status` and `headers` are fit to be sent to the caller."""
+
+    def __init__(self, message: str, status: int = 400, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+def unavailable(message: str) -> RequestError:
+    """Refuse a request for a fault that the owner must mend, whose cause goes only to the log."""
+    return RequestError(message, 503, {"Retry-After": "10"})

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -70,12 +71,19 @@ class Hardened(Target):
     def answer_clients(
         self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None
     ) -> Answers:
-        """With a client's name for each image, any watermark is that client's own."""
         device, size = self.guard.strength.device, (len(images), self.guard.noise_size)
         noise = _fresh_noise(*size) if rng is None else torch.rand(size, generator=rng)
-        model = WholeModel(partial(self.original.answer, rng=rng))
+        given, undefended = images.to(device), None
+
+        def model(asked: Tensor) -> Answers:
+            nonlocal undefended
+            truth = self.original.answer(asked, rng)
+            undefended = truth.probabilities if asked is given else undefended
+            return truth
+
         with full_precision:
-            return self.guard.respond(model, images.to(device), noise.to(device), clients).to(images.device)
+            answers = self.guard.respond(WholeModel(model), given, noise.to(device), clients)
+        return replace(answers, undefended=undefended).to(images.device)
 
     def digest(self) -> str:
         digest = hashlib.sha256(f"{self.original.digest()} {self.defense.label}".encode())

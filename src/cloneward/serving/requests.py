@@ -18,6 +18,8 @@ from multipart import MultipartError, MultipartParser, parse_options_header
 from numpy.typing import NDArray
 
 from cloneward.shape import ImageShape
+from cloneward_runtime.errors import RequestError as RequestError
+from cloneward_runtime.errors import unavailable as unavailable
 
 Protocol = Literal["files", "v1", "v2"]
 """TorchServe's, that of `:predict`, and the Open Inference Protocol."""
@@ -36,19 +38,6 @@ _OTHER_FIELDS = 16
 _FROM_URL_SAFE = str.maketrans("-_", "+/", "\r\n")
 _BASE64 = re.compile(rb"(data:[\w/+.-]*;base64,)?[\w+/-]{16}[\w+/\r\n-]*+={0,2}\s*")
 _FORM_FIELD = re.compile(rb"(?:^|&)(?:data|body)=([^&]*)")
-
-
-class RequestError(Exception):
-    """A request that gets an error status."""
-
-    def __init__(self, message: str, status: int = 400, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
-
-
-def unavailable(message: str) -> RequestError:
-    """Refuse a request for a fault that the owner must mend, whose cause goes only to the log."""
-    return RequestError(message, 503, {"Retry-After": "10"})
 
 
 def check_body_size(size: int, limit: int) -> None:

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from cloneward.data.decode import ImageSource, decode_images
 from cloneward.data.images import Images
-from cloneward.data.resize import ResizeSpec
+from cloneward.data.resize import ResizeSpec, as_floats
 from cloneward.devices import CPU
 from cloneward.errors import InputError
 from cloneward.models.features import FeatureLayer
 from cloneward.shape import ImageShape
+from cloneward_runtime.outputs import Outputs, Pixels
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ class Answers:
     scaled: Tensor | None = None
     """For the monitor: the features as decoy has scaled them, and below, the model's own top classes."""
     true_classes: Tensor | None = None
+    true_replies: Tensor | None = None
+    """This and the rest are the engine's columns of the same names, where a guard gives them."""
+    undefended: Tensor | None = None
+    scores: Tensor | None = None
+    sketches: Tensor | None = None
+
+    def columns(self) -> dict[str, Tensor]:
+        """Those columns of the engine's record that it has."""
+        named = {**vars(self), "replies": self.probabilities, "rejected": self.flagged}
+        return {name: column for name in Outputs._fields if (column := named[name]) is not None}
+
+    def outputs(self) -> Outputs:
+        return Outputs.of(**{name: column.cpu().numpy() for name, column in self.columns().items()})
 
     def to(self, device: torch.device) -> "Answers":
         return Answers(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
@@ -124,6 +138,16 @@ class Target(ABC):
                 f"{batch.max():g}. Scale them; the model's own preprocessing is applied for you."
             )
         return self.answer(batch / 255 if batch.dtype == torch.uint8 else batch.float(), rng).probabilities
+
+    def outputs(self, images: Pixels, clients: Sequence[str] = ()) -> Outputs:
+        """Answer as the engine's `Model`."""
+        return self.answer_clients(as_floats(torch.from_numpy(images)).contiguous(), clients).outputs()
+
+    def answer_clients(
+        self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None
+    ) -> Answers:
+        """With a client's name for each image, any watermark is that client's own."""
+        return self.answer(images, rng)
 
     def answer_all(self, images: Images, rng: torch.Generator | None = None) -> Answers:
         parts = [self.answer(batch, rng) for batch in images.batches()]

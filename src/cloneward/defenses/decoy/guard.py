@@ -93,24 +93,34 @@ class DecoyGuard(Guard):
         truth = ask(model, images)
         scaled, scores = self.read(images, truth)
         rejected = is_below(scores, self.gate.thresholds, self.strength)
-        served = self.served(truth.probabilities, rejected[:, None], scaled, scores)
-        return Answers(served, rejected, scaled=scaled, true_classes=truth.probabilities.argmax(1))
+        if_rejected, if_accepted = self.both_replies(truth.probabilities, scaled, scores)
+        return Answers(
+            torch.where(rejected[:, None], if_rejected, if_accepted),
+            rejected,
+            scaled=scaled,
+            true_classes=truth.probabilities.argmax(1),
+            true_replies=if_accepted,
+            scores=scores,
+            sketches=None if self.sketcher is None else self.sketcher(scaled),
+        )
 
-    def served(self, undefended: Tensor, rejected: Tensor, scaled: Tensor, scores: Tensor) -> Tensor:
-        """The replies, given the model's answers and a column that says which images were rejected."""
+    def both_replies(self, truths: Tensor, scaled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The replies to some images if all were rejected, and if all were accepted."""
         if self.mode == "count":
-            return undefended
+            return truths, truths
         if self.mode == "abstain":
-            return torch.where(rejected, 1 / undefended.shape[1], undefended)
+            return torch.full_like(truths, 1 / truths.shape[1]), truths
         logits = self.decoys(scaled, scores)
         if self.labels_only:
-            return torch.where(rejected, top_class(logits), undefended)
+            return top_class(logits), truths
         logits = logits if self.confidence is None else self.confidence(logits)
         decoys = logits.softmax(1) if self.rounding is None else self.rounding(logits)
-        served = torch.where(rejected, decoys, undefended)
-        served = coarsened(served) if self.is_coarse else served
+        return self._disguised(decoys, scaled), self._disguised(truths, scaled)
+
+    def _disguised(self, rows: Tensor, scaled: Tensor) -> Tensor:
         amount = self.dither if self.dither_size is None else self.dither_size
-        return dither(served, scaled, self.decoys.places, amount * self.strength.sign())
+        rows = coarsened(rows) if self.is_coarse else rows
+        return dither(rows, scaled, self.decoys.places, amount * self.strength.sign())
 
     @property
     def leeway(self) -> float:
@@ -119,11 +129,6 @@ class DecoyGuard(Guard):
     @property
     def is_coarse(self) -> bool:
         return self.mode == "decoy" and isinstance(self.confidence, CoarseConfidence)
-
-    def both_replies(self, truths: Tensor, scaled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The replies to some images if all were rejected, and if all were accepted."""
-        rejected = torch.ones_like(truths[:, :1], dtype=torch.bool)
-        return self.served(truths, rejected, scaled, scores), self.served(truths, ~rejected, scaled, scores)
 
     def read(self, images: Tensor, truth: Answers) -> tuple[Tensor, Tensor]:
         """The scaled features and the gate's scores."""
