@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from cloneward.errors import InputError, first_line
@@ -42,6 +43,11 @@ _SCALE_INPUT = {
     "QGemm": 7,
 }
 """Which input of an operator is the scale of its output. The zero point follows it."""
+_WEIGHT_INPUT = {
+    **dict.fromkeys(("Conv", "ConvInteger", "FusedConv", "Gemm", "FusedGemm", "MatMul", "MatMulInteger"), 1),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), 3),
+}
+_KEEPING_DIRECTIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "Transpose")
 
 
 def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, dict[str, float]]:
@@ -237,6 +243,25 @@ def quantised_outputs(model: onnx.ModelProto) -> dict[str, Quantisation]:
 def _constants(graph: onnx.GraphProto) -> dict[str, TensorProto]:
     made = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     return {tensor.name: tensor for tensor in graph.initializer} | made
+
+
+def graph_weights(model: onnx.ModelProto) -> list[NDArray[np.float32]]:
+    """Return the weights of a graph's convolutions and products in order, with a row for each filter."""
+    values = {name: numpy_helper.to_array(tensor) for name, tensor in _constants(model.graph).items()}
+    layers = []
+    for node in model.graph.node:
+        settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if node.op_type in _KEEPING_DIRECTIONS and node.input[0] in values:
+            given = values[node.input[0]]
+            values[node.output[0]] = (
+                given.transpose(settings.get("perm")) if node.op_type == "Transpose" else given
+            )
+        elif node.op_type in _WEIGHT_INPUT:
+            weights = values.get(node.input[_WEIGHT_INPUT[node.op_type]])
+            if weights is not None and weights.ndim in (2, 4):
+                by_columns = weights.ndim == 2 and not settings.get("transB")
+                layers.append((weights.T if by_columns else weights).astype(np.float32))
+    return layers
 
 
 def class_names(model: onnx.ModelProto) -> tuple[str, ...] | None:
