@@ -2,6 +2,8 @@
 
 from typing import Any
 
+REPLACE = "Replace it or remove it."
+
 
 class ClonewardError(Exception):
     """The base of every error that cloneward raises on purpose."""
@@ -27,3 +29,15 @@ class RequestError(ClonewardError):
 def unavailable(message: str) -> RequestError:
     """Refuse a request for a fault that the owner must mend, whose cause goes only to the log."""
     return RequestError(message, 503, {"Retry-After": "10"})
+
+
+def first_line(error: BaseException) -> str:
+    """Return as much of another library's error as can be quoted in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def unreadable(name: str, error: Exception, fix: str = REPLACE) -> InputError:
+    """Say that a file cannot be read, with the cause that a library gave."""
+    reason = getattr(error, "strerror", None) or first_line(error)
+    return InputError(f"Cannot read {name}: {reason.rstrip('.')}. {fix}")

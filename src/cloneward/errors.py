@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cloneward_runtime.errors import ClonewardError as ClonewardError
 from cloneward_runtime.errors import InputError as InputError
+from cloneward_runtime.errors import first_line as first_line
 
 logger = logging.getLogger("cloneward")
 """Gets, at the debug level, the traceback of an error that ends only one job."""
@@ -32,12 +33,6 @@ class LimitError(ClonewardError):
 
 class BudgetError(ClonewardError):
     """An attack asked for more answers than it has left."""
-
-
-def first_line(error: BaseException) -> str:
-    """Return as much of another library's error as can be quoted in one of ours."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
 
 
 def with_place(error: BaseException) -> str:

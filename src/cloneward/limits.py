@@ -8,13 +8,12 @@ from typing import NamedTuple
 import psutil
 
 from cloneward.errors import InputError
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import MAX_INPUT_SIDE as MAX_INPUT_SIDE
+from cloneward_runtime.shape import check_image_shape as check_image_shape
+from cloneward_runtime.shape import check_image_size as check_image_size
+from cloneward_runtime.shape import check_resized_side as check_resized_side
 
 MAX_CLASSES = 100_000
-MAX_IMAGE_SIDE = 32_768
-MAX_IMAGE_PIXELS = 150_000_000
-MAX_INPUT_SIDE = 4_096
-"""For what a model takes. An image file may be larger, since it is scaled down as it is read."""
 MAX_ARCHIVE_FILES = 2_000_000
 MAX_EXPANSION = 200
 """How many times its own size an archive may unpack to, once it passes `SMALL_ARCHIVE_BYTES`."""
@@ -77,32 +76,6 @@ def check_classes(classes: int, owner: str) -> None:
         raise InputError(
             f"{owner} has {classes:,} classes, and the limit is {MAX_CLASSES:,}. "
             "Check that it is for classification, with classes numbered from 0."
-        )
-
-
-def check_image_size(height: int, width: int, owner: str) -> None:
-    """Refuse an image file that is too large to decode."""
-    if max(height, width) > MAX_IMAGE_SIDE or height * width > MAX_IMAGE_PIXELS:
-        raise InputError(
-            f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
-            f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
-        )
-
-
-def check_image_shape(shape: ImageShape, owner: str) -> None:
-    """Refuse a model's input that is too large."""
-    if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
-        raise InputError(
-            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. "
-            "Use another size."
-        )
-
-
-def check_resized_side(side: int, flag: str) -> None:
-    """Refuse a flag that asks for too large an image."""
-    if side > MAX_INPUT_SIDE:
-        raise InputError(
-            f"{flag} cannot be {side:,}: the limit is {MAX_INPUT_SIDE:,} pixels. Use a smaller size."
         )
 
 

@@ -47,7 +47,7 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
 def _is_beside(other: str, name: str) -> bool:
     """Whether a module belongs to the same package as `name`, to cloneward, or to the user's own files."""
     top = other.partition(".")[0]
-    if top in (name.partition(".")[0], "cloneward"):
+    if top in (name.partition(".")[0], "cloneward", "cloneward_runtime"):
         return True
     file = None if top in sys.stdlib_module_names else _file(top)
     return file is not None and _INSTALLED.isdisjoint(file.parts)

@@ -108,7 +108,7 @@ def test_a_huge_size_is_refused_at_once(command, flag):
 def test_a_batch_is_enlarged_a_part_at_a_time(dataset, monkeypatch):
     spec, pixels = ResizeSpec(None, 64, 8), dataset.test.pixels[:5]
     whole = spec.apply(pixels)
-    monkeypatch.setattr("cloneward.data.resize._VALUES_AT_ONCE", 2 * 64**2)
+    monkeypatch.setattr("cloneward_runtime.resize._VALUES_AT_ONCE", 2 * 64**2)
     parts = spec.apply(pixels)
     assert torch.equal(parts, whole) and parts.untyped_storage().nbytes() == parts.numel()
 

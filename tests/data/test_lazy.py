@@ -10,13 +10,13 @@ import torch
 from data_forms import NAMES, class_folders, nchw, save
 from PIL import Image
 
-from cloneward.data import decode as image_files
 from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
+from cloneward_runtime import decode as image_files
 
 PHOTOS = np.random.default_rng(0).integers(0, 256, (30, 40, 50, 3), np.uint8)
 LABELS = np.arange(30) // 10

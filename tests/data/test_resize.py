@@ -1,12 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
-from cloneward.data import resize
 from cloneward.data.resize import ResizeSpec
 from cloneward.options.model import ResizeSteps
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
+from cloneward_runtime.decode import decode_photo
+from cloneward_runtime.resize import Resizing
 
 SHAPE = ImageShape(3, 28, 28)
 
@@ -31,8 +33,8 @@ def test_a_crop_is_that_of_the_whole_scaled_image_and_holds_nothing_else(size, f
     "steps", [{"crop": 28}, {}, {"steps": ResizeSteps.parse("cover 32x32, crop 28x28")}], ids=str
 )
 def test_a_strip_is_never_blown_up(steps, monkeypatch):
-    sizes, scale = [], resize._scale
-    monkeypatch.setattr(resize, "_scale", lambda *given: sizes.append(given[1]) or scale(*given))
+    sizes, scale = [], ResizeSpec._scaled
+    monkeypatch.setattr(ResizeSpec, "_scaled", lambda *given: sizes.append(given[2]) or scale(*given))
     assert ResizeSpec(SHAPE, 32, **steps).apply(noise(1, 1, 30_000)).shape[1:] == SHAPE
     assert max(map(max, sizes)) <= 32
 
@@ -43,3 +45,22 @@ def test_steps_are_read_as_they_are_written():
     for text in ("stretch 0x9, crop 8x8", "contain 9x9, crop 8x8, fill 1 0 256", "9"):
         with pytest.raises(ValueError, match="as in"):
             ResizeSteps.parse(text)
+
+
+@pytest.mark.parametrize("size", [(50, 40), (20, 31), (3, 100), (97, 203)])
+@pytest.mark.parametrize(
+    "steps",
+    [{}, {"resize": 32}, {"crop": 28}, {"resize": 32, "crop": 28, "interpolation": "bicubic"}]
+    + [
+        {"steps": ResizeSteps.parse(f"{mode} 32x36, crop 28x28, fill 9 9 9")}
+        for mode in ("shorter", "cover", "contain", "stretch", "trim")
+    ],
+    ids=str,
+)
+def test_a_sent_photo_is_framed_as_the_data_is(size, steps):
+    pixels = noise(3, *size)[:1]
+    sent = decode_photo(Image.fromarray(pixels[0].permute(1, 2, 0).numpy()), Resizing(SHAPE, **steps))
+    assert (sent == Resizing(SHAPE, **steps).resized(pixels.numpy())).all()
+    torch.testing.assert_close(
+        torch.from_numpy(sent), ResizeSpec(SHAPE, **steps).apply(pixels), atol=2, rtol=0
+    )

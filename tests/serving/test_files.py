@@ -68,7 +68,8 @@ def test_a_file_is_answered_as_the_audit_would_with_the_likeliest_name_first(cli
     reply = client.post(
         FILES, content=content, headers={"Content-Type": "application/x-www-form-urlencoded"}
     ).json()
-    assert torch.tensor([reply[key] for key in KEYS]).equal(as_audited(content)[0])
+    # torch scales the data, and Pillow a caller's file. A few pixels differ by one level.
+    assert torch.tensor([reply[key] for key in KEYS]).allclose(as_audited(content)[0], atol=2e-4)
     assert list(reply.values()) == sorted(reply.values(), reverse=True)
 
 

@@ -16,13 +16,14 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from torch import Tensor
 
-from cloneward.data.decode import decode_images, opened_image
+from cloneward.data.decode import decode_images
 from cloneward.data.readers.filesystem import File
 from cloneward.data.resize import join_pixels
 from cloneward.errors import InputError
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.requests import Parsed, Protocol, Reader, RequestError, Sent, check_body_size
 from cloneward.targets.base import Target
+from cloneward_runtime.decode import opened_image
 
 BODY_SECONDS, SILENT_SECONDS = 60, 10
 _QUICK_BYTES = 2**16

@@ -11,7 +11,6 @@ import torch
 from data_forms import COLOUR, GREY, nchw, save
 from PIL import ExifTags, Image, ImageOps
 
-from cloneward.data import decode as image_files
 from cloneward.data.decode import decode_images
 from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images, resize_data, scan_data
@@ -19,6 +18,7 @@ from cloneward.data.readers.filesystem import File
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.shape import ImageShape
+from cloneward_runtime import decode as image_files
 
 
 def distance(pixels, image):
@@ -127,7 +127,7 @@ def test_heic(tmp_path, monkeypatch):
     pillow_heif.from_pillow(image).save(tmp_path / "a.heic", quality=-1, chroma=444)
     assert distance(open_images(tmp_path).pixels, image) <= 2
     monkeypatch.setattr(image_files, "_formats", lambda: ["PNG"])
-    with pytest.raises(InputError, match=r"a\.heic is a HEIC photo.*cloneward\[heic\]"):
+    with pytest.raises(InputError, match=r"a\.heic is a HEIC photo.*pillow-heif"):
         open_images(tmp_path)
 
 

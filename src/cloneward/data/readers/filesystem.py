@@ -17,7 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from cloneward import limits
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError
+from cloneward_runtime.errors import REPLACE, unreadable
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 IMAGE_SUFFIXES = frozenset(
@@ -25,7 +26,7 @@ IMAGE_SUFFIXES = frozenset(
     | {".heif", ".hif", ".jp2", ".j2k", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"}
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
-_REPLACE, _UNPACK = "Replace it or remove it.", "Unpack it and give the folder."
+_UNPACK = "Unpack it and give the folder."
 _IO_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
@@ -82,19 +83,13 @@ class Tree:
 
 
 @contextmanager
-def wrap_io_errors(name: str, *kinds: type[Exception], fix: str = _REPLACE) -> Iterator[None]:
+def wrap_io_errors(name: str, *kinds: type[Exception], fix: str = REPLACE) -> Iterator[None]:
     """Explain an error in reading a file, or one of a library's own `kinds`, as an InputError."""
     caught: tuple[type[Exception], ...] = _IO_ERRORS + kinds
     try:
         yield
     except caught as error:
         raise unreadable(name, error, fix) from error
-
-
-def unreadable(name: str, error: Exception, fix: str = _REPLACE) -> InputError:
-    """Say that a file cannot be read, with the cause that a library gave."""
-    reason = getattr(error, "strerror", None) or first_line(error)
-    return InputError(f"Cannot read {name}: {reason.rstrip('.')}. {fix}")
 
 
 def has_image_suffix(name: str) -> bool:
