@@ -1,16 +1,22 @@
 """Where the server listens, how much it takes on, and how it treats its clients."""
 
-from typing import Literal, Self
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from cloneward.settings import Count, Settings, UserPath
+from cloneward_runtime.database import is_url
 
 TOKEN_VARIABLE = "CLONEWARD_TOKEN"
 OWNER_TOKEN_VARIABLE = "CLONEWARD_OWNER_TOKEN"
 
 OnAlarm = Literal["log", "throttle", "block"]
 QuotaPeriod = Literal["day", "month"]
+StatePlace = Annotated[
+    Path | str, AfterValidator(lambda place: str(place) if is_url(place) else Path(place).expanduser())
+]
 
 
 class ServeOptions(Settings):
@@ -46,14 +52,24 @@ class ServeOptions(Settings):
     """Quotas start again with each of these, in UTC."""
     on_alarm: OnAlarm = "log"
     """What follows when the monitor accuses a client. A client can tell that it is throttled or blocked."""
-    state: UserPath | None = None
-    """A folder in which counts, quotas and alarms outlive the server. Default: one beside --clients."""
+    alarm_webhook: str | None = Field(None, repr=False)
+    """A URL to which each alarm is posted as JSON."""
+    state: StatePlace | None = Field(None, repr=False)
+    """A folder or a postgresql:// URL that keeps counts and alarms. Default: a folder beside --clients."""
     mark_clients: bool = False
     """Give each client a watermark of its own, so that `verify` can name the client."""
 
     @property
     def names_clients(self) -> bool:
         return self.clients is not None or self.client_header is not None
+
+    @property
+    def state_place(self) -> Path | str | None:
+        """What `--state` names, or else a folder beside the file of clients that can be written."""
+        if self.state or not self.clients:
+            return self.state
+        folder = self.clients.with_name(f"{self.clients.stem}-{self.name}.state")
+        return folder if folder.exists() or os.access(folder.parent, os.W_OK) else None
 
     @model_validator(mode="after")
     def _check_clients(self) -> Self:

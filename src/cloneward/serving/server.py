@@ -23,7 +23,6 @@ from cloneward.errors import IncompleteError, InputError
 from cloneward.loading.load import assumption
 from cloneward.monitoring.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, ServeOptions
-from cloneward.serving.accounts import state_folder
 from cloneward.serving.app import create_app
 from cloneward.targets.base import Target
 
@@ -47,7 +46,7 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
     app = create_app(target, options)
     if app.state.made_token:
         warnings.append(
-            f"For this run, the owner's token for /metrics, /clients and /alarms is {app.state.made_token}. "
+            f"For this run, the owner's token for /dashboard and /metrics is {app.state.made_token}. "
             f"To choose one that lasts, set {OWNER_TOKEN_VARIABLE}."
         )
     server = uvicorn.Server(configure(app))
@@ -96,7 +95,7 @@ def _warnings(target: Target, options: ServeOptions) -> Iterator[str]:
     elif not monitor.notices_variations:
         yield NO_SKETCHES.format(target.name)
     if options.names_clients and options.state is None:
-        folder = state_folder(options)
+        folder = options.state_place
         yield (
             f"Counts, quotas and alarms are kept in {folder}. Give --state to choose the folder."
             if folder

@@ -16,7 +16,7 @@ from cloneward.shape import ImageShape
 
 FORMATS = {
     "model file": 5,
-    "result": 1,
+    "result": 2,
     "verification": 1,
     "scan": 1,
     "experiment result": 1,
