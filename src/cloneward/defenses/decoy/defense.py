@@ -91,7 +91,7 @@ class Decoy(Defense):
         guard.useful_strength = useful_strength(guard, examples)
         fit_decoys(guard, examples, owner.key)
         varied = torch.cat([owner.train.sample(32, owner.rng).floats(), probe_images(model.shape, 32)])
-        guard.rounding = Rounding.of(model, varied)
+        guard.rounding = Rounding.of(model.undefended, varied)
         guard.pool_marks.copy_(examples.pool_marks)
         fit_sketcher(guard, examples)
         if self.mode == "decoy" and model.gives_probabilities:
