@@ -14,6 +14,8 @@ from typing import Literal, NamedTuple
 from cloneward_runtime.alarms import Alarm, Webhook
 from cloneward_runtime.errors import InputError, RequestError, unavailable
 from cloneward_runtime.state import Account, State
+from cloneward_runtime.watch import Alarm as Accusation
+from cloneward_runtime.watch import Watch
 
 OnAlarm = Literal["log", "throttle", "block"]
 QuotaPeriod = Literal["day", "month"]
@@ -65,7 +67,8 @@ class Accounts:
     ticket = accounts.admit(name, len(images))
     with accounts.transaction([name]) as held:
         accounts.check(held[name], ticket)
-        ...  # the monitor, which may call `raise_alarm`
+        with accounts.watching(held[name]) as watch:
+            ...
         accounts.charge(held[name], ticket)
     """
 
@@ -88,7 +91,7 @@ class Accounts:
         self._refused: set[str] = set()
 
     def admits_at_once(self, name: str, rate_limit: float | None = None) -> bool:
-        """Whether `admit` will not wait for the state. Most clients are checked only as they are charged."""
+        """Whether `admit` will not wait for the state. Most clients are checked only when charged."""
         return name == UNNAMED or not (rate_limit or self.limits.rate_limit or name in self._refused)
 
     def admit(
@@ -127,7 +130,7 @@ class Accounts:
 
     def alarm(self, account: Account) -> str:
         """The evidence of its alarm, which is empty if it has none from this gate."""
-        return account.alarm if self.gate in ("", account.gate) else ""
+        return account.alarm if not self.gate or self.gate.startswith(account.gate) else ""
 
     def check(self, account: Account, ticket: Ticket) -> None:
         """Refuse a request that others have overtaken, by using the quota up or raising an alarm."""
@@ -148,31 +151,58 @@ class Accounts:
         account.this_month += ticket.images
         account.this_day += ticket.images
 
-    def raise_alarm(self, account: Account, evidence: str, after: int, *, pooled: bool = False) -> None:
-        """Within a transaction, accuse a client or the pool. `after` is how many images it had sent."""
-        account.alarm, account.alarm_after, account.alarm_at = evidence, after, time.time()
-        account.gate = self.gate
-        action = "log" if account.name == UNNAMED else self.limits.on_alarm
-        when = datetime.fromtimestamp(account.alarm_at, UTC).isoformat(timespec="seconds")
-        alarm = Alarm(None if pooled else account.name, evidence, after, action, when)
-        self._raised.append(alarm)
-        if self._webhook:
-            self._webhook.queue(alarm)
+    @contextmanager
+    def watching(self, client: Account | None = None) -> Iterator[Watch]:
+        """Within a transaction, give the monitor a client's record, or else that of all new accounts."""
+        account = client or self.state.pool()
+        watch = self._watch(account)
+        was_calm = watch.alarm is None
+        yield watch
+        account.record, account.rejected = watch.to_bytes(), int(watch.rejected)
+        account.credit, account.exposure = float(watch.credit), float(watch.exposure)
+        if client is None:
+            account.images = int(watch.images)
+        if watch.alarm:
+            account.alarm, account.alarm_after = watch.alarm.evidence, int(watch.alarm.after)
+            account.gate = self.gate or account.gate
+        if watch.alarm and was_calm:
+            account.alarm_at = time.time()
+            when = datetime.fromtimestamp(account.alarm_at, UTC).isoformat(timespec="seconds")
+            name = client.name if client else None
+            alarm = Alarm(name, account.alarm, account.alarm_after, self._action(account), when)
+            self._raised.append(alarm)
+            if self._webhook:
+                self._webhook.queue(alarm)
 
     def clear_alarm(self, name: str | None) -> bool:
         """Clear a client's alarm, or with None the pooled one. False if there was none."""
-        if name is not None and not self.alarm(self.state.account(name)):
-            return False
+        if name:
+            check_name(name)
         with self.transaction([] if name is None else [name]) as held:
             account = self.state.pool() if name is None else held[name]
-            had_alarm, account.alarm, account.paid_until = bool(self.alarm(account)), "", 0.0
-        return had_alarm
+            if not self.alarm(account):
+                held.clear()  # a mistyped name opens no account
+                return False
+            with self.watching(None if name is None else account) as watch:
+                watch.clear()
+            account.alarm, account.paid_until = "", 0.0
+        return True
 
     def block(self, name: str, blocked: bool = True) -> None:
         """Refuse all of a client's requests, on every server that shares the state, or stop doing so."""
         check_name(name)
         with self.state.transaction([name]) as held:
             held[name].blocked = int(blocked)
+
+    def used(self, account: Account) -> int:
+        """Bring its counts to the present day and month, and return that of the quota's period."""
+        today = time.time() // _DAY
+        # Only a later period starts the count again, and not a clock that was set back.
+        if (month := _period(today, "month")[0]) > account.month:
+            account.month, account.this_month = month, 0
+        if (day := _period(today, "day")[0]) > account.day:
+            account.day, account.this_day = day, 0
+        return account.this_day if self.limits.quota_period == "day" else account.this_month
 
     def is_blocked(self, account: Account) -> bool:
         return bool(account.blocked) or self._action(account) == "block"
@@ -181,6 +211,22 @@ class Accounts:
         if self._webhook:
             self._webhook.close()
         self.state.close()
+
+    def _watch(self, account: Account) -> Watch:
+        gate = self.gate or account.gate
+        if account.record:
+            try:
+                watch = Watch.from_bytes(account.record, gate)
+                watch.images = account.images  # a server with no monitor may have answered some
+                return watch
+            except ValueError:
+                _log.warning(
+                    "The monitor's evidence on %r is damaged, and starts again. Its counts and any alarm "
+                    "stay.",
+                    account.name,
+                )
+        alarm = Accusation(account.alarm_after, account.alarm) if self.alarm(account) else None
+        return Watch.new(gate, account.images, alarm)
 
     def _action(self, account: Account) -> OnAlarm:
         return self.limits.on_alarm if account.name != UNNAMED and self.alarm(account) else "log"
@@ -191,17 +237,10 @@ class Accounts:
     def _check_room(self, account: Account, ticket: Ticket) -> None:
         if self.is_blocked(account):
             raise _suspended()
-        now = time.time()
-        # Only a later period starts the count again, and not a clock that was set back.
-        if (month := period(now, "month")[0]) > account.month:
-            account.month, account.this_month = month, 0
-        if (day := period(now, "day")[0]) > account.day:
-            account.day, account.this_day = day, 0
-        quota, length = ticket.quota, self.limits.quota_period
-        used = account.this_day if length == "day" else account.this_month
+        quota, used, length, now = ticket.quota, self.used(account), self.limits.quota_period, time.time()
         if quota and used + max(ticket.images, 1) > quota:
             left = f"{max(quota - used, 0):,} of your {quota:,} images are left this {length}"
-            raise _too_many(f"That would pass your quota: {left}.", period(now, length)[1] - now)
+            raise _too_many(f"That would pass your quota: {left}.", _period(now // _DAY, length)[1] - now)
 
     def _paced(self, account: Account, ticket: Ticket) -> Ticket:
         """Add the images to the client's debt, or refuse them."""
@@ -240,13 +279,9 @@ def check_name(name: object) -> None:
         raise RequestError(f"Expected a client's name, which is text of 1 to {LONGEST_NAME} characters.")
 
 
-def period(now: float, length: QuotaPeriod) -> tuple[str, float]:
-    """Return the name of the day or month in which a time falls, in UTC, and when it ends."""
-    return _period(int(now // _DAY), length)
-
-
 @lru_cache(4)
-def _period(days: int, length: QuotaPeriod) -> tuple[str, float]:
+def _period(days: float, length: QuotaPeriod) -> tuple[str, float]:
+    """Its name, and when it ends."""
     day = datetime.fromtimestamp(days * _DAY, UTC)
     if length == "day":
         return f"{day:%Y-%m-%d}", (day + timedelta(1)).timestamp()

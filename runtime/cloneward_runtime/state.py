@@ -1,6 +1,7 @@
 """What is known of each client: written before each reply, and never all in memory."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
@@ -10,6 +11,7 @@ from cloneward_runtime.database import FILE_NAME, Database, PostgreSQL, Rows, SQ
 from cloneward_runtime.errors import InputError
 
 FORMAT = 3
+_PAGE = 1000
 Place = str | os.PathLike[str]
 """A folder, or the URL of a PostgreSQL database."""
 
@@ -138,16 +140,24 @@ class State:
         """As it stands now, with no lock."""
         return self._read("cloneward_clients", [name])[name]
 
+    def accounts(self, table: str = "cloneward_clients") -> Iterator[Account]:
+        """Every account, without its record. They are read in pages, so that they need not fit in memory."""
+        query = f"SELECT {', '.join(list(COLUMNS)[:-1])} FROM {table} WHERE name >= ? ORDER BY name LIMIT ?"
+        start = ""
+        while rows := self.aside.execute(query, [start, _PAGE + 1]):
+            yield from (_checked(*row, b"") for row in rows[:_PAGE])
+            if len(rows) <= _PAGE:
+                return
+            start = rows[_PAGE][0]
+
     def clients(self) -> list[str]:
         """Every client that has been answered by name."""
-        query = "SELECT name FROM cloneward_clients WHERE name != '' AND images > 0"
-        return sorted(name for (name,) in self.aside.execute(query))
+        return [account.name for account in self.accounts() if account.name and account.images]
 
     def check(self) -> None:
         """Raise `StateError` if the state is damaged, out of reach, or has no room to grow."""
         self._database.check()
-        for row in self.aside.execute(f"SELECT {', '.join(list(COLUMNS)[:-1])} FROM cloneward_clients"):
-            _checked(*row, b"")
+        deque(self.accounts(), 0)
 
     def close(self) -> None:
         self.aside.close()
@@ -187,11 +197,10 @@ def _upgrade(found: int) -> list[str]:
         f"INSERT INTO cloneward_clients (name, paid_until, {counts}) "
         f"SELECT name, paid_until, {of_one_period if found == 1 else counts} FROM allowances",
         "INSERT OR IGNORE INTO cloneward_clients (name) SELECT name FROM watches",
-        # A record that is the old bets in JSON, a line break and the old memory tells the monitor its age.
-        "UPDATE cloneward_clients SET (images, alarm, alarm_after, gate, record) = ("
-        "SELECT ifnull(images, 0), ifnull(alarm, ''), ifnull(alarm_after, 0), ifnull(model, ''), "
-        "CAST(ifnull(bets || char(10) || memory, '') AS BLOB) FROM watches "
-        "WHERE watches.name = cloneward_clients.name) WHERE name IN (SELECT name FROM watches)",
+        # The running bets were those of a test that accused honest clients, so only its alarms are kept.
+        "UPDATE cloneward_clients SET (images, alarm, alarm_after, gate) = ("
+        "SELECT ifnull(images, 0), ifnull(alarm, ''), ifnull(alarm_after, 0), ifnull(model, '') "
+        "FROM watches WHERE watches.name = cloneward_clients.name) WHERE name IN (SELECT name FROM watches)",
         "DROP TABLE allowances",
         "DROP TABLE watches",
     ]
