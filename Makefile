@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test check bench
+.PHONY: demo quick test check programs bench
 .DEFAULT_GOAL = demo
 
 demo: $(VENV)/.usable
@@ -16,7 +16,7 @@ quick: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest -q -n auto --dist worksteal -m 'not slow and not peer'
 
-test: check
+test: check programs
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 check: $(VENV)/.installed
@@ -24,6 +24,9 @@ check: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+programs: $(VENV)/.installed
+	scripts/install_test_programs.sh $(BIN)
 
 # DATA holds mnist, fashion-mnist and notmnist; docs/results.md says where to get the last.
 bench: $(VENV)/.art

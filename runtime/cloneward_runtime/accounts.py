@@ -273,9 +273,14 @@ class Accounts:
             _log.exception("alarm_callback failed")
 
 
+def is_name(name: object) -> bool:
+    """Return whether this can be a client's name, which every database must be able to hold."""
+    return isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and not _UNSTORABLE.search(name)
+
+
 def check_name(name: object) -> None:
-    """Refuse a client's name that a database could not hold."""
-    if not (isinstance(name, str) and 0 < len(name) <= LONGEST_NAME) or _UNSTORABLE.search(name):
+    """Refuse a request whose client has an impossible name."""
+    if not is_name(name):
         raise RequestError(f"Expected a client's name, which is text of 1 to {LONGEST_NAME} characters.")
 
 

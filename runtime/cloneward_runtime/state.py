@@ -150,6 +150,10 @@ class State:
                 return
             start = rows[_PAGE][0]
 
+    def pooled(self) -> Account:
+        """The account that all new clients share, as it stands now."""
+        return next(self.accounts("cloneward_pool"), Account(""))
+
     def clients(self) -> list[str]:
         """Every client that has been answered by name."""
         return [account.name for account in self.accounts() if account.name and account.images]

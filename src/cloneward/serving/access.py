@@ -13,9 +13,11 @@ from starlette.datastructures import Headers
 
 from cloneward.errors import InputError
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, TOKEN_VARIABLE, ServeOptions
-from cloneward.serving.clients import LONGEST_NAME, Client, read_clients, token_hash
-from cloneward.serving.requests import RequestError, unavailable
+from cloneward.serving.clients import Client, read_clients, token_hash
+from cloneward_runtime.accounts import LONGEST_NAME
+from cloneward_runtime.errors import RequestError, unavailable
 
+SESSION_SECONDS = 12 * 3600
 _RETRY_SECONDS = 1
 _CHALLENGE = 'Bearer realm="cloneward"'
 _log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Access:
         self._owner = chosen or secrets.token_hex(32)
         self.made_token = None if chosen else self._owner
         """The owner's token, if the owner has set none."""
+        self.cookie = f"cloneward-{self.signature('cookie')[:6]}"  # a browser shares cookies between ports
 
     def caller(self, headers: Headers) -> Client | None:
         """None if it has no name."""
@@ -66,8 +69,10 @@ class Access:
             raise RequestError(f"Expected the header {self._header}, with the client's name.")
         return client
 
-    def check_owner(self, headers: Headers) -> None:
+    def check_owner(self, headers: Headers, session: str = "") -> None:
         """A gateway may present the owner's token, so a request that names a client is never the owner's."""
+        if self._is_signed_in(session) and (self._header or "") not in headers:
+            return
         token, client = _bearer(headers), self.caller(headers)
         if client is None and _matches(token, self._owner):
             return
@@ -76,6 +81,20 @@ class Access:
             challenge = f'{_CHALLENGE}, error="insufficient_scope"'
             raise RequestError(f"This route needs {whose}.", 403, {"WWW-Authenticate": challenge})
         raise _unauthorised(token, whose)
+
+    def sign_in(self, token: str) -> str:
+        """Trade the owner's token for a session, which any server with that token accepts until it ends."""
+        if not _matches(token.strip(), self._owner):
+            raise RequestError("That is not the owner's token.", 401, {"WWW-Authenticate": _CHALLENGE})
+        ends = int(time.time()) + SESSION_SECONDS
+        return f"{ends}.{self.signature(f'session {ends}')}"
+
+    def signature(self, text: str) -> str:
+        return hmac.new(self._owner.encode(), text.encode(), "sha256").hexdigest()
+
+    def _is_signed_in(self, session: str) -> bool:
+        ends, _, signature = session.partition(".")
+        return _matches(signature, self.signature(f"session {ends}")) and time.time() < int(ends)
 
     def listed(self) -> list[Client]:
         return self._file.clients if self._file and self._file.is_readable() else []

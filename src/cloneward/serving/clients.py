@@ -16,8 +16,7 @@ from cloneward.files import locked, rewrite, write_atomically
 from cloneward.options.serving import TokenOptions
 from cloneward.settings import Count
 from cloneward.storage.migrations import FORMATS, read_json
-
-LONGEST_NAME = 200
+from cloneward_runtime.accounts import LONGEST_NAME, is_name
 
 
 class Client(BaseModel):
@@ -70,7 +69,7 @@ def read_clients(path: Path) -> list[Client]:
 
 def issue_token(name: str, path: Path, options: TokenOptions) -> str:
     """Add or change a client in the file, and return its new token, which is empty if none was made."""
-    if not 0 < len(name) <= LONGEST_NAME or any("\ud800" <= letter <= "\udfff" for letter in name):
+    if not is_name(name):
         raise InputError(f"A client's name is text of 1 to {LONGEST_NAME} characters. Choose another.")
     real = Path(os.path.realpath(path))  # the server may read it by another name
     with locked(real.with_name(f".{real.name}.lock"), path, wait=10, flag="--clients"):
