@@ -11,6 +11,7 @@ ATTACKS = Registry[Attack](
         "scenes": "cloneward.attacks.photo:Scenes",
         "collage": "cloneward.attacks.photo:Collage",
         "remix": "cloneward.attacks.photo:Remix",
+        "field": "cloneward.attacks.with_images.field:FieldImages",
         "procedural": "cloneward.attacks.data_free.procedural:Procedural",
         "augment": "cloneward.attacks.with_images.augment:Augment",
         "noise": "cloneward.attacks.data_free.noise:Noise",

@@ -16,7 +16,7 @@ from cloneward.registry import Method
 from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
 
-Knowledge = Literal["no-data", "similar-data", "few-images"]
+Knowledge = Literal["no-data", "similar-data", "few-images", "field-images"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Attacker:
     rng: torch.Generator
     clone: str = DEFAULT_CLONE
     images: Images | None = None
-    """The pool for `similar-data`, the known images for `few-images`; in the oracle's shape."""
+    """The thief's pool, known images or field images, by its `knowledge`; in the oracle's shape."""
     device: torch.device = CPU
     embedder: Embedder | None = None
     """Frozen public backbones, if the clone is to be a head on them."""

@@ -100,7 +100,7 @@ class Distillation(Attack, Generic[Source]):
     def start(self, oracle: Oracle, attacker: Attacker) -> Progress[Source]:
         source = self.open(oracle, attacker)
         if attacker.embedder:
-            real = attacker.images if self.knowledge == "few-images" else None
+            real = attacker.images if self.knowledge in ("few-images", "field-images") else None
             head = HeadTrainer(attacker.embedder, oracle.classes, attacker.device, real, attacker.robust)
             return Progress(source, head, head)
         student = CloneTrainer(attacker.new_clone(oracle), self.recipe())
