@@ -3,10 +3,12 @@
 import platform
 import re
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import loky
 import torch
@@ -14,6 +16,9 @@ import torch
 from cloneward.errors import InputError
 
 CPU = torch.device("cpu")
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -95,6 +100,24 @@ def at_most_threads(count: int) -> Iterator[None]:
 def one_thread() -> AbstractContextManager[None]:
     """Keep torch to one thread, since the order of a float sum, and so every score, depends on the count."""
     return at_most_threads(1)
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Map on as many threads as torch has, with each item on one, so that their number changes no bit.
+
+    The items are drawn in the caller's thread, a few ahead of the results.
+    """
+    if (threads := torch.get_num_threads()) == 1:
+        yield from map(work, items)
+        return
+    pending = deque[Future[R]]()
+    with one_thread(), ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def within_cpu_quota() -> AbstractContextManager[None]:

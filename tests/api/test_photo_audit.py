@@ -8,7 +8,7 @@ from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
 from cloneward.evaluation import runs as priors
-from cloneward.models.backbones import BackboneSpec, Embedder, PooledFeatures
+from cloneward.models.backbones import BackboneSpec, Embedder
 
 pytestmark = pytest.mark.slow
 
@@ -35,8 +35,8 @@ def plan(model=None, **options):
 
 
 def test_the_standard_audit_of_a_photo_model(defaults, backbone, tmp_path, monkeypatch):
-    embedded, tasks, embed = [], set(), PooledFeatures.__call__
-    monkeypatch.setattr(PooledFeatures, "__call__", lambda *given: embedded.extend(given[1]) or embed(*given))
+    embedded, tasks, embed = [], set(), BackboneSpec.features
+    monkeypatch.setattr(BackboneSpec, "features", lambda *given: embedded.extend(given[1]) or embed(*given))
     result = audit(
         tmp_path, pool=tinted(12, 2), price="2.50 EUR", progress=lambda task, done: tasks.add(task)
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cloneward.data import cache as row_cache
-from cloneward.data.cache import RowCache
+from cloneward.data.cache import RowCache, image_digests, padded
 from cloneward.errors import IncompleteError
 from cloneward.randomness import generator
 
@@ -24,7 +24,9 @@ class Network:
 
 
 def rows(cache, network, images=IMAGES, name="a"):
-    return cache.rows(name, images, network, torch.float32, 4)
+    return cache.rows(
+        name, image_digests(images), lambda new: padded(network, images[new], 4), torch.float32, 4
+    )
 
 
 @pytest.fixture
@@ -45,6 +47,13 @@ def test_an_image_is_computed_once_for_each_network(cache):
     assert network.batches == [4, 4, 4]
     rows(cache, network, IMAGES[:8], name="b")
     assert len(network.batches) == 5
+
+
+def test_a_bounded_cache_drops_its_oldest_rows(tmp_path):
+    cache, computed = RowCache.open(tmp_path / "rows.sqlite", 200_000), []
+    for name in [*range(50), 49, 0]:
+        cache.values("a", [bytes([name])], lambda _, name=name: computed.append(name) or [bytes(20_000)], 1)
+    assert computed == [*range(50), 0] and cache.path.stat().st_size < 260_000
 
 
 def test_two_askers_share_the_work(cache):
@@ -89,7 +98,7 @@ def test_no_damage_gives_a_wrong_row_or_an_error(cache):
 
 
 def test_a_full_disk_is_not_taken_for_damage(cache, monkeypatch):
-    def overflow(rows, database):
+    def overflow(rows, most_bytes, database):
         database.execute("PRAGMA max_page_count = 1")
         database.execute("INSERT INTO rows VALUES (1, 0, zeroblob(100000))")
 

@@ -9,14 +9,15 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from cloneward.errors import IncompleteError, InputError, logger
+from cloneward.data.downloads import cache_folder
+from cloneward.errors import ClonewardError, IncompleteError, InputError, logger
 from cloneward.files import set_aside
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ _CHECKSUM_BYTES = 4
 _NO_DAMAGE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 _CLAIM_SECONDS = 30
 """After this, a process that claimed some images is taken to have died."""
+_USERS_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -36,51 +38,87 @@ class RowCache:
     path: Path | None = None
     opening: str = ""
     """Names this use of the file, for rows that a later use must not trust."""
+    most_bytes: int | None = None
+    """Beyond this size, the oldest rows make way."""
 
     @classmethod
-    def open(cls, path: Path) -> "RowCache":
+    def open(cls, path: Path, most_bytes: int | None = None) -> "RowCache":
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(_PRIVATE)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --cache.") from error
         _transact(path, lambda database: database.execute("DELETE FROM rows WHERE row IS NULL"))
-        return cls(path, secrets.token_hex(8))
+        return cls(path, secrets.token_hex(8), most_bytes)
 
     def rows(
         self,
-        network: str,
-        images: Tensor,
-        compute: Callable[[Tensor], Tensor],
+        source: str,
+        names: Sequence[bytes],
+        compute: Callable[[list[int]], Tensor],
         dtype: torch.dtype,
         batch: int,
     ) -> Tensor:
-        """`compute(images)` on the CPU. Processes that ask for the same images at once share the work.
+        """The same as `values`, for the rows of a tensor, which comes on the CPU."""
 
-        `network` is a digest of whatever decides the rows.
+        def computed(places: list[int]) -> list[bytes]:
+            return [row.tobytes() for row in compute(places).to("cpu", dtype).numpy()]
+
+        content = bytearray().join(self.values(source, names, computed, batch))
+        return torch.frombuffer(content, dtype=dtype).view(len(names), -1)
+
+    def values(
+        self, source: str, names: Sequence[bytes], compute: Callable[[list[int]], list[bytes]], batch: int
+    ) -> list[bytes]:
+        """Return a value for each name. Processes that ask for the same ones at once share the work.
+
+        `source` is whatever else decides the values. `compute` gets up to `batch` places among the names.
         """
-
-        def computed(rows: Sequence[int]) -> Tensor:
-            # The last bits of a row depend on the size of its batch, so every batch has the same.
-            padded = [*rows, *[rows[-1]] * (batch - len(rows))]
-            return compute(images[padded])[: len(rows)].to("cpu", dtype).contiguous()
-
         if self.path is None:
-            return torch.cat([computed(rows.tolist()) for rows in torch.arange(len(images)).split(batch)])
-        keys = [_key(network, image) for image in images.cpu().contiguous()]
-        missing, cached = {key: row for row, key in enumerate(keys)}, dict[bytes, bytes]()
+            batches = torch.arange(len(names)).split(batch)
+            return [value for places in batches for value in compute(places.tolist())]
+        keys = [hashlib.sha256(source.encode() + name).digest() for name in names]
+        missing, cached = {key: place for place, key in enumerate(keys)}, dict[bytes, bytes]()
         while missing:
             claimed = _transact(self.path, partial(_collect_and_claim, list(missing), cached, batch))
             if claimed:
-                rows = computed([missing[key] for key in claimed])
-                fresh = {key: row.numpy().tobytes() for key, row in zip(claimed, rows, strict=True)}
-                _transact(self.path, partial(_store, fresh))
+                fresh = dict(zip(claimed, compute([missing[key] for key in claimed]), strict=True))
+                _transact(self.path, partial(_store, fresh, self.most_bytes))
                 cached |= fresh
-            missing = {key: row for key, row in missing.items() if key not in cached}
+            missing = {key: place for key, place in missing.items() if key not in cached}
             if missing and not claimed:
-                time.sleep(0.01)
-        content = bytearray().join(cached[key] for key in keys)
-        return torch.frombuffer(content, dtype=dtype).view(len(keys), -1)
+                time.sleep(0.005)
+        return [cached[key] for key in keys]
+
+
+def users_cache() -> RowCache:
+    """Return the cache that all of a user's commands share, or one that keeps nothing if it is unwritable."""
+    try:
+        folder = Path(os.environ.get("CLONEWARD_CACHE") or cache_folder()).expanduser()
+    except RuntimeError:  # a user with no home folder
+        return RowCache()
+    return _opened_once(folder / "scenes.sqlite")
+
+
+@cache
+def _opened_once(path: Path) -> RowCache:
+    try:
+        return RowCache.open(path, _USERS_BYTES)
+    except ClonewardError:
+        return RowCache()
+
+
+def image_digests(images: Tensor) -> list[bytes]:
+    """Name each image by its shape and its pixels."""
+    shape = str(tuple(images.shape[1:])).encode()
+    return [hashlib.sha256(image).digest() + shape for image in images.detach().cpu().contiguous().numpy()]
+
+
+def padded(compute: Callable[[Tensor], Tensor], images: Tensor, batch: int) -> Tensor:
+    """Compute in batches of one size, since the last bits of a row depend on the size of its batch."""
+    if missing := -len(images) % batch:
+        images = torch.cat([images, images[-1:].expand(missing, -1, -1, -1)])
+    return torch.cat([compute(part) for part in images.split(batch)])[: len(images) - missing]
 
 
 def _transact(path: Path, work: Callable[[sqlite3.Connection], T], mend: bool = True) -> T:
@@ -110,18 +148,20 @@ def _transact(path: Path, work: Callable[[sqlite3.Connection], T], mend: bool = 
     return _transact(path, work, mend=False)
 
 
-def _key(network: str, image: Tensor) -> bytes:
-    digest = hashlib.sha256(f"{network} {tuple(image.shape)}".encode())
-    digest.update(image.numpy().data)
-    return digest.digest()
-
-
 def _sealed(key: bytes, row: bytes) -> bytes:
     """The row with a checksum at its end. SQLite does not notice damage to a value."""
     return row + zlib.crc32(key + row).to_bytes(_CHECKSUM_BYTES)
 
 
-def _store(rows: dict[bytes, bytes], database: sqlite3.Connection) -> None:
+def _store(rows: dict[bytes, bytes], most_bytes: int | None, database: sqlite3.Connection) -> None:
+    used = (
+        "SELECT (page_count - freelist_count) * page_size "
+        "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    )
+    oldest = "DELETE FROM rows WHERE rowid = (SELECT MIN(rowid) FROM rows)"
+    while most_bytes and database.execute(used).fetchone()[0] > most_bytes:
+        if not database.execute(oldest).rowcount:
+            break
     database.executemany(
         "REPLACE INTO rows VALUES (?, 0, ?)", [(key, _sealed(key, row)) for key, row in rows.items()]
     )

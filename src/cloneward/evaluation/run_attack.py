@@ -90,7 +90,7 @@ def run_attack(
     rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
     attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust)
     given, target = target, (target.for_thread() if embedder else target).on(attacker.device)
-    asked = _sharing_answers(target, cache, attacker.device) if embedder else target
+    asked = _sharing_answers(target, cache) if embedder else target
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
     attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
@@ -238,14 +238,14 @@ class _AttackLoop:
         return frozen_copy(step.clone)
 
 
-def _sharing_answers(target: Target, cache: RowCache, device: torch.device) -> Target:
+def _sharing_answers(target: Target, cache: RowCache) -> Target:
     """Runs on backbones send the same images whatever they are told, so a local model answers each once."""
     if isinstance(target, Hardened):
-        return Hardened(_sharing_answers(target.original, cache, device), target.defense, target.guard)
+        return Hardened(_sharing_answers(target.original, cache), target.defense, target.guard)
     # Nothing is known of a function, which may count its callers.
     if target.remote or not target.shareable or answers_at_random(target):
         return target
-    return CachedTarget(target, cache, device)
+    return CachedTarget(target, cache)
 
 
 def _each_alone(measures: dict[str, Callable[[], _Fields]]) -> _Fields:

@@ -7,21 +7,25 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cloneward.data.cache import RowCache
+from cloneward.data.cache import RowCache, image_digests, padded, users_cache
 from cloneward.data.images import Images
-from cloneward.devices import CPU, inference_batch
+from cloneward.devices import CPU, in_parallel, inference_batch, one_thread
 from cloneward.errors import InputError, first_line
 from cloneward.files import file_digest
 from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
 from cloneward.models.libraries.hub import HUB_PREFIX, full_name, locate, weight_files
 from cloneward.models.libraries.repository import Repository
+from cloneward.models.quantised import Graph, fastest_graph
+from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
 from cloneward.shape import ImageShape
+from cloneward.source_digest import source_digest
 
 DEFAULT_BACKBONES = {"hf:timm/resnet18.a1_in1k": None, "hf:facebook/dinov2-small": 140}
 """A convolutional network and a transformer, each with the largest side that is worth its time."""
@@ -31,7 +35,10 @@ EMBEDDING_CHUNK = 32
 _DEPTHS = 7
 _SMALLEST_SIDE = 112
 """Smaller images are enlarged to this, since a backbone shrinks its maps up to 32 times."""
-_LOADING = threading.Lock()
+_WORTH_CONVERTING = 2**20
+"""A network with fewer weights is quick enough in torch."""
+_SAMPLES = 24
+_LOADING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class BackboneSpec:
     """Of the weights."""
     widths: tuple[int, ...]
     """How many features each depth gives."""
+    converted: bool = field(default=False, repr=False)
+    """Whether a CPU may compute them by a graph, in 8 bits. The clones of older releases were made without."""
 
     @classmethod
     def choose(cls, name: str, shape: ImageShape, largest: int | None = None) -> "BackboneSpec":
@@ -57,14 +66,24 @@ class BackboneSpec:
         side = features.native_side
         if largest or not features.fixed_size:
             side = min(max(*shape[1:], _SMALLEST_SIDE), largest or 2 * side)
-        return cls(name, side, _weights_digest(name), tuple(features.widths(side)))
-
-    def identity(self, device: torch.device) -> str:
-        """All that decides the bits of the features."""
-        features = self.network(device)
-        return (
-            f"{self.digest} {features.config_digest} {self.side} {self.widths} {device.type} {features.dtype}"
+        weights = sum(weight.numel() for weight in features.network.parameters())
+        return cls(
+            name, side, _weights_digest(name), tuple(features.widths(side)), weights > _WORTH_CONVERTING
         )
+
+    def features(self, images: Tensor, device: torch.device) -> Tensor:
+        """With no gradients, and no cache."""
+        network = self.network(device)
+        with torch.no_grad():
+            if device == CPU and (graph := _converted(self)):
+                return torch.stack(list(in_parallel(graph, network.prepared(images.cpu(), self.side))))
+            return padded(partial(network, side=self.side), images.to(device), inference_batch(device))
+
+    def identity(self) -> str:
+        """All that decides the bits of the features on a CPU."""
+        network = self.network(CPU)
+        method = self.converted and (onnxruntime.__version__, _own_source())
+        return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {method}"
 
     def network(self, device: torch.device) -> "PooledFeatures":
         if _weights_digest(self.name) != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
@@ -74,19 +93,20 @@ class BackboneSpec:
         return _load(self.name, device)
 
 
-class PooledFeatures:
+class PooledFeatures(nn.Module):
     """A backbone's features are its output and the inputs of some later layers, averaged over the image.
 
     Fine-tuning changes the later layers most, so their inputs explain a fine-tuned model better than the
     output alone does. A layer's input also has its channels in a known place, whatever the architecture.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
         repository = Repository.open(name)
         network, usual = repository.backbone(), repository.usual_input()
         self.name, self.fixed_size, self.native_side = name, usual.fixed_size, usual.shape.height
         self.config_digest = _files_digest(sorted(repository.folder.glob("*config.json")))
-        self.dtype, self._channels = fastest_dtype(device), usual.shape.channels
+        self.dtype, self._channels = dtype or fastest_dtype(device), usual.shape.channels
         self.network = network.requires_grad_(False).to(device, self.dtype)
         self.network.to(memory_format=torch.channels_last)
         self._mean, self._std = (
@@ -95,18 +115,20 @@ class PooledFeatures:
         self._tapped: list[FeatureLayer] = []
         self._widths: list[int] = []
 
-    def __call__(self, images: Tensor, side: int) -> Tensor:
-        """One row an image: a vector of length 1 for each depth, end to end."""
-        self.widths(side)
-        return torch.cat(self._pooled(images, side), 1)
+    def forward(self, images: Tensor, side: int | None = None) -> Tensor:
+        """One row an image: a vector of length 1 for each depth. With no `side`, they are `prepared`."""
+        if side:
+            self.widths(side)
+            images = self.prepared(images, side)
+        return torch.cat(self._pooled(images), 1)
 
     def widths(self, side: int) -> list[int]:
         """How many features each depth gives."""
         if not self._widths:
-            blank = self._mean.new_zeros(2, 3, side, side)
+            blank = self.prepared(self._mean.new_zeros(2, 3, side, side), side)
             try:
                 self._tapped = self._choose_layers(blank)
-                self._widths = [part.shape[1] for part in self._pooled(blank, side)]
+                self._widths = [part.shape[1] for part in self._pooled(blank)]
             except Exception as error:
                 raise InputError(
                     f"{self.name} gives no features for an image: {first_line(error)}. "
@@ -114,25 +136,26 @@ class PooledFeatures:
                 ) from error
         return self._widths
 
-    def _choose_layers(self, images: Tensor) -> list[FeatureLayer]:
-        inputs = layer_inputs(self.network, self._prepared(images, images.shape[2]))
+    def _choose_layers(self, batch: Tensor) -> list[FeatureLayer]:
+        inputs = layer_inputs(self.network, batch.to(self.dtype))
         maps = [layer for layer, given in inputs.items() if given[0].numel() > layer.width]  # not yet pooled
         later = maps[len(maps) // 2 :]
         places = torch.linspace(len(later) - 1, 0, min(_DEPTHS, len(later))).round().long().flip(0)
         return [later[place] for place in places]
 
-    def _pooled(self, images: Tensor, side: int) -> list[Tensor]:
-        output, features = run_tapped(self.network, self._prepared(images, side), self._tapped)
+    def _pooled(self, batch: Tensor) -> list[Tensor]:
+        batch = batch.to(self.dtype, memory_format=torch.channels_last)
+        output, features = run_tapped(self.network, batch, self._tapped)
         parts = () if features is None else features.split([layer.width for layer in self._tapped], 1)
         return [F.normalize(part) for part in (*parts, *_summaries(output))]
 
-    def _prepared(self, images: Tensor, side: int) -> Tensor:
+    def prepared(self, images: Tensor, side: int) -> Tensor:
+        """At the size and in the scale that the network takes."""
         if images.shape[2:] != (side, side):
             images = F.interpolate(images, (side, side), mode="bilinear", antialias=True)
         if self._channels == 1:
             images = images.mean(1, keepdim=True)
-        batch = ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
-        return batch.to(self.dtype, memory_format=torch.channels_last)
+        return ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
 
 
 def _summaries(output: object) -> list[Tensor]:
@@ -161,6 +184,30 @@ def _load(name: str, device: torch.device) -> PooledFeatures:
         return _loaded(name, torch.empty(0, device=device).device)  # cuda and cuda:0 are one device
 
 
+@cache
+def _own_source() -> str:
+    return source_digest(PooledFeatures)
+
+
+@cache
+def _graph(spec: BackboneSpec) -> Graph | None:
+    def convert(_: list[int]) -> list[bytes]:
+        network = PooledFeatures(spec.name, CPU, torch.float32).eval()
+        network.widths(spec.side)
+        scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
+        with one_thread():
+            return [fastest_graph(network, network.prepared(scenes, spec.side))]
+
+    (content,) = users_cache().values(spec.identity(), [b"graph"], convert, 1)
+    return Graph(content) if content else None
+
+
+def _converted(spec: BackboneSpec) -> Graph | None:
+    """Made once for each user, and opened once in each process."""
+    with _LOADING:
+        return _graph(spec) if spec.converted else None
+
+
 @dataclass(frozen=True)
 class Embedder:
     """An embedder gives images the features of some backbones. It holds only names, so copies are cheap."""
@@ -174,22 +221,29 @@ class Embedder:
 
     def __call__(self, images: Tensor, device: torch.device = CPU) -> Tensor:
         """Float16 on the CPU."""
-
-        def features(spec: BackboneSpec, batch: Tensor) -> Tensor:
-            with torch.no_grad():
-                return spec.network(device)(batch.to(device), spec.side)
-
-        parts = [
-            self.cache.rows(
-                spec.identity(device), images, partial(features, spec), torch.float16, inference_batch(device)
+        if device != CPU:  # a GPU computes them sooner than the CPU could look them up
+            images = images.to(device)
+            return torch.cat([spec.features(images, device) for spec in self.backbones], 1).half().cpu()
+        names = image_digests(images)
+        features = torch.empty(len(images), sum(self.widths), dtype=torch.float16)
+        for is_public in {name in PUBLIC for name in names}:
+            rows = [row for row, name in enumerate(names) if (name in PUBLIC) == is_public]
+            cache = users_cache() if is_public else self.cache
+            features[rows] = torch.cat(
+                [_kept(spec, cache, images, names, rows) for spec in self.backbones], 1
             )
-            for spec in self.backbones
-        ]
-        return torch.cat(parts, 1)
+        return features
 
     def all(self, images: Images, device: torch.device = CPU) -> Tensor:
         starts = range(0, len(images), EMBEDDING_CHUNK)
         return torch.cat([self(images.floats(slice(at, at + EMBEDDING_CHUNK)), device) for at in starts])
+
+
+def _kept(spec: BackboneSpec, cache: RowCache, images: Tensor, names: list[bytes], rows: list[int]) -> Tensor:
+    def compute(places: list[int]) -> Tensor:
+        return spec.features(images[[rows[place] for place in places]], CPU)
+
+    return cache.rows(spec.identity(), [names[row] for row in rows], compute, torch.float16, 8)
 
 
 class HeadClone(nn.Module):

@@ -44,6 +44,10 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
+        """Threads can share a session, and each one would hold the weights again."""
+        return self
+
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
         session = self._session()
         try:
