@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,11 +20,10 @@ from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
 from cloneward.models.libraries.hub import HUB_PREFIX, full_name, locate, weight_files
 from cloneward.models.libraries.repository import Repository
-from cloneward.models.quantised import Graph, fastest_graph
+from cloneward.models.quantised import METHOD, Graph, fastest_graph
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
 from cloneward.shape import ImageShape
-from cloneward.source_digest import source_digest
 
 DEFAULT_BACKBONES = {"hf:timm/resnet18.a1_in1k": None, "hf:facebook/dinov2-small": 140}
 """A convolutional network and a transformer, each with the largest side that is worth its time."""
@@ -52,7 +50,7 @@ class BackboneSpec:
     widths: tuple[int, ...]
     """How many features each depth gives."""
     converted: bool = field(default=False, repr=False)
-    """Whether a CPU may compute them by a graph, in 8 bits. The clones of older releases were made without."""
+    """Whether a CPU may compute them in 8 bits. The clones of older releases were made without."""
 
     @classmethod
     def choose(cls, name: str, shape: ImageShape, largest: int | None = None) -> "BackboneSpec":
@@ -82,7 +80,7 @@ class BackboneSpec:
     def identity(self) -> str:
         """All that decides the bits of the features on a CPU."""
         network = self.network(CPU)
-        method = self.converted and (onnxruntime.__version__, _own_source())
+        method = self.converted and METHOD
         return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {method}"
 
     def network(self, device: torch.device) -> "PooledFeatures":
@@ -182,11 +180,6 @@ def _load(name: str, device: torch.device) -> PooledFeatures:
     """Once in each process, however many runs, clones and threads use it."""
     with _LOADING:
         return _loaded(name, torch.empty(0, device=device).device)  # cuda and cuda:0 are one device
-
-
-@cache
-def _own_source() -> str:
-    return source_digest(PooledFeatures)
 
 
 @cache

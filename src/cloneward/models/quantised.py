@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from cloneward.errors import logger
 from cloneward.models.libraries import quiet
 
+METHOD = f"1 {onnxruntime.__version__}"
+"""Raise its number when a graph would be made otherwise, so that the kept ones are made again."""
 _MOST_ERROR = 0.05
 """As a share of the variance of the features. ResNets lose about 0.02, and MobileNets ten times that."""
 _FEW_WEIGHTS = 2**23
