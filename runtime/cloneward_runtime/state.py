@@ -58,6 +58,11 @@ _TABLES = (
     f"CREATE TABLE cloneward_pool ({_ACCOUNT}, PRIMARY KEY (name))",
     "CREATE TABLE cloneward_unposted (id TEXT PRIMARY KEY, raised DOUBLE PRECISION, due DOUBLE PRECISION, "
     "body TEXT)",
+    "CREATE TABLE cloneward_evidence (position BIGINT PRIMARY KEY, created DOUBLE PRECISION, client TEXT, "
+    "release TEXT, identity TEXT, first TEXT, second TEXT, sha256 TEXT, key TEXT, source TEXT, digest TEXT, "
+    "link TEXT, size BIGINT, cell BIGINT, fingerprint BYTEA, image BYTEA)",
+    "CREATE INDEX cloneward_evidence_cell ON cloneward_evidence (cell)",
+    "CREATE INDEX cloneward_evidence_created ON cloneward_evidence (created)",
 )
 # An update in place lets SQLite write only the pages of a record that have changed.
 _SAVE = f"VALUES ({', '.join('?' * len(COLUMNS))}) ON CONFLICT (name) DO UPDATE SET " + ", ".join(

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from cloneward.settings import Count, Settings, UserPath
 from cloneward_runtime.database import is_url
+from cloneward_runtime.evidence import DAYS, MEGABYTES
 
 TOKEN_VARIABLE = "CLONEWARD_TOKEN"
 OWNER_TOKEN_VARIABLE = "CLONEWARD_OWNER_TOKEN"
@@ -58,6 +59,12 @@ class ServeOptions(Settings):
     """A folder or a postgresql:// URL that keeps counts and alarms. Default: a folder beside --clients."""
     mark_clients: bool = False
     """Give each client a watermark of its own, so that `verify` can name the client."""
+    keep_evidence: bool = False
+    """Break near ties by the key, and keep those images in the state, for `verify --state`."""
+    evidence_mb: float = Field(MEGABYTES, gt=0)
+    """The most that the kept images may take, in MiB. The oldest go first."""
+    evidence_days: float = Field(DAYS, gt=0)
+    """The days for which an image is kept."""
 
     @property
     def names_clients(self) -> bool:

@@ -1,0 +1,133 @@
+"""Whether a suspect follows the signs of the kept tie-breaks, and whose images it learnt them from.
+
+The test is a bet on each sign, placed once the suspect has answered. To a suspect that owes nothing to the
+key, each sign is a fair coin, so the wealth is a martingale and reaches 1 / p with a chance of at most p
+(Ville's inequality). That holds in any order that does not look at a sign before its own bet is placed.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cloneward.verification.record import SMALLEST_P, STRONG
+from cloneward_runtime.evidence import Kept, Tie
+from cloneward_runtime.ties import TieBreaks, winner
+
+Ask = Callable[[Tie], Mapping[str, float]]
+"""A model's scores for a tie's image, by the owner's class names. A label alone is a score of 1."""
+
+QUERIES = 200
+NAMED_WRONGLY = 0.01
+"""The most that an honest account's chance of being named can be, and their share of those named."""
+STRONG_TIES = 45
+"""How many ties give strong evidence for nine keys of ten, if a clone follows 93% of the signs."""
+
+_FOLLOWS = np.array([0.6, 0.75, 0.87, 0.97])
+"""The shares of its signs that a clone may follow. The stake is split between them."""
+_GAINS = {1: np.log(2 * _FOLLOWS), -1: np.log(2 - 2 * _FOLLOWS), 0: 0 * _FOLLOWS}
+_SHARES_COPIED = 8
+
+
+class Bet(NamedTuple):
+    """A tie that the suspect was asked about."""
+
+    tie: Tie
+    served: str
+    outcome: int
+    """1 if it prefers the class that was served, -1 if the other, and 0 if neither."""
+
+
+@dataclass(frozen=True)
+class TieTest:
+    """The outcome of the bets, and the accounts and releases that they point to, likeliest first."""
+
+    p_value: float
+    bets: list[Bet]
+    accounts: list[str]
+    """Each was the only sender of images whose signs the suspect follows."""
+    releases: list[str]
+
+    def control_p_value(self, control: Ask) -> float:
+        """How far a model that never saw the answers follows these signs. If far, the ties were picked."""
+        return sign_test([_outcome(bet.tie, bet.served, control) for bet in self.bets])
+
+
+def answers_needed(ties: TieBreaks) -> int:
+    """Estimate how many answers a thief must train on to give strong evidence, to two digits."""
+    answers = math.ceil(STRONG_TIES / ties.share)
+    return round(answers, 2 - len(str(answers)))
+
+
+def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> TieTest:
+    """Ask a suspect about the kept ties, one at a time, from whichever source now looks most copied."""
+    # Where nothing else decides, the largest source goes first.
+    waiting = sorted((source[::-1] for source in kept.sources), key=len, reverse=True)
+    count, is_whole = len(waiting), sum(map(len, waiting)) <= queries and not kept.erased
+    gains, promise = np.zeros((count, len(_FOLLOWS))), np.zeros(count)
+    bets: list[Bet] = []
+    best = 0.0
+    while len(bets) < queries and any(waiting):
+        # Once the pooled evidence is ample, the queries go to sources that cannot be named yet.
+        is_settled = (best > -1.5 * math.log(STRONG)) & (promise > math.log(10 * count / NAMED_WRONGLY))
+        order = np.where(is_settled, -promise - 2 * queries, promise)
+        source = int(np.where(list(map(bool, waiting)), order, -np.inf).argmax())
+        tie = waiting[source].pop()
+        served = winner(key, tie.identity, (tie.first, tie.second))
+        bets.append(Bet(tie, served, outcome := _outcome(tie, served, ask)))
+        gains[source] += _GAINS[outcome]
+        # A clone seldom gives one of its own training images a third class.
+        promise[source] += _GAINS[outcome][1] if outcome else -0.5
+        best = max(best, _pooled(gains, kept.erased))
+    p_value = math.exp(-best)
+    if is_whole:  # nothing was chosen, so the exact test is valid too, and sharper if all sources were copied
+        p_value = 2 * min(p_value, sign_test(bet.outcome for bet in bets))
+    # An image that two accounts sent can count against neither.
+    own = [bet for bet in bets if bet.outcome < 0 or bet.tie.identity not in kept.shared]
+    accounts = [name for name in _named(own, lambda tie: tie.client, kept) if name]
+    releases = _named(bets, lambda tie: tie.release, kept)
+    return TieTest(min(max(p_value, SMALLEST_P), 1.0), bets, accounts, releases)
+
+
+def sign_test(outcomes: Iterable[int]) -> float:
+    """Return the chance that fair coins give so many outcomes of 1, among those that are not 0."""
+    tosses = [outcome for outcome in outcomes if outcome]
+    ways = sum(math.comb(len(tosses), misses) for misses in range(tosses.count(-1) + 1))
+    return ways / (1 << len(tosses))
+
+
+def _outcome(tie: Tie, served: str, ask: Ask) -> int:
+    scores, other = ask(tie), tie.second if served == tie.first else tie.first
+    ours, theirs = scores.get(served, 0), scores.get(other, 0)
+    return int(ours > theirs) - int(ours < theirs)
+
+
+def _pooled(gains: np.ndarray, erased: int) -> float:
+    """The log of the wealth, if each source was copied with one chance, which may be small or large.
+
+    An erased source counts as one that lost its whole stake, so that erasing cannot improve a p-value.
+    """
+    copied = np.geomspace(1 - 1e-9, 1 / (len(gains) + erased + 1), _SHARES_COPIED)[:, None]
+    each = np.logaddexp(np.log1p(-copied), np.log(copied) + gains[:, None])
+    return _log_mean(each.sum(0) + erased * np.log1p(-copied))
+
+
+def _named(bets: Sequence[Bet], name_of: Callable[[Tie], str], kept: Kept) -> list[str]:
+    """The procedure of Benjamini and Hochberg, on each name's own wealth (Wang and Ramdas, 2022)."""
+    gains: dict[str, np.ndarray] = {}
+    for bet in bets:
+        gains[name_of(bet.tie)] = gains.get(name_of(bet.tie), 0) + _GAINS[bet.outcome]
+    ranked = sorted(((_log_mean(gain), name) for name, gain in gains.items()), reverse=True)
+    tested = len({name_of(source[0]) for source in kept.sources}) + kept.erased
+    passing = (
+        rank
+        for rank, (wealth, _) in enumerate(ranked, 1)
+        if wealth >= math.log(tested / rank / NAMED_WRONGLY)
+    )
+    return [name for _, name in ranked[: max(passing, default=0)]]
+
+
+def _log_mean(logs: np.ndarray) -> float:
+    return float(np.logaddexp.reduce(logs, None)) - math.log(logs.size)
