@@ -21,7 +21,16 @@ from cloneward_runtime.database import is_url
 from cloneward_runtime.errors import InputError
 from cloneward_runtime.outputs import Outputs, Pixels
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import Rows, TieBreaks, cells_of, cosines, fingerprint_of, key_name, tilted, winner
+from cloneward_runtime.ties import (
+    Rows,
+    TieBreaks,
+    cells_of,
+    cosines,
+    fingerprint_of,
+    key_name,
+    tilted,
+    winner,
+)
 
 MEGABYTES, DAYS = 2048.0, 365.0
 _ROW_BYTES, _DAY = 1024, 86_400
