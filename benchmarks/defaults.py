@@ -21,7 +21,7 @@ from cloneward.evaluation.seed_groups import honest_score
 from cloneward.evaluation.wording import p_value_text
 from cloneward.files import write_atomically
 from cloneward.reporting.tables.table import Table, to_markdown
-from cloneward.verification.record import SOME, STRONG
+from cloneward.verification.record import STRONG
 
 KEY = "the key of the benchmark on defaults"
 BUDGET = 1000
@@ -91,7 +91,7 @@ def faults(member: panel.Member, row: dict) -> list[str]:
         <= row["stated loss"],
         "the commitment does not name the probes": row["committed"],
         "the export is not found": row["p"]["export"] < STRONG,
-        "an innocent model is accused": row["p"]["innocent"] >= SOME,
+        "an innocent model is accused": row["p"]["innocent"] >= 1e-3,
     }
     return [f"{member.name}: {fault}." for fault, held in holds.items() if not held]
 

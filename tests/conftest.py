@@ -64,6 +64,14 @@ def _cache_of_the_session(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick_draws():
+    """The mark's slow step is left out. Outside these tests, verify refuses a file that was made so."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cloneward.verification.commitment.ROUNDS", 0)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _cache_of_the_test(tmp_path_factory, monkeypatch):
     """What one test has found out about a model must not reach the next."""

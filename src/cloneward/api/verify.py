@@ -31,7 +31,7 @@ from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.verification.commitment import Commitment
 from cloneward.verification.examination import ask_suspect, examine
 from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
-from cloneward.verification.record import SOME, Verification
+from cloneward.verification.record import STRONG, Verification
 
 _PRODUCTS = ("verification.json", "report.html", "work")
 _TESTS_KEPT = 10
@@ -96,13 +96,13 @@ def verify(
         verification = Verification(
             p_value=tests[0].p_value,
             queries=count + rival.probe_queries,
-            client=next((test.client for test in tests if test.client and test.p_value < SOME), None),
+            client=next((test.client for test in tests if test.client and test.p_value < STRONG), None),
             tests=tests[:_TESTS_KEPT],
             tests_made=len(tests),
             commitment=commitment and commitment.sha256,
             commitment_checked=settings.commitment is not None,
             key_checked=settings.key_file is not None,
-            probes_committed=commitment is not None and commitment.names(sources),
+            probes_committed=commitment is not None and commitment.terms.data == sources.own.digest(),
             probes=examined.probes,
             model=owned.name,
             suspect=rival.name,

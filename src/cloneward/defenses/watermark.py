@@ -1,9 +1,9 @@
 """A keyed mark in the served probabilities, alone or on top of another defense.
 
 The served logits are `logits + scale * code(x) @ W`, with the decision put back as it was.
-W is standard normal, and drawn from the key. The code is made of the model's main features, which any
+W is standard normal, and drawn last. The code is made of the model's main features, which any
 good network for the task has too, so a clone learns the mark as it learns the task. Neither the code nor
-the floor may depend on the key: the p-values of `verify` rest on that.
+the floor may depend on W: the p-values of `verify` rest on that.
 """
 
 import hmac
@@ -50,6 +50,8 @@ class WatermarkGuard(Guard):
     """It adds the mark to the model's logits, with the shared W or a client's own."""
 
     key: Tensor
+    seed: Tensor | None
+    """What each W comes from, in a file that commits to its mark. Without it, they come from the key."""
     axes: Tensor
     """The main axes of honest images' scaled features."""
     gains: Tensor
@@ -82,7 +84,7 @@ class WatermarkGuard(Guard):
         self.register_buffer("weights", torch.zeros(components, model.classes))
         self.register_buffer("scale", torch.zeros(()))
         self.register_buffer("flip_scale", torch.zeros(()))
-        for name in ("floor", "band", "trial_rows", "trial_codes", "trial_gains"):
+        for name in ("seed", "floor", "band", "trial_rows", "trial_codes", "trial_gains"):
             self.register_buffer(name, None)
         # With this added to the logits, the top class is the decision.
         tilt = [0, math.log(1 / model.threshold - 1)] if model.threshold else [0.0] * model.classes
@@ -153,9 +155,17 @@ class WatermarkGuard(Guard):
         )
 
     def weights_of(self, client: str | None) -> Tensor:
-        """W, from the key itself. Each client's is independent of all the others."""
+        """W, drawn anew. Each client's is independent of all the others."""
         purpose = "shared" if client is None else f"client {client}"
-        return exact_keyed_normal(self.key.cpu().numpy().tobytes(), purpose, *self.weights.shape)
+        secret = self.key if self.seed is None else self.seed
+        return exact_keyed_normal(secret.cpu().numpy().tobytes(), purpose, *self.weights.shape)
+
+    def draw(self, seed: bytes | None = None) -> None:
+        """Draw the shared W from this seed, or else from the key, and solve for its scales."""
+        self.seed = None if seed is None else self.key.new_tensor(list(seed))
+        self.weights.copy_(self.weights_of(None))
+        self.scale, self.flip_scale = map(self.weights.new_tensor, self.solve(self.weights))
+        self._client_scales.clear()
 
     def was_made_from(self, key: bytes) -> bool:
         return hmac.compare_digest(self.key.cpu().numpy().tobytes(), mark_key(key))
@@ -241,7 +251,6 @@ class Watermark(Defense):
         guard.axes.copy_(axes)
         guard.gains.copy_((variances + 1e-3 * variances.mean() + TINY).rsqrt())
         guard.key.copy_(torch.tensor(list(mark_key(owner.key))))
-        guard.weights.copy_(guard.weights_of(None))
 
         most = _SOLVED_ON if model.shape.is_photo else _SOLVED_ON_SMALL
         held_back = (owner.validation or owner.train).sample(most, owner.rng).loaded()
@@ -260,7 +269,7 @@ class Watermark(Defense):
             guard.band = torch.tensor(KEPT_SCORES[1], device=owner.device).logit()
         if model.gives_probabilities:
             _solve_floor(guard, owner.rng)
-        guard.scale, guard.flip_scale = torch.tensor(guard.solve(guard.weights), device=owner.device)
+        guard.draw()
 
 
 def _solve_floor(guard: WatermarkGuard, rng: torch.Generator) -> None:
@@ -326,8 +335,13 @@ class Marked(Guard):
         truth, (first, last) = ask(model, images), self.steps
         once = WholeModel(lambda asked: truth if asked is images else ask(model, asked))
         answers = first.respond(once, images, noise, clients)
-        so_far = WholeModel(lambda asked: replace(truth, probabilities=answers.probabilities))
-        return replace(answers, probabilities=last.respond(so_far, images, noise, clients).probabilities)
+
+        def finished(rows: Tensor) -> Tensor:
+            so_far = WholeModel(lambda asked: replace(truth, probabilities=rows))
+            return last.respond(so_far, images, noise, clients).probabilities
+
+        true_replies = None if answers.true_replies is None else finished(answers.true_replies)
+        return replace(answers, probabilities=finished(answers.probabilities), true_replies=true_replies)
 
     def describe(self) -> str:
         return self.inner.describe()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cloneward.evaluation.wording import p_value_text, percent, plain
 from cloneward.reporting.rendering import render
 from cloneward.reporting.tables.table import Table
-from cloneward.verification.record import SOME, STRONG, Verification
+from cloneward.verification.record import STRONG, Verification
 
 _SOURCES = {
     "own": "of the owner's images",
@@ -37,18 +37,17 @@ def _conclude(found: Verification) -> _Conclusion:
         f"The p-value is {p_value_text(found.p_value)}. A model that owes nothing to the answers of "
         f"{found.model} would match its secret key this well {_how_often(found.p_value)}."
     )
-    if found.p_value >= SOME:
+    if found.p_value >= STRONG:
         headline = "This test found no evidence either way."
         if _tests_clients(found) or found.tests[-1].of == found.tests[0].of == "decoys":
             return _Conclusion(headline, "unknown", [chance, _NOT_CLEARED], [])
         return _Conclusion(headline, "unknown", [chance, _NOT_CLEARED, _NO_CLIENTS], [])
-    strength = "strong" if found.p_value < STRONG else "some"
-    headline = f"There is {strength} evidence that the suspect depends on the owner's answers."
+    headline = "There is strong evidence that the suspect depends on the owner's answers."
     named = [
         f"It carries the mark of the answers that were served to the client “{test.client}”, with a "
         f"p-value of {p_value_text(test.p_value)}."
         for test in found.tests
-        if test.client is not None and test.p_value < SOME
+        if test.client is not None and test.p_value < STRONG
     ]
     return _Conclusion(headline, "high", [chance, *named, _NOT_WHO], _conditions(found))
 

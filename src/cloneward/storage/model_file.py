@@ -53,7 +53,7 @@ def save_model(
     `command` is a digest of what made the model, by which the same command knows its own file.
     `test` describes the test that `verify` will make.
     """
-    header, tensors = _pack(target)
+    header, tensors = pack_model(target)
     write_weights(
         Path(path),
         header | {name: value for name, value in (("command", command), ("test", test)) if value},
@@ -69,9 +69,9 @@ def check_savable(target: Target, defense: Defense) -> None:
             f"A file with the defense {defense.name!r} would not open, since no package registers it. "
             "Add an entry point for it, or use the hardened model from Python."
         )
-    header, _ = _pack(target)
+    header, _ = pack_model(target)
     if defense.needs_weights and _is_graph(header) and target.network() is not None:
-        _pack(Hardened(target, defense, _new_guard(defense, target)))
+        pack_model(Hardened(target, defense, _new_guard(defense, target)))
 
 
 def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
@@ -90,7 +90,8 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     return target
 
 
-def _pack(target: Target) -> tuple[Header, Tensors]:
+def pack_model(target: Target) -> tuple[Header, Tensors]:
+    """Return the header and the tensors that a model's file holds."""
     header, tensors = _pack_kind(target)
     known = {
         "taps": header.get("taps", target.taps),  # a snapshot has its own
@@ -120,7 +121,7 @@ def _pack_kind(target: Target) -> tuple[Header, Tensors]:
         if target.architecture in ARCHITECTURES:
             return header, network.state_dict()
         backend = ModuleBackend(network, target.name).with_taps(target.taps)
-        return _pack(target.changed(architecture=None, backend=backend))
+        return pack_model(target.changed(architecture=None, backend=backend))
     if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.backend, FunctionBackend):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
         raise InputError(
@@ -152,14 +153,14 @@ def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
         return {**header, "architecture": backend.architecture}, backend.weights()
     if backend.blueprint and rebuilds(target, backend):
         return {**header, "blueprint": backend.blueprint.model_dump(mode="json")}, backend.weights()
-    return _pack(snapshot_model(target, backend))
+    return pack_model(snapshot_model(target, backend))
 
 
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     from cloneward.loading.formats.onnx_snapshot import OnnxGuard
 
     original, defense, guard = target.original, target.defense, without_mark(target.guard)
-    inner, tensors = _pack(original)
+    inner, tensors = pack_model(original)
     header: Header = {
         "kind": "hardened",
         "defense": defense.name,

@@ -28,7 +28,7 @@ def write_weights(
         for name, tensor in tensors.items()
     }
     stored = json.loads(json.dumps({"format": FORMATS["model file"], **header}))  # as a reader will see it
-    metadata = {_KEY: json.dumps(stored | {"checksum": _checksum(stored, plain)})}
+    metadata = {_KEY: json.dumps(stored | {"checksum": content_digest(stored, plain)})}
     write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
 
 
@@ -51,7 +51,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
         raise InputError(f"{path} is damaged: its header has no format number. Copy or write it again.")
     check_format("model file", header["format"], path)
     checksum = header.pop("checksum", None)
-    if (checksum or not may_lack_checksum(header)) and checksum != _checksum(header, tensors):
+    if (checksum or not may_lack_checksum(header)) and checksum != content_digest(header, tensors):
         raise InputError(f"{path} is damaged: it does not match its checksum. Copy or write it again.")
     return upgrade_model_file(header, tensors)
 
@@ -67,7 +67,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} is not a plain state dict. Save the weights as .safetensors.") from error
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+def content_digest(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Return a SHA-256 of a header and its tensors."""
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())

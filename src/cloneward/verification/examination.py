@@ -25,7 +25,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.local import WrappedTarget
 from cloneward.verification.probes import Keyed, Probes
-from cloneward.verification.record import SOME, KeyTest
+from cloneward.verification.record import STRONG, KeyTest
 from cloneward.verification.statistics import Replies, expected_classes, key_tests
 
 _MOST_COMPARED = 1000
@@ -192,7 +192,7 @@ def examine(
     tests = key_tests(keyed, probes, replies, clients)
     own = probes.own_rows() if len(probes.own_rows()) else slice(None)
     agrees, follows = _following(probes["truth"][own], answers[own], replies, keyed.model, suspect)
-    if tests[0].p_value >= SOME:
+    if tests[0].p_value >= STRONG:
         if spoilt.any():
             raise IncompleteError(f"{notes[0]} The rest hold no evidence, so the test is unfinished.{again}")
         # A network of cloneward's own cannot be fed wrongly, however poor it is.

@@ -11,8 +11,14 @@ from cloneward.storage.migrations import FORMATS, read_json
 
 SMALLEST_P = 1e-300
 """Smaller p-values are given as this."""
-STRONG, SOME = 1e-6, 1e-3
-"""The p-values below which a report speaks of strong evidence, and of some."""
+STRONG = 1e-6
+"""The one threshold: a chance of 1% for an owner who tried 10,000 keys, which takes three hours of a core."""
+STRONG_WORDS = "strong evidence"
+
+
+def is_strong(p_value: float) -> bool:
+    """Tell whether a p-value is a finding, for `verify`, `harden` and the audit alike."""
+    return p_value < STRONG
 
 
 class _Record(BaseModel):
