@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from cloneward.errors import logger
 from cloneward.models.libraries import quiet
 
-METHOD = f"1 {onnxruntime.__version__}"
+_SEVEN_BITS = torch.backends.cpu.get_cpu_capability() == "AVX2"
+"""Without VNNI, sums of products of 8 bits overflow."""
+METHOD = f"1 {onnxruntime.__version__} {_SEVEN_BITS}"
 """Raise its number when a graph would be made otherwise, so that the kept ones are made again."""
 _MOST_ERROR = 0.05
 """As a share of the variance of the features. ResNets lose about 0.02, and MobileNets ten times that."""
@@ -28,7 +30,6 @@ class Graph:
     def __init__(self, content: bytes) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        options.add_session_config_entry("session.x64quantprecision", "1")  # or sums overflow without VNNI
         self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, image: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ def _in_8_bits(graph: bytes, calibration: Tensor) -> bytes:
         with TemporaryDirectory(prefix="cloneward-") as folder:
             path = Path(folder, "quantised.onnx")
             if any(node.op_type == "MatMul" for node in model.graph.node):
-                quantize_dynamic(model, path, ["MatMul"], per_channel=True)
+                quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=_SEVEN_BITS)
             else:
                 quantize_static(
                     model,
@@ -74,6 +75,7 @@ def _in_8_bits(graph: bytes, calibration: Tensor) -> bytes:
                     SimpleNamespace(get_next=lambda: next(feeds, None)),
                     op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],
                     per_channel=True,
+                    reduce_range=_SEVEN_BITS,
                     activation_type=QuantType.QUInt8,
                 )
             return path.read_bytes()
