@@ -15,7 +15,7 @@ from cloneward.errors import InputError
 from cloneward.shape import ImageShape
 
 FORMATS = {
-    "model file": 5,
+    "model file": 6,
     "result": 2,
     "verification": 1,
     "scan": 1,
