@@ -1,64 +1,78 @@
-"""How long hardening with decoy and answering take beside the bare model. Run it on a quiet machine."""
+"""The time and memory of `audit`, `harden` and `verify` from the command line, beside another checkout's.
 
-import hashlib
-import statistics
+    python benchmarks/speed.py OUT --pool PHOTOS --thief-pool PHOTOS --beside CHECKOUT [--model NAME]
+
+Run it on a quiet machine. Both checkouts get the same attacks and backbones, and each has an empty cache of
+its own at the start. Finished rows are kept in OUT.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
 import time
-from unittest.mock import patch
+from contextlib import suppress
+from pathlib import Path
 
-import torch
-from tasks import points_lost, run
+import panel
+import psutil
 
-import cloneward
-from cloneward.data.images import batch_size_for
-from cloneward.randomness import generator
+from cloneward.files import write_atomically
+from cloneward.reporting.tables.table import Table, to_markdown
 
-
-def seconds_an_answer(task, hardened, size):
-    """Time the bare model and the hardened one in turns, so that a change in load touches both alike."""
-    models, times = (cloneward.load(task.model), hardened), ([], [])
-    images = torch.rand(size, *hardened.shape, generator=generator("speed"))
-    for _ in range(max(30, 300 // size)):
-        for model, spent in zip(models, times, strict=True):
-            started = time.perf_counter()
-            model.answer(images)
-            spent.append(time.perf_counter() - started)
-    return [statistics.median(spent) / size for spent in times]
+SAME_WORK = [
+    *("--attack=scenes", "--attack=collage", "--attack=remix", "--budget=1500"),
+    *("--backbone=hf:timm/resnet18.a1_in1k", "--backbone=hf:facebook/dinov2-small"),
+]
 
 
-def decoy_costs(task):
-    kind = type(cloneward.load(task.model))
-    distinct, answer = set(), kind.answer
+def memory(process):
+    """Of a process and its workers, with what they share counted once."""
+    with suppress(psutil.Error):
+        return sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True)))
+    return 0
 
-    def counting(self, images, rng=None):
-        distinct.update(hashlib.md5(image[:, ::3].contiguous().numpy().data).digest() for image in images)
-        return answer(self, images, rng)
 
-    started = time.perf_counter()
-    with patch.object(kind, "answer", counting):
-        hardened = task.harden("timed")
-    seconds, size = time.perf_counter() - started, batch_size_for(hardened.shape)
-    (bare_one, one), (bare_many, many) = (seconds_an_answer(task, hardened, count) for count in (1, size))
-    clean, shifted = points_lost(hardened)
-    passed = max(rate.count / rate.total for rate in hardened.after.foreign_passed.values())
+def timed(checkout, out, arguments):
+    code = os.pathsep.join(str(checkout / part) for part in ("src", "runtime"))
+    environment = os.environ | {"PYTHONPATH": code, "CLONEWARD_DATA": str(out / "cache")}
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, "-m", "cloneward", *arguments], env=environment, stdout=sys.stderr)
+    while process.poll() is None:
+        peak = max(peak, memory(process))
+        time.sleep(1)
+    if process.wait():
+        raise SystemExit(f"{arguments[0]} failed in {checkout}.")
+    return time.perf_counter() - started, peak
+
+
+def commands(member, out, pool, thief_pool):
+    file, data = out / "hardened.safetensors", f"--data={member.data}"
+    thieves = [data, f"--pool={thief_pool}", *SAME_WORK]
     return {
-        "The gate reads": hardened.guard.gate.kind,
-        "Distinct images that harden uses": f"{len(distinct):,}",
-        "Seconds that harden takes": f"{seconds:.0f}",
-        "Times the bare passes over those images": f"{seconds / (len(distinct) * bare_many):.2f}",
-        "An answer to one image, times the bare model's": f"{one / bare_one:.3f}",
-        "The same in a batch": f"{many / bare_many:.3f} ({size} images)",
-        "Points lost on clean images": f"{clean:.2f}",
-        "Under salt-and-pepper noise": f"{shifted['salt-and-pepper']:.1f}",
-        "Under the worst shift": f"{max(shifted.values()):.1f} ({max(shifted, key=shifted.get)})",
-        "The worst source in harden's own test passes, %": f"{100 * passed:.1f}",
+        "audit": ["audit", member.model, *thieves, f"--out={out / 'audit'}"],
+        "harden": ["harden", member.model, data, f"--pool={pool}", "--watermark", f"--out={file}"],
+        "verify": ["verify", file, member.model, data, f"--out={out / 'verify'}"],
     }
 
 
-def decoy(tasks):
-    columns = [decoy_costs(task) for task in tasks]
-    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    yield [f"Threads: {torch.get_num_threads()}", *(task.name for task in tasks)], rows
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("out", "--pool", "--thief-pool", "--beside"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--model", choices=panel.MAKERS, default="grocery")
+    args, cells = parser.parse_args(), {}
+    for side, checkout in {"other": args.beside, "this": Path(__file__).parent.parent}.items():
+        out = args.out / side
+        for name, command in commands(panel.member(args.model), out, args.pool, args.thief_pool).items():
+            if not (kept := out / f"{name}.json").exists():
+                write_atomically(kept, json.dumps(timed(checkout, out, command)))
+            seconds, peak = json.loads(kept.read_text())
+            cells.setdefault(name, []).extend([f"{seconds:.0f}", f"{peak / 1e9:.1f}"])
+    header = ["Command", "Seconds before", "GB before", "Seconds", "GB"]
+    print(to_markdown(Table("", header, [[name, *row] for name, row in cells.items()])))
 
 
 if __name__ == "__main__":
-    run(__doc__, ["trashnet", "mnist"], decoy)
+    main()
