@@ -8,6 +8,7 @@ import uuid
 import pytest
 import torch
 from hypothesis import settings
+from programs import postgresql
 from toy import toy_dataset, train_toy_target
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -86,3 +87,17 @@ def dataset():
 @pytest.fixture(scope="session")
 def target(dataset):
     return train_toy_target(dataset)
+
+
+@pytest.fixture(scope="session")
+def database():
+    with postgresql() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    """An empty state of each kind, as `--state` takes it."""
+    return (
+        tmp_path / "state" if request.param == "sqlite" else request.getfixturevalue("database").new_state()
+    )

@@ -20,7 +20,12 @@ _WAIT_SECONDS = 10
 _TRIAL_BYTES = 2**18
 """More than a turn of the model writes for a few clients."""
 _FLUSH_SECONDS = 0.2
-_CONNECTION = {"application_name": "cloneward", "connect_timeout": 5, "tcp_user_timeout": 10_000}
+_CONNECTION = {
+    "application_name": "cloneward",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "tcp_user_timeout": 10_000,
+}
 _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'; "
     # A server whose machine has vanished must not keep its clients locked.
@@ -47,7 +52,7 @@ class Database(ABC):
     name: str
     """Where it is, with no password."""
     _errors: type[Exception]
-    _connection: Any
+    _connection: Any = None
 
     def __init__(self) -> None:
         self._turn, self._is_in_transaction = threading.RLock(), False
@@ -56,14 +61,15 @@ class Database(ABC):
     def transaction(self, locks: Iterable[str] = ()) -> Iterator[None]:
         """No other transaction holds one of the named locks meanwhile. It is undone if the block raises."""
         with self._in_turn():
-            self._begin(locks)
             try:
+                self._begin(locks)
                 self._is_in_transaction = True
                 yield
                 self._commit()
             except BaseException:
                 with suppress(self._errors):  # a lost connection has undone it already
-                    self._connection.rollback()
+                    if self._connection:
+                        self._connection.rollback()
                 raise
             finally:
                 self._is_in_transaction = False
@@ -75,7 +81,8 @@ class Database(ABC):
 
     def close(self) -> None:
         with self._turn:
-            self._connection.close()
+            if self._connection:
+                self._connection.close()
 
     @contextmanager
     def _in_turn(self) -> Iterator[None]:
@@ -161,7 +168,8 @@ class SQLite(Database):
         self._flush()
         self.execute(f"CREATE TABLE IF NOT EXISTS trial AS SELECT zeroblob({_TRIAL_BYTES})")
         self.execute("DROP TABLE IF EXISTS trial")
-        if self.execute("PRAGMA quick_check(1)") != [("ok",)]:
+        # Kept images may take gigabytes, and have hashes of their own.
+        if self.execute("PRAGMA quick_check(cloneward_clients)") != [("ok",)]:
             raise StateError("it is damaged")
 
     def _begin(self, locks: Iterable[str]) -> None:
@@ -207,7 +215,7 @@ class PostgreSQL(Database):
                 "Percent-encode the password, or put it in PGPASSWORD."
             )
         self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
-        self._url, self._errors, self._connection = url, psycopg.Error, None
+        self._url, self._errors = url, psycopg.Error
         self._connect = lambda: psycopg.connect(autocommit=True, **_CONNECTION | parts)
 
     def lock(self, name: str) -> None:
@@ -229,32 +237,23 @@ class PostgreSQL(Database):
     def check(self) -> None:
         self.execute("UPDATE cloneward_format SET number = number")
 
-    def close(self) -> None:
-        if self._connection:
-            super().close()
-
     def _begin(self, locks: Iterable[str]) -> None:
-        try:
-            self._execute(f"{_BEGIN}; {_locking(locks, kind=0)}", ())
-        except self._errors:
-            self.close()  # which ends a transaction that began and got no lock
-            raise
+        self._execute(f"{_BEGIN}; {_locking(locks, kind=0)}", ())
 
     def _execute(self, statement: str, values: Sequence[object]) -> Rows:
-        if self._is_in_transaction:
-            return self._send(statement, values)
-        if self._connection and not self._connection.closed:
-            try:
-                return self._send(statement, values)
-            except self._errors:
-                if not self._connection.broken:  # as it is after the database has restarted
-                    raise
-        self._connection = self._connect()
-        return self._send(statement, values)
-
-    def _send(self, statement: str, values: Sequence[object]) -> Rows:
-        cursor = self._connection.execute(statement.replace("?", "%s"), values or None, binary=bool(values))
-        return cursor.fetchall() if cursor.description else []
+        is_reused = self._connection and not self._connection.closed
+        if not (is_reused or self._is_in_transaction):
+            self._connection = self._connect()
+        try:
+            query = statement.replace("?", "%s")
+            cursor = self._connection.execute(query, values or None, binary=bool(values))
+            return cursor.fetchall() if cursor.rownumber is not None else []
+        except self._errors:
+            has_restarted = is_reused and self._connection.broken
+            self._connection.close()  # the next one may find a standby that has taken over
+            if self._is_in_transaction or not has_restarted:
+                raise
+        return self._execute(statement, values)
 
 
 def _locking(names: Iterable[str], kind: int) -> str:

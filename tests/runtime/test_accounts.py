@@ -1,0 +1,257 @@
+"""The state and the accounts with no model, on both kinds of database."""
+
+import json
+import random
+import shutil
+import sqlite3
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from queue import Queue
+
+import pytest
+from programs import PASSWORD
+
+from cloneward_runtime import alarms
+from cloneward_runtime.accounts import Accounts, Limits, Ticket
+from cloneward_runtime.database import StateError
+from cloneward_runtime.errors import InputError, RequestError
+from cloneward_runtime.state import Account, State
+from cloneward_runtime.watch import Alarm
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def opened(place, gate="gate", quota=None, on_alarm="log", **keywords):
+    return closing(Accounts(State(place), Limits(quota=quota, on_alarm=on_alarm), gate, **keywords))
+
+
+def ask(accounts, *names):
+    """The number of those clients who are answered, in one batch."""
+    answered = 0
+    with accounts.transaction(names) as held:
+        for name in names:
+            ticket = Ticket(name, 1, None, accounts.limits.quota)
+            try:
+                accounts.check(held[name], ticket)
+                with accounts.watching() as pool:
+                    pool.images += 1
+                accounts.charge(held[name], ticket)
+                answered += 1
+            except RequestError as refusal:
+                assert refusal.status < 500
+    return answered
+
+
+def accuse(accounts, name):
+    with accounts.transaction([name] if name else []) as held, accounts.watching(held.get(name)) as watch:
+        watch.seen.alarm = Alarm(6, "Why.")
+
+
+def test_servers_that_start_together_and_lock_in_any_order_keep_each_quota_exactly(place):
+    names, together = [f"client {number}" for number in range(6)], threading.Barrier(4)
+
+    def server(seed):
+        together.wait()
+        with opened(place, quota=25) as accounts:
+            rng = random.Random(seed)
+            return sum(ask(accounts, *rng.sample(names, 4)) for _ in range(15))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(server, range(4))) == 150
+    with closing(State(place, read_only=True)) as state:
+        assert {account.name: account.this_month for account in state.accounts()} == dict.fromkeys(names, 25)
+        assert state.pooled().images == 150
+
+
+def test_an_error_undoes_the_whole_transaction(place):
+    with closing(State(place)) as state:
+        with pytest.raises(ZeroDivisionError), state.transaction(["ann"]) as held:
+            held["ann"].images = state.pool().images = 1
+            state.execute("INSERT INTO cloneward_unposted (id) VALUES ('x')")
+            1 / 0  # noqa: B018
+        with state.transaction():
+            assert not state.execute("SELECT * FROM cloneward_unposted")
+        assert (list(state.accounts()), state.pooled()) == ([], Account(""))
+
+
+def test_names_stay_text_and_every_client_is_listed_across_pages(place, monkeypatch):
+    monkeypatch.setattr("cloneward_runtime.state._PAGE", 2)
+    names = ["'; DROP TABLE cloneward_clients; --", "%s ? %", "007", "7", "Zoë\n", "😀" * 200, "zoë"]
+    with opened(place) as accounts:
+        assert ask(accounts, *names) == 7 and sorted(accounts.state.clients()) == sorted(names)
+        for name in ("a\0b", "\ud800", "x" * 201, 7):
+            with pytest.raises(RequestError, match="client's name"):
+                accounts.admit(name, 1)
+
+
+def test_blocks_and_alarms_are_shared_and_only_a_block_outlasts_a_new_gate(place):
+    with opened(place) as one, opened(place, on_alarm="block") as two:
+        one.block("ann")
+        accuse(one, "eve")
+        assert [ask(two, name) for name in ("ann", "eve", "bob")] == [0, 0, 1]
+        assert not two.admits_at_once("ann") and two.admits_at_once("bob")
+        with opened(place, "new gate", on_alarm="block") as new:
+            assert [ask(new, name) for name in ("ann", "eve")] == [0, 1]
+        one.block("ann", False)
+        assert [one.clear_alarm(name) for name in ("eve", "eve", "mistyped")] == [True, False, False]
+        assert ask(two, "ann", "eve") == 2 and two.state.clients() == ["ann", "bob", "eve"]
+
+
+def test_damaged_evidence_starts_again_and_the_alarm_stays(place, caplog):
+    with opened(place) as accounts:
+        accuse(accounts, "eve")
+        accounts.state.execute("UPDATE cloneward_clients SET record = ?", [b"damaged"])
+        for _ in range(2):
+            with accounts.transaction(["eve"]) as held, accounts.watching(held["eve"]) as watch:
+                assert watch.alarm == Alarm(6, "Why.")
+    assert caplog.text.count("evidence on 'eve' is damaged") == caplog.text.count("Alarm for") == 1
+
+
+@pytest.mark.parametrize(
+    ("period", "counts"),
+    [("2027-01", ("2027-01", 7, "", 0)), ("2027-01-31", ("2027-01", 7, "2027-01-31", 7))],
+)
+def test_the_counts_and_alarms_of_format_1_are_kept(tmp_path, period, counts):
+    file = shutil.copy(FIXTURES / "clients-1.sqlite", tmp_path / "clients.sqlite")
+    with closing(sqlite3.connect(file)) as database, database:
+        database.execute("REPLACE INTO allowances VALUES ('ann', 9.5, ?, 7)", [period])
+    before = file.read_bytes()
+    with closing(State(tmp_path, read_only=True)) as state:
+        assert state.clients() == ["ann", "eve"] and file.read_bytes() == before
+    with closing(State(tmp_path)) as state:
+        ann, eve = state.accounts()
+    assert (ann.images, ann.paid_until) == (10, 9.5)
+    assert (ann.month, ann.this_month, ann.day, ann.this_day) == counts
+    assert eve.alarm.startswith("7 of its last 7") and eve.alarm_after == 7
+
+
+def test_a_state_of_format_2_opens(tmp_path):
+    shutil.copy(FIXTURES / "clients-2.sqlite", tmp_path / "clients.sqlite")
+    with closing(State(tmp_path)) as state:
+        ann, eve = state.accounts()
+    assert (ann.this_month, ann.this_day, ann.rate, eve.images, eve.alarm) == (7, 3, 2.0, 40, "Why.")
+
+
+def test_a_state_that_is_missing_or_newer_is_refused(place):
+    with pytest.raises(InputError, match="There is no state"):
+        State(place, read_only=True)
+    with closing(State(place)) as state:
+        is_file = isinstance(place, Path)
+        state.execute("PRAGMA user_version = 99" if is_file else "UPDATE cloneward_format SET number = 99")
+    with pytest.raises(InputError, match="Upgrade cloneward"):
+        State(place)
+
+
+@pytest.mark.slow
+def test_nobody_is_answered_while_the_database_is_down_and_all_goes_on_after(database):
+    with opened(database.new_state(), quota=3) as accounts:
+        assert ask(accounts, "ann") == 1
+        with pytest.raises(StateError), accounts.transaction(["ann"]) as held:
+            held["ann"].this_month = 0
+            database.crash()
+        try:
+            with pytest.raises(StateError) as refusal:
+                ask(accounts, "ann")
+        finally:
+            database.start()
+        assert refusal.value.status == 503 and ask(accounts, "ann") == 1
+        database.crash()
+        database.start()
+        assert [ask(accounts, "ann") for _ in range(2)] == [1, 0] and accounts.state.clients() == ["ann"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("@", "-wrong@"),
+        ("/postgres?", "/missing?"),
+        ("@", "%zz@"),
+        ("owner:", "owner:a@"),
+        ("owner:", "owner:a/"),
+        ("postgresql://", "postgresql+psycopg://"),
+        ("postgresql://", "postgresql:/"),
+        ("?", "?unknown=1&"),
+    ],
+)
+def test_no_error_shows_the_password(database, right, wrong, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="--state") as error:
+        State(database.new_state().replace(right, wrong))
+    assert PASSWORD not in "".join(traceback.format_exception(error.value)) and not list(tmp_path.iterdir())
+
+
+@contextmanager
+def receiver(*statuses):
+    """A webhook that answers with those statuses, and then with 200. Each post waits for `may_answer`."""
+    statuses, posts, may_answer = list(statuses), Queue(), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            may_answer.wait(10)
+            self.send_response(status := statuses.pop(0) if statuses else 200)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            posts.put((status, body))
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/secret-path", posts, may_answer
+        server.shutdown()
+
+
+def test_two_servers_post_each_alarm_until_it_is_taken_once_and_no_answer_waits(place, monkeypatch, caplog):
+    monkeypatch.setattr(alarms, "_SOONEST_RETRY", 0.01)
+    monkeypatch.setattr(alarms, "_LOOK_SECONDS", 0.01)
+    with receiver(500, 302) as (url, posts, may_answer):
+        with opened(place, alarm_webhook=url) as one, opened(place, alarm_webhook=url) as two:
+            for accounts, name in [(one, "<!here>"), (two, "<!here>"), (two, None)]:
+                accuse(accounts, name)
+            assert ask(one, "<!here>") == ask(two, "ann") == 1 and posts.empty()
+            may_answer.set()
+            seen = [posts.get(timeout=10) for _ in range(4)]
+        taken = {body["client"]: body for status, body in seen if status == 200}
+        assert taken.keys() == {"<!here>", None} and len({body["id"] for _, body in seen}) == 2
+    assert "the client '&lt;!here&gt;', after 6 images: Why." in taken["<!here>"]["text"]
+    with closing(State(place)) as state:
+        assert posts.empty() and not state.execute("SELECT * FROM cloneward_unposted")
+    assert "tried again" in caplog.text and "secret-path" not in caplog.text
+
+
+def test_an_alarm_is_posted_after_a_restart(tmp_path, monkeypatch):
+    with receiver() as (url, posts, may_answer):
+        with monkeypatch.context() as patch:
+            patch.setattr(alarms.Webhook, "_work", lambda self: None)
+            with opened(tmp_path, alarm_webhook=url) as accounts:
+                accuse(accounts, "eve")
+        may_answer.set()
+        with opened(tmp_path, alarm_webhook=url):
+            assert posts.get(timeout=10)[1]["client"] == "eve"
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1/secret", "file:///secret", "http://me:secret@127.0.0.1/"])
+def test_a_webhook_that_is_no_web_address_is_refused_and_not_quoted(url):
+    with pytest.raises(InputError, match="--alarm-webhook") as error:
+        opened(None, alarm_webhook=url)
+    assert "secret" not in str(error.value)
+
+
+def test_a_callback_hears_of_an_alarm_once_it_is_saved_and_cannot_fail_the_answer(tmp_path, caplog):
+    heard = []
+
+    def callback(alarm):
+        heard.append((alarm.client, alarm.action, accounts.state.account("eve").alarm))
+        raise OSError
+
+    with opened(tmp_path, on_alarm="throttle", alarm_callback=callback) as accounts:
+        accuse(accounts, "eve")
+    assert heard == [("eve", "throttle", "Why.")] and "alarm_callback failed" in caplog.text
