@@ -28,9 +28,9 @@ check: $(VENV)/.installed
 programs: $(VENV)/.installed
 	scripts/install_test_programs.sh $(BIN)
 
-# DATA holds mnist, fashion-mnist and notmnist; docs/results.md says where to get the last.
+# POOL is a folder of unrelated photos. docs/results.md says how to make the panel.
 bench: $(VENV)/.art
-	$(BIN)/python benchmarks/beside_art.py $(if $(DATA),--data-dir $(DATA))
+	$(BIN)/python benchmarks/beside_art.py $(or $(OUT),build/bench) --pool $(POOL)
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cloneward needs Python 3.11 or newer: set PYTHON.")'

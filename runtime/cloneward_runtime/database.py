@@ -164,7 +164,9 @@ class SQLite(Database):
         self.execute(f"PRAGMA user_version = {number}")
 
     def check(self) -> None:
-        self.execute("PRAGMA journal_mode = WAL")
+        # SQLite does not wait here for a server that starts at the same moment. That one then switches.
+        with suppress(StateError):
+            self.execute("PRAGMA journal_mode = WAL")
         self._flush()
         self.execute(f"CREATE TABLE IF NOT EXISTS trial AS SELECT zeroblob({_TRIAL_BYTES})")
         self.execute("DROP TABLE IF EXISTS trial")
