@@ -46,7 +46,7 @@ from cloneward.targets.endpoint.ledger import images_sent
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]*://)(?:[^/?#]*@)?([^?#]*)", re.IGNORECASE)
 _STANDARD_DEFENSES = ("decoy", "meco", "misinformation", "p-poison", "randp", "label-only")
-_IMAGES = ("pool", "validation", "defense_pool")
+_IMAGES = ("pool", "field", "validation", "defense_pool")
 
 
 @entry_point
@@ -150,9 +150,9 @@ def _audit(
 def _plan(inputs: Inputs, settings: AuditOptions, progress: ProgressCallback) -> AuditPlan:
     notes: list[str] = []
     pool, target = inputs.open_pool(settings.pool, progress, notes), inputs.target
-    plan = AuditPlan(
-        inputs, settings, AttackerData.gather(inputs.data.train, settings.known_images, pool), progress
-    )
+    field = inputs.open_pool(settings.field, progress, notes)
+    images = AttackerData.gather(inputs.data, settings.known_images, pool, field)
+    plan = AuditPlan(inputs, settings, images, progress)
     plan.notes += notes
     plan.add(target.defense.name if isinstance(target, Hardened) else "none", target)
     return plan

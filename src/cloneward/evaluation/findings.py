@@ -24,7 +24,7 @@ from cloneward.evaluation.seed_groups import (
 if TYPE_CHECKING:
     from cloneward.evaluation.result import Result
 
-KNOWLEDGE = ("no-data", "similar-data", "few-images")
+KNOWLEDGE = ("no-data", "similar-data", "few-images", "field-images")
 ANSWERS = ("probabilities", "label")
 MOST_OF_THE_GAIN = 0.9
 _SLIGHT_GAIN = 0.1
@@ -64,6 +64,8 @@ class Finding:
         """What the thief has, such as "100 real images"."""
         group = self.group or self.groups[0]
         count = group.first.attacker_images
+        if count and self.knowledge == "field-images":
+            return f"{counted(count, 'image')} of your field"
         return counted(count, "real image") if count and self.knowledge == "few-images" else group.knows
 
     @property

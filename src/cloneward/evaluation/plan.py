@@ -28,6 +28,7 @@ from cloneward.evaluation.runs import (
     expects_backbones,
     makes_sense,
 )
+from cloneward.evaluation.seed_groups import REAL_IMAGES
 from cloneward.evaluation.time_estimate import answering_seconds, run_seconds
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
@@ -43,12 +44,12 @@ from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 from cloneward.targets.oracle import AnswerMode
 from cloneward.verification.probes import candidates_for
 
-_STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment")
-_PHOTO_SUITE = ("scenes", "collage", "remix")
+_STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
+_PHOTO_SUITE = ("scenes", "collage", "remix", "field")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
 _STANDARD_BUDGET, _PHOTO_BUDGET = 10_000, 1_500
 _WORKER_SECONDS = 5
-_FREE_TO_CHANGE = ("repeats", "fail_above", "price", "currency")
+_FREE_TO_CHANGE = ("repeats", "fail_above", "price", "currency", "label_price")
 """When a folder is resumed. Each run is named by its seed, so repeats can be added."""
 
 _Thief = tuple[Attack, Backbones]
@@ -66,7 +67,8 @@ class AuditPlan:
     ) -> None:
         model = inputs.target
         budget = options.budget or (_PHOTO_BUDGET if expects_backbones(options, model) else _STANDARD_BUDGET)
-        self.inputs, self.options, self.attacker_data = inputs, options.changed(budget=budget), attacker_data
+        self.inputs, self.options = inputs, options.changed(budget=budget)
+        self.attacker_data = replace(attacker_data, sample_size=budget)
         self.device = choose_device(options.device)
         if options.diagnose and model.remote:
             raise InputError("--diagnose needs the undefended model, which an endpoint hides. Leave it out.")
@@ -86,16 +88,17 @@ class AuditPlan:
         clone, digest = options.clone or DEFAULT_CLONE, target.digest()
         check_architecture(clone)
         assert options.budget is not None
-        planned = {}
+        planned, given = {}, self.attacker_data
         for (attack, backbones), mode, treatment in self._treated(target, options):
             if not makes_sense(attack, mode, treatment) or (treatment == "robust" and not backbones):
                 continue
             methods = (attack, target.defense) if isinstance(target, Hardened) else (attack,)
             # An endpoint's paid answers are kept by the run's id, which an edit must not change.
             code = () if target.remote else tuple(map(source_digest, methods))
-            how = attack, label, mode, treatment, HEAD if backbones else clone, options.budget
+            how = attack, label, mode, treatment, HEAD if backbones else clone
             for seed in range(options.seed, options.seed + options.repeats):
-                run = RunSpec(*how, seed, digest, self.attacker_data.digest(attack, seed), backbones, code)
+                budget, images = given.budget(attack, seed, options.budget), given.digest(attack, seed)
+                run = RunSpec(*how, budget, seed, digest, images, backbones, code)
                 planned[run.id] = run
         if not planned:
             raise InputError(
@@ -128,7 +131,7 @@ class AuditPlan:
         if options.treatment or not options.defense_aware or defense is None:
             return
         # The treatments that a defense invites go to the likeliest winner, and to attacks aimed at it.
-        stoppable = [thief for thief in thieves + aimed if thief[0].knowledge != "few-images"]
+        stoppable = [thief for thief in thieves + aimed if thief[0].knowledge not in REAL_IMAGES]
         plain = [thief for thief in stoppable if not thief[0].aimed_at and isinstance(thief[0], Distillation)]
         best = max(
             plain, key=lambda thief: (bool(thief[1]), thief[0].knowledge == "similar-data"), default=None
@@ -140,8 +143,9 @@ class AuditPlan:
     def _chosen_thieves(self, options: AuditOptions, with_probabilities: bool) -> Iterator[_Thief]:
         """An attack that the user named runs with each prior. Each suite keeps to its own."""
         priors = self.priors
-        suite = (_PHOTO_SUITE if priors.backbones else ()) + (_STANDARD_SUITE if priors.scratch else ())
-        for choice in options.attack or suite:
+        suite = [(name, priors.backbones) for name in _PHOTO_SUITE if priors.backbones]
+        suite += [(name, ()) for name in _STANDARD_SUITE if priors.scratch]
+        for choice, backbones in [(named, ()) for named in options.attack] or suite:
             attack = ATTACKS.create(choice)
             if not isinstance(attack, Attack):
                 raise InputError(
@@ -155,7 +159,7 @@ class AuditPlan:
             if options.attack:
                 yield from product([attack], priors.of(attack))
             elif problem is None:
-                yield attack, priors.backbones if choice in _PHOTO_SUITE else ()
+                yield attack, backbones
 
     def _aimed_thieves(self, defense: str) -> Iterator[_Thief]:
         for name in ATTACKS.names:
@@ -237,6 +241,7 @@ class AuditPlan:
 
     def identity(self) -> dict[str, Any]:
         """Whatever must be the same for a folder's earlier work to be resumed."""
+        field = None if self.options.field is None else self.attacker_data.unlabelled
         return {
             "cloneward version": version("cloneward"),
             "model": self.inputs.target.digest(),
@@ -246,6 +251,7 @@ class AuditPlan:
             "device": self.device.type,
             "threshold": self.undefended.threshold,
             **{name: value for name, value in self.settings().items() if name not in _FREE_TO_CHANGE},
+            "field": field and field.fingerprint(),
             "backbone": [[spec.name, spec.digest] for spec in self.priors.backbones],
         }
 
@@ -253,12 +259,13 @@ class AuditPlan:
         return sorted({run.clone for run in self.runs.values()} - {*ARCHITECTURES, HEAD})
 
     def settings(self) -> dict[str, Any]:
-        unrecorded = {"attack", "pool", "cache", "workers", "overwrite", "dry_run", "device"}
+        unrecorded = {"attack", "pool", "field", "cache", "workers", "overwrite", "dry_run", "device"}
         price, currency = split_price(self.options.price) if self.options.price else (None, None)
         return {
             "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),
             **self.options.model_dump(mode="json", exclude=unrecorded),
             "known_images": self.attacker_data.known,
+            "field": self.options.field is not None,
             "backbone": [spec.name for spec in self.priors.backbones],
             "price": price,
             "currency": currency,

@@ -201,7 +201,7 @@ class RunResult(Record):
     variant: str
     """The attack's name with the settings that differ from its defaults."""
     defense: str = "none"
-    knowledge: Literal["no-data", "similar-data", "few-images"]
+    knowledge: Literal["no-data", "similar-data", "few-images", "field-images"]
     answers: Literal["probabilities", "label"]
     clone: str
     prior: Literal["scratch", "pretrained"] = "scratch"

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.distil import Distillation
-from cloneward.data.images import Images
+from cloneward.data.images import Dataset, Images
 from cloneward.defenses import Defense
 from cloneward.errors import InputError
 from cloneward.evaluation.result import Check, RunResult
@@ -23,6 +27,9 @@ from cloneward.targets.oracle import AnswerMode
 
 _NO_BACKBONE = "none"
 _DEFAULT_KNOWN_IMAGES = 100
+_THUMBNAIL_SIDE, _COMPARED_AT_ONCE = 16, 256
+_COPY_DISTANCE = 0.15
+"""Of the usual distance from a test image to the nearest other. Saving or scaling moves an image less."""
 
 Backbones = tuple[BackboneSpec, ...]
 
@@ -153,17 +160,28 @@ class AttackerData:
     train: Images | None
     known: int
     pool: Images | None
-    _known: dict[int, Images] = field(default_factory=dict, init=False, repr=False)
+    unlabelled: Images | None = None
+    """Images of the owner's field, of which a thief gets a sample of `sample_size`."""
+    forbidden: Images | None = None
+    """The test split, if `unlabelled` may have copies of its images."""
+    sample_size: int = 0
+    _samples: dict[tuple[str, int], Images] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def gather(cls, train: Images | None, known: int | None, pool: Images | None) -> "AttackerData":
-        available = 0 if train is None else len(train)
+    def gather(
+        cls, data: Dataset, known: int | None, pool: Images | None, unlabelled: Images | None = None
+    ) -> "AttackerData":
+        """Without `unlabelled`, the field's images are the training split, unless `known` is 0."""
+        available = 0 if data.train is None else len(data.train)
         if known is not None and known > available:
             raise InputError(
                 f"--known-images is {known:,}, and the data has {available:,} training images. "
                 "Lower it, or give data with a larger training split."
             )
-        return cls(train, min(_DEFAULT_KNOWN_IMAGES, available) if known is None else known, pool)
+        known = min(_DEFAULT_KNOWN_IMAGES, available) if known is None else known
+        forbidden = data.test if unlabelled or data.overlap else None
+        unlabelled = unlabelled or (data.train if known else None)
+        return cls(data.train, known, pool, unlabelled and unlabelled.with_labels(None), forbidden)
 
     def missing_for(self, attack: Attack) -> str | None:
         if attack.knowledge == "similar-data" and self.pool is None:
@@ -172,24 +190,61 @@ class AttackerData:
             return (
                 f"{attack.name} needs a few real images. Give data with a training split, and --known-images."
             )
+        if attack.knowledge == "field-images" and self.unlabelled is None:
+            return f"{attack.name} needs unlabelled images of your field. Give them with --field."
         return None
 
     def images(self, attack: Attack, seed: int) -> Images | None:
+        key = attack.knowledge, seed
         if attack.knowledge == "few-images" and self.train is not None:
-            if seed not in self._known:
-                self._known[seed] = self.train.sample(self.known, generator(seed, "known images")).loaded()
-            return attack.usable_images(self._known[seed])
+            if key not in self._samples:
+                self._samples[key] = self.train.sample(self.known, generator(seed, "known images")).loaded()
+            return attack.usable_images(self._samples[key])
+        if attack.knowledge == "field-images" and self.unlabelled is not None:
+            if key not in self._samples:
+                self._samples[key] = self._field_sample(self.unlabelled, seed)
+            return self._samples[key]
         return self.pool if attack.knowledge == "similar-data" else None
+
+    def _field_sample(self, images: Images, seed: int) -> Images:
+        """Only as many are looked at as the thief can send, since a field's folder may be huge."""
+        order = torch.randperm(len(images), generator=generator(seed, "field images"))
+        if self.forbidden is None:
+            return images[order[: self.sample_size]]
+        test, kept = _thumbnails(self.forbidden), order[:0]
+        # The nearest of all is the image itself.
+        gaps = torch.cdist(test[:_COMPARED_AT_ONCE], test).sort().values[:, :2].amax(1)
+        radius = 1e-4 + _COPY_DISTANCE * gaps.mean()
+        for rows in order.split(_COMPARED_AT_ONCE):
+            kept = torch.cat([kept, rows[torch.cdist(_thumbnails(images[rows]), test).amin(1) > radius]])
+            if len(kept) >= self.sample_size:
+                break
+        if not len(kept):
+            raise InputError(
+                "Every image of the field is a copy of a test image, which no thief may have. "
+                "Give others with --field, or do without by --known-images 0 and no --field."
+            )
+        return images[kept[: self.sample_size]]
+
+    def budget(self, attack: Attack, seed: int, allowed: int) -> int:
+        """A thief with the field's images stays a customer, and so stops when they run out."""
+        images = self.images(attack, seed)
+        return min(allowed, len(images)) if images and attack.knowledge == "field-images" else allowed
 
     def digest(self, attack: Attack, seed: int) -> str | None:
         images = self.images(attack, seed)
         if images is None:
             return None
-        return self.pool_digest if images is self.pool else images.digest()
+        return self.pool_digest if images is self.pool else images.fingerprint()
 
     @cached_property
     def pool_digest(self) -> str | None:
         return None if self.pool is None else self.pool.fingerprint()
+
+
+def _thumbnails(images: Images) -> Tensor:
+    small = [F.adaptive_avg_pool2d(batch, _THUMBNAIL_SIDE) for batch in images.batches()]
+    return torch.cat(small).flatten(1).double()
 
 
 def check_treatments(treatments: Collection[Treatment], defense: Defense | None) -> None:

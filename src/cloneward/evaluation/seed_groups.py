@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from cloneward.evaluation.result import Detection, MarkFound, Point, Result, RunResult, TargetResult
 
 UNDEFENDED = "none"
+REAL_IMAGES = ("few-images", "field-images")
+"""The thieves whose queries look like an honest user's, so that no gate can stop them."""
 _UNSTOPPED = 0.8
 """A clone with this share of the model's score has plainly not been stopped, unless it is guessing."""
 _USABLE_LEAD, _PARTIAL_LEAD = 0.5, 0.2
@@ -65,7 +67,8 @@ def format_ratio(ratio: float) -> str:
 def holdings(knowledge: str, photos: bool) -> str:
     """Say in words what a kind of thief has."""
     pool = "unrelated photos" if photos else "unrelated images"
-    return {"no-data": "no data", "similar-data": pool, "few-images": "real images"}[knowledge]
+    real = {"few-images": "real images", "field-images": "images of your field"}
+    return {"no-data": "no data", "similar-data": pool, **real}[knowledge]
 
 
 class Grade(IntEnum):
@@ -252,6 +255,6 @@ def is_comparison(result: Result) -> bool:
 
 
 def against(result: Result, defense: str, *, real_images: bool) -> list[SeedGroup]:
-    """Return the attacks on one target by the thief with real images, or by those without."""
+    """Return the attacks on one target by the thieves with real images, or by those without."""
     on_it = (group for group in groups(result) if group.first.defense == defense)
-    return [group for group in on_it if (group.first.knowledge == "few-images") == real_images]
+    return [group for group in on_it if (group.first.knowledge in REAL_IMAGES) == real_images]

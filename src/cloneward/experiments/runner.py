@@ -10,7 +10,7 @@ from cloneward.data.images import Dataset
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.devices import choose_device
-from cloneward.errors import counted
+from cloneward.errors import InputError, counted
 from cloneward.evaluation.driver import PlannedAudit
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Result, RunResult
@@ -102,12 +102,14 @@ class GridAudit:
         sizes = {} if isinstance(recipe, str) else recipe.model_dump(include={"resize", "crop"})
         inputs = open_inputs(cache.model_file(data, recipe), cache.data(data), ModelOptions(**sizes))
         check_hardenable(inputs.target)
-        pool = None if grid.pool is None else open_images(cache.locate(grid.pool), inputs.resizing).loaded()
+        pool, field = (
+            None if name is None else open_images(cache.locate(name), inputs.resizing).loaded()
+            for name in (grid.pool, grid.field)
+        )
         shared = grid.model_dump(include={"known_images", "evaluation_images", "transfer", "diagnose"})
         options = AuditOptions(**shared, device=device, defense_aware=False, backbone=("none",))
-        self.plan = AuditPlan(
-            inputs, options, AttackerData.gather(inputs.data.train, grid.known_images, pool)
-        )
+        images = AttackerData.gather(inputs.data, grid.known_images, pool, field)
+        self.plan = AuditPlan(inputs, options.changed(budget=max(grid.budget), field=grid.field), images)
         self._run_places: dict[str, Place] = {}
         self._fits: dict[str, CachedDefenseFit] = {}
         self._defended: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -145,6 +147,11 @@ class GridAudit:
                 attack=(cell.attack,), budget=cell.budget, treatment=(cell.treatment,), seed=seed, **shown
             )
             (run,) = self.plan.add(name, target, options)
+            if run.budget < cell.budget:
+                raise InputError(
+                    f"{cell.label} sends each image once, and has {run.budget:,}. Lower `budget` to that, "
+                    "or name more images as `field`."
+                )
             shown |= {"attack": cell.label, "treatment": cell.treatment, "budget": format_count(cell.budget)}
             self._run_places[run.id] = {**self.place, "defense": label, **shown}
 

@@ -51,6 +51,7 @@ class Grid(Settings):
     treatment: Several[Treatment] = Field(("none",), min_length=1)
     seed: Several[int] = Field((0,), min_length=1)
     pool: str | None = None
+    field: str | None = None
     known_images: Count | None = None
     evaluation_images: Count | None = None
     max_accuracy_drop: float = Field(0.5, ge=0, le=100)
@@ -104,7 +105,11 @@ class Grid(Settings):
             for label, defense in self.defenses().items():
                 yield ("defense", label, data), defense and (defense, self.max_accuracy_drop)
             for cell in cells:
-                images = {"similar-data": self.pool, "few-images": self.known_images}
+                images = {
+                    "similar-data": self.pool,
+                    "few-images": self.known_images,
+                    "field-images": self.field,
+                }
                 yield ("attack", cell.label, data), (cell.attack, images.get(cell.attack.knowledge))
 
 

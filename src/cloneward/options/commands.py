@@ -32,7 +32,7 @@ def split_price(text: str) -> tuple[float, str | None]:
         r"([^\d\s.,+-]{1,5})? ?(\d+\.?\d*|\.\d+|[\d.]+e-\d+) ?([^\d\s.,+-]{1,5})?", text.strip()
     )
     if not match or (match[1] and match[3]) or match[3] in ("k", "m", "M"):
-        raise ValueError("write the price of 1,000 queries with a decimal point, such as 1.50 or '1.50 EUR'")
+        raise ValueError("write the price of 1,000 with a decimal point, such as 1.50 or '1.50 EUR'")
     return float(match[2]), match[1] or match[3]
 
 
@@ -65,14 +65,18 @@ class AuditOptions(WorkOptions):
     Default for photos: ResNet-18, DINOv2-small and your model's own base."""
     price: Annotated[str, BeforeValidator(_as_price)] | None = None
     """What 1,000 queries cost a caller, such as 1.50 or '1.50 EUR'. The report then gives money too."""
+    label_price: Annotated[str, BeforeValidator(_as_price)] | None = None
+    """What it costs to have 1,000 images labelled, to set beside a thief's queries. Default: $40."""
     answers: Literal["probabilities", "label"] | None = None
     """What the API returns. Default: each mode that the model offers."""
     clone: str | None = None
     """The attacker's network: an architecture, or pretrained weights to fine-tune. Default: compact."""
     pool: Any = None
     """Unrelated images that a thief could find, such as a folder of any photos."""
+    field: Any = None
+    """Unlabelled images of your field, for a thief who is a customer. Default: the training split."""
     known_images: Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | None = None
-    """How many of your training images an attacker has. Default: 100. With 0, none is used."""
+    """How many of your training images an attacker has. Default: 100. With 0, no thief has any."""
     repeats: int = Field(1, ge=1, le=1000)
     """Runs of each attack, with consecutive seeds."""
     fail_above: float | None = Field(None, gt=0, le=1)

@@ -13,7 +13,7 @@ from cloneward.evaluation.doubts import NEAR_CHANCE, doubts
 from cloneward.evaluation.findings import Finding, audited, best_of, priced
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Invocation, OptionValue, Result
-from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, groups, is_comparison
+from cloneward.evaluation.seed_groups import REAL_IMAGES, UNDEFENDED, Grade, groups, is_comparison
 from cloneward.evaluation.wording import percent, plain
 from cloneward.options.commands import AuditOptions
 from cloneward.options.harden import CompareOptions, HardenOptions
@@ -75,8 +75,8 @@ def commands_note(result: Result) -> str:
 
 
 def _defenses(result: Result, found: Sequence[Finding]) -> list[Advice]:
-    real = best_of(finding for finding in found if finding.knowledge == "few-images")
-    other = best_of(finding for finding in found if finding.knowledge != "few-images")
+    real = best_of(finding for finding in found if finding.knowledge in REAL_IMAGES)
+    other = best_of(finding for finding in found if finding.knowledge not in REAL_IMAGES)
     limits, gates = _against_real_images(result, real), list(_without_real_images(result, other))
     # A gate must not come first while a thief whom it cannot stop has a good clone, or the best.
     if real and (real.grade is Grade.USABLE or other is None or real.reach >= other.reach):
