@@ -12,13 +12,13 @@ import cloneward
 from cloneward.attacks import Attack
 from cloneward.attacks.base import Step
 from cloneward.data.images import Dataset, Images
+from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.checks import check_eval_set
 from cloneward.evaluation.findings import findings
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, TargetResult
 from cloneward.randomness import generator
-from cloneward.reporting.advice import next_steps
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import summary
 from cloneward.reporting.tables.defenses import shift_table

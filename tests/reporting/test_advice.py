@@ -10,9 +10,9 @@ from results import full_result, head_run, made_up_result, made_up_run, photo_re
 
 from cloneward.api.audit import record_invocation
 from cloneward.cli.commands import app
+from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.result import Check, Result, TargetResult
 from cloneward.options.model import ModelOptions
-from cloneward.reporting.advice import next_steps
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import summary
 

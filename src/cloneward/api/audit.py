@@ -18,8 +18,8 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import ClonewardError, InputError
 from cloneward.evaluation.audit import dry_run_result
-from cloneward.evaluation.doubts import enforce_limit
 from cloneward.evaluation.driver import PlannedAudit, run_audits
+from cloneward.evaluation.limits import check_coverage, enforce_limit
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Invocation, OptionValue, Result
 from cloneward.evaluation.runs import AttackerData, check_treatments
@@ -39,8 +39,8 @@ from cloneward.options.commands import AuditOptions
 from cloneward.options.harden import CompareOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.output import write_result
-from cloneward.storage.output_folder import AUDIT_PRODUCTS, OutputDir, open_output_dir
+from cloneward.reporting.output import write_for_pipeline, write_result
+from cloneward.storage.output_folder import AUDIT_PRODUCTS, PIPELINE_REPORTS, OutputDir, open_output_dir
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 
@@ -70,7 +70,7 @@ def audit(
         **options: The attack, model and endpoint options of docs/reference.md.
 
     Raises:
-        LimitError: If a clone passes `fail_above`. Everything is written first, and the error has `result`.
+        LimitError: If a clone passes `fail_above` or `fail_gain`. The error has the written `result`.
 
     Example:
         result = cloneward.audit("model.onnx", "photos/", "audit/", budget="10k")
@@ -112,7 +112,7 @@ def _audit(
     announce: Callable[[Result], None],
 ) -> Result:
     settings, endpoint = given[AuditOptions], given[EndpointOptions]
-    device = choose_device(settings.device)
+    device, baseline = choose_device(settings.device), _read_baseline(settings.baseline)
     invocation = record_invocation(model, data, out, given.stated)
     inputs = open_inputs(model, data, given[ModelOptions], None if comparison else endpoint, progress)
     target = inputs.target
@@ -123,6 +123,7 @@ def _audit(
     compared = defenses.settings if defenses else {}
     workers = Workers(settings.workers or (None if target.shareable else 1), device)
     planned = dry_run_result(plan, compared, invocation, workers.worker_count())
+    check_coverage(planned)
     announce(planned)
     if settings.dry_run:
         return planned
@@ -131,12 +132,15 @@ def _audit(
         _check_cap(plan.planned_queries, endpoint.max_queries, out if settings.overwrite else None)
     identity = plan.identity() | (defenses.identity() if defenses else {})
     with open_output(out, identity, settings.overwrite, [model, data, *given.stated.values()]) as folder:
+        for name in PIPELINE_REPORTS:  # an earlier pass must not stand for an audit that breaks off
+            (folder.path / name).unlink(missing_ok=True)
         fits = defenses.fits(folder) if defenses else {}
         ready = PlannedAudit(plan, folder, fits, plan.add, compared, given[ModelOptions].expect_accuracy)
         (result,) = run_audits([ready], workers, progress)
-        result = result.model_copy(update={"invocation": invocation})
+        result = result.model_copy(update={"invocation": invocation, "baseline": baseline})
         if out is not None:
             write_result(result, folder.path)
+            write_for_pipeline(result, folder.path)
         else:
             result = _without_clone_files(result)
     try:
@@ -145,6 +149,12 @@ def _audit(
         error.result = result
         raise
     return result
+
+
+def _read_baseline(path: Path | None) -> Result | None:
+    if path is None:
+        return None
+    return Result.read(path / "result.json" if path.is_dir() else path).as_baseline()
 
 
 def _plan(inputs: Inputs, settings: AuditOptions, progress: ProgressCallback) -> AuditPlan:

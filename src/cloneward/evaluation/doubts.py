@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from cloneward.errors import IncompleteError, LimitError, counted
-from cloneward.evaluation.findings import KNOWLEDGE, findings, worst_ratio
+from cloneward.errors import counted
+from cloneward.evaluation.findings import KNOWLEDGE, Limit, findings
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.seed_groups import (
+    REAL_IMAGES,
     UNDEFENDED,
     against,
     guessing_score,
@@ -114,7 +115,7 @@ def doubts(result: Result) -> list[Doubt]:
         for defense, part in _parts(result).items():
             own = list(_of_the_runs(part))
             if defense != UNDEFENDED:
-                own += _of_the_limit(part)
+                own += dict.fromkeys(doubt for limit in _limits(part) for doubt in _of_the_limit(limit))
             if defense not in (None, UNDEFENDED):
                 own = [d._replace(reason=f"Against {defense}: {d.reason}", defense=defense) for d in own]
             found += own
@@ -127,16 +128,29 @@ def doubts(result: Result) -> list[Doubt]:
 
 def obstacles(result: Result) -> list[Doubt]:
     """List the doubts that make an audit inconclusive if its clones are poor. One sound defense will do."""
-    blocking = [doubt for doubt in doubts(result) if doubt.blocks_a_pass]
-    limit = result.settings.get("fail_above")
-    hopeful = [name for name, ratio in _judged_ratios(result).items() if limit is None or ratio <= limit]
-    return min(([d for d in blocking if d.defense in (None, name)] for name in hopeful or [None]), key=len)
+    part = judged(result)
+    names = {None, *(run.defense for run in (part.runs if part else ()))}
+    return [doubt for doubt in doubts(result) if doubt.blocks_a_pass and doubt.defense in names]
 
 
-def _judged_ratios(result: Result) -> dict[str | None, float]:
-    """The figure that a limit is held against or, in a comparison, that of each affordable defense."""
-    left_out = {UNDEFENDED, *(target.defense for target in result.targets if target.within_limit is False)}
-    return {name: worst_ratio(part) or 0.0 for name, part in _parts(result).items() if name not in left_out}
+def judged(result: Result) -> Result | None:
+    """Return what limits are held against. Of a comparison, that is the best affordable defense, if any."""
+    if not is_comparison(result):
+        return result
+    blocked = [doubt.defense for doubt in doubts(result) if doubt.blocks_a_pass]
+    parts = _parts(result)
+
+    def failings(name: str) -> tuple[bool, int, float]:
+        excess = max((limit.excess for limit in _limits(parts[name])), default=0.0)
+        return excess > 0, blocked.count(name), excess
+
+    affordable = [target.defense for target in result.targets[1:] if target.within_limit is not False]
+    attacked = [name for name in affordable if parts[name].runs]
+    return parts[min(attacked, key=failings)] if attacked else None
+
+
+def _limits(part: Result) -> list[Limit]:
+    return [limit for finding in findings(part) for limit in finding.limits]
 
 
 def leaking_source(target: TargetResult) -> tuple[str, float] | None:
@@ -173,19 +187,20 @@ def _of_the_thieves(result: Result) -> Iterator[Doubt]:
         reason = f"The audit leaves out the thief with {holdings(kind, photos)}."
         doubt = Doubt("thief-not-tried", reason, minor="attack" in given)
         if kind == "few-images" and not (result.data.training_images or "known_images" in given):
-            yield doubt._replace(fix="Give data with a training split, or --known-images 0 to do without.")
+            fix = "Give data with a training split, or --known-images 0 to do without."
+            yield doubt._replace(fix=fix, minor=doubt.minor or "field-images" in tried)
         elif kind != "similar-data":
             yield doubt
         elif photos and "pool" in given:
-            fix = "No attack used your pool. Audit again with the standard attacks, which do."
+            fix = "Audit again with the standard attacks, since none of these used your pool."
             yield doubt._replace(fix=fix, rerun={"attack": None})
         elif photos:
             fix = (
                 "Audit again with --pool and a folder of a few thousand unrelated photos"
-                f"{', and without --attack' if 'attack' in given else ''}. Any thief can find those, and "
-                "they usually teach a clone more than generated images do."
+                f"{', and without --attack' if 'attack' in given else ''}, since any thief can find those, "
+                "and they usually teach a clone more than generated images do."
             )
-            yield doubt._replace(fix=fix, minor=doubt.minor or "few-images" in tried)
+            yield doubt._replace(fix=fix, minor=doubt.minor or not tried.isdisjoint(REAL_IMAGES))
 
 
 def _of_the_model(result: Result) -> Iterator[Doubt]:
@@ -236,45 +251,23 @@ def _of_the_runs(part: Result) -> Iterator[Doubt]:
             yield Doubt("defense-ruins-model", reason, "Harden it with a lower --max-accuracy-drop.")
 
 
-def _of_the_limit(part: Result) -> Iterator[Doubt]:
-    """What could carry a clone that is under --fail-above across it."""
-    data, limit, ratio = part.data, part.settings.get("fail_above"), worst_ratio(part)
-    if limit is None or ratio is None or ratio > limit:
+def _of_the_limit(limit: Limit) -> Iterator[Doubt]:
+    """What could carry a clone that is under its limit across it."""
+    if limit.excess > 0:
         return
-    reference = honest_score(part)
-    best, lead = ratio * reference, reference - guessing_score(part)
-    if min(best + sampling_error(best, data.effective_images), 1) > limit * reference:
+    result, best, allowed = limit.finding.result, limit.reached, limit.allowed
+    data, model = result.data, limit.finding.groups[0]
+    if min(best + sampling_error(best, data.effective_images), 1) > allowed:
         yield Doubt("near-the-limit", "The best clone is within sampling error of the limit.", _MORE_IMAGES)
-    # At worst the model gets every copy right, and the clone none.
-    if (copied := data.copied_share) and min(best, 1 - copied) >= limit * (reference - copied):
+    # At worst the clone gets no copy right, and whatever it is measured against gets them all.
+    if (copied := data.copied_share) and min(best, 1 - copied) >= allowed - copied:
         reason = "Without the test images that are copies of training images, a clone may pass the limit."
         yield Doubt("train-test-overlap", reason, _HOLD_OUT)
-    if not data.held_out and best > limit * (reference - _MEMORISED * lead):
+    flattered = limit.option == "fail_above" and not data.held_out
+    if flattered and best > allowed * (1 - _MEMORISED * model.lead / model.reference):
         reason = "The data has no test split, and on images new to your model a clone may pass the limit."
         yield Doubt("no-test-split", reason, "Give a test split, or --expect-accuracy.")
-    peaks = (
-        run.attack
-        for run in part.runs
-        if any((score_of(point, data.balanced) or 0) > limit * reference for point in run.curve)
-    )
-    for attack in dict.fromkeys(peaks):
-        reason = f"A clone of {attack} was above the limit on the way, where a thief could stop."
-        yield Doubt("clone-got-worse", reason, "Take the limit as passed, or look again with less --budget.")
-
-
-def enforce_limit(result: Result) -> None:
-    """Raise unless the result passes its --fail-above. In a comparison, the best defense must pass."""
-    if (limit := result.settings.get("fail_above")) is None:
-        return
-    ratios, blocking = _judged_ratios(result).values(), obstacles(result)
-    if not ratios:
-        raise LimitError("No defense keeps within --max-accuracy-drop, so none can pass --fail-above.")
-    # Near chance any ratio is noise, a high one too.
-    if min(ratios) > limit and all(doubt.id != NEAR_CHANCE for doubt in blocking):
-        raise LimitError(
-            f"A clone reaches {min(ratios):.3f} of the model's {result.data.measure}, above the {limit:g} "
-            "of --fail-above."
-        )
-    if blocking:
-        reasons = " ".join(f"{doubt.reason.removesuffix('.')} ({doubt.id})." for doubt in blocking)
-        raise IncompleteError(f"The audit is inconclusive, so --fail-above cannot pass. {reasons}")
+    for run in (run for group in limit.finding.groups for run in group.runs):
+        if any((score_of(point, data.balanced) or 0) > allowed for point in run.curve):
+            reason = f"A clone of {run.attack} was above the limit on the way, where a thief could stop."
+            yield Doubt("clone-got-worse", reason, "Take the limit as crossed, or audit with less --budget.")

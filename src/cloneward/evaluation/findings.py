@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from cloneward.errors import counted
 from cloneward.evaluation.seed_groups import (
     UNDEFENDED,
+    Forecast,
     Grade,
     SeedGroup,
     format_ratio,
@@ -20,15 +21,29 @@ from cloneward.evaluation.seed_groups import (
     sampling_error,
     strongest,
 )
+from cloneward.options.commands import DEFAULT_LABEL_PRICE, Thief, split_price
 
 if TYPE_CHECKING:
     from cloneward.evaluation.result import Result
 
-KNOWLEDGE = ("no-data", "similar-data", "few-images", "field-images")
+KNOWLEDGE: tuple[str, ...] = get_args(Thief)
 ANSWERS = ("probabilities", "label")
 MOST_OF_THE_GAIN = 0.9
 _SLIGHT_GAIN = 0.1
 """Of the model's lead over guessing."""
+
+
+class Limit(NamedTuple):
+    """A limit is the score that --fail-above or --fail-gain allows a thief, beside the best that it got."""
+
+    option: str
+    finding: Finding
+    reached: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        return round(self.reached - self.allowed, 9)
 
 
 @dataclass(frozen=True)
@@ -65,8 +80,13 @@ class Finding:
         group = self.group or self.groups[0]
         count = group.first.attacker_images
         if count and self.knowledge == "field-images":
-            return f"{counted(count, 'image')} of your field"
+            return f"{counted(min(count, group.queries) or count, 'image')} of your field"
         return counted(count, "real image") if count and self.knowledge == "few-images" else group.knows
+
+    @property
+    def name(self) -> str:
+        """The thief and what it sees, for a table."""
+        return self.thief + (", labels" if self.answers == "label" else "")
 
     @property
     def score(self) -> float | None:
@@ -114,13 +134,34 @@ class Finding:
         return self.group.queries_to_hold(self.no_query + MOST_OF_THE_GAIN * self.gain)
 
     @property
+    def forecast(self) -> Forecast | None:
+        """The clone at ten times the queries, if its curve can tell."""
+        return None if self.inconclusive or self.group is None else self.group.forecast()
+
+    @property
+    def limits(self) -> list[Limit]:
+        """The limits that cover this thief. They are held against its best single clone, not a mean."""
+        settings, reference = self.result.settings, self.groups[0].reference
+        scores = [score for group in self.groups for score in group.scores]
+        if not scores or not reference or self.knowledge not in (settings.get("fail_for") or KNOWLEDGE):
+            return []
+        limits = []
+        if (share := settings.get("fail_above")) is not None:
+            # A thief whom the answers mislead would keep the clone that its own images gave.
+            alone = [score for group in self.groups for score in group.no_query_scores]
+            limits.append(Limit("fail_above", self, max(scores + alone), share * reference))
+        if (points := settings.get("fail_gain")) is not None:
+            limits.append(Limit("fail_gain", self, max(scores), self.no_query + points / 100))
+        return limits
+
+    @property
     def gain_text(self) -> str:
         """The gain in words, such as "3.5 points"."""
         if self.inconclusive:
             return "an unknown amount"
         if (gain := round(self.gain or 0, 3)) <= 0:
             return "nothing"
-        return f"{100 * gain:.1f} points" + (", within error" if gain <= self.error else "")
+        return f"{100 * gain:.1f} points" + (" (within error)" if gain <= self.error else "")
 
     @property
     def sentence(self) -> str:
@@ -136,8 +177,7 @@ class Finding:
         if data.labelled:
             clone = f"clone reaches {share} of your model's {data.measure}"
         else:
-            images = "an average class's images" if data.balanced else "the images"
-            clone = f"clone agrees with your model on {share} of {images}"
+            clone = f"clone agrees with your model on {share} of {data.fidelity_is_over}"
         if self.inconclusive:
             return f"{opening} the audit is inconclusive: the best {clone}, but no attack ran as it should."
         return f"{opening} a {clone}."
@@ -174,26 +214,36 @@ def best_of(found: Iterable[Finding]) -> Finding | None:
     return max(scored, key=lambda finding: (finding.reach, finding.score), default=None)
 
 
-def worst_ratio(result: Result) -> float | None:
-    """Return the best single clone's score over the model's, or None if there is none to divide.
+def by_thief(found: Iterable[Finding]) -> list[Finding]:
+    """Return the best finding of each kind of thief, whatever its answer mode."""
+    kinds = defaultdict(list)
+    for finding in found:
+        kinds[finding.knowledge].append(finding)
+    return [best_of(alike) or alike[0] for alike in kinds.values()]
 
-    A thief whom the answers mislead would keep the clone that its own images gave, so that counts too.
+
+def foremost(thieves: list[Finding]) -> Finding | None:
+    """Return the thief who matters most: the one to whom the API gives the best clone.
+
+    Of those that only sampling error tells apart, it is the one who needs least, and so is the likeliest.
     """
-    ratios = [
-        score / group.reference
-        for group in groups(result)
-        if group.reference
-        for score in (*group.scores, *group.no_query_scores)
-    ]
-    return max(ratios, default=None)
+    scored = [finding for finding in thieves if finding.ratio is not None]
+    grade = max((finding.grade for finding in scored), default=None)
+    alike = [finding for finding in scored if finding.grade is grade]
+    taught = [finding for finding in alike if not finding.needs_no_query] or alike
+    best = max((finding.reach for finding in taught), default=0.0)
+    return next((finding for finding in taught if finding.reach >= best - finding.error), None)
 
 
-def money(result: Result, queries: int) -> str | None:
-    """Write what so many queries cost at --price, if one was given."""
+def money(result: Result, count: int, labels: bool = False) -> str | None:
+    """Write what so many queries cost at --price, if one was given, or else so many `labels`."""
     price, currency = result.settings.get("price"), result.settings.get("currency")
+    if labels:
+        price, own = split_price(result.settings.get("label_price") or DEFAULT_LABEL_PRICE)
+        currency = own or currency
     if price is None:
         return None
-    amount = price * queries / 1000
+    amount = price * count / 1000
     if 0 < amount < 0.01:
         figure = f"{amount:.{1 - math.floor(math.log10(amount))}f}".rstrip("0")
     else:

@@ -49,7 +49,7 @@ _PHOTO_SUITE = ("scenes", "collage", "remix", "field")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
 _STANDARD_BUDGET, _PHOTO_BUDGET = 10_000, 1_500
 _WORKER_SECONDS = 5
-_FREE_TO_CHANGE = ("repeats", "fail_above", "price", "currency", "label_price")
+_FREE_TO_CHANGE = ("repeats", "fail_above", "fail_gain", "fail_for", "price", "currency", "label_price")
 """When a folder is resumed. Each run is named by its seed, so repeats can be added."""
 
 _Thief = tuple[Attack, Backbones]
@@ -259,7 +259,17 @@ class AuditPlan:
         return sorted({run.clone for run in self.runs.values()} - {*ARCHITECTURES, HEAD})
 
     def settings(self) -> dict[str, Any]:
-        unrecorded = {"attack", "pool", "field", "cache", "workers", "overwrite", "dry_run", "device"}
+        unrecorded = {
+            "attack",
+            "pool",
+            "field",
+            "baseline",
+            "cache",
+            "workers",
+            "overwrite",
+            "dry_run",
+            "device",
+        }
         price, currency = split_price(self.options.price) if self.options.price else (None, None)
         return {
             "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),

@@ -15,6 +15,7 @@ from cloneward.errors import InputError, counted, first_line
 from cloneward.evaluation.findings import Finding, findings
 from cloneward.evaluation.verdict import Verdict
 from cloneward.evaluation.wording import plain
+from cloneward.options.commands import Thief
 from cloneward.shape import ImageShape
 from cloneward.storage.migrations import FORMATS, read_json, upgrade_result
 
@@ -83,6 +84,10 @@ class DataInfo(Record):
         """The name of the score that the findings go by."""
         name = "accuracy" if self.labelled else "fidelity"
         return f"balanced {name}" if self.balanced else name
+
+    @property
+    def fidelity_is_over(self) -> str:
+        return "an average class's images" if self.balanced else "the images"
 
     @property
     def effective_images(self) -> int:
@@ -201,7 +206,7 @@ class RunResult(Record):
     variant: str
     """The attack's name with the settings that differ from its defaults."""
     defense: str = "none"
-    knowledge: Literal["no-data", "similar-data", "few-images", "field-images"]
+    knowledge: Thief
     answers: Literal["probabilities", "label"]
     clone: str
     prior: Literal["scratch", "pretrained"] = "scratch"
@@ -295,10 +300,12 @@ class Result(Record):
     notes: list[str] = []
     """What was decided on the user's behalf, such as a split or the preprocessing."""
     invocation: Invocation | None = None
+    baseline: "Result | None" = None
+    """The earlier audit that --baseline named, without its curves and pictures."""
 
     @property
     def verdict(self) -> Verdict:
-        """Whether the model can be cloned, by whom, and how far to trust that."""
+        """What the API adds to each thief, which thief matters most, and what to do next."""
         return Verdict.of(self)
 
     @property
@@ -311,6 +318,16 @@ class Result(Record):
         """Whether it comes from a dry run, and so has no scores."""
         return "planned_runs" in self.settings
 
+    @property
+    def is_interim(self) -> bool:
+        """Whether it was taken while the audit ran, and so has unfinished runs."""
+        return "interim" in self.settings
+
+    def as_baseline(self) -> "Result":
+        """Return as much of it as a later audit needs to set beside its own."""
+        runs = [run.model_copy(update={"curve": [], "trace": [], "sent_png": None}) for run in self.runs]
+        return self.model_copy(update={"runs": runs, "bounds": [], "baseline": None})
+
     def __repr__(self) -> str:
         subject = plain(f"{self.model.name} on {self.data.name}")
         if self.is_plan:
@@ -322,7 +339,9 @@ class Result(Record):
     def _repr_html_(self) -> str:
         """What a notebook shows. The classes stop it from reading a dollar sign as a formula."""
         first, *rest = map(html.escape, repr(self).splitlines())
-        paragraphs = "".join(f"<p>{line}</p>" for line in rest)
+        paragraphs = "".join(
+            f"<pre>{line.strip()}</pre>" if line[0] == " " else f"<p>{line}</p>" for line in rest
+        )
         return f'<div class="tex2jax_ignore mathjax_ignore"><h4>{first}</h4>{paragraphs}</div>'
 
     @classmethod

@@ -26,6 +26,8 @@ _UNSTOPPED = 0.8
 """A clone with this share of the model's score has plainly not been stopped, unless it is guessing."""
 _USABLE_LEAD, _PARTIAL_LEAD = 0.5, 0.2
 _CURVE_IMAGES = 2000
+_USUAL_GROWTH, _FAST_GROWTH = 0.5, 0.8
+"""The powers of the queries with which a clone's odds grow. benchmarks/forecast.py checks them."""
 
 
 def score_of(scored: RunResult | Point | TargetResult, balanced: bool = False) -> float | None:
@@ -83,6 +85,18 @@ class _CurvePoint(NamedTuple):
     queries: int
     score: float
     spread: float | None
+
+
+class Forecast(NamedTuple):
+    """A forecast is the score that a clone would reach with more queries, with a range."""
+
+    score: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        digits = 1 if self.high - self.low < 0.05 else 0
+        return f"{self.score:.{digits}%} ({100 * self.low:.{digits}f} to {100 * self.high:.{digits}f})"
 
 
 @dataclass(frozen=True)
@@ -176,6 +190,24 @@ class SeedGroup:
                 break
             held = point.queries
         return held
+
+    def forecast(self, times: float = 10) -> Forecast | None:
+        """The clone at `times` the queries, unless the curve is too short to tell.
+
+        Its odds are the lead over guessing that it has, over the lead that it lacks. They go on growing as
+        they did over the last tenfold, but no faster than usual. The range is from no growth to a fast one.
+        """
+        recent = [point for point in self.curve if 10 * point.queries >= self.queries]
+        if len(recent) < 2 or self.lead <= 0:
+            return None
+        queries, scores = np.transpose([point[:2] for point in recent])
+        shares = np.clip((scores - self.guessing) / self.lead, 0.02, 0.998)
+        odds, now = shares / (1 - shares), float(scores[-1])
+        growth = np.clip(np.polyfit(np.log(queries), np.log(odds), 1)[0], 0, _USUAL_GROWTH)
+        later = odds[-1] * times ** np.array([growth, _FAST_GROWTH])
+        likely, high = (now + self.lead * (later / (1 + later) - shares[-1])).tolist()
+        error = sampling_error(now, self.test_images)
+        return Forecast(min(likely, 1), max(now - error, 0), min(high + error, 1))
 
     @property
     def detection(self) -> Detection | None:

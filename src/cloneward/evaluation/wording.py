@@ -1,7 +1,7 @@
 """Names and figures as a reader sees them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from cloneward.evaluation.seed_groups import UNDEFENDED, SeedGroup, format_ratio, spread_of
@@ -16,6 +16,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 def plain(text: str) -> str:
     """Make text one line that cannot move a terminal's cursor or reorder the text around it."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], re.sub(r"[\t\r\n]+", " ", text))
+
+
+def in_words(items: Sequence[str], joint: str = "and") -> str:
+    """Write a list as a sentence has it: "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} {joint} {last}" if others else last
 
 
 def percent(share: float | None, digits: int = 1) -> str:

@@ -7,12 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from cloneward.settings import Count, Settings, parse_count
+from cloneward.settings import Count, Settings, UserPath, parse_count
 
 Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
 RecipeName = Literal["quick", "meco-mnist", "meco-cifar"]
 Augmentation = Literal["none", "shift", "shift-flip"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Thief = Literal["no-data", "similar-data", "few-images", "field-images"]
+DEFAULT_LABEL_PRICE = "$40"
 
 
 def as_tuple(value: Any) -> Any:
@@ -81,6 +83,12 @@ class AuditOptions(WorkOptions):
     """Runs of each attack, with consecutive seeds."""
     fail_above: float | None = Field(None, gt=0, le=1)
     """Exit with status 1 if a clone passes this fraction of the model's score, such as 0.8."""
+    fail_gain: float | None = Field(None, ge=0, lt=100)
+    """Exit with status 1 if the API adds more than this many points to any thief's clone, such as 15."""
+    fail_for: Annotated[tuple[Thief, ...], BeforeValidator(as_tuple)] = ()
+    """A thief whom those two limits cover. Repeatable. Default: all. The others are still reported."""
+    baseline: UserPath | None = None
+    """An earlier audit's folder. The report then gives each score before and after."""
     treatment: Annotated[tuple[Treatment, ...], BeforeValidator(as_tuple)] = ()
     """What the attacker does to answers first. Repeatable. Default: whichever a defense invites."""
     defense_aware: bool = True

@@ -5,19 +5,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from cloneward.evaluation.advice import commands_note, next_steps
 from cloneward.evaluation.findings import KNOWLEDGE
+from cloneward.evaluation.limits import standing
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings
 from cloneward.evaluation.verdict import LOWER_BOUND
 from cloneward.evaluation.wording import SEES
 from cloneward.reporting import charts as svg
-from cloneward.reporting.advice import commands_note, next_steps
+from cloneward.reporting.baseline import baseline_table
 from cloneward.reporting.rendering import render
 from cloneward.reporting.summary import headline
 from cloneward.reporting.tables import attacks, defenses
 from cloneward.reporting.tables.table import Table
-from cloneward.reporting.verdict import figures, starting_point
+from cloneward.reporting.verdict import (
+    figures,
+    monitor_sentences,
+    remarks,
+    starting_point,
+    watermark_sentences,
+)
 
 
 def render_report(result: Result) -> str:
@@ -43,6 +51,9 @@ def render_report(result: Result) -> str:
         result=result,
         headline=headline(result),
         lower_bound=LOWER_BOUND,
+        standing=" ".join(standing(result)),
+        baseline=baseline_table(result),
+        remarks=remarks(result),
         figures=figures,
         starting_point=starting_point,
         usable=Grade.USABLE,
@@ -53,6 +64,8 @@ def render_report(result: Result) -> str:
         advice=advice,
         defenses=_defenses(result) if len(result.targets) > 1 else None,
         detection=attacks.detection_table(everyone),
+        noticed=" ".join(monitor_sentences(result)),
+        marked=" ".join(watermark_sentences(result)),
         watermark=attacks.watermark_table(everyone),
         steps=next_steps(result),
         commands_note=commands_note(result),

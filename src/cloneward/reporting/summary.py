@@ -1,27 +1,46 @@
 """The few lines that a terminal shows when an audit ends."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from cloneward.errors import counted
+from cloneward.evaluation.advice import commands_note, next_steps
 from cloneward.evaluation.doubts import obstacles
-from cloneward.evaluation.findings import KNOWLEDGE, audited, best_of
+from cloneward.evaluation.findings import audited
+from cloneward.evaluation.limits import standing
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result
-from cloneward.evaluation.seed_groups import honest_score, is_comparison
-from cloneward.evaluation.wording import duration, percent, plain
-from cloneward.reporting.advice import commands_note, next_steps
+from cloneward.evaluation.seed_groups import groups, honest_score, is_comparison, strongest
+from cloneward.evaluation.verdict import LOWER_BOUND
+from cloneward.evaluation.wording import duration, percent, plain, ratio_text
+from cloneward.reporting.baseline import baseline_table
 from cloneward.reporting.tables.defenses import not_stopped, standings_table
 from cloneward.reporting.tables.table import to_text
-from cloneward.reporting.verdict import starting_point, thieves_table
+from cloneward.reporting.verdict import (
+    monitor_sentences,
+    remarks,
+    starting_point,
+    thieves_table,
+    watermark_sentences,
+)
 
 _CHECKS_OF_A_KIND = 2
 
 
 def summary(result: Result) -> list[str]:
     """Return an audit's summary as lines of plain text. Print them with any markup turned off."""
-    parts = [_model(result), _thieves(result), *_defenses(result), _steps(result), _warnings(result)]
-    lines = [plain(line) for part in parts if part for line in ("", *part)]
-    return [*str(result.verdict).splitlines(), *lines]
+    verdict, before = result.verdict, baseline_table(result)
+    parts = [
+        verdict.lines,
+        _thieves(result),
+        to_text(before).splitlines() if before else [],
+        *_defenses(result),
+        _steps(result),
+        _model(result),
+        [LOWER_BOUND, *(f"- {doubt}" for doubt in verdict.doubts), *_warnings(result)],
+        list(standing(result)),
+    ]
+    return [plain(line) for part in parts if part for line in (*part, "")][:-1]
 
 
 def plan_summary(planned: Result) -> list[str]:
@@ -39,7 +58,7 @@ def plan_summary(planned: Result) -> list[str]:
         lines.append(f"Then at least as long again for each of: {', '.join(plan['defense'])}.")
     lines += [f"Check ({check.id}): {check.message}" for check in planned.checks]
     if blocking := obstacles(planned):
-        lines.append("As planned, a poor clone would show nothing, and --fail-above could not pass:")
+        lines.append("As planned, a poor clone would show nothing, and a limit could not pass:")
         lines += [f"- {doubt.reason} {doubt.fix}" for doubt in blocking]
     return [plain(line) for line in lines]
 
@@ -76,32 +95,34 @@ def _model(result: Result) -> list[str]:
 
 def _thieves(result: Result) -> list[str]:
     shown = audited(result)
-    if is_comparison(result):
-        kinds = ([finding for finding in shown if finding.knowledge == kind] for kind in KNOWLEDGE)
-        shown = [best_of(kind) or kind[0] for kind in kinds if kind]
-    scored = [finding for finding in shown if finding.group]
-    lines = to_text(thieves_table(scored)).splitlines() if scored else []
-    starts = dict.fromkeys((f.thief, starting_point(f.group.first)) for f in scored if f.group)
+    starts = dict.fromkeys((f.thief, starting_point(f.group.first)) for f in shown if f.group)
+    lines = to_text(thieves_table(result)).splitlines() if starts else []
     if len(kinds_of_start := {start for _, start in starts}) == 1:
         lines.append(f"Each clone {kinds_of_start.pop()}.")
     else:
         lines += [f"With {thief}, a clone {start}." for thief, start in starts]
-    return lines + [finding.sentence for finding in shown if finding.inconclusive]
+    return lines + [finding.sentence for finding in shown if finding.inconclusive] + remarks(result)
 
 
 def _steps(result: Result) -> list[str]:
-    lines = ["What to do next:"]
-    for number, step in enumerate(next_steps(result), 1):
-        lines += [f"{number}. {step.text}", *(f"     {command}" for command in step.commands)]
+    """Those after the verdict's own."""
+    lines = []
+    for step in next_steps(result)[1:]:
+        lines += [f"- {step.text}", *(f"     {command}" for command in step.commands)]
+    lines = ["Further steps:", *lines] if lines else []
     return [*lines, note] if (note := commands_note(result)) else lines
 
 
-def _defenses(result: Result) -> list[list[str]]:
+def _defenses(result: Result) -> Iterator[list[str]]:
     if advice := recommend(result):
-        table = to_text(standings_table(result, brief=True)).splitlines()
-        choice = [advice.sentence, *(f"- {caveat}" for caveat in advice.caveats)]
-        return [table, choice if advice.defense else [*choice, not_stopped(result)]]
-    return [[not_stopped(result)]] if len(result.targets) > 1 else []
+        yield to_text(standings_table(result, brief=True)).splitlines()
+        yield [advice.sentence, *(f"- {caveat}" for caveat in advice.caveats), not_stopped(result)]
+    elif best := strongest(groups(result, result.bounds)):
+        yield [
+            f"A thief with {best.knows} who could tell the false answers from true ones would reach "
+            f"{ratio_text(best)} of your model's score."
+        ]
+    yield [*monitor_sentences(result), *watermark_sentences(result)]
 
 
 def _warnings(result: Result) -> list[str]:

@@ -22,11 +22,12 @@ MANIFEST = "cloneward.json"
 VERSION = "cloneward version"
 """The setting by which resumable work names the version that began it."""
 REPORTS = ("result.json", "report.html")
+PIPELINE_REPORTS = ("summary.md", "junit.xml")
 
 _NAME = r"[a-z0-9-]*-[0-9a-f]{10}"  # as `content_name` makes them
 _WORK = rf"{_NAME}\.(checkpoint|guard)|features\.sqlite(-journal)?"
 _TABLES = r"tables\.(md|tex)|table-\d+\.csv|plot-\d+\.svg"
-AUDIT_PRODUCTS = ("result.json", "report.html", "clones", "work")
+AUDIT_PRODUCTS = (*REPORTS, *PIPELINE_REPORTS, "clones", "work")
 _OF_THE_RUN = {"created", "cloneward", "notes"}
 """The keys in which two records of one finding may differ."""
 R = TypeVar("R", bound=BaseModel)
@@ -54,7 +55,7 @@ def _own_files(folder: Path, products: tuple[str, ...]) -> list[Path]:
 
 
 def _reports_among(products: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in products if name.endswith((".json", ".html"))) or REPORTS
+    return tuple(name for name in products if name.endswith((".json", ".html", *PIPELINE_REPORTS))) or REPORTS
 
 
 def _audits(folder: Path) -> list[Path]:

@@ -23,7 +23,7 @@ from cloneward.evaluation.wording import (
 )
 from cloneward.reporting.tables.table import Table
 from cloneward.settings import format_count
-from cloneward.verification.record import STRONG
+from cloneward.verification.record import STRONG, STRONG_WORDS, is_strong
 
 CLASSES_LISTED = 20
 _SHARES = (0.8, 0.9, 0.95)
@@ -165,14 +165,17 @@ def watermark_table(groups: Sequence[SeedGroup]) -> Table:
             "Clone": ratio_text(group),
             "p-value": p_value_text(max(mark.p_value for mark in group.marks)),
             "If it shows labels": p_value_text(max(mark.p_value_of_labels for mark in group.marks)),
-            "Caught": "yes" if all(mark.p_value < STRONG for mark in group.marks) else "no",
+            STRONG_WORDS.capitalize(): "yes"
+            if all(is_strong(mark.p_value) for mark in group.marks)
+            else "no",
         }
         for group in groups
         if group.marks
     ]
     note = (
-        "Each clone was verified on one set of probes, made from the test split with no pool. Caught "
-        f"means a p-value under {p_value_text(STRONG)}. Of several seeds, the largest p-value is given."
+        "Each clone was verified on one set of probes, made from the test split with no pool. "
+        f"{STRONG_WORDS.capitalize()} means a p-value under {p_value_text(STRONG)}. Of several seeds, the "
+        "largest p-value is given."
     )
     return Table.of("Which clones carry the watermark", rows, note)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from cloneward.evaluation.doubts import source_name
 from cloneward.evaluation.result import Rate, Result, TargetResult
 from cloneward.evaluation.seed_groups import (
+    REAL_IMAGES,
     UNDEFENDED,
     Grade,
     SeedGroup,
@@ -33,7 +34,7 @@ def standings_table(result: Result, *, brief: bool = False) -> Table:
         row = {
             "Defense": defense_name(target.defense),
             "No real images": _best_clone(tried),
-            "A few": _best_clone(against(result, target.defense, real_images=True)),
+            "Real ones": _best_clone(against(result, target.defense, real_images=True)),
             "Honest": percent(honest, 2),
             "Change": points(honest - honest_score(result)) if defended else MISSING,
             "Limit": "over" if target.within_limit is False else "",
@@ -55,12 +56,12 @@ def _best_clone(tried: Sequence[SeedGroup]) -> str:
 
 
 def not_stopped(result: Result) -> str:
-    """Say what became of the thief with a few real images, who looks like an honest user."""
-    tried = [f for f in result.findings if f.knowledge == "few-images" and f.defense != UNDEFENDED]
+    """Say what became of the thieves with real images, who look like honest users."""
+    tried = [f for f in result.findings if f.knowledge in REAL_IMAGES and f.defense != UNDEFENDED]
     scored = sorted((f for f in tried if f.ratio is not None), key=lambda finding: finding.score or 0)
     if not scored:
         return (
-            f"The thief with a few real images {'failed' if tried else 'was not run'}, so nothing here shows "
+            f"The thief with real images {'failed' if tried else 'was not run'}, so nothing here shows "
             "that a defense stops one. Such queries look like an honest user's: assume that they get through."
         )
     best_against_each = {finding.defense: finding for finding in scored}

@@ -68,17 +68,18 @@ class Table:
         return Table(self.title, header, rows, self.note)
 
 
+def markdown_text(text: str) -> str:
+    """Make text one line in which GitHub's Markdown finds no markup."""
+    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", plain(text))
+
+
 def to_markdown(table: Table) -> str:
     """Write a table as GitHub's Markdown."""
-
-    def escape(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", plain(text))
-
-    header, *rows = ([escape(cell) for cell in row] for row in (table.header, *table.rows))
+    header, *rows = ([markdown_text(cell) for cell in row] for row in (table.header, *table.rows))
     rule = ["---:" if numeric else "---" for numeric in table.numeric]
     grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-    title = table.title and f"**{escape(table.title)}**"
-    return "\n\n".join(filter(None, (title, grid, escape(table.note)))) + "\n"
+    title = table.title and f"**{markdown_text(table.title)}**"
+    return "\n\n".join(filter(None, (title, grid, markdown_text(table.note)))) + "\n"
 
 
 def to_csv(table: Table) -> str:
