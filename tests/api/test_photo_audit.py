@@ -7,7 +7,7 @@ from loopback import serving
 from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
-from cloneward.evaluation import runs as priors
+from cloneward.evaluation import priors
 from cloneward.models.backbones import BackboneSpec, Embedder
 
 pytestmark = pytest.mark.slow

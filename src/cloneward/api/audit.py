@@ -134,6 +134,7 @@ def _audit(
     with open_output(out, identity, settings.overwrite, [model, data, *given.stated.values()]) as folder:
         for name in PIPELINE_REPORTS:  # an earlier pass must not stand for an audit that breaks off
             (folder.path / name).unlink(missing_ok=True)
+        plan.rank_bases(folder.work, progress)
         fits = defenses.fits(folder) if defenses else {}
         ready = PlannedAudit(plan, folder, fits, plan.add, compared, given[ModelOptions].expect_accuracy)
         (result,) = run_audits([ready], workers, progress)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,14 +19,13 @@ from cloneward.evaluation.metrics.accuracy import evaluation_images
 from cloneward.evaluation.metrics.evidence import is_marked
 from cloneward.evaluation.metrics.transferability import transfer_queries
 from cloneward.evaluation.metrics.utility import shifted_images
+from cloneward.evaluation.priors import choose_priors, expects_backbones
 from cloneward.evaluation.run_attack import TRANSFER_IMAGES
 from cloneward.evaluation.runs import (
     AttackerData,
     Backbones,
     RunSpec,
     check_treatments,
-    choose_priors,
-    expects_backbones,
     makes_sense,
 )
 from cloneward.evaluation.seed_groups import REAL_IMAGES
@@ -110,6 +110,16 @@ class AuditPlan:
         if not options.treatment:
             self.bounds |= {run.id for run in planned.values() if run.treatment == "told"}
         return list(planned.values())
+
+    def rank_bases(self, work: Path, progress: ProgressCallback) -> None:
+        """Find the likeliest base from some answers, if nothing else shows it, and plan again with it."""
+        if not self.priors.ranking_queries:
+            return
+        model = self.undefended.keeping_ledger(work).for_run("base")
+        self.priors = self.priors.ranked(model, self.device, progress)
+        labels, self.runs, self.bounds = dict.fromkeys(run.defense for run in self.runs.values()), {}, set()
+        for label in labels:
+            self.add(label, self.targets[label])
 
     def _treated(
         self, target: Target, options: AuditOptions
@@ -209,7 +219,7 @@ class AuditPlan:
     @property
     def _needed_queries(self) -> int:
         attacks = sum(run.budget + self._transfer_queries for run in self.distinct_runs)
-        return self.undefended.probe_queries + len(self.images) + attacks
+        return self.undefended.probe_queries + self.priors.ranking_queries + len(self.images) + attacks
 
     @property
     def _transfer_queries(self) -> int:

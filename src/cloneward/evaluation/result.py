@@ -54,6 +54,38 @@ class ModelInfo(Record):
         return ImageShape(*self.shape).is_photo
 
 
+class BaseInfo(Record):
+    """The public network from which the model was fine-tuned, and how that is known."""
+
+    name: str | None = None
+    source: Literal["weights", "stated", "answers", "unknown"] = "unknown"
+    likeness: float | None = None
+    """The median correlation of the model's early filters with those of the base."""
+    ranking: dict[str, float] = {}
+    """The share of the model's answers that each candidate's features explain, best first."""
+    not_compared: list[str] = []
+    """Networks of the model's architecture whose weights could not be fetched."""
+
+    @property
+    def sentence(self) -> str:
+        if self.source == "weights":
+            return (
+                f"The weights show that the model was fine-tuned from {self.name}, so the thieves have that."
+            )
+        if self.source == "stated":
+            return f"The model names {self.name} as its base, so the thieves have that."
+        if self.source == "answers":
+            return (
+                f"Of {len(self.ranking)} public networks, {self.name} explains the answers best, so the "
+                "thieves have that. If you know the base, give it with --backbone."
+            )
+        unfetched = f", and {', '.join(self.not_compared)} could not be fetched" if self.not_compared else ""
+        return (
+            f"The model's base is unknown{unfetched}. If it was fine-tuned from a public network, a thief "
+            "who has that may do better than these: give it with --backbone."
+        )
+
+
 class DataInfo(Record):
     """The images on which the model and its clones were scored."""
 
@@ -290,6 +322,8 @@ class Result(Record):
     hardware: str
     model: ModelInfo
     data: DataInfo
+    base: BaseInfo | None = None
+    """None if it was not looked for: the thieves have no backbones, or those that the user named."""
     settings: dict[str, Any] = {}
     targets: list[TargetResult]
     """The undefended model comes first."""

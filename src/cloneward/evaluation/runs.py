@@ -9,23 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cloneward.attacks import ATTACKS, Attack
-from cloneward.attacks.distil import Distillation
+from cloneward.attacks import Attack
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import Defense
 from cloneward.errors import InputError
-from cloneward.evaluation.result import Check, RunResult
-from cloneward.models.backbones import DEFAULT_BACKBONES, BackboneSpec
-from cloneward.models.libraries.hub import UnknownModelError, full_name
+from cloneward.evaluation.result import RunResult
+from cloneward.models.backbones import BackboneSpec
 from cloneward.models.zoo import ARCHITECTURES
-from cloneward.options.commands import AuditOptions, Treatment
-from cloneward.progress import ProgressCallback
+from cloneward.options.commands import Treatment
 from cloneward.randomness import generator
 from cloneward.storage.output_folder import content_name
-from cloneward.targets.base import Target
 from cloneward.targets.oracle import AnswerMode
 
-_NO_BACKBONE = "none"
 _DEFAULT_KNOWN_IMAGES = 100
 _THUMBNAIL_SIDE, _COMPARED_AT_ONCE = 16, 256
 _COPY_DISTANCE = 0.15
@@ -81,76 +76,6 @@ class RunSpec:
             seed=self.seed,
             **outcome,
         )
-
-
-@dataclass(frozen=True)
-class Priors:
-    """Priors are the public backbones that an audit's thieves start from."""
-
-    backbones: Backbones = ()
-    named: bool = False
-    """Whether the user named the backbones, so that every attack that can use them does."""
-    scratch: bool = True
-    """Whether every attack also runs without them."""
-    checks: tuple[Check, ...] = ()
-
-    def of(self, attack: Attack) -> list[Backbones]:
-        """The backbones of each of the attack's runs. An empty tuple is a clone network of its own."""
-        if not (self.backbones and isinstance(attack, Distillation) and (self.named or attack.for_backbones)):
-            return [()]
-        return [self.backbones, ()] if self.scratch else [self.backbones]
-
-
-def expects_backbones(options: AuditOptions, target: Target) -> bool:
-    """Tell, before any is fetched, whether an audit's thieves will have backbones."""
-    if options.backbone:
-        return set(options.backbone) != {_NO_BACKBONE}
-    chosen = [ATTACKS.create(choice) for choice in options.attack]
-    suited = not chosen or any(getattr(attack, "for_backbones", False) for attack in chosen)
-    return target.undefended.input_shape.is_photo and options.clone is None and suited
-
-
-def choose_priors(options: AuditOptions, target: Target, progress: ProgressCallback) -> Priors:
-    """Fetch the thieves' backbones. One that the user named must load; a default one may be missing."""
-    if not expects_backbones(options, target):
-        return Priors()
-    named = [name for name in options.backbone if name != _NO_BACKBONE]
-    names = named or [*filter(None, [target.base]), *DEFAULT_BACKBONES]
-    chosen: dict[str, BackboneSpec] = {}
-    checks = []
-    for place, name in enumerate(names):
-        progress("Loading backbones", place / len(names))
-        try:
-            # The model's own base sees images at the model's size, whatever that costs.
-            is_base = target.base is not None and _same(name, target.base)
-            largest = None if is_base else DEFAULT_BACKBONES.get(full_name(name))
-            spec = BackboneSpec.choose(name, target.undefended.input_shape, largest)
-            chosen.setdefault(spec.digest, spec)
-        except InputError as error:
-            if named:
-                raise
-            checks.append(_missing(name, error, is_base=name == target.base))
-    progress("Loading backbones", 1)
-    scratch = _NO_BACKBONE in options.backbone or options.clone is not None or not chosen
-    return Priors(tuple(chosen.values()), bool(named), scratch, tuple(checks))
-
-
-def _missing(name: str, error: InputError, is_base: bool) -> Check:
-    if is_base and isinstance(error, UnknownModelError):  # a config may give a local path as its base
-        message = (
-            f"The model names {name} as its base, and Hugging Face offers no such model. If its base is "
-            "public, the figures are too low: give it with --backbone."
-        )
-        return Check(id="base-not-found", message=message)
-    message = f"The audit ran without the public backbone {name}, which a thief would have, so its figures"
-    return Check(id="backbones-missing", message=f"{message} are too low. {error}")
-
-
-def _same(name: str, other: str) -> bool:
-    try:
-        return full_name(name) == full_name(other)
-    except InputError:
-        return False
 
 
 @dataclass(frozen=True, eq=False)

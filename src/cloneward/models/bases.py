@@ -1,4 +1,4 @@
-"""The well-known public networks, and telling from a model's weights which one it was fine-tuned from.
+"""The well-known public networks, and telling which of them a model was fine-tuned from.
 
 Fine-tuning turns a filter only a little, and folding a batch norm into it or quantising it only scales it.
 So corresponding filters stay correlated (compare Horwitz et al., arXiv 2405.18432), and others do not.
@@ -12,9 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.models.libraries.hub import HUB_PREFIX
+from cloneward.models.ridge import group_sizes, leave_one_out, per_feature
 
 RELATED = 0.3
 """A likeness from which a network counts as the base. Unrelated filters of 32 weights reach about 0.13."""
+LIKELIEST = (
+    *("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k", "hf:timm/convnext_tiny.in12k_ft_in1k"),
+    *("hf:timm/mobilenetv3_large_100.ra_in1k", "hf:timm/efficientnet_b0.ra_in1k"),
+    *(f"hf:timm/vit_{size}_patch16_224.augreg_in21k_ft_in1k" for size in ("tiny", "small")),
+)
+"""The candidates when only answers are to be had. Each costs a download and a pass over the queries."""
 
 _WELL_KNOWN = {
     (3, 911_576): "mobilenetv3_small_100.lamb_in1k",
@@ -33,7 +40,6 @@ _WELL_KNOWN = {
     (3, 9_997_952): "efficientnet_b3.ra2_in1k tf_efficientnet_b3.ns_jft_in1k",
     (3, 16_590_264): "efficientnet_b4.ra2_in1k tf_efficientnet_b4.ns_jft_in1k",
     (3, 16_972_992): "regnety_032.ra_in1k regnety_032.tv2_in1k",
-    (3, 17_605_832): "legacy_xception.tf_in1k",
     (3, 19_660_096): "tf_efficientnetv2_s.in21k_ft_in1k tf_efficientnetv2_s.in1k",
     (3, 21_357_056): "inception_v3.tv_in1k",
     (3, 22_424_576): "resnet50d.ra2_in1k",
@@ -65,6 +71,7 @@ _WELL_KNOWN = {
 }
 """By outline, so that only networks of the model's own architecture are fetched. Bare names are timm's."""
 _COMPARED_LAYERS, _FEWEST_WEIGHTS, _FILTERS = 16, 32, 64
+_PENALTIES = (0.03, 0.3)
 
 
 def layer_weights(tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -77,12 +84,12 @@ def layer_weights(tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def same_architecture(layers: Sequence[Tensor]) -> list[str]:
-    """Name the well-known networks whose architecture these layers begin with.
+    """Name the well-known networks whose architecture these layers begin with, largest first.
 
     An outline is the first filter's side, and the count of weights without the first and the last layer.
     Owners replace those two for other channels and classes, and may add more layers.
     """
-    counts = accumulate(layer.numel() for layer in layers[1:])
+    counts = sorted(accumulate(layer.numel() for layer in layers[1:]), reverse=True)
     names = [name for count in counts for name in _WELL_KNOWN.get((layers[0].shape[-1], count), "").split()]
     return [HUB_PREFIX + (name if "/" in name else f"timm/{name}") for name in names]
 
@@ -96,6 +103,16 @@ def likeness(layers: Sequence[Tensor], public: Sequence[Tensor]) -> float | None
         if alike := [_correlation(layer, other) for other in public if other.shape == layer.shape]:
             best.append(max(alike))
     return median(best) if best else None
+
+
+def explained_share(features: Tensor, widths: Sequence[int], targets: Tensor) -> float:
+    """Return the share of the targets' variance that a linear head predicts for rows that it has not seen."""
+    features, targets = features.float() - features.float().mean(0), targets - targets.mean(0)
+    features *= per_feature((len(widths) * group_sizes(features, widths)).rsqrt(), widths)
+    error = min(
+        (leave_one_out(features, targets, penalty) - targets).square().sum() for penalty in _PENALTIES
+    )
+    return float(1 - error / targets.square().sum()) if targets.any() else 0.0
 
 
 def _correlation(layer: Tensor, other: Tensor) -> float:
