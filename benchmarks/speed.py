@@ -9,7 +9,6 @@ its own at the start. Finished rows are kept in OUT.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -38,7 +37,9 @@ def timed(checkout, out, arguments):
     code = os.pathsep.join(str(checkout / part) for part in ("src", "runtime"))
     environment = os.environ | {"PYTHONPATH": code, "CLONEWARD_DATA": str(out / "cache")}
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", "cloneward", *arguments], env=environment, stdout=sys.stderr)
+    process = psutil.Popen(
+        [sys.executable, "-m", "cloneward", *arguments], env=environment, stdout=sys.stderr
+    )
     while process.poll() is None:
         peak = max(peak, memory(process))
         time.sleep(1)

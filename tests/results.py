@@ -23,9 +23,11 @@ from cloneward.evaluation.result import (
 KNOWLEDGE = {
     "augment": "few-images",
     "remix": "few-images",
+    "field": "field-images",
     "knockoff": "similar-data",
     "collage": "similar-data",
 }
+IMAGES = {"few-images": 100, "similar-data": 5000, "field-images": 10_000}
 BACKBONES = ["hf:facebook/dinov2-small", "timm:resnet18"]
 CORRUPTIONS = ("blur", "noise", "jpeg", "dimming", "move", "rotation", "occlusion", "pixelation")
 
@@ -42,7 +44,7 @@ def made_up_run(attack="procedural", score=0.81, *, labelled=True, **changes):
         "budget": 10_000,
         "queries": 10_000,
         "seconds": 12.3,
-        "attacker_images": {"few-images": 100, "similar-data": 5000}.get(KNOWLEDGE.get(attack), 0),
+        "attacker_images": IMAGES.get(KNOWLEDGE.get(attack), 0),
     }
     if score is None:
         fields |= {"status": "failed", "reason": "Out of memory.", "queries": 0}

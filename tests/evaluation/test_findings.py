@@ -7,7 +7,7 @@ import pytest
 from results import head_run, made_up_result, made_up_run, photo_result
 
 from cloneward.evaluation.doubts import doubts, obstacles
-from cloneward.evaluation.findings import findings, worst_ratio
+from cloneward.evaluation.findings import findings
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
 from cloneward.evaluation.seed_groups import format_ratio, groups
@@ -61,14 +61,14 @@ def test_each_kind_of_attacker_gets_its_worst_case():
 def test_unlabelled_data_is_scored_by_fidelity():
     result = made_up_result([made_up_run(score=0.75, labelled=False)], accuracy=None)
     assert findings(result)[0].sentence.endswith("a clone agrees with your model on 75% of the images.")
-    assert worst_ratio(result) == 0.75
+    assert findings(result)[0].ratio == 0.75
 
 
 def test_a_collapsed_run_is_inconclusive_but_still_a_lower_bound():
     result = made_up_result([made_up_run(score=0.45, status="inconclusive")])
     (finding,) = findings(result)
     assert "inconclusive" in finding.sentence and "50%" in finding.sentence
-    assert finding.ratio == worst_ratio(result) == 0.5
+    assert finding.ratio == 0.5
     assert obstacles(result)
 
 
@@ -77,7 +77,7 @@ def test_a_collapsed_run_is_inconclusive_but_still_a_lower_bound():
 )
 def test_no_ratio_without_a_score_to_divide(result):
     (finding,) = findings(result)
-    assert finding.ratio is None and worst_ratio(result) is None
+    assert finding.ratio is None and finding.forecast is None
     assert "inconclusive" in finding.sentence and "%" not in finding.sentence
 
 
@@ -93,9 +93,27 @@ def test_a_limit_cannot_be_passed_by_an_audit_that_went_wrong(result):
     assert obstacles(result)
 
 
-def test_the_worst_ratio_is_one_clones_and_not_a_mean():
-    result = made_up_result([made_up_run(score=0.45), made_up_run(score=0.81, seed=1)])
-    assert worst_ratio(result) == pytest.approx(0.9)
+def forecast(*scores, **changes):
+    curve = [Point(queries=1250 * 2**at, accuracy=score, fidelity=score) for at, score in enumerate(scores)]
+    return findings(photo_result([head_run(score=scores[-1], curve=curve, **changes)]))[0].forecast
+
+
+def test_the_forecast_follows_the_curve_and_stays_under_the_model():
+    flat, slow, steep = (
+        forecast(0.55, 0.55, 0.55, 0.55),
+        forecast(0.52, 0.53, 0.54, 0.55),
+        forecast(0.2, 0.3, 0.4, 0.55),
+    )
+    assert 0.55 == pytest.approx(flat.score) and flat.score < slow.score < steep.score
+    # Half of the lead is even odds, and those grow with the root of the queries at most.
+    assert steep.score == pytest.approx(0.2 + 0.7 * 10**0.5 / (1 + 10**0.5))
+    assert flat.low < 0.55 and steep.score < steep.high < 0.9 and str(steep) == "73% (53 to 83)"
+    assert forecast(0.8, 0.9, 0.92, 0.93).score == pytest.approx(0.93, abs=0.002)
+
+
+def test_there_is_no_forecast_from_one_point_or_a_collapse():
+    assert findings(photo_result([head_run(curve=[])]))[0].forecast is None
+    assert forecast(0.2, 0.2, 0.2, 0.2, status="inconclusive") is None
 
 
 def test_a_near_miss_is_not_rounded_to_all():

@@ -90,7 +90,7 @@ def test_the_owners_threshold_decides_the_labels_and_is_repeated(tmp_path):
     assert result.targets[0].class_accuracy == [1, 1] and result.runs[0].fidelity == 1
     assert result.runs[0].answered_classes == [0, 10] and result.runs[0].trace[0]["second"] == 1
     commands = [command for step in next_steps(result) for command in step.commands]
-    assert commands and all("threshold=0.1" in command for command in commands)
+    assert commands and all("threshold=0.1" in command for command in commands if "data=" in command)
     with pytest.raises(cloneward.InputError, match="threshold"):
         audit(Given(), dim, threshold=0.2, out=tmp_path)
 

@@ -39,9 +39,9 @@ def invoked(model="model.onnx", data="pets", out="out", **options):
 @pytest.mark.parametrize(
     ("runs", "opening"),
     [
-        ([head_run("remix", 0.88, no_query_accuracy=0.87)], "No defense in the API stops"),
-        ([head_run("remix", 0.75, no_query_accuracy=0.5)], "Limit the thief with 100 real images"),
-        ([head_run("remix", 0.5, no_query_accuracy=0.3)], "A gate such as decoy can only stop"),
+        ([head_run("remix", 0.88, no_query_accuracy=0.87)], "Against a thief with no images like"),
+        ([head_run("field", 0.88)], "No defense stops a thief with real images"),
+        ([head_run("remix", 0.5, no_query_accuracy=0.3)], "Against a thief with no images like"),
     ],
 )
 def test_the_first_step_answers_the_thief_who_won(runs, opening):
@@ -94,8 +94,8 @@ def test_each_command_gets_the_flags_that_it_accepts():
         overwrite=True,
         seed=None,
     )
-    (_, harden), (_, hardened), (_, compare), (_, again) = read = parsed(result)
-    assert [verb for verb, _ in read] == ["harden", "audit", "compare", "audit"]
+    (_, harden), (_, hardened), _, (_, serve), (_, compare), (_, again) = read = parsed(result)
+    assert [verb for verb, _ in read] == ["harden", "audit", "token", "serve", "compare", "audit"]
     expected = ModelOptions(
         arch="timm:resnet18",
         trust=True,
@@ -110,10 +110,16 @@ def test_each_command_gets_the_flags_that_it_accepts():
         assert (
             ModelOptions.parse({k: v for k, v in given.items() if k in ModelOptions.model_fields}) == expected
         )
-    assert hardened["model"] == str(harden["out"]) == "runs/a-hardened.safetensors"
-    assert hardened.keys() == {"model", "data", "out", "crop", "class_order", "pool", "attack"}
+    assert hardened["model"] == serve["model"] == str(harden["out"]) == "runs/a-hardened.safetensors"
+    assert hardened.keys() == {"model", "data", "out", "crop", "class_order", "attack", "baseline"}
+    assert (harden["pool"], harden["watermark"], harden["key_file"]) == (
+        "$HOME pool",
+        True,
+        "runs/a-secret.key",
+    )
+    assert (serve["keep_evidence"], serve["state"], hardened["baseline"]) == (True, "runs/a-state", "runs/a/")
     assert (again["pool"], list(again["attack"])) == ("$HOME pool", ["textures", "noise"])
-    assert len({str(given["out"]) for _, given in read} | {"runs/a"}) == 5
+    assert len({str(given["out"]) for _, given in read if "out" in given} | {"runs/a"}) == 5
 
 
 def test_a_shell_reads_back_a_name_with_control_characters():

@@ -55,6 +55,16 @@ def test_every_finding_is_stated_and_none_promises_anything(pages, name):
 
 
 @pytest.mark.parametrize("name", RESULTS)
+def test_every_verdict_has_three_sentences(name):
+    verdict = RESULTS[name].verdict
+    assert [len(re.findall(r"\.( |$)", part)) for part in (verdict.headline, *verdict.paragraphs)] == [
+        1,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("name", RESULTS)
 def test_the_page_needs_nothing_outside_itself(pages, name):
     page = Page(pages[name])
     assert not {"script", "link", "iframe", "object"} & {tag for tag, _ in page.elements}
@@ -100,7 +110,7 @@ def test_a_comparison_shows_gains_costs_and_what_got_through(pages):
 
 
 def test_a_thief_that_was_not_run_is_not_passed_over(pages):
-    missing = "The thief with a few real images was not run"
+    missing = "leaves out the thief with real images"
     assert missing in Page(pages["hardened"]).text
     assert any(missing in line for line in summary(RESULTS["hardened"]))
 
@@ -148,7 +158,7 @@ def test_control_characters_and_undecodable_file_names_are_spelled_out():
 
 def test_each_thief_has_its_start_its_gain_and_its_cost(pages):
     page, terminal = Page(pages["photos"]), " ".join(summary(RESULTS["photos"]))
-    assert "With no query 87.0% The API adds 1.0 points, within error" in page.text
+    assert "With no query 87.0% The API adds 1.0 points (within error)" in page.text
     assert "With no query 20.0%, guessing The API adds 63.0 points" in page.text
     assert "With unrelated photos and 10,000 queries (<b>15.00)" in page.text
     assert "unrelated photos 92% 83.0% 20.0% 63.0 5,000 <b>7.50" in " ".join(terminal.split())

@@ -185,11 +185,28 @@ def scan(
 
 
 @command(app, VerifyOptions, ModelOptions, EndpointOptions)
-def verify(hardened: HardenedFile, suspect: Suspect, data: Data, out: OutFolder, **options: Any) -> None:
+def verify(
+    hardened: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="HARDENED...", help="The file that harden wrote, several releases, or a folder of them."
+        ),
+    ],
+    suspect: Suspect,
+    out: OutFolder,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            "--data", metavar="DATA", help="The data that harden had. Kept evidence in --state needs none."
+        ),
+    ] = None,
+    **options: Any,
+) -> None:
     """Test whether another model was trained on the answers of your hardened one."""
     from cloneward.reporting.verification import verification_summary
 
-    found = with_progress(cloneward.verify, hardened, suspect, data, out, **options)
+    releases = hardened[0] if len(hardened) == 1 else hardened
+    found = with_progress(cloneward.verify, releases, suspect, data, out, **options)
     _show_report(verification_summary(found), out)
 
 

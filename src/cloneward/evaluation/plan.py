@@ -287,6 +287,7 @@ class AuditPlan:
             "known_images": self.attacker_data.known,
             "field": self.options.field is not None,
             "backbone": [spec.name for spec in self.priors.backbones],
+            "ranking_queries": self.priors.ranking_queries,
             "price": price,
             "currency": currency,
         }

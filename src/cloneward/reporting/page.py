@@ -12,7 +12,7 @@ from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings
 from cloneward.evaluation.verdict import LOWER_BOUND
-from cloneward.evaluation.wording import SEES
+from cloneward.evaluation.wording import SEES, percent
 from cloneward.reporting import charts as svg
 from cloneward.reporting.baseline import baseline_table
 from cloneward.reporting.rendering import render
@@ -110,7 +110,7 @@ def _pictures(result: Result) -> list[RunResult]:
 
 
 def _facts(result: Result) -> dict[str, str]:
-    model, data = result.model, result.data
+    model, data, ranking = result.model, result.data, result.base.ranking if result.base else {}
     return {
         "Model": f"{model.name}: {'x'.join(map(str, model.shape))} images, {model.classes:,} classes",
         "Model SHA-256": model.sha256,
@@ -119,6 +119,7 @@ def _facts(result: Result) -> dict[str, str]:
         "Data SHA-256": data.sha256,
         "Clone": ", ".join(dict.fromkeys(run.clone for run in result.runs)),
         "Backbones": ", ".join(dict.fromkeys(name for run in result.runs for name in run.backbones)),
+        "Answers explained": ", ".join(f"{name} {percent(share, 0)}" for name, share in ranking.items()),
         "Hardware": result.hardware,
         "Created": f"{result.created} by cloneward {result.cloneward}",
     }

@@ -52,6 +52,12 @@ def plan_summary(planned: Result) -> list[str]:
     ]
     if plan["backbone"]:
         lines.append(f"Thieves start from {', '.join(plan['backbone'])}.")
+    if planned.base and plan.get("ranking_queries"):
+        lines.append(
+            f"The model's base is unknown, so {plan['ranking_queries']} queries will rank candidates."
+        )
+    elif planned.base:
+        lines.append(planned.base.sentence)
     extra = ", and the endpoint's own time" if plan["remote"] else ""
     lines.append(f"From the start, that takes about {duration(plan['planned_seconds'])}{extra}.")
     if "defense" in plan:

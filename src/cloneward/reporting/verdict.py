@@ -78,7 +78,8 @@ def remarks(result: Result) -> list[str]:
     thieves = by_thief(audited(result))
     if (worst := foremost(thieves)) is None:
         return []
-    return [*_labelling(thieves[-1]), *_rarest_class(worst), *_guessing(worst)]
+    base = [result.base.sentence] if result.base else []
+    return [*base, *_labelling(thieves[-1]), *_rarest_class(worst), *_guessing(worst)]
 
 
 def _labelling(finding: Finding) -> Iterator[str]:
