@@ -96,7 +96,12 @@ def test_the_limit_is_raised_after_the_result_is_written(audited, target, datase
     (out / "result.json").unlink()
     with pytest.raises(cloneward.LimitError, match=r"above the 0\.5"):
         cloneward.audit(target, dataset, out, **options, fail_above=0.5)
-    assert (out / "result.json").exists()
+    assert (out / "result.json").exists() and 'failures="2"' in (out / "junit.xml").read_text()
+    passed = cloneward.audit(
+        target, dataset, out, **options, fail_gain=40, fail_for="few-images", baseline=out
+    )
+    assert 'failures="0"' in (out / "junit.xml").read_text() and passed.baseline.runs
+    assert "Before and after" in (out / "summary.md").read_text()
 
 
 def test_takes_a_module_and_arrays_and_alters_neither(target, dataset):
@@ -152,7 +157,10 @@ def test_a_dry_run_writes_nothing_and_counts_the_standard_suite(target, dataset,
     outline = cloneward.audit(target, dataset, tmp_path / "out", budget=1000, repeats=2, dry_run=True)
     assert not outline.runs and not (tmp_path / "out").exists()
     assert "augment" in outline.settings["attack"] and "knockoff" not in outline.settings["attack"]
-    assert outline.settings["planned_queries"] == 1000 * outline.settings["planned_runs"] + len(dataset.test)
+    # Four of the runs are the field thief's, who has only 800 images to send.
+    assert outline.settings["planned_queries"] == 1000 * outline.settings["planned_runs"] - 4 * 200 + len(
+        dataset.test
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,6 +170,9 @@ def test_a_dry_run_writes_nothing_and_counts_the_standard_suite(target, dataset,
         ({"attack": "dfme", "answers": "label"}, "needs probabilities"),
         ({"known_images": 5000}, "800 training images"),
         ({"clone": "lenet"}, "Did you mean 'lenet5'"),
+        ({"baseline": "nowhere"}, "Cannot read nowhere"),
+        ({"fail_for": "no-data"}, "Add `fail_gain`"),
+        ({"fail_for": "similar-data", "fail_gain": 5}, "no such thief"),
         ({"budgets": 10}, "Did you mean 'budget'"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"expect_accuracy": 0.5}, r"not the 50\.0%"),
@@ -175,6 +186,6 @@ def test_bad_input_names_its_cause(target, dataset, options, message):
 def test_a_stored_result_of_format_1_opens(tmp_path):
     result = Result.read(FIXTURES / "result-1.json")
     assert (result.format, result.runs[0].attack, result.runs[0].queries) == (1, "noise", 300)
-    (tmp_path / "newer.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "newer.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(cloneward.InputError, match="Upgrade"):
         Result.read(tmp_path / "newer.json")

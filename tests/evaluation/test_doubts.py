@@ -131,7 +131,7 @@ def test_every_check_means_the_same_to_all_who_read_it(name):
             enforce_limit(result)
     else:
         enforce_limit(result)
-    assert not re.search(r"\bsafe", " ".join(summary(result)), re.IGNORECASE)
+    assert not re.search(r"\bsafe(?!tensors)", " ".join(summary(result)), re.IGNORECASE)
 
 
 def test_the_manual_lists_the_checks_that_block_a_pass_first():

@@ -104,7 +104,7 @@ def test_the_forecast_follows_the_curve_and_stays_under_the_model():
         forecast(0.52, 0.53, 0.54, 0.55),
         forecast(0.2, 0.3, 0.4, 0.55),
     )
-    assert 0.55 == pytest.approx(flat.score) and flat.score < slow.score < steep.score
+    assert flat.score == pytest.approx(0.55) and flat.score < slow.score < steep.score
     # Half of the lead is even odds, and those grow with the root of the queries at most.
     assert steep.score == pytest.approx(0.2 + 0.7 * 10**0.5 / (1 + 10**0.5))
     assert flat.low < 0.55 and steep.score < steep.high < 0.9 and str(steep) == "73% (53 to 83)"

@@ -168,7 +168,7 @@ def test_python_objects_get_python_calls():
 def test_the_defense_is_repeated_as_it_was_compared():
     settings = {"defense": ["decoy:mode=abstain"], "max_accuracy_drop": 1.0}
     invocation = record_invocation("m.onnx", "pets", "out", {"defense": ["decoy:mode=abstain", "meco"]})
-    read = dict(parsed(full_result(["decoy"], settings=settings, invocation=invocation)))
+    read = dict(reversed(parsed(full_result(["decoy"], settings=settings, invocation=invocation))))
     assert (read["harden"]["defense"], read["harden"]["max_accuracy_drop"]) == ("decoy:mode=abstain", "1")
     assert list(read["compare"]["defense"]) == ["decoy:mode=abstain", "meco"]
 
