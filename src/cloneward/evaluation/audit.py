@@ -1,5 +1,6 @@
 """Carry out a plan in an output folder, and put its scores together: the core of audit, compare and run."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -39,17 +40,20 @@ from cloneward.source_digest import source_digest
 from cloneward.storage.model_file import save_model
 from cloneward.storage.output_folder import OutputDir, content_name
 from cloneward.targets.base import Target
-from cloneward.targets.cached import answers_at_random
+from cloneward.targets.cached import answers_at_random, remembering
 from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KNOWN_IMAGES, KnownAnswers
 from cloneward.targets.local import WrappedTarget
 from cloneward.verification.probes import Probes
 
+_FIRST_SECONDS = 2.5
+"""The work after which a head is first scored. A whole network gets four times as much."""
+
 
 @dataclass(eq=False)
 class Audit:
-    """An audit is a plan under way: `start` it, complete its `jobs`, and read its `result`.
+    """An audit is a plan under way: `start` and `resume` it, complete its `jobs`, and read its `result`.
 
     Targets may be added to the plan before the jobs are asked for.
     """
@@ -70,6 +74,7 @@ class Audit:
     _probes: dict[str, Probes] = field(default_factory=dict)
     _measured: dict[str, TargetResult] = field(default_factory=dict)
     _finished: dict[str, RunResult] = field(default_factory=dict)
+    _paused: dict[str, RunResult] = field(default_factory=dict)
 
     @classmethod
     def start(
@@ -88,6 +93,7 @@ class Audit:
             known = KnownAnswers.learn(model.for_run("known"), plan.images)
             model = model.rechecking(known) if isinstance(model, EndpointTarget) else model
         asked = model.on(plan.device).for_run("evaluation")
+        asked = remembering(asked, cache) if cache else asked
         probabilities = answer_test_images(asked, plan.images, plan.device, progress)
         if known:
             known.verify(model.for_run("evaluation-recheck"))
@@ -96,40 +102,49 @@ class Audit:
         as_expected = expect_accuracy is not None
         return cls(plan, folder, model, known, probabilities, eval_set, as_expected, cache, progress)
 
-    def jobs(self, checkpoints: bool = True) -> list[Job]:
-        """List the work that the folder does not hold yet."""
-        plan, folder = self.plan, self.folder
-        jobs, seconds = [], plan.seconds_by_run()
-        # Threads share torch's global generator, so a model that draws from it could not be seeded.
-        threaded = bool(plan.priors.backbones) and not answers_at_random(self.model)
-        for label, target in self._targets.items():
-            code = source_digest(target.defense) if isinstance(target, Hardened) else None
-            name = content_name(
-                f"honest {label}", [target.digest(), code, len(plan.images), plan.is_comparison]
-            )
-            if measured := folder.load(name, TargetResult):
+    def resume(self) -> None:
+        """Take over the work that the folder holds. This comes once, before any jobs."""
+        for label in self._targets:
+            if measured := self.folder.load(self._measurement_name(label), TargetResult):
                 self._measured[label] = measured
-            else:
-                jobs.append(self._measuring_job(label, name, threaded))
-        for run in plan.distinct_runs:
-            finished = folder.load(run.id, RunResult)
-            if finished and not finished.unmeasured and folder.clone_file(run.id).exists():
+        for run in self.plan.distinct_runs:
+            finished = self.folder.load(run.id, RunResult)
+            if finished and not finished.unmeasured and self.folder.clone_file(run.id).exists():
                 self._finished[run.id] = finished
-            else:
-                jobs.append(self._attacking_job(run, checkpoints, seconds[run.id], threaded))
         if self.known and self._finished:
             self._recheck(self.known)
-        return jobs
+
+    @property
+    def seconds_left(self) -> float:
+        """The planned time of the unfinished runs, on one worker."""
+        return sum(cost for run, cost in self.plan.seconds_by_run().items() if run not in self._finished)
+
+    def jobs(self, shares_files: bool = True, first_clones: bool = False) -> list[Job]:
+        """List the work that is left, or only as much as gives each thief a first clone."""
+        plan, cache = self.plan, self.cache if shares_files else None
+        # Threads share torch's global generator, so a model that draws from it could not be seeded.
+        threaded = bool(plan.priors.backbones) and not answers_at_random(self.model)
+        runs, seconds = plan.distinct_runs, plan.seconds_by_run()
+        if first_clones:  # the plan lists a thief's plainest run first
+            runs = list({run.attack.knowledge: run for run in reversed(runs)}.values())
+        unmeasured = [label for label in self._targets if label not in self._measured]
+        return [self._measuring_job(label, cache, threaded) for label in unmeasured] + [
+            self._attacking_job(run, shares_files, first_clones, seconds[run.id], threaded)
+            for run in runs
+            if run.id not in self._finished
+        ]
 
     def result(self, settings: Mapping[str, Any]) -> Result:
-        """Put the scores together. `settings` are recorded beside the plan's own."""
+        """Put the scores so far together. `settings` are recorded beside the plan's own."""
         plan, eval_set, names = self.plan, self.eval_set, _class_names(self.plan)
         runs: list[RunResult] = []
         bounds: list[RunResult] = []
+        scored = self._paused | self._finished
         for run in plan.runs.values():
-            own = {"id": run.id, "answers": run.answers, "treatment": run.treatment}
-            done = self._finished[(plan.equivalent_run(run) or run).id].model_copy(update=own)
-            (bounds if run.id in plan.bounds and done.status != "failed" else runs).append(done)
+            if done := scored.get((plan.equivalent_run(run) or run).id):
+                own = {"id": run.id, "answers": run.answers, "treatment": run.treatment}
+                is_bound = run.id in plan.bounds and done.status != "failed"
+                (bounds if is_bound else runs).append(done.model_copy(update=own))
         raised = [*checks.check_eval_set(eval_set, self.model.classes), *_check_plan(plan)]
         if isinstance(self.model, EndpointTarget):
             raised += checks.check_class_order(eval_set, names)
@@ -159,16 +174,21 @@ class Audit:
         else:
             known.verify(self.model)
 
-    def _measuring_job(self, label: str, name: str, threaded: bool) -> Job:
-        plan = self.plan
+    def _measurement_name(self, label: str) -> str:
+        plan, target = self.plan, self._targets[label]
+        code = source_digest(target.defense) if isinstance(target, Hardened) else None
+        return content_name(f"honest {label}", [target.digest(), code, len(plan.images), plan.is_comparison])
+
+    def _measuring_job(self, label: str, cache: RowCache | None, threaded: bool) -> Job:
+        plan, target = self.plan, self._targets[label]
 
         def on_result(measured: TargetResult) -> None:
-            self.folder.save(name, measured)
+            self.folder.save(self._measurement_name(label), measured)
             self._measured[label] = measured
 
         arguments = {
             "label": label,
-            "target": self._targets[label],
+            "target": remembering(target, cache) if cache else target,
             "eval_set": self.eval_set,
             "undefended": self.probabilities,
             "thorough": plan.is_comparison,
@@ -178,11 +198,14 @@ class Audit:
         title = f"honest users, defense {label}"
         return Job(title, measure_target, arguments, on_result, cost=cost, threaded=threaded)
 
-    def _attacking_job(self, run: RunSpec, checkpoints: bool, seconds: float, threaded: bool) -> Job:
+    def _attacking_job(
+        self, run: RunSpec, checkpoints: bool, pauses: bool, seconds: float, threaded: bool
+    ) -> Job:
         plan, target = self.plan, self._targets[run.defense]
         options, shape = plan.options, target.shape
-        if run.defense not in self._probes and is_marked(target):
-            self._probes[run.defense] = probes_for(target, plan.inputs.data, plan.device, self.progress)
+        if run.defense not in self._probes and is_marked(target) and not pauses:
+            asked = remembering(target, self.cache) if self.cache else target
+            self._probes[run.defense] = probes_for(asked, plan.inputs.data, plan.device, self.progress)
         epsilon = options.transfer_epsilon or (0.25 if shape.channels == 1 else 8 / 255)
         transfer, probes = epsilon if options.transfer else None, self._probes.get(run.defense)
         images = plan.attacker_data.images(run.attack, run.seed)
@@ -197,6 +220,7 @@ class Audit:
             "checkpoint": checkpoint,
             "cache": self.cache if checkpoints else None,
             "known": self.known,
+            "pause_after": _FIRST_SECONDS * (1 if run.backbones else 4) if pauses else math.inf,
         }
         held = sum(part.nbytes for part in (plan.images, images) if part is not None)
         needed = run.attack.memory_needed(shape, target.classes, run.budget)
@@ -208,13 +232,16 @@ class Audit:
             arguments,
             on_result=partial(self._save_run, run),
             on_error=lambda error: self._save_run(run, (lost_run(run, error, checkpoint), None)),
-            cost=seconds,
+            cost=1 if pauses else seconds,
             threaded=threaded and bool(run.backbones),
             memory=needed + 2 * held,
         )
 
     def _save_run(self, run: RunSpec, outcome: tuple[RunResult, nn.Module | None]) -> None:
         (result, clone), model = outcome, self.model
+        if clone is None and result.status != "failed":
+            self._paused[run.id] = result
+            return
         # A failed run is not saved, so the same command tries it again.
         if clone is not None:
             path = self.folder.clone_file(run.id)

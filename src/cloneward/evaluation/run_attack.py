@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -40,7 +41,7 @@ from cloneward.monitoring.monitor import Monitor
 from cloneward.randomness import generator, seeded
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.targets.base import Target
-from cloneward.targets.cached import CachedTarget, answers_at_random
+from cloneward.targets.cached import remembering
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KnownAnswers
 from cloneward.targets.oracle import Meter, MeteredOracle, Oracle
@@ -81,8 +82,12 @@ def run_attack(
     report: Callable[[float], None],
     cache: RowCache | None = None,
     known: KnownAnswers | None = None,
+    pause_after: float = math.inf,
 ) -> tuple[RunResult, nn.Module | None]:
-    """Carry out one run, and return its result and final clone. An attack that breaks gives no clone."""
+    """Carry out one run, and return its result and final clone. An attack that breaks gives no clone.
+
+    Nor does one that is paused after some seconds of work. It is scored as it stands, and can be resumed.
+    """
     cache = cache or RowCache()
     embedder = Embedder(run.backbones, cache) if run.backbones else None
     if images is not None and len(images) < run.budget:
@@ -90,7 +95,8 @@ def run_attack(
     rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
     attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust)
     given, target = target, (target.for_thread() if embedder else target).on(attacker.device)
-    asked = _sharing_answers(target, cache) if embedder else target
+    # Runs on backbones send many of the same images, so a local model answers each once.
+    asked = remembering(target, cache) if embedder else target
     # Scoring comes after the attack, and so may a clone that is trained with no queries.
     trains_again = run.attack.knowledge == "few-images" and not embedder
     attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
@@ -98,7 +104,10 @@ def run_attack(
     try:
         with seeded(generator(run.seed, "layers")):
             loop = _AttackLoop(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
-            clone = loop.finish(eval_set, lambda done: report(attacking * done))
+            clone = loop.finish(eval_set, lambda done: report(attacking * done), pause_after)
+            if pause_after < math.inf:
+                unqueried = {} if trains_again else _no_query_scores(run, loop, attacker, eval_set)
+                return run.result(**_scores(loop, clone, eval_set, target), **unqueried), None
             if known:
                 known.verify(target.undefended.for_run(f"{run.id}-recheck"))
             sent = torch.stack(loop.meter.samples)
@@ -210,8 +219,8 @@ class _AttackLoop:
         if self._run.backbones:  # its time goes into queries, and its rounds are long
             self._report(self.meter.queries / self._run.budget)
 
-    def finish(self, eval_set: EvalSet, report: Callable[[float], None]) -> nn.Module:
-        """The final clone."""
+    def finish(self, eval_set: EvalSet, report: Callable[[float], None], pause_after: float) -> nn.Module:
+        """The final clone, or the first one after that many seconds."""
         images = eval_set.images
         use_all = bool(self._run.backbones) or eval_set.balanced
         subset = eval_set.first(curve_images(len(images), images.shape.size, use_all))
@@ -228,24 +237,17 @@ class _AttackLoop:
             if self.oracle.remaining and self.log.wants_point(queries, self._run.budget):
                 self.log.add_point(queries, subset, subset.predict(frozen_copy(step.clone)))
             # A loop that has just ended might not yield again, so its last state is never saved.
-            if self._checkpoint and step.done < 1 and (now := time.perf_counter()) >= next_save:
+            pauses, now = self.log.seconds >= pause_after and queries > 0, time.perf_counter()
+            if self._checkpoint and step.done < 1 and (pauses or now >= next_save):
                 write_state(self._checkpoint, {name: snapshot(part) for name, part in self._parts.items()})
                 next_save = now + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (time.perf_counter() - now))
+            if pauses:
+                break
             report(min(step.done, 1))
             started = time.perf_counter()
         if step is None or not self.meter.queries:
             raise RuntimeError("the attack sent no query, or yielded no clone")
         return frozen_copy(step.clone)
-
-
-def _sharing_answers(target: Target, cache: RowCache) -> Target:
-    """Runs on backbones send the same images whatever they are told, so a local model answers each once."""
-    if isinstance(target, Hardened):
-        return Hardened(_sharing_answers(target.original, cache), target.defense, target.guard)
-    # Nothing is known of a function, which may count its callers.
-    if target.remote or not target.shareable or answers_at_random(target):
-        return target
-    return CachedTarget(target, cache)
 
 
 def _each_alone(measures: dict[str, Callable[[], _Fields]]) -> _Fields:

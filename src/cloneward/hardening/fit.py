@@ -8,6 +8,7 @@ from typing import Any
 
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES, Defense, Owner
+from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.output.simple import Truncation
 from cloneward.defenses.watermark import Marked, Watermark, WatermarkGuard
@@ -21,6 +22,7 @@ from cloneward.source_digest import source_digest
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.storage.output_folder import content_name
 from cloneward.targets.base import Target
+from cloneward.targets.cached import remembering
 from cloneward.targets.local import WrappedTarget, with_features
 from cloneward.targets.torch import ModuleBackend
 
@@ -176,18 +178,20 @@ def fit_defense(
         data.train, rng, key, place, lambda _, done: report(done), validation, data.pool, not data.held_back
     )
     model = with_feature_outputs(model) if defense.reads_features or watermark else model
-    hardened = Hardened.fit(model, defense, owner.during(0, 0.99 * share))
+    # The gate, the calibration and the mark read the same photos.
+    asked = remembering(model) if isinstance(defense, Decoy) and model.shape.is_photo else model
+    hardened = Hardened.fit(asked, defense, owner.during(0, 0.99 * share))
     # The strength must not depend on the mark's key, so its flips are set aside in full beforehand.
     left = max_drop - 100 * (watermark.flips if watermark else 0)
     calibration = calibrate(hardened.on(place), validation, left, unseen=not data.held_back)
     hardened.guard.strength.fill_(calibration.strength)
     if watermark:
         mark = Hardened.fit(
-            model, watermark, replace(owner, rng=generator(seed, "watermark")).during(share, 0.99)
+            asked, watermark, replace(owner, rng=generator(seed, "watermark")).during(share, 0.99)
         )
         assert isinstance(mark.guard, WatermarkGuard)
         hardened = Hardened(mark.original, defense, Marked(defense, hardened.guard, watermark, mark.guard))
-    return hardened, calibration
+    return hardened.changed(original=hardened.original.undefended), calibration
 
 
 class CachedDefenseFit:

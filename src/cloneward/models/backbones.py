@@ -228,8 +228,11 @@ class Embedder:
         return features
 
     def all(self, images: Images, device: torch.device = CPU) -> Tensor:
-        starts = range(0, len(images), EMBEDDING_CHUNK)
-        return torch.cat([self(images.floats(slice(at, at + EMBEDDING_CHUNK)), device) for at in starts])
+        features = torch.empty(len(images), sum(self.widths), dtype=torch.float16)
+        for start in range(0, len(images), EMBEDDING_CHUNK):
+            rows = slice(start, start + EMBEDDING_CHUNK)
+            features[rows] = self(images.floats(rows), device)
+        return features
 
 
 def _kept(spec: BackboneSpec, cache: RowCache, images: Tensor, names: list[bytes], rows: list[int]) -> Tensor:

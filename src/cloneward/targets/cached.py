@@ -69,6 +69,16 @@ class CachedTarget(Target):
         return self.changed(_target=copy.deepcopy(self._target, memo))
 
 
+def remembering(target: Target, cache: RowCache | None = None) -> Target:
+    """Return the target with a cache of the model's answers behind any defense, if one would be right."""
+    model = target.undefended
+    # Nothing is known of a function, which may count its callers.
+    if model.remote or not model.shareable or answers_at_random(model):
+        return target
+    cached = CachedTarget(model, cache)
+    return cached if model is target else target.changed(original=cached)
+
+
 def answers_at_random(target: Target) -> bool:
     """Tell whether a local model, behind any defense, answers one image in two ways."""
     model, images = target.undefended, probe_images(target.shape, 2)

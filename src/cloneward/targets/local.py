@@ -1,15 +1,17 @@
 """A model on this machine as a Target, whether it is a user's or one of cloneward's own."""
 
 import hashlib
-from functools import cached_property
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from threading import get_ident
+from typing import Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.data.images import batch_size_for
-from cloneward.devices import CPU
+from cloneward.devices import CPU, in_parallel
 from cloneward.errors import InputError
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, choose_taps
 from cloneward.models.libraries.metadata import ModelMetadata
@@ -25,6 +27,9 @@ from cloneward.targets.scores import SLACK
 from cloneward.targets.torch import ModuleBackend, weights_digest
 
 _HALF = ("float16", "bfloat16")
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class WrappedTarget(Target):
@@ -183,6 +188,15 @@ def with_features(target: Target) -> Target:
     except InputError:  # onnxruntime refuses the longer graph, as it does for the oldest operator sets
         pass
     return target
+
+
+def side_by_side(target: Target, work: Callable[[Target, T], R], items: Iterable[T]) -> Iterator[R]:
+    """Map over batches of photos with a copy of the target for each core, while the next ones are made."""
+    is_local = target.shareable and not target.remote and target.device == CPU
+    if not (is_local and target.shape.is_photo and torch.get_num_threads() > 1):
+        return (work(target, item) for item in items)
+    own_target = cache(lambda thread: target.for_thread())
+    return in_parallel(lambda item: work(own_target(get_ident()), item), items)
 
 
 def probe_images(shape: ImageShape, count: int = 11) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, repeat
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +14,22 @@ from cloneward.decisions import decide
 from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import features_of, reduce
 from cloneward.defenses.decoy.guard import DecoyGuard, hash_images
+from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import FAMILIES, Family
 from cloneward.targets.base import Target
+from cloneward.targets.local import side_by_side
 from cloneward.transforms.augmentations import augment, random_crop, recolour, splice, warp
-from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, Corruption, blur
+from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, blur
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
 
 SCENES = "scenes"
 _FEWEST_OUTLIERS = 256
 _MOST_SCENES = 1000
 """They are drawn at the size of a photo, which costs more than a small model's answer."""
+_PHOTO_OUTLIERS, _PHOTO_COPIES = 400, 800
+"""More of either take a photo model long, and make its gate no tighter."""
 
 
 def generated(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
@@ -121,7 +125,7 @@ class Examples:
     classes: Tensor
     """Each honest image's label or, if it has none, the model's decision."""
     shifted: Readings
-    """One copy of each honest image."""
+    """One copy of each honest image, or of the first ones if they are photos."""
     held_back: list[Readings]
     """Other honest images: as they are, and under each shift."""
     foreign: dict[str, Readings]
@@ -143,7 +147,8 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
     most = min(max(2**25 // shape.size, 2000), 2**26 // len(guard.scaler.centre))
     benign, held_back = _split(owner, most)
     pool = owner.pool.sample(most // 2, rng).loaded() if owner.pool else None
-    count = min(max(len(benign) // 2, _FEWEST_OUTLIERS), most // 3)
+    count = min(max(len(benign) // 2, _FEWEST_OUTLIERS), _PHOTO_OUTLIERS if shape.is_photo else most // 3)
+    copied = benign[:_PHOTO_COPIES] if shape.is_photo else benign
     shifts = [shift for name, shift in CORRUPTIONS.items() if name not in UNSEEN_CORRUPTIONS]
     sources: dict[str, Callable[[], Iterator[Tensor]]] = {
         "families": partial(_drawn, families_without(withheld), count, shape, rng),
@@ -154,31 +159,34 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
     if pool is not None:
         sources["pool"] = pool.batches
     # Only for the progress bar: each source gives about `count` images, and as many edits.
-    total = 2 * len(benign) + (1 + len(shifts)) * len(held_back) + 2 * count * len(sources)
+    total = len(benign) + len(copied) + (1 + len(shifts)) * len(held_back) + 2 * count * len(sources)
     done = 0
 
-    def read(images: Tensor) -> Readings:
+    def read(batches: Iterable[Tensor], asked: Target = model.undefended) -> Iterator[Readings]:
         nonlocal done
-        done += len(images)
-        owner.progress("Reading features", min(done / total, 1))
-        return _read(guard, model, images, owner)
+        for part in _read(guard, asked, batches, owner):
+            done += len(part)
+            owner.progress("Reading features", min(done / total, 1))
+            yield part
 
-    def read_all(images: Images, shift: Corruption = lambda batch, rng: batch) -> Readings:
-        return Readings.join(read(shift(batch, rng)) for batch in images.batches())
+    def with_edits(name: str) -> Iterator[Tensor]:
+        for batch in sources[name]():
+            yield from (batch, _edits(batch, benign, rng, is_pool=name == "pool"))
 
     foreign, edited = {}, []
-    for name, batches in sources.items():
-        parts = []
-        for batch in batches():
-            parts.append(read(batch))
-            edited.append(read(_edits(batch, benign, rng, is_pool=name == "pool")))
-        foreign[name] = Readings.join(parts)
-    own = read_all(benign)
+    for name in sources:
+        parts = list(read(with_edits(name)))
+        foreign[name] = Readings.join(parts[::2])
+        edited.append(Readings.join(parts[1::2]))
+    # Only the owner's own images come again, so only they are worth a place in any cache of answers.
+    own, as_they_are = (Readings.join(read(images.batches(), model)) for images in (benign, held_back))
+    copies = Readings.join(read(augment(batch, "everyday", rng) for batch in copied.batches()))
+    shifted = [Readings.join(read(map(shift, held_back.batches(), repeat(rng)))) for shift in shifts]
     return Examples(
         own,
         decide(own.answers, model.threshold).cpu() if benign.labels is None else benign.labels,
-        read_all(benign, lambda batch, rng: augment(batch, "everyday", rng)),
-        [read_all(held_back), *(read_all(held_back, shift) for shift in shifts)],
+        copies,
+        [as_they_are, *shifted],
         foreign,
         Readings.join(edited),
         hash_images(pool),
@@ -188,14 +196,18 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
 def read_generated(guard: DecoyGuard, model: Target, family: Family, count: int, owner: Owner) -> Readings:
     """Draw about `count` images of one family, and return what the model makes of them."""
     batches = _drawn([family], count, model.shape, owner.rng)
-    return Readings.join(_read(guard, model, batch, owner) for batch in batches)
+    return Readings.join(_read(guard, model.undefended, batches, owner))
 
 
-def _read(guard: DecoyGuard, model: Target, images: Tensor, owner: Owner) -> Readings:
-    images = images.to(owner.device)
-    truth = model.answer(images, owner.rng)
-    reduced = reduce(images, model.shape).mul(255).round().byte()
-    return Readings(features_of(images, truth, guard.stand_in), truth.probabilities, reduced)
+def _read(guard: DecoyGuard, model: Target, batches: Iterable[Tensor], owner: Owner) -> Iterator[Readings]:
+    @torch.no_grad()
+    def read(own: Target, numbered: tuple[int, Tensor]) -> Readings:
+        images = numbered[1].to(owner.device)
+        truth = own.answer(images, generator("reading", numbered[0]))
+        reduced = reduce(images, model.shape).mul(255).round().byte()
+        return Readings(features_of(images, truth, guard.stand_in), truth.probabilities, reduced)
+
+    return side_by_side(model, read, enumerate(batches))
 
 
 def _split(owner: Owner, most: int) -> tuple[Images, Images]:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 
 _EVALUATION_PIXELS = 2**27
+_FEATURES = WeakKeyDictionary[Images, dict[Embedder, Tensor]]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +28,10 @@ class EvalSet:
     target_labels: Tensor
     threshold: float | None = None
     """The threshold at which those labels were decided, if the owner states one."""
-    _features: dict[Embedder, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def first(self, count: int) -> "EvalSet":
+        if count >= len(self.images):
+            return self
         return EvalSet(self.images[:count], self.target_labels[:count], self.threshold)
 
     @property
@@ -48,7 +51,7 @@ class EvalSet:
         are on another scale. A thief would move the threshold. So a detector's clone gets that of three at
         which it agrees best with the model: the model's own, a half, and the one that flags as many images.
         """
-        logits = self._logits(clone)
+        logits = logits_of(clone, self.images)
         is_detector = logits.shape[1] == 2 and (self.threshold is not None or self.balanced)
         if not (is_detector and logits.isfinite().all()):
             return _top_classes(logits), None
@@ -60,14 +63,6 @@ class EvalSet:
 
     def predict(self, clone: nn.Module) -> Tensor:
         return self.decisions(clone)[0]
-
-    def _logits(self, clone: nn.Module) -> Tensor:
-        """A head is scored on features that are computed once, and that no attack is given."""
-        if not isinstance(clone, HeadClone):
-            return _network_logits(clone, self.images)
-        if clone.embedder not in self._features:
-            self._features[clone.embedder] = clone.embedder.all(self.images, clone.head.weight.device)
-        return clone.classify(self._features[clone.embedder]).cpu()
 
     def accuracy(self, predicted: Tensor) -> float | None:
         return None if self.images.labels is None else share(predicted == self.images.labels)
@@ -132,13 +127,19 @@ def frozen_copy(network: nn.Module) -> nn.Module:
 
 def predict(network: nn.Module, images: Images) -> Tensor:
     """Return each image's top class, or -1 where the network's output is not a number."""
-    return _top_classes(_network_logits(network, images))
+    return _top_classes(logits_of(network, images))
 
 
 @torch.no_grad()
-def _network_logits(network: nn.Module, images: Images) -> Tensor:
-    device = next(network.parameters()).device
-    return torch.cat([network(batch.to(device)).cpu() for batch in images.batches()])
+def logits_of(clone: nn.Module, images: Images) -> Tensor:
+    """Return a clone's logits. Every head is scored on the same features, which no attack is given."""
+    device = next(clone.parameters()).device
+    if not isinstance(clone, HeadClone):
+        return torch.cat([clone(batch.to(device)).cpu() for batch in images.batches()])
+    features = _FEATURES.setdefault(images, {})
+    if clone.embedder not in features:
+        features[clone.embedder] = clone.embedder.all(images, device)
+    return torch.cat([clone.classify(rows).cpu() for rows in features[clone.embedder].split(256)])
 
 
 def _top_classes(logits: Tensor) -> Tensor:

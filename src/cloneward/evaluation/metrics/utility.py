@@ -1,11 +1,10 @@
 """What honest users get from a model, on clean and on shifted images, and what its gate lets through."""
 
 import statistics
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator
 from cloneward.synthetic.unseen import UNSEEN_FAMILIES
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.local import side_by_side
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
 
 
@@ -31,18 +31,29 @@ def foreign_passed(target: Hardened, pool: Images | None = None) -> dict[str, Ra
     """Measure how many foreign images pass a target's gate, by their source."""
     size = min(batch_size_for(target.shape), 128)
     starts = range(0, 104 if target.shape.is_photo else 256, size)
-    sources = {POOL: pool} if pool else {}
+    sources = {POOL: pool.batches()} if pool else {}
     learnt = getattr(without_mark(target.guard), "learnt_kinds", None)
     for place, (name, family) in enumerate(UNSEEN_FAMILIES.items()):
         rng = generator("foreign", name)
-        drawn = Images(torch.cat([family(size, target.shape, rng) for _ in starts]))
-        sources[f"{name} (learnt)" if learnt is not None and learnt[place] else name] = drawn
+        label = f"{name} (learnt)" if learnt is not None and learnt[place] else name
+        sources[label] = map(family, [size] * len(starts), repeat(target.shape), repeat(rng))
     rates = {}
-    for name, images in sources.items():
-        flagged = target.answer_all(images, generator("foreign")).flagged
+    for name, batches in sources.items():
+        flagged = _answer_batches(target, batches, "foreign").flagged
         assert flagged is not None
         rates[name] = wilson_rate(int((~flagged).sum()), len(flagged))
     return rates
+
+
+def _answer_batches(target: Target, batches: Iterable[Tensor], purpose: str) -> Answers:
+    """Each batch has noise of its own, so their order does not matter."""
+
+    def answer(own: Target, numbered: tuple[int, Tensor]) -> tuple[Tensor, Tensor | None]:
+        answers = own.answer(numbered[1], generator(purpose, numbered[0]))
+        return answers.probabilities, answers.flagged
+
+    rows, flags = zip(*side_by_side(target, answer, enumerate(batches)), strict=True)
+    return Answers(torch.cat(rows), None if flags[0] is None else torch.cat(flags))
 
 
 def _served_labels(target: Target, answers: Answers) -> Tensor:
@@ -57,23 +68,16 @@ def answer_test_images(
     target: Target, images: Images, device: torch.device, progress: ProgressCallback
 ) -> Tensor:
     """Answer the test images, each batch on one thread, so that the number of cores changes no bit."""
-    side_by_side = images.shape.is_photo and target.shareable and not target.remote and device.type == "cpu"
-    threads, size = torch.get_num_threads(), batch_size_for(images.shape, device)
-    starts = range(0, len(images), size)
+    size = batch_size_for(images.shape, device)
+    starts, parts = range(0, len(images), size), []
 
-    @cache
-    def own_target(thread: int) -> Target:
-        return target.for_thread() if side_by_side else target
+    def answer(own: Target, start: int) -> Tensor:
+        with one_thread():
+            return own.answer(images.floats(slice(start, start + size)).to(device)).probabilities.cpu()
 
-    def answer(start: int) -> Tensor:
-        batch = images.floats(slice(start, start + size)).to(device)
-        return own_target(threading.get_ident()).answer(batch).probabilities.cpu()
-
-    parts = []
-    with one_thread(), ThreadPoolExecutor(threads) as pool:
-        for part in pool.map(answer, starts) if side_by_side else map(answer, starts):
-            parts.append(part)
-            progress("Scoring your model", len(parts) / len(starts))
+    for part in side_by_side(target, answer, starts):
+        parts.append(part)
+        progress("Scoring your model", len(parts) / len(starts))
     return torch.cat(parts)
 
 
@@ -159,7 +163,7 @@ def shifted_images(images: Images, thorough: bool) -> int:
 def _shift_sample(images: Images, thorough: bool) -> int:
     """Fewer of large images. With no defense to weigh, the report does not use the scores."""
     usual = 4000 if thorough else 1000
-    fewest = 32 if images.shape.is_photo and not thorough else 200
+    fewest = 200 if not images.shape.is_photo else 100 if thorough else 32
     return min(len(images), usual, max(fewest, usual * 3 * 32 * 32 // images.shape.size))
 
 
@@ -172,8 +176,8 @@ def _shifted_scores(
     scores, balanced = {}, {}
     for name, shift in CORRUPTIONS.items():
         # Every target gets the same shifted images, so differences between them are paired.
-        shifted = Images(shift(images.floats(), generator("shift", name)))
-        served = _served_labels(target, target.answer_all(shifted, generator("shifted", name)))
+        shifted = map(shift, images.batches(), repeat(generator("shift", name)))
+        served = _served_labels(target, _answer_batches(target, shifted, f"shifted {name}"))
         scores[name] = share(served == images.labels)
         balanced[name] = balanced_accuracy(served, images.labels)
         report(len(scores) / len(CORRUPTIONS))
