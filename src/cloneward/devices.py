@@ -1,5 +1,6 @@
 """Where tensors live, how exactly they are computed, and how many threads work on them."""
 
+import ctypes
 import platform
 import re
 import threading
@@ -11,11 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import loky
+import psutil
 import torch
 
 from cloneward.errors import InputError
 
 CPU = torch.device("cpu")
+
+_GROWTH = 2**27
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -123,6 +127,22 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 def within_cpu_quota() -> AbstractContextManager[None]:
     """Keep torch to a container's quota of cores. By itself it starts a thread for each of the host's."""
     return at_most_threads(loky.cpu_count())
+
+
+class _Heap:
+    """glibc cannot reuse a freed batch that lies beside a small tensor, so a loop grows by gigabytes."""
+
+    def __init__(self) -> None:
+        self._is_glibc, self._settled = platform.libc_ver()[0] == "glibc", 0
+
+    def trim(self) -> None:
+        """Give free pages back to the system, if the process has grown much since the last time."""
+        if self._is_glibc and psutil.Process().memory_info().rss > self._settled + _GROWTH:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._settled = psutil.Process().memory_info().rss
+
+
+heap = _Heap()
 
 
 def inference_batch(device: torch.device) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from cloneward.data.decode import LazyImage, read_start, without_alpha
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, allocate
+from cloneward.devices import heap
 from cloneward.progress import ProgressCallback, silent
 from cloneward.shape import ImageShape
 
@@ -94,8 +95,9 @@ class Images:
 
     def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """A fresh float32 copy in 0..1."""
+        heap.trim()
         pixels = self._take(rows)
-        return pixels / 255 if pixels.dtype == torch.uint8 else pixels.clone()
+        return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.clone()
 
     def _take(self, rows: Tensor | slice) -> Tensor:
         return self._store[rows] if isinstance(self._store, Tensor) else self._store.take(rows)

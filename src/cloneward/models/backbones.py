@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cloneward.data.cache import RowCache, image_digests, padded, users_cache
 from cloneward.data.images import Images
-from cloneward.devices import CPU, in_parallel, inference_batch, one_thread
+from cloneward.devices import CPU, heap, in_parallel, inference_batch, one_thread
 from cloneward.errors import InputError, first_line
 from cloneward.files import file_digest
 from cloneward.limits import MAX_INPUT_SIDE
@@ -214,6 +214,7 @@ class Embedder:
 
     def __call__(self, images: Tensor, device: torch.device = CPU) -> Tensor:
         """Float16 on the CPU."""
+        heap.trim()
         if device != CPU:  # a GPU computes them sooner than the CPU could look them up
             images = images.to(device)
             return torch.cat([spec.features(images, device) for spec in self.backbones], 1).half().cpu()

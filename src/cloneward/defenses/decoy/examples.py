@@ -14,6 +14,7 @@ from cloneward.decisions import decide
 from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import features_of, reduce
 from cloneward.defenses.decoy.guard import DecoyGuard, hash_images
+from cloneward.devices import heap
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
@@ -28,8 +29,8 @@ SCENES = "scenes"
 _FEWEST_OUTLIERS = 256
 _MOST_SCENES = 1000
 """They are drawn at the size of a photo, which costs more than a small model's answer."""
-_PHOTO_OUTLIERS, _PHOTO_COPIES = 400, 800
-"""More of either take a photo model long, and make its gate no tighter."""
+_PHOTO_OUTLIERS = 400
+"""Of each generated source. Twice as many made a photo model's gate no tighter."""
 
 
 def generated(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
@@ -125,7 +126,7 @@ class Examples:
     classes: Tensor
     """Each honest image's label or, if it has none, the model's decision."""
     shifted: Readings
-    """One copy of each honest image, or of the first ones if they are photos."""
+    """One copy of each honest image."""
     held_back: list[Readings]
     """Other honest images: as they are, and under each shift."""
     foreign: dict[str, Readings]
@@ -148,7 +149,6 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
     benign, held_back = _split(owner, most)
     pool = owner.pool.sample(most // 2, rng).loaded() if owner.pool else None
     count = min(max(len(benign) // 2, _FEWEST_OUTLIERS), _PHOTO_OUTLIERS if shape.is_photo else most // 3)
-    copied = benign[:_PHOTO_COPIES] if shape.is_photo else benign
     shifts = [shift for name, shift in CORRUPTIONS.items() if name not in UNSEEN_CORRUPTIONS]
     sources: dict[str, Callable[[], Iterator[Tensor]]] = {
         "families": partial(_drawn, families_without(withheld), count, shape, rng),
@@ -159,7 +159,7 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
     if pool is not None:
         sources["pool"] = pool.batches
     # Only for the progress bar: each source gives about `count` images, and as many edits.
-    total = len(benign) + len(copied) + (1 + len(shifts)) * len(held_back) + 2 * count * len(sources)
+    total = 2 * len(benign) + (1 + len(shifts)) * len(held_back) + 2 * count * len(sources)
     done = 0
 
     def read(batches: Iterable[Tensor], asked: Target = model.undefended) -> Iterator[Readings]:
@@ -180,7 +180,7 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         edited.append(Readings.join(parts[1::2]))
     # Only the owner's own images come again, so only they are worth a place in any cache of answers.
     own, as_they_are = (Readings.join(read(images.batches(), model)) for images in (benign, held_back))
-    copies = Readings.join(read(augment(batch, "everyday", rng) for batch in copied.batches()))
+    copies = Readings.join(read(augment(batch, "everyday", rng) for batch in benign.batches()))
     shifted = [Readings.join(read(map(shift, held_back.batches(), repeat(rng)))) for shift in shifts]
     return Examples(
         own,
@@ -202,6 +202,7 @@ def read_generated(guard: DecoyGuard, model: Target, family: Family, count: int,
 def _read(guard: DecoyGuard, model: Target, batches: Iterable[Tensor], owner: Owner) -> Iterator[Readings]:
     @torch.no_grad()
     def read(own: Target, numbered: tuple[int, Tensor]) -> Readings:
+        heap.trim()
         images = numbered[1].to(owner.device)
         truth = own.answer(images, generator("reading", numbered[0]))
         reduced = reduce(images, model.shape).mul(255).round().byte()

@@ -71,15 +71,13 @@ def fit_gate(
     )
 
     def learn(learner: DecoyGuard, rows: Tensor, during: Owner) -> None:
-        benign = torch.cat(
-            [examples.benign.features[rows], examples.shifted.features[rows[: len(examples.shifted)]]]
-        )
+        benign = torch.cat([examples.benign.features[rows], examples.shifted.features[rows]])
         learner.scaler.fit(benign)
         count = steps or min(max(len(benign) // 4, 200), 4000)
         learner.gate.features.fit(learner.scaler(benign), learner.scaler(outliers), count, during)
 
     untrained = copy.deepcopy(guard)
-    learn(guard, torch.ones(len(examples.benign), dtype=torch.bool), owner.during(0, 0.1))
+    learn(guard, torch.arange(len(examples.benign)), owner.during(0, 0.1))
     choices = [_WITH_A_POOL, *_CHOICES["features"]] if "pool" in examples.foreign else _CHOICES["features"]
     weights, passing = _choose_weights(guard, choices, examples.held_back, trial)
     if kind == "features" or (kind == "auto" and passing < _worth_trying_pixels(guard)):
@@ -206,7 +204,8 @@ def fit_decoys(guard: DecoyGuard, examples: Examples, key: bytes) -> None:
     scaled, scores, answers = map(torch.cat, zip(*sources.values(), strict=True))
     nearest = scores.topk(math.ceil(_BORDERLINE * len(scores))).indices
     sources["borderline"] = scaled[nearest], scores[nearest], answers[nearest]
-    guard.decoys.fit(key, sources, _changes(guard, examples, len(examples.shifted)))
+    changes = guard.scaler(examples.shifted.features) - guard.scaler(examples.benign.features)
+    guard.decoys.fit(key, sources, changes)
     if guard.gathers_classes:
         benign, _, truths = described(examples.shifted[:2000])
         guard.decoys.gather_classes(key, benign, scores.max().expand(len(benign)), truths.argmax(1))
@@ -254,11 +253,7 @@ def _size_dither(guard: DecoyGuard, model: Target, images: Tensor) -> None:
 def fit_sketcher(guard: DecoyGuard, examples: Examples) -> None:
     """Fit the sketches by which the monitor notices variations of an image."""
     assert guard.sketcher is not None
-    honest = Readings.join([examples.held_back[0], examples.benign])[:REFERENCES]
-    changes = _changes(guard, examples, min(REFERENCES, len(examples.shifted)))
+    honest, shifted = Readings.join([examples.held_back[0], examples.benign]), examples.shifted[:REFERENCES]
+    changes = guard.scaler(shifted.features) - guard.scaler(examples.benign.features[:REFERENCES])
+    honest = honest[:REFERENCES]
     guard.sketcher.fit(guard.scaler(honest.features), honest.answers.argmax(1), changes)
-
-
-def _changes(guard: DecoyGuard, examples: Examples, count: int) -> Tensor:
-    """What a mild shift does to the scaled features of the first honest images."""
-    return guard.scaler(examples.shifted.features[:count]) - guard.scaler(examples.benign.features[:count])

@@ -22,7 +22,7 @@ _AXES = 256
 _HIDDEN = 128
 _SHRINKAGE = 0.05
 _BATCH = 64
-_DROPOUT = 0.3
+_DROPOUT, _MASKS = 0.3, 512
 _SMOOTHING = 0.02
 SHARES = 2000
 _OBJECTING = 1.5
@@ -58,13 +58,19 @@ class FeatureScore(nn.Module):
     def fit(self, benign: Tensor, outliers: Tensor, steps: int, owner: Owner) -> None:
         self._fit_distance(benign)
         targets = torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign)
+        # Drawing fresh masks would take as long as the rest of a step.
+        kept = torch.rand(_MASKS, benign.shape[1], generator=owner.rng) > _DROPOUT
+        masks = kept.to(benign) / (1 - _DROPOUT)
+
+        def batch(rows: Tensor) -> Tensor:
+            return rows.index_select(
+                0, torch.randint(len(rows), (_BATCH,), generator=owner.rng).to(rows.device)
+            )
 
         def loss() -> Tensor:
-            sides = [
-                side[torch.randint(len(side), (_BATCH,), generator=owner.rng)] for side in (benign, outliers)
-            ]
-            kept = torch.rand(2 * _BATCH, benign.shape[1], generator=owner.rng).to(benign) > _DROPOUT
-            log_odds = self._log_odds(torch.cat(sides) * kept / (1 - _DROPOUT))
+            log_odds = self._log_odds(
+                torch.cat([batch(side).mul_(batch(masks)) for side in (benign, outliers)])
+            )
             return F.binary_cross_entropy_with_logits(log_odds[:, 0], targets)
 
         minimise({self: 2e-3}, loss, steps, "Training the gate", owner)
