@@ -1,13 +1,19 @@
-"""The monitor: it notices thieves, gives honest clients credit, and says how much each could have learnt."""
+"""The monitor: it notices thieves, gives honest clients credit, and says how much each could have learnt.
+
+Each test is an allowance: a share of a client's images, and a burst beyond it. A client who stays within
+that in every stretch of its traffic is never accused, however its images depend on each other.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cloneward_runtime.memory import PROBES, WIDTH, Memory, Recognised, describe
 from cloneward_runtime.outputs import Outputs, Pixels
-from cloneward_runtime.watch import Alarm, Watch
+from cloneward_runtime.watch import PRICE, Alarm, Allowance, Watch
 
 NO_MONITOR = (
     "{} has no monitor, since that needs the gate of decoy. Harden the model with --defense "
@@ -17,9 +23,17 @@ NO_SKETCHES = (
     "{} was hardened by an older cloneward, so its monitor cannot notice variations on a few images, or "
     "work out exposure. Harden the model again."
 )
-FOREIGN_SHARE, FOREIGN_BURST = 0.25, 16
-EARNED, MOST_CREDIT, MOST_DEBT = 0.5, 500, 20
-POOLED_SHARE, POOLED_BURST = 0.5, 100
+FOREIGN, RETURNS, WALKS = Allowance(0.15, 18), Allowance(0.2, 20), Allowance(0.05, 12)
+POOLED = Allowance(0.5, 100)
+"""Here a trial is a new account, and an event is a foreign image."""
+MOST_CREDIT, _MOST_DEBT = 500, 10
+_BADLY_LIT, _CONTRAST_OVER = 0.5, 20
+"""A badly lit image has less than this share of the contrast of about so many accepted ones before it."""
+_WORDS = {
+    "foreign": "unlike the owner's",
+    "returns": "variations on images that it had already sent and come back to",
+    "walks": "near copies that closed in on a boundary between classes",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +48,17 @@ class Monitor:
     references: NDArray[np.int8]
     """Sketches of the owner's images, and below, what the model calls each. An old file has none."""
     classes: NDArray[Any]
+    threshold: float | None = None
+    """For two classes: the score above which the model is taken to name the second."""
 
     @property
     def notices_variations(self) -> bool:
         return len(self.references) > 1
+
+    @cached_property
+    def allowances(self) -> dict[str, Allowance]:
+        foreign = FOREIGN._replace(share=min(max(FOREIGN.share, 2 * self.strength), 1))
+        return {"foreign": foreign, "returns": RETURNS, "walks": WALKS}
 
     def observe(
         self, watch: Watch, shared: Watch | None, pixels: Pixels, outputs: Outputs, earns: bool = True
@@ -45,23 +66,96 @@ class Monitor:
         """Add one client's images to its record, and say which of them get the true reply.
 
         `shared` is the record of all new accounts, which is needed only while `watch.is_new`. Callers who
-        cannot be told apart must not earn, or a thief would spend the credit of the others.
+        cannot be told apart must not earn, or a thief would spend the credit of the others. A rejected
+        image takes the same steps as any other, or the time of a reply would tell a decoy.
         """
-        is_true, seen = [], watch.seen
-        for rejected in outputs.rejected.tolist():
-            is_new, watch.images = watch.is_new, watch.images + 1
-            seen.latest = watch.images
-            is_true.append(not rejected or (earns and watch.credit > 0))
-            watch.rejected += rejected
-            watch.bought += rejected and is_true[-1]
-            watch.balance = min(max(watch.balance + (-1 if rejected else EARNED), -MOST_DEBT), MOST_CREDIT)
-            seen.foreign.add(1, rejected, FOREIGN_SHARE, watch.images)
-            if not seen.alarm and seen.foreign.level > FOREIGN_BURST:
-                words = f"{seen.foreign.events} of its last {seen.foreign.trials} were unlike the owner's."
-                seen.alarm = Alarm(watch.images, words, tuple(seen.foreign.images))
-            if shared and is_new:
-                shared.images += 1
-                shared.seen.foreign.add(watch.images == 1, rejected, POOLED_SHARE, shared.images)
-                if not shared.alarm and shared.seen.foreign.level > POOLED_BURST:
-                    shared.seen.alarm = Alarm(shared.images, "New accounts sent many foreign images.")
-        return np.array(is_true, bool)
+        memory, (sightings, sketches) = Memory(watch.seen.memory), describe(pixels, outputs)
+        is_true, owners = np.empty(len(pixels), bool), [2.0] * len(pixels)
+        if self.notices_variations:
+            cosines = sketches @ self._probes[0]
+            owners = np.partition(cosines, -2)[:, -2].tolist()  # the nearest may be one that a thief has
+        for row, (image, rejected) in enumerate(zip(sightings, outputs.rejected.tolist(), strict=True)):
+            pool = shared if watch.is_new else None
+            number = watch.seen.latest = watch.images = watch.images + 1
+            found = memory.recognise(image, number, owners[row])
+            is_true[row] = answered = _settle(watch, found, rejected, earns)
+            memory.note_answer(answered or found.copies_true)
+
+            # A scene counts once however many frames show it, and a dark or blank image says nothing.
+            is_badly_lit = image.contrast < _BADLY_LIT * watch.contrast
+            watch.contrast += (not rejected) * (image.contrast - watch.contrast) / min(number, _CONTRAST_OVER)
+            is_foreign = rejected and not (found.is_retry or found.is_next or is_badly_lit)
+            if not found.is_retry:
+                if is_foreign == rejected:
+                    self._test(watch, "foreign", is_foreign)
+                self._test(watch, "returns", found.returns)
+                self._test(watch, "walks", found.closes_in)
+            if pool:
+                _pool(pool, number == 1, is_foreign and 2 * watch.rejected > number)
+        if self.notices_variations and len(pixels):
+            exposure = self._expose(memory, cosines, outputs, is_true | (not self.withholds))
+            watch.exposure = max(watch.exposure, exposure)
+        watch.seen.memory = memory.to_bytes()
+        return is_true
+
+    def _test(self, watch: Watch, kind: str, event: bool) -> None:
+        stretch, allowed = watch.seen.stretches[kind], self.allowances[kind]
+        if stretch.passes(allowed, event, watch.images) and not watch.alarm:
+            words = (
+                f"{stretch.events:,} of its last {stretch.trials:,} new images were {_WORDS[kind]}. "
+                f"For an honest client we allow {allowed.share:.0%}, and {allowed.burst} more."
+            )
+            watch.seen.alarm = Alarm(watch.images, words, tuple(stretch.images))
+
+    def _expose(
+        self, memory: Memory, cosines: NDArray[np.float32], outputs: Outputs, is_true: NDArray[np.bool_]
+    ) -> float:
+        """Score the clone that gives each probe the class of the nearest image that got a true answer."""
+        _, classes, weights = self._probes
+        nearness, agrees = memory.nearness[: len(classes)], memory.agrees[: len(classes)]
+        scores = outputs.undefended
+        named = scores.argmax(1) if self.threshold is None else scores[:, 1] > self.threshold
+        offered = (cosines + 1) * (63.5 * is_true[:, None])
+        for near, name in zip(offered.astype(np.int8), named.tolist(), strict=True):
+            np.putmask(agrees, near > nearness, classes == name)
+            np.maximum(nearness, near, out=nearness)
+        return float(weights @ agrees)
+
+    @cached_property
+    def _probes(self) -> tuple[NDArray[np.float32], NDArray[Any], NDArray[Any]]:
+        """Some references of each class as columns, their classes, and weights that make classes equal."""
+        order = np.argsort(self.classes, kind="stable")
+        rank_in_class = np.arange(len(order)) - np.searchsorted(self.classes[order], self.classes[order])
+        rows = order[np.argsort(rank_in_class, kind="stable")[:PROBES]]
+        sketches, classes = self.references[rows, :WIDTH].astype(np.float32), self.classes[rows]
+        sketches /= np.linalg.norm(sketches, axis=1, keepdims=True) + 1e-9
+        weights = 1 / np.bincount(classes)[classes]
+        return sketches.T.copy(), classes, weights / weights.sum()
+
+
+def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> bool:
+    """Earn or spend credit, and say whether the image gets the true reply.
+
+    A rejected image is charged even if it cannot be paid for, so that the few foreign images which pass
+    the gate never add up to credit.
+    """
+    is_paid_for = found.copies_true and not watch.alarm
+    is_bought = rejected and earns and (is_paid_for or watch.credit > 0)
+    change = -PRICE * (not is_paid_for) if rejected else not (found.is_copy or found.is_retry)
+    watch.balance = min(max(watch.balance + earns * change, -PRICE * _MOST_DEBT), PRICE * MOST_CREDIT)
+    watch.rejected += rejected
+    watch.bought += is_bought
+    return is_bought or not rejected
+
+
+def _pool(shared: Watch, is_first: bool, is_foreign: bool) -> None:
+    """Count one of a new account's images. It is foreign here only while most of that account's are."""
+    shared.seen.latest = shared.images = shared.images + 1
+    stretch = shared.seen.stretches["foreign"]
+    if stretch.passes(POOLED, is_foreign, shared.images, is_first) and not shared.alarm:
+        words = (
+            f"{stretch.events:,} images unlike the owner's came from the last {stretch.trials:,} new "
+            f"accounts. We allow {POOLED.share:g} for each account, and {POOLED.burst} more. This accuses "
+            "no single client."
+        )
+        shared.seen.alarm = Alarm(shared.images, words)

@@ -2,14 +2,18 @@
 
 import json
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FORMAT = 1
 NEW_FOR = 30
 """So many of an account's first images count towards the pooled alarm."""
+PRICE = 5
+"""So many distinct accepted images buy the true answer to a rejected one."""
 _NAMED = 40
 _OTHER_GATE_KEPT_FOR = 1000
+_HEAD_BYTES = 1024
 
 
 class Alarm(NamedTuple):
@@ -22,22 +26,30 @@ class Alarm(NamedTuple):
     """The numbers of the latest images that count as evidence, where the first image ever sent is 1."""
 
 
-@dataclass
-class Excess:
-    """How far some event has run ahead of its allowance, since it last was within it (Page's CUSUM)."""
+class Allowance(NamedTuple):
+    """In any stretch of an honest client's trials, an event happens in at most this share, and `burst` more."""
 
-    level: float = 0.0
+    share: float
+    burst: int
+
+
+@dataclass
+class Stretch:
+    """The trials since an event last was within its share. This is Page's (1954) cumulative sum."""
+
     trials: int = 0
     events: int = 0
     images: list[int] = field(default_factory=list)
 
-    def add(self, trials: int, event: bool, allowed: float, image: int) -> None:
-        if self.level <= 0:
-            self.level, self.trials, self.events, self.images = 0.0, 0, 0, []
-        self.level += event - allowed * trials
+    def passes(self, allowed: Allowance, event: bool, image: int, trials: int = 1) -> bool:
+        """Add a trial, and say whether the events now pass their allowance."""
+        if self.events <= allowed.share * self.trials:
+            self.trials, self.events, self.images = 0, 0, []
         self.trials += trials
         self.events += event
-        self.images = [*self.images, image][-_NAMED:] if event else self.images
+        if event:
+            self.images = [*self.images[1 - _NAMED :], image]
+        return self.events > allowed.share * self.trials + allowed.burst
 
 
 @dataclass
@@ -46,10 +58,9 @@ class Evidence:
 
     gate: str
     alarm: Alarm | None = None
-    foreign: Excess = field(default_factory=Excess)
-    variations: Excess = field(default_factory=Excess)
     latest: int = 0
     """The number of the last image that this gate saw."""
+    stretches: defaultdict[str, Stretch] = field(default_factory=lambda: defaultdict(Stretch))
     memory: bytes = field(default=b"", repr=False)
 
 
@@ -62,14 +73,18 @@ class Watch:
     rejected: int = 0
     bought: int = 0
     """How many of the rejected images got true answers."""
-    balance: float = 0.0
+    balance: int = 0
+    """In distinct accepted images. Rejected ones may take it below zero."""
     exposure: float = 0.0
+    """The share of the owner's images on which a clone of its answers could agree with the model."""
+    contrast: float = 0.0
+    """The usual contrast of its accepted images."""
     other: Evidence | None = None
     """That of the file before or after this one, which shares the state during a rolling upgrade."""
 
     @classmethod
     def new(cls, gate: str, images: int = 0, alarm: Alarm | None = None) -> "Watch":
-        return cls(Evidence(gate, alarm, latest=images), images)
+        return cls(Evidence(gate, alarm, images), images)
 
     @property
     def alarm(self) -> Alarm | None:
@@ -78,7 +93,7 @@ class Watch:
     @property
     def credit(self) -> int:
         """How many rejected images would now get true answers."""
-        return 0 if self.alarm else max(int(self.balance), 0)
+        return 0 if self.alarm else max(self.balance // PRICE, 0)
 
     @property
     def is_new(self) -> bool:
@@ -87,19 +102,20 @@ class Watch:
     def clear(self) -> None:
         """End any alarm, and start the evidence again from nothing."""
         self.seen = Evidence(self.seen.gate, latest=self.images, memory=self.seen.memory)
-        self.balance, self.other = max(self.balance, 0.0), None
+        self.balance, self.other = max(self.balance, 0), None
 
     def to_bytes(self) -> bytes:
         gates = [self.seen]
         if self.other and self.images - self.other.latest < _OTHER_GATE_KEPT_FOR:
             gates.append(self.other)
-        counts = [self.images, self.rejected, self.bought, self.balance, self.exposure]
-        heads = [
-            [each.gate, each.alarm, vars(each.foreign), vars(each.variations), each.latest, len(each.memory)]
-            for each in gates
-        ]
+        counts = [self.images, self.rejected, self.bought, self.balance, self.exposure, self.contrast]
+        heads = []
+        for each in gates:
+            stretches = {kind: vars(stretch) for kind, stretch in each.stretches.items()}
+            heads.append([each.gate, each.alarm, each.latest, stretches, len(each.memory)])
         head = json.dumps([FORMAT, counts, heads]).encode()
-        body = b"".join([head, b"\n", *(each.memory for each in gates)])
+        # SQLite rewrites a whole row whose length has changed, and that time would tell the gate's verdict.
+        body = b"".join([*(each.memory for each in gates), b"\n", head, b" " * (-len(head) % _HEAD_BYTES)])
         return zlib.crc32(body).to_bytes(4) + body
 
     @classmethod
@@ -107,20 +123,20 @@ class Watch:
         """Read a record for the server of this gate. It raises ValueError if the record is damaged."""
         if zlib.crc32(body := stored[4:]).to_bytes(4) != stored[:4]:
             raise ValueError("its checksum is wrong")
-        head, _, memories = body.partition(b"\n")
-        version, counts, heads = json.loads(head)
+        memories, _, head = body.rpartition(b"\n")
+        version, counts, heads = json.loads(head.rstrip().decode())
         if version != FORMAT:
             raise ValueError(f"it is in format {version}")
-        gates = []
-        for name, alarm, foreign, variations, latest, size in heads:
-            alarm = alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2]))
-            gates.append(
-                Evidence(name, alarm, Excess(**foreign), Excess(**variations), latest, memories[:size])
+        watch = cls(Evidence(gate), *counts)
+        for name, alarm, latest, stretches, size in heads:
+            each = Evidence(
+                name, alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2])), latest, memory=memories[:size]
             )
+            each.stretches.update({kind: Stretch(**stretch) for kind, stretch in stretches.items()})
             memories = memories[size:]
-        # The first release named a gate by what is now the first half of its name.
-        own = next((each for each in gates if gate.startswith(each.gate)), Evidence(gate))
-        own.gate = gate
-        watch = cls(own, *counts)
-        watch.other = next((each for each in gates if each is not own), None)
+            # The first release named a gate by what is now the first half of its name.
+            if gate.startswith(name):
+                watch.seen, each.gate = each, gate
+            else:
+                watch.other = watch.other or each
         return watch

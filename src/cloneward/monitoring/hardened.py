@@ -27,4 +27,5 @@ def monitor_of(target: Target) -> Monitor | None:
         withholds=guard.mode != "count",
         references=references[classes >= 0],
         classes=classes[classes >= 0],
+        threshold=target.threshold,
     )

@@ -1,0 +1,164 @@
+"""Recognising an image among a client's latest ones, of which only a few numbers are kept.
+
+An image is described twice: by its sketch, which says what the model sees in it, and by its layout, which
+is the lowest frequencies of its pixels. Either alone is misled. All noise has one sketch, and all X-rays
+have one layout.
+"""
+
+import math
+import zlib
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cloneward_runtime.outputs import Outputs, Pixels
+
+WIDTH = 32
+"""The length of a layout, and of the steadiest part of a sketch, which is all that is compared."""
+PROBES = 512
+"""The most images of the owner's that a client's are compared with."""
+REMEMBERED, _DIGESTS = 192, 256
+_ENTRY = np.dtype(
+    [("vector", "i1", (2, WIDTH)), ("seen", "<i8"), ("gap", "<f4"), ("visits", "u1"), ("is_true", "?")]
+)
+_RECORD = np.dtype(
+    [
+        ("nearness", "i1", PROBES),
+        ("agrees", "?", PROBES),
+        ("counts", "<i8", 2),
+        ("digests", "<u4", _DIGESTS),
+        ("entries", _ENTRY, REMEMBERED),
+    ]
+)
+_SAMPLES = 32
+"""Pixels that are read along each side."""
+_COPY, _ALIKE = 0.95, 0.75
+"""The mean of two cosines: that of the sketches, and that of the layouts."""
+_SAME_LAYOUT, _NEARER, _CROWD = 0.4, 0.6, 8
+"""A variation keeps the layout, and is that much nearer to its original than to the eighth nearest image.
+
+This is Lowe's (2004) ratio test. It spares a client whose images are all alike.
+"""
+_NEXT, _RUN = 4, 16
+"""Within so many images, a like one is the next frame or tile, or at least belongs to the same run."""
+_PROBING = range(2, 5)
+"""The returns to one image that count. The first may be a second pass, and many are a plain background."""
+_FIRST_CLOSING, _CLOSING = 1 / 8, 1 / 2
+"""Each step of a bisection halves the gap. Noise sets ever fewer such records, however small the gap is."""
+
+
+class Sighting(NamedTuple):
+    """All that the monitor needs of one image."""
+
+    digest: int
+    vector: NDArray[np.float32]
+    """Its sketch and its layout, each of length 1."""
+    contrast: float
+    gap: float
+    """Between the logarithms of the model's two highest probabilities."""
+
+
+class Recognised(NamedTuple):
+    """How an image relates to those that its client sent before."""
+
+    is_retry: bool
+    is_copy: bool
+    """It is all but the same as an earlier one, and below, that one got a true answer."""
+    copies_true: bool
+    is_next: bool
+    """It is a copy, or the next frame or tile of a scene."""
+    returns: bool
+    """It goes back to an image from an earlier run, and not for the first time."""
+    closes_in: bool
+    """It is a copy that lies much nearer to a boundary between classes than any before it."""
+
+
+def describe(pixels: Pixels, outputs: Outputs) -> tuple[list[Sighting], NDArray[np.float32]]:
+    """Return a sighting of each image, and all their sketches."""
+    count, channels, height, width = pixels.shape
+    down, across = max(height // _SAMPLES, 1), max(width // _SAMPLES, 1)
+    samples = pixels[:, :, down // 2 :: down, across // 2 :: across]
+    grey = np.add.reduce(samples, 1, np.float32)
+    grey *= 1 / (channels * (255 if pixels.dtype == np.uint8 else 1))
+    waves = (_cosines(grey.shape[1]) @ grey @ _cosines(grey.shape[2]).T).reshape(count, -1)
+    vectors = np.empty((count, 2, WIDTH), np.float32)
+    vectors[:, 1] = waves[:, 1 : WIDTH + 1]
+    vectors[:, 0] = outputs.sketches[:, :WIDTH] if outputs.sketches.size else vectors[:, 1]
+    vectors /= np.sqrt(np.add.reduce(vectors * vectors, 2, keepdims=True) + 1e-9)
+    likeliest, sightings = np.sort(outputs.undefended)[:, -2:].tolist(), []
+    for row, mean in enumerate(waves[:, 0].tolist()):
+        flat, (second, first) = grey[row].ravel(), likeliest[row]
+        contrast = math.sqrt(max(float(flat @ flat) / len(flat) - mean**2, 0))
+        # With the sketch in it, a thief cannot pass for a retry by keeping the pixels that are read.
+        digest = zlib.crc32(outputs.sketches[row].tobytes(), zlib.crc32(flat.data))
+        sightings.append(Sighting(digest, vectors[row], contrast, math.log(first / max(second, 1e-45))))
+    return sightings, vectors[:, 0]
+
+
+@cache
+def _cosines(length: int) -> NDArray[np.float32]:
+    """The first rows of the discrete cosine transform. The very first takes the mean."""
+    angles = np.pi * np.arange(6)[:, None] * (np.arange(length) + 0.5) / length
+    return (np.cos(angles) / length).astype(np.float32)
+
+
+class Memory:
+    """A client's latest images, in rings of a fixed size, so that a database rewrites little of them."""
+
+    def __init__(self, stored: bytes) -> None:
+        self._bytes = bytearray(stored.ljust(_RECORD.itemsize, b"\0"))
+        record = np.frombuffer(self._bytes, _RECORD)[0]
+        self.nearness: NDArray[np.int8] = record["nearness"]
+        """From each probe to the nearest image that got a true answer, and below, if they share a class."""
+        self.agrees: NDArray[np.bool_] = record["agrees"]
+        self._counts, self._digests, self._entries = record["counts"], record["digests"], record["entries"]
+        self._seen = self._entries["seen"]
+        self._vectors = np.multiply(
+            self._entries["vector"].swapaxes(0, 1), 1 / 127, dtype=np.float32, order="C"
+        )
+        self._entry: Any = None
+
+    def to_bytes(self) -> bytes:
+        unused = max(REMEMBERED - int(self._counts[1]), 0) * _ENTRY.itemsize
+        return bytes(self._bytes[: len(self._bytes) - unused])
+
+    def recognise(self, image: Sighting, number: int, owners: float) -> Recognised:
+        """Compare the client's image of that number with the earlier ones, and remember it.
+
+        `owners` is its cosine with the owner's images. An earlier one must be nearer to count.
+        """
+        distinct, kept = self._counts.tolist()
+        if not (is_retry := bool(np.count_nonzero(self._digests == image.digest))):
+            self._digests[distinct % _DIGESTS] = image.digest
+        sketches, layouts = (self._vectors @ image.vector[:, :, None])[:, :, 0]
+        likeness = sketches + layouts
+        row = int(likeness.argmax())
+        entry, sketch, layout = self._entries[row], float(sketches[row]), float(layouts[row])
+        _, seen, gap, visits, was_true = entry.item()
+        latest = int(np.maximum.reduce(self._seen, where=likeness > 2 * _ALIKE, initial=-_RUN))
+        crowd = float(np.partition(likeness, -_CROWD)[-_CROWD])
+
+        is_copy = sketch + layout > 2 * _COPY
+        is_related = sketch > owners and layout > _SAME_LAYOUT and 2 - sketch - layout < _NEARER * (2 - crowd)
+        goes_back = is_related and not is_retry and number - max(seen, latest) > _RUN
+        closes_in = is_copy and image.gap < gap
+        entry["visits"] = visits = min(visits + goes_back, _PROBING.stop)
+        # A copy is not kept, or small steps could lead from an accepted image to any other.
+        if is_copy:
+            entry["seen"], entry["gap"] = number, _CLOSING * image.gap if closes_in else gap
+        else:
+            row, vector = kept % REMEMBERED, np.rint(127 * image.vector)
+            gap = gap if sketch + layout > 2 * _ALIKE else _FIRST_CLOSING * image.gap
+            self._entries[row] = vector, number, min(gap, _CLOSING * image.gap), visits * is_related, False
+            self._vectors[:, row] = vector * np.float32(1 / 127)
+        self._entry, self._counts[:] = self._entries[row], (distinct + (not is_retry), kept + (not is_copy))
+        is_next = is_copy or number - latest <= _NEXT
+        return Recognised(
+            is_retry, is_copy, is_copy and was_true, is_next, goes_back and visits in _PROBING, closes_in
+        )
+
+    def note_answer(self, is_true: bool) -> None:
+        """Of the image that was last recognised."""
+        self._entry["is_true"] = is_true
