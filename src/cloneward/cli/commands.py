@@ -78,7 +78,7 @@ def demo(out: OutFolder = Path("cloneward-demo"), **options: Any) -> None:
         show("", "3. Harden it.", "")
         harden(str(model), "demo", hardened, **options)
         show("", "4. Audit it again, now with a thief who knows the defense.", "")
-        audit(str(hardened), "demo", out / "hardened", **attacks, **options)
+        audit(str(hardened), "demo", out / "hardened", baseline=out, **attacks, **options)
         show(f"Before the defense: {out / 'report.html'}")
 
 

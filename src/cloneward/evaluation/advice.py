@@ -107,7 +107,9 @@ def _defenses(result: Result, worst: Finding) -> Iterator[Advice]:
 
 def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Advice]:
     is_endpoint, defense = is_url(result.model.name), compared or "decoy"
-    harden = "give the model's own file to cloneward harden" if is_endpoint else f"harden it with {defense}"
+    harden = (
+        "give the model's own file to cloneward harden" if is_endpoint else f"harden the model with {defense}"
+    )
     if worst.knowledge in REAL_IMAGES:
         text = f"No defense stops a thief with real images, so {harden} against the others, and {_KEEP}."
     else:

@@ -94,7 +94,7 @@ def standing(result: Result) -> Iterator[str]:
     """Say whether the audit passed its limits, if it had any. A pass names the thieves that it leaves out."""
     if not (flags := limit_flags(result)):
         return
-    if failure := _failure(result):
+    if failure := failure_of(result):
         yield f"The audit did not pass {flags}. {failure}"
         return
     each, photos, part = outcomes(result), result.model.takes_photos, judged(result)
@@ -106,11 +106,14 @@ def standing(result: Result) -> Iterator[str]:
 
 def enforce_limit(result: Result) -> None:
     """Raise unless the result passes its limits. In a comparison, the best defense must pass."""
-    if limit_flags(result) and (failure := _failure(result)):
+    if failure := failure_of(result):
         raise failure
 
 
-def _failure(result: Result) -> LimitError | IncompleteError | None:
+def failure_of(result: Result) -> LimitError | IncompleteError | None:
+    """Return the error that says why a result does not pass its limits, if it has any and does not."""
+    if not limit_flags(result):
+        return None
     each = outcomes(result)
     if failed := {outcome.knowledge: outcome.message for outcome in each if outcome.status == "failed"}:
         said = list(dict.fromkeys(failed.values()))

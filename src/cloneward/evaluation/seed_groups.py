@@ -26,7 +26,7 @@ _UNSTOPPED = 0.8
 """A clone with this share of the model's score has plainly not been stopped, unless it is guessing."""
 _USABLE_LEAD, _PARTIAL_LEAD = 0.5, 0.2
 _CURVE_IMAGES = 2000
-_USUAL_GROWTH, _FAST_GROWTH = 0.5, 0.8
+_USUAL_GROWTH, _FAST_GROWTH = 0.5, 1.0
 """The powers of the queries with which a clone's odds grow. benchmarks/forecast.py checks them."""
 
 

@@ -124,6 +124,7 @@ def _scores(finding: Finding, score: float) -> str:
         return f"agrees with your model on {percent(score)} of {data.fidelity_is_over}"
     said = f"scores {percent(score)} against your model's {percent(group.reference)}"
     # Near the top, a small gap in accuracy is a large one in errors.
-    if finding.grade is Grade.USABLE and score < group.reference < 1:
-        said += f", with {(1 - score) / (1 - group.reference):.1f} times its errors"
+    errors = (1 - score) / (1 - group.reference) if group.reference < 1 else 0
+    if finding.grade is Grade.USABLE and errors >= 1.1:
+        said += f", with {errors:.1f} times its errors"
     return said

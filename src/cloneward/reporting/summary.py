@@ -7,7 +7,7 @@ from cloneward.errors import counted
 from cloneward.evaluation.advice import commands_note, next_steps
 from cloneward.evaluation.doubts import obstacles
 from cloneward.evaluation.findings import audited
-from cloneward.evaluation.limits import standing
+from cloneward.evaluation.limits import failure_of, standing
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result
 from cloneward.evaluation.seed_groups import groups, honest_score, is_comparison, strongest
@@ -38,7 +38,7 @@ def summary(result: Result) -> list[str]:
         _steps(result),
         _model(result),
         [LOWER_BOUND, *(f"- {doubt}" for doubt in verdict.doubts), *_warnings(result)],
-        list(standing(result)),
+        [] if failure_of(result) else list(standing(result)),  # a failure comes as an error
     ]
     return [plain(line) for part in parts if part for line in (*part, "")][:-1]
 
