@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,6 +58,7 @@ def audit(
     *,
     progress: ProgressCallback = silent,
     announce: Callable[[Result], None] = lambda planned: None,
+    interim: Callable[[Result], None] | None = None,
     **options: Unpack[AuditKwargs],
 ) -> Result:
     """Attack `model` as a thief would, and score the clones on `data`'s test split.
@@ -67,6 +69,7 @@ def audit(
         out: The folder for the report, result.json and the clones. The same call resumes the work in it.
         progress: Called with a task's name and the fraction of it that is done.
         announce: Called before the first query with the plan, as a Result that has no runs.
+        interim: Called during a long audit with the Result so far, once each thief has a first clone.
         **options: The attack, model and endpoint options of docs/reference.md.
 
     Raises:
@@ -76,7 +79,7 @@ def audit(
         result = cloneward.audit("model.onnx", "photos/", "audit/", budget="10k")
     """
     given = Kwargs(options, AuditOptions, ModelOptions, EndpointOptions)
-    return _audit(model, data, out, given, None, progress, announce)
+    return _audit(model, data, out, given, None, progress, announce, interim)
 
 
 @entry_point
@@ -87,19 +90,20 @@ def compare(
     *,
     progress: ProgressCallback = silent,
     announce: Callable[[Result], None] = lambda planned: None,
+    interim: Callable[[Result], None] | None = None,
     **options: Unpack[CompareKwargs],
 ) -> Result:
     """Fit each defense at the same cost to honest users, and audit it against its best attacker.
 
     Args:
-        model, data, out, progress, announce: As for `audit`, but the model cannot be a URL.
+        model, data, out, progress, announce, interim: As for `audit`, but the model cannot be a URL.
         **options: The comparison, calibration, attack and model options of docs/reference.md.
 
     Example:
         result = cloneward.compare("model.onnx", "photos/", "comparison/", defense=["decoy", "randp"])
     """
     given = Kwargs(options, CompareOptions, AuditOptions, ModelOptions)
-    return _audit(model, data, out, given, given[CompareOptions], progress, announce)
+    return _audit(model, data, out, given, given[CompareOptions], progress, announce, interim)
 
 
 def _audit(
@@ -110,6 +114,7 @@ def _audit(
     comparison: CompareOptions | None,
     progress: ProgressCallback,
     announce: Callable[[Result], None],
+    interim: Callable[[Result], None] | None,
 ) -> Result:
     settings, endpoint = given[AuditOptions], given[EndpointOptions]
     device, baseline = choose_device(settings.device), _read_baseline(settings.baseline)
@@ -137,7 +142,7 @@ def _audit(
         plan.rank_bases(folder.work, progress)
         fits = defenses.fits(folder) if defenses else {}
         ready = PlannedAudit(plan, folder, fits, plan.add, compared, given[ModelOptions].expect_accuracy)
-        (result,) = run_audits([ready], workers, progress)
+        (result,) = run_audits([ready], workers, progress, interim and partial(_show_early, interim))
         result = result.model_copy(update={"invocation": invocation, "baseline": baseline})
         if out is not None:
             write_result(result, folder.path)
@@ -150,6 +155,10 @@ def _audit(
         error.result = result
         raise
     return result
+
+
+def _show_early(show: Callable[[Result], None], result: Result) -> None:
+    show(result.model_copy(update={"settings": result.settings | {"interim": True}}))
 
 
 def _read_baseline(path: Path | None) -> Result | None:

@@ -118,10 +118,12 @@ def _audit(
 ) -> None:
     from cloneward.reporting.summary import plan_summary, summary
 
+    shown = {
+        "announce": lambda plan: show(*plan_summary(plan), ""),
+        "interim": lambda early: show(f"Early verdict: {early.verdict.headline}", ""),
+    }
     try:
-        result = with_progress(
-            function, model, data, out, announce=lambda plan: show(*plan_summary(plan), ""), **options
-        )
+        result = with_progress(function, model, data, out, **shown, **options)
     except ClonewardError as error:
         if error.result is not None:
             _show_report(summary(error.result), out)
