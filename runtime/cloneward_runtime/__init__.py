@@ -1,1 +1,19 @@
 """Answer with a model that cloneward exported, and count and watch its callers, without torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cloneward_runtime.errors import ClonewardError, ImageError, InputError, RequestError
+
+if TYPE_CHECKING:
+    from cloneward_runtime.alarms import Alarm
+    from cloneward_runtime.shield import Shield
+
+__all__ = ["Alarm", "ClonewardError", "ImageError", "InputError", "RequestError", "Shield"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: cloneward shares this package's errors, and its --help needs no onnxruntime."""
+    if name not in __all__:
+        raise AttributeError(f"module 'cloneward_runtime' has no attribute {name!r}")
+    return getattr(import_module("cloneward_runtime.shield"), name)

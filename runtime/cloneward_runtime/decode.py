@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cloneward_runtime.errors import ClonewardError, InputError, RequestError, unreadable
+from cloneward_runtime.errors import ClonewardError, ImageError, InputError, RequestError, unreadable
 from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.resize import WHITE_16_BIT, Resizing, as_floats, on_white
 from cloneward_runtime.shape import MAX_IMAGE_PIXELS, ImageShape, check_image_size
@@ -71,8 +71,15 @@ def decode_photo(photo: Photo, resizing: Resizing, max_megapixels: float = MAX_I
     The pixels are uint8, or float32 if the image has more than 8 bits. No labels are at hand to show that
     a guess was wrong, so an image that needs one is refused.
     """
+    try:
+        return _decode(_as_source(photo), resizing, max_megapixels)
+    except InputError as error:
+        raise ImageError(str(error)) from error
+
+
+def _decode(source: File | Image.Image, resizing: Resizing, max_megapixels: float) -> Pixels:
     assert resizing.shape is not None
-    source, channels = _as_source(photo), resizing.shape.channels
+    channels = resizing.shape.channels
     with opened_image(source) as image:
         if image.width * image.height > max_megapixels * 1e6:
             size = f"{image.width:,} by {image.height:,}"
@@ -95,7 +102,10 @@ def _as_source(photo: Photo) -> File | Image.Image:
     if isinstance(photo, bytes | bytearray | memoryview):
         return Upload(bytes(photo))
     if not isinstance(photo, str | os.PathLike):
-        return photo
+        if isinstance(photo, Image.Image) or hasattr(photo, "open"):
+            return photo
+        kind = type(photo).__name__
+        raise InputError(f"Expected an image file's bytes, its path or a Pillow image, not {kind}.")
     try:
         return Upload(Path(photo).expanduser().read_bytes(), os.fspath(photo))
     except (OSError, ValueError) as error:

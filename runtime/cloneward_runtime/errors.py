@@ -26,6 +26,10 @@ class RequestError(ClonewardError):
         self.status, self.headers = status, headers
 
 
+class ImageError(RequestError, InputError):
+    """A caller's photo cannot be read, or cannot be answered without a guess."""
+
+
 def unavailable(message: str) -> RequestError:
     """Refuse a request for a fault that the owner must mend, whose cause goes only to the log."""
     return RequestError(message, 503, {"Retry-After": "10"})

@@ -208,7 +208,7 @@ class Held(Target):
     """Waits to be released, notes its batch sizes, and fails on a white image."""
 
     def __init__(self, inner):
-        self.inner, self.shape, self.classes = inner, inner.shape, inner.classes
+        self.inner, self.name, self.shape, self.classes = inner, inner.name, inner.shape, inner.classes
         self.release, self.batches = threading.Event(), []
 
     def answer(self, images, rng=None):

@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from loopback import serving
@@ -18,7 +19,7 @@ from cloneward.serving.intake import Shares
 from cloneward.serving.requests import RequestError
 from cloneward.serving.server import serve
 from cloneward.shape import ImageShape
-from cloneward.targets.base import Answers
+from cloneward_runtime.outputs import Outputs
 
 PREDICT = "/v1/models/model:predict"
 IMAGE = {"instances": torch.zeros(1, 1, 16, 16).tolist()}
@@ -86,55 +87,58 @@ def test_a_half_sent_body_does_not_hold_up_a_stop(target, monkeypatch, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
-def echoing(observe):
+def echoing(note):
     """A model that answers each image with its one pixel, in turns of four images or of one."""
-    shape, device = ImageShape(1, 1, 1), torch.device("cpu")
-    model = SimpleNamespace(shape=shape, device=device, answer=lambda images: Answers(images.flatten(1)))
-    return Inference(model, ServeOptions(max_batch=4), SimpleNamespace(observe=observe))
+
+    def outputs(images, clients):
+        note(images)
+        return Outputs.of(images.reshape(-1, 1))
+
+    model = SimpleNamespace(shape=ImageShape(1, 1, 1), device=torch.device("cpu"), outputs=outputs)
+    engine = SimpleNamespace(settle=lambda requests: [request.outputs.replies for request in requests])
+    return Inference(model, ServeOptions(max_batch=4), engine)
 
 
 def test_a_newcomer_is_answered_after_one_short_turn_of_a_flood():
     turns, running, release = [], threading.Event(), threading.Event()
 
-    def observe(clients, images, answers):
-        turns.append("".join(clients))
+    def note(images):
+        turns.append("".join("fn"[int(pixel >= 10)] for pixel in images.flat))
         running.set()
         release.wait(30)
-        return [False] * len(images)
 
     async def flood_and_newcomer():
-        inference, rows = echoing(observe), torch.arange(7.0).view(7, 1, 1, 1)
+        inference, rows = echoing(note), np.arange(7.0).reshape(7, 1, 1, 1)
         flood = [
-            asyncio.create_task(inference.answer("f", "f", images)) for images in (rows, rows[:1], rows[:1])
+            asyncio.create_task(inference.answer("f", None, images)) for images in (rows, rows[:1], rows[:1])
         ]
         await asyncio.to_thread(running.wait, 30)
-        newcomer = asyncio.create_task(inference.answer("n", "n", rows[:2]))
+        newcomer = asyncio.create_task(inference.answer("n", None, 10 + rows[:2]))
         await asyncio.sleep(0)
         release.set()
         answers = await asyncio.gather(*flood, newcomer)
         inference.close()
-        return [answered.probabilities.ravel().tolist() for answered in answers]
+        return [answered.ravel().tolist() for answered in answers]
 
-    assert asyncio.run(flood_and_newcomer()) == [list(range(7)), [0], [0], [0, 1]]
+    assert asyncio.run(flood_and_newcomer()) == [list(range(7)), [0], [0], [10, 11]]
     assert turns == ["ffff", "n", "f", "n", "f", "f", "f", "f"]
 
 
 def test_a_crowd_of_callers_is_answered_in_batches_and_each_gets_its_own_answer():
     sizes, release = [], threading.Event()
 
-    def observe(clients, images, answers):
+    def note(images):
         release.wait(30)
         sizes.append(len(images))
-        return [False] * len(images)
 
     async def crowd():
-        inference, rows = echoing(observe), torch.arange(16.0).view(16, 1, 1, 1, 1)
-        asked = [asyncio.create_task(inference.answer(n, str(n), row)) for n, row in enumerate(rows)]
+        inference, rows = echoing(note), np.arange(16.0).reshape(16, 1, 1, 1, 1)
+        asked = [asyncio.create_task(inference.answer(n, None, row)) for n, row in enumerate(rows)]
         await asyncio.sleep(0)
         release.set()
         answers = await asyncio.gather(*asked)
         inference.close()
-        return [answered.probabilities.item() for answered in answers]
+        return [answered.item() for answered in answers]
 
     assert asyncio.run(crowd()) == list(range(16))
     assert max(sizes) == 4 and sizes[-1] == 1

@@ -10,6 +10,7 @@ from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import LoadKwargs, ModelKwargs, ServeKwargs
 from cloneward.errors import InputError
 from cloneward.exporting.export import Exported, export_model
+from cloneward.exporting.runtime import is_for_runtime
 from cloneward.loading.load import ModelSource, load_model, refuse_guess, resizing_with_flags
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
 from cloneward.options.serving import ServeOptions
@@ -37,7 +38,12 @@ def load(model: ModelSource, **options: Unpack[LoadKwargs]) -> Target:
 
 @entry_point
 def export(
-    model: ModelSource, out: str | Path, *, verdict: bool = False, **options: Unpack[ModelKwargs]
+    model: ModelSource,
+    out: str | Path,
+    *,
+    verdict: bool = False,
+    runtime: bool = False,
+    **options: Unpack[ModelKwargs],
 ) -> Exported:
     """Write a plain or hardened model as one ONNX file.
 
@@ -45,17 +51,20 @@ def export(
         model: As for `audit`, but not a URL.
         out: The .onnx file to write.
         verdict: Add an output that says which images the defense's gate rejected.
+        runtime: Write all that `cloneward_runtime.Shield` needs to answer, count and watch.
         **options: The model options of docs/reference.md.
 
     Example:
         cloneward.export("hardened.safetensors", "hardened.onnx")
     """
     with open_output_file(Path(out), ".onnx", inputs=[model]) as output:
-        stated = _check_without_data(Kwargs(options, ModelOptions), (*_FOR_DATA, "resize", "crop"))
+        unused = _FOR_DATA if runtime else (*_FOR_DATA, "resize", "crop")
+        stated = _check_without_data(Kwargs(options, ModelOptions), unused)
         target = _load_local(model, stated)
+        target = _with_resizing(target, stated) if runtime else target
         if not stated.states_scale:
             refuse_guess(target)
-        exported = export_model(target, output.draft, verdict=verdict)
+        exported = export_model(target, output.draft, verdict=verdict, runtime=runtime)
         return replace(exported, notes=exported.notes + output.publish())
 
 
@@ -83,7 +92,12 @@ def serve(
 
     given = Kwargs(options, ServeOptions, ModelOptions)
     settings, stated = given[ServeOptions], _check_without_data(given)
-    run_server(_with_resizing(_load_local(model, stated), stated), settings, on_ready)
+    target = _load_local(model, stated)
+    if is_for_runtime(target) and stated != ModelOptions():
+        raise InputError(
+            f"{target.name} says how it is run. Leave out the model's flags, or export it again."
+        )
+    run_server(_with_resizing(target, stated), settings, on_ready)
 
 
 def _check_without_data(given: Kwargs, unused: tuple[str, ...] = _FOR_DATA) -> ModelOptions:

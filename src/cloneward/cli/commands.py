@@ -141,10 +141,13 @@ def export(
     model: Model,
     out: OutFile,
     verdict: Annotated[bool, typer.Option("--verdict", help="Add the gate's verdict as an output.")] = False,
+    runtime: Annotated[
+        bool, typer.Option("--runtime", help="Write all that the runtime's Shield needs.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Write a plain or hardened model as one ONNX file."""
-    exported = cloneward.export(model, out, verdict=verdict, **options)
+    exported = cloneward.export(model, out, verdict=verdict, runtime=runtime, **options)
     show(*exported.notes, f"Wrote {out}. Its answers are within {exported.difference:.1g} of the original's.")
     if exported.holds_key:
         show("Whoever has the file can undo the defense, so keep it as private as the secret key.")

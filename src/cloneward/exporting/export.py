@@ -4,24 +4,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from onnx import ModelProto, helper
 
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import CPU
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, first_line, logger
 from cloneward.exporting.graph import strip_metadata
 from cloneward.exporting.outputs import answer_outputs
 from cloneward.exporting.pipeline import Pipeline, own_graph
+from cloneward.exporting.runtime import is_for_runtime, manifest_of
 from cloneward.files import write_atomically
 from cloneward.loading.detect.quirks import check_output_survives, quirks
 from cloneward.loading.formats.onnx_snapshot import TOLERANCE
 from cloneward.loading.load import assumption
 from cloneward.models.libraries.metadata import FRAMING, ModelMetadata
+from cloneward.monitoring.hardened import monitor_of
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend
 from cloneward.targets.onnx_metadata import as_metadata
 from cloneward.targets.scores import are_independent
+from cloneward_runtime.exported import MANIFEST_KEY, Graph
+from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
+
+SQUASHED = (
+    "Image files are squashed to {}, as the model does not say how to resize them. "
+    "Give the --resize and --crop that its audit found."
+)
 
 _VERDICT = "rejected"
 _USE_SERVE = "Deploy it with `cloneward serve` instead."
@@ -38,11 +48,16 @@ class Exported:
     notes: tuple[str, ...] = ()
 
 
-def export_model(target: Target, path: Path, *, verdict: bool = False) -> Exported:
+def export_model(target: Target, path: Path, *, verdict: bool = False, runtime: bool = False) -> Exported:
     """Write the target as one ONNX file, but only if that is seen to answer as the target does.
 
-    `verdict` adds the output `rejected`: whether the gate rejected each image.
+    `verdict` adds the output `rejected`: whether the gate rejected each image. `runtime` adds all that
+    `Shield` needs.
     """
+    if is_for_runtime(target):
+        raise InputError(f"{target.name} is an export for the runtime. Give the model that it was made from.")
+    if verdict and runtime:
+        raise InputError("An export for the runtime has the gate's verdict already. Leave out --verdict.")
     original, hardened = (target.original, target) if isinstance(target, Hardened) else (target, None)
     if hardened is not None:
         if not hardened.defense.exportable:
@@ -57,10 +72,10 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
     seen = dict(quirks(original))
     try:
         source = own_graph(original)
-        if isinstance(target, WrappedTarget) and source is not None and _needs_no_change(target, source):
+        if not runtime and isinstance(target, WrappedTarget) and source and _needs_no_change(target, source):
             content, difference, notes = _as_it_is(target, source)
         else:
-            content, difference, notes = _joined(target.on(CPU), verdict)
+            content, difference, notes = _joined(target.on(CPU), verdict, runtime)
     except Exception as error:
         if cause := seen.get("answers-depend-on-batch") or seen.get("answers-at-random"):
             raise InputError(f"An export of {target.name} cannot be verified. {cause}") from error
@@ -74,6 +89,26 @@ def export_model(target: Target, path: Path, *, verdict: bool = False) -> Export
     private = hardened is not None or (source is not None and source.producer_name == "cloneward")
     write_atomically(path, content, private=private)
     return Exported(holds_key, difference, tuple(dict.fromkeys(notes)))
+
+
+def graph_to_serve(target: Target) -> Graph | None:
+    """Return the graph that `Shield` would run, unless the target is better served as it is.
+
+    A random guard is, since only then does its noise come from the operating system.
+    """
+    original, threads = target.undefended, torch.get_num_threads()
+    if is_for_runtime(target):
+        assert isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend)
+        return Graph(target.backend.graph, target.name, threads)
+    if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
+        return None
+    if target.device != CPU or not isinstance(original, WrappedTarget) or original.gives_top_only:
+        return None
+    try:
+        return Graph(_joined(target, verdict=False, runtime=True)[0], target.name, threads)
+    except Exception:
+        logger.debug("%s is served without a graph.", target.name, exc_info=True)
+        return None
 
 
 def _reason(error: BaseException) -> str:
@@ -100,11 +135,14 @@ def _as_it_is(target: WrappedTarget, source: ModelProto) -> tuple[bytes, float, 
     return content, difference, ["It was ONNX already: the file has the same graph, with all weights inside."]
 
 
-def _joined(target: Target, verdict: bool) -> tuple[bytes, float, list[str]]:
+def _joined(target: Target, verdict: bool, runtime: bool) -> tuple[bytes, float, list[str]]:
     own, hardened = target.undefended, target if isinstance(target, Hardened) else None
     wide = own.widened() if isinstance(own, WrappedTarget) else own
-    pipeline = Pipeline(wide, None if hardened is None else hardened.guard, target.threshold)
-    (difference, on_an_edge), notes = pipeline.check(), _notes(pipeline, verdict)
+    pipeline = Pipeline(wide, None if hardened is None else hardened.guard, target.threshold, runtime)
+    (difference, on_an_edge), notes = (
+        pipeline.check(),
+        _runtime_notes(target) if runtime else _notes(pipeline, verdict),
+    )
     if wide is not own:
         images = probe_images(own.shape)
         moved = float((wide(images) - own(images)).abs().max())
@@ -123,6 +161,8 @@ def _joined(target: Target, verdict: bool) -> tuple[bytes, float, list[str]]:
         notes.append("One test image lay on a step in the defense's answers, and the self-check left it out.")
     model = pipeline.export(_VERDICT if verdict else None)
     _describe(model, target, pipeline.drop_in)
+    if runtime:
+        model.metadata_props.add(key=MANIFEST_KEY, value=manifest_of(target).to_json())
     return model.SerializeToString(), difference, notes
 
 
@@ -153,6 +193,17 @@ def _scores_each_class_alone(model: WrappedTarget) -> bool:
     if spec.kind != "probabilities" or spec.single:
         return False
     return are_independent(spec.rows(model.backend.run(model.preprocessing(images))[spec.output]))
+
+
+def _runtime_notes(target: Target) -> list[str]:
+    notes = ["Open it with cloneward_runtime.Shield, which keeps its other outputs from callers."]
+    if target.shape.is_photo and target.resizing is None:
+        notes.append(SQUASHED.format(target.shape))
+    if (monitor := monitor_of(target)) is None:
+        notes.append(NO_MONITOR.format(target.name))
+    elif not monitor.notices_variations:
+        notes.append(NO_SKETCHES.format(target.name))
+    return notes
 
 
 def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:

@@ -21,9 +21,10 @@ from cloneward.models.features import FEATURES
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend, with_features
-from cloneward.targets.onnx_graph import class_names, image_inputs, parse_graph
+from cloneward.targets.onnx_graph import class_names, image_inputs, parse_graph, with_free_batch
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.torch import ModuleBackend
+from cloneward_runtime.exported import MANIFEST_KEY
 
 _BATCHES = [1, 7, 8, 8, 8]
 """The sizes in which the self-check sends its images."""
@@ -31,6 +32,14 @@ _STRAY = 0.01
 """The share of its pixels that an image may have far out of range, and still be clipped."""
 _TABLE = 4096
 _SALT_BITS = 12
+_COLUMNS = {
+    "true_replies": ("true_replies", TensorProto.FLOAT),
+    "truth": ("undefended", TensorProto.FLOAT),
+    "flagged": ("rejected", TensorProto.BOOL),
+    "scores": ("scores", TensorProto.FLOAT),
+    "sketches": ("sketches", TensorProto.INT8),
+}
+"""For each value of the graph, the name and the type of the engine's column."""
 
 
 def own_graph(target: Target) -> ModelProto | None:
@@ -44,14 +53,23 @@ def own_graph(target: Target) -> ModelProto | None:
 
 
 class Pipeline:
-    """This joins a model and any guard into one graph. A `drop_in` keeps the original's signature."""
+    """This joins a model and any guard into one graph. A `drop_in` keeps the original's signature.
 
-    def __init__(self, original: Target, guard: Guard | None, threshold: float | None) -> None:
+    A graph for the `runtime` gives the engine's columns, and trusts its input to lie in 0..1.
+    """
+
+    def __init__(
+        self, original: Target, guard: Guard | None, threshold: float | None, runtime: bool = False
+    ) -> None:
         self.original, self.guard, self.threshold = original, guard, threshold
-        self.drop_in = own_graph(original) is not None
+        self.drop_in = not runtime and own_graph(original) is not None
         self.model, self.source = _as_onnx(original)
-        self._input = _tensor("images", TensorProto.FLOAT, "batch", *original.shape)
-        self._batch: int | None = None
+        backend = self.model.backend
+        assert isinstance(backend, OnnxBackend)
+        self._batch = backend.spec.batch if self.drop_in else backend.fixed_batch
+        if backend.spec.batch and not self._batch:
+            self.source = with_free_batch(self.source, backend.spec.batch)
+        self._input = _tensor("images", TensorProto.FLOAT, self._batch or "batch", *original.shape)
         self._given: Callable[[Tensor], Tensor] = torch.clone
         """From images in 0..1 to what the file takes. `_undo` goes back."""
         self._undo: Callable[[Tensor], Tensor] = torch.clone
@@ -61,19 +79,20 @@ class Pipeline:
             OutputSpec(output="probabilities", kind="probabilities", classes=original.classes)
         ]
         if self.drop_in:
-            self._input, self._batch = image_inputs(self.source)[0], self.model.backend.spec.batch
+            self._input = image_inputs(self.source)[0]
             self._given, self._undo = self.model.preprocessing, _inverse_preprocessing(self.model)
             self.output_specs = [output.output_spec for output in self._answers]
 
         # The model is fed from the guard's images, so it never sees what a gate has not.
-        images = self._add_input()
+        images = self._input.name if runtime else self._add_input()
         undefended = self._add_model(images)
         self._values = {"images": images, "truth": self._add_truth(undefended)}
         """By the names that a guard's graph has for them."""
         self._values["probabilities"] = self._values["truth"]
+        self._asks_model = False
         if guard is not None:
             self._add_guard(guard, undefended.get(FEATURES))
-        self._outputs = self._add_outputs(undefended)
+        self._outputs = self._add_outputs(undefended) + (self._columns() if runtime else [])
 
     def export(self, verdict: str | None) -> ModelProto:
         """`verdict` names one more output, which says whether the gate rejected each image."""
@@ -83,7 +102,10 @@ class Pipeline:
             size = None if batch is None else self._batch or batch.dim_param or None
             outputs.append((_tensor(verdict, TensorProto.BOOL, size), self._values["flagged"]))
         model = self._graph.model([self._input], outputs)
-        model.metadata_props.extend(self.source.metadata_props if self.drop_in else ())
+        if self.drop_in:
+            model.metadata_props.extend(
+                kept for kept in self.source.metadata_props if kept.key != MANIFEST_KEY
+            )
         return model
 
     @torch.no_grad()
@@ -96,7 +118,7 @@ class Pipeline:
         shown = [
             (_tensor(f"check/{name}", TensorProto.BOOL if name == "flagged" else TensorProto.FLOAT), value)
             for name, value in self._values.items()
-            if name in ("truth", "probabilities", "flagged", "noise")
+            if name in ("truth", "probabilities", "true_replies", "flagged", "noise")
         ]
         graph = self._graph.model([self._input], [*self._outputs, *shown])
         backend = OnnxBackend(graph.SerializeToString(), "the export")
@@ -105,12 +127,15 @@ class Pipeline:
         of_model, of_guard, of_outputs = [], [], []
         for batch in self._given(probe_images(self.original.shape, count)).split(self._batch or _BATCHES):
             got, images = backend.run(batch), self._seen(batch)
-            expected, answer, flagged = self.original(images), got["check/probabilities"], None
-            of_model.append(_distances(got["check/truth"], expected))
+            expected, answer = self.original.answer(images), got["check/probabilities"]
+            of_model.append(_distances(got["check/truth"], expected.probabilities))
             if self.guard is not None:
-                expected, flagged = self.guard(self.original, images, got.get("check/noise", answer[:, :0]))
-            misjudged = 0 if flagged is None else got["check/flagged"].flatten() != flagged
-            of_guard.append(_distances(answer, expected) + misjudged)
+                expected = self.guard.respond(self.original, images, got.get("check/noise", answer[:, :0]))
+            distances = _distances(answer, expected.probabilities)
+            if expected.true_replies is not None:
+                distances = distances.maximum(_distances(got["check/true_replies"], expected.true_replies))
+            misjudged = 0 if expected.flagged is None else got["check/flagged"].flatten() != expected.flagged
+            of_guard.append(distances + misjudged)
             of_outputs += [
                 difference(spec, got[spec.output], answer, self.threshold) for spec in self.output_specs
             ]
@@ -172,14 +197,25 @@ class Pipeline:
             values["features"] = features
         if guard.noise_size:
             values["noise"] = _add_noise(self._graph, self._input.name, guard.noise_size)
-        for step in guard.steps if isinstance(guard, Marked) else [guard]:
+        steps = guard.steps if isinstance(guard, Marked) else [guard]
+        for step in steps:
             part = onnx.load_model_from_string(guard_to_onnx(step, self.original))
+            self._asks_model |= step is steps[0] and any(value.name == "truth" for value in part.graph.input)
+            if true_replies := values.get("true_replies"):  # they carry the mark too
+                marked = self._graph.include(part, values | {"truth": true_replies})
+                values["true_replies"] = marked["probabilities"]
             values |= self._graph.include(part, values | {"truth": values["probabilities"]})
+
+    def _columns(self) -> list[tuple[ValueInfoProto, str]]:
+        """What the engine reads besides the reply. A guard with a network of its own needs no second one."""
+        values = self._values | {"truth": self._values["truth"] if self._asks_model else ""}
+        return [(_tensor(*column), values[name]) for name, column in _COLUMNS.items() if values.get(name)]
 
     def _add_outputs(self, undefended: dict[str, str]) -> list[tuple[ValueInfoProto, str]]:
         answer = self._values["probabilities"]
         if not self.drop_in:
-            return [(_tensor("probabilities", TensorProto.FLOAT, "batch", self.original.classes), answer)]
+            sizes = self._batch or "batch", self.original.classes
+            return [(_tensor("probabilities", TensorProto.FLOAT, *sizes), answer)]
         answers, outputs = {output.declared.name: output for output in self._answers}, []
         example = self.model(self._examples)
         for declared in self.source.graph.output:

@@ -22,6 +22,7 @@ from cloneward.serving.replies import VERSION, json_reply
 from cloneward.serving.requests import Protocol, RequestError
 from cloneward.serving.service import Service
 from cloneward.targets.base import Target
+from cloneward_runtime.exported import Graph
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -29,9 +30,9 @@ _REFUSAL_SECONDS = 0.1
 """A caller who ignores Retry-After could otherwise keep the server busy with refusing."""
 
 
-def create_app(target: Target, options: ServeOptions) -> FastAPI:
-    """Build the web application that serves one model."""
-    service = Service(target, options)
+def create_app(target: Target, options: ServeOptions, graph: Graph | None = None) -> FastAPI:
+    """Build the web application that serves one model. Any `graph` answers in its place."""
+    service = Service(target, options, graph)
     access, name = service.access, options.name
 
     async def infer(protocol: Protocol, request: Request) -> Response:
@@ -87,7 +88,7 @@ def create_app(target: Target, options: ServeOptions) -> FastAPI:
         exception_handlers={404: no_route, 405: no_route, RequestError: refuse, sqlite3.Error: refuse},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.made_token = access.made_token
+    app.state.made_token, app.state.monitor = access.made_token, service.manifest.monitor
     for_clients, for_owner = partial(_guarded, access.caller), partial(_guarded, access.check_owner)
     model_ready = for_clients(partial(health, lambda ready: {"name": name, "ready": ready}))
     # Plain routes: FastAPI's own would validate each pixel as a Python object.

@@ -1,48 +1,43 @@
-"""Running the model on a thread of its own, so that the event loop stays free, with callers taking turns."""
+"""Running the model and the engine beside the event loop, with callers taking turns."""
 
 import asyncio
 import time
+import timeit
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from cloneward.data.images import batch_size_for
-from cloneward.data.resize import as_floats
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.accounts import Accounts
 from cloneward.targets.base import Target
+from cloneward_runtime.accounts import Ticket
+from cloneward_runtime.engine import Answered, Engine, Request
+from cloneward_runtime.exported import Graph
+from cloneward_runtime.outputs import Model, Outputs, Pixels
+from cloneward_runtime.resize import join_pixels
 
 _BUSY_SECONDS = 2
 """For so long after two callers have met, the model is taken to be shared."""
-
-
-class Answered(NamedTuple):
-    """What the model, its gate and the monitor made of each image of a request."""
-
-    probabilities: Tensor
-    flagged: Tensor
-    accused: Tensor
-    """Whether each image's sender had an alarm before it."""
+_QUICK_SECONDS = 1e-3
+"""A graph that answers an image sooner is run on the event loop, since a thread would cost as much."""
 
 
 @dataclass(eq=False)
 class _Job:
     caller: Hashable
-    client: str
-    images: Tensor
+    ticket: Ticket
+    images: Pixels
     """Bytes from image files stay bytes while they wait."""
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    parts: list[Answered] = field(default_factory=list)
+    ended: asyncio.Future[None]
+    parts: list[Outputs] = field(default_factory=list)
     done: int = 0
-    error: Exception | None = None
+    outcome: Answered | Exception | None = None
 
 
 class Inference:
@@ -53,10 +48,16 @@ class Inference:
     While the model is shared, a turn is short, and takes one request of a caller at most.
     """
 
-    def __init__(self, target: Target, options: ServeOptions, accounts: Accounts) -> None:
+    def __init__(
+        self, target: Target, options: ServeOptions, engine: Engine, graph: Graph | None = None
+    ) -> None:
         if options.mark_clients and not (isinstance(target, Hardened) and target.watermark):
             raise InputError(f"--mark-clients needs a watermark. Harden {target.name} with --watermark.")
-        self._target, self._marks_clients, self._accounts = target, options.mark_clients, accounts
+        self._model: Model = graph or target.outputs
+        self._marks_clients, self._engine = options.mark_clients, engine
+        self._black = np.zeros((1, *target.shape), np.float32)
+        # Another server may hold a kept state's lock, and the event loop must not wait for that.
+        self._runs_inline = bool(graph) and not engine.accounts.state.is_kept and self._is_quick()
         self.long_turn = min(batch_size_for(target.shape, target.device), options.max_batch)
         # A GPU answers a batch in about the time of one image. A CPU does so only for small images.
         self.short_turn = max(self.long_turn // 32, 1) if target.device.type == "cpu" else self.long_turn
@@ -65,40 +66,51 @@ class Inference:
         self._shared_until, self._thread = 0.0, ThreadPoolExecutor(1, "inference")
         self._worker: asyncio.Task[None] | None = None
 
-    async def answer(self, caller: Hashable, client: str, images: Tensor) -> Answered:
+    async def answer(self, caller: Hashable, ticket: Ticket, images: Pixels) -> Answered:
         if self._last_caller not in (None, caller):
             self._shared_until = time.monotonic() + _BUSY_SECONDS
         if not self._waiting:
             self._worker = asyncio.create_task(self._work())
-        self._last_caller, job = caller, _Job(caller, client, images)
+        self._last_caller, job = (
+            caller,
+            _Job(caller, ticket, images, asyncio.get_running_loop().create_future()),
+        )
         self._waiting.setdefault(caller, deque()).append(job)
-        await job.ended.wait()
-        if job.error:
-            raise job.error
-        return Answered(*map(torch.cat, zip(*job.parts, strict=True)))
+        await job.ended
+        if isinstance(job.outcome, Exception):
+            raise job.outcome
+        assert job.outcome is not None
+        return job.outcome
 
     async def check(self) -> None:
         """Raise whatever the model raises for a black image."""
-        await asyncio.wrap_future(
-            self._thread.submit(self._target.answer, torch.zeros(1, *self._target.shape))
-        )
+        await asyncio.wrap_future(self._thread.submit(self._model, self._black, ()))
 
     def close(self) -> None:
         if self._worker:
             self._worker.cancel()
         self._thread.shutdown()
 
+    def _is_quick(self) -> bool:
+        return min(timeit.repeat(lambda: self._model(self._black, ()), number=1, repeat=3)) < _QUICK_SECONDS
+
     async def _work(self) -> None:
         while self._waiting:
             jobs, size = self._next_turn()
-            await asyncio.wrap_future(self._thread.submit(self._run, jobs, size))
+            if self._runs_inline:
+                self._run(jobs, size)
+            else:
+                await asyncio.wrap_future(self._thread.submit(self._run, jobs, size))
             for job in jobs:
                 self._waiting.move_to_end(job.caller)
-                if job.error or job.done == len(job.images):
-                    job.ended.set()
+                if job.outcome is not None:
                     self._waiting[job.caller].remove(job)
+                    if not job.ended.cancelled():
+                        job.ended.set_result(None)
                 if not self._waiting[job.caller]:
                     del self._waiting[job.caller]
+            if self._runs_inline and self._waiting:
+                await asyncio.sleep(0)
 
     def _next_turn(self) -> tuple[list[_Job], int]:
         """The jobs, and the most images to take of each."""
@@ -111,26 +123,30 @@ class Inference:
         return list(islice(takewhile(lambda job: len(job.images) == 1, in_line), most)) or [first[0]], size
 
     def _run(self, jobs: list[_Job], size: int) -> None:
-        slices = [job.images[job.done : job.done + size] for job in jobs]
-        clients = [job.client for job, images in zip(jobs, slices, strict=True) for _ in range(len(images))]
+        """One turn of the model, and then one transaction for the requests that it has finished."""
+        self._compute(jobs, size)
+        if not (finished := [job for job in jobs if job.done == len(job.images)]):
+            return
         try:
-            answered = self._compute(torch.cat(list(map(as_floats, slices))).contiguous(), clients)
+            requests = [Request(job.ticket, job.images, Outputs.joined(job.parts)) for job in finished]
+            outcomes: Sequence[Answered | Exception] = self._engine.settle(requests)
+        except Exception as error:
+            outcomes = [error] * len(finished)
+        for job, outcome in zip(finished, outcomes, strict=True):
+            job.outcome = outcome
+
+    def _compute(self, jobs: list[_Job], size: int) -> None:
+        slices = [job.images[job.done : job.done + size] for job in jobs]
+        senders = (job.ticket.name for job, part in zip(jobs, slices, strict=True) for _ in part)
+        try:
+            outputs = self._model(join_pixels(slices), list(senders) if self._marks_clients else ())
         except Exception as error:
             if len(jobs) == 1:
-                jobs[0].error = error
+                jobs[0].outcome = error
             else:  # one caller's image must not fail the others
                 for job in jobs:
-                    self._run([job], size)
+                    self._compute([job], size)
             return
         for row, (job, part) in enumerate(zip(jobs, slices, strict=True)):
-            job.parts.append(Answered._make(column[row : row + len(part)] for column in answered))
+            job.parts.append(outputs if len(jobs) == 1 else outputs.rows(slice(row, row + 1)))
             job.done += len(part)
-
-    def _compute(self, images: Tensor, clients: Sequence[str]) -> Answered:
-        if self._marks_clients and isinstance(self._target, Hardened):
-            answers = self._target.answer_clients(images, clients)
-        else:
-            answers = self._target.answer(images)
-        accused = torch.tensor(self._accounts.observe(clients, images, answers))
-        flagged = torch.zeros_like(accused) if answers.flagged is None else answers.flagged
-        return Answered(answers.probabilities, flagged, accused)

@@ -6,24 +6,20 @@ from collections.abc import AsyncIterator, Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import PurePosixPath
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import loky
-import torch
 from fastapi import Request
 from starlette.requests import ClientDisconnect
-from torch import Tensor
 
-from cloneward.data.decode import decode_images
-from cloneward.data.readers.filesystem import File
-from cloneward.data.resize import join_pixels
-from cloneward.errors import InputError
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.requests import Parsed, Protocol, Reader, RequestError, Sent, check_body_size
-from cloneward.targets.base import Target
-from cloneward_runtime.decode import opened_image
+from cloneward.serving.requests import Parsed, Protocol, Reader, Sent, check_body_size
+from cloneward_runtime.decode import Upload, decode_photo
+from cloneward_runtime.errors import RequestError
+from cloneward_runtime.exported import Manifest
+from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.resize import join_pixels
 
 BODY_SECONDS, SILENT_SECONDS = 60, 10
 _QUICK_BYTES = 2**16
@@ -37,9 +33,11 @@ T = TypeVar("T")
 class Intake:
     """The steps that read a request's body, parse it, and decode any image files in it."""
 
-    def __init__(self, target: Target, options: ServeOptions, outputs: Collection[str]) -> None:
-        self._target, self._max_megapixels = target, options.max_megapixels
-        self._reader = Reader(target.shape, outputs, options.max_batch, int(options.max_body_mb * 2**20))
+    def __init__(self, manifest: Manifest, options: ServeOptions, outputs: Collection[str]) -> None:
+        self._decode = partial(
+            decode_photo, resizing=manifest.resizing, max_megapixels=options.max_megapixels
+        )
+        self._reader = Reader(manifest.shape, outputs, options.max_batch, int(options.max_body_mb * 2**20))
         self.places = Shares(options.max_queue, f"The queue of {options.max_queue} requests is full.")
         self._bytes = Shares(options.max_queue * self._reader.max_body, "Too many bodies are on their way.")
         self._threads = min(max(loky.cpu_count(), 2), 8)
@@ -81,33 +79,20 @@ class Intake:
         return bytes(body)
 
     @asynccontextmanager
-    async def pixels(self, sent: Sent, caller: Hashable) -> AsyncIterator[Tensor]:
+    async def pixels(self, sent: Sent, caller: Hashable) -> AsyncIterator[Pixels]:
         """Files can be far smaller than their pixels, so large batches wait as files, all but a few."""
         if not isinstance(sent, list):
-            yield torch.from_numpy(sent)
+            yield sent
             return
         async with AsyncExitStack() as room:
-            if len(sent) > max(1, _FEW_VALUES // self._target.shape.size):
+            if len(sent) > max(1, _FEW_VALUES // self._reader.shape.size):
                 await room.enter_async_context(self._decoding.setdefault(caller, asyncio.Lock()))
                 await room.enter_async_context(self._decoded_batches)
-            decoders = [
-                partial(self._decode, f"File {number}" if len(sent) > 1 else "The file", content)
-                for number, content in enumerate(sent, 1)
+            files = [
+                Upload(each, f"File {number}" if len(sent) > 1 else "The file")
+                for number, each in enumerate(sent, 1)
             ]
-            yield join_pixels([await self._in_thread(caller, decode) for decode in decoders])
-
-    def _decode(self, name: str, content: bytes) -> Tensor:
-        file, limit = File.from_bytes(PurePosixPath("image"), name, content), self._max_megapixels
-        try:
-            with opened_image(file) as image:  # only its header is read
-                width, height = image.size
-            if width * height > limit * 1e6:
-                raise RequestError(
-                    f"Expected at most {limit:g} megapixels, not {width:,} by {height:,}.", 413
-                )
-            return decode_images([file], self._target.shape, self._target.resizing)
-        except InputError as error:
-            raise RequestError(str(error)) from None
+            yield join_pixels([await self._in_thread(caller, partial(self._decode, file)) for file in files])
 
     async def _in_thread(self, caller: Hashable, work: Callable[[], T]) -> T:
         """One thread is always left for the other callers."""

@@ -1,6 +1,5 @@
 """From answers to a reply's bytes, in each protocol."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,10 @@ import orjson
 from fastapi import Response
 from numpy.typing import NDArray
 
-from cloneward.decisions import decide
-from cloneward.defenses.hardened import Hardened
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.inference import Answered
 from cloneward.serving.requests import JSON_LENGTH_HEADER, Parsed, Protocol
-from cloneward.targets.base import Target
+from cloneward_runtime.engine import Answered
+from cloneward_runtime.exported import Manifest
 
 VERSION = "1"
 _DATATYPES = {"probabilities": "FP32", "abstained": "BOOL", "label": "BYTES"}
@@ -23,43 +20,36 @@ _DATATYPES = {"probabilities": "FP32", "abstained": "BOOL", "label": "BYTES"}
 class Replies:
     """The replies of one model, and the metadata that describes them."""
 
-    def __init__(self, target: Target, options: ServeOptions) -> None:
-        self._name, self._threshold = options.name, target.threshold
-        self._class_names = _distinct_names(target.class_names, target.classes)
-        self.outputs = {"probabilities": [-1, target.classes]}
+    def __init__(self, manifest: Manifest, options: ServeOptions) -> None:
+        self._name, self._manifest, threshold = options.name, manifest, manifest.threshold
+        self.outputs = {"probabilities": [-1, len(manifest.class_names)]}
         """The shape of each output that every request gets. One with image files also gets `label`."""
         # Only a guard that abstains may show its verdict: to a thief it marks the answers to drop.
-        if isinstance(target, Hardened) and target.guard.abstains:
+        if manifest.abstains:
             self.outputs["abstained"] = [-1]
         limits = {"max_batch": options.max_batch, "max_body_bytes": int(options.max_body_mb * 2**20)}
         self.metadata = {
             "name": options.name,
             "versions": [VERSION],
             "platform": "cloneward",
-            "inputs": [{"name": "images", "datatype": "FP32", "shape": [-1, *target.shape]}],
+            "inputs": [{"name": "images", "datatype": "FP32", "shape": [-1, *manifest.shape]}],
             "outputs": [_tensor(name, shape) for name, shape in self.outputs.items()],
-            "parameters": limits if target.threshold is None else {**limits, "threshold": target.threshold},
-            "class_names": self._class_names,
+            "parameters": limits if threshold is None else {**limits, "threshold": threshold},
+            "class_names": manifest.class_names,
         }
 
     def reply(self, protocol: Protocol, request: Parsed, answered: Answered) -> Response:
-        outputs = {name: column.numpy() for name, column in zip(self.outputs, answered, strict=False)}
-        decided = decide(answered.probabilities, self._threshold).tolist()
-        if protocol == "files":
-            return self._torchserve(outputs["probabilities"], decided)
-        names = np.array([self._class_names[at] for at in decided], object)
-        labels = np.where(outputs.get("abstained", False), "", names)
-        if protocol == "v1":
-            return _v1(outputs, request, labels)
-        return self._v2({**outputs, "label": labels}, request)
-
-    def _torchserve(self, probabilities: NDArray[Any], decided: Sequence[int]) -> Response:
-        """The decided class, and then the others by probability. Several images get a list."""
-        rows = [
-            {self._class_names[at]: row[at] for at in (first, *(-row).argsort(kind="stable"))}
-            for row, first in zip(probabilities, decided, strict=True)
-        ]
-        return json_reply(rows[0] if len(rows) == 1 else rows)
+        probabilities, manifest = answered.probabilities, self._manifest
+        if protocol == "files":  # several images get a list
+            rows = manifest.by_name(probabilities)
+            return json_reply(rows[0] if len(rows) == 1 else rows)
+        outputs: dict[str, NDArray[Any]] = {"probabilities": probabilities}
+        if manifest.abstains:
+            outputs["abstained"] = answered.withheld
+        if isinstance(request.images, list):
+            names = np.array([manifest.class_names[at] for at in manifest.decided(probabilities)], object)
+            outputs["label"] = np.where(outputs.get("abstained", False), "", names)
+        return _v1(outputs, request) if protocol == "v1" else self._v2(outputs, request)
 
     def _v2(self, outputs: Mapping[str, NDArray[Any]], request: Parsed) -> Response:
         tensors, attachments = [], []
@@ -85,15 +75,16 @@ def json_reply(document: object, status: int = 200, headers: Mapping[str, str] |
     return Response(body, status, headers, "application/json")
 
 
-def _v1(outputs: dict[str, NDArray[Any]], request: Parsed, labels: NDArray[Any]) -> Response:
+def _v1(outputs: dict[str, NDArray[Any]], request: Parsed) -> Response:
     """Rows get `predictions`. Columns get `outputs` from TensorFlow Serving and `predictions` from KServe."""
+    labels = outputs.pop("label", None)
     document: dict[str, Any] = {"predictions": outputs["probabilities"]}
     if request.in_columns:
         document["outputs"] = outputs if len(outputs) > 1 else outputs["probabilities"]
     if len(outputs) > 1:
         rows = zip(*outputs.values(), strict=True)
         document["predictions"] = [dict(zip(outputs, row, strict=True)) for row in rows]
-    if isinstance(request.images, list):
+    if labels is not None:
         document["labels"] = labels.tolist()
     return json_reply(document)
 
@@ -106,11 +97,3 @@ def _as_binary(values: NDArray[Any]) -> bytes:
     if values.dtype == object:
         return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, values))
     return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
-
-
-def _distinct_names(names: Sequence[str] | None, classes: int) -> list[str]:
-    """As keys of one object. ImageNet, for one, has two classes called crane."""
-    texts = [name.encode(errors="backslashreplace").decode() for name in names or ()]
-    texts = texts if len(texts) == classes else list(map(str, range(classes)))
-    counts = Counter(texts)
-    return [text if counts[text] == 1 else f"{text} ({number})" for number, text in enumerate(texts)]

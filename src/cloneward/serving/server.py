@@ -20,11 +20,12 @@ from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
+from cloneward.exporting.export import SQUASHED, graph_to_serve
 from cloneward.loading.load import assumption
-from cloneward.monitoring.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, ServeOptions
 from cloneward.serving.app import create_app
 from cloneward.targets.base import Target
+from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 
 HEAD_SECONDS = 10
 """For a request's headers to arrive, or for a caller to read some of its reply."""
@@ -39,11 +40,11 @@ _STOPS = ("SIGINT", "SIGTERM", "SIGBREAK")
 
 def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]) -> None:
     """Answer until SIGINT or SIGTERM, and finish the requests in hand. `on_ready` gets the model's URL."""
-    warnings = list(_warnings(target, options))
     if (moved := target.on(choose_device(options.device))).device != target.device:
         target = moved  # a guard stays beside a model that cannot move
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
-    app = create_app(target, options)
+    app = create_app(target, options, None if options.mark_clients else graph_to_serve(target))
+    warnings = list(_warnings(target, app.state.monitor, options))
     if app.state.made_token:
         warnings.append(
             f"For this run, the owner's token for /dashboard and /metrics is {app.state.made_token}. "
@@ -75,7 +76,7 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
             server.should_exit = True
 
 
-def _warnings(target: Target, options: ServeOptions) -> Iterator[str]:
+def _warnings(target: Target, monitor: Monitor | None, options: ServeOptions) -> Iterator[str]:
     yield from filter(None, (assumption(target), *target.notes))
     if isinstance(target, Hardened) and isinstance(target.defense, Decoy) and target.defense.mode == "count":
         yield (
@@ -83,11 +84,8 @@ def _warnings(target: Target, options: ServeOptions) -> Iterator[str]:
             "counts, and the images that it rejects are answered like any others."
         )
     if target.shape.is_photo and target.resizing is None:
-        yield (
-            f"Image files are squashed to {target.shape}, as the model does not say how to resize them. "
-            "Give the --resize and --crop that its audit found."
-        )
-    if (monitor := Monitor.of(target)) is None:
+        yield SQUASHED.format(target.shape)
+    if monitor is None:
         if options.names_clients:
             yield NO_MONITOR.format(target.name)
     elif not options.names_clients:

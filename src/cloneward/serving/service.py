@@ -2,21 +2,27 @@
 
 import asyncio
 import logging
-import sqlite3
 import time
 from collections import deque
 
 from fastapi import Request, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from cloneward.errors import InputError
+from cloneward.exporting.runtime import manifest_of
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import Access
-from cloneward.serving.accounts import UNNAMED, Accounts
+from cloneward.serving.clients import Client
 from cloneward.serving.inference import Inference
 from cloneward.serving.intake import Intake
 from cloneward.serving.replies import Replies
-from cloneward.serving.requests import Protocol, RequestError, unavailable
+from cloneward.serving.requests import Protocol
 from cloneward.targets.base import Target
+from cloneward_runtime.accounts import UNNAMED, Limits, Ticket
+from cloneward_runtime.database import StateError
+from cloneward_runtime.engine import Engine
+from cloneward_runtime.errors import RequestError
+from cloneward_runtime.exported import Graph
 
 _RECHECK_SECONDS = 1
 _RECENT_IMAGES = 1000
@@ -27,11 +33,22 @@ _log = logging.getLogger(__name__)
 class Service:
     """The parts of one server, and the order in which a request passes through them."""
 
-    def __init__(self, target: Target, options: ServeOptions) -> None:
-        self.access, self.metrics, self.replies = Access(options), _Metrics(), Replies(target, options)
-        self.accounts = Accounts(target, options, self.access.listed(), self.metrics.alarms.inc)
-        self._intake = Intake(target, options, self.replies.outputs)
-        self._inference = Inference(target, options, self.accounts)
+    def __init__(self, target: Target, options: ServeOptions, graph: Graph | None = None) -> None:
+        """Any `graph` answers in the target's place."""
+        self.manifest = graph.manifest if graph else manifest_of(target)
+        self.access, self.metrics, self.replies = Access(options), _Metrics(), Replies(self.manifest, options)
+        if options.state_place is None and any(client.quota for client in self.access.listed()):
+            raise InputError("A restart would reset every quota. Give --state, a folder to keep them in.")
+        engine = Engine(
+            self.manifest,
+            options.state_place,
+            Limits(options.rate_limit, options.quota, options.quota_period, options.on_alarm),
+            alarm_callback=lambda alarm: self.metrics.alarms.inc(),
+            alarm_webhook=options.alarm_webhook,
+        )
+        self.accounts = engine.accounts
+        self._intake = Intake(self.manifest, options, self.replies.outputs)
+        self._inference = Inference(target, options, engine, graph)
         self.metrics.in_flight.set_function(lambda: self._intake.places.total)
         self._has_failed, self._checking, self._next_check = False, asyncio.Lock(), 0.0
 
@@ -40,21 +57,28 @@ class Service:
         client = self.access.sender(request.headers)
         # Callers with no name take turns by their address.
         caller = client.name if client else (request.client and request.client.host,)
-        await self.accounts.admit(client, 0)  # before its body is read
+        await self._admit(client, 0)  # before its body is read
         async with self._intake.parsed(protocol, request, caller) as parsed:
-            throttled = await self.accounts.admit(client, len(parsed.images))
+            ticket = await self._admit(client, len(parsed.images))
             async with self._intake.pixels(parsed.images, caller) as images:
-                answered = await self._inference.answer(caller, client.name if client else UNNAMED, images)
-            await self.accounts.charge(client, len(images), bool(answered.accused[0]) and not throttled)
-            self.metrics.count_images(answered.flagged.tolist())
+                answered = await self._inference.answer(caller, ticket, images)
+            self.metrics.count_images(answered.rejected.tolist())
             return self.replies.reply(protocol, parsed, answered)
+
+    async def _admit(self, client: Client | None, images: int) -> Ticket:
+        name, rate, quota = (
+            (client.name, client.rate_limit, client.quota) if client else (UNNAMED, None, None)
+        )
+        if self.accounts.admits_at_once(name, rate):
+            return self.accounts.admit(name, images, rate, quota)
+        return await asyncio.to_thread(self.accounts.admit, name, images, rate, quota)
 
     def fail(self, error: Exception) -> RequestError:
         """Log a fault of the server's own, which is not ready again until a check has passed."""
         self._has_failed = True
-        if isinstance(error, sqlite3.Error):
-            _log.error("Cannot use the clients' state: %s.", error)
-            return unavailable("The server cannot count requests now.")
+        if isinstance(error, StateError):
+            _log.error("Cannot use the clients' state: %s.", error.reason)
+            return error
         _log.error("The model failed", exc_info=error)
         return RequestError("The model failed on this request. The server's log says why.", 500)
 
@@ -73,7 +97,7 @@ class Service:
     def close(self) -> None:
         self._inference.close()
         self._intake.close()
-        self.accounts.state.close()
+        self.accounts.close()
 
 
 class _Metrics:

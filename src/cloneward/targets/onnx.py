@@ -94,12 +94,12 @@ class OnnxBackend(Backend):
         """The labels that a scikit-learn model answers with."""
         self.adopt(read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec))
         self._outputs = [output.name for output in model.graph.output]
-        self._session, self._batch = Session(graph, name), self.spec.batch
+        self._session, self.fixed_batch = Session(graph, name), self.spec.batch
         self.quantised, self.random_by_design = quantised_outputs(model), model.producer_name == "cloneward"
-        if self._batch:
-            freed = Session(with_free_batch(model, self._batch).SerializeToString(), name)
+        if self.fixed_batch:
+            freed = Session(with_free_batch(model, self.fixed_batch).SerializeToString(), name)
             if outputs_match(self.spec, self.run, partial(self._run, freed)):
-                self._session, self._batch = freed, None
+                self._session, self.fixed_batch = freed, None
 
     @classmethod
     def open(cls, path: Path, given: Mapping[str, float] = {}) -> "OnnxBackend":
@@ -121,7 +121,7 @@ class OnnxBackend(Backend):
         return backend
 
     def run(self, batch: Tensor) -> Outputs:
-        return in_batches_of(self._batch, partial(self._run, self._session), batch.cpu())
+        return in_batches_of(self.fixed_batch, partial(self._run, self._session), batch.cpu())
 
     def digest(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
@@ -146,7 +146,9 @@ class OnnxBackend(Backend):
                     rows[name] = pool(torch.from_numpy(array), taps[name])
             return rows
 
-        return {taps[name]: rows for name, rows in in_batches_of(self._batch, pooled, batch.cpu()).items()}
+        return {
+            taps[name]: rows for name, rows in in_batches_of(self.fixed_batch, pooled, batch.cpu()).items()
+        }
 
     def with_taps(self, taps: tuple[FeatureLayer, ...]) -> "OnnxBackend":
         tapped, model = copy.copy(self), parse_graph(self._session.graph)

@@ -25,6 +25,9 @@ TOLERANCE = 2e-3
 OPSET = 18
 """Every graph is written in this set, since newer operators, such as Gelu, cannot be converted down."""
 
+COLUMNS = ("probabilities", "flagged", "true_replies", "scores", "sketches")
+"""The fields of `Answers` that a guard's graph may give. A guard that lacks one lacks all later ones."""
+
 _Function = Callable[..., Sequence[Tensor | None]]
 
 
@@ -53,7 +56,7 @@ def snapshot_model(target: WrappedTarget, backend: ModuleBackend) -> WrappedTarg
 
 
 def guard_to_onnx(guard: Guard, target: Target, network: nn.Module | None = None) -> bytes:
-    """Return a graph from `images` and any `noise` to `probabilities` and, with a gate, `flagged`.
+    """Return a graph from `images` and any `noise` to `probabilities`, and whichever of `COLUMNS` it has.
 
     It holds the undefended `network` if that is given, and else takes its `truth` and any `features`.
     """
@@ -81,10 +84,10 @@ def guard_to_onnx(guard: Guard, target: Target, network: nn.Module | None = None
                 raise ValueError("its defense asks the model about other images than the caller's")
             return Answers(given["truth"], features=given.get("features"))
 
-        return guard(WholeModel(model), images, given.get("noise", images[:, :0, 0, 0]))
+        answers = guard.respond(WholeModel(model), images, given.get("noise", images[:, :0, 0, 0]))
+        return [getattr(answers, name) for name in COLUMNS]
 
-    outputs = ["probabilities", "flagged"]
-    return to_onnx(answer, examples, outputs, target.name, guard, network, leeway=guard.leeway)
+    return to_onnx(answer, examples, COLUMNS, target.name, guard, network, leeway=guard.leeway)
 
 
 class OnnxGuard(Guard):
@@ -178,8 +181,9 @@ def _export(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[s
 def _compare(module: nn.Module, session: Session, inputs: Mapping[str, Tensor], leeway: float) -> None:
     answers = session.run({key: value.numpy() for key, value in inputs.items()})
     for got, expected in zip(answers, module(*inputs.values()), strict=True):
+        step = expected.dtype == torch.int8  # a sketch may be rounded the other way
         got, expected = torch.from_numpy(got).float(), expected.float()
-        bound = leeway + TOLERANCE * max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max()))
+        bound = step + leeway + TOLERANCE * max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max()))
         if got.shape != expected.shape or not got.allclose(expected, rtol=0, atol=bound):
             raise ValueError("the converted graph answers differently")
 

@@ -1,0 +1,150 @@
+"""The file that `cloneward export --runtime` writes: a graph, with a manifest in its metadata.
+
+The graph takes `images`, float32 NCHW in 0..1, and gives `probabilities` and then columns of `Outputs`.
+"""
+
+import base64
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from cloneward_runtime.errors import InputError, first_line, unreadable
+from cloneward_runtime.monitor import Monitor
+from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.resize import Resizing, as_floats
+from cloneward_runtime.shape import ImageShape, ResizeSteps
+
+FORMAT = 1
+MANIFEST_KEY = "cloneward_runtime"
+_EXPORT = "Write one with `cloneward export MODEL --runtime --out FILE.onnx`."
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that the runtime needs to know of a model, besides its outputs."""
+
+    name: str
+    resizing: Resizing
+    """It ends in the model's shape."""
+    class_names: tuple[str, ...]
+    """No two are the same."""
+    threshold: float | None
+    """For two classes: the score of the second above which that is the answer."""
+    abstains: bool
+    monitor: Monitor | None
+
+    @property
+    def shape(self) -> ImageShape:
+        assert self.resizing.shape is not None
+        return self.resizing.shape
+
+    def decided(self, probabilities: NDArray[np.float32]) -> list[int]:
+        """The class that each row names."""
+        if self.threshold is None:
+            return probabilities.argmax(1).tolist()
+        return (probabilities[:, 1] > self.threshold).astype(int).tolist()
+
+    def by_name(self, probabilities: NDArray[np.float32]) -> list[dict[str, float]]:
+        """For each row, the decided class first, and then the others by probability."""
+        orders = (-probabilities).argsort(1, kind="stable").tolist()
+        rows = zip(probabilities.tolist(), self.decided(probabilities), orders, strict=True)
+        return [{self.class_names[at]: row[at] for at in (first, *order)} for row, first, order in rows]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **_plain(self)}, default=_plain)
+
+    @classmethod
+    def from_json(cls, text: str, name: str) -> "Manifest":
+        """Read the manifest of the file that has this name."""
+        try:
+            stored = json.loads(text, object_hook=_restored)
+            if (found := stored.pop("format")) <= FORMAT:
+                return cls(
+                    **stored
+                    | {
+                        "name": name,
+                        "resizing": _resizing(**stored["resizing"]),
+                        "class_names": tuple(stored["class_names"]),
+                        "monitor": stored["monitor"] and Monitor(**stored["monitor"]),
+                    }
+                )
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise InputError(f"The metadata of {name} is damaged. {_EXPORT}") from error
+        raise InputError(
+            f"{name} is in runtime format {found}, and this version reads up to {FORMAT}. "
+            "Upgrade cloneward-runtime to read it."
+        )
+
+
+class Graph:
+    """An exported graph as the engine's `Model`. Any number of threads may call it at once."""
+
+    def __init__(self, source: bytes | str, name: str, threads: int | None = None) -> None:
+        """`source` is the graph or its path. With no `threads`, onnxruntime takes one for each core."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = 4  # errors are raised, so they need not be printed too
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise InputError(f"onnxruntime cannot open {name}: {first_line(error)} {_EXPORT}") from error
+        if (stored := self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)) is None:
+            raise InputError(
+                f"{name} was not exported for the runtime, so nothing could be watched. {_EXPORT}"
+            )
+        self.manifest = Manifest.from_json(stored, name)
+        self._names = [output.name for output in self._session.get_outputs()]
+        batch = self._session.get_inputs()[0].shape[0]
+        self._batch = batch if isinstance(batch, int) else None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], threads: int | None = None) -> "Graph":
+        file = Path(path).expanduser()
+        try:
+            file.open("rb").close()
+        except OSError as error:
+            raise unreadable(str(path), error, "Check the model's path.") from error
+        return cls(str(file), file.name, threads)
+
+    def __call__(self, images: Pixels, clients: Sequence[str] = ()) -> Outputs:
+        """Every client gets the same mark."""
+        if (size := self._batch) is None:
+            return self._run(images)
+        padded = np.resize(images, (math.ceil(len(images) / size), size, *images.shape[1:]))
+        return Outputs.joined(list(map(self._run, padded))).rows(slice(len(images)))
+
+    def _run(self, images: Pixels) -> Outputs:
+        replies, *others = self._session.run(self._names, {"images": as_floats(images)})
+        outputs = Outputs.of(replies, **dict(zip(self._names[1:], others, strict=True)))
+        if not math.isfinite(outputs.undefended.sum()):
+            raise InputError(f"{self.manifest.name} answered with NaN. Check the model's weights.")
+        return outputs
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return {**_plain(value.tobytes()), "dtype": value.dtype.str, "shape": value.shape}
+
+
+def _restored(stored: dict[str, Any]) -> Any:
+    if "base64" not in stored:
+        return stored
+    content = base64.b64decode(stored["base64"])
+    return np.frombuffer(content, stored["dtype"]).reshape(stored["shape"]) if "dtype" in stored else content
+
+
+def _resizing(shape: list[int], steps: list[Any] | None, **others: Any) -> Resizing:
+    exact = ResizeSteps(steps[0], *map(tuple, steps[1:])) if steps else None
+    return Resizing(ImageShape(*shape), steps=exact, **others)

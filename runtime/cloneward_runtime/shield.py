@@ -1,0 +1,136 @@
+"""`Shield`, which answers photos inside an owner's own server."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Self
+
+from PIL import Image
+
+from cloneward_runtime.accounts import UNNAMED, Limits, OnAlarm, QuotaPeriod, check_name
+from cloneward_runtime.alarms import Alarm as Alarm
+from cloneward_runtime.decode import Photo, decode_photo
+from cloneward_runtime.engine import Engine, Request
+from cloneward_runtime.errors import InputError, RequestError
+from cloneward_runtime.exported import Graph
+from cloneward_runtime.outputs import Outputs
+from cloneward_runtime.resize import join_pixels
+from cloneward_runtime.state import Place
+
+_VALUES_AT_ONCE = 2**20
+
+
+class Shield:
+    """A shield decodes photos, answers them as `cloneward serve` does, and counts and watches its callers.
+
+    Any number of threads may share one, and any number of processes may share its state.
+
+    Args:
+        model: The file that `cloneward export --runtime` wrote.
+        state: A folder or a postgresql:// URL that keeps counts and alarms. With none, they are forgotten.
+        quota: The images that a client may send in each period.
+        quota_period: Quotas start again each day or month, in UTC.
+        rate_limit: The images a second that a client may send.
+        on_alarm: What follows when the monitor accuses a client: log, throttle or block.
+        alarm_callback: Called with each new alarm, before the answer that raised it is returned.
+        alarm_webhook: A URL to which each alarm is posted as JSON.
+        max_megapixels: The largest image in a file, in millions of pixels.
+        threads: How many threads compute one answer. By default, there is one for each core.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        state: Place | None = None,
+        *,
+        quota: int | None = None,
+        quota_period: QuotaPeriod = "month",
+        rate_limit: float | None = None,
+        on_alarm: OnAlarm = "log",
+        alarm_callback: Callable[[Alarm], object] | None = None,
+        alarm_webhook: str | None = None,
+        max_megapixels: float = 64,
+        threads: int | None = None,
+    ) -> None:
+        limits = Limits(rate_limit, quota, quota_period, on_alarm)
+        self._graph, self._max_megapixels = Graph.open(model, threads), max_megapixels
+        self._manifest = self._graph.manifest
+        self.class_names = self._manifest.class_names
+        self._needs_names = bool(quota or rate_limit or on_alarm != "log")
+        self._new_engine = partial(
+            Engine, self._manifest, state, limits, alarm_callback=alarm_callback, alarm_webhook=alarm_webhook
+        )
+        self._opened, self._process, self._reopening = self._new_engine(), os.getpid(), threading.Lock()
+
+    def predict(
+        self,
+        photo: Photo,
+        client: str | None = None,
+        *,
+        quota: int | None = None,
+        rate_limit: float | None = None,
+    ) -> dict[str, float]:
+        """Return each class's probability, with the decided class first, or raise a `RequestError`.
+
+        Args:
+            photo: An image file's bytes, its path, or a Pillow image.
+            client: The account that sent it. Callers with no name are watched as one, and earn no credit.
+            quota: This client's own quota, in place of the shield's.
+            rate_limit: This client's own rate, in place of the shield's.
+        """
+        return self.predict_many([photo], client, quota=quota, rate_limit=rate_limit)[0]
+
+    def predict_many(
+        self,
+        photos: Iterable[Photo],
+        client: str | None = None,
+        *,
+        quota: int | None = None,
+        rate_limit: float | None = None,
+    ) -> list[dict[str, float]]:
+        """Answer several photos of one client as `predict` does, and charge for all of them or for none."""
+        if isinstance(photos, bytes | str | os.PathLike | Image.Image):
+            raise InputError("predict_many takes a list of photos. Give one photo to predict.")
+        # A caller with no name would escape every limit.
+        if client is not None or self._needs_names or quota or rate_limit:
+            check_name(client)
+        if not (photos := list(photos)):
+            return []
+        engine, resizing = self._engine, self._manifest.resizing
+        ticket = engine.accounts.admit(client or UNNAMED, len(photos), rate_limit, quota)
+        pixels = join_pixels([decode_photo(photo, resizing, self._max_megapixels) for photo in photos])
+        size = max(_VALUES_AT_ONCE // self._manifest.shape.size, 1)
+        parts = [self._graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
+        (outcome,) = engine.settle([Request(ticket, pixels, Outputs.joined(parts))])
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return self._manifest.by_name(outcome.probabilities)
+
+    def block(self, client: str, blocked: bool = True) -> None:
+        """Refuse all of a client's requests, or stop doing so."""
+        self._engine.accounts.block(client, blocked)
+
+    def clear_alarm(self, client: str | None) -> bool:
+        """Clear a client's alarm, or with None the pooled one. It returns False if there was none."""
+        return self._engine.accounts.clear_alarm(client)
+
+    def close(self) -> None:
+        """Close the state, in which every answer has been counted already."""
+        self._opened.accounts.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        """A database's connection must not be used across a fork, as after gunicorn's --preload."""
+        if self._process != os.getpid():
+            with self._reopening:
+                if self._process != os.getpid():
+                    self.close()
+                    self._opened, self._process = self._new_engine(), os.getpid()
+        return self._opened
