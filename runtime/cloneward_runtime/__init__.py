@@ -1,5 +1,6 @@
 """Answer with a model that cloneward exported, and count and watch its callers, without torch."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     from cloneward_runtime.shield import Shield
 
 __all__ = ["Alarm", "ClonewardError", "ImageError", "InputError", "RequestError", "Shield"]
+
+# Or onnxruntime reports each model that it opens to its maker. It reads this as it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:

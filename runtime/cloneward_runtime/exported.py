@@ -89,6 +89,7 @@ class Graph:
 
     def __init__(self, source: bytes | str, name: str, threads: int | None = None) -> None:
         """`source` is the graph or its path. With no `threads`, onnxruntime takes one for each core."""
+        onnxruntime.disable_telemetry_events()  # the metadata holds secrets
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4  # errors are raised, so they need not be printed too

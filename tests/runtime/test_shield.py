@@ -31,8 +31,8 @@ def png(pixels, size=(16, 16)):
     return file.getvalue()
 
 
-def rows(answers):
-    return np.array([[answer[name] for name in sorted(answer)] for answer in answers])
+def rows(answers, names):
+    return np.array([[answer[name] for name in names] for answer in answers])
 
 
 def status(call, *given, **keywords):
@@ -71,12 +71,13 @@ def test_it_answers_as_serve_does_with_decoys_and_credit(hardened, exported, tmp
     with serving(hardened, client_header="Client") as server, Shield(exported, tmp_path) as shield:
         served = [server.post("/predictions/model", content=f, headers={"Client": "a"}).json() for f in files]
         answers = [shield.predict(file, client="a") for file in files]
-    np.testing.assert_allclose(rows(answers), rows(served), atol=2e-3)
+    names = shield.class_names
+    np.testing.assert_allclose(rows(answers, names), rows(served, names), atol=2e-3)
     assert [next(iter(answer)) for answer in answers] == [next(iter(reply)) for reply in served]
     foreign = hardened.outputs(FOREIGN[:6].numpy())
     assert foreign.rejected.all()
-    np.testing.assert_allclose(rows(answers[:3]), foreign.replies[:3], atol=2e-3)
-    np.testing.assert_allclose(rows(answers[-4:-1]), foreign.true_replies[3:], atol=2e-3)
+    np.testing.assert_allclose(rows(answers[:3], names), foreign.replies[:3], atol=2e-3)
+    np.testing.assert_allclose(rows(answers[-4:-1], names), foreign.true_replies[3:], atol=2e-3)
 
 
 def test_a_plain_model_takes_bytes_a_path_or_a_pillow_image(target, tmp_path):

@@ -19,6 +19,7 @@ from cloneward.data.decode import decode_images
 from cloneward.data.load import open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.serving import intake
+from cloneward_runtime.decode import decode_photo
 
 FILES, INFER, PREDICT = "/predictions/model", "/v2/models/model/infer", "/v1/models/model:predict"
 NAMES = ("top", "<bottom>", "côté", "côté")
@@ -166,11 +167,11 @@ def test_waiting_requests_hold_only_a_few_batches_of_pixels_and_no_more_of_an_im
 ):
     wide, held, release = copy.copy(target), [], threading.Event()
     wide.resizing = RESIZING
-    wide.answer = lambda images: release.wait(60) and target.answer(images)
+    wide.answer = lambda images, rng: release.wait(60) and target.answer(images)
     monkeypatch.setenv("CLONEWARD_OWNER_TOKEN", "mine")
     monkeypatch.setattr(intake, "_FEW_VALUES", 0)
     monkeypatch.setattr(
-        intake, "decode_images", lambda *given: held.append(decode_images(*given)) or held[-1]
+        intake, "decode_photo", lambda *given, **named: held.append(decode_photo(*given, **named)) or held[-1]
     )
     files = [("data", encoded("PNG", "L", (128, 1)))] * 4
     with serving(wide) as client, ThreadPoolExecutor(5) as pool:
@@ -178,7 +179,7 @@ def test_waiting_requests_hold_only_a_few_batches_of_pixels_and_no_more_of_an_im
         while "in_flight 5.0" not in client.get("/metrics", headers={"Authorization": "Bearer mine"}).text:
             assert not wait(replies, 0.01).done
         wait(replies, 0.3)
-        waiting = sum(pixels.untyped_storage().nbytes() for pixels in held)
+        waiting = sum((pixels if pixels.base is None else pixels.base).nbytes for pixels in held)
         release.set()
         assert [reply.result().status_code for reply in replies] == [200] * 5
     assert waiting <= 4 * SHAPE.size

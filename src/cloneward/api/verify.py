@@ -25,13 +25,13 @@ from cloneward.options.verify import FEWEST_PROBES, VerifyOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_verification
 from cloneward.serving.clients import read_clients
-from cloneward.serving.state import served_clients
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.verification.commitment import Commitment
 from cloneward.verification.examination import ask_suspect, examine
 from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
 from cloneward.verification.record import STRONG, Verification
+from cloneward_runtime.state import State
 
 _PRODUCTS = ("verification.json", "report.html", "work")
 _TESTS_KEPT = 10
@@ -179,7 +179,7 @@ def _file_of(source: ModelSource) -> Path | None:
 
 def _clients(settings: VerifyOptions, keyed: Keyed) -> list[str]:
     names = [client.name for client in read_clients(settings.clients)] if settings.clients else []
-    names += served_clients(settings.state) if settings.state else []
+    names += State(settings.state, read_only=True).clients() if settings.state else []
     if names and keyed.mark is None:
         raise InputError(
             "Only a watermark can name a client, and this model has none. Leave the clients out."

@@ -280,6 +280,7 @@ def _pick(
     labels = [name for name in rows if name not in answers and rows[name].dtype != torch.bool]
     names = list(rows)
     for passing in (
+        ["probabilities"] if "undefended" in rows else [],  # an export for the runtime
         [name for name in rows if kinds[name] == wanted],
         labels + [name for name in answers if answers[name].shape[1] >= (classes or 0)],
         [name for name in answers if any(answers[name].argmax(1).eq(rows[n][:, 0]).all() for n in labels)],
