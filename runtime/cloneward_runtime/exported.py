@@ -4,6 +4,7 @@ The graph takes `images`, float32 NCHW in 0..1, and gives `probabilities` and th
 """
 
 import base64
+import ctypes
 import json
 import math
 import os
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
@@ -25,6 +27,7 @@ from cloneward_runtime.shape import ImageShape, ResizeSteps
 FORMAT = 1
 MANIFEST_KEY = "cloneward_runtime"
 _EXPORT = "Write one with `cloneward export MODEL --runtime --out FILE.onnx`."
+_SESSIONS: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Graph:
             self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise InputError(f"onnxruntime cannot open {name}: {first_line(error)} {_EXPORT}") from error
+        _SESSIONS.add(self._session)
         if (stored := self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)) is None:
             raise InputError(
                 f"{name} was not exported for the runtime, so nothing could be watched. {_EXPORT}"
@@ -129,6 +133,16 @@ class Graph:
         if not math.isfinite(outputs.undefended.sum()):
             raise InputError(f"{self.manifest.name} answered with NaN. Check the model's weights.")
         return outputs
+
+
+def _abandon_sessions() -> None:
+    """A forked process lacks their threads, so freeing one would wait for ever."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def _plain(value: Any) -> dict[str, Any]:

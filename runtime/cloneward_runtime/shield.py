@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Self
 
 from PIL import Image
@@ -54,14 +53,18 @@ class Shield:
         threads: int | None = None,
     ) -> None:
         limits = Limits(rate_limit, quota, quota_period, on_alarm)
-        self._graph, self._max_megapixels = Graph.open(model, threads), max_megapixels
-        self._manifest = self._graph.manifest
-        self.class_names = self._manifest.class_names
         self._needs_names = bool(quota or rate_limit or on_alarm != "log")
-        self._new_engine = partial(
-            Engine, self._manifest, state, limits, alarm_callback=alarm_callback, alarm_webhook=alarm_webhook
-        )
-        self._opened, self._process, self._reopening = self._new_engine(), os.getpid(), threading.Lock()
+        self._max_megapixels = max_megapixels
+
+        def opened() -> tuple[Graph, Engine]:
+            graph = Graph.open(model, threads)
+            return graph, Engine(
+                graph.manifest, state, limits, alarm_callback=alarm_callback, alarm_webhook=alarm_webhook
+            )
+
+        self._open, self._opening = opened, threading.Lock()
+        self._opened, self._process = opened(), os.getpid()
+        self.class_names = self._opened[0].manifest.class_names
 
     def predict(
         self,
@@ -97,27 +100,27 @@ class Shield:
             check_name(client)
         if not (photos := list(photos)):
             return []
-        engine, resizing = self._engine, self._manifest.resizing
+        graph, engine = self._parts()
         ticket = engine.accounts.admit(client or UNNAMED, len(photos), rate_limit, quota)
+        resizing, size = graph.manifest.resizing, max(_VALUES_AT_ONCE // graph.manifest.shape.size, 1)
         pixels = join_pixels([decode_photo(photo, resizing, self._max_megapixels) for photo in photos])
-        size = max(_VALUES_AT_ONCE // self._manifest.shape.size, 1)
-        parts = [self._graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
+        parts = [graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
         (outcome,) = engine.settle([Request(ticket, pixels, Outputs.joined(parts))])
         if isinstance(outcome, RequestError):
             raise outcome
-        return self._manifest.by_name(outcome.probabilities)
+        return graph.manifest.by_name(outcome.probabilities)
 
     def block(self, client: str, blocked: bool = True) -> None:
         """Refuse all of a client's requests, or stop doing so."""
-        self._engine.accounts.block(client, blocked)
+        self._parts()[1].accounts.block(client, blocked)
 
     def clear_alarm(self, client: str | None) -> bool:
         """Clear a client's alarm, or with None the pooled one. It returns False if there was none."""
-        return self._engine.accounts.clear_alarm(client)
+        return self._parts()[1].accounts.clear_alarm(client)
 
     def close(self) -> None:
         """Close the state, in which every answer has been counted already."""
-        self._opened.accounts.close()
+        self._opened[1].accounts.close()
 
     def __enter__(self) -> Self:
         return self
@@ -125,12 +128,11 @@ class Shield:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    @property
-    def _engine(self) -> Engine:
-        """A database's connection must not be used across a fork, as after gunicorn's --preload."""
+    def _parts(self) -> tuple[Graph, Engine]:
+        """Threads and connections do not survive a fork, as with gunicorn's --preload."""
         if self._process != os.getpid():
-            with self._reopening:
+            with self._opening:
                 if self._process != os.getpid():
                     self.close()
-                    self._opened, self._process = self._new_engine(), os.getpid()
+                    self._opened, self._process = self._open(), os.getpid()
         return self._opened
