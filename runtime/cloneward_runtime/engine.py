@@ -1,4 +1,4 @@
-"""The one way from a client's images to its replies: limits, model, monitor and credit, and the state."""
+"""The one way from a client's images to its replies: limits, model, monitor and credit, ties and state."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from cloneward_runtime.accounts import UNNAMED, Accounts, Limits, Ticket
 from cloneward_runtime.alarms import Alarm
 from cloneward_runtime.errors import InputError, RequestError
+from cloneward_runtime.evidence import Evidence
 from cloneward_runtime.exported import Manifest
 from cloneward_runtime.monitor import NO_MONITOR
 from cloneward_runtime.outputs import Outputs, Pixels
@@ -46,15 +47,20 @@ class Engine:
         state: Place | None,
         limits: Limits,
         *,
+        keeping: tuple[float, float] | None = None,
         alarm_callback: Callable[[Alarm], object] | None = None,
         alarm_webhook: str | None = None,
     ) -> None:
+        """With `keeping`, it breaks ties, and keeps so many megabytes of them for so many days."""
         self._monitor = manifest.monitor
         if self._monitor is None and limits.on_alarm != "log":
             reason = NO_MONITOR.format(manifest.name)
             raise InputError(f"--on-alarm {limits.on_alarm} would never act. {reason}")
         gate = self._monitor.gate if self._monitor else ""
         self.accounts = Accounts(State(state), limits, gate, alarm_callback, alarm_webhook)
+        self._evidence = keeping and Evidence(
+            self.accounts.state, manifest.ties, manifest.class_names, *keeping
+        )
 
     def settle(self, requests: Sequence[Request]) -> list[Answered | RequestError]:
         """Watch and charge some requests in one transaction. Each gets its replies, or its refusal."""
@@ -82,4 +88,8 @@ class Engine:
             ):
                 is_true = self._monitor.observe(watch, shared, pixels, outputs, earns=is_named)
         accounts.charge(account, ticket)
-        return Answered(outputs.chosen(is_true), outputs.rejected, ~is_true)
+        if self._evidence:
+            replies = self._evidence.break_ties(ticket.name, pixels, outputs, is_true)
+        else:
+            replies = outputs.chosen(is_true)
+        return Answered(replies, outputs.rejected, ~is_true)

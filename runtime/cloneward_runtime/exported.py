@@ -23,6 +23,7 @@ from cloneward_runtime.monitor import Monitor
 from cloneward_runtime.outputs import Outputs, Pixels
 from cloneward_runtime.resize import Resizing, as_floats
 from cloneward_runtime.shape import ImageShape, ResizeSteps
+from cloneward_runtime.ties import TieBreaks
 
 FORMAT = 1
 MANIFEST_KEY = "cloneward_runtime"
@@ -43,6 +44,7 @@ class Manifest:
     """For two classes: the score of the second above which that is the answer."""
     abstains: bool
     monitor: Monitor | None
+    ties: TieBreaks | None
 
     @property
     def shape(self) -> ImageShape:
@@ -70,15 +72,10 @@ class Manifest:
         try:
             stored = json.loads(text, object_hook=_restored)
             if (found := stored.pop("format")) <= FORMAT:
-                return cls(
-                    **stored
-                    | {
-                        "name": name,
-                        "resizing": _resizing(**stored["resizing"]),
-                        "class_names": tuple(stored["class_names"]),
-                        "monitor": stored["monitor"] and Monitor(**stored["monitor"]),
-                    }
-                )
+                stored["name"], stored["class_names"] = name, tuple(stored["class_names"])
+                for key, build in (("resizing", _resizing), ("monitor", Monitor), ("ties", TieBreaks)):
+                    stored[key] = stored[key] and build(**stored[key])
+                return cls(**stored)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise InputError(f"The metadata of {name} is damaged. {_EXPORT}") from error
         raise InputError(

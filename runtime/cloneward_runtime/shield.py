@@ -7,6 +7,7 @@ from typing import Self
 
 from PIL import Image
 
+from cloneward_runtime import evidence
 from cloneward_runtime.accounts import UNNAMED, Limits, OnAlarm, QuotaPeriod, check_name
 from cloneward_runtime.alarms import Alarm as Alarm
 from cloneward_runtime.decode import Photo, decode_photo
@@ -34,6 +35,9 @@ class Shield:
         on_alarm: What follows when the monitor accuses a client: log, throttle or block.
         alarm_callback: Called with each new alarm, before the answer that raised it is returned.
         alarm_webhook: A URL to which each alarm is posted as JSON.
+        keep_evidence: Break near ties by the key, and keep those images in the state for `verify`.
+        evidence_mb: The most that the kept images may take, in MiB.
+        evidence_days: How long they are kept.
         max_megapixels: The largest image in a file, in millions of pixels.
         threads: How many threads compute one answer. By default, there is one for each core.
     """
@@ -49,6 +53,9 @@ class Shield:
         on_alarm: OnAlarm = "log",
         alarm_callback: Callable[[Alarm], object] | None = None,
         alarm_webhook: str | None = None,
+        keep_evidence: bool = False,
+        evidence_mb: float = evidence.MEGABYTES,
+        evidence_days: float = evidence.DAYS,
         max_megapixels: float = 64,
         threads: int | None = None,
     ) -> None:
@@ -59,7 +66,12 @@ class Shield:
         def opened() -> tuple[Graph, Engine]:
             graph = Graph.open(model, threads)
             return graph, Engine(
-                graph.manifest, state, limits, alarm_callback=alarm_callback, alarm_webhook=alarm_webhook
+                graph.manifest,
+                state,
+                limits,
+                keeping=(evidence_mb, evidence_days) if keep_evidence else None,
+                alarm_callback=alarm_callback,
+                alarm_webhook=alarm_webhook,
             )
 
         self._open, self._opening = opened, threading.Lock()
@@ -117,6 +129,10 @@ class Shield:
     def clear_alarm(self, client: str | None) -> bool:
         """Clear a client's alarm, or with None the pooled one. It returns False if there was none."""
         return self._parts()[1].accounts.clear_alarm(client)
+
+    def erase_evidence(self, client: str) -> int:
+        """Erase the images that are kept of a client, and return their number."""
+        return evidence.erase(self._parts()[1].accounts.state, client)
 
     def close(self) -> None:
         """Close the state, in which every answer has been counted already."""

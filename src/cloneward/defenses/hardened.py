@@ -18,10 +18,14 @@ from cloneward.errors import InputError
 from cloneward.randomness import seeded
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.local import with_features
+from cloneward_runtime.ties import TieBreaks
 
 
 class Hardened(Target):
     """A hardened model answers through its guard, and is a Target like any other."""
+
+    ties: TieBreaks | None = None
+    """What `harden` solved for `--keep-evidence`. Only the engine breaks ties."""
 
     def __init__(self, original: Target, defense: Defense, guard: Guard) -> None:
         self.original, self.defense, self.guard = original, defense, guard.eval()

@@ -19,6 +19,7 @@ def manifest_of(target: Target) -> Manifest:
         threshold=target.threshold,
         abstains=isinstance(target, Hardened) and target.guard.abstains,
         monitor=monitor_of(target),
+        ties=target.ties if isinstance(target, Hardened) else None,
     )
 
 

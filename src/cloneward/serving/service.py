@@ -43,6 +43,7 @@ class Service:
             self.manifest,
             options.state_place,
             Limits(options.rate_limit, options.quota, options.quota_period, options.on_alarm),
+            keeping=(options.evidence_mb, options.evidence_days) if options.keep_evidence else None,
             alarm_callback=lambda alarm: self.metrics.alarms.inc(),
             alarm_webhook=options.alarm_webhook,
         )
