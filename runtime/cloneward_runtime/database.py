@@ -143,6 +143,7 @@ class SQLite(Database):
             )
         # A commit then survives the process. Only a power cut can lose the last few.
         self.execute("PRAGMA synchronous = NORMAL")
+        self.execute("PRAGMA wal_autocheckpoint = 4096")  # the one answer that reaches it waits for the disk
         self.execute("PRAGMA secure_delete = ON")  # so that erased images leave the file
 
     def temporary_copy(self) -> "SQLite":

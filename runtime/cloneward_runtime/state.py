@@ -210,6 +210,7 @@ def _upgrade(found: int) -> list[str]:
         "UPDATE cloneward_clients SET (images, alarm, alarm_after, gate) = ("
         "SELECT ifnull(images, 0), ifnull(alarm, ''), ifnull(alarm_after, 0), ifnull(model, '') "
         "FROM watches WHERE watches.name = cloneward_clients.name) WHERE name IN (SELECT name FROM watches)",
+        "UPDATE cloneward_clients SET record = x''",
         "DROP TABLE allowances",
         "DROP TABLE watches",
     ]

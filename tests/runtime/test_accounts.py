@@ -123,7 +123,7 @@ def test_the_counts_and_alarms_of_format_1_are_kept(tmp_path, period, counts):
     with closing(State(tmp_path, read_only=True)) as state:
         assert state.clients() == ["ann", "eve"] and file.read_bytes() == before
     with closing(State(tmp_path)) as state:
-        ann, eve = state.accounts()
+        ann, eve = map(state.account, state.clients())
     assert (ann.images, ann.paid_until) == (10, 9.5)
     assert (ann.month, ann.this_month, ann.day, ann.this_day) == counts
     assert eve.alarm.startswith("7 of its last 7") and eve.alarm_after == 7

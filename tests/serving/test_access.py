@@ -15,6 +15,8 @@ from cloneward.serving.access import Access
 from cloneward.serving.clients import read_clients, token_hash
 
 OWNERS_ROUTES = [("GET", "/metrics"), ("GET", "/clients"), ("DELETE", "/alarms?client=")]
+OWNERS_ROUTES += [("GET", "/alarms"), ("PUT", "/blocks?client=a"), ("DELETE", "/evidence?client=a")]
+OWNERS_ROUTES += [("GET", "/dashboard")]
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +48,11 @@ def test_callers_with_no_names_cannot_open_the_owners_routes(target, monkeypatch
     monkeypatch.setenv("CLONEWARD_TOKEN", shared)
     with serving(target) as server:
         assert send(server, shared).status_code == 200
-        assert owners_routes(server, shared) == [refusal] * 3
+        assert owners_routes(server, shared) == [refusal] * 7
     monkeypatch.setenv("CLONEWARD_OWNER_TOKEN", "mine")
     with serving(target) as server:
-        assert owners_routes(server, shared) == [refusal] * 3
-        assert owners_routes(server, "mine") == [200, 200, 404]
+        assert owners_routes(server, shared) == [refusal] * 7
+        assert owners_routes(server, "mine") == [200, 200, 404, 200, 200, 200, 200]
 
 
 def test_the_owners_token_cannot_be_the_one_that_callers_share(monkeypatch):

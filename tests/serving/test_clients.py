@@ -14,13 +14,12 @@ from toy import toy_images
 
 import cloneward
 from cloneward.errors import InputError
-from cloneward.monitoring.monitor import ClientState, Monitor
 from cloneward.options.serving import ServeOptions
 from cloneward.randomness import generator
-from cloneward.serving import accounts
 from cloneward.serving.app import create_app
 from cloneward.serving.clients import read_clients
-from cloneward.serving.state import State, served_clients
+from cloneward_runtime import accounts
+from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow
 
@@ -137,7 +136,7 @@ def test_an_alarm_is_logged_in_words_acts_on_that_client_alone_and_can_be_cleare
 
 def test_a_request_that_can_never_fit_is_not_told_to_come_back(gated, tmp_path):
     with serving(gated, client_header="X-Client", on_alarm="throttle", quota=39, state=tmp_path) as server:
-        assert send(server, "eve", FOREIGN[:20]).status_code == 200
+        assert send(server, "eve", FOREIGN[:30]).status_code == 200
         for reply, cause in [
             (send(server, "eve", HONEST[:2]), "throttled"),
             (send(server, "ann", HONEST), "quota"),
@@ -147,13 +146,13 @@ def test_a_request_that_can_never_fit_is_not_told_to_come_back(gated, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "size", "answered"),
-    [({"on_alarm": "throttle"}, 20, 1), ({"on_alarm": "block"}, 20, 0), ({"quota": 7}, 3, 2)],
+    [({"on_alarm": "throttle"}, 40, 1), ({"on_alarm": "block"}, 40, 0), ({"quota": 7}, 3, 2)],
 )
 def test_limits_hold_for_requests_that_were_admitted_together(
     gated, tmp_path, monkeypatch, options, size, answered
 ):
-    answer, release = gated.answer, threading.Event()
-    monkeypatch.setitem(vars(gated), "answer", lambda images: release.wait(60) and answer(images))
+    answer, release = gated.outputs, threading.Event()
+    monkeypatch.setitem(vars(gated), "outputs", lambda *given: release.wait(60) and answer(*given))
     with (
         serving(gated, client_header="X-Client", state=tmp_path, **options) as server,
         ThreadPoolExecutor(6) as pool,
@@ -201,7 +200,7 @@ def test_health_answers_while_another_server_holds_the_state(target, tmp_path):
         serving(target, client_header="X-Client", quota=5, state=tmp_path) as server,
         ThreadPoolExecutor() as pool,
     ):
-        with State(tmp_path, "").transaction():
+        with State(tmp_path).transaction():
             waiting = pool.submit(send, server, "ann")
             wait([waiting], 0.3)
             assert server.get("/ping", timeout=5).status_code == 200 and not waiting.done()
@@ -209,32 +208,24 @@ def test_health_answers_while_another_server_holds_the_state(target, tmp_path):
 
 
 def test_evidence_is_on_disk_before_the_reply_so_two_servers_and_a_kill_lose_none(gated, tmp_path):
-    images, alone, monitor = torch.cat([HONEST[:5], FOREIGN[:15]]), ClientState(), Monitor.of(gated)
-    for seen in monitor.read(images, gated.answer(images)):
-        monitor.observe(alone, seen)
-    options = {"client_header": "X-Client", "state": tmp_path / "live"}
+    images, options = torch.cat([HONEST[:5], FOREIGN]), {"client_header": "X-Client"}
+    with serving(gated, **options) as server:
+        send(server, "eve", images)
+        alone = listed(server)["eve"]
+    options["state"] = tmp_path / "live"
     with serving(gated, **options) as one, serving(gated, **options) as two:
         for number, image in enumerate(images.split(1)):
             send((one, two)[number % 2], "eve", image)
         shutil.copytree(tmp_path / "live", tmp_path / "killed")
-    assert alone.alarm and State(tmp_path / "killed", monitor.identity).watch("eve") == alone
-    assert not len(State(tmp_path / "killed", "another model").watch("eve").memory)
+    eve = State(tmp_path / "killed").account("eve")
+    assert (eve.images, eve.alarm, eve.alarm_after) == (45, alone["evidence"], alone["alarm_after"])
 
 
 def test_the_stored_clients_and_state_open(gated, tmp_path):
     shutil.copy(FIXTURES / "clients-1.sqlite", tmp_path / "clients.sqlite")
-    assert served_clients(tmp_path) == ["ann", "eve"]
     with serving(gated, clients=FIXTURES / "clients-1.json", state=tmp_path, on_alarm="block") as server:
         assert [send(server, bearer(f"token of {name}")).status_code for name in ("ann", "eve")] == [200, 403]
         assert listed(server)["ann"]["images"] == 11
-
-
-def test_every_client_is_listed_across_pages():
-    state, names = State(None, ""), [f"{number:04}" for number in range(2001)]
-    with state.transaction():
-        for name in names:
-            state.save_watch(name, ClientState())
-    assert [row[0] for row in state.summaries("month")] == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

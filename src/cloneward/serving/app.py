@@ -4,7 +4,6 @@ Every route that takes images leads to `Service.answer`.
 """
 
 import asyncio
-import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -12,16 +11,18 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-import orjson
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 
 from cloneward.options.serving import ServeOptions
+from cloneward.serving.owner import Owner
 from cloneward.serving.replies import VERSION, json_reply
-from cloneward.serving.requests import Protocol, RequestError
+from cloneward.serving.requests import Protocol
 from cloneward.serving.service import Service
 from cloneward.targets.base import Target
+from cloneward_runtime.database import StateError
+from cloneward_runtime.errors import RequestError
 from cloneward_runtime.exported import Graph
 
 _Handler = Callable[[Request], Awaitable[Response]]
@@ -33,7 +34,7 @@ _REFUSAL_SECONDS = 0.1
 def create_app(target: Target, options: ServeOptions, graph: Graph | None = None) -> FastAPI:
     """Build the web application that serves one model. Any `graph` answers in its place."""
     service = Service(target, options, graph)
-    access, name = service.access, options.name
+    access, name, owner = service.access, options.name, Owner(service, options)
 
     async def infer(protocol: Protocol, request: Request) -> Response:
         start = time.perf_counter()
@@ -45,17 +46,18 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
         return response
 
     async def refuse(request: Request, error: Exception) -> Response:
-        refusal = error if isinstance(error, RequestError) else service.fail(error)
-        if refusal.status in (403, 429, 503):
+        if isinstance(error, StateError) or not isinstance(error, RequestError):
+            error = service.fail(error)
+        if error.status in (403, 429, 503):
             await asyncio.sleep(_REFUSAL_SECONDS)
-        return json_reply({"error": str(refusal)}, refusal.status, refusal.headers)
+        return json_reply({"error": str(error)}, error.status, error.headers)
 
     async def no_route(request: Request, error: Any) -> Response:
         shown = name if access.is_open else "NAME"
         routes = f"/predictions/{shown}, /v2/models/{shown}/infer or /v1/models/{shown}:predict"
         messages = {
             404: f"No such model, version or route. Expected {routes}. The only version is {VERSION}.",
-            405: "Expected POST for inference, DELETE for an alarm, else GET.",
+            405: "Expected POST for inference, PUT or DELETE to change a client, else GET.",
         }
         return json_reply({"error": messages[error.status_code]}, error.status_code, error.headers)
 
@@ -66,17 +68,6 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def clients(request: Request) -> Response:
-        summaries = service.accounts.summaries(access.listed())
-        rows = await asyncio.to_thread(b",".join, map(orjson.dumps, summaries))
-        return Response(b"[" + rows + b"]", media_type="application/json")
-
-    async def clear_alarm(request: Request) -> Response:
-        client = request.query_params.get("client")
-        if client is None or not await asyncio.to_thread(service.accounts.clear_alarm, client):
-            raise RequestError("Expected ?client=NAME, for a client that has an alarm.", 404)
-        return json_reply({"name": client, "alarm": False})
-
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
@@ -85,7 +76,7 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
     app = FastAPI(
         openapi_url=None,
         lifespan=lifespan,
-        exception_handlers={404: no_route, 405: no_route, RequestError: refuse, sqlite3.Error: refuse},
+        exception_handlers={404: no_route, 405: no_route, RequestError: refuse},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.made_token, app.state.monitor = access.made_token, service.manifest.monitor
@@ -104,8 +95,11 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
     app.add_route("/v2", for_clients(partial(_fixed, about)))
     app.add_route("/v1/models", for_clients(partial(_fixed, {"models": [name]})))
     app.add_route("/metrics", for_owner(metrics))
-    app.add_route("/clients", for_owner(clients))
-    app.add_route("/alarms", for_owner(clear_alarm), ["DELETE"])
+    app.add_route("/clients", for_owner(owner.clients))
+    app.add_route("/alarms", for_owner(owner.alarms), ["GET", "DELETE"])
+    app.add_route("/blocks", for_owner(owner.blocks), ["PUT", "DELETE"])
+    app.add_route("/evidence", for_owner(owner.erase), ["DELETE"])
+    app.add_route("/dashboard", owner.dashboard, ["GET", "POST"])
     # An orchestrator's probes carry no token.
     app.add_route("/v2/health/live", partial(_fixed, {"live": True}))
     app.add_route("/v2/health/ready", partial(health, lambda ready: {"ready": ready}))
