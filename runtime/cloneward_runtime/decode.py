@@ -89,7 +89,7 @@ def _decode(source: File | Image.Image, resizing: Resizing, max_megapixels: floa
         if deep or _is_huge(image) or (mode := _plain_mode(image)) not in ("L", "RGB"):
             pixels = decoded(image, resizing.needed_side, resizing.white if deep else WHITE_16_BIT)
         else:
-            pixels = _as_batch(resizing.first_step(_converted(_upright(image), mode)))
+            pixels = _planes(resizing.first_step(_converted(_upright(image), mode)))
     if pixels.shape[1] in (2, 4) and _is_drawing(pixels[0], channels):
         raise InputError(
             f"{_name(source)} is a drawing on a transparent background, whose colour would decide the "
@@ -212,11 +212,13 @@ def pillow_pixels(image: Image.Image) -> Pixels:
         if not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("its pixels are neither 16-bit numbers nor floats in 0..1")
         return to_uint8_if_lossless(values)[None, None]
-    return _as_batch(_converted(image, _plain_mode(image)))
+    return np.atleast_3d(np.array(_converted(image, _plain_mode(image)))).transpose(2, 0, 1)[None]
 
 
-def _as_batch(image: Image.Image) -> Pixels:
-    return np.atleast_3d(np.array(image)).transpose(2, 0, 1)[None]
+def _planes(image: Image.Image) -> Pixels:
+    """Pillow separates the channels of an 8-bit image three times as fast as numpy does."""
+    planes = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
+    return np.frombuffer(planes, np.uint8).reshape(1, -1, image.height, image.width)
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -201,10 +201,20 @@ class Pipeline:
         for step in steps:
             part = onnx.load_model_from_string(guard_to_onnx(step, self.original))
             self._asks_model |= step is steps[0] and any(value.name == "truth" for value in part.graph.input)
-            if true_replies := values.get("true_replies"):  # they carry the mark too
-                marked = self._graph.include(part, values | {"truth": true_replies})
-                values["true_replies"] = marked["probabilities"]
-            values |= self._graph.include(part, values | {"truth": values["probabilities"]})
+            if "true_replies" in values:
+                self._mark_both(part)
+            else:
+                values |= self._graph.include(part, values | {"truth": values["probabilities"]})
+
+    def _mark_both(self, mark: ModelProto) -> None:
+        """The replies and the true replies go through the mark as one batch, which halves its steps."""
+        graph, values, both = self._graph, self._values, ("probabilities", "true_replies")
+        feeds = {name: graph.node("Concat", value, value, axis=0) for name, value in values.items()}
+        feeds["truth"] = graph.node("Concat", *map(values.__getitem__, both), axis=0)
+        marked = graph.include(mark, feeds)["probabilities"]
+        halves = graph.node("Reshape", marked, graph.constant([2, -1, self.original.classes]))
+        for half, name in enumerate(both):
+            values[name] = graph.node("Gather", halves, graph.constant(half))
 
     def _columns(self) -> list[tuple[ValueInfoProto, str]]:
         """What the engine reads besides the reply. A guard with a network of its own needs no second one."""
