@@ -109,10 +109,11 @@ class Evidence:
             [*cells, key],
         )
         near = cosines(fingerprint, np.frombuffer(b"".join(row[3] for row in found), np.int8))[0] > ties.near
-        copies = [row[:3] for row, is_near in zip(found, near, strict=True) if is_near]
+        stored = fingerprint.tobytes()
+        copies = [row[:3] for row, is_near in zip(found, near, strict=True) if is_near or row[3] == stored]
         identity: str = copies[0][0] if copies else f"{cells[0]:x}"
         if not copies and any(row[0] == identity for row in found):  # another image has this cell's sign
-            identity = _hash(fingerprint.tobytes().hex())
+            identity = _hash(stored.hex())
         if (identity, client, ties.release) in copies:
             return identity
 
@@ -125,7 +126,7 @@ class Evidence:
         row = *tie, *chained, _hash(link, *chained), len(content) + _ROW_BYTES, cells[0]
         self._state.execute(
             f"INSERT INTO cloneward_evidence VALUES ({'?, ' * len(row)}?, ?)",
-            [*row, fingerprint.tobytes(), content],
+            [*row, stored, content],
         )
         self._trim()
         return identity

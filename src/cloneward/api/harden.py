@@ -1,6 +1,7 @@
 """`cloneward.harden`."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -39,17 +40,19 @@ from cloneward.hardening.fit import (
     split_pool,
 )
 from cloneward.hardening.keys import obtain_key
+from cloneward.hardening.ties import solve_ties
 from cloneward.loading.detect.quirks import check_output_survives
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.harden import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.storage.model_file import check_savable, save_model
+from cloneward.storage.model_file import Header, check_savable, save_model
 from cloneward.storage.output_file import command_digest, open_output_file
 from cloneward.targets.cached import CachedTarget
-from cloneward.verification.commitment import Commitment, describe_test
+from cloneward.verification.commitment import Commitment, draw_mark
 from cloneward.verification.probes import Keyed, ProbeSources
+from cloneward_runtime.ties import TieBreaks
 
 
 class HardenedModel(Hardened):
@@ -99,16 +102,19 @@ def harden(
         steps.open_images()
         steps.score_undefended()
         hardened = steps.fit()
-        measured = steps.confirm_cost(hardened)
         probes = steps.probe_sources(data) if Keyed.of(hardened) else None
-        tested = hardened if output is None else steps.save_draft(hardened, output.draft, probes)
+        test = draw_mark(hardened, probes, steps.options.beacon) if probes and output else None
+        measured = steps.confirm_cost(hardened)
+        hardened.ties = steps.solve_ties(measured, hardened.calibration)
+        tested = hardened if output is None else steps.save_draft(hardened, output.draft, test)
+        hardened.ties = tested.ties
         if probes:
             hardened.mark_p_value = steps.check_keyed_answers(tested, probes)
         hardened.before, hardened.after = steps.score_defended(measured)
         if output is not None:
-            hardened.commitment = Commitment.of(output.draft) if probes else None
+            hardened.commitment = Commitment.of(output.draft) if probes or hardened.ties else None
             # A commitment names every byte of a file, so the same command does not make another as good.
-            steps.notes += output.publish(None if probes else steps.command)
+            steps.notes += output.publish(None if hardened.commitment else steps.command)
     hardened.class_names = steps.inputs.data.class_names or steps.model.class_names
     hardened.notes = tuple(dict.fromkeys([*steps.notes, *describe_limits(hardened), *steps.warnings]))
     return hardened
@@ -202,20 +208,25 @@ class _Hardening:
             )
         return measured
 
+    def solve_ties(self, measured: Hardened, calibration: Calibration) -> TieBreaks | None:
+        limit = self.options.max_accuracy_drop
+        ties = solve_ties(measured, self.test.images, self.key, limit, calibration.drop)
+        return ties and replace(ties, release=measured.digest())  # until it has a file
+
     def probe_sources(self, source: DataSource) -> ProbeSources:
         # Without labelled training images, detection takes some test images. verify reads them all.
         data = self.inputs.data
         is_whole = data.train is not None and data.train.labels is not None
         return ProbeSources.gather(data if is_whole else open_data(source, self.model.resizing), self.pool)
 
-    def save_draft(self, hardened: Hardened, path: Path, probes: ProbeSources | None) -> Hardened:
+    def save_draft(self, hardened: Hardened, path: Path, test: Header | None) -> Hardened:
         """Return the model as it is read back."""
         options, data = self.options, self.data
         used = [images.fingerprint() for images in (data.train, data.validation, data.pool) if images]
         stated = [self.defense.label, options.max_accuracy_drop, options.seed, options.key_file and self.key]
-        stated += [self.model.threshold, self.watermark and self.watermark.label]
+        stated += [self.model.threshold, self.watermark and self.watermark.label, options.beacon]
         self.command = command_digest("harden", self.model.digest(), used, stated)
-        save_model(hardened, path, command=self.command, test=describe_test(probes) if probes else None)
+        save_model(hardened, path, command=self.command, test=test)
         return check_file(load_model(path), hardened, self.model, self.test.images)
 
     def check_keyed_answers(self, tested: Hardened, probes: ProbeSources) -> float | None:

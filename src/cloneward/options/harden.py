@@ -33,6 +33,8 @@ class HardenOptions(CalibrationOptions, WorkOptions):
     """Add the mark, and let it move an answer this far in l1, on average. Default: 0.15."""
     watermark_flips: float | None = Field(None, ge=0, le=0.25)
     """Add the mark, and let it change this share of honest images' labels, such as 0.02. Default: 0."""
+    beacon: str = Field("", max_length=1000)
+    """A public random value, such as the newest round of drand, which shows how late the mark was drawn."""
 
 
 class CompareOptions(CalibrationOptions):

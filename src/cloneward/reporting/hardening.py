@@ -9,6 +9,9 @@ from cloneward.evaluation.result import TargetResult
 from cloneward.evaluation.wording import p_value_text, percent
 from cloneward.reporting.tables.defenses import cost_table, foreign_table, rejection_table, shift_table
 from cloneward.reporting.tables.table import to_text
+from cloneward.verification.record import STRONG_WORDS
+from cloneward.verification.ties import answers_needed
+from cloneward_runtime.ties import TieBreaks
 
 if TYPE_CHECKING:
     from cloneward.evaluation.acceptance import StatedCost
@@ -22,6 +25,7 @@ def hardening_summary(
     photos: bool = False,
     cost: "StatedCost | None" = None,
     mark_p_value: float | None = None,
+    ties: TieBreaks | None = None,
 ) -> list[str]:
     """Return the lines that a terminal shows when a model has been hardened."""
     strength = f" at strength {after.strength:.3g}" if after.strength else ""
@@ -38,6 +42,7 @@ def hardening_summary(
         lines.append(
             f"verify finds the mark in this model's own answers, at p = {p_value_text(mark_p_value)}."
         )
+    lines.append(_tie_sentences(ties))
     rarest = cost.rare_class if cost else None
     costs, shifts = cost_table([before, after], rarest), shift_table([before, after], rarest is not None)
     for table in (costs, shifts, rejection_table(after, class_names), foreign_table(after)):
@@ -64,6 +69,20 @@ def _cost_sentences(cost: "StatedCost", labelled: bool, class_names: Sequence[st
     return (
         f"{text} The rare class {name} has only {cost.rare_images:,} test images, which show that it "
         f"loses at most {_rounded_up(cost.rare_points)} points of recall."
+    )
+
+
+def _tie_sentences(ties: TieBreaks | None) -> str:
+    if ties is None:
+        return (
+            "--keep-evidence will not work with this file, since no test image ties within what the defense "
+            "leaves of --max-accuracy-drop. It needs probabilities, and perhaps more test images, a higher "
+            "limit or a weaker defense."
+        )
+    return (
+        f"With --keep-evidence, {percent(ties.share)} of images are ties, and honest users lose about "
+        f"{_rounded_up(ties.drop)} points more. A clone that was trained on the labels of about "
+        f"{answers_needed(ties):,} images of your field then gives {STRONG_WORDS}."
     )
 
 

@@ -16,6 +16,7 @@ from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import Marked, Watermark, without_mark
 from cloneward.errors import InputError, first_line
+from cloneward.files import file_digest
 from cloneward.loading.formats.library_models import rebuilds
 from cloneward.models.backbones import BackboneSpec, Embedder, HeadClone
 from cloneward.models.features import FeatureLayer
@@ -36,6 +37,7 @@ from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import FunctionBackend, ModuleBackend
+from cloneward_runtime.ties import TieBreaks
 
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -87,6 +89,8 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
             "Copy or write it again."
         ) from error
     target.name = path.name
+    if isinstance(target, Hardened) and target.ties:
+        target.ties = replace(target.ties, release=file_digest(path))
     return target
 
 
@@ -182,6 +186,8 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     if isinstance(target.guard, Marked):
         header["watermark"] = target.guard.settings.model_dump(mode="json")
         tensors |= _prefixed("watermark.", target.guard.mark.state_dict())
+    if target.ties:
+        header["ties"] = asdict(target.ties) | {"key": target.ties.key.hex(), "release": ""}
     return header, tensors
 
 
@@ -220,7 +226,10 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
         mark = settings.build(original)
         mark.load_state_dict(_under("watermark.", tensors))
         guard = Marked(defense, guard, settings, mark)
-    return Hardened(original, defense, guard)
+    hardened = Hardened(original, defense, guard)
+    if ties := header.get("ties"):
+        hardened.ties = TypeAdapter(TieBreaks).validate_python(ties | {"key": bytes.fromhex(ties["key"])})
+    return hardened
 
 
 def _unpack_kind(header: Header, tensors: Tensors) -> Target:

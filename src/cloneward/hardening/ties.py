@@ -1,0 +1,99 @@
+"""Solve for the width of a tie, on images that the model has not seen.
+
+Counting the errors among a few dozen ties would give mostly noise. So the model's probabilities are
+calibrated on all the images, and a tie costs half of what its two classes' chances then differ by.
+"""
+
+import hmac
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cloneward.data.images import Images
+from cloneward.decisions import class_weights, decide
+from cloneward.defenses.hardened import Hardened
+from cloneward.randomness import generator
+from cloneward_runtime.outputs import Outputs
+from cloneward_runtime.ties import NEAR, TieBreaks, cosines, fingerprint_of, tilted
+
+_SPENT = 0.8
+"""Of the points that the defense leaves. The rest is kept in hand, since the cost is an estimate."""
+_MOST_TIED, _WIDEST = 0.1, 3.0
+"""The largest share of images that may tie, and the largest gap once it is calibrated."""
+_COMPARED, _SAME = 200, 0.999
+
+
+def solve_ties(
+    hardened: Hardened, images: Images, key: bytes, max_drop: float, validation_drop: float
+) -> TieBreaks | None:
+    """Spend on tie-breaks what the defense leaves of the limit. Return None if that buys no tie."""
+    rng, threshold = generator("ties"), hardened.threshold
+    outputs = Outputs.joined([hardened.answer(batch, rng).outputs() for batch in images.batches()])
+    undefended, served = torch.from_numpy(outputs.undefended), torch.from_numpy(outputs.replies)
+    decided = decide(undefended, threshold)
+    labels = decided if images.labels is None else images.labels
+    lost = (decided == labels).double() - (decide(served, threshold) == labels).double()
+    test_drop = 100 * max(float(lost.mean()), float(class_weights(labels) @ lost), 0)
+    left = max_drop - (test_drop + max(validation_drop, 0)) / 2
+
+    gaps, drops = expected_drops(undefended, images.labels, threshold)
+    count = int((drops[:-1] <= _SPENT * left).sum()) if left > 0 else 0
+    rows = gaps.argsort(stable=True)
+    width = min(float(gaps[rows[count]]), 2 * float(gaps[rows[count - 1]]))
+    if not (count := int((gaps < width).sum())) or not hardened.gives_probabilities:
+        return None
+    closest = images[rows[: max(count, _COMPARED)]].batches()
+    prints = np.stack([fingerprint_of(image) for batch in closest for image in batch.numpy()])
+    alike = np.tril(cosines(prints, prints), -1)
+    # Before a fixed camera all images are much alike, and a copy must be more so.
+    near = max(NEAR, (1 + float(np.median(alike.max(1, where=alike < _SAME, initial=0)))) / 2)
+    share = float((alike[:count].max(1) <= near).sum()) / len(images)
+    key = hmac.digest(key, b"ties", "sha256")
+    return TieBreaks(key, width, share, float(drops[count - 1]), threshold, near)
+
+
+def expected_drops(answers: Tensor, labels: Tensor | None, threshold: float | None) -> tuple[Tensor, Tensor]:
+    """Return each image's gap, and the points lost if the closest one, two and so on are ties.
+
+    They are points of accuracy or of balanced accuracy, whichever is more. Without labels, of agreement.
+    """
+    top = torch.from_numpy(tilted(answers.numpy(), threshold)).double().log().topk(2)
+    gaps = top.values[:, 0] - top.values[:, 1]
+    if labels is None:
+        labels, chances, scale = top.indices[:, 0], F.one_hot(top.indices[:, 0], answers.shape[1]), 1.0
+    else:
+        chances, scale = _calibrated(answers, labels)
+    rows = gaps.argsort(stable=True)[
+        : min(int(_MOST_TIED * len(gaps)), int((scale * gaps < _WIDEST).sum())) + 1
+    ]
+    weights = torch.zeros(answers.shape[1]).double().index_put((labels,), class_weights(labels))
+    pairs, closest = top.indices[rows], gaps[rows].clamp_max(_WIDEST / scale)
+    halves = chances[rows].gather(1, pairs) * torch.tensor([0.5, -0.5]).double()
+    plain, balanced = halves.sum(1) / len(gaps), (halves * weights[pairs]).sum(1)
+    # At a threshold, single ties gain or lose much. Together they lose in proportion to their gaps.
+    trends = [(each @ closest) / (closest @ closest + 1e-12) * closest for each in (plain, balanced)]
+    return gaps, 100 * torch.stack([plain, *trends]).cumsum(1).amax(0).clamp_min(0).cummax(0).values
+
+
+@torch.enable_grad()
+def _calibrated(answers: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+    """Temperature scaling (Guo et al., 2017), with Platt's offset for two classes. Also gives the scale."""
+    logits, classes = answers.double().clamp_min(1e-38).log(), answers.shape[1]
+    offsets = torch.arange(classes) * (classes == 2)
+    fitted = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    optimiser = torch.optim.LBFGS([fitted], line_search_fn="strong_wolfe")
+
+    def scaled() -> Tensor:
+        return fitted[0].exp() * logits + fitted[1] * offsets
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        # The penalty keeps the scale finite for a model that makes no error.
+        total = F.cross_entropy(scaled(), labels, reduction="sum") + fitted.square().sum() / 8
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return scaled().detach().softmax(1), float(fitted[0].detach().exp())
