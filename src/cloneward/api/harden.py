@@ -47,11 +47,13 @@ from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.harden import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback, silent
+from cloneward.randomness import generator
 from cloneward.storage.model_file import Header, check_savable, save_model
 from cloneward.storage.output_file import command_digest, open_output_file
 from cloneward.targets.cached import CachedTarget
 from cloneward.verification.commitment import Commitment, draw_mark
 from cloneward.verification.probes import Keyed, ProbeSources
+from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.ties import TieBreaks
 
 
@@ -209,8 +211,9 @@ class _Hardening:
         return measured
 
     def solve_ties(self, measured: Hardened, calibration: Calibration) -> TieBreaks | None:
-        limit = self.options.max_accuracy_drop
-        ties = solve_ties(measured, self.test.images, self.key, limit, calibration.drop)
+        images, rng, limit = self.test.images, generator("ties"), self.options.max_accuracy_drop
+        outputs = Outputs.joined([measured.answer(batch, rng).outputs() for batch in images.batches()])
+        ties = solve_ties(outputs, images, measured.threshold, self.key, limit, calibration.drop)
         return ties and replace(ties, release=measured.digest())  # until it has a file
 
     def probe_sources(self, source: DataSource) -> ProbeSources:

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.decisions import class_weights, decide
-from cloneward.defenses.hardened import Hardened
-from cloneward.randomness import generator
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.ties import NEAR, TieBreaks, cosines, fingerprint_of, tilted
 
@@ -26,11 +24,14 @@ _COMPARED, _SAME = 200, 0.999
 
 
 def solve_ties(
-    hardened: Hardened, images: Images, key: bytes, max_drop: float, validation_drop: float
+    outputs: Outputs,
+    images: Images,
+    threshold: float | None,
+    key: bytes,
+    max_drop: float,
+    validation_drop: float,
 ) -> TieBreaks | None:
-    """Spend on tie-breaks what the defense leaves of the limit. Return None if that buys no tie."""
-    rng, threshold = generator("ties"), hardened.threshold
-    outputs = Outputs.joined([hardened.answer(batch, rng).outputs() for batch in images.batches()])
+    """Spend on tie-breaks what a defense leaves of the limit. Return None if that buys no tie."""
     undefended, served = torch.from_numpy(outputs.undefended), torch.from_numpy(outputs.replies)
     decided = decide(undefended, threshold)
     labels = decided if images.labels is None else images.labels
@@ -42,7 +43,7 @@ def solve_ties(
     count = int((drops[:-1] <= _SPENT * left).sum()) if left > 0 else 0
     rows = gaps.argsort(stable=True)
     width = min(float(gaps[rows[count]]), 2 * float(gaps[rows[count - 1]]))
-    if not (count := int((gaps < width).sum())) or not hardened.gives_probabilities:
+    if not (count := int((gaps < width).sum())):
         return None
     closest = images[rows[: max(count, _COMPARED)]].batches()
     prints = np.stack([fingerprint_of(image) for batch in closest for image in batch.numpy()])
