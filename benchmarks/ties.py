@@ -84,7 +84,10 @@ class Field:
         return Seen(images.labels, logits.softmax(1), torch.from_numpy(stored["dino"]).float())
 
     def solve(self, answers, release, threshold=...):
-        outputs, threshold = Outputs.of(answers[self.test].numpy()), self.threshold if threshold is ... else None
+        outputs, threshold = (
+            Outputs.of(answers[self.test].numpy()),
+            self.threshold if threshold is ... else None,
+        )
         return replace(solve_ties(outputs, self.images[1], threshold, b"", LIMIT, GATE_DROP), release=release)
 
     def pixels(self, row):
@@ -118,7 +121,9 @@ class Field:
 
     def ridge(self, seen, labels):
         """The audit's thief, on every layer. It fits a head for each column of labels."""
-        targets = torch.cat([regression_targets(F.one_hot(each, self.classes).float()) for each in labels.T], 1)
+        targets = torch.cat(
+            [regression_targets(F.one_hot(each, self.classes).float()) for each in labels.T], 1
+        )
         centre, bias = seen.features.mean(0), targets.mean(0)
         weights = fit_ridge(seen.features - centre, targets - bias, self.widths)
         return lambda asked: ((asked.features - centre) @ weights + bias).unflatten(1, (-1, self.classes))
@@ -126,7 +131,9 @@ class Field:
     def logistic(self, seen, labels, decay=1.0, start=None):
         """Logistic regression on the last layer, with scikit-learn's default penalty times `decay`."""
         spread, centre = torch.std_mean(self.fresh.features[:, -LAST_LAYER:], 0)
-        weights = torch.zeros(LAST_LAYER + 1, labels.shape[1] * self.classes) if start is None else start.clone()
+        weights = (
+            torch.zeros(LAST_LAYER + 1, labels.shape[1] * self.classes) if start is None else start.clone()
+        )
 
         def inputs(asked):
             return F.pad((asked.features[:, -LAST_LAYER:] - centre) / spread, (0, 1), value=3.0)
@@ -138,7 +145,9 @@ class Field:
 
         rows, targets = inputs(seen), F.one_hot(labels, self.classes)
         if start is None:
-            torch.optim.LBFGS([weights], max_iter=50, history_size=5, line_search_fn="strong_wolfe").step(loss)
+            torch.optim.LBFGS([weights], max_iter=50, history_size=5, line_search_fn="strong_wolfe").step(
+                loss
+            )
         else:  # fine-tuning, which stops long before the start is forgotten
             optimiser = torch.optim.Adam([weights], 1e-3)
             for _ in range(30):
@@ -198,7 +207,10 @@ def clones(field):
     retrained = field.logistic(field.fresh, field.fresh.labels[:, None], 10)(field.unseen)[:, 0].softmax(1)
     later = field.solve(retrained, "second", None), retrained
     most = len(order) * 3 // 4
-    thefts = [(count, 1, []) for count in (500, 1000) if count < most] + [(len(order), 1, []), (len(order), 10, [])]
+    thefts = [(count, 1, []) for count in (500, 1000) if count < most] + [
+        (len(order), 1, []),
+        (len(order), 10, []),
+    ]
     thefts.append((most, 10, [(*later, accounts("honest", order[most:], 5))]))
     for count, spread, others in thefts:
         rows = order[:count]
@@ -210,7 +222,10 @@ def clones(field):
             tests = field.tests(kept, rows_of, head(field.unseen).argmax(2))
             row[name] = outcome([test.p_value for test in tests])
         named = [name.split()[0] for test in tests for name in test.accounts]
-        row |= {"Thieves named": f"{named.count('thief') / KEYS:.1f}", "Honest named": str(named.count("honest"))}
+        row |= {
+            "Thieves named": f"{named.count('thief') / KEYS:.1f}",
+            "Honest named": str(named.count("honest")),
+        }
         yield row | {"Release named": str(sum(test.releases == ["first"] for test in tests))}
 
 
@@ -222,11 +237,16 @@ def innocents(field):
         "the true labels": field.unseen.labels,
     }
     tests = [
-        test for said in suspects.values() for test in field.tests(kept, rows_of, said[:, None].expand(-1, INNOCENT_KEYS))
+        test
+        for said in suspects.values()
+        for test in field.tests(kept, rows_of, said[:, None].expand(-1, INNOCENT_KEYS))
     ]
     yield {
         "Tests": str(len(tests)),
-        **{f"Under {level}, %": f"{100 * fmean(test.p_value < level for test in tests):.1f}" for level in (0.05, 0.01)},
+        **{
+            f"Under {level}, %": f"{100 * fmean(test.p_value < level for test in tests):.1f}"
+            for level in (0.05, 0.01)
+        },
         "Accounts named, %": f"{100 * fmean(len(test.accounts) / 4 for test in tests):.2f}",
     }
 
@@ -236,8 +256,15 @@ def dawn(field):
     rng, truth, classes = generator("DAWN"), field.decided[:, None], field.classes
     offsets = torch.randint(1, classes, (len(truth), KEYS), generator=rng)
     # What a wrong label costs, in the measure that limits tie-breaks.
-    whole = [balanced_accuracy(said, field.unseen.labels) for said in (truth[:, 0], (truth + offsets)[:, 0] % classes)]
-    share = field.ties.drop / 100 / max(whole[0] - whole[1], field.member.accuracy - (1 - field.member.accuracy) / (classes - 1))
+    whole = [
+        balanced_accuracy(said, field.unseen.labels)
+        for said in (truth[:, 0], (truth + offsets)[:, 0] % classes)
+    ]
+    share = (
+        field.ties.drop
+        / 100
+        / max(whole[0] - whole[1], field.member.accuracy - (1 - field.member.accuracy) / (classes - 1))
+    )
     marked = torch.rand(offsets.shape, generator=rng) < share
     labels = (truth + offsets * marked) % classes
 
@@ -255,7 +282,15 @@ def dawn(field):
 def removal(field):
     kept, rows_of = field.serve((field.ties, field.unseen.answers, {"thief": field.order}))
     stolen, fresh, fit = field.unseen, field.fresh, field.logistic
-    gaps = (stolen.answers.log() - torch.tensor([1 - field.threshold, field.threshold]).log() if field.threshold else stolen.answers.log()).topk(2).values.diff()[:, 0]
+    gaps = (
+        (
+            stolen.answers.log() - torch.tensor([1 - field.threshold, field.threshold]).log()
+            if field.threshold
+            else stolen.answers.log()
+        )
+        .topk(2)
+        .values.diff()[:, 0]
+    )
     sure = gaps < gaps.quantile(0.85)
 
     def tuned(labels, first):
@@ -269,7 +304,10 @@ def removal(field):
         "distils again on fresh images": lambda labels, first: fit(fresh, first(fresh).argmax(2)),
     }
     marks = {
-        "Tie-breaks": (field.labels(rows_of), lambda said: [t.p_value for t in field.tests(kept, rows_of, said)]),
+        "Tie-breaks": (
+            field.labels(rows_of),
+            lambda said: [t.p_value for t in field.tests(kept, rows_of, said)],
+        ),
         "DAWN": dawn(field),
     }
     firsts = {mark: fit(stolen, labels) for mark, (labels, _) in marks.items()}

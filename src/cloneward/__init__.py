@@ -7,6 +7,7 @@ from cloneward.errors import ClonewardError, IncompleteError, InputError, LimitE
 
 if TYPE_CHECKING:
     from cloneward.api.audit import audit, compare
+    from cloneward.api.evidence import evidence
     from cloneward.api.harden import harden
     from cloneward.api.run import run
     from cloneward.api.scan import scan
@@ -24,6 +25,7 @@ __all__ = [
     "Result",
     "audit",
     "compare",
+    "evidence",
     "export",
     "harden",
     "load",

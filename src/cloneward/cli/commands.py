@@ -96,8 +96,9 @@ def harden(model: Model, data: Data, out: OutFile, **options: Any) -> None:
     hardened = with_progress(cloneward.harden, model, data, out, **options)
     photos = not hardened.shape.is_small_grayscale
     scores = hardened.before, hardened.after, hardened.class_names
-    show(*hardening_summary(*scores, hardened.notes, photos, hardened.cost, hardened.mark_p_value))
-    secret = " It is made from the secret key, so keep it private." if hardened.keyed else ""
+    promises = hardened.cost, hardened.mark_p_value, hardened.ties
+    show(*hardening_summary(*scores, hardened.notes, photos, *promises))
+    secret = " It is made from the secret key, so keep it private." if hardened.keyed or hardened.ties else ""
     show("", f"Wrote {out}.{secret}")
     if hardened.commitment:
         show(
@@ -172,6 +173,17 @@ def token(
         typer.echo(f"{name!r} has no token now.")
     else:  # a script may take whatever is printed for a token
         typer.echo(f"Changed the limits of {name!r}, and left its token as it was.", err=True)
+
+
+@command(app)
+def evidence(
+    state: Annotated[
+        str, typer.Argument(metavar="STATE", help="The folder or URL that was serve's --state.")
+    ],
+    erase: Annotated[str | None, typer.Option(metavar="CLIENT", help="Erase this client's images.")] = None,
+) -> None:
+    """List the images that --keep-evidence has kept, print their seal, or erase a client's."""
+    typer.echo(cloneward.evidence(state, erase))
 
 
 @command(app, ScanOptions)

@@ -22,8 +22,8 @@ Ask = Callable[[Tie], Mapping[str, float]]
 QUERIES = 200
 NAMED_WRONGLY = 0.01
 """The most that an honest account's chance of being named can be, and their share of those named."""
-STRONG_TIES = 45
-"""How many ties give strong evidence for nine keys of ten, if a clone follows 93% of the signs."""
+STRONG_TIES = 60
+"""How many ties give strong evidence for nine keys of ten, if a clone follows 87% of the signs."""
 
 _FOLLOWS = np.array([0.6, 0.75, 0.87, 0.97])
 """The shares of its signs that a clone may follow. The stake is split between them."""
@@ -65,7 +65,7 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
     """Ask a suspect about the kept ties, one at a time, from whichever source now looks most copied."""
     # Where nothing else decides, the largest source goes first.
     waiting = sorted((source[::-1] for source in kept.sources), key=len, reverse=True)
-    count, is_whole = len(waiting), sum(map(len, waiting)) <= queries and not kept.erased
+    count, is_whole = len(waiting), sum(map(len, waiting)) <= queries
     gains, promise = np.zeros((count, len(_FOLLOWS))), np.zeros(count)
     bets: list[Bet] = []
     best = 0.0
@@ -82,12 +82,14 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
         promise[source] += _GAINS[outcome][1] if outcome else -0.5
         best = max(best, _pooled(gains, kept.erased))
     p_value = math.exp(-best)
-    if is_whole:  # nothing was chosen, so the exact test is valid too, and sharper if all sources were copied
+    # With no choice of what to ask, the exact test is valid too. It is sharper if all sources were copied.
+    if is_whole and not kept.erased:
         p_value = 2 * min(p_value, sign_test(bet.outcome for bet in bets))
+    test = sign_test if is_whole else _betting_test
     # An image that two accounts sent can count against neither.
     own = [bet for bet in bets if bet.outcome < 0 or bet.tie.identity not in kept.shared]
-    accounts = [name for name in _named(own, lambda tie: tie.client, kept) if name]
-    releases = _named(bets, lambda tie: tie.release, kept)
+    accounts = [name for name in _named(own, lambda tie: tie.client, kept, test) if name]
+    releases = _named(bets, lambda tie: tie.release, kept, test)
     return TieTest(min(max(p_value, SMALLEST_P), 1.0), bets, accounts, releases)
 
 
@@ -114,18 +116,20 @@ def _pooled(gains: np.ndarray, erased: int) -> float:
     return _log_mean(each.sum(0) + erased * np.log1p(-copied))
 
 
-def _named(bets: Sequence[Bet], name_of: Callable[[Tie], str], kept: Kept) -> list[str]:
-    """The procedure of Benjamini and Hochberg, on each name's own wealth (Wang and Ramdas, 2022)."""
-    gains: dict[str, np.ndarray] = {}
+def _betting_test(outcomes: Iterable[int]) -> float:
+    return math.exp(-_log_mean(np.sum([_GAINS[outcome] for outcome in outcomes], 0)))
+
+
+def _named(
+    bets: Sequence[Bet], name_of: Callable[[Tie], str], kept: Kept, test: Callable[[Iterable[int]], float]
+) -> list[str]:
+    """The procedure of Benjamini and Hochberg, which also holds for bets (Wang and Ramdas, 2022)."""
+    outcomes: dict[str, list[int]] = {}
     for bet in bets:
-        gains[name_of(bet.tie)] = gains.get(name_of(bet.tie), 0) + _GAINS[bet.outcome]
-    ranked = sorted(((_log_mean(gain), name) for name, gain in gains.items()), reverse=True)
-    tested = len({name_of(source[0]) for source in kept.sources}) + kept.erased
-    passing = (
-        rank
-        for rank, (wealth, _) in enumerate(ranked, 1)
-        if wealth >= math.log(tested / rank / NAMED_WRONGLY)
-    )
+        outcomes.setdefault(name_of(bet.tie), []).append(bet.outcome)
+    ranked = sorted((test(own), name) for name, own in outcomes.items())
+    level = NAMED_WRONGLY / max(1, len({name_of(source[0]) for source in kept.sources}) + kept.erased)
+    passing = [rank for rank, (p_value, _) in enumerate(ranked, 1) if p_value <= rank * level]
     return [name for _, name in ranked[: max(passing, default=0)]]
 
 
