@@ -170,13 +170,14 @@ def read_evidence(state: State, key: bytes, seal: str | None = None) -> Kept:
     erased, others, link, ours = set(), set(), "", key_name(key)
     for *facts, its_key, source, digest, its_link in rows[: links.index(seal) + 1 if seal else None]:
         tie = Tie(*facts)
+        is_erased = tie.client is None and tie.sha256 is None
         is_linked = not link or its_link == _hash(link, its_key, source, digest)
-        if not is_linked or (tie.client is not None and tie.digest != digest):
+        if not is_linked or not (is_erased or tie.digest == digest):
             raise InputError(_EDITED.format(state.name))
         link = its_link
         if its_key != ours:
             others.add(tie.release)
-        elif tie.client is None:
+        elif is_erased:
             erased.add(source)
         else:
             if tie.identity not in senders:
