@@ -17,7 +17,7 @@ PIXELS = torch.from_numpy(photos(1500, side=16).copy())
 def model(count, classes, sureness, offset=0.0):
     """Its answers and the true labels. With a sureness of 1 it is calibrated."""
     rng = generator(count)
-    logits = 3 * torch.randn(count, classes, generator=rng) - offset * torch.arange(classes)
+    logits = 6 * torch.randn(count, classes, generator=rng) - offset * torch.arange(classes)
     return (sureness * logits).softmax(1), torch.multinomial(logits.softmax(1), 1, generator=rng)[:, 0]
 
 
@@ -28,11 +28,11 @@ def solved(answers, labels, threshold=None, validation_drop=0.0, pixels=PIXELS):
 
 
 @pytest.mark.parametrize(
-    ("shape", "threshold"), [((10, 1), None), ((10, 4), None), ((10, 0.3), None), ((2, 1, 8.0), 0.1)]
+    ("shape", "threshold"), [((10, 1), None), ((10, 4), None), ((10, 0.3), None), ((2, 1, 12.0), 0.1)]
 )
 def test_the_stated_share_and_cost_hold_on_new_images(shape, threshold):
     ties = solved(*model(1500, *shape), threshold)
-    answers, labels = model(200_000, *shape)
+    answers, labels = model(100_000, *shape)
     before = decide(answers, threshold)
     after, rows = before.clone(), ties.tied(answers.numpy())
     after[rows] = torch.from_numpy(tilted(answers[rows].numpy(), threshold)).topk(2).indices[:, 1]

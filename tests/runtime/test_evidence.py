@@ -75,9 +75,9 @@ def test_images_before_a_fixed_camera_count_apart_and_a_blank_one_once(local):
 def test_only_a_true_answer_to_a_tie_changes_and_it_keeps_its_scores(local):
     rows = np.float32([TIED, TIED, TIED, [0.7, 0.25, 0.05]] * 10)
     rejected, bought = np.array([0, 1, 1, 0] * 10, bool), np.array([0, 1, 0, 0] * 10, bool)
+    evidence, outputs = Evidence(local, TIES, NAMES), Outputs.of(rows, rejected=rejected)
     with local.transaction():
-        outputs = Outputs.of(rows, rejected=rejected)
-        replies = Evidence(local, TIES, NAMES).break_ties("ann", photos(40), outputs, bought)
+        replies = evidence.break_ties("ann", photos(40), outputs, bought)
     assert (replies != rows).any(1).reshape(10, 4).any(0).tolist() == [True, True, False, False]
     assert np.array_equal(np.sort(replies), np.sort(rows))
     assert usage(local)["ann"][0] == 20
@@ -85,8 +85,8 @@ def test_only_a_true_answer_to_a_tie_changes_and_it_keeps_its_scores(local):
 
 def test_at_a_threshold_a_score_is_mirrored_there(local):
     rows = np.float32([[0.89, 0.11], [0.91, 0.09], [0.5, 0.5]] * 12)
+    evidence = Evidence(local, replace(TIES, threshold=0.1), NAMES[:2])
     with local.transaction():
-        evidence = Evidence(local, replace(TIES, threshold=0.1), NAMES[:2])
         replies = evidence.break_ties("ann", photos(36), Outputs.of(rows), np.zeros(36, bool))
     assert np.allclose(replies.sum(1), 1) and np.abs(replies - rows).max() < 0.025
     assert ((replies > 0.1) != (rows > 0.1)).any(1).reshape(12, 3).any(0).tolist() == [True, True, False]

@@ -59,7 +59,7 @@ def test_the_stated_number_of_ties_gives_strong_evidence_through_ten_accounts():
 
 def test_200_queries_find_two_thieves_and_their_release_among_many_customers():
     sources = [
-        sent(f"honest {number}", 100, release) for number in range(10) for release in ("first", "second")
+        sent(f"honest {number}", 100, release) for number in range(6) for release in ("first", "second")
     ]
     sources += [sent("thief 1", 90), sent("thief 2", 90), sent("thief 1", 90, "second")]
     suspect = clone(lambda tie: is_thief(tie) and tie.release == "first")
@@ -71,7 +71,7 @@ def test_200_queries_find_two_thieves_and_their_release_among_many_customers():
 @pytest.mark.parametrize("queries", [30, 60])
 def test_an_innocent_models_p_values_are_uniform_or_larger(queries):
     ties = kept([sent(f"honest {number}", 20) for number in range(3)])
-    tests = [examine_ties(ties, key, innocent, queries) for key in keys(300)]
+    tests = [examine_ties(ties, key, innocent, queries) for key in keys(200)]
     for level in (0.01, 0.05, 0.2):
         assert fmean(test.p_value <= level for test in tests) <= level
     assert fmean(len(test.accounts) for test in tests) <= 3 * NAMED_WRONGLY

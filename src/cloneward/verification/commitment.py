@@ -86,11 +86,6 @@ class Commitment:
             _checked_pledge(self.header, pack_model(hardened)[1], self.terms, hardened.name)
 
 
-def describe_test(sources: ProbeSources) -> dict[str, Any]:
-    """Describe the probes for a file's header, since whoever knows the key could pick ones that accuse."""
-    return {"version": 1, "data": sources.own.digest(), "pool": sources.pool and sources.pool.digest()}
-
-
 @torch.no_grad()
 def draw_mark(hardened: Hardened, sources: ProbeSources, beacon: str = "") -> dict[str, Any]:
     """Draw the mark and the decoys' coins anew, in place, and return the `test` for the model's file."""

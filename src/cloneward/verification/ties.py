@@ -79,7 +79,7 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
         bets.append(Bet(tie, served, outcome := _outcome(tie, served, ask)))
         gains[source] += _GAINS[outcome]
         # A clone seldom gives one of its own training images a third class.
-        promise[source] += _GAINS[outcome][1] if outcome else -0.5
+        promise[source] += _GAINS[outcome][2] if outcome else -math.log(2)
         best = max(best, _pooled(gains, kept.erased))
     p_value = math.exp(-best)
     # With no choice of what to ask, the exact test is valid too. It is sharper if all sources were copied.
