@@ -123,7 +123,7 @@ class Accounts:
         An error that leaves the block undoes it, so catch the refusals of `check` and `charge` inside.
         """
         with self.state.transaction(names) as held:
-            self._raised = raised = []
+            self._raised = raised = list[Alarm]()
             yield held
         for alarm in raised:
             self._announce(alarm)

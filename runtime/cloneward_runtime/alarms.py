@@ -83,14 +83,17 @@ class Webhook:
 
     def _post_next(self) -> float:
         """Returns the seconds until another may be due."""
-        execute, now = self._state.aside.execute, time.time()
-        if not (rows := execute("SELECT * FROM cloneward_unposted ORDER BY due, raised LIMIT 1")):
-            return _LOOK_SECONDS
-        key, raised, due, body = rows[0]
-        postpone = "UPDATE cloneward_unposted SET due = ? WHERE id = ? AND due = ? RETURNING id"
-        # Of several servers, only one can move its time on, and that one posts it.
-        if due > now or not execute(postpone, [now + _CLAIM_SECONDS, key, due]):
-            return due - now
+        database, now = self._state.aside, time.time()
+        postpone = "UPDATE cloneward_unposted SET due = ? WHERE id = ?"
+        with database.transaction(["unposted"]):
+            if not (
+                rows := database.execute("SELECT * FROM cloneward_unposted ORDER BY due, raised LIMIT 1")
+            ):
+                return _LOOK_SECONDS
+            key, raised, due, body = rows[0]
+            if due > now:
+                return due - now
+            database.execute(postpone, [now + _CLAIM_SECONDS, key])  # so that no other server posts it too
         try:
             headers = {"Content-Type": "application/json", "User-Agent": "cloneward", "Idempotency-Key": key}
             self._opener.open(Request(self._url, body.encode(), headers), timeout=_POST_SECONDS).close()
@@ -98,10 +101,10 @@ class Webhook:
             if now < raised + _GIVE_UP:
                 pause = min(max(now - raised, _SOONEST_RETRY), _LATEST_RETRY)
                 _log.warning("An alarm was not posted, and will be tried again in %.0f s: %s", pause, error)
-                execute(postpone, [time.time() + pause, key, now + _CLAIM_SECONDS])
+                database.execute(postpone, [time.time() + pause, key])
                 return 0
             _log.error("An alarm could not be posted for a day, and is given up: %s", error)
-        execute("DELETE FROM cloneward_unposted WHERE id = ?", [key])
+        database.execute("DELETE FROM cloneward_unposted WHERE id = ?", [key])
         return 0
 
 

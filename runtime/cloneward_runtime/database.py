@@ -20,7 +20,7 @@ _WAIT_SECONDS = 10
 _TRIAL_BYTES = 2**18
 """More than a turn of the model writes for a few clients."""
 _FLUSH_SECONDS = 0.2
-_CONNECTION = {
+_CONNECTION: dict[str, Any] = {
     "application_name": "cloneward",
     "connect_timeout": 5,
     "keepalives_idle": 5,

@@ -25,6 +25,11 @@ from cloneward_runtime.watch import Alarm
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+
 def opened(place, gate="gate", quota=None, on_alarm="log", **keywords):
     return closing(Accounts(State(place), Limits(quota=quota, on_alarm=on_alarm), gate, **keywords))
 

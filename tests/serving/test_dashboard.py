@@ -90,11 +90,11 @@ def test_an_owner_signs_in_finds_a_client_and_acts_in_a_real_browser(server, tmp
         assert page.locator("bdi").all_inner_texts() == [f"idle {number}" for number in range(2950, 3000)]
         find("lines")
         press("Block")
-        assert page.inner_text("bdi") == r"two\nlines\u202e" and state.account(odd).blocked
+        assert page.inner_text("th > bdi") == r"two\nlines\u202e" and state.account(odd).blocked
         find("ann")
         assert "5.0 kB" in page.inner_text(".tiles")
         page.get_by_text("Erase…").click()
-        press("Erase 1 image for good")
+        press("Erase 1 image")
         assert state.execute("SELECT client FROM cloneward_evidence") == [(None,)]
         press("Sign out")
         expect(page.locator("#token")).to_be_visible()

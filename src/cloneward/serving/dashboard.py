@@ -4,6 +4,7 @@ import base64
 import hashlib
 import heapq
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -115,7 +116,13 @@ def _time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
 
 
+def _ago(seconds: float) -> str:
+    minutes = int(max(time.time() - seconds, 0) // 60)
+    unit, size = ("day", 1440) if minutes >= 1440 else ("hour", 60) if minutes >= 60 else ("minute", 1)
+    return f"{counted(minutes // size, unit)} ago" if minutes else "just now"
+
+
 _ENVIRONMENT = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-# A form would change the line breaks in a name, unless they are quoted.
-_ENVIRONMENT.filters.update(visible=_visible, time=_time, counted=counted, quoted=quote, n="{:,.0f}".format)
+_ENVIRONMENT.filters.update(visible=_visible, time=_time, ago=_ago, counted=counted, n="{:,.0f}".format)
+_ENVIRONMENT.filters["quoted"] = quote  # or a form would change the line breaks in a name
 _PAGE = _ENVIRONMENT.from_string(files(__package__).joinpath("dashboard.html").read_text("utf-8"))

@@ -102,11 +102,8 @@ class Owner:
             raise RequestError("Expected a form from the owner's page. Open /dashboard again.")
 
     def _page(self, request: Request, proof: str) -> Response:
-        accounts, pool, kept = (
-            self._accounts,
-            self._accounts.state.pooled(),
-            evidence.usage(self._accounts.state),
-        )
+        accounts = self._accounts
+        pool, kept = accounts.state.pooled(), evidence.usage(accounts.state)
         return render(
             **overview(standings(accounts, self._access.listed(), kept), request.query_params),
             options=self._options,

@@ -24,8 +24,8 @@ FORMATS = {
     "output folder": 1,
     "ledger": 1,
     "clients": 1,
-    "server state": 2,
 }
+"""The server's state has its number and its upgrade in the runtime, which must open it alone."""
 EARLIER_RUN = ""
 """In a ledger, the run of the answers that an earlier version paid for. Any run may use them."""
 SAME_IN_EVERY_VERSION = ("data", "seed", "budget", "answers")
@@ -153,21 +153,3 @@ def upgrade_ledger(database: sqlite3.Connection) -> None:
     """Free the answers that attacks paid for from their runs' ids, which differ between versions."""
     ends_in_digest = "*-" + "[0-9a-f]" * 10
     database.execute("UPDATE OR REPLACE answers SET run = ? WHERE run GLOB ?", (EARLIER_RUN, ends_in_digest))
-
-
-def upgrade_server_state(database: sqlite3.Connection) -> None:
-    """Bring the server's state from format 1, which counted one period for each client, to format 2."""
-    added = (
-        "day TEXT DEFAULT ''",
-        "this_day INTEGER DEFAULT 0",
-        "rate REAL DEFAULT 0",
-        "since REAL DEFAULT 0",
-    )
-    database.execute("ALTER TABLE allowances RENAME period TO month")
-    database.execute("ALTER TABLE allowances RENAME used TO this_month")
-    for column in added:
-        database.execute(f"ALTER TABLE allowances ADD {column}")
-    database.execute(
-        "UPDATE allowances SET day = month, this_day = this_month, month = substr(month, 1, 7) "
-        "WHERE length(month) > 7"
-    )
