@@ -7,9 +7,10 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from cloneward_runtime.errors import InputError, RequestError
 
@@ -31,6 +32,19 @@ _BEGIN = (
     # A server whose machine has vanished must not keep its clients locked.
     f"SET LOCAL idle_in_transaction_session_timeout = '{_WAIT_SECONDS // 2}s'"
 )
+_FLUSHING, _FORKING = threading.RLock(), ExitStack()
+_TURNS: "WeakSet[threading.RLock]" = WeakSet()
+
+
+def _pause() -> None:
+    """A child must not inherit a connection in mid-use, whose thread it lacks."""
+    _FORKING.enter_context(_FLUSHING)
+    for turn in list(_TURNS):
+        _FORKING.enter_context(turn)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_FORKING.close, after_in_child=_FORKING.close)
 
 
 class StateError(RequestError):
@@ -56,6 +70,7 @@ class Database(ABC):
 
     def __init__(self) -> None:
         self._turn, self._is_in_transaction = threading.RLock(), False
+        _TURNS.add(self._turn)
 
     @contextmanager
     def transaction(self, locks: Iterable[str] = ()) -> Iterator[None]:
@@ -193,7 +208,11 @@ class SQLite(Database):
         if self._folder:
             existing = f"{Path(self.name).absolute().as_uri()}?mode=rw"
             # What cannot be moved is safe in the log.
-            with suppress(sqlite3.Error), closing(sqlite3.connect(existing, uri=True)) as connection:
+            with (
+                _FLUSHING,
+                suppress(sqlite3.Error),
+                closing(sqlite3.connect(existing, uri=True)) as connection,
+            ):
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 

@@ -1,10 +1,12 @@
 """The state and the accounts with no model, on both kinds of database."""
 
 import json
+import os
 import random
 import shutil
 import sqlite3
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -14,11 +16,13 @@ from queue import Queue
 
 import pytest
 from programs import PASSWORD
+from tie_traffic import TIES, photos
 
 from cloneward_runtime import alarms
 from cloneward_runtime.accounts import Accounts, Limits, Ticket
 from cloneward_runtime.database import StateError
 from cloneward_runtime.errors import InputError, RequestError
+from cloneward_runtime.evidence import image_of, read_evidence
 from cloneward_runtime.state import Account, State
 from cloneward_runtime.watch import Alarm
 
@@ -141,6 +145,17 @@ def test_a_state_of_format_2_opens(tmp_path):
     assert (ann.this_month, ann.this_day, ann.rate, eve.images, eve.alarm) == (7, 3, 2.0, 40, "Why.")
 
 
+def test_a_state_of_format_3_opens_whole(tmp_path):
+    shutil.copy(FIXTURES / "clients-3.sqlite", tmp_path / "clients.sqlite")
+    with opened(tmp_path) as accounts:
+        state = accounts.state
+        with accounts.transaction(["eve"]) as held, accounts.watching(held["eve"]) as watch:
+            assert (watch.rejected, watch.alarm) == (20, Alarm(6, "Why.", (5, 6)))
+        assert state.account("ann").this_month == 7 and state.account("bob").blocked
+        (ties,) = read_evidence(state, TIES.key).sources
+        assert (image_of(state, ties[1]) == photos(2, side=16)[1]).all() and state.pooled().alarm == "Pooled."
+
+
 def test_a_state_that_is_missing_or_newer_is_refused(place):
     with pytest.raises(InputError, match="There is no state"):
         State(place, read_only=True)
@@ -188,6 +203,24 @@ def test_no_error_shows_the_password(database, right, wrong, tmp_path, monkeypat
     with pytest.raises(InputError, match="--state") as error:
         State(database.new_state().replace(right, wrong))
     assert PASSWORD not in "".join(traceback.format_exception(error.value)) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_another_threads_transaction(tmp_path):
+    state, has_begun = State(tmp_path), threading.Event()
+
+    def slowly():
+        with state.transaction(["ann"]) as held:
+            has_begun.set()
+            time.sleep(0.2)
+            held["ann"].images = 1
+
+    threading.Thread(target=slowly).start()
+    has_begun.wait()
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    assert state.clients() == ["ann"] and os.waitpid(child, 0)[1] == 0
 
 
 @contextmanager

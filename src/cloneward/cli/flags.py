@@ -15,6 +15,7 @@ Command = Callable[..., None]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 _METAVARS = {
+    "alarm_webhook": "URL",
     "arch": "NAME",
     "attack": "NAME",
     "backbone": "NAME",
@@ -34,7 +35,7 @@ _METAVARS = {
     "pixel_range": "LO HI",
     "price": "AMOUNT",
     "pool": "DATA",
-    "state": "DIR",
+    "state": "DIR|URL",
     "validation": "DATA",
 }
 
