@@ -10,9 +10,9 @@ test-peers: $(VENV)/.art $(PEERS)/.installed test-lowest
 test-lowest: $(LOWEST)/.installed
 	PYTHONPATH=tests $(LOWEST)/bin/python tests/peers/main_path.py
 
-# MODEL is an ONNX classifier of float32 images. Without one, an untrained LeNet-5 is served.
+# HARDENED is the folder that benchmarks/defaults.py wrote.
 bench-serve: $(VENV)/.installed $(PEERS)/.installed
-	PYTHONPATH=tests $(VENV)/bin/python benchmarks/serving.py $(MODEL)
+	$(VENV)/bin/python benchmarks/serving.py $(HARDENED)
 
 $(VENV)/.art: tests/peers/requirements-art.txt $(VENV)/.installed
 	$(VENV)/bin/pip install -q --no-compile -r $<

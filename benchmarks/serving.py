@@ -1,11 +1,10 @@
-"""The speed of `cloneward serve` beside MLServer's on the same ONNX model, and its health under load.
+"""The runtime's size and speed, and the speed of `cloneward serve` beside MLServer's, in one run.
 
-Run it with `make bench-serve [MODEL=file.onnx]`. Both servers are started here, listen on loopback and
-compute on one thread. The clients are bare sockets that send ready-made bytes, so that the servers are what
-is measured. Any reply but 200 ends the run.
+    make bench-serve HARDENED=OUT
 
---part photos  The same with JPEGs and the monitor on, and another client's latency in a flood. MODEL takes
-               224 px with ImageNet's scaling. It needs --hardened, --photos, two cores and a quiet machine.
+OUT is the folder of benchmarks/defaults.py, which holds NAME/hardened.safetensors for the panel. Each server
+is started here, listens on loopback and has one core. The clients are bare sockets that send ready-made
+bytes from another core. Any reply but 200 ends the run. It needs a quiet machine.
 """
 
 import argparse
@@ -13,32 +12,60 @@ import asyncio
 import base64
 import io
 import json
+import os
 import re
 import statistics
+import subprocess
 import sys
 import time
-from collections import defaultdict
-from functools import cache
-from itertools import count, cycle, repeat
+import timeit
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
+import numpy as np
 import psutil
 import torch
+from panel import PHOTO, member
 from PIL import Image
 
 import cloneward
 from cloneward.data.load import open_images
-from cloneward.randomness import generator
+from cloneward.errors import counted
 from cloneward.reporting.tables.table import Table, to_markdown
+from cloneward_runtime import Shield
+from cloneward_runtime.exported import Graph
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from peers.jpeg import JpegModel
-from peers.launch import HOST, MODEL_PATH, cloneward_server, mlserver
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "tests"))
+from peers.jpeg import JpegModel  # noqa: E402
+from peers.launch import HOST, MODEL_PATH, cloneward_server, mlserver  # noqa: E402
 
-SECONDS, SOAK, ROUNDS, STALLED, CROWD = 3, 60, 3, 200, 32
+SECONDS, ROUNDS, STALLED, PHOTOS = 1, 3, 200, 300
 IMAGENET = "--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"
+FIRST_ANSWER = """
+import sys
+from cloneward_runtime import Shield
+shield = Shield(sys.argv[1], sys.argv[2])
+for _ in range(int(sys.argv[4])):
+    shield.predict(sys.argv[3], "ann")
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
+"""
 HEALTH = f"GET /v2/health/ready HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
+
+
+class Crowd(NamedTuple):
+    clients: int
+    images: int = 1
+
+    def __str__(self):
+        return counted(self.clients, "client") + (f", batches of {self.images}" if self.images > 1 else "")
+
+
+CROWDS = Crowd(1), Crowd(8), Crowd(32)
 
 
 def post(path, body, header):
@@ -46,29 +73,76 @@ def post(path, body, header):
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
-def infer(tensor, raw=b""):
-    head = json.dumps({"inputs": [tensor]}).encode()
-    form = f"Inference-Header-Content-Length: {len(head)}" if raw else "Content-Type: application/json"
-    return post(f"{MODEL_PATH}/infer", head + raw, form)
+def as_json(tensor, client):
+    body = json.dumps({"inputs": [{"name": "images", **tensor}]}).encode()
+    return post(f"{MODEL_PATH}/infer", body, f"Content-Type: application/json\r\nClient: {client}")
 
 
-def as_pixels(shape, batch, binary):
-    pixels = torch.rand(batch, *shape, generator=generator("benchmark")).numpy()
-    tensor = {"name": "images", "datatype": "FP32", "shape": pixels.shape}
-    if binary:
-        return repeat(infer(tensor | {"parameters": {"binary_data_size": pixels.nbytes}}, pixels.tobytes()))
-    return repeat(infer(tensor | {"data": pixels.ravel().tolist()}))
+def as_pixels(batches, client):
+    tensors = ({"datatype": "FP32", "shape": each.shape, "data": each.ravel().tolist()} for each in batches)
+    return cycle(as_json(tensor, client) for tensor in tensors)
+
+
+def as_tensors(files, client):
+    tensors = ({"datatype": "BYTES", "shape": [1], "data": [base64.b64encode(f).decode()]} for f in files)
+    return cycle(as_json(tensor, client) for tensor in tensors)
 
 
 def as_bodies(files, client):
-    """Send each pass over the files under another name, since a retry costs the monitor less."""
-    for number in count():
-        yield from (post("/predictions/model", file, f"Client: {client} {number}") for file in files)
+    return cycle(post("/predictions/model", file, f"Client: {client}") for file in files)
 
 
-def as_tensors(files):
-    tensor = {"name": "files", "datatype": "BYTES", "shape": [1]}
-    return cycle(infer(tensor | {"data": [base64.b64encode(file).decode()]}) for file in files)
+def jpegs(name, count=PHOTOS):
+    """Make JPEGs at the model's size, which leaves the least work beside ours."""
+    files = []
+    for pixels in open_images(member(name).customers, PHOTO).sample(count, torch.Generator()).pixels:
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "JPEG", quality=90)
+        files.append(file.getvalue())
+    return files
+
+
+def footprint(exported, photo, folder):
+    """Install the runtime alone, and answer in new processes."""
+    python = folder / "venv" / "bin" / "python"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", ROOT / "runtime"]
+    subprocess.run(install, check=True, env=os.environ | {"PYTHONPATH": ""})
+    size = sum(file.lstat().st_size for file in (folder / "venv" / "lib").rglob("*"))
+    (folder / "photo.jpg").write_bytes(photo)
+    command = [python, "-I", "-c", FIRST_ANSWER, exported, folder / "alone", folder / "photo.jpg"]
+    start = statistics.median(timeit.repeat(lambda: subprocess.check_output([*command, "1"]), number=1))
+    memory = 1024 * int(subprocess.check_output([*command, "300"]))
+    row = [f"{size / 1e6:.0f}", f"{memory / 1e6:.0f}", f"{start:.2f}"]
+    return ["Installed, MB", "Peak memory, MB", "Seconds to the first answer"], [row]
+
+
+def lone_caller(name, exported, files, folder):
+    """The two take turns on each photo. The caller has a quota and a state, and is monitored."""
+    shield, bare = Shield(exported, folder / name, quota=10**6, threads=1), JpegModel(member(name).model)
+    calls = bare, partial(shield.predict, client="ann")
+    theirs, ours = np.median([[seconds(call, file) for call in calls] for file in files], 0)
+    return [name, f"{1000 * theirs:.2f}", f"{1000 * ours:.2f}", f"{theirs / ours:.2f}"]
+
+
+def seconds(call, *given):
+    started = time.perf_counter()
+    call(*given)
+    return time.perf_counter() - started
+
+
+def timing_of_decoys(name, exported, images, folder):
+    """A thief mixes foreign images with real ones, at random. Both kinds are decoded already."""
+    shield, rng = Shield(exported, folder / f"timing-{name}", threads=1), np.random.default_rng(0)
+    arrays = [np.asarray(image) for image in images]
+    arrays += [rng.permutation(each.ravel()).reshape(each.shape) for each in arrays]
+    arrays = [arrays[at] for at in rng.permutation(len(arrays))]
+    pixels = np.stack([np.atleast_3d(each).transpose(2, 0, 1) for each in arrays])
+    graph = Graph.open(exported)
+    rejected = np.concatenate([graph(image[None]).rejected for image in pixels])
+    taken = np.array([seconds(shield.predict, Image.fromarray(each), "eve") for each in arrays])
+    true, decoys = taken[~rejected], taken[rejected]
+    medians = (f"{1000 * np.median(kind):.3f}" for kind in (true, decoys))
+    return [name, *medians, f"{(decoys[:, None] > true).mean():.2f}"]
 
 
 async def latencies(server, messages, seconds, pause=0):
@@ -95,65 +169,63 @@ def requests_a_second(server, clients, seconds):
     return sum(map(len, asyncio.run(together()))) / (time.perf_counter() - started)
 
 
-def small_model(model, folder):
-    shape, rows = cloneward.load(model).shape, []
-    with cloneward_server(model, folder) as ours:
-        with mlserver(model, folder) as theirs:
-            for batch, clients in ((1, 1), (1, CROWD), (64, 1), (64, 4)):
-                rows.append([str(batch), str(clients)])
-                for server, binary in ((theirs, False), (ours, False), (ours, True)):
-                    crowd = [as_pixels(shape, batch, binary)] * clients
-                    requests_a_second(server, crowd, SECONDS / 10)  # to warm up
-                    rows[-1].append(f"{batch * requests_a_second(server, crowd, SECONDS):,.0f}")
-        yield ["Batch", "Clients", "MLServer, JSON", "cloneward, JSON", "cloneward, binary"], rows
-        kinds, rows = [as_pixels(shape, batch, binary) for batch in (1, 8) for binary in (False, True)], []
-        for step in range(1, 7):
-            rate = requests_a_second(ours, kinds * (CROWD // len(kinds)), SOAK / 6)
-            memory = psutil.Process(ours.pid).memory_info().rss / 2**20
-            rows.append([f"{SOAK * step / 6:g}", f"{rate:,.0f}", f"{memory:.1f}"])
-        yield [f"Seconds under {CROWD} clients", "Requests a second", "Resident MiB"], rows
-
-
-def photo_model(model, hardened, photos, folder):
-    files = []
-    for pixels in open_images(photos, cloneward.load(hardened).resizing, prefer="test")[:200].pixels:
-        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(file.getvalue())
-    flags = "--client-header", "Client", "--state", folder / "state", "--quota", "1000000"
-    with cloneward_server(hardened, folder, *flags) as ours:
-        with cloneward_server(model, folder, *IMAGENET) as bare, mlserver(model, folder, "Jpeg") as theirs:
-            yield photo_speed(ours, bare, theirs, JpegModel(model), files)
-        yield asyncio.run(fairness(ours, files))
-
-
-def photo_speed(ours, bare, theirs, model, files):
-    """Each server has one core, as the loop has. They take turns, and the median round counts."""
+def side_by_side(servers, crowds):
+    """Each server has a maker of each crowd's messages. They take turns, and the median round counts."""
     first, second = psutil.Process().cpu_affinity()[:2]
-    for pid, core in ((ours.pid, first), (bare.pid, first), (theirs.pid, first), (None, second)):
-        pin(pid, [core])
-    bodies = cache(lambda client: as_bodies(files, f"speed {client}"))
-    servers = {
-        "cloneward, hardened and monitored": (ours, bodies),
-        "cloneward, the bare model": (bare, bodies),
-        "MLServer, the bare model": (theirs, lambda client: as_tensors(files)),
-    }
-    loops, rates, crowds = [], defaultdict(list), (1, 8, CROWD)
+    for server, _ in servers.values():
+        pin(server.pid, [first])
+    pin(None, [second])
+    rates = {}
+    for name, (server, makers) in servers.items():
+        for crowd in crowds:
+            clients = [makers[crowd.images](f"client {number}") for number in range(crowd.clients)]
+            requests_a_second(server, clients, SECONDS / 2)  # to warm up
+            rates[name, crowd] = clients, []
     for _ in range(ROUNDS):
-        for name, (server, messages_of) in servers.items():
-            started = time.perf_counter()
-            for file in files:
-                model(file)
-            loops.append(len(files) / (time.perf_counter() - started))
-            for size in crowds:
-                rates[name, size].append(requests_a_second(server, map(messages_of, range(size)), SECONDS))
-    for pid in (ours.pid, None):
+        for (name, crowd), (clients, rounds) in rates.items():
+            rounds.append(crowd.images * requests_a_second(servers[name][0], clients, SECONDS))
+    for pid in (None, *(server.pid for server, _ in servers.values())):
         pin(pid, [first, second])
-    loop = statistics.median(loops)
-    rows = [["Decoding and the bare model, in a loop", f"{loop:.1f}", "", ""]]
-    for name in servers:
-        medians = [statistics.median(rates[name, size]) for size in crowds]
-        rows.append([name, *(f"{rate:.1f} ({rate / loop:.2f})" for rate in medians)])
-    return ["Images a second", "1 client", *map(str, crowds[1:])], rows
+    medians = {key: statistics.median(rounds) for key, (_, rounds) in rates.items()}
+    peer = next(iter(servers))
+    rows = [
+        [name, *(f"{medians[name, c]:,.0f} ({medians[name, c] / medians[peer, c]:.2f})" for c in crowds)]
+        for name in servers
+    ]
+    return ["Images a second", *map(str, crowds)], rows
+
+
+@contextmanager
+def three_servers(name, hardened, folder, kind, *plain_flags):
+    watched = "--client-header", "Client", "--state", folder / f"served-{name}", "--quota", "100000000"
+    with (
+        mlserver(member(name).model, folder, kind) as theirs,
+        cloneward_server(member(name).model, folder, *plain_flags) as plain,
+        cloneward_server(hardened, folder, *watched) as ours,
+    ):
+        yield {
+            "MLServer, plain": theirs,
+            "cloneward, plain": plain,
+            "cloneward, hardened and monitored": ours,
+        }
+
+
+def photo_servers(hardened, files, folder):
+    with three_servers("grocery", hardened, folder, "Jpeg", *IMAGENET) as servers:
+        forms = as_tensors, as_bodies, as_bodies
+        pairs = zip(servers.items(), forms, strict=True)
+        yield side_by_side(
+            {name: (server, {1: partial(form, files)}) for (name, server), form in pairs}, CROWDS
+        )
+        yield asyncio.run(fairness(servers["cloneward, hardened and monitored"], files))
+
+
+def digit_servers(hardened, digits, folder):
+    makers = {size: partial(as_pixels, digits.split(size)[:PHOTOS]) for size in (1, 64)}
+    with three_servers("mnist", hardened, folder, "Onnx", "--pixel-range", "0", "1") as servers:
+        return side_by_side(
+            {name: (server, makers) for name, server in servers.items()}, (*CROWDS, Crowd(4, 64))
+        )
 
 
 def pin(pid, cores):
@@ -162,8 +234,7 @@ def pin(pid, cores):
 
 
 async def fairness(server, files):
-    def named(name):
-        return cycle(post("/predictions/model", file, f"Client: {name}") for file in files)
+    named = partial(as_bodies, files)
 
     async def medians():
         trials = ((named("honest"), 0.05), (named("honest"), 0), (cycle([HEALTH]), 0.05))
@@ -173,7 +244,7 @@ async def fairness(server, files):
     stalled = [await asyncio.open_connection(HOST, server.port) for _ in range(STALLED)]
     for number, (_, writer) in enumerate(stalled):
         writer.write(next(named("flood"))[: 20 if number % 2 else 500])
-    flood = asyncio.gather(*(latencies(server, named("flood"), 9) for _ in range(CROWD)))
+    flood = asyncio.gather(*(latencies(server, named("flood"), 9) for _ in range(CROWDS[-1].clients)))
     await asyncio.sleep(0.5)
     busy = await medians()
     assert not any(reader.at_eof() for reader, _ in stalled)
@@ -186,27 +257,31 @@ async def fairness(server, files):
     return ["Median latency, ms", "Alone", "In the flood", "Times"], rows
 
 
+def tables(defaults, folder):
+    hardened = {name: defaults / name / "hardened.safetensors" for name in ("grocery", "trashnet", "mnist")}
+    exported = {name: folder / f"{name}.onnx" for name in hardened}
+    for name, file in hardened.items():
+        cloneward.export(file, exported[name], runtime=True)
+    files = {"grocery": jpegs("grocery"), "trashnet": jpegs("trashnet", PHOTOS // 3)}
+    digits = open_images(member("mnist").customers)[:1024]
+    yield footprint(exported["grocery"], files["grocery"][0], folder)
+    rows = [lone_caller(name, exported[name], sent, folder) for name, sent in files.items()]
+    yield ["Model", "The loop, ms", "Shield, ms", "Share of the loop's rate"], rows
+    images = {
+        "grocery": [Image.open(io.BytesIO(file)) for file in files["grocery"]],
+        "mnist": [Image.fromarray(pixels[0].numpy()) for pixels in digits.pixels],
+    }
+    rows = [timing_of_decoys(name, exported[name], sent, folder) for name, sent in images.items()]
+    yield ["Model", "Accepted, ms", "Rejected, ms", "Chance that the rejected is slower"], rows
+    yield from photo_servers(hardened["grocery"], files["grocery"], folder)
+    yield digit_servers(hardened["mnist"], digits.floats(), folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", nargs="?", type=Path, help="takes float32 NCHW; default: a LeNet-5")
-    parser.add_argument("--part", choices=["photos"])
-    parser.add_argument("--hardened", type=Path, help="what decoy made of MODEL")
-    parser.add_argument("--photos", type=Path, help="the images to send")
-    args = parser.parse_args()
-    if args.part and not (args.model and args.hardened and args.photos):
-        parser.error("--part photos needs MODEL, --hardened and --photos.")
+    parser.add_argument("out", type=Path, help="the folder of benchmarks/defaults.py")
     with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        if not (model := args.model):
-            cloneward.export(
-                cloneward.train("demo", arch="lenet5", epochs=1), model := folder / "lenet5.onnx"
-            )
-        tables = (
-            photo_model(model, args.hardened, args.photos, folder)
-            if args.part
-            else small_model(model, folder)
-        )
-        for header, rows in tables:
+        for header, rows in tables(parser.parse_args().out, Path(scratch)):
             print(to_markdown(Table("", header, rows)), flush=True)
 
 

@@ -15,6 +15,7 @@ import httpx
 HERE = Path(__file__).parent
 PEER_BIN = HERE.parents[1] / ".venv-peers" / "bin"
 HOST = "127.0.0.1"
+NO_TELEMETRY = {"OTEL_SDK_DISABLED": "true", "ORT_DISABLE_TELEMETRY": "1"}
 MODEL_PATH = "/v2/models/model"
 
 
@@ -53,7 +54,7 @@ def _free_ports(count):
 @contextmanager
 def _running(command, port, folder, **variables):
     log = folder / f"server-{port}.log"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OTEL_SDK_DISABLED": "true", **variables}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", **NO_TELEMETRY, **variables}
     with log.open("wb") as stream:
         process = subprocess.Popen(
             [*map(str, command)], cwd=folder, env=environment, stdout=stream, stderr=stream

@@ -64,16 +64,17 @@ class Inference:
         self._waiting: OrderedDict[Hashable, deque[_Job]] = OrderedDict()
         self._last_caller: Hashable = None
         self._shared_until, self._thread = 0.0, ThreadPoolExecutor(1, "inference")
-        self._worker: asyncio.Task[None] | None = None
+        self._is_closed = False
 
     async def answer(self, caller: Hashable, ticket: Ticket, images: Pixels) -> Answered:
         if self._last_caller not in (None, caller):
             self._shared_until = time.monotonic() + _BUSY_SECONDS
+        loop = asyncio.get_running_loop()
         if not self._waiting:
-            self._worker = asyncio.create_task(self._work())
+            loop.call_soon(self._start_turn, loop)
         self._last_caller, job = (
             caller,
-            _Job(caller, ticket, images, asyncio.get_running_loop().create_future()),
+            _Job(caller, ticket, images, loop.create_future()),
         )
         self._waiting.setdefault(caller, deque()).append(job)
         await job.ended
@@ -87,30 +88,32 @@ class Inference:
         await asyncio.wrap_future(self._thread.submit(self._model, self._black, ()))
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.cancel()
+        self._is_closed = True
         self._thread.shutdown()
 
     def _is_quick(self) -> bool:
         return min(timeit.repeat(lambda: self._model(self._black, ()), number=1, repeat=3)) < _QUICK_SECONDS
 
-    async def _work(self) -> None:
-        while self._waiting:
-            jobs, size = self._next_turn()
-            if self._runs_inline:
-                self._run(jobs, size)
-            else:
-                await asyncio.wrap_future(self._thread.submit(self._run, jobs, size))
-            for job in jobs:
-                self._waiting.move_to_end(job.caller)
-                if job.outcome is not None:
-                    self._waiting[job.caller].remove(job)
-                    if not job.ended.cancelled():
-                        job.ended.set_result(None)
-                if not self._waiting[job.caller]:
-                    del self._waiting[job.caller]
-            if self._runs_inline and self._waiting:
-                await asyncio.sleep(0)
+    def _start_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        jobs, size = self._next_turn()
+        if self._runs_inline:
+            self._run(jobs, size)
+            self._end_turn(loop, jobs)
+        else:
+            turn = self._thread.submit(self._run, jobs, size)
+            turn.add_done_callback(lambda _: loop.call_soon_threadsafe(self._end_turn, loop, jobs))
+
+    def _end_turn(self, loop: asyncio.AbstractEventLoop, jobs: list[_Job]) -> None:
+        for job in jobs:
+            self._waiting.move_to_end(job.caller)
+            if job.outcome is not None:
+                self._waiting[job.caller].remove(job)
+                if not job.ended.cancelled():
+                    job.ended.set_result(None)
+            if not self._waiting[job.caller]:
+                del self._waiting[job.caller]
+        if self._waiting and not self._is_closed:
+            loop.call_soon(self._start_turn, loop)
 
     def _next_turn(self) -> tuple[list[_Job], int]:
         """The jobs, and the most images to take of each."""

@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 
 import loky
 from fastapi import Request
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers
 
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.requests import Parsed, Protocol, Reader, Sent, check_body_size
+from cloneward.serving.requests import Parsed, Protocol, Reader, check_body_size
 from cloneward_runtime.decode import Upload, decode_photo
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.exported import Manifest
@@ -46,44 +46,35 @@ class Intake:
         self._decoding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._decoded_batches = asyncio.Semaphore(self._threads)
 
-    @asynccontextmanager
-    async def parsed(self, protocol: Protocol, request: Request, caller: Hashable) -> AsyncIterator[Parsed]:
-        """The parsed body, with a place in the queue. That is taken last, so a stalled upload holds none."""
-        body = await self._read(request, caller)
-        parse = partial(self._reader.parse, protocol, body, request.headers)
-        is_quick = len(body) < _QUICK_BYTES and "content-encoding" not in request.headers
-        self.places.take(caller, 1)
-        try:
-            yield parse() if is_quick else await self._in_thread(caller, parse)
-        finally:
-            self.places.give_back(caller, 1)
+    async def parse(self, protocol: Protocol, body: bytes, headers: Headers, caller: Hashable) -> Parsed:
+        if len(body) < _QUICK_BYTES and "content-encoding" not in headers:
+            return self._reader.parse(protocol, body, headers)
+        return await self._in_thread(caller, partial(self._reader.parse, protocol, body, headers))
 
-    async def _read(self, request: Request, caller: Hashable) -> bytes:
+    async def read(self, request: Request, caller: Hashable) -> bytes:
         check_body_size(int(request.headers.get("content-length", 0)), self._reader.max_body)
         body, now = bytearray(), asyncio.get_running_loop().time
         end = now() + BODY_SECONDS
         try:
             async with asyncio.timeout(SILENT_SECONDS) as patience:
-                async for chunk in request.stream():
+                while (message := await request.receive())["type"] == "http.request":
+                    chunk = message.get("body", b"")
                     check_body_size(len(body) + len(chunk), self._reader.max_body)
                     self._bytes.take(caller, len(chunk))
                     body += chunk
+                    if not message.get("more_body"):
+                        return bytes(body)
                     patience.reschedule(min(now() + SILENT_SECONDS, end))
-        except (TimeoutError, ClientDisconnect):
-            message = (
-                f"Expected the whole body within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
-            )
-            raise RequestError(message, 408, {"Connection": "close"}) from None
+        except TimeoutError:
+            pass
         finally:
             self._bytes.give_back(caller, len(body))
-        return bytes(body)
+        late = f"Expected the whole body within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
+        raise RequestError(late, 408, {"Connection": "close"})
 
     @asynccontextmanager
-    async def pixels(self, sent: Sent, caller: Hashable) -> AsyncIterator[Pixels]:
+    async def decoded(self, sent: list[bytes], caller: Hashable) -> AsyncIterator[Pixels]:
         """Files can be far smaller than their pixels, so large batches wait as files, all but a few."""
-        if not isinstance(sent, list):
-            yield sent
-            return
         async with AsyncExitStack() as room:
             if len(sent) > max(1, _FEW_VALUES // self._reader.shape.size):
                 await room.enter_async_context(self._decoding.setdefault(caller, asyncio.Lock()))

@@ -30,6 +30,8 @@ JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _ROUNDING = 1e-3  # how far outside 0..1 a pixel may lie
 _ENVELOPE = 1000
 """Commas, brackets or quotes that a request may have besides those of its images."""
+_SHORT_JSON = 2**15
+"""Whatever so few bytes hold is parsed quickly."""
 _LONGEST_NUMBER = 64
 """Bytes in JSON, with room for indentation."""
 _FIELDS = ("data", "body")
@@ -148,7 +150,7 @@ class Reader:
         raise RequestError(f"Expected a JSON object whose 'inputs' list one tensor: {self._expected}.")
 
     def _json(self, body: bytes, end: int) -> Any:
-        if end > _ENVELOPE:
+        if end > _SHORT_JSON:
             self._check_structure(np.frombuffer(body, np.uint8, end))
         try:
             return orjson.loads(memoryview(body)[:end])

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from contextlib import nullcontext
 
 from fastapi import Request, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -59,12 +60,19 @@ class Service:
         # Callers with no name take turns by their address.
         caller = client.name if client else (request.client and request.client.host,)
         await self._admit(client, 0)  # before its body is read
-        async with self._intake.parsed(protocol, request, caller) as parsed:
-            ticket = await self._admit(client, len(parsed.images))
-            async with self._intake.pixels(parsed.images, caller) as images:
+        body = await self._intake.read(request, caller)
+        self._intake.places.take(caller, 1)  # only now, so that a stalled upload holds none
+        try:
+            parsed = await self._intake.parse(protocol, body, request.headers, caller)
+            ticket = await self._admit(client, len(sent := parsed.images))
+            async with (
+                self._intake.decoded(sent, caller) if isinstance(sent, list) else nullcontext(sent) as images
+            ):
                 answered = await self._inference.answer(caller, ticket, images)
-            self.metrics.count_images(answered.rejected.tolist())
-            return self.replies.reply(protocol, parsed, answered)
+        finally:
+            self._intake.places.give_back(caller, 1)
+        self.metrics.count_images(answered.rejected.tolist())
+        return self.replies.reply(protocol, parsed, answered)
 
     async def _admit(self, client: Client | None, images: int) -> Ticket:
         name, rate, quota = (
