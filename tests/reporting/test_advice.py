@@ -180,3 +180,16 @@ def test_export_is_suggested_only_where_it_works(defense, exports):
     verbs = [verb for verb, _ in parsed(result)]
     assert "serve" in verbs and ("export" in verbs) == exports
     assert next_steps(result)[0].text.startswith(f"Do not rely on {defense}")
+
+
+def test_evidence_is_advised_only_where_it_can_be_kept():
+    def advised(*defended, **settings):
+        run = head_run("field", 0.88, defense="decoy" if defended else "none")
+        verdict = photo_result([run], *defended).model_copy(update={"settings": settings}).verdict
+        return " ".join([verdict.paragraphs[-1], *verdict.commands])
+
+    decoy = TargetResult(defense="decoy", accuracy=0.898)
+    assert advised(decoy, answers_for_evidence=1200).endswith("--keep-evidence")
+    assert "about 1,200 answers" in advised(decoy, answers_for_evidence=1200)
+    assert "evidence" not in advised(decoy, answers_for_evidence=None)
+    assert not {"--watermark", "--keep-evidence"} & {*advised(gives_probabilities=False).split()}

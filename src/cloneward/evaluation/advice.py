@@ -35,7 +35,6 @@ _GROUPS: dict[str, tuple[type[Settings], ...]] = {
 _FOR_ONE_CALL = ("overwrite", "dry_run", "fail_above", "fail_gain", "fail_for", "baseline")
 _FOR_THE_DATA = ("class_order", "resize", "crop", "interpolation", "threshold")
 _FIRST_CLIENT = "first-client"
-_KEEP = "serve it with --keep-evidence, by which verify can expose a customer's clone afterwards"
 
 
 class Advice(NamedTuple):
@@ -110,10 +109,13 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
     harden = (
         "give the model's own file to cloneward harden" if is_endpoint else f"harden the model with {defense}"
     )
+    # A watermark and a tie-break are both made of probabilities.
+    markable = result.settings.get("gives_probabilities", True)
+    serve = f"serve it {_serving(markable)}"
     if worst.knowledge in REAL_IMAGES:
-        text = f"No defense stops a thief with real images, so {harden} against the others, and {_KEEP}."
+        text = f"No defense stops a thief with real images, so {harden} against the others, and {serve}."
     else:
-        text = f"Against a thief with no images like yours, {harden}, audit it again, and {_KEEP}."
+        text = f"Against a thief with no images like yours, {harden}, audit it again, and {serve}."
     if is_endpoint:
         yield Advice(text)
         return
@@ -127,9 +129,9 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
     chosen |= {"pool": given["defense_pool"]} if own_pool else {}
     again: dict[str, OptionValue | None] = {} if own_pool else {"pool": None}
     again["baseline"] = result.invocation.out if result.invocation else None
-    calls = _call(result, "harden", file, model=None, watermark=True, **chosen)
+    calls = _call(result, "harden", file, model=None, watermark=markable or None, **chosen)
     calls += _call(result, "audit", _path(result, "hardened"), model=file, **again)
-    yield Advice(text, calls + _serve(result, file))
+    yield Advice(text, calls + _serve(result, file, markable))
     if not compared:
         text = "Or compare the defenses first, each at the same cost to honest users."
         yield Advice(text, _call(result, "compare", _path(result, "compare")))
@@ -143,21 +145,34 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
             f"Do not rely on {target.defense}, since the thief with {stoppable.thief} gets past it, but give "
             "the plain model to cloneward compare to look for a better defense."
         )
+    answers = result.settings.get("answers_for_evidence")
+    serve = f"serve the hardened file {_serving(bool(answers))}"
+    serve += f" if it learnt from about {answers:,} answers or more" if answers else ""
     if worst.knowledge in REAL_IMAGES:
-        text = f"No defense stops a thief with real images, so {_KEEP}."
+        text = f"No defense stops a thief with real images, so {serve}."
     else:
-        text = f"If what {target.defense} does stop is worth its cost to honest users, {_KEEP}."
-    yield Advice(text, _serve(result, None))
+        text = f"If what {target.defense} does stop is worth its cost to honest users, {serve}."
+    yield Advice(text, _serve(result, None, bool(answers)))
+    if not answers and result.settings.get("gives_probabilities"):
+        yield Advice("Harden the plain model again to keep evidence, since this file has no tie-breaks.")
     if target.exportable:
         text = "Or export the hardened file for a server of your own."
         yield Advice(text, _call(result, "export", _path(result, "hardened", ".onnx")))
 
 
-def _serve(result: Result, file: str | None) -> tuple[str, ...]:
+def _serving(keeps_evidence: bool) -> str:
+    if keeps_evidence:
+        return "with --keep-evidence, by which verify can expose a customer's clone"
+    return "to named clients, whom quotas can limit"
+
+
+def _serve(result: Result, file: str | None, keeps_evidence: bool) -> tuple[str, ...]:
     """Evidence names a client, so the server must know its clients."""
     clients, state = _path(result, "clients", ".json"), _path(result, "state")
     token = _call(result, "token", model=_FIRST_CLIENT, clients=clients)
-    return token + _call(result, "serve", model=file, clients=clients, state=state, keep_evidence=True)
+    return token + _call(
+        result, "serve", model=file, clients=clients, state=state, keep_evidence=keeps_evidence or None
+    )
 
 
 def _labels_only(result: Result, thief: Finding) -> Iterator[Advice]:

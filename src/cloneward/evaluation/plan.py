@@ -43,6 +43,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 from cloneward.targets.oracle import AnswerMode
 from cloneward.verification.probes import candidates_for
+from cloneward.verification.ties import answers_needed
 
 _STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
 _PHOTO_SUITE = ("scenes", "collage", "remix", "field")
@@ -281,6 +282,8 @@ class AuditPlan:
             "device",
         }
         price, currency = split_price(self.options.price) if self.options.price else (None, None)
+        model = self.inputs.target
+        ties = model.ties if isinstance(model, Hardened) else None
         return {
             "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),
             **self.options.model_dump(mode="json", exclude=unrecorded),
@@ -288,6 +291,8 @@ class AuditPlan:
             "field": self.options.field is not None,
             "backbone": [spec.name for spec in self.priors.backbones],
             "ranking_queries": self.priors.ranking_queries,
+            "gives_probabilities": model.gives_probabilities,
+            "answers_for_evidence": ties and answers_needed(ties),
             "price": price,
             "currency": currency,
         }
