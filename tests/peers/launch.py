@@ -30,14 +30,19 @@ class Server(NamedTuple):
 
 def mlserver(model, folder, kind="Onnx"):
     """`folder` gets its settings and its log."""
+    parameters = {"uri": str(model.resolve())}
+    runtime = {"name": "model", "implementation": f"mlserver_runtime.{kind}", "parameters": parameters}
+    (folder / "model-settings.json").write_text(json.dumps(runtime))
+    return mlserver_in(folder, HERE)
+
+
+def mlserver_in(folder, imports):
+    """`folder` has the model's settings, and `imports` is one more folder to import from."""
     http, grpc, metrics = _free_ports(3)
     settings = {"host": HOST, "http_port": http, "grpc_port": grpc, "metrics_port": metrics}
     # With workers, MLServer 1.7.1 never becomes ready.
     (folder / "settings.json").write_text(json.dumps(settings | {"parallel_workers": 0, "debug": False}))
-    parameters = {"uri": str(model.resolve())}
-    runtime = {"name": "model", "implementation": f"mlserver_runtime.{kind}", "parameters": parameters}
-    (folder / "model-settings.json").write_text(json.dumps(runtime))
-    return _running([PEER_BIN / "mlserver", "start", folder], http, folder, PYTHONPATH=str(HERE))
+    return _running([PEER_BIN / "mlserver", "start", folder], http, folder, PYTHONPATH=str(imports))
 
 
 def cloneward_server(model, folder, *flags, token=""):

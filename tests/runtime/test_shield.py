@@ -167,3 +167,34 @@ def test_serve_runs_the_graph_with_its_monitor_where_there_can_be_one(hardened, 
     assert graph_to_serve(cloneward.load(exported)).manifest.monitor.gate == gate
     function = cloneward.load(lambda images: images.flatten(1)[:, :4], input_shape="1x16x16")
     assert graph_to_serve(function) is None
+
+
+def test_a_file_of_format_1_answers_as_it_did():
+    stored, shield = (
+        json.loads((FIXTURES / "runtime-1.json").read_text()),
+        Shield(FIXTURES / "runtime-1.onnx"),
+    )
+    answers = shield.predict_many(map(png, (*FOREIGN[:4], *HONEST[:4])), "ann")
+    np.testing.assert_allclose(rows(answers, shield.class_names), stored["answers"], atol=2e-3)
+    manifest = Graph.open(FIXTURES / "runtime-1.onnx").manifest
+    assert (manifest.monitor.gate, manifest.ties.key.hex()) == (stored["gate"], stored["key"])
+
+
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_a_model_with_a_fixed_batch_takes_any_number_of_photos(tmp_path, reshapes):
+    """Its batch can be freed if only a reshape fixes it, and not if a constant has a row for each image."""
+    module = torch.nn.Linear(256, 3)
+    module.weight.data = torch.randn(3, 256, generator=generator(0)) / 16
+
+    class Fixed(torch.nn.Module):
+        def forward(self, images):
+            return module.eval().requires_grad_(False)(
+                images.view(2, 256) + (0 if reshapes else torch.zeros(2, 1))
+            )
+
+    torch.onnx.export(Fixed(), (torch.zeros(2, 1, 16, 16),), tmp_path / "fixed.onnx", dynamo=False)
+    model = cloneward.load(tmp_path / "fixed.onnx", pixel_range=(0, 1))
+    assert model.backend.fixed_batch == (None if reshapes else 2)
+    cloneward.export(model, tmp_path / "model.onnx", runtime=True)
+    answers = Shield(tmp_path / "model.onnx").predict_many(map(png, HONEST[:5]))
+    np.testing.assert_allclose(rows(answers, "012"), model(HONEST[:5]), atol=1e-5)

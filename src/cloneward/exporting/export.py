@@ -1,6 +1,9 @@
 """A plain or hardened model as one ONNX file, which is run and compared with it before it is written."""
 
+import time
+import timeit
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,7 @@ from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend
 from cloneward.targets.onnx_metadata import as_metadata
 from cloneward.targets.scores import are_independent
+from cloneward.targets.torch import ModuleBackend
 from cloneward_runtime.exported import MANIFEST_KEY, Graph
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
 
@@ -34,6 +38,8 @@ SQUASHED = (
 )
 
 _VERDICT = "rejected"
+_SLOW_SECONDS = 0.06
+"""Beside so slow a model, a guard in torch costs little, and writing a graph would delay the start."""
 _USE_SERVE = "Deploy it with `cloneward serve` instead."
 
 
@@ -92,23 +98,35 @@ def export_model(target: Target, path: Path, *, verdict: bool = False, runtime: 
 
 
 def graph_to_serve(target: Target) -> Graph | None:
-    """Return the graph that `Shield` would run, unless the target is better served as it is.
-
-    A random guard is, since only then does its noise come from the operating system.
-    """
-    original, threads = target.undefended, torch.get_num_threads()
+    """Return the graph that `Shield` would run, unless the target is better served as it is."""
+    threads = torch.get_num_threads()
     if is_for_runtime(target):
         assert isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend)
         return Graph(target.backend.graph, target.name, threads)
-    if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
-        return None
-    if target.device != CPU or not isinstance(original, WrappedTarget) or original.gives_top_only:
+    if not _is_worth_a_graph(target):
         return None
     try:
-        return Graph(_joined(target, verdict=False, runtime=True)[0], target.name, threads)
+        return Graph(_joined(target, runtime=True, quick=True)[0], target.name, threads)
     except Exception:
         logger.debug("%s is served without a graph.", target.name, exc_info=True)
         return None
+
+
+def _is_worth_a_graph(target: Target) -> bool:
+    model = target.undefended
+    if target.device != CPU or not isinstance(model, WrappedTarget) or model.gives_top_only:
+        return False
+    # A random guard's noise should come from the operating system.
+    if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
+        return False
+    # A user's own code may branch on the pixels, which a trace would hide.
+    is_known = isinstance(backend := model.backend, ModuleBackend) and (
+        backend.architecture or backend.blueprint
+    )
+    if not (is_known or isinstance(backend, OnnxBackend)):
+        return False
+    ask = partial(model.answer, probe_images(model.shape, 1))
+    return min(timeit.repeat(ask, timer=time.process_time, number=1, repeat=2)) < _SLOW_SECONDS
 
 
 def _reason(error: BaseException) -> str:
@@ -135,12 +153,14 @@ def _as_it_is(target: WrappedTarget, source: ModelProto) -> tuple[bytes, float, 
     return content, difference, ["It was ONNX already: the file has the same graph, with all weights inside."]
 
 
-def _joined(target: Target, verdict: bool, runtime: bool) -> tuple[bytes, float, list[str]]:
+def _joined(
+    target: Target, verdict: bool = False, runtime: bool = False, quick: bool = False
+) -> tuple[bytes, float, list[str]]:
     own, hardened = target.undefended, target if isinstance(target, Hardened) else None
     wide = own.widened() if isinstance(own, WrappedTarget) else own
     pipeline = Pipeline(wide, None if hardened is None else hardened.guard, target.threshold, runtime)
     (difference, on_an_edge), notes = (
-        pipeline.check(),
+        pipeline.check(quick),
         _runtime_notes(target) if runtime else _notes(pipeline, verdict),
     )
     if wide is not own:

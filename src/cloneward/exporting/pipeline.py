@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
 from cloneward.data.resize import scale_to
-from cloneward.defenses.base import Guard
+from cloneward.defenses.base import Guard, WholeModel
 from cloneward.defenses.watermark import Marked
 from cloneward.exporting.graph import GraphBuilder, opset_of
 from cloneward.exporting.outputs import SLACK, answer_outputs, difference
@@ -73,7 +73,8 @@ class Pipeline:
         self._given: Callable[[Tensor], Tensor] = torch.clone
         """From images in 0..1 to what the file takes. `_undo` goes back."""
         self._undo: Callable[[Tensor], Tensor] = torch.clone
-        self._graph, self._examples = GraphBuilder(opset_of(self.source)), probe_images(original.shape)
+        self._graph = GraphBuilder(opset_of(self.source))
+        self._examples = probe_images(original.shape, 11 if self.drop_in else 5)
         self._answers = answer_outputs(self.source, self.model, self._examples, threshold)
         self.output_specs = [
             OutputSpec(output="probabilities", kind="probabilities", classes=original.classes)
@@ -109,7 +110,7 @@ class Pipeline:
         return model
 
     @torch.no_grad()
-    def check(self) -> tuple[float, bool]:
+    def check(self, quick: bool = False) -> tuple[float, bool]:
         """Compare the graph's truth, answer and outputs with torch's, and raise ValueError if they differ.
 
         It returns the largest difference, and whether one image was left out, as rounding put it on the other
@@ -123,14 +124,16 @@ class Pipeline:
         graph = self._graph.model([self._input], [*self._outputs, *shown])
         backend = OnnxBackend(graph.SerializeToString(), "the export")
         backend.listed_labels = class_names(self.source)
-        count = sum(_BATCHES) + -sum(_BATCHES) % (self._batch or 1)
+        sizes = _BATCHES[:2] if quick else _BATCHES
+        count = sum(sizes) + -sum(sizes) % (self._batch or 1)
         of_model, of_guard, of_outputs = [], [], []
-        for batch in self._given(probe_images(self.original.shape, count)).split(self._batch or _BATCHES):
+        for batch in self._given(probe_images(self.original.shape, count)).split(self._batch or sizes):
             got, images = backend.run(batch), self._seen(batch)
             expected, answer = self.original.answer(images), got["check/probabilities"]
             of_model.append(_distances(got["check/truth"], expected.probabilities))
             if self.guard is not None:
-                expected = self.guard.respond(self.original, images, got.get("check/noise", answer[:, :0]))
+                once = WholeModel(lambda asked, truth=expected: truth)  # type: ignore[misc]
+                expected = self.guard.respond(once, images, got.get("check/noise", answer[:, :0]))
             distances = _distances(answer, expected.probabilities)
             if expected.true_replies is not None:
                 distances = distances.maximum(_distances(got["check/true_replies"], expected.true_replies))

@@ -62,7 +62,7 @@ def guard_to_onnx(guard: Guard, target: Target, network: nn.Module | None = None
     """
     if isinstance(guard, OnnxGuard):
         return guard.graph
-    examples = {"images": probe_images(target.shape)}
+    examples = {"images": probe_images(target.shape, 5 if network is None else 11)}
     if network is None:
         answers = target.answer(examples["images"])
         examples["truth"] = answers.probabilities
