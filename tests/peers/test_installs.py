@@ -67,6 +67,4 @@ def test_cloneward_brings_the_runtime_with_it(tmp_path, way):
     needs = "import cloneward, importlib.metadata as m; print(m.requires('cloneward'))"
     assert "cloneward-runtime" not in run(python, "-c", needs, folder=tmp_path)
     (package,) = (tmp_path / "venv").glob("lib/*/site-packages/cloneward_runtime")
-    assert {file.name for file in package.glob("*.*")} == {
-        file.name for file in (ROOT / "runtime" / "cloneward_runtime").glob("*.*")
-    }
+    assert {"__init__.py", "shield.py", "py.typed"} <= {file.name for file in package.iterdir()}

@@ -180,6 +180,7 @@ def test_a_file_of_format_1_answers_as_it_did():
     assert (manifest.monitor.gate, manifest.ties.key.hex()) == (stored["gate"], stored["key"])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("reshapes", [False, True])
 def test_a_model_with_a_fixed_batch_takes_any_number_of_photos(tmp_path, reshapes):
     """Its batch can be freed if only a reshape fixes it, and not if a constant has a row for each image."""
