@@ -21,7 +21,7 @@ from scipy import stats
 import cloneward
 from cloneward.attacks.common.head import regression_targets
 from cloneward.data.load import open_data, open_images
-from cloneward.decisions import balanced_accuracy, decide
+from cloneward.decisions import balanced_accuracy, class_weights, decide
 from cloneward.evaluation.wording import p_value_text
 from cloneward.hardening.ties import solve_ties
 from cloneward.models.backbones import BackboneSpec, Embedder
@@ -33,7 +33,7 @@ from cloneward.verification.ties import answers_needed, examine_ties
 from cloneward_runtime.evidence import Evidence, image_of, read_evidence
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import winner
+from cloneward_runtime.ties import tilted, winner
 
 KEYS, INNOCENT_KEYS = 10, 200
 LIMIT, GATE_DROP = 0.5, 0.2
@@ -69,7 +69,7 @@ class Field:
         train = self.see("train", data.train)
         self.fresh, self.scored = (train[half] for half in shuffled(len(train)).chunk(2))
         self.classes, self.decided = train.answers.shape[1], decide(self.unseen.answers, self.threshold)
-        self.ties = self.solve(self.unseen.answers, "first")
+        self.ties = self.solve(self.unseen.answers, self.threshold, "first")
         self._pixels = {}
 
     def see(self, part, images):
@@ -83,12 +83,12 @@ class Field:
         logits = F.pad(logits, (int(logits.shape[1] == 1), 0))
         return Seen(images.labels, logits.softmax(1), torch.from_numpy(stored["dino"]).float())
 
-    def solve(self, answers, release, threshold=...):
-        outputs, threshold = (
-            Outputs.of(answers[self.test].numpy()),
-            self.threshold if threshold is ... else None,
-        )
+    def solve(self, answers, threshold, release):
+        outputs = Outputs.of(answers[self.test].numpy())
         return replace(solve_ties(outputs, self.images[1], threshold, b"", LIMIT, GATE_DROP), release=release)
+
+    def ranked(self, seen):
+        return torch.from_numpy(tilted(seen.answers.numpy(), self.threshold)).log().topk(2)
 
     def pixels(self, row):
         if row not in self._pixels:
@@ -116,7 +116,9 @@ class Field:
         """The label that each image is served under each key, as images x keys."""
         labels = self.decided[:, None].repeat(1, KEYS)
         for tie, row in rows_of.items():
-            labels[row] = torch.tensor([int(winner(key, tie.identity, tie[5:7])) for key in keys(KEYS)])
+            labels[row] = torch.tensor(
+                [int(winner(key, tie.identity, (tie.first, tie.second))) for key in keys(KEYS)]
+            )
         return labels
 
     def ridge(self, seen, labels):
@@ -188,16 +190,19 @@ def outcome(p_values):
 
 
 def cost(field):
-    customers = field.unseen[: field.test.start]
-    labels = field.labels(field.serve((field.ties, field.unseen.answers, {"all": field.order}))[1])
-    before, after = field.decided[: len(customers)], labels[: len(customers)]
-    lost = (before == customers.labels).float().mean() - (after == customers.labels[:, None]).float().mean()
+    """The loss is the mean over all keys: half of what serving each tie's other class would lose."""
+    customers, decided = field.unseen[: field.test.start], field.decided[: field.test.start]
+    rows, other = field.ties.tied(customers.answers.numpy()), decided.clone()
+    other[rows] = field.ranked(customers[rows]).indices[:, 1]
+    lost = 50 * ((decided == customers.labels).double() - (other == customers.labels).double())
+    balanced = lost * class_weights(customers.labels) * len(lost)
     yield {
         "Ties, %": f"{100 * field.ties.share:.1f}",
-        "Points, as stated": f"{field.ties.drop:.2f}",
-        "Answers needed, as stated": f"{answers_needed(field.ties):,}",
-        "Customers' ties, %": f"{100 * len(field.ties.tied(customers.answers.numpy())) / len(customers):.1f}",
-        "Customers' points lost": f"{100 * lost:.2f}",
+        "Stated cost": f"{field.ties.drop:.2f}",
+        "Stated answers": f"{answers_needed(field.ties):,}",
+        "Customers' ties, %": f"{100 * len(rows) / len(customers):.1f}",
+        "Their loss": f"{lost.mean():.2f} ± {lost.std() / len(lost) ** 0.5:.2f}",
+        "Balanced": f"{balanced.mean():.2f} ± {balanced.std() / len(lost) ** 0.5:.2f}",
     }
 
 
@@ -205,7 +210,7 @@ def clones(field):
     answers, order = field.unseen.answers, field.order
     # The retrained model is another network altogether, and honest customers go on using it.
     retrained = field.logistic(field.fresh, field.fresh.labels[:, None], 10)(field.unseen)[:, 0].softmax(1)
-    later = field.solve(retrained, "second", None), retrained
+    later = field.solve(retrained, None, "second"), retrained
     most = len(order) * 3 // 4
     thefts = [(count, 1, []) for count in (500, 1000) if count < most] + [
         (len(order), 1, []),
@@ -255,16 +260,11 @@ def dawn(field):
     """Szyller et al., 2021: a few queries get a wrong label. Return the labels, and the test of a suspect."""
     rng, truth, classes = generator("DAWN"), field.decided[:, None], field.classes
     offsets = torch.randint(1, classes, (len(truth), KEYS), generator=rng)
-    # What a wrong label costs, in the measure that limits tie-breaks.
-    whole = [
-        balanced_accuracy(said, field.unseen.labels)
-        for said in (truth[:, 0], (truth + offsets)[:, 0] % classes)
-    ]
-    share = (
-        field.ties.drop
-        / 100
-        / max(whole[0] - whole[1], field.member.accuracy - (1 - field.member.accuracy) / (classes - 1))
+    # The share is that which costs what the tie-breaks do.
+    right, wrong = (
+        (said == field.unseen.labels[:, None]).float().mean() for said in (truth, (truth + offsets) % classes)
     )
+    share = field.ties.drop / 100 / float(right - wrong)
     marked = torch.rand(offsets.shape, generator=rng) < share
     labels = (truth + offsets * marked) % classes
 
@@ -282,16 +282,8 @@ def dawn(field):
 def removal(field):
     kept, rows_of = field.serve((field.ties, field.unseen.answers, {"thief": field.order}))
     stolen, fresh, fit = field.unseen, field.fresh, field.logistic
-    gaps = (
-        (
-            stolen.answers.log() - torch.tensor([1 - field.threshold, field.threshold]).log()
-            if field.threshold
-            else stolen.answers.log()
-        )
-        .topk(2)
-        .values.diff()[:, 0]
-    )
-    sure = gaps < gaps.quantile(0.85)
+    gaps = -field.ranked(stolen).values.diff()[:, 0]
+    sure = gaps > gaps.quantile(0.15)
 
     def tuned(labels, first):
         return fit(fresh[:500], fresh.labels[:500, None].expand(-1, KEYS), start=first.weights)
