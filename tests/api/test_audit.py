@@ -183,6 +183,12 @@ def test_bad_input_names_its_cause(target, dataset, options, message):
         cloneward.audit(target, dataset, **options)
 
 
+def test_a_stored_result_of_format_2_opens():
+    result = Result.read(FIXTURES / "result-2.json")
+    assert (result.format, result.runs[0].knowledge) == (2, "field-images")
+    assert result.baseline.runs[0].defense == "none" and result.verdict.tone == "high"
+
+
 def test_a_stored_result_of_format_1_opens(tmp_path):
     result = Result.read(FIXTURES / "result-1.json")
     assert (result.format, result.runs[0].attack, result.runs[0].queries) == (1, "noise", 300)

@@ -1,5 +1,8 @@
+import asyncio
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,9 +67,36 @@ def test_token_loads_no_torch(tmp_path):
 
 def test_audit_summarises_and_its_status_follows_the_limit(command):
     status, out, _ = command(*AUDIT, *QUICK)
-    assert status == 0 and "With no data and 500 queries, a clone reaches" in out and "report.html" in out
+    assert status == 0 and "no data matters most: 500 queries buy a clone" in out and "report.html" in out
     status, out, error = command(*AUDIT, *QUICK, "--fail-above", "0.5")
     assert status == 1 and "report.html" in out and "--fail-above" in error
+
+
+def test_the_advised_commands_run_as_pasted(command, tmp_path, monkeypatch):
+    folder = tmp_path / "-it's $a; b"
+    folder.mkdir()
+    model, data = (f"./{folder.name}/{name}" for name in ("model.safetensors", "toy.npz"))
+    for moved in (model, data):
+        shutil.move(moved.rpartition("/")[2], moved)
+    np.savez("p*l.npz", x=np.random.default_rng(0).integers(0, 256, (100, 16, 16), np.uint8))
+    attacks = ["--attack", "knockoff:effort=0.1", "--attack", "field:effort=0.5", "--no-defense-aware"]
+    options = [*attacks, *QUICK[2:], "--pool", "p*l.npz", "--out", f"{folder.name}/o"]
+    monkeypatch.setattr("uvicorn.Server.serve", lambda *given, **named: asyncio.sleep(0))
+
+    def follow(*words):
+        """Run a command, and return the commands that any verdict in its output advises."""
+        status, out, error = command(*words)
+        assert status == 0, error
+        verdict = out.partition("Verdict: ")[2].partition("\n\n")[0]
+        return [shlex.split(line)[1:] for line in verdict.splitlines()[3:]]
+
+    harden, audit, *_ = follow("audit", model, "--data", data, *options)
+    follow(*harden)
+    token, serve = follow(*audit)
+    follow(*token)
+    follow(*serve, "--port", "0")
+    assert "Before and after" in (folder / "o-hardened/summary.md").read_text()
+    assert (folder / "o-secret.key").exists() and (folder / "o-hardened-state").is_dir()
 
 
 @pytest.mark.parametrize(

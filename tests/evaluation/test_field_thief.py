@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from loopback import serving
 from PIL import Image
 from toy import toy_images
 
@@ -32,6 +33,13 @@ def test_it_clones_from_the_training_split_and_stops_when_the_images_run_out(tar
     (run,) = result.runs
     assert (run.knowledge, run.queries, run.no_query_accuracy) == ("field-images", 300, None)
     assert run.accuracy > 0.9 and run.sent_png is None and result.verdict.tone == "high"
+
+
+def test_an_endpoint_is_sent_the_images_that_were_given(target, dataset):
+    with serving(target) as client:
+        url = f"{client.base_url}/v2/models/model"
+        (run,) = cloneward.audit(url, dataset, field=toy_images(200, 7), **QUICK).runs
+    assert run.queries == 200 and run.accuracy > 0.9
 
 
 def test_it_is_in_the_standard_suite_unless_no_thief_may_have_training_images(target, dataset):

@@ -145,3 +145,20 @@ def test_each_shipped_experiment_is_valid_and_runs_for_a_few_steps(path, data_di
     )
     outcome = cloneward.run(experiment, tmp_path, data_dir=data_dir, cache=data_dir / "cache", workers=1)
     assert outcome.failed == 0 and len(outcome.tables) == len(experiment.tables)
+
+
+def test_the_field_thief_joins_a_grid_with_no_more_queries_than_images(ran, tmp_path):
+    def run(budget):
+        grid = (
+            f'[grid]\ndata = "toy"\ntarget = "lenet5-fifth"\nattack = "field:effort=0.2"\nbudget = {budget}'
+        )
+        (tmp_path / "grid.toml").write_text(grid)
+        return cloneward.run(tmp_path / "grid.toml", tmp_path / str(budget), **ran[1])
+
+    (audit,) = run([50, 100]).audits.values()
+    assert [(each.knowledge, each.queries) for each in audit.runs] == [
+        ("field-images", 50),
+        ("field-images", 100),
+    ]
+    with pytest.raises(cloneward.InputError, match="sends each image once"):
+        run(5000)

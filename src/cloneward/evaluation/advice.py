@@ -124,17 +124,29 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
     chosen = _as_compared(result, compared) if compared else {}
     if "key_file" not in given:
         chosen["key_file"] = _path(result, "secret", ".key")
-    # A gate that has learnt from the thief's pool would be flattered by it, so the second audit has none.
-    own_pool = "defense_pool" in given
-    chosen |= {"pool": given["defense_pool"]} if own_pool else {}
-    again: dict[str, OptionValue | None] = {} if own_pool else {"pool": None}
+    again: dict[str, OptionValue | None] = {}
+    if "defense_pool" in given:
+        chosen["pool"] = given["defense_pool"]
+    elif "pool" in given:
+        again = _without_pool(result, given.get("attack"))
     again["baseline"] = result.invocation.out if result.invocation else None
     calls = _call(result, "harden", file, model=None, watermark=markable or None, **chosen)
     calls += _call(result, "audit", _path(result, "hardened"), model=file, **again)
     yield Advice(text, calls + _serve(result, file, markable))
+    if "pool" in again:
+        yield Advice(
+            "Give the second audit a --pool of other images, since the defense learns from this one."
+        )
     if not compared:
         text = "Or compare the defenses first, each at the same cost to honest users."
         yield Advice(text, _call(result, "compare", _path(result, "compare")))
+
+
+def _without_pool(result: Result, attacks: OptionValue | None) -> dict[str, OptionValue | None]:
+    """The changes to an audit whose pool a gate has learnt from, and would be flattered by."""
+    pooled = {run.attack for run in result.runs if run.knowledge == "similar-data"}
+    named = attacks if isinstance(attacks, list) else [attacks] if isinstance(attacks, str) else []
+    return {"pool": None, "attack": [name for name in named if name.partition(":")[0] not in pooled] or None}
 
 
 def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
