@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import shlex
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 from cloneward.cli.main import main
+from cloneward.serving.app import create_app
 from cloneward.storage.model_file import save_model
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_the_advised_commands_run_as_pasted(command, tmp_path, monkeypatch):
     np.savez("p*l.npz", x=np.random.default_rng(0).integers(0, 256, (100, 16, 16), np.uint8))
     attacks = ["--attack", "knockoff:effort=0.1", "--attack", "field:effort=0.5", "--no-defense-aware"]
     options = [*attacks, *QUICK[2:], "--pool", "p*l.npz", "--out", f"{folder.name}/o"]
-    monkeypatch.setattr("uvicorn.Server.serve", lambda *given, **named: asyncio.sleep(0))
+    monkeypatch.setattr("cloneward.serving.server.serve", lambda target, given, _: create_app(target, given))
 
     def follow(*words):
         """Run a command, and return the commands that any verdict in its output advises."""
@@ -94,7 +94,7 @@ def test_the_advised_commands_run_as_pasted(command, tmp_path, monkeypatch):
     follow(*harden)
     token, serve = follow(*audit)
     follow(*token)
-    follow(*serve, "--port", "0")
+    follow(*serve)
     assert "Before and after" in (folder / "o-hardened/summary.md").read_text()
     assert (folder / "o-secret.key").exists() and (folder / "o-hardened-state").is_dir()
 

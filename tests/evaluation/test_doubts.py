@@ -89,7 +89,7 @@ def test_a_sound_audit_passes(result):
         (with_data(made_up_result([POOR]), copied_share=0.3), "copies of training images"),
         (with_data(made_up_result([POOR]), copied_share=1), "copies of training images"),
         (with_data(made_up_result([made_up_run(score=0.66)]), held_out=False), "no test split"),
-        (NO_TRAINING_SPLIT, "thief with real images"),
+        (NO_TRAINING_SPLIT, "thief with a few real images"),
         (photo_result([head_run(score=0.5)]), "unrelated photos"),
         (checked("no-pretrained-thief"), "public weights"),
         (

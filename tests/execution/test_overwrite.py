@@ -126,3 +126,12 @@ def test_an_endpoints_count_goes_on_and_its_answers_do_not(target, data, tmp_pat
         with pytest.raises(cloneward.InputError, match=f"{2 * once} images have been sent"):
             audit(max_queries=2 * once + 70, overwrite=True)
         assert audit(max_queries=2 * once + 70) < 2 * once + QUICK["budget"]  # the refusal discarded nothing
+
+
+def test_an_earlier_pass_is_withdrawn_and_a_users_own_summary_is_kept(tmp_path):
+    for number, left in ((2, set()), (1, {"summary.replaced-1.md"})):
+        with open_output_dir(tmp_path, {}):
+            (tmp_path / "result.json").write_text(f'{{"format": {number}}}')
+            (tmp_path / "summary.md").write_text("It passed.")
+        with open_output_dir(tmp_path, {}, overwrite=number == 1):
+            assert {file.name for file in tmp_path.glob("*.md")} == left

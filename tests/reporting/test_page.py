@@ -110,7 +110,7 @@ def test_a_comparison_shows_gains_costs_and_what_got_through(pages):
 
 
 def test_a_thief_that_was_not_run_is_not_passed_over(pages):
-    missing = "leaves out the thief with real images"
+    missing = "leaves out the thief with a few real images"
     assert missing in Page(pages["hardened"]).text
     assert any(missing in line for line in summary(RESULTS["hardened"]))
 

@@ -41,7 +41,7 @@ from cloneward.options.harden import CompareOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_for_pipeline, write_result
-from cloneward.storage.output_folder import AUDIT_PRODUCTS, PIPELINE_REPORTS, OutputDir, open_output_dir
+from cloneward.storage.output_folder import AUDIT_PRODUCTS, OutputDir, open_output_dir
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 
@@ -137,8 +137,6 @@ def _audit(
         _check_cap(plan.planned_queries, endpoint.max_queries, out if settings.overwrite else None)
     identity = plan.identity() | (defenses.identity() if defenses else {})
     with open_output(out, identity, settings.overwrite, [model, data, *given.stated.values()]) as folder:
-        for name in PIPELINE_REPORTS:  # an earlier pass must not stand for an audit that breaks off
-            (folder.path / name).unlink(missing_ok=True)
         plan.rank_bases(folder.work, progress)
         fits = defenses.fits(folder) if defenses else {}
         ready = PlannedAudit(plan, folder, fits, plan.add, compared, given[ModelOptions].expect_accuracy)

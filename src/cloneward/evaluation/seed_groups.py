@@ -69,7 +69,7 @@ def format_ratio(ratio: float) -> str:
 def holdings(knowledge: str, photos: bool) -> str:
     """Say in words what a kind of thief has."""
     pool = "unrelated photos" if photos else "unrelated images"
-    real = {"few-images": "real images", "field-images": "images of your field"}
+    real = {"few-images": "a few real images", "field-images": "images of your field"}
     return {"no-data": "no data", "similar-data": pool, **real}[knowledge]
 
 

@@ -22,12 +22,12 @@ MANIFEST = "cloneward.json"
 VERSION = "cloneward version"
 """The setting by which resumable work names the version that began it."""
 REPORTS = ("result.json", "report.html")
-PIPELINE_REPORTS = ("summary.md", "junit.xml")
+_PIPELINE_REPORTS = ("summary.md", "junit.xml")
 
 _NAME = r"[a-z0-9-]*-[0-9a-f]{10}"  # as `content_name` makes them
 _WORK = rf"{_NAME}\.(checkpoint|guard)|features\.sqlite(-journal)?"
 _TABLES = r"tables\.(md|tex)|table-\d+\.csv|plot-\d+\.svg"
-AUDIT_PRODUCTS = (*REPORTS, *PIPELINE_REPORTS, "clones", "work")
+AUDIT_PRODUCTS = (*REPORTS, *_PIPELINE_REPORTS, "clones", "work")
 _OF_THE_RUN = {"created", "cloneward", "notes"}
 """The keys in which two records of one finding may differ."""
 R = TypeVar("R", bound=BaseModel)
@@ -55,7 +55,9 @@ def _own_files(folder: Path, products: tuple[str, ...]) -> list[Path]:
 
 
 def _reports_among(products: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in products if name.endswith((".json", ".html", *PIPELINE_REPORTS))) or REPORTS
+    return (
+        tuple(name for name in products if name.endswith((".json", ".html", *_PIPELINE_REPORTS))) or REPORTS
+    )
 
 
 def _audits(folder: Path) -> list[Path]:
@@ -148,6 +150,7 @@ def open_output_dir(
     with locked(path / ".lock", path):
         try:
             _check_claim(path, settings, overwrite, products)
+            _withdraw([path / name for name in _PIPELINE_REPORTS if name in products])
             if overwrite:
                 _discard(path, products, spared)
             notes = _take_over(path, settings, products)
@@ -190,6 +193,15 @@ def _check_claim(path: Path, settings: dict[str, Any], overwrite: bool, products
             f"{path} holds work with other settings ({', '.join(changed)}). "
             "Choose another --out, or add --overwrite to discard that work."
         )
+
+
+def _withdraw(reports: list[Path]) -> None:
+    """An earlier pass must not stand for an audit that breaks off."""
+    for report in filter(Path.exists, reports):
+        if read_object(report.with_name("result.json")).get("format") in (None, 1):
+            set_aside(report)  # no such audit wrote it
+        else:
+            report.unlink()
 
 
 def _take_over(path: Path, settings: dict[str, Any], products: tuple[str, ...]) -> tuple[str, ...]:
