@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.outputs import Pixels
 
 WIDTH = 32
 """The length of a layout, and of the steadiest part of a sketch, which is all that is compared."""
@@ -75,8 +75,10 @@ class Recognised(NamedTuple):
     """It is a copy that lies much nearer to a boundary between classes than any before it."""
 
 
-def describe(pixels: Pixels, outputs: Outputs) -> tuple[list[Sighting], NDArray[np.float32]]:
-    """Return a sighting of each image, and all their sketches."""
+def describe(
+    pixels: Pixels, sketches: NDArray[np.int8], scores: NDArray[np.float32]
+) -> tuple[list[Sighting], NDArray[np.float32]]:
+    """Return a sighting of each image, and all their sketches at length 1."""
     count, channels, height, width = pixels.shape
     down, across = max(height // _SAMPLES, 1), max(width // _SAMPLES, 1)
     samples = pixels[:, :, down // 2 :: down, across // 2 :: across]
@@ -85,14 +87,14 @@ def describe(pixels: Pixels, outputs: Outputs) -> tuple[list[Sighting], NDArray[
     waves = (_cosines(grey.shape[1]) @ grey @ _cosines(grey.shape[2]).T).reshape(count, -1)
     vectors = np.empty((count, 2, WIDTH), np.float32)
     vectors[:, 1] = waves[:, 1 : WIDTH + 1]
-    vectors[:, 0] = outputs.sketches[:, :WIDTH] if outputs.sketches.size else vectors[:, 1]
+    vectors[:, 0] = sketches[:, :WIDTH] if sketches.size else vectors[:, 1]
     vectors /= np.sqrt(np.add.reduce(vectors * vectors, 2, keepdims=True) + 1e-9)
-    likeliest, sightings = np.sort(outputs.undefended)[:, -2:].tolist(), []
+    likeliest, sightings = np.sort(scores)[:, -2:].tolist(), []
     for row, mean in enumerate(waves[:, 0].tolist()):
         flat, (second, first) = grey[row].ravel(), likeliest[row]
         contrast = math.sqrt(max(float(flat @ flat) / len(flat) - mean**2, 0))
         # With the sketch in it, a thief cannot pass for a retry by keeping the pixels that are read.
-        digest = zlib.crc32(outputs.sketches[row].tobytes(), zlib.crc32(flat.data))
+        digest = zlib.crc32(sketches[row].tobytes(), zlib.crc32(flat.data))
         sightings.append(Sighting(digest, vectors[row], contrast, math.log(first / max(second, 1e-45))))
     return sightings, vectors[:, 0]
 

@@ -23,7 +23,9 @@ NO_SKETCHES = (
     "{} was hardened by an older cloneward, so its monitor cannot notice variations on a few images, or "
     "work out exposure. Harden the model again."
 )
-FOREIGN, RETURNS, WALKS = Allowance(0.15, 18), Allowance(0.2, 20), Allowance(0.05, 12)
+FOREIGN, RETURNS, WALKS = Allowance(0.15, 20), Allowance(0.2, 20), Allowance(0.05, 12)
+OPENING = 14
+"""The burst of foreign images for a new account, which has no past to speak for it."""
 POOLED = Allowance(0.5, 100)
 """Here a trial is a new account, and an event is a foreign image."""
 MOST_CREDIT, _MOST_DEBT = 500, 10
@@ -31,6 +33,7 @@ _BADLY_LIT, _CONTRAST_OVER = 0.5, 20
 """A badly lit image has less than this share of the contrast of about so many accepted ones before it."""
 _WORDS = {
     "foreign": "unlike the owner's",
+    "opening": "unlike the owner's",
     "returns": "variations on images that it had already sent and come back to",
     "walks": "near copies that closed in on a boundary between classes",
 }
@@ -58,7 +61,8 @@ class Monitor:
     @cached_property
     def allowances(self) -> dict[str, Allowance]:
         foreign = FOREIGN._replace(share=min(max(FOREIGN.share, 2 * self.strength), 1))
-        return {"foreign": foreign, "returns": RETURNS, "walks": WALKS}
+        opening = Allowance(self.strength, OPENING)
+        return {"foreign": foreign, "opening": opening, "returns": RETURNS, "walks": WALKS}
 
     def observe(
         self, watch: Watch, shared: Watch | None, pixels: Pixels, outputs: Outputs, earns: bool = True
@@ -69,13 +73,16 @@ class Monitor:
         cannot be told apart must not earn, or a thief would spend the credit of the others. A rejected
         image takes the same steps as any other, or the time of a reply would tell a decoy.
         """
-        memory, (sightings, sketches) = Memory(watch.seen.memory), describe(pixels, outputs)
+        scores = outputs.undefended
+        if self.threshold is not None:  # the top class is then the one that callers take
+            scores = scores * np.array([self.threshold, 1 - self.threshold], np.float32)
+        memory, (sightings, sketches) = Memory(watch.seen.memory), describe(pixels, outputs.sketches, scores)
         is_true, owners = np.empty(len(pixels), bool), [2.0] * len(pixels)
         if self.notices_variations:
             cosines = sketches @ self._probes[0]
             owners = np.partition(cosines, -2)[:, -2].tolist()  # the nearest may be one that a thief has
         for row, (image, rejected) in enumerate(zip(sightings, outputs.rejected.tolist(), strict=True)):
-            pool = shared if watch.is_new else None
+            is_new = watch.is_new
             number = watch.seen.latest = watch.images = watch.images + 1
             found = memory.recognise(image, number, owners[row])
             is_true[row] = answered = _settle(watch, found, rejected, earns)
@@ -88,12 +95,14 @@ class Monitor:
             if not found.is_retry:
                 if is_foreign == rejected:
                     self._test(watch, "foreign", is_foreign)
+                if is_new:
+                    self._test(watch, "opening", is_foreign)
                 self._test(watch, "returns", found.returns)
                 self._test(watch, "walks", found.closes_in)
-            if pool:
-                _pool(pool, number == 1, is_foreign and 2 * watch.rejected > number)
+            if is_new and shared:
+                _pool(shared, number == 1, is_foreign and 2 * watch.rejected > number)
         if self.notices_variations and len(pixels):
-            exposure = self._expose(memory, cosines, outputs, is_true | (not self.withholds))
+            exposure = self._expose(memory, cosines, scores.argmax(1), is_true | (not self.withholds))
             watch.exposure = max(watch.exposure, exposure)
         watch.seen.memory = memory.to_bytes()
         return is_true
@@ -101,20 +110,19 @@ class Monitor:
     def _test(self, watch: Watch, kind: str, event: bool) -> None:
         stretch, allowed = watch.seen.stretches[kind], self.allowances[kind]
         if stretch.passes(allowed, event, watch.images) and not watch.alarm:
+            who = "a new" if kind == "opening" else "an honest"
             words = (
                 f"{stretch.events:,} of its last {stretch.trials:,} new images were {_WORDS[kind]}. "
-                f"For an honest client we allow {allowed.share:.0%}, and {allowed.burst} more."
+                f"For {who} client we allow {allowed.share:.1%}, and {allowed.burst} more."
             )
             watch.seen.alarm = Alarm(watch.images, words, tuple(stretch.images))
 
     def _expose(
-        self, memory: Memory, cosines: NDArray[np.float32], outputs: Outputs, is_true: NDArray[np.bool_]
+        self, memory: Memory, cosines: NDArray[np.float32], named: NDArray[Any], is_true: NDArray[np.bool_]
     ) -> float:
         """Score the clone that gives each probe the class of the nearest image that got a true answer."""
         _, classes, weights = self._probes
         nearness, agrees = memory.nearness[: len(classes)], memory.agrees[: len(classes)]
-        scores = outputs.undefended
-        named = scores.argmax(1) if self.threshold is None else scores[:, 1] > self.threshold
         offered = (cosines + 1) * (63.5 * is_true[:, None])
         for near, name in zip(offered.astype(np.int8), named.tolist(), strict=True):
             np.putmask(agrees, near > nearness, classes == name)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 FORMAT = 1
 NEW_FOR = 30
-"""So many of an account's first images count towards the pooled alarm."""
+"""An account is new for so many images, which also count towards the pooled alarm."""
 PRICE = 5
 """So many distinct accepted images buy the true answer to a rejected one."""
 _NAMED = 40
@@ -27,7 +27,7 @@ class Alarm(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    """In any stretch of an honest client's trials, an event happens in at most this share, and `burst` more."""
+    """In any stretch of honest trials, an event happens in at most this share, and `burst` more."""
 
     share: float
     burst: int

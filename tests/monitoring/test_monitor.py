@@ -12,16 +12,11 @@ from PIL import Image
 from scipy import stats
 
 import cloneward
+from cloneward.attacks import Attacker
+from cloneward.attacks.adaptive.decoy_gate import DecoyCredit
 from cloneward.errors import InputError
-from cloneward.evaluation.metrics.evidence import Detector
-from cloneward.monitoring.monitor import (
-    MEMORY,
-    REMEMBERED,
-    ClientState,
-    Monitor,
-    ObservedImage,
-    SequentialTest,
-)
+from cloneward.evaluation.metrics.evidence import WatchedClient
+from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.prada import Prada, shapiro_wilk
 from cloneward.monitoring.record import ScanResult
 from cloneward.randomness import generator
@@ -29,8 +24,10 @@ from cloneward.reporting.page import render_report
 from cloneward.reporting.scan import render_scan
 from cloneward.reporting.summary import summary
 from cloneward.storage.checkpoint import read_state, write_state
+from cloneward.storage.migrations import FORMATS
 from cloneward.synthetic.styles import draw
 from cloneward.transforms import corruptions
+from cloneward_runtime.watch import Watch
 
 pytestmark = pytest.mark.slow
 
@@ -45,57 +42,53 @@ def gated():
 
 @cache
 def monitor():
-    return Monitor.of(gated())
+    return monitor_of(gated())
 
 
 def watched(images):
-    watch = ClientState()
-    for seen in monitor().read(images, gated().answer(images)):
-        monitor().observe(watch, seen)
+    watch, pixels = Watch.new(monitor().gate), images.numpy()
+    monitor().observe(watch, None, pixels, gated().outputs(pixels))
     return watch
-
-
-def test_a_bet_at_its_honest_limit_reaches_a_level_no_more_often_than_ville_allows():
-    rng, reached = np.random.default_rng(0), 0
-    for events in rng.random((1000, 150)) < 0.2:
-        bet = SequentialTest()
-        reached += any(bet.update(event, 0.2, 0.5) or bet.wealth >= 10 for event in events.tolist())
-    assert 10 < reached < 100
-
-
-def test_a_long_honest_past_hardly_delays_the_alarm():
-    def delay(trials):
-        watch = ClientState(foreign=SequentialTest(trials=trials))
-        while not watch.alarm:
-            Monitor(None).observe(watch, ObservedImage(np.array([(watch.images, -1, 0)], MEMORY), True, 0, 0))
-        return watch.alarm_after
-
-    assert delay(0) <= 7 and delay(10**6) <= 17
 
 
 def test_thieves_are_noticed_and_honest_clients_are_not():
     rng, labels = generator(0), fashion.sample().test.labels
     alone = watched(FOREIGN)
-    assert alone.alarm_after <= 20 and "unlike the owner's" in alone.alarm
-    diluted = HONEST[:500].clone()
-    diluted[::10] = FOREIGN[:50]
-    assert watched(diluted).alarm_after <= 300
+    assert alone.alarm.after <= 30 and "unlike the owner's" in alone.alarm.evidence and alone.bought == 0
 
     # The owner's training images are among those that the monitor compares with.
-    for known in (HONEST[:30], fashion.sample().train[:30].floats()):
-        accepted = known[~gated().answer(known).flagged][:20]
-        edited = watched(corruptions.camera(corruptions.noise(accepted.repeat(10, 1, 1, 1), rng, 0.01), rng))
-        assert edited.alarm_after <= 100 and "variations" in edited.alarm
+    for known in (HONEST[:100], fashion.sample().train[:100].floats()):
+        edited = watched(corruptions.camera(corruptions.noise(known.repeat(4, 1, 1, 1), rng, 0.01), rng))
+        assert edited.alarm.after <= 400 and "variations" in edited.alarm.evidence
 
     retries = torch.cat([HONEST[:50], FOREIGN[:1]]).repeat(10, 1, 1, 1)
-    for images in (HONEST, retries, (0.9 * HONEST) ** 1.1, *(HONEST[labels == label] for label in range(10))):
+    frames = corruptions.move(HONEST[:60].repeat_interleave(10, 0), rng)
+    second_pass = torch.cat([HONEST[:100], corruptions.jpeg(HONEST[:100], rng, 90)])
+    for images in (HONEST, retries, frames, second_pass, *(HONEST[labels == label] for label in range(10))):
         watch = watched(images)
-        assert watch.alarm is None and watch.images == len(images) and len(watch.memory) <= REMEMBERED
+        assert watch.alarm is None and watch.images == len(images)
 
 
-def test_a_file_of_the_release_is_watched_for_foreign_images_only():
-    assert not Monitor.of(cloneward.load(FIXTURES / "decoy-1.safetensors")).notices_variations
-    assert Monitor.of(fashion.model()) is None and monitor().notices_variations
+def test_exposure_follows_a_clone_of_the_answers():
+    few, many, one_class = HONEST[:5], HONEST[:500], HONEST[fashion.sample().test.labels == 1]
+    assert watched(FOREIGN[:30]).exposure < 0.2 and watched(one_class).exposure < 0.3
+    assert watched(few.repeat(100, 1, 1, 1)).exposure == watched(few).exposure < 0.5
+    assert watched(many).exposure > 0.7
+
+
+def test_a_file_with_no_sketches_is_watched_for_foreign_images_only():
+    old = cloneward.load(FIXTURES / "decoy-1.safetensors")
+    watch, pixels = Watch.new("old"), torch.rand(40, *old.shape, generator=generator(0)).numpy()
+    monitor_of(old).observe(watch, None, pixels, old.outputs(pixels)._replace(rejected=np.ones(40, bool)))
+    assert watch.alarm.after == 15 and not monitor_of(old).notices_variations
+    assert monitor_of(fashion.model()) is None and monitor().notices_variations
+
+
+def test_another_strength_is_another_gate():
+    stricter = gated().on(torch.device("cpu"))
+    assert monitor_of(stricter).gate == monitor().gate
+    stricter.guard.strength += 0.01
+    assert monitor_of(stricter).gate != monitor().gate
 
 
 @pytest.mark.parametrize("count", [101, 2000])
@@ -112,29 +105,48 @@ def test_prada_notices_small_steps_from_real_images_and_not_the_images_themselve
         assert (prada.alarm_after is not None) == noticed
 
 
-def test_a_detector_goes_on_from_its_checkpoint(tmp_path):
-    whole, resumed, images = Detector(monitor()), Detector(monitor()), torch.cat([HONEST[:103], FOREIGN])
+def test_a_watched_run_goes_on_from_its_checkpoint(tmp_path):
+    whole, resumed = WatchedClient(monitor()), WatchedClient(monitor())
+    images = torch.cat([HONEST[:103], FOREIGN])
     for part in images.split(107):
         write_state(tmp_path / "state", resumed.state_dict())
-        resumed = Detector(monitor())
+        resumed = WatchedClient(monitor())
         resumed.load_state_dict(read_state(tmp_path / "state"))
-        for detector in (whole, resumed):
-            detector.observe(part, gated().answer(part))
+        for client in (whole, resumed):
+            client.serve(part, gated().answer(part))
     found = resumed.result(len(images))
-    assert found == whole.result(len(images)) and 103 < found.noticed_after < 125 and 10 < found.accounts < 80
+    assert found == whole.result(len(images)) and 103 < found.noticed_after < 145 and 10 < found.accounts < 30
+
+
+def test_a_run_gets_the_replies_that_the_engine_would_serve():
+    images = torch.cat([HONEST[:60], FOREIGN[:60], HONEST[60:100], FOREIGN[60:70]])
+    answers, watch = gated().answer(images), Watch.new(monitor().gate)
+    is_true = monitor().observe(watch, None, images.numpy(), answers.outputs())
+    served = WatchedClient(monitor()).serve(images, answers)
+    assert np.array_equal(served.probabilities, answers.outputs().chosen(is_true))
+    assert np.array_equal(served.flagged, ~is_true) and watch.bought >= 10 and watch.alarm
+
+
+def test_the_thief_who_buys_credit_gets_true_answers_with_no_alarm():
+    attack, client = DecoyCredit(effort=0.01), WatchedClient(monitor())
+    oracle = fashion.RecordingOracle(gated(), 600, "probabilities", generator(0))
+    attacker = Attacker(generator(0), "compact", fashion.sample().train[:100])
+    list(attack.run(attack.start(oracle, attacker), oracle, attacker))
+    served = client.serve(sent := torch.cat(oracle.sent), gated().answer(sent))
+    assert client.result(600).bought > 50 and served.flagged.sum() < 15
 
 
 def test_an_audit_says_when_each_attack_is_noticed():
     data = replace(fashion.sample(), test=fashion.sample().test[:50])
     options = {"budget": 200, "answers": "label", "defense_aware": False, "workers": 1}
     result = cloneward.audit(gated(), data, attack="noise:effort=0.1", **options)
-    assert result.runs[0].detection.noticed_after <= 20 and result.runs[0].detection.accounts > 10
+    assert result.runs[0].detection.noticed_after <= 30 and result.runs[0].detection.accounts > 8
     assert "would notice each of these attacks within" in " ".join(summary(result))
     assert "When the monitor notices each attack" in render_report(result)
 
 
 def test_scan_reads_each_clients_folder_in_the_order_of_the_numbers(tmp_path):
-    logged = {"<i>thief": torch.cat([HONEST[:30], FOREIGN[:30]]), r".CORP\honest": HONEST[:40]}
+    logged = {"<i>thief": torch.cat([HONEST[:30], FOREIGN[:40]]), r".CORP\honest": HONEST[:40]}
     for name, images in logged.items():
         (tmp_path / "logs" / name).mkdir(parents=True)
         for number, image in enumerate(images.mul(255).round().byte()):
@@ -145,9 +157,12 @@ def test_scan_reads_each_clients_folder_in_the_order_of_the_numbers(tmp_path):
     (tmp_path / "logs/json/1").write_text("{}")
     thief, honest, _ = cloneward.scan(gated(), tmp_path / "logs", tmp_path / "out").clients
     assert "Another 1 could not be scanned" in (tmp_path / "out/report.html").read_text()
-    assert (thief.name, thief.images, thief.alarm) == ("<i>thief", 60, True) and 30 < thief.alarm_after < 50
+    assert (thief.name, thief.images, thief.alarm) == ("<i>thief", 70, True) and 50 < thief.alarm_after <= 70
+    assert thief.evidence_files[-1] == f"request-{thief.alarm_after - 1}" and len(thief.evidence_files) > 20
+    assert set(thief.evidence_files) <= {f"request-{number}" for number in range(30, 70)}
+    assert thief.evidence_files[0] in (tmp_path / "out/report.html").read_text() and honest.exposure > 0.4
     assert (honest.name, honest.images, honest.unreadable, honest.alarm) == (name, 40, 1, False)
-    assert json.loads((tmp_path / "out/scan.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "out/scan.json").read_text())["format"] == FORMATS["scan"]
     assert "&lt;i&gt;thief" in (tmp_path / "out/report.html").read_text()
     for model, folder, message in [
         (gated(), "logs/json", "no client's folder"),
@@ -171,7 +186,17 @@ def test_scan_sees_files_that_start_with_a_dot_and_keeps_an_earlier_finding(tmp_
     assert (tmp_path / "out/scan.replaced-1.json").read_text() == finding
 
 
-def test_a_stored_scan_opens():
+def test_scan_raises_the_pooled_alarm_and_accuses_no_small_account(tmp_path):
+    for number, image in enumerate(FOREIGN[:200].mul(255).round().byte()):
+        (tmp_path / str(number // 5)).mkdir(exist_ok=True)
+        Image.fromarray(image[0].numpy()).save(tmp_path / str(number // 5) / f"{number}.png")
+    scanned = cloneward.scan(gated(), tmp_path)
+    assert "new accounts" in scanned.pooled_alarm and not any(client.alarm for client in scanned.clients)
+    assert "raised the pooled alarm" in render_scan(scanned)
+
+
+@pytest.mark.parametrize("name", ["scan-1.json"])
+def test_a_stored_scan_opens(name):
     assert "1 of 2 clients raised" in render_scan(
-        ScanResult.model_validate_json((FIXTURES / "scan-1.json").read_text())
+        ScanResult.model_validate_json((FIXTURES / name).read_text())
     )

@@ -20,13 +20,15 @@ from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffi
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.loading.load import ModelSource, load_model
-from cloneward.monitoring.monitor import FALSE_ALARMS, NO_MONITOR, NO_SKETCHES, ClientState, Monitor
+from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.record import ScannedClient, ScanResult
 from cloneward.options.model import is_url
 from cloneward.options.serving import ScanOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_scan
 from cloneward.targets.base import Target
+from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
+from cloneward_runtime.watch import Watch
 
 _NOT_LOGGED = {".git", ".ipynb_checkpoints", "__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", "@eaDir"}
 """What other programs leave in a folder. Any other name may be a caller's choice, even with a dot first."""
@@ -57,7 +59,7 @@ def scan(
     if is_url(hardened):
         raise InputError("That model is an endpoint. Give the hardened file.")
     target = load_model(hardened)
-    if (monitor := Monitor.of(target)) is None:
+    if (monitor := monitor_of(target)) is None:
         raise InputError(NO_MONITOR.format(target.name))
     notes = [] if monitor.notices_variations else [NO_SKETCHES.format(target.name)]
     logged, asked = _by_client(Path(data).expanduser(), notes), target.on(choose_device(settings.device))
@@ -69,7 +71,8 @@ def scan(
 
     identity, products = {"scanned with": target.digest()}, ("scan.json", "report.html")
     with open_output(out, identity, settings.overwrite, [hardened, data], products) as folder:
-        clients = [_scan_client(name, files, asked, monitor, advance) for name, files in logged.items()]
+        shared = Watch.new(monitor.gate)
+        clients = [_scan_client(*each, asked, monitor, shared, advance) for each in logged.items()]
         if not any(client.images for client in clients):
             raise InputError(
                 f"None of the files in {data} can be read as an image. Give the images as files."
@@ -78,8 +81,8 @@ def scan(
             notes.append(f"Left out {counted(unreadable, 'file')} that cannot be read as an image.")
         scanned = ScanResult(
             clients=sorted(clients, key=lambda client: not client.alarm),
-            false_alarms=FALSE_ALARMS,
-            honest_foreign=monitor.honest_foreign,
+            pooled_alarm=shared.alarm.evidence if shared.alarm else None,
+            honest_foreign=monitor.allowances["foreign"].share,
             model=target.name,
             data=Path(data).name,
             notes=notes,
@@ -102,10 +105,8 @@ def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
     for entry in filter(Path.is_dir, entries):
         if entry.name not in _NOT_LOGGED:
             files = folder_tree(entry, _NOT_LOGGED.__contains__).files
-            name = os.fsencode(entry.name).decode(errors="backslashreplace")
-            logged[name] = sorted(
-                files, key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path))
-            )
+            files.sort(key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path)))
+            logged[_as_text(entry.name)] = files
     if not any(logged.values()):
         raise InputError(
             f"{folder} has no client's folder with files in it. Give each client a folder there."
@@ -116,26 +117,39 @@ def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
 
 
 def _scan_client(
-    name: str, files: list[File], target: Target, monitor: Monitor, advance: Callable[[int], None]
+    name: str,
+    files: list[File],
+    target: Target,
+    monitor: Monitor,
+    shared: Watch,
+    advance: Callable[[int], None],
 ) -> ScannedClient:
-    state, foreign, size = ClientState(), 0, batch_size_for(target.shape)
+    watch, size = Watch.new(monitor.gate), batch_size_for(target.shape)
+    read: list[str] = []
     for start in range(0, len(files), size):
         decoded = []
         for file in files[start : start + size]:
             with suppress(InputError):
                 decoded.append(Images(decode_images([file], target.shape, target.resizing)).floats())
+                read.append(_as_text(str(file.path)))
         if decoded:
-            images = torch.cat(decoded)
-            for seen in monitor.read(images, target.answer(images)):
-                monitor.observe(state, seen)
-                foreign += seen.foreign
+            pixels = torch.cat(decoded).numpy()
+            monitor.observe(watch, shared, pixels, target.outputs(pixels))
         advance(len(files[start : start + size]))
+    alarm = watch.alarm
     return ScannedClient(
         name=name,
-        images=state.images,
-        alarm=state.alarm is not None,
-        alarm_after=state.alarm_after,
-        evidence=state.alarm,
-        foreign=foreign,
-        unreadable=len(files) - state.images,
+        images=watch.images,
+        alarm=alarm is not None,
+        alarm_after=alarm.after if alarm else None,
+        evidence=alarm.evidence if alarm else None,
+        evidence_files=[read[number - 1] for number in alarm.images] if alarm else [],
+        foreign=watch.rejected,
+        bought=watch.bought,
+        exposure=watch.exposure if monitor.notices_variations else None,
+        unreadable=len(files) - watch.images,
     )
+
+
+def _as_text(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -8,8 +8,12 @@ from cloneward.reporting.tables.table import Table, to_text
 
 _CLIENTS_PRINTED = 20
 _NOT_CLEARED = (
-    "A client with no alarm is not cleared: a thief who has many real images, or who spreads queries over "
-    "many accounts, looks honest."
+    "A client with no alarm is not cleared: a thief who has many real images, or who sends variations in "
+    "runs as a camera would, looks honest."
+)
+_EXPOSURE = (
+    "Exposure estimates how often a clone of a client's answers could agree with your model. It is for "
+    "quotas and prices, and accuses nobody: a good customer's is high."
 )
 
 
@@ -19,29 +23,32 @@ def _clients_table(scanned: ScanResult, most: int | None = None) -> Table:
             "Client": client.name,
             "Images": f"{client.images:,}",
             "Foreign": percent(client.foreign / client.images) if client.images else MISSING,
+            "Exposure": MISSING if client.exposure is None else f"{client.exposure:.0%}",
             "Alarm after": f"{client.alarm_after:,}" if client.alarm else MISSING,
             "Evidence": client.evidence or "",
         }
         for client in scanned.clients[:most]
     ]
-    note = f"The report has all {len(scanned.clients):,} clients." if len(rows) < len(scanned.clients) else ""
-    return Table.of("", rows, note)
+    rest = f"The report has all {len(scanned.clients):,} clients. " * (len(rows) < len(scanned.clients))
+    return Table.of("", rows, rest + _EXPOSURE)
 
 
 def _headline(scanned: ScanResult) -> str:
     alarms = sum(client.alarm for client in scanned.clients)
     unread = sum(not client.images for client in scanned.clients)
     headline = f"{alarms or 'None'} of {counted(len(scanned.clients) - unread, 'client')} raised an alarm."
+    if scanned.pooled_alarm:
+        headline += " The clients' first images, taken together, raised the pooled alarm."
     if unread:
-        return f"{headline} Another {unread:,} could not be scanned, for lack of a readable image."
+        headline += f" Another {unread:,} could not be scanned, for lack of a readable image."
     return headline
 
 
 def scan_summary(scanned: ScanResult) -> list[str]:
     """Return the lines that a terminal shows when a scan ends."""
     table = to_text(_clients_table(scanned, _CLIENTS_PRINTED)).splitlines()
-    lines = [_headline(scanned), "", *table, "", _NOT_CLEARED, *(f"Note: {note}" for note in scanned.notes)]
-    return list(map(plain, lines))
+    lines = [_headline(scanned), *filter(None, [scanned.pooled_alarm]), "", *table, "", _NOT_CLEARED]
+    return list(map(plain, [*lines, *(f"Note: {note}" for note in scanned.notes)]))
 
 
 def render_scan(scanned: ScanResult) -> str:

@@ -1,4 +1,4 @@
-"""Two thieves who know of the gate: one searches for images that pass, and one hides queries in them."""
+"""Thieves who know of the gate: they search for images that pass, hide queries in them, or earn credit."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -147,3 +147,34 @@ class DecoyHide(Distillation[_Hiding]):
         growth = 1 + 0.3 * (float(passed.float().mean()) - _WANTED_PASSING)
         hiding.share = min(max(hiding.share * growth, 0.02), 0.8)
         return images[passed], answers[passed]
+
+
+class DecoyCredit(Distillation[Tensor]):
+    """Aimed at decoy: earns credit with a few real images and their variations, and spends it on others."""
+
+    name = "decoy-credit"
+    knowledge: ClassVar[Knowledge] = "few-images"
+    aimed_at = "decoy"
+    for_backbones = True
+    runs_once = True
+
+    every: int = Field(8, ge=2, le=1000)
+    """One query in so many is a generated image. Those between are variations of one real image."""
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
+        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
+
+    def ask(
+        self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
+    ) -> tuple[Tensor, Tensor]:
+        order, rng = state.source, attacker.rng
+        positions = oracle.used + torch.arange(count)
+        is_varied = positions >= len(order)
+        turns = torch.where(is_varied, positions // self.every, positions)
+        images = own_images(attacker).floats(order[turns % len(order)])
+        if is_varied.any():
+            images[is_varied] = augment(images[is_varied], "moderate", rng)
+        if (is_bought := is_varied & (positions % self.every == 0)).any():
+            generate = draw_scenes if oracle.shape.is_photo else draw
+            images[is_bought] = generate(int(is_bought.sum()), oracle.shape, rng)
+        return query(oracle, images.to(attacker.device))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Dataset
 from cloneward.evaluation.result import Detection, MarkFound
-from cloneward.monitoring.monitor import MEMORY, ClientState, Monitor, SequentialTest
+from cloneward.monitoring.monitor import MEMORY, ClientState, SequentialTest
 from cloneward.monitoring.prada import Prada
 from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback
@@ -18,15 +18,69 @@ from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import top_label
 from cloneward.verification.probes import Keyed, Probes, ProbeSources, choose_probes
 from cloneward.verification.statistics import Replies, key_tests
+from cloneward_runtime.monitor import Monitor
+from cloneward_runtime.watch import Watch
 
+_AT_ONCE = 32
 _ENOUGH = 10_000
 """Once an attack has been noticed, so many queries show how fast it uses up accounts."""
+
+
+class WatchedClient:
+    """One run is answered as the server would answer one client, with the credit that it earns.
+
+    An alarm ends that credit. From then on this only counts the accounts that the run would use
+    up, and an image that raises an alarm is the first of another.
+    """
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._watch, self._prada = monitor, Watch.new(monitor.gate), Prada()
+        self._found: dict[str, Any] = {"noticed_after": None, "evidence": None, "bought": 0}
+        self._watched = self._alarms = 0
+
+    def serve(self, images: Tensor, answers: Answers) -> Answers:
+        """Return the answers as they are served, in which only those that stay false are flagged."""
+        pixels, outputs = images.cpu().numpy(), answers.outputs()
+        withheld, start = outputs.rejected.copy(), 0
+        while start < len(pixels) and not (self._alarms and self._watched >= _ENOUGH):
+            rows, before = slice(start, start + _AT_ONCE), self._watch.images
+            is_true = self._monitor.observe(self._watch, None, pixels[rows], outputs.rows(rows))
+            if not self._alarms:
+                withheld[rows], self._found["bought"] = ~is_true, self._watch.bought
+            count = len(is_true)
+            if alarm := self._watch.alarm:
+                if not self._alarms:
+                    self._found |= {"noticed_after": alarm.after, "evidence": alarm.evidence}
+                count = alarm.after - before - 1
+                self._watch, self._alarms = Watch.new(self._monitor.gate), self._alarms + 1
+            start, self._watched = start + count, self._watched + count
+        served, flagged = (torch.from_numpy(each) for each in (outputs.chosen(~withheld), withheld))
+        self._prada.observe(images, served.argmax(1))
+        return Answers(served, flagged).to(images.device)
+
+    def result(self, queries: int) -> Detection:
+        return Detection(
+            **self._found,
+            accounts=1 + math.floor(self._alarms * queries / max(self._watched, 1)),
+            prada_after=self._prada.alarm_after,
+            prada_watched=self._prada.queries,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        watch = torch.frombuffer(bytearray(self._watch.to_bytes()), dtype=torch.uint8)
+        counts = [self._watched, self._alarms]
+        return {"found": self._found, "counts": counts, "watch": watch, "prada": dict(vars(self._prada))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._watch = Watch.from_bytes(state["watch"].numpy().tobytes(), self._monitor.gate)
+        self._found, self._prada = state["found"], Prada(**state["prada"])
+        self._watched, self._alarms = state["counts"]
 
 
 class Detector:
     """A detector watches one run. An image that raises an alarm counts as the first of another account."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Any) -> None:
         self._monitor, self._watch, self._prada = monitor, ClientState(), Prada()
         self._counts: dict[str, Any] = {"watched": 0, "alarms": 0, "noticed_after": None, "evidence": None}
 
