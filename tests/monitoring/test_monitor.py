@@ -141,7 +141,7 @@ def test_an_audit_says_when_each_attack_is_noticed():
     options = {"budget": 200, "answers": "label", "defense_aware": False, "workers": 1}
     result = cloneward.audit(gated(), data, attack="noise:effort=0.1", **options)
     assert result.runs[0].detection.noticed_after <= 30 and result.runs[0].detection.accounts > 8
-    assert "would notice each of these attacks within" in " ".join(summary(result))
+    assert "monitor noticed each attack" in " ".join(summary(result))
     assert "When the monitor notices each attack" in render_report(result)
 
 
