@@ -47,7 +47,7 @@ def test_an_audit_of_it_adds_the_adaptive_attackers_and_shows_no_key(decoyed, da
     assert all(run.treatment != "told" for run in result.runs)
     assert {run.attacker_images for run in result.runs if run.attack == "decoy-hide"} == {1}
     page = (tmp_path / "report.html").read_text()
-    assert "generated swirls" in page
+    assert "told which answers are true" in page and "generated swirls" in page
     headline = next(finding for finding in findings(result) if finding.answers == "probabilities")
     rivals = [run for run in result.runs if run.knowledge == headline.knowledge and run.status == "ok"]
     assert headline.group.score == max(run.accuracy for run in rivals if run.answers == "probabilities")

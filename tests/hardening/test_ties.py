@@ -8,6 +8,7 @@ from cloneward.data.images import Images
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.hardening.ties import solve_ties
 from cloneward.randomness import generator
+from cloneward.verification.ties import answers_needed
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.ties import tilted
 
@@ -55,6 +56,12 @@ def test_without_labels_half_of_the_ties_count_as_lost():
 def test_a_model_that_gives_only_labels_has_no_ties():
     answers, labels = model(1500, 10, 1)
     assert solved(torch.eye(10)[answers.argmax(1)], labels) is None
+
+
+def test_a_model_that_is_sure_of_every_test_image_gets_narrow_ties_and_no_promise():
+    labels = torch.arange(1500) % 10
+    ties = solved((20 * torch.eye(10)[labels]).softmax(1), labels)
+    assert 0 < ties.width < 2 and answers_needed(ties) is None
 
 
 def test_before_a_fixed_camera_only_much_closer_images_are_copies():

@@ -31,51 +31,51 @@ def solve_ties(
     max_drop: float,
     validation_drop: float,
 ) -> TieBreaks | None:
-    """Spend on tie-breaks what a defense leaves of the limit. Return None if that buys no tie."""
+    """Spend on tie-breaks what a defense leaves of the limit. Return None if nothing is left, or can tie."""
     undefended, served = torch.from_numpy(outputs.undefended), torch.from_numpy(outputs.replies)
     decided = decide(undefended, threshold)
     labels = decided if images.labels is None else images.labels
     lost = (decided == labels).double() - (decide(served, threshold) == labels).double()
     test_drop = 100 * max(float(lost.mean()), float(class_weights(labels) @ lost), 0)
-    left = max_drop - (test_drop + max(validation_drop, 0)) / 2
-
-    gaps, drops = expected_drops(undefended, images.labels, threshold)
-    count = int((drops[:-1] <= _SPENT * left).sum()) if left > 0 else 0
-    rows = gaps.argsort(stable=True)
-    width = min(float(gaps[rows[count]]), 2 * float(gaps[rows[count - 1]]))
-    if not (count := int((gaps < width).sum())):
+    budget = _SPENT * (max_drop - (test_drop + max(validation_drop, 0)) / 2)
+    if budget <= 0 or (undefended.count_nonzero(1) == 1).all():
         return None
-    closest = images[rows[: max(count, _COMPARED)]].batches()
-    prints = np.stack([fingerprint_of(image) for batch in closest for image in batch.numpy()])
+
+    rows, gaps, drops = _closest(undefended, images.labels, threshold)
+    count = int((drops[:-1] <= budget).sum())
+    width, drop = float(gaps[count]), float(drops[count - 1])
+    if not count:  # too few images to show a tie; the cost goes with the square of the width
+        drop = min(budget, float(drops[0]) / 4)
+        width *= (drop / float(drops[0])) ** 0.5 if drop else 0.5
+    batches = images[rows[: max(count, _COMPARED)]].batches()
+    prints = np.stack([fingerprint_of(image) for batch in batches for image in batch.numpy()])
     alike = np.tril(cosines(prints, prints), -1)
     # Before a fixed camera all images are much alike, and a copy must be more so.
     near = max(NEAR, (1 + float(np.median(alike.max(1, where=alike < _SAME, initial=0)))) / 2)
     share = float((alike[:count].max(1) <= near).sum()) / len(images)
-    key = hmac.digest(key, b"ties", "sha256")
-    return TieBreaks(key, width, share, float(drops[count - 1]), threshold, near)
+    return TieBreaks(hmac.digest(key, b"ties", "sha256"), width, share, drop, threshold, near)
 
 
-def expected_drops(answers: Tensor, labels: Tensor | None, threshold: float | None) -> tuple[Tensor, Tensor]:
-    """Return each image's gap, and the points lost if the closest one, two and so on are ties.
+def _closest(answers: Tensor, labels: Tensor | None, threshold: float | None) -> tuple[Tensor, ...]:
+    """Rank the images by their gaps. For those that may tie and the next, give the gap and the cost so far.
 
-    They are points of accuracy or of balanced accuracy, whichever is more. Without labels, of agreement.
+    That is in points of accuracy or of balanced accuracy, whichever is more. Without labels, of agreement.
     """
     top = torch.from_numpy(tilted(answers.numpy(), threshold)).double().log().topk(2)
-    gaps = top.values[:, 0] - top.values[:, 1]
+    gaps, rows = (top.values[:, 0] - top.values[:, 1]).sort(stable=True)
     if labels is None:
         labels, chances, scale = top.indices[:, 0], F.one_hot(top.indices[:, 0], answers.shape[1]), 1.0
     else:
         chances, scale = _calibrated(answers, labels)
-    rows = gaps.argsort(stable=True)[
-        : min(int(_MOST_TIED * len(gaps)), int((scale * gaps < _WIDEST).sum())) + 1
-    ]
+    count = min(int(_MOST_TIED * len(rows)), int((scale * gaps < _WIDEST).sum())) + 1
+    pairs, gaps = top.indices[rows[:count]], gaps[:count].clamp_max(_WIDEST / scale)
     weights = torch.zeros(answers.shape[1]).double().index_put((labels,), class_weights(labels))
-    pairs, closest = top.indices[rows], gaps[rows].clamp_max(_WIDEST / scale)
-    halves = chances[rows].gather(1, pairs) * torch.tensor([0.5, -0.5]).double()
-    plain, balanced = halves.sum(1) / len(gaps), (halves * weights[pairs]).sum(1)
-    # At a threshold, single ties gain or lose much. Together they lose in proportion to their gaps.
-    trends = [(each @ closest) / (closest @ closest + 1e-12) * closest for each in (plain, balanced)]
-    return gaps, 100 * torch.stack([plain, *trends]).cumsum(1).amax(0).clamp_min(0).cummax(0).values
+    halves = chances[rows[:count]].gather(1, pairs) * torch.tensor([0.5, -0.5]).double()
+    plain, balanced = halves.sum(1) / len(rows), (halves * weights[pairs]).sum(1)
+    # With a threshold or a rare class, one tie gains or loses much. Together they lose as their gaps grow.
+    trends = [(each @ gaps) / (gaps @ gaps + 1e-12) * gaps for each in (plain, balanced)]
+    losses = torch.stack(trends if threshold else [plain, *trends])
+    return rows, gaps, 100 * losses.cumsum(1).amax(0).clamp_min(0).cummax(0).values
 
 
 @torch.enable_grad()

@@ -75,14 +75,15 @@ def _cost_sentences(cost: "StatedCost", labelled: bool, class_names: Sequence[st
 def _tie_sentences(ties: TieBreaks | None) -> str:
     if ties is None:
         return (
-            "--keep-evidence will not work with this file, since no test image ties within what the defense "
-            "leaves of --max-accuracy-drop. It needs probabilities, and perhaps more test images, a higher "
-            "limit or a weaker defense."
+            "--keep-evidence will not work with this file. It needs a model that gives probabilities, and a "
+            "defense that leaves some of --max-accuracy-drop."
         )
+    if (answers := answers_needed(ties)) is None:
+        return "No test image is a tie, so --keep-evidence may keep too little for verify to find a clone."
     return (
         f"With --keep-evidence, {percent(ties.share)} of images are ties, and honest users lose about "
         f"{_rounded_up(ties.drop)} points more. A clone that was trained on the labels of about "
-        f"{answers_needed(ties):,} images of your field then gives {STRONG_WORDS}."
+        f"{answers:,} images of your field then gives {STRONG_WORDS}."
     )
 
 

@@ -55,8 +55,10 @@ class TieTest:
         return sign_test([_outcome(bet.tie, bet.served, control) for bet in self.bets])
 
 
-def answers_needed(ties: TieBreaks) -> int:
-    """Estimate how many answers a thief must train on to give strong evidence, to two digits."""
+def answers_needed(ties: TieBreaks) -> int | None:
+    """Estimate how many answers a thief must train on to give strong evidence, if any test image tied."""
+    if not ties.share:
+        return None
     answers = math.ceil(STRONG_TIES / ties.share)
     return round(answers, 2 - len(str(answers)))
 
