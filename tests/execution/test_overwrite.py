@@ -81,7 +81,8 @@ def test_an_input_in_the_place_of_a_report_is_refused(out):
 def test_an_experiment_keeps_the_users_files_and_can_use_their_folder_again(audited, tmp_path):
     kept, gone = tmp_path / "audits/kept-0123456789", tmp_path / "audits/gone-0123456789"
     with open_output_dir(tmp_path, {}, products=PRODUCTS):
-        shutil.copytree(audited, kept), shutil.copytree(audited, gone)
+        for audit in (kept, gone):  # an experiment writes nothing for a pipeline
+            shutil.copytree(audited, audit, ignore=shutil.ignore_patterns("summary.md", "junit.xml"))
         put(tmp_path, ["tables/table-1.csv", "tables/mine.csv"])
         put(kept, USERS)
     overwrite(tmp_path, products=PRODUCTS)

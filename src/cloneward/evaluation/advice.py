@@ -168,8 +168,8 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
     if not answers and result.settings.get("gives_probabilities"):
         yield Advice("Harden the plain model again to keep evidence, since this file has no tie-breaks.")
     if target.exportable:
-        text = "Or export the hardened file for a server of your own."
-        yield Advice(text, _call(result, "export", _path(result, "hardened", ".onnx")))
+        text = "Or export the hardened file for the runtime, to answer from a server of your own."
+        yield Advice(text, _call(result, "export", _path(result, "hardened", ".onnx"), runtime=True))
 
 
 def _serving(keeps_evidence: bool) -> str:

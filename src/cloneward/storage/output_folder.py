@@ -55,9 +55,7 @@ def _own_files(folder: Path, products: tuple[str, ...]) -> list[Path]:
 
 
 def _reports_among(products: tuple[str, ...]) -> tuple[str, ...]:
-    return (
-        tuple(name for name in products if name.endswith((".json", ".html", *_PIPELINE_REPORTS))) or REPORTS
-    )
+    return tuple(name for name in products if name.endswith((".json", ".html"))) or REPORTS
 
 
 def _audits(folder: Path) -> list[Path]:
@@ -150,10 +148,11 @@ def open_output_dir(
     with locked(path / ".lock", path):
         try:
             _check_claim(path, settings, overwrite, products)
-            _withdraw([path / name for name in _PIPELINE_REPORTS if name in products])
+            earlier_format = read_object(path / "result.json").get("format")
             if overwrite:
                 _discard(path, products, spared)
             notes = _take_over(path, settings, products)
+            _withdraw([path / name for name in _PIPELINE_REPORTS if name in products], earlier_format)
             for leftover in _leftovers(path):
                 leftover.unlink()
         except OSError as error:
@@ -195,10 +194,10 @@ def _check_claim(path: Path, settings: dict[str, Any], overwrite: bool, products
         )
 
 
-def _withdraw(reports: list[Path]) -> None:
+def _withdraw(reports: list[Path], result_format: object) -> None:
     """An earlier pass must not stand for an audit that breaks off."""
     for report in filter(Path.exists, reports):
-        if read_object(report.with_name("result.json")).get("format") in (None, 1):
+        if result_format in (None, 1):
             set_aside(report)  # no such audit wrote it
         else:
             report.unlink()
