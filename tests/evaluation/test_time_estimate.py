@@ -1,17 +1,32 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
+from cloneward.attacks import ATTACKS
 from cloneward.evaluation import time_estimate
+from cloneward.evaluation.runs import RunSpec
 from cloneward.shape import ImageShape
 
 SHAPE, GPU = ImageShape(3, 224, 224), torch.device("cuda")
 
 
-def test_a_fast_gpu_does_not_hide_the_time_that_making_the_queries_takes(monkeypatch):
-    monkeypatch.setattr(time_estimate, "embedding_seconds", lambda *what: 0.0)
-    monkeypatch.setattr(time_estimate, "drawing_seconds", lambda shape: 0.005)
-    attack = SimpleNamespace(label="scenes")
-    run = SimpleNamespace(id="run", backbones=["one"], attack=attack, seed=0, treatment="none", budget=2000)
-    assert time_estimate.run_seconds([run], SHAPE, 0.0, 500, GPU) == {"run": pytest.approx(20)}
+@pytest.fixture
+def estimate(monkeypatch):
+    def seconds(planned, embedding=0.0, drawing=0.0, gradient=0.0):
+        for name, taken in {"embedding": embedding, "drawing": drawing, "gradient": gradient}.items():
+            monkeypatch.setattr(time_estimate, f"{name}_seconds", lambda *what, taken=taken: taken)
+        runs = [
+            RunSpec(ATTACKS.create(attack), "none", answers, "none", "head", 2000, 0, "", None, ("one",))
+            for attack, answers in planned
+        ]
+        return list(time_estimate.run_seconds(runs, SHAPE, 0.0, 500, GPU).values())
+
+    return seconds
+
+
+def test_a_fast_gpu_does_not_hide_the_time_that_making_the_queries_takes(estimate):
+    assert estimate([("scenes", "label")], drawing=0.005) == pytest.approx([15])
+
+
+def test_an_image_that_several_runs_send_is_paid_for_once(estimate):
+    planned = [("scenes", "probabilities"), ("scenes", "label"), ("collage", "label"), ("field", "label")]
+    assert estimate(planned, embedding=1) == [2500, 0, 1000, 2000]

@@ -260,7 +260,8 @@ class Audit:
     def _target_result(self, label: str) -> TargetResult:
         plan = self.plan
         # Timed last, when the workers have left the machine quiet.
-        timed = latency(self._targets[label], plan.images, plan.device) if plan.is_comparison else {}
+        is_due = plan.is_comparison and not self.seconds_left
+        timed = latency(self._targets[label], plan.images, plan.device) if is_due else {}
         return self._measured[label].model_copy(
             update={"within_limit": plan.within_limit.get(label), **timed}
         )

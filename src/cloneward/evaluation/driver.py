@@ -39,7 +39,7 @@ def run_audits(
 ) -> list[Result]:
     """Score each model, fit its defenses and attack them all, on workers that the audits share.
 
-    During a long audit of one model, `interim` gets the result so far, once each thief has a first clone.
+    During a long audit that fits no defense, `interim` gets the result so far, once each thief has a first clone.
     """
     started = [Audit.start(audit.plan, audit.folder, audit.expect_accuracy, progress) for audit in audits]
     fits = {fit.path: (fit, audit.plan.options.device) for audit in audits for fit in audit.fits.values()}
@@ -53,7 +53,7 @@ def run_audits(
     for each in started:
         each.resume()
     first, settings = started[0], audits[0].settings
-    if interim and not first.plan.is_comparison and first.seconds_left > _LONG_SECONDS:
+    if interim and not fits and first.seconds_left > _LONG_SECONDS:
         jobs = _after_first_clones(first, lambda: interim(first.result(settings)), executor, progress)
     else:
         jobs = [job for each in started for job in each.jobs(executor.shares_files)]

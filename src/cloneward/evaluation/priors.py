@@ -69,7 +69,8 @@ class Priors:
             progress("Ranking bases", place / len(LIKELIEST))
             with suppress(InputError):  # the ranking lists only those that could be fetched
                 spec = BackboneSpec.choose(name, model.input_shape)
-                features = torch.cat([Embedder((spec,))(batch, device) for batch in batches])
+                embedder = Embedder((replace(spec, converted=False),))  # too few images to repay converting
+                features = torch.cat([embedder(batch, device) for batch in batches])
                 shares[spec] = explained_share(features, spec.widths, targets)
         progress("Ranking bases", 1)
         order = sorted(shares, key=shares.__getitem__, reverse=True)

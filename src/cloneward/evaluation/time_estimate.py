@@ -19,8 +19,10 @@ from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
 
 _TRAINING_BATCH = 64
-_OVERHEAD = 2
-"""A query is also hashed, looked up and fitted, which takes about as long again as to draw it."""
+_OVERHEAD = 1.5
+"""Making, looking up and fitting a query, as a multiple of the time that drawing a scene takes."""
+_STEERED = 0.85
+"""The share of its scenes that a thief steers, four in one pass, if it steers any."""
 
 
 def _seconds_an_image(
@@ -68,6 +70,17 @@ def embedding_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.d
 
 
 @cache
+def gradient_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
+    """Time the gradient of a backbone's features at one image."""
+
+    def gradient(images: Tensor) -> Tensor:
+        features = backbone.network(device)(images.requires_grad_(), backbone.side)
+        return torch.autograd.grad(features.sum(), images)[0]
+
+    return _seconds_an_image(gradient, shape, 8, device)
+
+
+@cache
 def drawing_seconds(shape: ImageShape) -> float:
     """Time the making of one query, which a GPU does not speed up."""
     rng = generator("estimate")
@@ -86,18 +99,34 @@ def run_seconds(
     runs: Iterable[RunSpec], shape: ImageShape, answering: float, evaluation_images: int, device: torch.device
 ) -> dict[str, float]:
     """Estimate each run's time on one worker. Of runs that send the same images, the first pays for them."""
-    seconds, paid = {}, set[object]()
+    seconds, paid = {}, dict[object, float]()
+
+    def unpaid(images: object, count: float) -> float:
+        before = paid.get(images, 0)
+        paid[images] = max(before, count)
+        return paid[images] - before
+
     for run in runs:
         if not run.backbones:
             trained = images_trained_on(run.budget) + evaluation_images
             seconds[run.id] = run.budget * answering + trained * training_seconds(run.clone, shape, device)
             continue
+        attack, budget = run.attack, run.budget
+        scenes = budget * getattr(attack, "generated", attack.knowledge == "no-data")
+        steers = attack.knowledge == "no-data" or run.answers == "probabilities"
+        steps = getattr(attack, "steps", 0) * steers
+        steered = _STEERED * scenes if steps else 0
+        # An attack that is aimed at a defense chooses by the answers, which `robust` leaves as they are.
+        chosen_by = (run.defense, run.answers, run.treatment == "told") if attack.aimed_at else None
+        new = steered + unpaid(("scenes", run.seed), scenes - steered)
+        new += unpaid((attack.label, run.seed, chosen_by, run.treatment == "average"), budget - scenes)
         embedding = sum(embedding_seconds(backbone, shape, device) for backbone in run.backbones)
-        sent = run.attack.label, run.seed, run.treatment == "average"
-        seconds[run.id] = run.budget * drawing_seconds(shape) * _OVERHEAD
-        seconds[run.id] += run.budget * (answering + embedding) * (sent not in paid)
-        seconds[run.id] += evaluation_images * embedding * (not paid)
-        paid.add(sent)
+        seconds[run.id] = (
+            budget * drawing_seconds(shape) * _OVERHEAD
+            + new * (answering + embedding)
+            + unpaid("evaluation", evaluation_images) * embedding
+            + (steered and steered * steps / 4 * gradient_seconds(run.backbones[0], shape, device))
+        )
     return seconds
 
 

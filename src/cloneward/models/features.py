@@ -59,7 +59,11 @@ def pool(values: Tensor, tap: FeatureLayer) -> Tensor:
     """Average a layer's input over its positions, which leaves one float32 row an image."""
     if tap.is_map:
         return values.flatten(2).mean(2, dtype=torch.float32)
-    return values.float() if values.ndim == 2 else values.flatten(1, -2).mean(1, dtype=torch.float32)
+    if values.ndim == 2:
+        return values.float()
+    # onnxruntime takes a product ten times as fast as a mean over the middle axis.
+    tokens = values.flatten(1, -2).float()
+    return (tokens.new_ones(1, tokens.shape[1]) @ tokens)[:, 0] / tokens.shape[1]
 
 
 @torch.no_grad()

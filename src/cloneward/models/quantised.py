@@ -16,7 +16,7 @@ from cloneward.models.libraries import quiet
 
 _SEVEN_BITS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 """Without VNNI, sums of products of 8 bits overflow."""
-METHOD = f"1 {onnxruntime.__version__} {_SEVEN_BITS}"
+METHOD = f"2 {onnxruntime.__version__} {_SEVEN_BITS}"
 """Raise its number when a graph would be made otherwise, so that the kept ones are made again."""
 _MOST_ERROR = 0.05
 """As a share of the variance of the features. ResNets lose about 0.02, and MobileNets ten times that."""
