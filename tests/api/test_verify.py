@@ -11,7 +11,6 @@ from toy import toy_dataset
 import cloneward
 from cloneward.errors import InputError
 from cloneward.reporting.page import render_report
-from cloneward.reporting.summary import summary
 from cloneward.reporting.verification import render_verification, verification_summary
 from cloneward.targets.local import WrappedTarget
 from cloneward.verification.record import Verification
@@ -38,7 +37,7 @@ def test_an_audit_verifies_its_clones_and_so_does_verify_with_the_classes_in_ano
     result = cloneward.audit(file, DATA, tmp_path / "audit", workers=1, **options)
     soft, hard = result.runs
     assert soft.watermark.p_value < 1e-6 < hard.watermark.p_value and hard.treatment == "top-label"
-    assert "would find the watermark in 1 of these 2 clones" in " ".join(summary(result))
+    assert "would give strong evidence against 1 of" in render_report(result)
     assert "Which clones carry the watermark" in render_report(result)
 
     network = cloneward.load(tmp_path / "audit" / soft.clone_file).network()

@@ -15,7 +15,7 @@ from torch import nn
 import cloneward
 from cloneward.errors import IncompleteError, InputError
 from cloneward.randomness import generator, seeded
-from cloneward.verification.examination import likeness, stuck
+from cloneward.verification.interview import likeness, stuck
 
 pytestmark = pytest.mark.slow
 

@@ -152,7 +152,8 @@ class VerifyKwargs(LoadKwargs, total=False):
     budget: Count | None
     device: str | None
     key_file: FilePath | None
-    commitment: str | None
+    commitment: str | Sequence[str] | None
+    seal: str | None
     clients: FilePath | None
     state: FilePath | None
     overwrite: bool | None

@@ -1,11 +1,14 @@
 """`cloneward.verify`."""
 
-import os
+import hashlib
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from cloneward.api.audit import open_output
 from cloneward.api.keywords import Kwargs, entry_point
@@ -14,34 +17,38 @@ from cloneward.data.images import Dataset
 from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.devices import choose_device
-from cloneward.errors import InputError
+from cloneward.errors import InputError, counted
 from cloneward.files import file_digest
 from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
-from cloneward.loading.load import ModelSource, load_model
-from cloneward.options.model import EndpointOptions, ModelOptions, is_url
+from cloneward.loading.load import ModelSource
+from cloneward.options.commands import as_tuple
+from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.options.verify import FEWEST_PROBES, VerifyOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.output import write_verification
 from cloneward.serving.clients import read_clients
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
-from cloneward.verification.commitment import Commitment
-from cloneward.verification.examination import ask_suspect, examine
-from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
-from cloneward.verification.record import STRONG, Verification
-from cloneward_runtime.state import State
+from cloneward.verification.interview import Interview
+from cloneward.verification.kept import KeptImages, releases_in
+from cloneward.verification.probes import ProbeSources
+from cloneward.verification.procedure import Case, Examination, examine
+from cloneward.verification.record import ReleaseRecord, TieReply, Verification, is_strong
+from cloneward.verification.releases import Release, find_releases, local_path
+from cloneward_runtime.database import StateError
+from cloneward_runtime.evidence import Kept, read_evidence
+from cloneward_runtime.state import Place, State
 
 _PRODUCTS = ("verification.json", "report.html", "work")
-_TESTS_KEPT = 10
 
 
 @entry_point
 def verify(
-    hardened: ModelSource,
+    hardened: ModelSource | Sequence[ModelSource],
     suspect: ModelSource,
-    data: DataSource,
+    data: DataSource | None = None,
     out: str | Path | None = None,
     *,
     progress: ProgressCallback = silent,
@@ -50,9 +57,9 @@ def verify(
     """Test whether `suspect` was trained on the answers of your hardened model.
 
     Args:
-        hardened: The file that `harden` wrote, or the model that it returned.
+        hardened: The file that `harden` wrote or the model that it returned, a list of releases, or a folder.
         suspect: Any model that `audit` takes. The model and endpoint options describe it.
-        data: Your own images, as `harden` was given them.
+        data: Your own images, as `harden` was given them. A `state` with kept evidence needs none.
         out: The folder for verification.json and the report.
         progress: As for `audit`.
         **options: The verification, model and endpoint options of docs/reference.md.
@@ -60,60 +67,43 @@ def verify(
     Example:
         p_value = cloneward.verify("hardened.safetensors", "rival.onnx", "photos/", "evidence/").p_value
     """
-    given = Kwargs(options, VerifyOptions, ModelOptions, EndpointOptions)
+    given, notes = Kwargs(options, VerifyOptions, ModelOptions, EndpointOptions), list[str]()
     settings, endpoint = given[VerifyOptions], given[EndpointOptions]
-    device = choose_device(settings.device)
-    owned, keyed, commitment = _open_hardened(hardened, settings)
-    clients = _clients(settings, keyed)
-    resizing = owned.resizing or ResizeSpec(owned.shape)
-    own = open_data(data, resizing, progress)
-    pool = None if settings.pool is None else open_images(settings.pool, resizing, progress, white=own.white)
-    sources = ProbeSources.gather(own, pool)
-    rival, scale_is_open, notes = _open_suspect(suspect, data, own, given, progress)
-    count = min(settings.budget, endpoint.max_queries or settings.budget) - rival.probe_queries
-    if count < FEWEST_PROBES // 4:
-        raise InputError(
-            f"That leaves {max(count, 0)} queries for the test. Raise --budget or --max-queries."
-        )
+    with ExitStack() as stack:
+        state = stack.enter_context(_reading(settings.state)) if settings.state else None
+        case, own = _open_case(hardened, data, state, settings, notes, progress)
+        # Left to itself, detection might read dim 16-bit data at another depth than the probes have.
+        source = data if data is not None and own.white == WHITE_16_BIT else own
+        rival, scaling, about = _open_suspect(suspect, source, own, given, progress)
+        count = min(settings.budget, endpoint.max_queries or settings.budget) - rival.probe_queries
+        if count < FEWEST_PROBES // 4:
+            raise InputError(
+                f"That leaves {max(count, 0)} queries for the test. Raise --budget or --max-queries."
+            )
 
-    identity = {"model": owned.digest(), "suspect": rival.digest(), "queries": count}
-    identity |= {"data": sources.own.digest(), "pool": sources.pool and sources.pool.digest()}
-    with open_output(
-        out, identity, settings.overwrite, [hardened, suspect, data, *options.values()], _PRODUCTS
-    ) as folder:
-        probes = choose_probes(keyed.on(device), sources, count, not rival.gives_probabilities, progress)
-        ready, before = rival.on(device).keeping_ledger(folder.work), images_sent(folder.work)
-        asked = ask_suspect(ready, probes, given[ModelOptions], scale_is_open, progress)
-        if asked.rescaled:
-            notes = [f"The suspect follows your model best if it {asked.suspect.description}."]
-        if rival.remote and (replayed := count - (images_sent(folder.work) - before)) > 0:
+        images, pool = case.sources.digests
+        identity = {"model": case.hardened.digest(), "suspect": rival.digest(), "queries": count}
+        identity |= {"data": None if data is None else images, "pool": pool}
+        inputs = [hardened, suspect, data, *options.values()]
+        folder = stack.enter_context(open_output(out, identity, settings.overwrite, inputs, _PRODUCTS))
+        ready, before = rival.on(case.device).keeping_ledger(folder.work), images_sent(folder.work)
+        interview = Interview(ready, count, case.hardened.threshold, scaling, progress, about)
+        examined = examine(case, interview)
+        if rival.remote and (replayed := interview.sent - (images_sent(folder.work) - before)) > 0:
             notes.append(
                 f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
                 "may have changed since. Give --overwrite to ask it again."
             )
-        examined = examine(owned, keyed, probes, rival, asked.answers, clients)
-        tests = examined.tests
         verification = Verification(
-            p_value=tests[0].p_value,
-            queries=count + rival.probe_queries,
-            client=next((test.client for test in tests if test.client and test.p_value < STRONG), None),
-            tests=tests[:_TESTS_KEPT],
-            tests_made=len(tests),
-            commitment=commitment and commitment.sha256,
-            commitment_checked=settings.commitment is not None,
+            **_findings(case, examined),
+            **_identify(suspect, interview),
+            queries=interview.sent + rival.probe_queries,
+            commitment_checked=bool(settings.commitment),
             key_checked=settings.key_file is not None,
-            probes_committed=commitment is not None and commitment.terms.data == sources.own.digest(),
-            probes=examined.probes,
-            model=owned.name,
-            suspect=rival.name,
-            suspect_sha256=file_digest(path) if (path := _file_of(suspect)) else None,
-            suspect_preprocessing=asked.suspect.description,
-            answers="label" if examined.replies.labels_only else "probabilities",
-            classes=examined.replies.matched.tolist(),
-            agreement=examined.agreement,
-            agreement_is_balanced=True,
+            seal_checked=settings.seal is not None,
             data=own.name,
-            notes=notes + examined.notes,
+            command=_command(case, count + rival.probe_queries, given),
+            notes=interview.notes + notes,
             cloneward=version("cloneward"),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
@@ -123,13 +113,159 @@ def verify(
         return verification
 
 
+@contextmanager
+def _reading(place: Place) -> Iterator[State]:
+    with closing(State(place, read_only=True)) as state:
+        try:
+            yield state
+        except StateError as error:
+            raise InputError(f"Cannot read {state.name}: {error.reason}. Check --state.") from error
+
+
+def _open_case(
+    hardened: ModelSource | Sequence[ModelSource],
+    data: DataSource | None,
+    state: State | None,
+    settings: VerifyOptions,
+    notes: list[str],
+    progress: ProgressCallback,
+) -> tuple[Case, Dataset]:
+    device, key = choose_device(settings.device), read_key(settings.key_file) if settings.key_file else None
+    releases = find_releases(hardened, settings.commitment, key)
+    evidence = _read_kept(state, releases, settings.seal, notes) if state else None
+    served = releases_in(evidence[1]) if evidence else []
+    releases.sort(key=lambda release: [*served, str(release.commitment)].index(str(release.commitment)))
+    owned, keyed = releases[0].open(device)
+    kept = KeptImages(*evidence, owned) if evidence else None
+    if not kept and (settings.seal or data is None or not any(release.is_keyed for release in releases)):
+        lack = f"{state.name} has no kept evidence under the key of {owned.name}. " if state else ""
+        raise InputError(
+            f"{lack}Give the --state of a server that ran with --keep-evidence, or, for a watermark or "
+            "decoys, the --data that harden had."
+        )
+    clients = [client.name for client in read_clients(settings.clients)] if settings.clients else []
+    if clients and keyed.mark is None:
+        raise InputError(
+            "Only a watermark can name a client, and this model has none. Leave the clients out."
+        )
+    clients += state.clients() if state and keyed.mark else []
+
+    resizing = owned.resizing or ResizeSpec(owned.shape)
+    if kept and data is None:
+        own = Dataset("the kept images", None, kept.sample, class_names=kept.names)
+    else:
+        own = open_data(data, resizing, progress)
+    pool = None if settings.pool is None else open_images(settings.pool, resizing, progress, white=own.white)
+    sources = ProbeSources.gather(own, pool)
+    return Case(releases, owned, keyed, sources, data is not None, kept, sorted(set(clients)), device), own
+
+
+def _read_kept(
+    state: State, releases: list[Release], seal: str | None, notes: list[str]
+) -> tuple[State, Kept, bytes] | None:
+    for key in dict.fromkeys(release.tie_key for release in releases if release.tie_key):
+        if (kept := read_evidence(state, key, seal)).sources:
+            if kept.other_releases:
+                others = counted(len(kept.other_releases), "release")
+                notes.append(
+                    f"The state also has evidence from {others} under another key. It was not tested."
+                )
+            return state, kept, key
+    return None
+
+
+def _findings(case: Case, examined: Examination) -> dict[str, Any]:
+    tests, ties, kept = examined.tests, examined.ties, case.kept
+    strong = [test for test in tests if is_strong(test.p_value)]
+    followed = ties if any(test.of in ("tie-breaks", "together") for test in strong) else None
+    copied = followed.releases if followed else []
+    releases = [
+        ReleaseRecord(
+            name=release.name,
+            commitment=(commitment := release.commitment) and commitment.sha256,
+            pledge=commitment and commitment.pledge,
+            beacon=commitment.terms.beacon if commitment and commitment.pledge else "",
+            probes_committed=release.names(case.sources),
+            copied=str(commitment) in copied or any(test.release == number for test in strong),
+        )
+        for number, release in enumerate(case.releases)
+    ]
+    marked = (releases[test.release] for test in strong if test.release is not None)
+    best = next(marked, max(releases, key=lambda release: release.copied))
+    given = {release.commitment for release in releases}
+    releases += [
+        ReleaseRecord(commitment=served, copied=served in copied)
+        for served in (releases_in(kept.kept) if kept else ())
+        if served not in given
+    ]
+    clients = [test.client for test in strong if test.client]
+    # A reseller follows the sign of everyone's images, so those cannot tell which account is the reseller's.
+    senders = followed.accounts if followed and examined.forwards is False else []
+    return {
+        "p_value": tests[0].p_value,
+        "accounts": list(dict.fromkeys(senders + clients)),
+        "client": next(iter(clients), None),
+        "forwards": examined.forwards,
+        "tests": tests,
+        "tests_made": examined.tests_made,
+        "releases": releases,
+        "model": best.name,
+        "commitment": best.commitment,
+        "probes_committed": best.probes_committed,
+        "clients_tested": len(case.clients),
+        "seal": kept.kept.seal if kept else None,
+        "ties": [
+            TieReply(sha256=tie.sha256, served=served, outcome=outcome)
+            for tie, served, outcome in (ties.bets if ties else ())
+        ],
+        "probes": examined.probes,
+        "answers": "label" if examined.labels_only else "probabilities",
+        "classes": examined.classes.tolist(),
+        "agreement": examined.agreement,
+        "agreement_is_balanced": True,
+    }
+
+
+def _identify(source: ModelSource, interview: Interview) -> dict[str, Any]:
+    """A folder's digest is that of what sha256sum prints for its files, in the order of their paths."""
+    answers, path = interview.transcript.hexdigest(), local_path(source)
+    digest, kind = (file_digest(path), "file") if path and path.is_file() else (answers, "answers")
+    if path and path.is_dir():
+        names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        lines = (f"{file_digest(path / name)}  {name}\n" for name in names if "/." not in f"/{name}")
+        digest, kind = hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest(), "folder"
+    return {
+        "suspect": interview.suspect.name,
+        "suspect_sha256": digest,
+        "suspect_sha256_of": kind,
+        "answers_sha256": answers,
+        "suspect_preprocessing": interview.suspect.description,
+    }
+
+
+def _command(case: Case, budget: int, given: Kwargs) -> str:
+    """An endpoint's options are left out, since they may hold secrets."""
+    files = [release.name if local_path(release.source) else "HARDENED" for release in case.releases]
+    words = ["cloneward", "verify", *files, "SUSPECT", "--out", "DIR", "--budget", str(budget)]
+    words += ["--data", "DATA"] * case.has_data
+    for name in sorted(given.stated.keys() & {"pool", "clients", "state"}):
+        words += [f"--{name}", name.upper()]
+    words += ["--seal", case.kept.kept.seal] if case.kept else []
+    words += [
+        word for each in case.releases if each.commitment for word in ("--commitment", str(each.commitment))
+    ]
+    for name, value in given[ModelOptions].model_dump(mode="json", exclude_unset=True).items():
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        parts = [] if isinstance(value, bool) else list(map(str, as_tuple(value)))
+        words += [flag, *(parts if name == "pixel_range" else [",".join(parts)] * bool(parts))]
+    return shlex.join(words)
+
+
 def _open_suspect(
-    suspect: ModelSource, data: DataSource, own: Dataset, given: Kwargs, progress: ProgressCallback
-) -> tuple[Target, bool, list[str]]:
-    """The suspect, whether its scaling of pixels is still open, and notes on how it is read."""
+    suspect: ModelSource, source: DataSource, own: Dataset, given: Kwargs, progress: ProgressCallback
+) -> tuple[Target, ModelOptions | None, list[str]]:
+    """The suspect, its options if they leave its scaling of pixels open, and notes on how it is read."""
     options, endpoint = given[ModelOptions], given[EndpointOptions]
-    # Left to itself, detection might read dim 16-bit data at another depth than the probes have.
-    source = data if own.white == WHITE_16_BIT else own
     try:
         inputs = open_inputs(suspect, source, options, endpoint, progress)
     except TooFewClassesError:  # a thief may drop a class, and the test needs no labels
@@ -144,44 +280,5 @@ def _open_suspect(
             doubts.keys() & {"preprocessing-ambiguous", "class-order"}
         )
     doubts.pop("class-order", None)  # the test matches the classes itself
-    return rival, is_open, [f"About the suspect: {note}" for note in (*inputs.notes, *doubts.values())]
-
-
-def _open_hardened(source: ModelSource, settings: VerifyOptions) -> tuple[Target, Keyed, Commitment | None]:
-    if is_url(source):
-        raise InputError(
-            "The first model is an endpoint. Give your hardened file first, and then the suspect."
-        )
-    owned = load_model(source)
-    if (keyed := Keyed.of(owned)) is None:
-        raise InputError(
-            f"{owned.name} has no watermark, nor decoys that can be tested. Give the file that harden wrote "
-            "with --watermark, and then the suspect. Its ONNX export will not do."
-        )
-    path = _file_of(source)
-    commitment = Commitment.of(path) if path else getattr(source, "commitment", None)
-    if settings.commitment not in (None, commitment and commitment.sha256):
-        raise InputError(
-            f"{owned.name} is not the file that this commitment was made for. Its own is "
-            f"{commitment or 'missing, as it was never written'}. Give the file that you served, unchanged."
-        )
-    if settings.key_file is not None and not keyed.was_made_from(read_key(settings.key_file)):
-        raise InputError(
-            f"{owned.name} was not made from the key in {settings.key_file}. Give the key that harden had."
-        )
-    return owned, keyed, commitment
-
-
-def _file_of(source: ModelSource) -> Path | None:
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_url(source) else None
-    return path if path and path.is_file() else None
-
-
-def _clients(settings: VerifyOptions, keyed: Keyed) -> list[str]:
-    names = [client.name for client in read_clients(settings.clients)] if settings.clients else []
-    names += State(settings.state, read_only=True).clients() if settings.state else []
-    if names and keyed.mark is None:
-        raise InputError(
-            "Only a watermark can name a client, and this model has none. Leave the clients out."
-        )
-    return sorted(set(names))
+    notes = [f"About the suspect: {note}" for note in (*inputs.notes, *doubts.values())]
+    return rival, options if is_open else None, notes

@@ -35,6 +35,7 @@ _METAVARS = {
     "pixel_range": "LO HI",
     "price": "AMOUNT",
     "pool": "DATA",
+    "seal": "HASH",
     "state": "DIR|URL",
     "validation": "DATA",
 }

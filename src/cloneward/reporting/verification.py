@@ -1,27 +1,56 @@
 """What a verification shows and does not show, in words for a reader who is no statistician."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cloneward.evaluation.wording import p_value_text, percent, plain
+from cloneward.errors import counted, listed
+from cloneward.evaluation.wording import MISSING, p_value_text, percent, plain
 from cloneward.reporting.rendering import render
 from cloneward.reporting.tables.table import Table
-from cloneward.verification.record import STRONG, Verification
+from cloneward.verification.record import (
+    STRONG,
+    STRONG_WORDS,
+    KeyTest,
+    ReleaseRecord,
+    Verification,
+    is_strong,
+)
 
 _SOURCES = {
+    "kept": "images that clients had sent",
+    "views": "new views of such images",
     "own": "of the owner's images",
     "edited": "crops and mixtures of the owner's images",
     "pool": "unrelated images",
     "generated": "generated images",
 }
-_PATTERNS = {"watermark": "The watermark", "decoys": "The false answers"}
+_PATTERNS = {
+    "watermark": "The watermark",
+    "decoys": "The false answers",
+    "tie-breaks": "The tie-breaks",
+    "together": "The mark and the tie-breaks together",
+}
+_DEPENDENCE = {
+    False: (
+        "was trained on the owner's answers",
+        "On new images it goes its own way, so it does not merely pass requests on unchanged.",
+    ),
+    True: (
+        "passes requests on to the owner's model",
+        "It gives that model's very answers to new images. So it is a reseller, or it runs a copy of the "
+        "owner's file. This is no evidence that anything was trained.",
+    ),
+    None: (
+        "depends on the owner's answers",
+        "The test could not tell a model that was trained on them from a reseller who passes requests on.",
+    ),
+}
+_DIGESTS = {"file": "Its file's SHA-256", "folder": "Its folder's SHA-256", "answers": "Its answers' SHA-256"}
 _NOT_CLEARED = (
-    "This does not clear the suspect. A copy that was made from labels alone, or from few answers, or that "
-    "was trained further afterwards, may carry too little of the key to be found."
+    "This does not clear the suspect. A copy that was made from few answers, or that was trained further "
+    "afterwards, may carry too little of the key to be found."
 )
-_NO_CLIENTS = "Marks that the server gave to single clients, if any, were not looked for."
-_NOT_WHO = (
-    "This shows dependence on the answers. It does not show who obtained them, or whether that was allowed."
-)
+_YES = {True: "Yes", False: "No"}
 
 
 class _Conclusion(NamedTuple):
@@ -29,7 +58,7 @@ class _Conclusion(NamedTuple):
     tone: str
     paragraphs: list[str]
     conditions: list[str]
-    """What was not checked, and must hold for the p-value to."""
+    """What the test could not check."""
 
 
 def _conclude(found: Verification) -> _Conclusion:
@@ -37,19 +66,38 @@ def _conclude(found: Verification) -> _Conclusion:
         f"The p-value is {p_value_text(found.p_value)}. A model that owes nothing to the answers of "
         f"{found.model} would match its secret key this well {_how_often(found.p_value)}."
     )
-    if found.p_value >= STRONG:
-        headline = "This test found no evidence either way."
-        if _tests_clients(found) or found.tests[-1].of == found.tests[0].of == "decoys":
-            return _Conclusion(headline, "unknown", [chance, _NOT_CLEARED], [])
-        return _Conclusion(headline, "unknown", [chance, _NOT_CLEARED, _NO_CLIENTS], [])
-    headline = "There is strong evidence that the suspect depends on the owner's answers."
-    named = [
-        f"It carries the mark of the answers that were served to the client “{test.client}”, with a "
-        f"p-value of {p_value_text(test.p_value)}."
-        for test in found.tests
-        if test.client is not None and test.p_value < STRONG
-    ]
-    return _Conclusion(headline, "high", [chance, *named, _NOT_WHO], _conditions(found))
+    if not is_strong(found.p_value):
+        said = [f"{chance} A finding needs a p-value under {p_value_text(STRONG)}.", _NOT_CLEARED]
+        if any(test.is_void and test.z > 3 for test in found.tests):
+            said[0] = (
+                "The suspect matches the key, but so does a control model that never saw the answers. The "
+                "file or the images were probably chosen to suit the key, so that match proves nothing."
+            )
+        return _Conclusion("This test found no evidence either way.", "unknown", said, list(_untested(found)))
+
+    (dependence, why), binds = _DEPENDENCE[found.forwards], any(test.binds_owner for test in _strong(found))
+    said = [chance, why]
+    if copied := [release for release in found.releases if release.copied and len(found.releases) > 1]:
+        said.append(f"The answers were those of {listed(map(_release_name, copied))}.")
+    if accounts := found.accounts or [test.client for test in _strong(found) if test.client]:
+        names = ", ".join(f"“{name}”" for name in accounts)
+        said.append(f"They had been served to the client{'s' * (len(accounts) > 1)} {names}.")
+    if binds:
+        said.append(
+            "The finding holds against a dishonest owner too, if the commitment was published before the "
+            "owner could examine the suspect."
+        )
+    headline = f"There is {STRONG_WORDS} that the suspect {dependence}"
+    headline += "." if binds else ", if the owner's records are honest."
+    return _Conclusion(headline, "high", said, list(_conditions(found, binds)))
+
+
+def _strong(found: Verification) -> list[KeyTest]:
+    return [test for test in found.tests if is_strong(test.p_value)]
+
+
+def _release_name(release: ReleaseRecord) -> str:
+    return release.name or f"the release with the commitment {release.commitment}"
 
 
 def _how_often(p_value: float) -> str:
@@ -58,72 +106,116 @@ def _how_often(p_value: float) -> str:
     return f"about once in {float(f'{1 / p_value:.2g}'):,.0f} times" if p_value < 0.1 else "quite often"
 
 
-def _conditions(found: Verification) -> list[str]:
-    conditions = []
-    if found.commitment is None:
-        conditions.append("There is no commitment, so nothing shows that the key was chosen beforehand.")
-    elif not found.commitment_checked:
-        conditions.append(
-            "The commitment was not compared with a published one. Until it is, nothing shows that the key "
-            "was chosen beforehand."
+def _untested(found: Verification) -> Iterator[str]:
+    given = [release.name for release in found.releases if release.name] or [found.model]
+    if any(test.of in ("watermark", "decoys") for test in found.tests):
+        yield (
+            f"Each release has a mark of its own, and only those of {listed(given)} were looked for. To "
+            "cover other releases, give their files too, or a folder of them."
         )
-    if not found.probes_committed:
-        conditions.append(
-            "The test used images that the commitment does not name. The p-value holds only if they were "
-            "chosen without the help of the key."
-        )
-    if _tests_clients(found):
-        conditions.append(
-            "The clients' names must be those that the server had, and none may be added later."
-        )
-    return conditions
+    else:
+        yield "No watermark was looked for. That takes a marked file, and with labels a larger --budget."
+    if not found.seal:
+        yield "A copy that was trained on labels alone shows only in the evidence that a server keeps."
+    if any(test.of == "watermark" for test in found.tests) and not (
+        found.clients_tested or any(test.client for test in found.tests)
+    ):
+        yield "Marks that the server gave to single clients, if any, were not looked for."
 
 
-def _tests_clients(found: Verification) -> bool:
-    return any(test.client is not None for test in found.tests)
+def _conditions(found: Verification, binds: bool) -> Iterator[str]:
+    marks = [test for test in _strong(found) if test.of != "tie-breaks"]
+    pledged = [release.pledge for release in found.releases if release.commitment == found.commitment]
+    if marks and found.commitment is None:
+        yield "There is no commitment, so nothing shows that the key was chosen beforehand."
+    elif marks and not found.commitment_checked:
+        yield "The commitment was not compared with a published one, so nothing yet shows its date."
+    if marks and not binds and not any(pledged):
+        yield (
+            "The owner could know this mark before the file was final, as with every file of cloneward "
+            "0.1.0. The test cannot rule out that the key was the best of very many, or that the file "
+            "was shaped to accuse innocent models, even ones that were trained later."
+        )
+    if marks and not binds and not found.probes_committed:
+        yield (
+            "The mark was tested on images that the commitment does not name. Whoever knows the key could "
+            "pick images that accuse any model, so a neutral party should repeat the test with its own."
+        )
+    if any(test.client for test in marks):
+        yield "A client's mark comes from its name, so the names must be those that the server had."
+    if any(test.of in ("tie-breaks", "together") for test in _strong(found)):
+        sealed = "A seal fixes that record only from the day on which it was published."
+        yield (
+            "The tie-breaks rest on the server's record, and an owner could fill one with only the images "
+            f"that accuse. {sealed if found.seal_checked else 'It was not compared with a published seal.'} "
+            "A named client can check it against the images that it really sent."
+        )
 
 
 def verification_summary(found: Verification) -> list[str]:
     """Return the lines that a terminal shows when a verification ends."""
     said = _conclude(found)
     lines = [said.headline, *said.paragraphs, *(f"- {condition}" for condition in said.conditions), ""]
-    lines.append(f"{found.suspect} was sent {found.queries:,} images.")
+    lines.append(f"{found.suspect} was sent {counted(found.queries, 'image')}.")
     if found.commitment:
         lines.append(f"Commitment: {found.commitment}")
     return [plain(line) for line in (*lines, *(f"Note: {note}" for note in found.notes))]
 
 
+def _test_row(found: Verification, test: KeyTest) -> dict[str, str]:
+    pattern = _PATTERNS.get(test.of, test.of)
+    pattern += "" if test.client is None else f" of the client “{test.client}”"
+    if test.release is not None and len(found.releases) > 1:
+        pattern += f" in {found.releases[test.release].name}"
+    return {
+        "What was looked for": pattern,
+        "Score": f"{test.z:.1f}",
+        "p-value": "void" if test.is_void else p_value_text(test.p_value),
+        "That of the controls": MISSING
+        if test.control_p_value is None
+        else p_value_text(test.control_p_value),
+    }
+
+
 def render_verification(found: Verification) -> str:
-    """Render a verification as one HTML page."""
-    rows = [
-        {
-            "What was looked for": _PATTERNS.get(test.of, test.of)
-            + ("" if test.client is None else f" of the client “{test.client}”"),
-            "Score": f"{test.z:.1f}",
-            "p-value": p_value_text(test.p_value),
-        }
-        for test in found.tests
-    ]
+    """Render a verification as one HTML page, which names a client only on evidence."""
+    tests = [test for test in found.tests if test.client is None or is_strong(test.p_value)]
     note = f"Each p-value allows for the {found.tests_made:,} tests that were made."
-    checked = {True: "Yes", False: "No"}
+    only = ReleaseRecord(
+        name=found.model, commitment=found.commitment, probes_committed=found.probes_committed
+    )
+    outcomes = [tie.outcome for tie in found.ties]
     in_order = found.classes == list(range(len(found.classes)))
-    balanced = ", with each class counting equally" if found.agreement_is_balanced else ""
+    agreed = "kept images, it names one of the two likeliest" if found.seal else "owner's, it names the same"
+    agreed += " class, with each class counting equally" if found.agreement_is_balanced else " class"
     return render(
         "verification.html",
         found=found,
         said=_conclude(found),
-        has_decoys=any(test.of == "decoys" for test in found.tests),
-        tests=Table.of("", rows, note if found.tests_made > 1 else ""),
-        commitment={
-            "Commitment": found.commitment or "None",
-            "Compared with a published one": checked[found.commitment_checked],
-            "Images are those that it names": checked[found.probes_committed],
-            "Compared with the key file": checked[found.key_checked],
+        threshold=p_value_text(STRONG),
+        looked_for={test.of for test in found.tests},
+        followed=(outcomes.count(1), outcomes.count(-1)),
+        tests=Table.of("", [_test_row(found, test) for test in tests], note if found.tests_made > 1 else ""),
+        releases=[
+            {
+                "Release": release.name or "Known only from the kept images",
+                "Commitment": release.commitment or "None",
+                "Fixed before its mark": release.pledge,
+                "Beacon": release.beacon,
+                "Names these images": release.name and _YES[release.probes_committed],
+            }
+            for release in found.releases or [only]
+        ],
+        checks={
+            "Commitment compared": _YES[found.commitment_checked],
+            "Key file compared": _YES[found.key_checked],
+            "Seal of the kept images": found.seal,
+            "Seal compared": found.seal and _YES[found.seal_checked],
         },
         facts={
-            "Owner's model": found.model,
             "Suspect": found.suspect,
-            "Its file's SHA-256": found.suspect_sha256,
+            "Its answers' SHA-256": found.answers_sha256,
+            _DIGESTS[found.suspect_sha256_of]: found.suspect_sha256,
             "How it was asked": found.suspect_preprocessing and f"It {found.suspect_preprocessing}.",
             "Its answers": "The top class only" if found.answers == "label" else "A score for each class",
             "Its classes": "In the owner's order" if in_order else "Matched to the owner's by its answers",
@@ -132,8 +224,7 @@ def render_verification(found: Verification) -> str:
                 f"{count:,} {_SOURCES.get(name, name)}" for name, count in found.probes.items()
             ),
             "Owner's images": found.data,
-            "Same class named": f"For {percent(found.agreement)} of the owner's images{balanced}. "
-            "That is no evidence.",
+            "Agreement": f"For {percent(found.agreement)} of the {agreed}. That is no evidence.",
             "Made": f"{found.created} by cloneward {found.cloneward}",
         },
     )

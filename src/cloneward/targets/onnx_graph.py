@@ -79,6 +79,12 @@ def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, dict[str,
         raise InputError(f"{path} is over 2 GB with its weights. Serve it, and give its URL.") from error
 
 
+def has_side_files(graph: bytes) -> bool:
+    """Tell whether a graph keeps any weights in another file."""
+    tensors = _nested(onnx.load_model_from_string(graph), TensorProto)
+    return any(tensor.data_location == TensorProto.EXTERNAL for tensor in tensors)
+
+
 def _nested(message: Any, kind: type) -> Iterator[Any]:
     """Every message of this kind in a protobuf, at any depth, and the outer ones first."""
     if isinstance(message, kind):

@@ -92,8 +92,8 @@ def draw_mark(hardened: Hardened, sources: ProbeSources, beacon: str = "") -> di
     guard, (header, tensors) = without_mark(hardened.guard), pack_model(hardened)
     terms = Terms(
         version=TEST,
-        data=sources.own.digest(),
-        pool=sources.pool.digest() if sources.pool else None,
+        data=sources.digests[0],
+        pool=sources.digests[1],
         strength=float(guard.strength),
         rounds=ROUNDS,
         beacon=beacon,
@@ -108,6 +108,11 @@ def draw_mark(hardened: Hardened, sources: ProbeSources, beacon: str = "") -> di
 
 def _checked_pledge(header: Header, tensors: Tensors, terms: Terms, name: str) -> str:
     seed = bytes.fromhex(terms.seed)
+    if "original.onnx" in tensors:
+        from cloneward.targets.onnx_graph import has_side_files  # onnx is slow to import
+
+        if has_side_files(tensors["original.onnx"].numpy().tobytes()):
+            raise InputError(f"The model in {name} reads another file, which its commitment does not fix.")
     if _STORED in tensors:
         tensors = tensors | {_STORED: _tossed(header, tensors, seed)}
     choices = _choices(header, tensors, terms)

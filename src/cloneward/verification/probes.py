@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from tempfile import TemporaryFile
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from cloneward.attacks.photo import Collage
 from cloneward.data.images import Dataset, Images, batch_size_for
+from cloneward.data.resize import ResizeSpec
 from cloneward.defenses.decoy.gate import is_below
 from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.defenses.hardened import Hardened
@@ -68,10 +70,14 @@ class ProbeSources:
         rng, done = generator("probe sources"), 0
         for split in splits:
             for batch in split.with_labels(None).sample(len(own) - done, rng).batches():
-                own[done : done + len(batch)] = _as_bytes(batch)
+                own[done : done + len(batch)] = as_bytes(batch)
                 done += len(batch)
         foreign = pool and pool.with_labels(None).sample(_MOST_POOL, generator("probe pool")).loaded()
         return cls(Images(own), foreign)
+
+    @cached_property
+    def digests(self) -> tuple[str, str | None]:
+        return self.own.digest(), self.pool.digest() if self.pool else None
 
     def draw(self, count: int) -> Iterator[tuple[str, Tensor]]:
         """Batches of candidates, as bytes, each with the name of its source."""
@@ -79,12 +85,12 @@ class ProbeSources:
         own, pool = self.own[: round(0.35 * count)], self.pool and self.pool[: count // 4]
         generated = count // 5 if pool else count // 3
         for name, images in (("own", own), ("pool", pool)):
-            yield from ((name, _as_bytes(batch)) for batch in (images.batches() if images else ()))
+            yield from ((name, as_bytes(batch)) for batch in (images.batches() if images else ()))
         family = draw if shape.is_small_grayscale else draw_scenes
         for rows in torch.arange(generated).split(size):
-            yield "generated", _as_bytes(family(len(rows), shape, rng))
+            yield "generated", as_bytes(family(len(rows), shape, rng))
         for rows in torch.arange(count - len(own) - len(pool or ()) - generated).split(size):
-            yield "edited", _as_bytes(Collage().edited(self.own, len(rows), rng))
+            yield "edited", as_bytes(Collage().edited(self.own, len(rows), rng))
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,8 @@ class Probes:
 
     images: Images
     readings: dict[str, Tensor]
-    """One row a probe: its `source`, the model's `truth`, the mark's `code`, and with decoys whether it is
-    `rejected`, and the `scaled` features and `scores` that its decoy is made from."""
+    """One row a probe: its `source`, the model's `truth`, its `scaled` features and the mark's `code`. With
+    decoys, also whether it is `rejected`, and the gate's `scores`."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -119,10 +125,15 @@ def candidates_for(count: int) -> int:
 
 @torch.no_grad()
 def choose_probes(
-    keyed: Keyed, sources: ProbeSources, count: int, labels_only: bool, progress: ProgressCallback = silent
+    keyed: Keyed,
+    sources: ProbeSources,
+    count: int,
+    labels_only: bool,
+    progress: ProgressCallback = silent,
+    may_choose: bool = True,
 ) -> Probes:
     """Choose the most telling `count` of some candidates. Each source keeps its share."""
-    total, shape = candidates_for(count), sources.own.shape
+    total, shape = candidates_for(count) if may_choose else count, sources.own.shape
     check_memory(
         count * shape.size + 16 * total * keyed.model.classes, f"{count:,} probes", "Lower --budget."
     )
@@ -131,10 +142,7 @@ def choose_probes(
         for source, batch in sources.draw(total):
             candidates.write(batch.contiguous().numpy().data)
             read = {"source": torch.full((len(batch),), SOURCES.index(source)), **_read(keyed, batch / 255)}
-            # Small tensors that outlive their batch would keep the allocator from reusing its memory.
-            readings = readings or {name: x.new_empty(total, *x.shape[1:]) for name, x in read.items()}
-            for name, rows in read.items():
-                readings[name][done : done + len(batch)] = rows
+            _fill(readings, read, done, total)
             progress("Choosing the probes", (done := done + len(batch)) / total)
         chosen = _ranks(keyed, readings, labels_only).argsort(stable=True)[:count]
         pixels = torch.empty(count, *shape, dtype=torch.uint8)
@@ -144,6 +152,26 @@ def choose_probes(
     return Probes(Images(pixels), {name: rows[chosen] for name, rows in readings.items()})
 
 
+@torch.no_grad()
+def read_probes(keyed: Keyed, images: Images, sources: Tensor) -> Probes:
+    """Return what a model makes of images that have been chosen already."""
+    readings, done = dict[str, Tensor](), 0
+    for batch in images.batches():
+        _fill(
+            readings, _read(keyed, ResizeSpec(keyed.model.shape).apply(batch).contiguous()), done, len(images)
+        )
+        done += len(batch)
+    return Probes(images, readings | {"source": sources})
+
+
+def _fill(readings: dict[str, Tensor], read: dict[str, Tensor], start: int, total: int) -> None:
+    """Small tensors that outlive their batch would keep the allocator from reusing its memory."""
+    for name, rows in read.items():
+        if not start:
+            readings[name] = rows.new_empty(total, *rows.shape[1:])
+        readings[name][start : start + len(rows)] = rows
+
+
 def _ranks(keyed: Keyed, readings: dict[str, Tensor], labels_only: bool) -> Tensor:
     """Each candidate's place among those of its source, from 0 for the most telling to 1."""
     ranks = torch.empty(len(readings["source"]))
@@ -151,7 +179,8 @@ def _ranks(keyed: Keyed, readings: dict[str, Tensor], labels_only: bool) -> Tens
         if keyed.mark is None:
             order = torch.arange(len(rows))
         elif labels_only:
-            order = _closest_calls(readings["truth"][rows], keyed.model.threshold)
+            # A label shows the mark only where a small change of the logits would turn it.
+            order = gaps_of(readings["truth"][rows], keyed.model.threshold).argsort(stable=True)
         else:
             order = _most_varied(readings["code"][rows])
         ranks[rows[order]] = (torch.arange(len(rows)) + 0.5) / len(rows)
@@ -168,7 +197,8 @@ def _read(keyed: Keyed, images: Tensor) -> dict[str, Tensor]:
     readings = {"truth": truth.probabilities}
     if mark := keyed.mark:
         readings["truth"] = mark.floored(truth.probabilities)  # as a thief learnt it, but for the mark
-        readings["code"] = mark.code(mark.scaled(images, truth))
+        readings["scaled"] = mark.scaled(images, truth)
+        readings["code"] = mark.code(readings["scaled"])
     if decoy := keyed.decoy:
         scaled, scores = decoy.read(images, truth)
         rejected = is_below(scores, decoy.gate.thresholds, decoy.strength)
@@ -176,12 +206,12 @@ def _read(keyed: Keyed, images: Tensor) -> dict[str, Tensor]:
     return readings
 
 
-def _closest_calls(truth: Tensor, threshold: float | None) -> Tensor:
-    """A label shows the mark only where a small change of the logits would turn it."""
+def gaps_of(truth: Tensor, threshold: float | None) -> Tensor:
+    """Return by how much each answer's decision leads its runner-up, in logits."""
     if threshold is not None:
         truth = truth * torch.tensor([threshold, 1 - threshold])
     first, second = centred_logits(truth).topk(2).values.T
-    return (first - second).argsort(stable=True)
+    return first - second
 
 
 def _most_varied(codes: Tensor) -> Tensor:
@@ -198,6 +228,6 @@ def _most_varied(codes: Tensor) -> Tensor:
     return torch.tensor(order)
 
 
-def _as_bytes(images: Tensor) -> Tensor:
-    """An endpoint that takes image files then sees what the model saw."""
+def as_bytes(images: Tensor) -> Tensor:
+    """Round images to bytes, so that an endpoint that takes image files sees what the model saw."""
     return images.clamp(0, 1).mul(255).round().byte()

@@ -20,6 +20,9 @@ from cloneward.verification.record import SMALLEST_P, KeyTest
 
 _MOST_MATCHED = 5000
 _SHARPNESS, _ROUNDS = 30, 50
+_STRAY = 0.02
+_NAMES_A_KEY = 2**14
+"""How many clients' names an owner could try in the time of one slow draw."""
 _SIGNS_OVER_NORMAL = 3.18
 """The tail of a sum with random signs is at most this times the normal (Bentkus and Dzindzalieva, 2015)."""
 
@@ -53,6 +56,31 @@ def match_classes(truth: Tensor, answers: Tensor, expected: Tensor) -> Tensor:
     return matched
 
 
+def likeliest_order(seen: Sequence[tuple[Tensor, Tensor]], expected: Tensor) -> Tensor:
+    """Match the classes from few answers: they stay as expected, unless another order is much likelier."""
+    truth, answers = map(torch.cat, zip(*seen, strict=True))
+    expected, matched = (
+        expected.where(expected < answers.shape[1], -1),
+        match_classes(truth, answers, expected),
+    )
+    named = F.one_hot(answers.argmax(1), answers.shape[1]).float()
+    before, after = (
+        ((in_model_order(named, order) * truth).sum(1) + _STRAY).log() for order in (expected, matched)
+    )
+    moved = len(answers.argmax(1)[before != after].unique())
+    return matched if (after - before).sum() > moved * (1 + math.log(len(expected))) else expected
+
+
+def in_model_order(answers: Tensor, matched: Tensor) -> Tensor:
+    """Return a suspect's scores for the model's classes, with 0 for any that it lacks."""
+    return F.pad(answers, (0, 1))[:, matched.where(matched < answers.shape[1], -1)]
+
+
+def are_labels(answers: Tensor) -> bool:
+    """Tell whether answers show only a class."""
+    return bool((answers.amax(1) == 1).all())
+
+
 def _correlations(ours: Tensor, theirs: Tensor) -> Tensor:
     return F.normalize(ours - ours.mean(0), dim=0).T @ F.normalize(theirs - theirs.mean(0), dim=0)
 
@@ -79,7 +107,7 @@ class Replies:
         )
         matched = match_classes(truth[passed], answers[passed], expected) if passed.any() else expected
         classes = ((matched >= 0) & (matched < answers.shape[1])).nonzero()[:, 0]
-        return cls(answers[:, matched[classes]], classes, matched, bool((answers.amax(1) == 1).all()))
+        return cls(answers[:, matched[classes]], classes, matched, are_labels(answers))
 
     def residuals(self, probes: Probes, explained_by: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each source, its rows and what these probabilities leave unexplained of their replies."""
@@ -138,21 +166,31 @@ def decoy_score(probes: Probes, replies: Replies, decoy: DecoyGuard) -> float:
 
 
 @torch.no_grad()
-def key_tests(keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str] = ()) -> list[KeyTest]:
-    """Test each keyed part and each client's own mark, and return the smallest p-value first."""
-    scores: list[tuple[str, str | None, float, float]] = []
+def key_scores(
+    keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str]
+) -> dict[tuple[str, str | None], float]:
+    """Score each keyed part and each client's own mark."""
+    scores: dict[tuple[str, str | None], float] = {}
     if keyed.mark is not None:
         direction = mark_direction(probes, replies, keyed.decoy)
         for client in (None, *clients):
-            score = float((direction * keyed.mark.weights_of(client)).sum())
-            scores.append(("watermark", client, score, normal_tail(score)))
+            scores["watermark", client] = float((direction * keyed.mark.weights_of(client)).sum())
     if keyed.decoy is not None:
-        score = decoy_score(probes, replies, keyed.decoy)
-        scores.append(("decoys", None, score, min(1, _SIGNS_OVER_NORMAL * normal_tail(score))))
-    return [
-        KeyTest(of=part, client=client, z=score, p_value=_best_of(len(scores), p_value))
-        for part, client, score, p_value in sorted(scores, key=lambda test: (test[3], -test[2]))
-    ]
+        scores["decoys", None] = decoy_score(probes, replies, keyed.decoy)
+    return scores
+
+
+def key_tests(keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str] = ()) -> list[KeyTest]:
+    """Test each keyed part and each client's own mark, and return the smallest p-value first."""
+    scores, tests = key_scores(keyed, probes, replies, clients), []
+    kinds = len({(part, client is None) for part, client in scores})
+    for (part, client), score in scores.items():
+        tail = min(1, normal_tail(score) * (_SIGNS_OVER_NORMAL if part == "decoys" else 1))
+        tries = kinds * (1 if client is None else max(len(clients), _NAMES_A_KEY))
+        if keyed.mark is None or keyed.mark.seed is None:  # test 1 counts only the names that it is given
+            tries = len(scores)
+        tests.append(KeyTest(of=part, client=client, z=score, p_value=_best_of(tries, tail)))
+    return sorted(tests, key=lambda test: (test.p_value, -test.z))
 
 
 def normal_tail(score: float) -> float:

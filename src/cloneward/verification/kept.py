@@ -1,0 +1,121 @@
+"""Questioning a suspect about the images that a server has kept."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+
+import torch
+from torch import Tensor
+
+from cloneward.data.images import Images
+from cloneward.data.resize import ResizeSpec, as_floats
+from cloneward.decisions import decide
+from cloneward.defenses.hardened import Hardened
+from cloneward.randomness import generator
+from cloneward.transforms.augmentations import warp
+from cloneward.verification.controls import learnt_in_turn
+from cloneward.verification.forwarding import CLOSE_CALLS, hardest
+from cloneward.verification.probes import Keyed, Probes, as_bytes, read_probes
+from cloneward.verification.record import KeyTest
+from cloneward.verification.statistics import in_model_order, likeliest_order
+from cloneward.verification.ties import TieTest, examine_ties
+from cloneward_runtime.evidence import Kept, Tie, image_of
+from cloneward_runtime.state import State
+from cloneward_runtime.ties import tilted, winner
+
+_SAMPLE, _VIEWS_TRIED, _OWN_LEARNT = 256, 160, 600
+_MATCHED_EVERY = 10
+_WORTH_A_CONTROL, _PICKED = 1e-3, 0.01
+
+
+def releases_in(kept: Kept) -> list[str]:
+    """Return the releases that served some evidence, the one that was last in use first."""
+    ends = sorted((source[-1] for source in kept.sources), reverse=True)
+    return list(dict.fromkeys(tie.release for tie in ends))
+
+
+@dataclass(frozen=True)
+class KeptImages:
+    """The evidence under one key, and the release that reads it."""
+
+    state: State
+    kept: Kept
+    key: bytes
+    hardened: Hardened
+
+    def __len__(self) -> int:
+        return sum(map(len, self.kept.sources))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.hardened.class_names or tuple(map(str, range(self.hardened.classes)))
+
+    @cached_property
+    def sample(self) -> Images:
+        """Some images from every source. They stand in for the owner's data."""
+        return self._images(self._spread())
+
+    def new_views(self, keyed: Keyed) -> Probes:
+        """Images that nobody has sent: close calls, which expose a reseller, and then the clearest."""
+        chosen, rng = self.sample[torch.arange(_VIEWS_TRIED) % len(self.sample)], generator("new views")
+        images = Images(torch.cat([as_bytes(warp(batch, rng)) for batch in chosen.batches()]))
+        views = read_probes(keyed, images, torch.zeros(len(images), dtype=torch.long))
+        rows = hardest(self.hardened, views["truth"], views.readings.get("rejected"))[0].tolist()
+        order = dict.fromkeys([*rows[:CLOSE_CALLS], *rows[::-1], *range(len(views))])
+        return views.take(torch.tensor(list(order)))
+
+    def test(
+        self, ask: Callable[[Tensor], Tensor], queries: int, seen: list[tuple[Tensor, Tensor]], order: Tensor
+    ) -> TieTest:
+        """Bet on the signs. `seen` has the model's and the suspect's answers so far, and gains the rest."""
+        matched, asked = order, 0
+
+        def scores(tie: Tie) -> dict[str, float]:
+            nonlocal matched, asked
+            if asked % _MATCHED_EVERY == 0:
+                matched = likeliest_order(seen, order)
+            image, asked = self._image(tie), asked + 1
+            seen.append((self._truth(self._for_model(image)), ask(image)))
+            row = tilted(in_model_order(seen[-1][1], matched)[0].numpy(), self.hardened.threshold)
+            return dict(zip(self.names, row.tolist(), strict=True))
+
+        return examine_ties(self.kept, self.key, scores, queries)
+
+    def controlled(self, found: TieTest, own: Images, device: torch.device) -> KeyTest:
+        """Void the test if a control can foretell the signs, from the owner's images and the other ties.
+
+        It can if only those images were kept whose sign happens to be the true class.
+        """
+        outcomes = [bet.outcome for bet in found.bets if bet.outcome]
+        test = KeyTest(
+            of="tie-breaks", z=sum(outcomes) / math.sqrt(len(outcomes) or 1), p_value=found.p_value
+        )
+        if found.p_value > _WORTH_A_CONTROL:
+            return test
+        asked = [bet.tie for bet in found.bets]
+        ties, own = [tie for tie in self._spread() if tie not in asked] + asked, own[:_OWN_LEARNT]
+        numbers = {name: number for number, name in enumerate(self.names)}
+        served = [numbers.get(winner(self.key, tie.identity, (tie.first, tie.second)), 0) for tie in ties]
+        known = [decide(self._truth(batch), self.hardened.threshold) for batch in own.batches()]
+        images = Images(torch.cat([own.pixels, self._images(ties).pixels]))
+        scores = learnt_in_turn(images, torch.cat([*known, torch.tensor(served)]), len(numbers), device)
+        foretold = dict(zip(ties, scores[len(own) :].tolist(), strict=True))
+        control = found.control_p_value(lambda tie: dict(zip(self.names, foretold[tie], strict=True)))
+        return test.beside_control(control, control < _PICKED)
+
+    def _spread(self) -> list[Tie]:
+        return list(islice(filter(None, chain(*zip_longest(*self.kept.sources))), _SAMPLE))
+
+    def _images(self, ties: list[Tie]) -> Images:
+        return Images(torch.cat([as_bytes(self._for_model(self._image(tie))) for tie in ties]))
+
+    def _truth(self, images: Tensor) -> Tensor:
+        return self.hardened.original.answer(images, generator("probes")).probabilities
+
+    def _image(self, tie: Tie) -> Tensor:
+        return as_floats(torch.from_numpy(image_of(self.state, tie))[None]).float()
+
+    def _for_model(self, image: Tensor) -> Tensor:
+        return ResizeSpec(self.hardened.shape).apply(image).contiguous()
