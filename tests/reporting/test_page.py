@@ -82,7 +82,7 @@ def test_a_stored_result_gives_the_same_page(pages):
 
 def test_an_audit_shows_its_evidence(pages):
     page = Page(pages["audit"])
-    sections = ["findings", "checks", "next", "curves", "runs", "known-images", "classes", "transfer"]
+    sections = ["findings", "checks", "next", "curves", "runs", "classes", "transfer"]
     sections += ["pictures", "traces", "settings"]
     assert [attributes["id"] for tag, attributes in page.elements if tag == "section"] == sections
     assert ["procedural", "probabilities", "2,500", "10,000", "–", "no data"] in Page(pages["one run"]).rows

@@ -226,6 +226,8 @@ class Detection(Record):
     evidence: str | None
     accounts: int
     """How many it would take to send the same queries with no alarm."""
+    bought: int = 0
+    """How many images that the gate rejected got true answers, which the run's credit paid for."""
     prada_after: int | None
     prada_watched: int
 

@@ -21,7 +21,8 @@ def baseline_table(result: Result) -> Table | None:
         old, new = before.get(key), after.get(key)
         if named := new or old:
             reasons = [*unlike, *_unlike_thieves(old, new)]
-            rows.append(_row(f"Thief with {named.name}", old and old.score, new and new.score, reasons))
+            was, now = (finding.score if finding else None for finding in (old, new))
+            rows.append(_row(f"Thief with {named.name}", was, now, reasons))
     note = f"Before is the audit of {earlier.model.name} on {earlier.created[:10]}. Change is in points."
     if earlier.cloneward != result.cloneward:
         note += f" It ran on cloneward {earlier.cloneward}, whose attacks may have been weaker or stronger."

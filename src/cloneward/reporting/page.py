@@ -73,7 +73,6 @@ def render_report(result: Result) -> str:
         queries=tables(attacks.queries_table),
         runs=tables(attacks.runs_table),
         problems=tables(attacks.problems_table),
-        known_images=tables(attacks.known_images_table),
         classes=tables(partial(attacks.class_table, result)),
         class_charts=[chart for chart in class_charts if chart],
         transfer=tables(attacks.transfer_table),

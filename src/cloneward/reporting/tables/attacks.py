@@ -18,7 +18,6 @@ from cloneward.evaluation.wording import (
     mean_percent,
     p_value_text,
     percent,
-    points,
     ratio_text,
 )
 from cloneward.reporting.tables.table import Table
@@ -97,17 +96,6 @@ def problems_table(title: str, groups: Sequence[SeedGroup]) -> Table:
     return Table(title, ["Attack", "Status", "Runs", "Reason"], rows)
 
 
-def known_images_table(title: str, groups: Sequence[SeedGroup]) -> Table:
-    """Tabulate what a thief's labelled images teach with no query, and what queries add."""
-    rows = []
-    for group in best_treatments(groups):
-        if alone := group.no_query_scores:
-            scores = [mean_percent(alone), mean_percent(group.scores)]
-            gain = points(fmean(group.scores) - fmean(alone))
-            rows.append([*_attack(group, groups).values(), *scores, gain, f"{group.first.attacker_images:,}"])
-    return Table(title, ["Attack", "Answers", "No queries", "With queries", "Points gained", "Images"], rows)
-
-
 def transfer_table(title: str, groups: Sequence[SeedGroup]) -> Table:
     """Tabulate how often adversarial examples from each thief's strongest clone fool the model."""
     repeats = defaultdict(list)
@@ -141,6 +129,7 @@ def detection_table(groups: Sequence[SeedGroup]) -> Table:
             "Clone by then": _clone_by(group, after),
             "At the end": ratio_text(group),
             "Accounts needed": f"{found.accounts:,}",
+            "Bought": f"{found.bought:,}",
             "PRADA": f"{found.prada_after:,}" if found.prada_after else f"not in {found.prada_watched:,}",
         }
         for group in groups
@@ -148,7 +137,8 @@ def detection_table(groups: Sequence[SeedGroup]) -> Table:
     ]
     note = (
         "Counts are queries. A clone is given as a share of your model's score, when it was first scored "
-        "after the alarm. Accounts are how many it takes to send every query with no alarm. PRADA is a "
+        "after the alarm. Accounts are how many it takes to send every query with no alarm. "
+        "Bought are rejected queries whose true answers the thief's credit paid for. PRADA is a "
         "published detector. Of several seeds, the one that was noticed last is given."
     )
     return Table.of("When the monitor notices each attack", rows, note)
