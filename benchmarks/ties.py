@@ -22,14 +22,19 @@ import cloneward
 from cloneward.attacks.common.head import regression_targets
 from cloneward.data.load import open_data, open_images
 from cloneward.decisions import balanced_accuracy, class_weights, decide
+from cloneward.defenses.base import Owner, WholeModel
+from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.watermark import Watermark
 from cloneward.evaluation.wording import p_value_text
 from cloneward.hardening.ties import solve_ties
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.ridge import fit_ridge
 from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
+from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
 from cloneward.verification.record import is_strong
-from cloneward.verification.ties import answers_needed, examine_ties
+from cloneward.verification.statistics import Replies, key_tests
+from cloneward.verification.ties import QUERIES, answers_needed, examine_ties
 from cloneward_runtime.evidence import Evidence, image_of, read_evidence
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import State
@@ -39,6 +44,7 @@ KEYS, INNOCENT_KEYS = 10, 200
 LIMIT, GATE_DROP = 0.5, 0.2
 """The default limit, and the points that a gate is taken to have lost on the validation images."""
 LAST_LAYER = 768
+WITH_FLIPS = ("grocery", "trashnet")
 
 
 @dataclass(frozen=True)
@@ -72,11 +78,12 @@ class Field:
         self.ties = self.solve(self.unseen.answers, self.threshold, "first")
         self._pixels = {}
 
+    def model(self):
+        return cloneward.load(self.member.model, data=self.member.data, **self.member.flags)
+
     def see(self, part, images):
         if not (file := self.out / f"{self.member.name}-{part}.npz").exists():
-            model = cloneward.load(self.member.model, data=self.member.data, **self.member.flags)
-            dino = Embedder((BackboneSpec.choose("hf:facebook/dinov2-small", model.shape, 140),))
-            logits = model.answer_all(images).probabilities.log()
+            logits, dino = self.model().answer_all(images).probabilities.log(), embedder()
             np.savez(file, logits=logits, dino=dino.all(images), widths=dino.widths)
         stored = np.load(file)
         logits, self.widths = torch.from_numpy(stored["logits"]), stored["widths"].tolist()
@@ -171,6 +178,10 @@ class Field:
     def score(self, head):
         said = head(self.scored).argmax(2).T
         return f"{100 * fmean(balanced_accuracy(each, self.scored.labels) for each in said):.1f}"
+
+
+def embedder():
+    return Embedder((BackboneSpec.choose("hf:facebook/dinov2-small", panel.PHOTO.shape, 140),))
 
 
 def shuffled(count):
@@ -268,7 +279,8 @@ def dawn(field):
     marked = torch.rand(offsets.shape, generator=rng) < share
     labels = (truth + offsets * marked) % classes
 
-    def p_values(said):
+    def p_values(head):
+        said = head(field.unseen).argmax(2)
         # Of all the images, the key picks some, and then one of their wrong labels.
         departs = (said != truth).sum(0)
         hits = (marked & (said == labels)).sum(0)
@@ -277,6 +289,44 @@ def dawn(field):
         return (by_label if classes > 2 else by_image).tolist()
 
     return labels, p_values
+
+
+def flips(field):
+    """The watermark's flips, which change as many labels. Return the labels, and the test of a suspect."""
+    model, data = field.model(), open_data(field.member.data, panel.PHOTO)
+    mark = Watermark(flips=field.ties.share / 2)
+    marked = Hardened.fit(
+        model,
+        mark,
+        Owner(
+            data.train.sample(500, generator(0)),
+            generator("flips"),
+            b"",
+            validation=data.test,
+            validation_is_unseen=True,
+        ),
+    )
+    keyed = Keyed.of(marked)
+    truths = [marked.original.answer(batch) for images in field.images for batch in images.batches()]
+    probes = choose_probes(keyed, ProbeSources.gather(replace(data, train=None), None), QUERIES, True)
+    asked = Seen(None, None, embedder().all(probes.images).float())
+
+    def labels(key):
+        marked.guard.draw(key)
+        replies = [
+            marked.guard(WholeModel(lambda _, truth=truth: truth), truth.features, None)[0]
+            for truth in truths
+        ]
+        return decide(torch.cat(replies), field.threshold)
+
+    def p_values(head):
+        for key, said in zip(keys(KEYS), head(asked).argmax(2).T, strict=True):
+            marked.guard.draw(key)
+            yield key_tests(keyed, probes, Replies.of(probes, F.one_hot(said, field.classes).float()))[
+                0
+            ].p_value
+
+    return torch.stack([labels(key) for key in keys(KEYS)], 1), lambda head: list(p_values(head))
 
 
 def removal(field):
@@ -295,21 +345,21 @@ def removal(field):
         "fine-tunes on 500 true labels": tuned,
         "distils again on fresh images": lambda labels, first: fit(fresh, first(fresh).argmax(2)),
     }
-    marks = {
-        "Tie-breaks": (
-            field.labels(rows_of),
-            lambda said: [t.p_value for t in field.tests(kept, rows_of, said)],
-        ),
-        "DAWN": dawn(field),
-    }
+
+    def p_values(head):
+        return [test.p_value for test in field.tests(kept, rows_of, head(stolen).argmax(2))]
+
+    marks = {"Tie-breaks": (field.labels(rows_of), p_values), "DAWN": dawn(field)}
+    if field.member.name in WITH_FLIPS:
+        marks["flips"] = flips(field)
     firsts = {mark: fit(stolen, labels) for mark, (labels, _) in marks.items()}
     for way, remove in ways.items():
         row = {"What the thief does": way}
-        for mark, (labels, p_values) in marks.items():
+        for mark, (labels, test) in marks.items():
             head = remove(labels, firsts[mark])
             row.setdefault("Clone, %", field.score(head))
-            row[mark] = outcome(p_values(head(stolen).argmax(2)))
-        yield row
+            row[mark] = outcome(test(head))
+        yield row | {"flips": row.get("flips", "not run")}
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The watermark: its cost, the clones that it exposes, innocent models, removal, and flips beside DAWN."""
+"""The watermark: its cost, the clones that it exposes, innocent models, and removal."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +23,7 @@ from cloneward.evaluation.wording import p_value_text
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.ridge import fit_ridge
 from cloneward.randomness import generator
-from cloneward.targets.base import Answers, Target
+from cloneward.targets.base import Answers
 from cloneward.targets.oracle import MeteredOracle, top_label
 from cloneward.targets.scores import centred_logits
 from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
@@ -86,9 +86,9 @@ class Thefts:
         chosen = [choose_probes(keyed, sources, QUERIES, labels_only) for labels_only in (False, True)]
         self.probes = [(probes, self.see(probes.images)) for probes in chosen]
 
-    def mark(self, key, flips=0):
-        options = {"defense": f"watermark:flips={flips}", "pool": None, "max_accuracy_drop": 10}
-        return cloneward.load(self.task.hardened(f"mark-{key}-{flips}", key=key, **options))
+    def mark(self, key):
+        options = {"defense": "watermark", "pool": None, "max_accuracy_drop": 10}
+        return cloneward.load(self.task.hardened(f"mark-{key}", key=key, **options))
 
     def see(self, images):
         parts = [self.model.answer(batch) for batch in images.batches()]
@@ -254,66 +254,9 @@ def removal(thefts):
         yield row
 
 
-class Dawn(Target):
-    """Szyller et al., 2021: a keyed hash of the image picks a few queries, and a wrong label for each."""
-
-    def __init__(self, model, share, key):
-        self.model, self.share, self.key = model, share, key
-        self.shape, self.classes = model.shape, model.classes
-
-    def answer(self, images, rng=None):
-        labels = self.model.answer(images).probabilities.argmax(1)
-        for row, image in enumerate(images.mul(255).round().byte()):
-            drawn = torch.special.ndtr(exact_keyed_normal(image.numpy().tobytes(), f"DAWN {self.key}", 2))
-            if drawn[0] < self.share:
-                labels[row] = (labels[row] + 1 + int(drawn[1] * (self.classes - 1))) % self.classes
-        return Answers(F.one_hot(labels, self.classes).float())
-
-    def digest(self):
-        return f"DAWN {self.share} {self.key}"
-
-    def p_value(self, seen, served, suspect):
-        """The owner logs the marked queries. Where a suspect departs from the truth, luck picks the label."""
-        truth, false, said = (rows.argmax(1) for rows in (seen.truth.probabilities, served, suspect(seen)))
-        departs = (false != truth) & (said != truth)
-        return stats.binom.sf(
-            int((said == false)[departs].sum()) - 1, int(departs.sum()), 1 / (self.classes - 1)
-        )
-
-
-def flips(thefts):
-    def labels_of(target, seen):
-        if isinstance(target, Dawn):
-            return target.answer_all(seen.images).probabilities
-        return top_label(seen.served(target))
-
-    def p_value(target, seen):
-        labels, photos = labels_of(target, seen), target.shape.is_photo
-        clone = thefts.head(seen, labels) if photos else thefts.from_scratch(target, seen, "label")
-        return (
-            target.p_value(seen, labels, clone)
-            if isinstance(target, Dawn)
-            else thefts.outcome(target, clone)[1]
-        )
-
-    keys, truth = range(FEW_KEYS), thefts.test.truth.probabilities
-    marks = {f"flips {share}": [thefts.mark(key, share) for key in keys] for share in (0.02, 0.05)}
-    marks |= {f"DAWN {share}": [Dawn(thefts.model, share, key) for key in keys] for share in (0.005, 0.02)}
-    for name, targets in marks.items():
-        honest = [labels_of(target, thefts.test) for target in targets]
-        changed = fmean(float((rows.argmax(1) != truth.argmax(1)).float().mean()) for rows in honest)
-        lost = thefts.accuracy(truth) - fmean(map(thefts.accuracy, honest))
-        row = {"Mark": name, "Labels changed, %": f"{100 * changed:.1f}", "Points lost": f"{lost:.1f}"}
-        for thief in ("a pool", "real images"):
-            row[f"Median p, {thief}"] = median_p(
-                [p_value(target, thefts.thieves[thief]) for target in targets]
-            )
-        yield row
-
-
 def measure(task):
     thefts = Thefts(task)
-    tables = (cost, clones, innocents, removal, flips)
+    tables = (cost, clones, innocents, removal)
     return [[{"Model": task.name, **row} for row in table(thefts)] for table in tables]
 
 

@@ -12,6 +12,7 @@ from cloneward.reporting.tables.table import to_text
 from cloneward.verification.record import STRONG_WORDS
 from cloneward.verification.ties import answers_needed
 from cloneward_runtime.ties import TieBreaks
+from cloneward_runtime.watch import PRICE
 
 if TYPE_CHECKING:
     from cloneward.evaluation.acceptance import StatedCost
@@ -38,6 +39,8 @@ def hardening_summary(
         lines.append(f"Its gate reads {after.gate}.")
     if cost:
         lines.append(_cost_sentences(cost, after.accuracy is not None, class_names))
+    if after.rejected and after.settings.get("mode", "count") != "count":
+        lines.append(_credit_sentences(after.rejected.share))
     if mark_p_value is not None:
         lines.append(
             f"verify finds the mark in this model's own answers, at p = {p_value_text(mark_p_value)}."
@@ -69,6 +72,18 @@ def _cost_sentences(cost: "StatedCost", labelled: bool, class_names: Sequence[st
     return (
         f"{text} The rare class {name} has only {cost.rare_images:,} test images, which show that it "
         f"loses at most {_rounded_up(cost.rare_points)} points of recall."
+    )
+
+
+def _credit_sentences(rejected: float) -> str:
+    outcome = (
+        "so an established customer almost never gets a false answer"
+        if rejected < 1 / (2 * PRICE)
+        else "which may not cover all that this gate rejects"
+    )
+    return (
+        f"That is the cost to a new or unnamed client. Under serve or Shield, every {PRICE} distinct images "
+        f"that the gate accepts buy a named client one true answer to a rejected one, {outcome}."
     )
 
 
