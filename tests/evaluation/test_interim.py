@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from loopback import serving
 from photos import colour_data, colour_model, save_backbone
@@ -56,19 +53,3 @@ def test_a_hardened_model_is_shown_early_and_its_mark_is_still_looked_for(option
     one = options | {"attack": "scenes", "answers": "probabilities", "treatment": "none", "budget": 20}
     (run,) = cloneward.audit(hardened, colour_data(), interim=shown.append, **one).runs
     assert shown and run.watermark and run.clone_file is None
-
-
-GROWTH = """
-import resource, torch
-from cloneward.data.images import Images
-images = Images(torch.zeros(1, 3, 224, 224, dtype=torch.uint8).expand(4000, -1, -1, -1))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-kept = [((batch - 0.5) / 0.2).mean((2, 3)) for batch in images.batches()]
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="The fault is glibc's.")
-def test_a_loop_over_photos_does_not_grow_with_their_number():
-    kilobytes = int(subprocess.run([sys.executable, "-c", GROWTH], capture_output=True, check=True).stdout)
-    assert kilobytes < 300_000

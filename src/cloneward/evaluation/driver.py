@@ -39,7 +39,7 @@ def run_audits(
 ) -> list[Result]:
     """Score each model, fit its defenses and attack them all, on workers that the audits share.
 
-    During a long audit that fits no defense, `interim` gets the result so far, once each thief has a first clone.
+    In a long audit that fits no defense, `interim` gets the result so far, once each thief has a clone.
     """
     started = [Audit.start(audit.plan, audit.folder, audit.expect_accuracy, progress) for audit in audits]
     fits = {fit.path: (fit, audit.plan.options.device) for audit in audits for fit in audit.fits.values()}

@@ -30,14 +30,14 @@ from cloneward.devices import choose_device
 from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.doubts import DIVERGED
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, frozen_copy, predict, share
-from cloneward.evaluation.metrics.evidence import Detector, find_mark
+from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
 from cloneward.evaluation.result import RunResult, Transfer
 from cloneward.evaluation.runs import RunSpec
 from cloneward.evaluation.seed_groups import curve_images
 from cloneward.models.backbones import Embedder
-from cloneward.monitoring.monitor import Monitor
+from cloneward.monitoring.hardened import monitor_of
 from cloneward.randomness import generator, seeded
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.targets.base import Target
@@ -179,7 +179,7 @@ class _AttackLoop:
         saved = read_state(checkpoint) if checkpoint else None
         position = saved["meter"]["queries"] if saved else 0
         self._target = target.for_run(run.id, position)
-        self.detector = Detector(monitor) if (monitor := Monitor.of(target)) else None
+        self.detector = WatchedClient(monitor) if (monitor := monitor_of(target)) else None
         self._metered = MeteredOracle(
             self._target,
             run.budget,
@@ -188,7 +188,7 @@ class _AttackLoop:
             self.meter,
             self._answered,
             run.treatment == "told",
-            self.detector.observe if self.detector else None,
+            self.detector.serve if self.detector else None,
         )
         self.oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(target), run.seed)
         self._parts: dict[str, Any] = {

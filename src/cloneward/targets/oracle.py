@@ -93,12 +93,12 @@ class MeteredOracle(Oracle):
         meter: Meter | None = None,
         on_answer: Callable[[], None] = lambda: None,
         told: bool = False,
-        observe: Callable[[Tensor, Answers], None] | None = None,
+        serve: Callable[[Tensor, Answers], Answers] | None = None,
     ) -> None:
         """If the attacker is `told` a gate's verdicts, a rejected image gets a uniform row in either mode."""
         self.shape, self.classes = target.shape, target.classes
         self.budget, self.mode, self._told = budget, mode, told
-        self._target, self._rng, self._on_answer, self._observe = target, rng, on_answer, observe
+        self._target, self._rng, self._on_answer, self._serve = target, rng, on_answer, serve
         self._meter = meter or Meter(target.classes)
         self.unanswered = 0
         """The images of a batch that the target failed on."""
@@ -122,12 +122,11 @@ class MeteredOracle(Oracle):
         self.unanswered = len(images)
         answers = self._target.answer(images, self._rng)
         self.unanswered = 0
-        probabilities, threshold = answers.probabilities, self._target.threshold
+        served = self._serve(images, answers) if self._serve else answers
+        probabilities, threshold = served.probabilities, self._target.threshold
         self._meter.record(images, decide(probabilities, threshold), answers.flagged, self.budget)
-        if self._observe:
-            self._observe(images, answers)
         self._on_answer()
         rows = top_label(probabilities, threshold) if self.mode == "label" else probabilities
-        if self._told and answers.flagged is not None:
-            return torch.where(answers.flagged[:, None], 1 / self.classes, rows)
+        if self._told and served.flagged is not None:
+            return torch.where(served.flagged[:, None], 1 / self.classes, rows)
         return rows

@@ -93,7 +93,7 @@ class Decoy(Defense):
         varied = torch.cat([owner.train.sample(32, owner.rng).floats(), probe_images(model.shape, 32)])
         guard.rounding = Rounding.of(model.undefended, varied)
         guard.pool_marks.copy_(examples.pool_marks)
-        fit_sketcher(guard, examples)
+        fit_sketcher(guard, examples, model.threshold)
         if self.mode == "decoy" and model.gives_probabilities:
             disguise(guard.to(owner.device), model, examples, varied[-32:].to(owner.device))
         owner.progress("Making the decoys", 1)

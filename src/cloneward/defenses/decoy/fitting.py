@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cloneward.data.images import Images
+from cloneward.decisions import decide
 from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import reduced_shape
 from cloneward.defenses.common.probabilities import TINY
@@ -250,10 +251,10 @@ def _size_dither(guard: DecoyGuard, model: Target, images: Tensor) -> None:
 
 
 @torch.no_grad()
-def fit_sketcher(guard: DecoyGuard, examples: Examples) -> None:
+def fit_sketcher(guard: DecoyGuard, examples: Examples, threshold: float | None) -> None:
     """Fit the sketches by which the monitor notices variations of an image."""
     assert guard.sketcher is not None
     honest, shifted = Readings.join([examples.held_back[0], examples.benign]), examples.shifted[:REFERENCES]
     changes = guard.scaler(shifted.features) - guard.scaler(examples.benign.features[:REFERENCES])
     honest = honest[:REFERENCES]
-    guard.sketcher.fit(guard.scaler(honest.features), honest.answers.argmax(1), changes)
+    guard.sketcher.fit(guard.scaler(honest.features), decide(honest.answers, threshold), changes)
