@@ -11,6 +11,7 @@ from torch import nn
 from cloneward.data.images import Images
 from cloneward.devices import CPU
 from cloneward.models.backbones import Embedder
+from cloneward.models.scene_bank import SceneBank
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.registry import Method
 from cloneward.shape import ImageShape
@@ -32,6 +33,8 @@ class Attacker:
     """Frozen public backbones, if the clone is to be a head on them."""
     robust: bool = False
     """Whether such a head discards the answers that do not fit it."""
+    scenes: SceneBank = field(default=SceneBank(0))
+    """Thieves who take the same numbers from it share the work on them."""
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
         return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)
@@ -71,6 +74,10 @@ class Attack(Method):
     @abstractmethod
     def run(self, state: Any, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         """Spend the budget, and yield after each round: at least once."""
+
+    def takes_backbones(self, named: bool) -> bool:
+        """Whether its clone is a head on an audit's backbones, which the user may have `named`."""
+        return False
 
     def usable_images(self, known: Images) -> Images:
         """What a `few-images` attack uses of the real images that it may have."""

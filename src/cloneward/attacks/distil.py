@@ -73,6 +73,9 @@ class Distillation(Attack, Generic[Source]):
     usual_effort: ClassVar[float] = 1
     """What an `effort` of 1 means for this attack."""
 
+    def takes_backbones(self, named: bool) -> bool:
+        return named or self.for_backbones
+
     def open(self, oracle: Oracle, attacker: Attacker) -> Source:
         """Return the subclass's own state, if it has any. It may be anything that `snapshot` can follow."""
         return cast(Source, None)

@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Knowledge
+from cloneward.attacks.common.steering import STEPS, is_ready, steer
 from cloneward.attacks.distil import Distillation, Progress, own_images, query
 from cloneward.data.images import Images, batch_size_for
-from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.oracle import Oracle
 from cloneward.transforms.augmentations import random_crop, recolour, splice
 
@@ -24,15 +24,17 @@ class Scenes(Distillation[None]):
     def ask(
         self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
     ) -> tuple[Tensor, Tensor]:
-        return query(oracle, draw_scenes(count, oracle.shape, attacker.rng).to(attacker.device))
+        scenes = attacker.scenes.take(range(oracle.used, oracle.used + count), oracle.shape)
+        return query(oracle, scenes.to(attacker.device))
 
 
 @dataclass
 class PhotoOrder:
-    """A collage sends its photos in this order, and has sent this many."""
+    """A collage sends its photos in this order, and has sent this many of them and of the scenes."""
 
     rows: Tensor
     sent: int = 0
+    scenes: int = 0
 
 
 class Collage(Distillation[PhotoOrder]):
@@ -48,6 +50,8 @@ class Collage(Distillation[PhotoOrder]):
     """The share of queries that are generated scenes."""
     mixed: float = Field(0.5, ge=0, le=1)
     """The share of crops in which part of one photo gives way to another."""
+    steps: int = Field(STEPS, ge=0, le=100)
+    """The steps of MEGA's generator on each later scene, for a thief with backbones and probabilities."""
 
     def open(self, oracle: Oracle, attacker: Attacker) -> PhotoOrder:
         return PhotoOrder(torch.randperm(len(own_images(attacker)), generator=attacker.rng))
@@ -60,11 +64,21 @@ class Collage(Distillation[PhotoOrder]):
         generated = round(self.generated * (max(0, count - len(unsent)) if self.photos_first else count))
         whole = unsent[: count - generated]
         order.sent += len(whole)
-        parts = [draw_scenes(generated, oracle.shape, rng), *([photos.floats(whole)] if len(whole) else [])]
+        parts = [photos.floats(whole)] if len(whole) else []
         # A few at a time stay in the processor's cache.
         edits, few = count - generated - len(whole), batch_size_for(oracle.shape)
         parts += [self.edited(photos, min(few, edits - made), rng) for made in range(0, edits, few)]
-        return query(oracle, torch.cat(parts).to(attacker.device))
+        scenes = self.scenes(state, generated, oracle, attacker)
+        return query(oracle, torch.cat([scenes, *(part.to(attacker.device) for part in parts)]))
+
+    def scenes(self, state: Progress[PhotoOrder], count: int, oracle: Oracle, attacker: Attacker) -> Tensor:
+        order, head = state.source, state.student
+        scenes = attacker.scenes.take(range(order.scenes, order.scenes + count), oracle.shape)
+        order.scenes += count
+        scenes = scenes.to(attacker.device)
+        if count and self.steps and oracle.mode == "probabilities" and is_ready(head, oracle.budget):
+            return steer(scenes, head, attacker.rng, self.steps)
+        return scenes
 
     def edited(self, photos: Images, count: int, rng: torch.Generator) -> Tensor:
         mixed = int((torch.rand(count, generator=rng) < self.mixed).sum())
@@ -84,3 +98,5 @@ class Remix(Collage):
 
     generated: float = Field(0.3, ge=0, le=1)
     """The share of the later queries that are generated scenes."""
+    steps: int = Field(0, ge=0, le=100)
+    """The steps of MEGA's generator on each later scene, for a thief with backbones and probabilities."""

@@ -1,6 +1,7 @@
 """Ridge regression on features that come in groups, each with a penalty of its own."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,17 +13,50 @@ _LEAST_NOISE = 0.01
 """As a share of the groups' total variance. It keeps the system well conditioned in float32."""
 
 
+class Prior(NamedTuple):
+    """A prior says how large the weights of each group of features may be, beside the targets' noise."""
+
+    scale: Tensor
+    """For each feature. It is 0 in a group that explains nothing."""
+    noise: float
+    explained: float
+    """The share of the targets' variance that is predicted for rows that are left out."""
+
+    def fit(self, features: Tensor, targets: Tensor) -> Tensor:
+        used = self.scale > 0
+        scale, weights = self.scale[used], features.new_zeros(features.shape[1], targets.shape[1])
+        weights[used] = scale[:, None] * solve_ridge(features[:, used].mul_(scale), targets, self.noise)
+        return weights
+
+
 def fit_ridge(features: Tensor, targets: Tensor, widths: Sequence[int]) -> Tensor:
     """Fit weights from centred features to centred targets, with a penalty for each group of `widths`."""
+    return likeliest_prior(features, targets, widths).fit(features, targets)
+
+
+def likeliest_prior(features: Tensor, targets: Tensor, widths: Sequence[int]) -> Prior:
+    """Choose each group's share of the signal, and the noise, by the marginal likelihood (MacKay, 1992).
+
+    A group that does not explain the targets fades out, so a poor backbone does no harm beside a good one.
+    """
     sizes = group_sizes(features, widths)
     rows = slice(None, None, -(-len(features) // _ROWS_FOR_PENALTIES))
-    grams = torch.stack([group @ group.T for group in features[rows].split(list(widths), 1)])
-    variances, noise = _likeliest_variances(grams / sizes[:, None, None], targets[rows])
-    used = per_feature(variances > _LEAST_VARIANCE, widths)
-    scale = per_feature((variances / sizes).sqrt(), widths)[used]
-    weights = features.new_zeros(features.shape[1], targets.shape[1])
-    weights[used] = scale[:, None] * solve_ridge(features[:, used].mul_(scale), targets, noise)
-    return weights
+    features, targets = features[rows], targets[rows]
+    groups = features.split(list(widths), 1)
+    grams = (group @ group.T / size for group, size in zip(groups, sizes, strict=True))
+    kernels = torch.stack([*grams, torch.eye(len(targets), device=targets.device)]).flatten(1)
+    variances = kernels.new_full((len(kernels),), 1 / len(widths))
+    variances[-1] = 0.3
+    for _ in range(_ITERATIONS):
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky((variances @ kernels).view(len(targets), -1)))
+        duals = inverse @ targets
+        explained, expected = kernels @ (duals @ duals.T).flatten(), kernels @ inverse.flatten()
+        variances = (variances * (explained / expected).nan_to_num(0, 0, 0)).clamp_min(1e-20)
+        variances /= variances[:-1].sum()
+        variances[-1].clamp_(_LEAST_NOISE, 100)
+    shares = variances[:-1].where(variances[:-1] > _LEAST_VARIANCE, 0)
+    missed = (duals / inverse.diagonal()[:, None]).square().sum() / targets.square().sum().clamp_min(1e-20)
+    return Prior(per_feature((shares / sizes).sqrt(), widths), float(variances[-1]), 1 - float(missed))
 
 
 def group_sizes(features: Tensor, widths: Sequence[int]) -> Tensor:
@@ -54,21 +88,3 @@ def solve_ridge(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
     if wide:
         return features.T @ torch.cholesky_solve(targets, factor)
     return torch.cholesky_solve(features.T @ targets, factor)
-
-
-def _likeliest_variances(grams: Tensor, targets: Tensor) -> tuple[Tensor, float]:
-    """Each group's share of the signal, and the noise beside it, by the marginal likelihood (MacKay, 1992).
-
-    A group that does not explain the targets fades out, so a poor backbone does no harm beside a good one.
-    """
-    grams = torch.cat([grams, torch.eye(grams.shape[1], device=grams.device)[None]]).flatten(1)
-    variances = grams.new_full((len(grams),), 1 / (len(grams) - 1))
-    variances[-1] = 0.3
-    for _ in range(_ITERATIONS):
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky((variances @ grams).view(len(targets), -1)))
-        duals = inverse @ targets
-        explained, expected = grams @ (duals @ duals.T).flatten(), grams @ inverse.flatten()
-        variances = (variances * (explained / expected).nan_to_num(0, 0, 0)).clamp_min(1e-20)
-        variances /= variances[:-1].sum()
-        variances[-1].clamp_(_LEAST_NOISE, 100)
-    return variances[:-1], float(variances[-1])

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.models.backbones import Embedder, HeadClone
-from cloneward.models.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
+from cloneward.models.ridge import group_sizes, leave_one_out, likeliest_prior, per_feature, solve_ridge
 from cloneward.targets.scores import centred_logits
 
 _AXES, _ROWS_FOR_AXES = 384, 1000
 _SHRINKING = 0.7
 _SMALLEST_SHARE = 0.03
 _GOOD_FIT = 0.85
-_SKEW_KEPT = 0.6
+_POOR_FIT, _CLOSE_FIT = 0.5, 0.85
+"""Shares of the answers' variance that a head explains."""
+_LEAST_KEPT, _MOST_KEPT = 0.25, 0.6
 """Foreign images all lean towards a few classes. Only part of that lean carries over to real ones."""
+_LEAST_LOGITS = 0.25
 _LABEL_PENALTY = 0.3
 
 
@@ -85,14 +88,21 @@ class HeadTrainer:
 
     def _from_answers(self) -> Tensor:
         features = torch.cat([part.to(self._device) for part in self._features]).float()
-        targets = regression_targets(self.answers).to(self._device)
+        of_field = self._real is not None and self._real.labels is None
+        targets = (field_targets if of_field else regression_targets)(self.answers).to(self._device)
         if self._robust:
             rows = fitting_rows(features, targets)
             features, targets = features[rows], targets[rows]
         centre, skew = features.mean(0), targets.mean(0)
-        weights = fit_ridge(features.sub_(centre), targets - skew, self._embedder.widths)
-        kept = _SKEW_KEPT if self._real is None else 1
-        return torch.cat([weights, (kept * skew - centre @ weights)[None]])
+        features, targets = features.sub_(centre), targets - skew
+        prior = likeliest_prior(features, targets, self._embedder.widths)
+        weights = prior.fit(features, targets)
+        if self._real is None:
+            # Labels are never explained well, and their rare classes already count for more.
+            weights, skew = _evened(
+                weights, skew, targets, 1 if _are_labels(self.answers) else prior.explained
+            )
+        return torch.cat([weights, (skew - centre @ weights)[None]])
 
     @cached_property
     def _from_labels(self) -> _LabelHead | None:
@@ -120,9 +130,37 @@ class HeadTrainer:
 
 def regression_targets(answers: Tensor) -> Tensor:
     """Return the target's centred logits. Labels have none, and count for more in a rarely named class."""
-    if ((answers == 0) | (answers == 1)).all():
-        return answers / (answers.sum(0) + 1) ** 0.4
-    return centred_logits(answers)
+    return _favouring_rare(answers) if _are_labels(answers) else centred_logits(answers)
+
+
+def field_targets(answers: Tensor) -> Tensor:
+    """Return targets for answers to real images: mostly the probabilities, on the scale of the logits.
+
+    Those say most about the classes that an image may have. The logits help while a class has few answers.
+    """
+    logits, shares, classes = regression_targets(answers), _favouring_rare(answers), answers.shape[1]
+    weight = max(_LEAST_LOGITS, classes / (classes + len(answers) / 4))
+    return (shares * (_spread(logits) / _spread(shares))).lerp(logits, weight)
+
+
+def _are_labels(answers: Tensor) -> bool:
+    return bool(((answers == 0) | (answers == 1)).all())
+
+
+def _favouring_rare(answers: Tensor) -> Tensor:
+    return answers / (answers.sum(0) + 1) ** 0.4
+
+
+def _evened(weights: Tensor, skew: Tensor, targets: Tensor, explained: float) -> tuple[Tensor, Tensor]:
+    """The weights and the mean answer to use on real images, from those that fit foreign ones.
+
+    The classes that foreign images hardly show come out too faint to win. So the worse a head explains
+    its answers, the more its classes are brought to one scale, and the less of the mean is kept.
+    """
+    trust = min(max((explained - _POOR_FIT) / (_CLOSE_FIT - _POOR_FIT), 0), 1)
+    scales = (targets.norm(dim=0) * weights.norm(dim=0)).sqrt() + 1e-12
+    gains = (scales.mean() / scales).clamp_max(2) ** (1 - trust)
+    return gains * weights, gains * skew * (_LEAST_KEPT + trust * (_MOST_KEPT - _LEAST_KEPT))
 
 
 def fitting_rows(features: Tensor, targets: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """MEGA, from "Model Stealing via Collaborative Generator-Substitute Networks" (Hong et al., 2202.00008)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -10,11 +10,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker
+from cloneward.attacks.base import Attacker, Step
 from cloneward.attacks.common.losses import class_balance_loss, cross_entropy, tempered_cross_entropy
 from cloneward.attacks.common.replay import BalancedSet, Replay, even_batches
 from cloneward.attacks.common.resume import Work, even_parts
+from cloneward.attacks.common.steering import EXPLORATION, STEPS, is_ready, steer
 from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.attacks.distil import Distillation, Progress, query
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
 from cloneward.data.images import batch_size_for
 from cloneward.shape import ImageShape
@@ -23,6 +25,8 @@ from cloneward.targets.oracle import Oracle
 _USUAL_ROUNDS = 7
 _LARGEST_NOISE_SET = 50_000
 _WATCHED_CODES = 32
+_FOR_BACKBONES = {"train_generator", "steps", "exploration"}
+"""The settings that apply to a clone on backbones. Any other asks for a network."""
 
 
 class Mega(GenerativeAttack):
@@ -37,6 +41,9 @@ class Mega(GenerativeAttack):
 
     By default it does not run as published: it draws Z afresh for each round, keeps and softens all
     the answers, and adds class balance to G's loss. `preset=paper` does none of these.
+
+    On a photo model the clone is a head on backbones, the codes are generated scenes, and G is a few
+    gradient steps on each. Any setting but `train_generator`, `steps` and `exploration` turns that off.
     """
 
     name = "mega"
@@ -79,6 +86,13 @@ class Mega(GenerativeAttack):
     """Draw a new noise set for every round. The paper keeps one throughout."""
     keep_answers: bool = True
     """Train on all answers so far, the search's too, and not on the latest round's alone."""
+    steps: int = Field(STEPS, ge=1, le=100)
+    """On backbones, the generator's gradient steps on each scene."""
+    exploration: float = Field(EXPLORATION, ge=0, le=100)
+    """On backbones, how far those steps stray at random from the direction of their class."""
+
+    def takes_backbones(self, named: bool) -> bool:
+        return self.model_dump(exclude_defaults=True).keys() <= _FOR_BACKBONES
 
     def noise_set_size(self, budget: int) -> int:
         left = budget - int(self.search_share * budget)
@@ -89,13 +103,35 @@ class Mega(GenerativeAttack):
         scaled = min(128, self.noise_set_size(oracle.budget) // 40, batch_size_for(oracle.shape))
         return self.batch_size or max(scaled, super().batch(oracle))
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "MegaRun":
+    def start(self, oracle: Oracle, attacker: Attacker) -> "MegaRun | Progress[None]":
+        if attacker.embedder:
+            return _OnBackbones(mega=self).start(oracle, attacker)
         return MegaRun(self, oracle, attacker)
+
+    def run(self, state: Any, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
+        if attacker.embedder:
+            return _OnBackbones(mega=self).run(state, oracle, attacker)
+        return super().run(state, oracle, attacker)
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         size = self.noise_set_size(budget)
         answers = Replay.bytes_needed(shape, classes, budget if self.keep_answers else size)
         return (1024 + 4 * classes) * size + answers
+
+
+class _OnBackbones(Distillation[None]):
+    """Each round sends G(Z) for fresh scenes Z, and fits the head again. The first rounds send Z as it is."""
+
+    mega: Mega
+
+    def ask(
+        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
+    ) -> tuple[Tensor, Tensor]:
+        scenes = attacker.scenes.take(range(oracle.used, oracle.used + count), oracle.shape)
+        images = scenes.to(attacker.device)
+        if self.mega.train_generator and is_ready(state.student, oracle.budget):
+            images = steer(images, state.student, attacker.rng, self.mega.steps, self.mega.exploration)
+        return query(oracle, images)
 
 
 class MegaRun(GenerativeRun[Mega]):
