@@ -18,6 +18,7 @@ from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
+from cloneward.exporting.runtime import manifest_of
 from cloneward.files import file_digest
 from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
@@ -136,7 +137,7 @@ def _open_case(
     served = releases_in(evidence[1]) if evidence else []
     releases.sort(key=lambda release: [*served, str(release.commitment)].index(str(release.commitment)))
     owned, keyed = releases[0].open(device)
-    kept = KeptImages(*evidence, owned) if evidence else None
+    kept = KeptImages(*evidence, owned, manifest_of(owned).class_names) if evidence else None
     if not kept and (settings.seal or data is None or not any(release.is_keyed for release in releases)):
         lack = f"{state.name} has no kept evidence under the key of {owned.name}. " if state else ""
         raise InputError(

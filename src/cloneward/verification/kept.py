@@ -44,13 +44,11 @@ class KeptImages:
     kept: Kept
     key: bytes
     hardened: Hardened
+    names: tuple[str, ...]
+    """Its classes, as the server names them."""
 
     def __len__(self) -> int:
         return sum(map(len, self.kept.sources))
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return self.hardened.class_names or tuple(map(str, range(self.hardened.classes)))
 
     @cached_property
     def sample(self) -> Images:
