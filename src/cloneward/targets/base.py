@@ -34,9 +34,6 @@ class Answers:
     """Which images a defense's gate rejected. For the owner: no attack ever sees it."""
     features: Tensor | None = None
     """One row an image, if the target has taps. No attack sees these either."""
-    scaled: Tensor | None = None
-    """For the monitor: the features as decoy has scaled them, and below, the model's own top classes."""
-    true_classes: Tensor | None = None
     true_replies: Tensor | None = None
     """This and the rest are the engine's columns of the same names, where a guard gives them."""
     undefended: Tensor | None = None

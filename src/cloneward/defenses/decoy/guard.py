@@ -97,8 +97,6 @@ class DecoyGuard(Guard):
         return Answers(
             torch.where(rejected[:, None], if_rejected, if_accepted),
             rejected,
-            scaled=scaled,
-            true_classes=truth.probabilities.argmax(1),
             true_replies=if_accepted,
             scores=scores,
             sketches=None if self.sketcher is None else self.sketcher(scaled),
