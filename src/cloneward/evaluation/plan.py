@@ -46,7 +46,7 @@ from cloneward.verification.probes import candidates_for
 from cloneward.verification.ties import answers_needed
 
 _STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
-_PHOTO_SUITE = ("scenes", "collage", "remix", "field")
+_PHOTO_SUITE = ("mega", "collage", "remix", "field")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
 _STANDARD_BUDGET, _PHOTO_BUDGET = 10_000, 1_500
 _WORKER_SECONDS = 5
@@ -143,7 +143,11 @@ class AuditPlan:
             return
         # The treatments that a defense invites go to the likeliest winner, and to attacks aimed at it.
         stoppable = [thief for thief in thieves + aimed if thief[0].knowledge not in REAL_IMAGES]
-        plain = [thief for thief in stoppable if not thief[0].aimed_at and isinstance(thief[0], Distillation)]
+        plain = [
+            (attack, backbones)
+            for attack, backbones in stoppable
+            if not attack.aimed_at and (backbones or isinstance(attack, Distillation))
+        ]
         best = max(
             plain, key=lambda thief: (bool(thief[1]), thief[0].knowledge == "similar-data"), default=None
         )
@@ -232,7 +236,7 @@ class AuditPlan:
         """From the start, with an endpoint's own time left out."""
         seconds = list(self.seconds_by_run().values())
         scoring = len(self.images) + len(self.targets) * shifted_images(self.images, self.is_comparison)
-        # The model reads the candidates for probes, and backbones take about as long again over them.
+        # The candidates for probes take about as long to make as to answer.
         scoring += 2 * candidates_for(DEFAULT_PROBES) * sum(map(is_marked, self.targets.values()))
         total = sum(seconds) + scoring * self.answer_seconds
         workers = min(workers, len(seconds))
@@ -246,8 +250,9 @@ class AuditPlan:
         return answering_seconds(self.undefended, self.device)
 
     def seconds_by_run(self) -> dict[str, float]:
+        scored = len(self.images) + DEFAULT_PROBES * any(map(is_marked, self.targets.values()))
         return run_seconds(
-            self.distinct_runs, self.undefended.shape, self.answer_seconds, len(self.images), self.device
+            self.distinct_runs, self.undefended.shape, self.answer_seconds, scored, self.device
         )
 
     def identity(self) -> dict[str, Any]:
