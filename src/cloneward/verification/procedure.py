@@ -19,7 +19,7 @@ from cloneward.verification.statistics import Replies, are_labels, in_model_orde
 from cloneward.verification.ties import QUERIES, TieTest
 
 _NEW_VIEWS = CLOSE_CALLS + 8
-_FEWEST_PROBES, _TESTS_KEPT = 20, 10
+_FEWEST_PROBES, _WORTH_CHOOSING, _TESTS_KEPT = 20, 1000, 10
 _TOGETHER = 0.1
 """The share of the threshold for the mark and the tie-breaks together. Each alone has half of the rest."""
 
@@ -74,8 +74,7 @@ def examine(case: Case, interview: Interview) -> Examination:
 
     tests, made, count = list[KeyTest](), 0, interview.left - for_ties
     if not kept or (keyed_releases and count >= _FEWEST_PROBES):
-        # A release that chose among the probes could have been made to suit the mark of an earlier one.
-        may_choose = len(case.releases) == 1
+        may_choose = _may_choose(case, count, labels_only)
         probes = choose_probes(case.keyed, case.sources, count, labels_only, interview.progress, may_choose)
         probes, answers = interview.ask(probes, count, "verify")
         if not (usable := interview.usable(probes["truth"], answers)).all():
@@ -110,6 +109,14 @@ def examine(case: Case, interview: Interview) -> Examination:
     return Examination(tests, made, ties, counts, classes, are_labels(answers), agreement, relays)
 
 
+def _may_choose(case: Case, count: int, labels_only: bool) -> bool:
+    """Whether the probes are the most telling of more candidates."""
+    if len(case.releases) > 1:  # the one that chose could have been made to suit an earlier one's mark
+        return False
+    is_gain = case.keyed.mark is not None and (labels_only or count < _WORTH_CHOOSING)
+    return is_gain or not case.releases[0].is_drawn  # test 1 always does
+
+
 def _test_releases(
     case: Case, interview: Interview, probes: Probes, answers: Tensor
 ) -> tuple[list[KeyTest], int]:
@@ -123,13 +130,12 @@ def _test_releases(
         replies = Replies.of(read, answers, interview.expected_classes(hardened))
         tests = key_tests(keyed, read, replies, case.clients)
         telling = [test for test in tests if test.client is None or is_strong(test.p_value)][:_TESTS_KEPT]
-        is_drawn = bool(release.commitment and release.commitment.pledge)
         # Whoever names the suspect's classes has a choice among their orders, where the answers leave one.
-        chosen = int((replies.matched != Replies.of(read, answers).matched).sum()) * is_drawn
+        chosen = int((replies.matched != Replies.of(read, answers).matched).sum()) * release.is_drawn
         share = max(float(hardened.classes) ** -chosen, SMALLEST_P)
         for test in controlled(telling, keyed, read, replies.labels_only):
             # A client's name can be made up afterwards.
-            binds = is_drawn and release.names(case.sources) and test.client is None
+            binds = release.is_drawn and release.names(case.sources) and test.client is None
             shown.append(test.sharing(share).model_copy(update={"release": number, "binds_owner": binds}))
         made += len(tests)
     return shown, made

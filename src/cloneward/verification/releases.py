@@ -66,11 +66,16 @@ class Release:
             traces.append((keyed.decoy.decoys.places > 0).cpu().numpy().tobytes())
         return cls(source, hardened.name, commitment, bool(keyed), tie_key, frozenset(traces))
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether its mark was drawn from its content, so that the owner could not pick it."""
+        return bool(self.commitment and self.commitment.pledge)
+
     def open(self, device: torch.device) -> tuple[Hardened, Keyed]:
         """The model as it answers, and its parts as the commitment has fixed them for the test."""
         hardened = tested = load_model(self.source)
         assert isinstance(hardened, Hardened)
-        if self.commitment and self.commitment.pledge:
+        if self.commitment and self.is_drawn:
             tested = hardened.changed(guard=copy.deepcopy(hardened.guard))
             without_mark(tested.guard).strength.fill_(self.commitment.terms.strength)
         keyed = Keyed.of(tested) or Keyed(hardened.original, None, None)
