@@ -30,3 +30,9 @@ def test_a_fast_gpu_does_not_hide_the_time_that_making_the_queries_takes(estimat
 def test_an_image_that_several_runs_send_is_paid_for_once(estimate):
     planned = [("scenes", "probabilities"), ("scenes", "label"), ("collage", "label"), ("field", "label")]
     assert estimate(planned, embedding=1) == [2500, 0, 1000, 2000]
+
+
+def test_every_run_pays_for_the_images_that_it_steers(estimate):
+    planned = [("mega", "probabilities"), ("mega", "label"), ("collage", "probabilities")]
+    assert estimate(planned, gradient=1) == pytest.approx([1700, 1700, 850])
+    assert estimate(planned, embedding=1) == pytest.approx([2500, 1700, 1850])

@@ -13,7 +13,7 @@ from torch import Tensor
 from cloneward.data.decode import LazyImage, read_start, without_alpha
 from cloneward.data.lazy import SMALL_BYTES, LazyPixels
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, allocate
-from cloneward.devices import heap
+from cloneward.devices import CPU, heap
 from cloneward.progress import ProgressCallback, silent
 from cloneward.shape import ImageShape
 
@@ -93,19 +93,19 @@ class Images:
     def with_labels(self, labels: Tensor | None) -> "Images":
         return Images(self._store, labels)
 
-    def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """A fresh float32 copy in 0..1."""
+    def floats(self, rows: Tensor | slice = slice(None), device: torch.device = CPU) -> Tensor:
+        """A fresh float32 copy in 0..1. Bytes become floats only on the device."""
         heap.trim()
-        pixels = self._take(rows)
+        pixels = self._take(rows).to(device)
         return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.clone()
 
     def _take(self, rows: Tensor | slice) -> Tensor:
         return self._store[rows] if isinstance(self._store, Tensor) else self._store.take(rows)
 
-    def batches(self) -> Iterator[Tensor]:
-        size = batch_size_for(self.shape)
+    def batches(self, device: torch.device = CPU) -> Iterator[Tensor]:
+        size = batch_size_for(self.shape, device)
         for start in range(0, len(self), size):
-            yield self.floats(slice(start, start + size))
+            yield self.floats(slice(start, start + size), device)
 
     def split(self, count: int, rng: torch.Generator) -> tuple["Images", "Images"]:
         """`count` random images, in which each class keeps its share, and the rest."""

@@ -37,6 +37,7 @@ from cloneward.evaluation.result import RunResult, Transfer
 from cloneward.evaluation.runs import RunSpec
 from cloneward.evaluation.seed_groups import curve_images
 from cloneward.models.backbones import Embedder
+from cloneward.models.scene_bank import SceneBank
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.randomness import generator, seeded
 from cloneward.storage.checkpoint import read_state, write_state
@@ -93,7 +94,7 @@ def run_attack(
     if images is not None and len(images) < run.budget:
         images = images.loaded()  # they will be needed more than once
     rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
-    attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust)
+    attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust, SceneBank(run.seed))
     given, target = target, (target.for_thread() if embedder else target).on(attacker.device)
     # Runs on backbones send many of the same images, so a local model answers each once.
     asked = remembering(target, cache) if embedder else target

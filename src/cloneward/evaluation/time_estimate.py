@@ -114,7 +114,7 @@ def run_seconds(
         attack, budget = run.attack, run.budget
         scenes = budget * getattr(attack, "generated", attack.knowledge == "no-data")
         steers = attack.knowledge == "no-data" or run.answers == "probabilities"
-        steps = getattr(attack, "steps", 0) * steers
+        steps = getattr(attack, "steps", 0) * (steers and getattr(attack, "train_generator", True))
         steered = _STEERED * scenes if steps else 0
         # An attack that is aimed at a defense chooses by the answers, which `robust` leaves as they are.
         chosen_by = (run.defense, run.answers, run.treatment == "told") if attack.aimed_at else None

@@ -33,8 +33,8 @@ EMBEDDING_CHUNK = 32
 _DEPTHS = 7
 _SMALLEST_SIDE = 112
 """Smaller images are enlarged to this, since a backbone shrinks its maps up to 32 times."""
-_WORTH_CONVERTING = 2**20
-"""A network with fewer weights is quick enough in torch."""
+_WORTH_CONVERTING = range(2**20, 2**25)
+"""A network with fewer weights is quick enough in torch, and converting one with more takes gigabytes."""
 _SAMPLES = 24
 _LOADING = threading.RLock()
 
@@ -64,10 +64,8 @@ class BackboneSpec:
         side = features.native_side
         if largest or not features.fixed_size:
             side = min(max(*shape[1:], _SMALLEST_SIDE), largest or 2 * side)
-        weights = sum(weight.numel() for weight in features.network.parameters())
-        return cls(
-            name, side, _weights_digest(name), tuple(features.widths(side)), weights > _WORTH_CONVERTING
-        )
+        converted = sum(weight.numel() for weight in features.parameters()) in _WORTH_CONVERTING
+        return cls(name, side, _weights_digest(name), tuple(features.widths(side)), converted)
 
     def features(self, images: Tensor, device: torch.device) -> Tensor:
         """With no gradients, and no cache."""
@@ -232,7 +230,7 @@ class Embedder:
         features = torch.empty(len(images), sum(self.widths), dtype=torch.float16)
         for start in range(0, len(images), EMBEDDING_CHUNK):
             rows = slice(start, start + EMBEDDING_CHUNK)
-            features[rows] = self(images.floats(rows), device)
+            features[rows] = self(images.floats(rows, device), device)
         return features
 
 

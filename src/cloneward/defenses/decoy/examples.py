@@ -179,7 +179,9 @@ def gather(guard: DecoyGuard, model: Target, withheld: Collection[str], owner: O
         foreign[name] = Readings.join(parts[::2])
         edited.append(Readings.join(parts[1::2]))
     # Only the owner's own images come again, so only they are worth a place in any cache of answers.
-    own, as_they_are = (Readings.join(read(images.batches(), model)) for images in (benign, held_back))
+    own, as_they_are = (
+        Readings.join(read(images.batches(model.device), model)) for images in (benign, held_back)
+    )
     copies = Readings.join(read(augment(batch, "everyday", rng) for batch in benign.batches()))
     shifted = [Readings.join(read(map(shift, held_back.batches(), repeat(rng)))) for shift in shifts]
     return Examples(

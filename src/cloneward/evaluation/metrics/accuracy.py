@@ -135,7 +135,7 @@ def logits_of(clone: nn.Module, images: Images) -> Tensor:
     """Return a clone's logits. Every head is scored on the same features, which no attack is given."""
     device = next(clone.parameters()).device
     if not isinstance(clone, HeadClone):
-        return torch.cat([clone(batch.to(device)).cpu() for batch in images.batches()])
+        return torch.cat([clone(batch).cpu() for batch in images.batches(device)])
     features = _FEATURES.setdefault(images, {})
     if clone.embedder not in features:
         features[clone.embedder] = clone.embedder.all(images, device)

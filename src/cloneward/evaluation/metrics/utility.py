@@ -73,7 +73,7 @@ def answer_test_images(
 
     def answer(own: Target, start: int) -> Tensor:
         with one_thread():
-            return own.answer(images.floats(slice(start, start + size)).to(device)).probabilities.cpu()
+            return own.answer(images.floats(slice(start, start + size), device)).probabilities.cpu()
 
     for part in side_by_side(target, answer, starts):
         parts.append(part)
