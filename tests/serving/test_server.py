@@ -81,6 +81,7 @@ def test_a_signal_lets_the_request_in_hand_finish(target, monkeypatch, number):
         replies.append(pool.submit(httpx.post, f"{url}/infer", json={"inputs": [tensor]}, timeout=60))
 
     monkeypatch.setitem(vars(target), "answer", answer_after_a_signal)
+    monkeypatch.setattr(server, "graph_to_serve", lambda target: None)
     before = signal.getsignal(number)
     with ThreadPoolExecutor(1) as pool:
         serve(target, ServeOptions(port=0), call)
