@@ -70,11 +70,11 @@ def test_without_the_extra_it_is_named(target, monkeypatch, missing):
 def test_a_signal_lets_the_request_in_hand_finish(target, monkeypatch, number):
     answer, replies = target.answer, []
 
-    def answer_after_a_signal(images):
+    def answer_after_a_signal(images, rng=None):
         if len(images) == 2:
             signal.raise_signal(number)
             time.sleep(0.5)
-        return answer(images)
+        return answer(images, rng)
 
     def call(url):
         tensor = {"name": "images", "datatype": "FP32", "shape": [2, 1, 16, 16], "data": [0] * 512}

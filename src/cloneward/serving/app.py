@@ -14,6 +14,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
 
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.owner import Owner
@@ -29,6 +30,19 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 _REFUSAL_SECONDS = 0.1
 """A caller who ignores Retry-After could otherwise keep the server busy with refusing."""
+
+
+class _App(FastAPI):
+    """Images go straight to their handler. The middleware and the router take as long as a small model."""
+
+    inference: dict[str, _Handler]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and (handler := self.inference.get(scope["path"])):
+            response = await handler(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
 
 
 def create_app(target: Target, options: ServeOptions, graph: Graph | None = None) -> FastAPI:
@@ -73,7 +87,7 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
         yield
         service.close()
 
-    app = FastAPI(
+    app = _App(
         openapi_url=None,
         lifespan=lifespan,
         exception_handlers={404: no_route, 405: no_route, RequestError: refuse},
@@ -83,14 +97,17 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
     for_clients, for_owner = partial(_guarded, access.caller), partial(_guarded, access.check_owner)
     model_ready = for_clients(partial(health, lambda ready: {"name": name, "ready": ready}))
     # Plain routes: FastAPI's own would validate each pixel as a Python object.
+    app.inference = {}
     for number in ("", f"/{VERSION}", f"/{VERSION}.0"):  # TorchServe's first version is 1.0
         model = f"{name}/versions{number}" if number else name
-        app.add_route(f"/predictions/{name}{number}", partial(infer, "files"), ["POST", "PUT"])
-        app.add_route(f"/v2/models/{model}/infer", partial(infer, "v2"), ["POST"])
-        app.add_route(f"/v1/models/{model}:predict", partial(infer, "v1"), ["POST"])
+        app.inference[f"/predictions/{name}{number}"] = partial(infer, "files")
+        app.inference[f"/v2/models/{model}/infer"] = partial(infer, "v2")
+        app.inference[f"/v1/models/{model}:predict"] = partial(infer, "v1")
         app.add_route(f"/v2/models/{model}", for_clients(partial(_fixed, service.replies.metadata)))
         app.add_route(f"/v2/models/{model}/ready", model_ready)
         app.add_route(f"/v1/models/{model}", model_ready)
+    for path, handler in app.inference.items():
+        app.add_route(path, handler, ["POST", "PUT"] if path.startswith("/predictions") else ["POST"])
     about = {"name": "cloneward", "version": version("cloneward"), "extensions": ["binary_tensor_data"]}
     app.add_route("/v2", for_clients(partial(_fixed, about)))
     app.add_route("/v1/models", for_clients(partial(_fixed, {"models": [name]})))

@@ -18,7 +18,7 @@ FORMATS = {
     "model file": 6,
     "result": 2,
     "verification": 1,
-    "scan": 1,
+    "scan": 2,
     "experiment result": 1,
     "checkpoint": 1,
     "output folder": 1,
