@@ -21,7 +21,7 @@ from cloneward.files import write_atomically
 from cloneward.reporting.tables.table import Table, to_markdown
 
 SAME_WORK = [
-    *("--attack=scenes", "--attack=collage", "--attack=remix", "--budget=1500"),
+    *("--attack=scenes", "--attack=remix", "--budget=1500"),
     *("--backbone=hf:timm/resnet18.a1_in1k", "--backbone=hf:facebook/dinov2-small"),
 ]
 
@@ -48,11 +48,12 @@ def timed(checkout, out, arguments):
     return time.perf_counter() - started, peak
 
 
-def commands(member, out, pool, thief_pool):
+def commands(member, out, pool, thief_pool, collage):
     file, data = out / "hardened.safetensors", f"--data={member.data}"
-    thieves = [data, f"--pool={thief_pool}", *SAME_WORK]
+    thieves = [data, f"--pool={thief_pool}", f"--attack={collage}", *SAME_WORK]
     return {
         "audit": ["audit", member.model, *thieves, f"--out={out / 'audit'}"],
+        "audit, a second time": ["audit", member.model, *thieves, f"--out={out / 'again'}"],
         "harden": ["harden", member.model, data, f"--pool={pool}", "--watermark", f"--out={file}"],
         "verify": ["verify", file, member.model, data, f"--out={out / 'verify'}"],
     }
@@ -64,9 +65,11 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", choices=panel.MAKERS, default="grocery")
     args, cells = parser.parse_args(), {}
+    member = panel.member(args.model)
     for side, checkout in {"other": args.beside, "this": Path(__file__).parent.parent}.items():
         out = args.out / side
-        for name, command in commands(panel.member(args.model), out, args.pool, args.thief_pool).items():
+        collage = "collage:steps=0" if side == "this" else "collage"  # version 0.2.0 took no such steps
+        for name, command in commands(member, out, args.pool, args.thief_pool, collage).items():
             if not (kept := out / f"{name}.json").exists():
                 write_atomically(kept, json.dumps(timed(checkout, out, command)))
             seconds, peak = json.loads(kept.read_text())

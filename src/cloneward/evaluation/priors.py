@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.common.head import regression_targets
-from cloneward.attacks.distil import Distillation
 from cloneward.errors import InputError
 from cloneward.evaluation.result import BaseInfo, Check
 from cloneward.evaluation.runs import Backbones
@@ -56,7 +55,7 @@ class Priors:
 
     def of(self, attack: Attack) -> list[Backbones]:
         """The backbones of each of the attack's runs. An empty tuple is a clone network of its own."""
-        if not (self.backbones and isinstance(attack, Distillation) and (self.named or attack.for_backbones)):
+        if not (self.backbones and attack.takes_backbones(self.named)):
             return [()]
         return [self.backbones, ()] if self.scratch else [self.backbones]
 
@@ -87,7 +86,9 @@ def expects_backbones(options: AuditOptions, target: Target) -> bool:
     if options.backbone:
         return set(options.backbone) != {_NO_BACKBONE}
     chosen = [ATTACKS.create(choice) for choice in options.attack]
-    suited = not chosen or any(getattr(attack, "for_backbones", False) for attack in chosen)
+    suited = not chosen or any(
+        isinstance(each, Attack) and each.takes_backbones(named=False) for each in chosen
+    )
     return target.undefended.input_shape.is_photo and options.clone is None and suited
 
 
