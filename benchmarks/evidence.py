@@ -56,7 +56,7 @@ def measure(member, out, pool):
         return stolen(torch.as_tensor(images)).argmax(1)
 
     state = out / "state" / "on"
-    found = cloneward.verify(file, suspect, state=state, budget=QUERIES, **suspect_flags(hardened))
+    found = cloneward.verify(file, suspect, state=state, budget=QUERIES, pixel_range=(0, 1))
     return {
         "Model": member.name,
         "Stated cost": f"{hardened.ties.drop:.2f}",
@@ -67,10 +67,6 @@ def measure(member, out, pool):
         "p": p_value_text(found.p_value),
         f"Accounts named, of {ACCOUNTS}": str(len(found.accounts)),
     }
-
-
-def suspect_flags(hardened):
-    return {"input_shape": tuple(hardened.shape), "classes": hardened.classes, "pixel_range": (0, 1)}
 
 
 if __name__ == "__main__":
