@@ -10,6 +10,7 @@ from pathlib import Path
 
 import panel
 import torch
+from ties import IMAGENET
 
 import cloneward
 from cloneward.data.images import Images
@@ -50,7 +51,7 @@ def measure(member, out, pool):
     if not clone.exists():
         pixels = torch.cat([torch.tensor(decode_photo(photo, panel.PHOTO)) for photo in photos])
         panel.save_onnx(panel.fine_tune(panel.MOBILENET, Images(pixels, labels), hardened.classes), clone)
-    stolen = cloneward.load(clone, data=member.data)
+    stolen = cloneward.load(clone, **IMAGENET)
 
     def suspect(images):
         return stolen(torch.as_tensor(images)).argmax(1)

@@ -44,6 +44,7 @@ KEYS, INNOCENT_KEYS = 10, 200
 LIMIT, GATE_DROP = 0.5, 0.2
 """The default limit, and the points that a gate is taken to have lost on the validation images."""
 LAST_LAYER = 768
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "resize": 224, "crop": 224}
 WITH_FLIPS = ("grocery", "trashnet")
 
 
@@ -79,7 +80,7 @@ class Field:
         self._pixels = {}
 
     def model(self):
-        return cloneward.load(self.member.model, data=self.member.data, **self.member.flags)
+        return cloneward.load(self.member.model, **IMAGENET, **self.member.flags)
 
     def see(self, part, images):
         if not (file := self.out / f"{self.member.name}-{part}.npz").exists():
