@@ -1,6 +1,5 @@
 """The state and the accounts with no model, on both kinds of database."""
 
-import json
 import os
 import random
 import shutil
@@ -9,12 +8,11 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
 from pathlib import Path
-from queue import Queue
 
 import pytest
+from loopback import receiver
 from programs import PASSWORD
 from tie_traffic import TIES, photos
 
@@ -221,30 +219,6 @@ def test_a_fork_waits_for_another_threads_transaction(tmp_path):
     if (child := os.fork()) == 0:
         os._exit(0)
     assert state.clients() == ["ann"] and os.waitpid(child, 0)[1] == 0
-
-
-@contextmanager
-def receiver(*statuses):
-    """A webhook that answers with those statuses, and then with 200. Each post waits for `may_answer`."""
-    statuses, posts, may_answer = list(statuses), Queue(), threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            may_answer.wait(10)
-            self.send_response(status := statuses.pop(0) if statuses else 200)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-            posts.put((status, body))
-
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/secret-path", posts, may_answer
-        server.shutdown()
 
 
 def test_two_servers_post_each_alarm_until_it_is_taken_once_and_no_answer_waits(place, monkeypatch, caplog):

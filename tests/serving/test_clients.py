@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from loopback import serving
+from loopback import receiver, serving
 from toy import toy_images
 
 import cloneward
@@ -132,6 +132,19 @@ def test_an_alarm_is_logged_in_words_acts_on_that_client_alone_and_can_be_cleare
         assert [reply.status_code for reply in cleared] == [200, 404]
         assert send(server, "e\u202eve").status_code == 200
     assert r"Alarm for the client 'e\u202eve'" in caplog.text and "were unlike the owner's" in caplog.text
+
+
+def test_a_webhook_that_is_slow_gets_the_alarm_and_delays_no_answer(gated, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with (
+        receiver() as (url, posts, may_answer),
+        serving(gated, client_header="X-Client", alarm_webhook=url) as server,
+    ):
+        assert send(server, "eve", FOREIGN).status_code == send(server, "eve").status_code == 200
+        evidence = listed(server)["eve"]["evidence"]
+        assert posts.empty()
+        may_answer.set()
+        assert posts.get(timeout=10)[1]["evidence"] == evidence
 
 
 def test_a_request_that_can_never_fit_is_not_told_to_come_back(gated, tmp_path):
