@@ -44,7 +44,7 @@ class Outputs(NamedTuple):
         return parts[0] if len(parts) == 1 else cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def rows(self, kept: slice) -> "Outputs":
-        return self._make(column[kept] for column in self)
+        return Outputs._make(column[kept] for column in self)
 
     def chosen(self, is_true: NDArray[np.bool_]) -> NDArray[np.float32]:
         """The true reply to the images that are marked, and the guard's to the others."""

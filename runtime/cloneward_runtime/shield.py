@@ -1,8 +1,10 @@
 """`Shield`, which answers photos inside an owner's own server."""
 
 import os
+import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from PIL import Image
@@ -19,6 +21,7 @@ from cloneward_runtime.resize import join_pixels
 from cloneward_runtime.state import Place
 
 _VALUES_AT_ONCE = 2**20
+_FLAG = re.compile(r"--((?:state|quota|rate|on|alarm|keep|evidence)\b[a-z-]*)")
 
 
 class Shield:
@@ -59,16 +62,13 @@ class Shield:
         max_megapixels: float = 64,
         threads: int | None = None,
     ) -> None:
-        limits = Limits(rate_limit, quota, quota_period, on_alarm)
-        self._needs_names = bool(quota or rate_limit or on_alarm != "log")
-        self._max_megapixels = max_megapixels
-
+        @_naming_keywords()
         def opened() -> tuple[Graph, Engine]:
             graph = Graph.open(model, threads)
             return graph, Engine(
                 graph.manifest,
                 state,
-                limits,
+                Limits(rate_limit, quota, quota_period, on_alarm),
                 keeping=(evidence_mb, evidence_days) if keep_evidence else None,
                 alarm_callback=alarm_callback,
                 alarm_webhook=alarm_webhook,
@@ -76,7 +76,8 @@ class Shield:
 
         self._open, self._opening = opened, threading.Lock()
         self._opened, self._process = opened(), os.getpid()
-        self.class_names = self._opened[0].manifest.class_names
+        self._needs_names = bool(quota or rate_limit or on_alarm != "log")
+        self._max_megapixels, self.class_names = max_megapixels, self._opened[0].manifest.class_names
 
     def predict(
         self,
@@ -107,8 +108,11 @@ class Shield:
         """Answer several photos of one client as `predict` does, and charge for all of them or for none."""
         if isinstance(photos, bytes | str | os.PathLike | Image.Image):
             raise InputError("predict_many takes a list of photos. Give one photo to predict.")
+        if has_own_limits := quota is not None or rate_limit is not None:
+            with _naming_keywords():
+                Limits(rate_limit, quota)  # which checks them
         # A caller with no name would escape every limit.
-        if client is not None or self._needs_names or quota or rate_limit:
+        if client is not None or self._needs_names or has_own_limits:
             check_name(client)
         if not (photos := list(photos)):
             return []
@@ -152,3 +156,13 @@ class Shield:
                     self.close()
                     self._opened, self._process = self._open(), os.getpid()
         return self._opened
+
+
+@contextmanager
+def _naming_keywords() -> Iterator[None]:
+    """The messages that `serve` shares name its flags."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (_FLAG.sub(lambda flag: f"`{flag[1].replace('-', '_')}`", str(error)),)
+        raise

@@ -13,6 +13,8 @@ from PIL import Image
 from toy import toy_images
 
 import cloneward
+from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses.hardened import Hardened
 from cloneward.exporting.export import graph_to_serve
 from cloneward.randomness import generator
 from cloneward_runtime import ImageError, InputError, RequestError, Shield
@@ -90,7 +92,7 @@ def test_a_plain_model_takes_bytes_a_path_or_a_pillow_image(target, tmp_path):
     for answer in shield.predict_many([path.read_bytes(), path, str(path), Image.open(path)]):
         assert [answer[name] for name in shield.class_names] == pytest.approx(wanted, abs=1e-5)
         assert list(answer.values()) == sorted(answer.values(), reverse=True)
-    with pytest.raises(InputError, match="would never act"):
+    with pytest.raises(InputError, match="`on_alarm` block would never act"):
         Shield(tmp_path / "plain.onnx", tmp_path, on_alarm="block")
 
 
@@ -106,6 +108,8 @@ def test_each_refusal_has_a_status_and_costs_nothing(exported, tmp_path):
         assert [status(shield.predict, photo, "ann") for _ in range(3)] == [200, 200, 429]
         assert status(shield.predict, photo, "ann", quota=3) == 200
         assert [status(shield.predict, photo, "bob", rate_limit=0.01) for _ in range(2)] == [200, 429]
+        with pytest.raises(InputError, match="`quota` cannot be 0"):
+            shield.predict(photo, "bob", quota=0)
         shield.block("cat")
         assert status(shield.predict, photo, "cat") == 403
 
@@ -199,3 +203,31 @@ def test_a_model_with_a_fixed_batch_takes_any_number_of_photos(tmp_path, reshape
     cloneward.export(model, tmp_path / "model.onnx", runtime=True)
     answers = Shield(tmp_path / "model.onnx").predict_many(map(png, HONEST[:5]))
     np.testing.assert_allclose(rows(answers, "012"), model(HONEST[:5]), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["decoy-1", "decoy-3", "release-0.1.0/watermark-flips"])
+def test_other_guards_and_older_files_answer_as_in_torch(name, tmp_path):
+    model = cloneward.load(FIXTURES / f"{name}.safetensors")
+    photos = [Image.fromarray(pixels[0].numpy()) for pixels in (*HONEST[:8], *FOREIGN[:8])]
+    cloneward.export(model, tmp_path / "model.onnx", runtime=True)
+    shield = Shield(tmp_path / "model.onnx")
+    answers = shield.predict_many(photos)
+    np.testing.assert_allclose(rows(answers, shield.class_names), model(photos), atol=2e-3)
+
+
+def test_a_random_guard_is_exported_but_served_from_torch(target, dataset, tmp_path):
+    model = Hardened.fit(target, DEFENSES.create("randp"), Owner(dataset.train[:50], generator(0), b"key"))
+    cloneward.export(model, tmp_path / "model.onnx", runtime=True)
+    first, second = Shield(tmp_path / "model.onnx").predict_many([png(HONEST[0])] * 2)
+    assert first != second and graph_to_serve(model) is None
+
+
+def test_nan_is_a_fault_and_no_answer(tmp_path):
+    class Root(torch.nn.Module):
+        def forward(self, images):
+            return (images.flatten(1)[:, :3] - 2 * (images.amin((1, 2, 3)) == 1)[:, None]).sqrt()
+
+    model = cloneward.load(Root(), input_shape="1x16x16", pixel_range=(0, 1), output_kind="logits")
+    cloneward.export(model, tmp_path / "model.onnx", runtime=True)
+    with pytest.raises(InputError, match="NaN"):
+        Shield(tmp_path / "model.onnx").predict(Image.new("L", (16, 16), 255))

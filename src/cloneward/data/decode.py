@@ -36,7 +36,7 @@ def decode_images(sources: Sequence[ImageSource], shape: ImageShape, resizing: R
 
 def for_callers(shape: ImageShape, resizing: Resizing | None) -> Resizing:
     """Return a model's resizing as the runtime carries it out."""
-    return Resizing(**vars(resizing or Resizing()) | {"shape": shape})
+    return Resizing(**vars(resizing or Resizing())).ending_in(shape)
 
 
 @dataclass(frozen=True, slots=True)

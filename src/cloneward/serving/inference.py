@@ -25,7 +25,7 @@ from cloneward_runtime.resize import join_pixels
 _BUSY_SECONDS = 2
 """For so long after two callers have met, the model is taken to be shared."""
 _QUICK_SECONDS = 1e-3
-"""A graph that answers an image sooner is run on the event loop, since a thread would cost as much."""
+"""A graph that is quicker gets single images on the event loop, since a thread would cost as much."""
 
 
 @dataclass(eq=False)
@@ -96,7 +96,7 @@ class Inference:
 
     def _start_turn(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs, size = self._next_turn()
-        if self._runs_inline:
+        if self._runs_inline and len(jobs[0].images) == 1:
             self._run(jobs, size)
             self._end_turn(loop, jobs)
         else:
