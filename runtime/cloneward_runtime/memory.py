@@ -21,13 +21,21 @@ PROBES = 512
 """The most images of the owner's that a client's are compared with."""
 REMEMBERED, _DIGESTS = 192, 256
 _ENTRY = np.dtype(
-    [("vector", "i1", (2, WIDTH)), ("seen", "<i8"), ("gap", "<f4"), ("visits", "u1"), ("is_true", "?")]
+    [
+        ("vector", "i1", (2, WIDTH)),
+        ("seen", "<i8"),  # the number of its latest copy, whose contrast is next
+        ("contrast", "<f4"),
+        ("gap", "<f4"),  # that a copy must fall below to be closing in
+        ("visits", "u1"),
+        ("is_true", "?"),
+    ]
 )
 _RECORD = np.dtype(
     [
+        # These two change only with a true answer, so they lie between bytes that always change.
         ("nearness", "i1", PROBES),
         ("agrees", "?", PROBES),
-        ("counts", "<i8", 2),
+        ("counts", "<i8", 2),  # of all digests and all entries so far
         ("digests", "<u4", _DIGESTS),
         ("entries", _ENTRY, REMEMBERED),
     ]
@@ -36,6 +44,8 @@ _SAMPLES = 32
 """Pixels that are read along each side."""
 _COPY, _ALIKE = 0.95, 0.75
 """The mean of two cosines: that of the sketches, and that of the layouts."""
+_SAME_PICTURE, _SAME_CONTRAST = 0.999, 0.05
+"""Saving anew, or a still camera's noise, keeps the cosine of two layouts and their contrasts this close."""
 _SAME_LAYOUT, _NEARER, _CROWD = 0.4, 0.6, 8
 """A variation keeps the layout, and is that much nearer to its original than to the eighth nearest image.
 
@@ -88,15 +98,22 @@ def describe(
     vectors = np.empty((count, 2, WIDTH), np.float32)
     vectors[:, 1] = waves[:, 1 : WIDTH + 1]
     vectors[:, 0] = sketches[:, :WIDTH] if sketches.size else vectors[:, 1]
-    vectors /= np.sqrt(np.add.reduce(vectors * vectors, 2, keepdims=True) + 1e-9)
+    vectors = unit(vectors)
     likeliest, sightings = np.sort(scores)[:, -2:].tolist(), []
     for row, mean in enumerate(waves[:, 0].tolist()):
         flat, (second, first) = grey[row].ravel(), likeliest[row]
         contrast = math.sqrt(max(float(flat @ flat) / len(flat) - mean**2, 0))
+        gap = math.log((first + 1e-45) / (second + 1e-45))
         # With the sketch in it, a thief cannot pass for a retry by keeping the pixels that are read.
         digest = zlib.crc32(sketches[row].tobytes(), zlib.crc32(flat.data))
-        sightings.append(Sighting(digest, vectors[row], contrast, math.log(first / max(second, 1e-45))))
+        sightings.append(Sighting(digest, vectors[row], contrast, gap))
     return sightings, vectors[:, 0]
+
+
+def unit(rows: NDArray[Any]) -> NDArray[np.float32]:
+    """Scale each vector along the last axis to length 1."""
+    scaled: NDArray[np.float32] = rows / np.sqrt(np.add.reduce(rows * rows, -1, keepdims=True) + 1e-9)
+    return scaled
 
 
 @cache
@@ -134,31 +151,40 @@ class Memory:
         distinct, kept = self._counts.tolist()
         if not (is_retry := bool(np.count_nonzero(self._digests == image.digest))):
             self._digests[distinct % _DIGESTS] = image.digest
+
         sketches, layouts = (self._vectors @ image.vector[:, :, None])[:, :, 0]
-        likeness = sketches + layouts
+        likeness = (sketches + layouts) / 2
         row = int(likeness.argmax())
-        entry, sketch, layout = self._entries[row], float(sketches[row]), float(layouts[row])
-        _, seen, gap, visits, was_true = entry.item()
-        latest = int(np.maximum.reduce(self._seen, where=likeness > 2 * _ALIKE, initial=-_RUN))
+        entry, nearest, layout = self._entries[row], float(likeness[row]), float(layouts[row])
+        _, seen, contrast, gap, visits, was_true = entry.item()
+        last_alike = int(np.maximum.reduce(self._seen, where=likeness > _ALIKE, initial=-_RUN))
         crowd = float(np.partition(likeness, -_CROWD)[-_CROWD])
 
-        is_copy = sketch + layout > 2 * _COPY
-        is_related = sketch > owners and layout > _SAME_LAYOUT and 2 - sketch - layout < _NEARER * (2 - crowd)
-        goes_back = is_related and not is_retry and number - max(seen, latest) > _RUN
+        stored = self._vectors[1, row]  # which was rounded, and so is not quite of length 1
+        is_copy, is_unedited = nearest > _COPY, layout > _SAME_PICTURE * math.sqrt(stored @ stored)
+        is_same = is_copy and is_unedited and math.isclose(image.contrast, contrast, rel_tol=_SAME_CONTRAST)
+        stands_out = 1 - nearest < _NEARER * (1 - crowd) and float(sketches[row]) > owners
+        is_variation = stands_out and layout > _SAME_LAYOUT
+        goes_back = is_variation and not (is_same or is_retry) and number - max(seen, last_alike) > _RUN
         closes_in = is_copy and image.gap < gap
+
         entry["visits"] = visits = min(visits + goes_back, _PROBING.stop)
-        # A copy is not kept, or small steps could lead from an accepted image to any other.
-        if is_copy:
-            entry["seen"], entry["gap"] = number, _CLOSING * image.gap if closes_in else gap
+        if is_copy:  # it is not kept, or small steps could carry a true answer to any image
+            entry["seen"], entry["contrast"] = number, image.contrast
+            entry["gap"] = _CLOSING * image.gap if closes_in else gap
         else:
             row, vector = kept % REMEMBERED, np.rint(127 * image.vector)
-            gap = gap if sketch + layout > 2 * _ALIKE else _FIRST_CLOSING * image.gap
-            self._entries[row] = vector, number, min(gap, _CLOSING * image.gap), visits * is_related, False
+            gap = min(gap, _CLOSING * image.gap) if nearest > _ALIKE else _FIRST_CLOSING * image.gap
+            self._entries[row] = vector, number, image.contrast, gap, visits * is_variation, False
             self._vectors[:, row] = vector * np.float32(1 / 127)
         self._entry, self._counts[:] = self._entries[row], (distinct + (not is_retry), kept + (not is_copy))
-        is_next = is_copy or number - latest <= _NEXT
         return Recognised(
-            is_retry, is_copy, is_copy and was_true, is_next, goes_back and visits in _PROBING, closes_in
+            is_retry=is_retry,
+            is_copy=is_copy,
+            copies_true=is_copy and was_true,
+            is_next=is_copy or number - last_alike <= _NEXT,
+            returns=goes_back and visits in _PROBING,
+            closes_in=closes_in,
         )
 
     def note_answer(self, is_true: bool) -> None:

@@ -6,12 +6,12 @@ that in every stretch of its traffic is never accused, however its images depend
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cloneward_runtime.memory import PROBES, WIDTH, Memory, Recognised, describe
+from cloneward_runtime.memory import PROBES, WIDTH, Memory, Recognised, describe, unit
 from cloneward_runtime.outputs import Outputs, Pixels
 from cloneward_runtime.watch import PRICE, Alarm, Allowance, Watch
 
@@ -26,17 +26,29 @@ NO_SKETCHES = (
 FOREIGN, RETURNS, WALKS = Allowance(0.15, 20), Allowance(0.2, 20), Allowance(0.05, 12)
 OPENING = 14
 """The burst of foreign images for a new account, which has no past to speak for it."""
-POOLED = Allowance(0.5, 100)
+POOLED = Allowance(0.3, 100)
 """Here a trial is a new account, and an event is a foreign image."""
 MOST_CREDIT, _MOST_DEBT = 500, 10
 _BADLY_LIT, _CONTRAST_OVER = 0.5, 20
 """A badly lit image has less than this share of the contrast of about so many accepted ones before it."""
+_GATHERING = 0.2
 _WORDS = {
     "foreign": "unlike the owner's",
     "opening": "unlike the owner's",
     "returns": "variations on images that it had already sent and come back to",
     "walks": "near copies that closed in on a boundary between classes",
 }
+
+
+class _Probes(NamedTuple):
+    """Some of the owner's images of each class."""
+
+    sketches: NDArray[np.float32]
+    """As columns. Below, each is drawn towards its class, as a clone learns what tells classes apart."""
+    gathered: NDArray[np.float32]
+    classes: NDArray[Any]
+    weights: NDArray[np.float64]
+    """They make each class count alike."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +91,8 @@ class Monitor:
         memory, (sightings, sketches) = Memory(watch.seen.memory), describe(pixels, outputs.sketches, scores)
         is_true, owners = np.empty(len(pixels), bool), [2.0] * len(pixels)
         if self.notices_variations:
-            cosines = sketches @ self._probes[0]
-            owners = np.partition(cosines, -2)[:, -2].tolist()  # the nearest may be one that a thief has
+            # The second nearest, since the nearest may be one that a thief has.
+            owners = np.partition(sketches @ self._probes.sketches, -2)[:, -2].tolist()
         for row, (image, rejected) in enumerate(zip(sightings, outputs.rejected.tolist(), strict=True)):
             is_new = watch.is_new
             number = watch.seen.latest = watch.images = watch.images + 1
@@ -101,8 +113,8 @@ class Monitor:
                 self._test(watch, "walks", found.closes_in)
             if is_new and shared:
                 _pool(shared, number == 1, is_foreign and 2 * watch.rejected > number)
-        if self.notices_variations and len(pixels):
-            exposure = self._expose(memory, cosines, scores.argmax(1), is_true | (not self.withholds))
+        if self.notices_variations:
+            exposure = self._expose(memory, sketches, scores.argmax(1), is_true | (not self.withholds))
             watch.exposure = max(watch.exposure, exposure)
         watch.seen.memory = memory.to_bytes()
         return is_true
@@ -118,27 +130,27 @@ class Monitor:
             watch.seen.alarm = Alarm(watch.images, words, tuple(stretch.images))
 
     def _expose(
-        self, memory: Memory, cosines: NDArray[np.float32], named: NDArray[Any], is_true: NDArray[np.bool_]
+        self, memory: Memory, sketches: NDArray[np.float32], named: NDArray[Any], is_true: NDArray[np.bool_]
     ) -> float:
         """Score the clone that gives each probe the class of the nearest image that got a true answer."""
-        _, classes, weights = self._probes
+        _, gathered, classes, weights = self._probes
         nearness, agrees = memory.nearness[: len(classes)], memory.agrees[: len(classes)]
-        offered = (cosines + 1) * (63.5 * is_true[:, None])
+        offered = (sketches @ gathered + 1) * (63.5 * is_true[:, None])
         for near, name in zip(offered.astype(np.int8), named.tolist(), strict=True):
             np.putmask(agrees, near > nearness, classes == name)
             np.maximum(nearness, near, out=nearness)
         return float(weights @ agrees)
 
     @cached_property
-    def _probes(self) -> tuple[NDArray[np.float32], NDArray[Any], NDArray[Any]]:
-        """Some references of each class as columns, their classes, and weights that make classes equal."""
+    def _probes(self) -> _Probes:
         order = np.argsort(self.classes, kind="stable")
         rank_in_class = np.arange(len(order)) - np.searchsorted(self.classes[order], self.classes[order])
         rows = order[np.argsort(rank_in_class, kind="stable")[:PROBES]]
-        sketches, classes = self.references[rows, :WIDTH].astype(np.float32), self.classes[rows]
-        sketches /= np.linalg.norm(sketches, axis=1, keepdims=True) + 1e-9
+        sketches, classes = unit(self.references[rows, :WIDTH].astype(np.float32)), self.classes[rows]
+        centres = unit((classes[:, None] == classes) @ sketches)
+        gathered = sketches + _GATHERING * (centres - sketches)
         weights = 1 / np.bincount(classes)[classes]
-        return sketches.T.copy(), classes, weights / weights.sum()
+        return _Probes(sketches.T.copy(), gathered.T.copy(), classes, weights / weights.sum())
 
 
 def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> bool:

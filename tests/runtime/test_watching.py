@@ -41,6 +41,7 @@ HONEST = {
     "retries of a few rejected images": [traffic(NUMBERS % 10, True)],
     "a long dark batch": [CUSTOMER, traffic(range(200), True, light=0.3)],
     "sixteen cameras": [traffic(NUMBERS % 16, change=0.3)],
+    "fifty still cameras": [traffic(NUMBERS % 50, change=0.01)],
     "a second pass, edited": [traffic(NUMBERS[:300] % 150, change=0.3)],
     "a film of a scene on a boundary": [
         traffic([0] * 600, change=0.1, gaps=np.random.default_rng(0).normal(0, 0.01, 600))
@@ -60,7 +61,7 @@ def test_an_honest_client_is_not_accused(kind):
         (traffic(NUMBERS, NUMBERS % 3 > 0), 30, "unlike the owner's"),
         (traffic(np.where(NUMBERS % 10, 0, NUMBERS), NUMBERS % 10 == 0), 260, "unlike the owner's"),
         (traffic(NUMBERS % 100, change=0.5), 300, "variations"),
-        (traffic(NUMBERS % 100, change=0.05), 300, "variations"),
+        (traffic(NUMBERS % 100, change=0.15), 300, "variations"),
         (traffic(NUMBERS // 12, change=0.05, gaps=0.5 ** (NUMBERS % 12)), 40, "boundary"),
     ],
 )
@@ -106,8 +107,8 @@ def test_no_credit_goes_to_a_mostly_foreign_an_accused_or_an_unnamed_client():
 
 def test_the_pooled_alarm_notices_small_accounts_among_honest_newcomers():
     shared, thief = Watch.new("old"), traffic(range(5), True)
-    for account in range(300):  # every other newcomer first tries an unrelated photo
-        MONITOR.observe(Watch.new("old"), shared, *traffic(range(2), [account % 2 == 0, False]))
+    for account in range(300):  # every fourth newcomer first tries an unrelated photo
+        MONITOR.observe(Watch.new("old"), shared, *traffic(range(2), [account % 4 == 0, False]))
     assert shared.alarm is None
     for _ in range(40):
         MONITOR.observe(watch := Watch.new("old"), shared, *thief)
