@@ -28,5 +28,6 @@ ATTACKS = Registry[Attack](
         "decoy-aware": "cloneward.attacks.adaptive.decoy_aware:DecoyAware",
         "decoy-search": "cloneward.attacks.adaptive.decoy_gate:DecoySearch",
         "decoy-hide": "cloneward.attacks.adaptive.decoy_gate:DecoyHide",
+        "decoy-credit": "cloneward.attacks.adaptive.decoy_gate:DecoyCredit",
     },
 )
