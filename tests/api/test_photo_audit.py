@@ -128,7 +128,7 @@ def test_a_base_that_the_hub_cannot_have_does_not_spoil_the_audit(defaults):
 def test_which_thieves_run(defaults, backbone, target, dataset):
     assert plan()["attack"] == ["mega", "remix", "field"] and plan()["budget"] == 1500
     assert plan(backbone="none")["attack"] == ["procedural", "disguide", "augment", "field"]
-    assert plan(backbone=["none", backbone])["planned_runs"] == 10
+    assert plan(backbone=["none", backbone])["planned_runs"] == 14
     assert (plan(attack="noise")["backbone"], plan(attack="noise")["budget"]) == ([], 10_000)
     assert plan(attack="noise", backbone=backbone)["backbone"] == [backbone]
     small = cloneward.audit(target, dataset, dry_run=True).settings
