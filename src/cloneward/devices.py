@@ -137,7 +137,11 @@ class _Heap:
 
     def trim(self) -> None:
         """Give free pages back to the system, if the process has grown much since the last time."""
-        if self._is_glibc and psutil.Process().memory_info().rss > self._settled + _GROWTH:
+        if not self._is_glibc:
+            return
+        resident = psutil.Process().memory_info().rss
+        self._settled = min(self._settled, resident)
+        if resident > self._settled + _GROWTH:
             ctypes.CDLL(None).malloc_trim(0)
             self._settled = psutil.Process().memory_info().rss
 

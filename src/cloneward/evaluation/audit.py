@@ -336,6 +336,7 @@ def _describe(
             copied_share=data.overlap / len(data.test),
             held_out=not data.was_unsplit or as_expected,
         ),
+        base=plan.priors.base,
         settings={**plan.settings(), **settings},
         targets=[TargetResult(accuracy=None)],
         runs=[],

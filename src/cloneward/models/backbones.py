@@ -1,5 +1,6 @@
 """Frozen public networks, read at several depths, and the linear head that a thief fits on them."""
 
+import gc
 import hashlib
 import threading
 from collections.abc import Iterable
@@ -187,7 +188,10 @@ def _graph(spec: BackboneSpec) -> Graph | None:
         network.widths(spec.side)
         scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
         with one_thread():
-            return [fastest_graph(network, network.prepared(scenes, spec.side))]
+            graph = fastest_graph(network, network.prepared(scenes, spec.side))
+        del network
+        gc.collect()  # the exporter leaves copies of the weights in cycles
+        return [graph]
 
     (content,) = users_cache().values(spec.identity(), [b"graph"], convert, 1)
     return Graph(content) if content else None
