@@ -119,10 +119,9 @@ def test_an_endpoint_is_audited_on_threads_as_its_model_is(backbone):
 def test_a_base_that_the_hub_cannot_have_does_not_spoil_the_audit(defaults):
     model = colour_model()
     model.base = "hf:runs/exp--1"
-    assert [check.id for check in audit(None, model, dry_run=True).checks] == [
-        "base-not-found",
-        "few-evaluation-images",
-    ]
+    planned = audit(None, model, dry_run=True)
+    assert [check.id for check in planned.checks] == ["base-not-found", "few-evaluation-images"]
+    assert "base is unknown" in planned.base.sentence and "thieves have that" not in planned.base.sentence
 
 
 def test_which_thieves_run(defaults, backbone, target, dataset):

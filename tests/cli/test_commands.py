@@ -90,12 +90,14 @@ def test_the_advised_commands_run_as_pasted(command, tmp_path, monkeypatch):
         verdict = out.partition("Verdict: ")[2].partition("\n\n")[0]
         return [shlex.split(line)[1:] for line in verdict.splitlines()[3:]]
 
-    harden, audit, *_ = follow("audit", model, "--data", data, *options)
+    harden, audit = follow("audit", model, "--data", data, *options)
     follow(*harden)
-    token, serve = follow(*audit)
+    assert not follow(*audit)  # it asks for a pool that the gate has not learnt from
+    np.savez("other.npz", x=np.random.default_rng(1).integers(0, 256, (100, 16, 16), np.uint8))
+    token, serve = follow(*audit, *attacks[:2], "--pool", "other.npz", "--overwrite")
     follow(*token)
     follow(*serve)
-    assert "Before and after" in (folder / "o-hardened/summary.md").read_text()
+    assert (folder / "o-hardened/summary.md").read_text().count("| other images |") == 1
     assert (folder / "o-secret.key").exists() and (folder / "o-hardened-state").is_dir()
 
 

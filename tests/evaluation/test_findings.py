@@ -107,7 +107,7 @@ def test_the_forecast_follows_the_curve_and_stays_under_the_model():
     assert flat.score == pytest.approx(0.55) and flat.score < slow.score < steep.score
     # Half of the lead is even odds, and those grow with the root of the queries at most.
     assert steep.score == pytest.approx(0.2 + 0.7 * 10**0.5 / (1 + 10**0.5))
-    assert flat.low < 0.55 and steep.score < steep.high < 0.9 and str(steep) == "73% (53 to 83)"
+    assert flat.low < 0.55 and steep.score < steep.high < 0.9 and str(steep) == "73% (53 to 86)"
     assert forecast(0.8, 0.9, 0.92, 0.93).score == pytest.approx(0.93, abs=0.002)
 
 

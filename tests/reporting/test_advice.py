@@ -94,8 +94,8 @@ def test_each_command_gets_the_flags_that_it_accepts():
         overwrite=True,
         seed=None,
     )
-    (_, harden), (_, hardened), _, (_, serve), (_, compare), (_, again) = read = parsed(result)
-    assert [verb for verb, _ in read] == ["harden", "audit", "token", "serve", "compare", "audit"]
+    (_, harden), (_, hardened), (_, compare), (_, again) = read = parsed(result)
+    assert [verb for verb, _ in read] == ["harden", "audit", "compare", "audit"]
     expected = ModelOptions(
         arch="timm:resnet18",
         trust=True,
@@ -110,14 +110,14 @@ def test_each_command_gets_the_flags_that_it_accepts():
         assert (
             ModelOptions.parse({k: v for k, v in given.items() if k in ModelOptions.model_fields}) == expected
         )
-    assert hardened["model"] == serve["model"] == str(harden["out"]) == "runs/a-hardened.safetensors"
+    assert hardened["model"] == str(harden["out"]) == "runs/a-hardened.safetensors"
     assert hardened.keys() == {"model", "data", "out", "crop", "class_order", "attack", "baseline"}
     assert (harden["pool"], harden["watermark"], harden["key_file"]) == (
         "$HOME pool",
         True,
         "runs/a-secret.key",
     )
-    assert (serve["keep_evidence"], serve["state"], hardened["baseline"]) == (True, "runs/a-state", "runs/a/")
+    assert hardened["baseline"] == "runs/a/"
     assert (again["pool"], list(again["attack"])) == ("$HOME pool", ["textures", "noise"])
     assert len({str(given["out"]) for _, given in read if "out" in given} | {"runs/a"}) == 5
 
@@ -173,6 +173,26 @@ def test_the_defense_is_repeated_as_it_was_compared():
     assert list(read["compare"]["defense"]) == ["decoy:mode=abstain", "meco"]
 
 
+def test_a_defense_that_learns_from_no_pool_is_hardened_as_compared_and_its_thief_keeps_the_pool():
+    invocation = record_invocation("m.onnx", "pets", "out", {"pool": "photos"})
+    read = dict(reversed(parsed(full_result(["label-only"], invocation=invocation))))
+    assert not {"watermark", "pool"} & read["harden"].keys()  # harden refuses to mark labels
+    assert read["audit"]["pool"] == "photos"
+
+
+@pytest.mark.parametrize("check", ["class-order", "preprocessing-ambiguous", "multi-label"])
+def test_a_model_that_harden_would_refuse_is_to_be_mended_first(check):
+    verdict = photo_result([head_run("field", 0.88)], checks=[Check(id=check, message="")]).verdict
+    assert verdict.tone == "high" and verdict.paragraphs[-1].startswith("State") and not verdict.commands
+
+
+def test_harden_is_not_pasted_without_training_images():
+    result = photo_result([head_run("collage", 0.85), head_run("collage", 0.6, answers="label")])
+    result = result.model_copy(update={"data": result.data.model_copy(update={"training_images": 0})})
+    assert {verb for verb, _ in parsed(result)} == {"audit"}
+    assert "training images" in result.verdict.paragraphs[-1]
+
+
 @pytest.mark.parametrize(("defense", "exports"), [("decoy", True), ("grad2", False)])
 def test_export_is_suggested_only_where_it_works(defense, exports):
     target = TargetResult(defense=defense, accuracy=0.898, exportable=exports)
@@ -193,3 +213,4 @@ def test_evidence_is_advised_only_where_it_can_be_kept():
     assert "about 1,200 answers" in advised(decoy, answers_for_evidence=1200)
     assert "evidence" not in advised(decoy, answers_for_evidence=None)
     assert not {"--watermark", "--keep-evidence"} & {*advised(gives_probabilities=False).split()}
+    assert "cloneward serve" not in advised()  # only the hardened file shows whether it has tie-breaks

@@ -147,6 +147,25 @@ def test_a_thief_with_other_means_gets_no_change(change, reason):
     assert rows["Thief with no data"][-1] == "not tried before"
 
 
+@pytest.mark.parametrize(("earlier", "change"), [("aa", "-20.0"), ("bb", "–"), (None, "-20.0")])
+def test_two_pools_of_one_size_are_told_apart_if_both_were_recorded(earlier, change):
+    before = photo_result([head_run("collage", 0.8, images_sha256=earlier)])
+    after = photo_result([head_run("collage", 0.6, images_sha256="aa")])
+    assert beside(before, after)["Thief with unrelated photos"][2] == change
+
+
+def test_losing_the_baselines_pool_thief_is_no_improvement():
+    def second(**settings):
+        result = audited(0.22, "decoy", fail_gain=70, **settings)
+        runs = [run for run in result.runs if run.attack != "collage"]
+        return result.model_copy(update={"runs": runs, "baseline": audited().as_baseline()})
+
+    verdict = second().verdict
+    assert verdict.headline.endswith("and an unknown amount with unrelated photos (not tried).")
+    assert "--pool of other images" in verdict.paragraphs[-1] and set(cases(second())) == {"error"}
+    enforce_limit(second(fail_for=["no-data"]))
+
+
 def test_the_audit_of_a_release_on_other_images_is_shown_but_not_compared():
     earlier = Result.read(Path(__file__).parents[1] / "fixtures/release-0.1.0/audit/result.json")
     assert all("other test images" in row[-1] for row in beside(earlier, audited()).values())

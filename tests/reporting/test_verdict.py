@@ -43,7 +43,7 @@ def test_the_verdict_says_what_the_api_adds_who_matters_and_what_to_do():
         "errors, and ten times as many would give about 88% (82 to 91)."
     )
     assert step.startswith("No defense stops a thief with real images") and "--keep-evidence" in step
-    assert [command.split()[1] for command in opening.commands] == ["harden", "audit", "token", "serve"]
+    assert [command.split()[1] for command in opening.commands] == ["harden", "audit"]
 
 
 def test_a_defense_changes_the_headline_even_though_the_field_thief_wins():
@@ -62,6 +62,7 @@ def test_the_field_thiefs_queries_are_priced_beside_labels_and_its_images_are_ow
     for show in (lambda result: " ".join(summary(result)), lambda result: Page(render_report(result)).text):
         assert "(20.00 EUR). Having those images labelled would cost $400, at an assumed $40" in show(usual)
         assert "would cost 250 EUR." in show(stated)
+        assert "10,000 queries, which --price turns into money." in show(four_thieves())
         assert "your model has seen them" in show(usual) and "has seen them" not in show(stated)
 
 
@@ -95,6 +96,12 @@ def test_every_output_says_what_is_known_of_the_base(base):
     result = four_thieves(base=base)
     for text in (" ".join(summary(result)), Page(render_report(result)).text, render_markdown(result)):
         assert base.sentence in text
+
+
+def test_an_unknown_base_is_a_doubt_that_blocks_nothing():
+    assert "base is unknown" in str(four_thieves(base=BaseInfo(), scores=(0.3, 0.3, 0.3, 0.3)).verdict)
+    assert four_thieves(base=BaseInfo(), scores=(0.3, 0.3, 0.3, 0.3)).verdict.tone == "lower"
+    assert "unknown" not in str(four_thieves(base=BaseInfo(name="timm:b", source="weights")).verdict)
 
 
 def test_a_thief_who_needs_no_query_wins_even_if_the_answers_mislead():

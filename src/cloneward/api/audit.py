@@ -128,6 +128,7 @@ def _audit(
     compared = defenses.settings if defenses else {}
     workers = Workers(settings.workers or (None if target.shareable else 1), device)
     planned = dry_run_result(plan, compared, invocation, workers.worker_count())
+    planned = planned.model_copy(update={"baseline": baseline})
     check_coverage(planned)
     announce(planned)
     if settings.dry_run:

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
-from cloneward.evaluation.doubts import NEAR_CHANCE, Doubt, doubts
+from cloneward.evaluation.doubts import MISREAD, NEAR_CHANCE, Doubt, doubts
 from cloneward.evaluation.findings import Finding, audited, best_of, by_thief, foremost
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.seed_groups import REAL_IMAGES, UNDEFENDED, Grade, groups, is_comparison
@@ -34,7 +34,6 @@ _GROUPS: dict[str, tuple[type[Settings], ...]] = {
 }
 _FOR_ONE_CALL = ("overwrite", "dry_run", "fail_above", "fail_gain", "fail_for", "baseline")
 _FOR_THE_DATA = ("class_order", "resize", "crop", "interpolation", "threshold")
-_FIRST_CLIENT = "first-client"
 
 
 class Advice(NamedTuple):
@@ -56,8 +55,9 @@ def next_steps(result: Result) -> list[Advice]:
     if worst is None:
         return [*urgent, *minor, _more_queries(result)]
     defenses = [*_defenses(result, worst), *_labels_only(result, worst)]
+    is_misread = any(doubt.id in MISREAD for doubt in fixable)
     # A fuller audit comes before a defense until a thief has won, and always before shipping one.
-    if worst.grade is Grade.USABLE and worst.defense == UNDEFENDED:
+    if worst.grade is Grade.USABLE and worst.defense == UNDEFENDED and not is_misread:
         return [*defenses, *urgent, *minor, _more_queries(result)]
     if worst.grade is not Grade.WEAK:
         return [*urgent, *defenses, *minor, _more_queries(result)]
@@ -104,38 +104,43 @@ def _defenses(result: Result, worst: Finding) -> Iterator[Advice]:
         )
 
 
+def _can_harden(result: Result) -> bool:
+    return bool(result.data.training_images) and not is_url(result.model.name)
+
+
 def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Advice]:
-    is_endpoint, defense = is_url(result.model.name), compared or "decoy"
-    harden = (
-        "give the model's own file to cloneward harden" if is_endpoint else f"harden the model with {defense}"
-    )
+    """The commands that serve the file are left to its own audit, which knows if it has tie-breaks."""
+    defense = compared or "decoy"
+    harden = f"harden the model with {defense}"
+    if not _can_harden(result):
+        harden = "give cloneward harden the model's own file and its training images"
     # A watermark and a tie-break are both made of probabilities.
-    markable = result.settings.get("gives_probabilities", True)
-    serve = f"serve it {_serving(markable)}"
+    has_scores = result.settings.get("gives_probabilities", True)
+    steps = f"audit it again, and serve it {_serving(has_scores)}"
     if worst.knowledge in REAL_IMAGES:
-        text = f"No defense stops a thief with real images, so {harden} against the others, and {serve}."
+        text = f"No defense stops a thief with real images, so {harden} against the others, {steps}."
     else:
-        text = f"Against a thief with no images like yours, {harden}, audit it again, and {serve}."
-    if is_endpoint:
+        text = f"Against a thief with no images like yours, {harden}, {steps}."
+    if not _can_harden(result):
         yield Advice(text)
         return
     given = result.invocation.options if result.invocation else {}
-    file = _path(result, "hardened", ".safetensors")
+    file, is_decoy = _path(result, "hardened", ".safetensors"), defense.startswith("decoy")
     chosen = _as_compared(result, compared) if compared else {}
+    chosen["watermark"] = True if has_scores and is_decoy else None  # other defenses may hide it
     if "key_file" not in given:
         chosen["key_file"] = _path(result, "secret", ".key")
-    again: dict[str, OptionValue | None] = {}
-    if "defense_pool" in given:
-        chosen["pool"] = given["defense_pool"]
+    again: dict[str, OptionValue | None] = {"baseline": result.invocation.out if result.invocation else None}
+    if "defense_pool" in given or not is_decoy:
+        chosen["pool"] = given.get("defense_pool")
     elif "pool" in given:
-        again = _without_pool(result, given.get("attack"))
-    again["baseline"] = result.invocation.out if result.invocation else None
-    calls = _call(result, "harden", file, model=None, watermark=markable or None, **chosen)
-    calls += _call(result, "audit", _path(result, "hardened"), model=file, **again)
-    yield Advice(text, calls + _serve(result, file, markable))
+        again |= _without_pool(result, given.get("attack"))
+    calls = _call(result, "harden", file, model=None, **chosen)
+    yield Advice(text, calls + _call(result, "audit", _path(result, "hardened"), model=file, **again))
     if "pool" in again:
         yield Advice(
-            "Give the second audit a --pool of other images, since the defense learns from this one."
+            "That audit lacks the thief with your pool, since the defense learns from it. To see that thief "
+            "before and after, give harden other images as its --pool, and the audit this pool."
         )
     if not compared:
         text = "Or compare the defenses first, each at the same cost to honest users."
@@ -164,9 +169,16 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
         text = f"No defense stops a thief with real images, so {serve}."
     else:
         text = f"If what {target.defense} does stop is worth its cost to honest users, {serve}."
-    yield Advice(text, _serve(result, None, bool(answers)))
+    # Evidence names a client, so the server must know its clients.
+    clients, state = _path(result, "clients", ".json"), _path(result, "state")
+    calls = _call(result, "token", model="first-client", clients=clients)
+    calls += _call(result, "serve", clients=clients, state=state, keep_evidence=True if answers else None)
+    yield Advice(text, calls)
     if not answers and result.settings.get("gives_probabilities"):
-        yield Advice("Harden the plain model again to keep evidence, since this file has no tie-breaks.")
+        yield Advice(
+            "This file breaks no ties, so to keep evidence, harden the plain model again, if need be with a "
+            "larger --max-accuracy-drop."
+        )
     if target.exportable:
         text = "Or export the hardened file for the runtime, to answer from a server of your own."
         yield Advice(text, _call(result, "export", _path(result, "hardened", ".onnx"), runtime=True))
@@ -176,15 +188,6 @@ def _serving(keeps_evidence: bool) -> str:
     if keeps_evidence:
         return "with --keep-evidence, by which verify can expose a customer's clone"
     return "to named clients, whom quotas can limit"
-
-
-def _serve(result: Result, file: str | None, keeps_evidence: bool) -> tuple[str, ...]:
-    """Evidence names a client, so the server must know its clients."""
-    clients, state = _path(result, "clients", ".json"), _path(result, "state")
-    token = _call(result, "token", model=_FIRST_CLIENT, clients=clients)
-    return token + _call(
-        result, "serve", model=file, clients=clients, state=state, keep_evidence=keeps_evidence or None
-    )
 
 
 def _labels_only(result: Result, thief: Finding) -> Iterator[Advice]:
@@ -200,9 +203,8 @@ def _labels_only(result: Result, thief: Finding) -> Iterator[Advice]:
         f"If your users can do without probabilities, answer with labels only, which at this budget takes "
         f"the thief with {thief.thief} from {percent(thief.reach)} to {percent(labels.reach)}."
     )
-    plain_file = thief.defense == UNDEFENDED and not is_url(result.model.name)
-    out = _path(result, "labels", ".safetensors")
-    yield Advice(text, _call(result, "harden", out, defense="label-only", pool=None) if plain_file else ())
+    calls = _call(result, "harden", _path(result, "labels", ".safetensors"), defense="label-only", pool=None)
+    yield Advice(text, calls if thief.defense == UNDEFENDED and _can_harden(result) else ())
 
 
 def _as_compared(result: Result, defense: str) -> dict[str, OptionValue | None]:

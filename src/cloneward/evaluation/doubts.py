@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cloneward.errors import counted
-from cloneward.evaluation.findings import KNOWLEDGE, Limit, findings
+from cloneward.evaluation.findings import KNOWLEDGE, Limit, findings, lost_thieves
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.seed_groups import (
     REAL_IMAGES,
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from cloneward.evaluation.result import Result, TargetResult
 
 NEAR_CHANCE = "target-near-chance"
+MISREAD = ("class-order", "preprocessing-ambiguous", "multi-label")
+"""The doubts under which `harden` refuses a model."""
 DIVERGED = "the clone's training diverged"
 POOL = "pool"
 _MOST_PHOTOS, _MOST_GENERATED = 0.05, 0.01
@@ -62,6 +64,7 @@ _EVAL_MODE = "Put your model in evaluation mode before you export or wrap it, an
 _REPEAT = "Fix the cause that the checks give, and repeat the same command."
 _STRONGER = "Raise --budget, or choose another --attack."
 _MORE_IMAGES = "Audit again with more test images, above all of the rarest class."
+_OTHER_POOL = "Audit again with a --pool of other images than the defense learnt from."
 _HOLD_OUT = "Audit again with test images that were held out from training."
 
 _OF_CHECKS = (
@@ -88,12 +91,12 @@ _OF_CHECKS = (
     Doubt(
         "defense-saw-pool",
         "The figures are too low: the defense was fitted on the thief's own pool.",
-        "Audit again with a --pool of other images than the defense learnt from.",
+        _OTHER_POOL,
     ),
     Doubt("run-failed", "A run failed.", _REPEAT),
     Doubt("measure-failed", "A measure that follows an attack failed.", _REPEAT),
     Doubt("answers-dropped", "A clone had to forget answers that it paid for.", "Lower --budget."),
-    Doubt("base-not-found", "No thief has the base that your model names."),
+    Doubt("base-not-found", "Your model's base is unknown, and a thief who has it may do better."),
     Doubt("defense-only-counts", "With mode=count the gate only counts, so nothing is defended."),
     Doubt("attack-collapsed", "An attack collapsed, so its low score shows nothing."),
     Doubt("classes-never-seen", "A thief got no answer that named one of the classes."),
@@ -191,6 +194,10 @@ def _of_the_thieves(result: Result) -> Iterator[Doubt]:
             yield doubt._replace(fix=fix, minor=doubt.minor or "field-images" in tried)
         elif kind != "similar-data":
             yield doubt
+        elif kind in lost_thieves(result) and "pool" not in given:
+            # Otherwise giving the pool to the defense would pass for stopping its thief.
+            is_covered = kind in (result.settings.get("fail_for") or KNOWLEDGE)
+            yield doubt._replace(fix=_OTHER_POOL, minor=not is_covered)
         elif photos and "pool" in given:
             fix = "Audit again with the standard attacks, since none of these used your pool."
             yield doubt._replace(fix=fix, rerun={"attack": None})
@@ -209,6 +216,8 @@ def _of_the_model(result: Result) -> Iterator[Doubt]:
     if lead <= 0:
         yield OF_CHECKS[NEAR_CHANCE]
         return
+    if result.base and not result.base.name:
+        yield OF_CHECKS["base-not-found"]
     if 4 * sampling_error(score, data.effective_images) > lead:
         reason = (
             "The test images are too few: sampling error is large beside your model's lead over guessing."

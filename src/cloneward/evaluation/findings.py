@@ -208,6 +208,13 @@ def audited(result: Result) -> list[Finding]:
     return [finding for finding in findings(result) if not comparison or finding.defense == UNDEFENDED]
 
 
+def lost_thieves(result: Result) -> list[str]:
+    """List the kinds of thief that the baseline tried, and this audit or its plan does not."""
+    before = {run.knowledge for run in result.baseline.runs} if result.baseline else set()
+    now = result.settings.get("planned_thieves") or [run.knowledge for run in result.runs]
+    return [kind for kind in KNOWLEDGE if kind in before and kind not in now]
+
+
 def best_of(found: Iterable[Finding]) -> Finding | None:
     """Return the finding that gets furthest. Of equals, the better clone, then the thief who has least."""
     scored = [finding for finding in found if finding.ratio is not None]

@@ -105,16 +105,18 @@ def choose_priors(options: AuditOptions, target: Target, progress: ProgressCallb
     checks = []
     for place, name in enumerate(names):
         progress("Loading backbones", place / len(names))
+        is_base = base.name is not None and _same(name, base.name)
         try:
             # The model's own base sees images at the model's size, whatever that costs.
-            is_base = base.name is not None and _same(name, base.name)
             largest = None if is_base else DEFAULT_BACKBONES.get(full_name(name))
             spec = BackboneSpec.choose(name, model.input_shape, largest)
             chosen.setdefault(spec.digest, spec)
         except InputError as error:
             if named:
                 raise
-            checks.append(_missing(name, error, is_base=name == base.name))
+            checks.append(_missing(name, error, is_base))
+            if is_base:
+                base = BaseInfo(not_compared=[name])
     progress("Loading backbones", 1)
     scratch = _NO_BACKBONE in options.backbone or options.clone is not None or not chosen
     priors = Priors(tuple(chosen.values()), bool(named), scratch, tuple(checks), None if named else base)

@@ -64,7 +64,7 @@ class BaseInfo(Record):
     ranking: dict[str, float] = {}
     """The share of the model's answers that each candidate's features explain, best first."""
     not_compared: list[str] = []
-    """Networks of the model's architecture whose weights could not be fetched."""
+    """Networks that may be the base, and whose weights could not be fetched."""
 
     @property
     def sentence(self) -> str:
@@ -272,7 +272,9 @@ class RunResult(Record):
     dropped_answers: int = 0
     """The oldest answers, which were forgotten for lack of room."""
     attacker_images: int = 0
-    """The size of the pool, or the number of known images."""
+    """How many images the thief had."""
+    images_sha256: str | None = None
+    """A hash that tells them from others."""
     no_query_accuracy: float | None = None
     """What the attacker's labelled images teach a clone with no query at all."""
     no_query_balanced_accuracy: float | None = None

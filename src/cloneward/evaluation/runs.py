@@ -74,6 +74,7 @@ class RunSpec:
             backbones=[backbone.name for backbone in self.backbones],
             budget=self.budget,
             seed=self.seed,
+            images_sha256=self.images_digest,
             **outcome,
         )
 

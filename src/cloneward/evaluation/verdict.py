@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.doubts import NEAR_CHANCE, doubts, obstacles
-from cloneward.evaluation.findings import Finding, audited, by_thief, foremost, money, priced
-from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, is_comparison
+from cloneward.evaluation.findings import Finding, audited, by_thief, foremost, lost_thieves, money, priced
+from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, holdings, is_comparison
 from cloneward.evaluation.wording import in_words, percent, plain
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def _gains(result: Result, thieves: Sequence[Finding]) -> str:
     first, *rest = thieves
     gains = [f"{first.gain_text} for a thief with {first.thief}"]
     gains += [f"{finding.gain_text} with {finding.thief}" for finding in rest]
+    if lost := [holdings(kind, result.model.takes_photos) for kind in lost_thieves(result)]:
+        gains.append(f"an unknown amount with {in_words(lost, 'or')} (not tried)")
     where = "undefended, " if is_comparison(result) else ""
     if first.defense != UNDEFENDED:
         where = f"behind {first.defense}, "

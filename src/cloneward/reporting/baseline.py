@@ -28,7 +28,7 @@ def baseline_table(result: Result) -> Table | None:
         note += f" It ran on cloneward {earlier.cloneward}, whose attacks may have been weaker or stronger."
     for name, each in (("earlier", earlier), ("present", result)):
         if blocking := obstacles(each):
-            note += f" The {name} audit's low figures show nothing: {blocking[0].reason}"
+            note += f" In the {name} audit, the risk may be higher than it shows. {blocking[0].reason}"
     return Table.of("Before and after", rows, note)
 
 
@@ -60,16 +60,18 @@ def _unlike_thieves(before: Finding | None, after: Finding | None) -> Iterator[s
     elif before.inconclusive or after.inconclusive:
         yield "inconclusive"
     else:
-        old, new = _means(before), _means(after)
+        # The first release counted a thief's images, and kept no hash of them.
+        hashed = all(finding.groups[0].first.images_sha256 for finding in (before, after))
+        old, new = _means(before, hashed), _means(after, hashed)
         yield from (difference for difference in old if old[difference] != new[difference])
 
 
-def _means(finding: Finding) -> dict[str, set[object]]:
+def _means(finding: Finding, hashed: bool) -> dict[str, set[object]]:
     """What a thief had. The attacks that are aimed at a defense rightly come with it."""
     runs = [group.first for group in finding.groups if not group.first.defense_aware]
     return {
         "another budget": {run.budget for run in runs},
         "other attacks": {run.variant for run in runs},
         "another clone": {(run.clone, frozenset(run.backbones)) for run in runs},
-        "other images": {run.attacker_images for run in runs},
+        "other images": {run.images_sha256 if hashed else run.attacker_images for run in runs},
     }

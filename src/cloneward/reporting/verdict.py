@@ -55,8 +55,8 @@ def thieves_table(result: Result) -> Table:
         for finding in found
     ]
     note = (
-        f"The API adds points. The queries give {MOST_OF_THE_GAIN:.0%} of any gain beyond sampling error. "
-        "The clone at ten times the budget is an estimate."
+        f"What the API adds is in points, and the queries shown buy {MOST_OF_THE_GAIN:.0%} of it. The clone "
+        "at ten times the budget is an estimate."
     )
     return Table.of("", rows, note)
 
@@ -87,10 +87,10 @@ def _labelling(finding: Finding) -> Iterator[str]:
     if finding.knowledge != "field-images" or finding.group is None:
         return
     count = finding.group.queries
-    said = (
-        f"The thief with {finding.thief} pays for {priced(result, count)}. Having those images labelled "
-        f"would cost {money(result, count, labels=True)}"
-    )
+    said = f"The thief with {finding.thief} pays for {priced(result, count)}"
+    if money(result, count) is None:
+        said += ", which --price turns into money"
+    said += f". Having those images labelled would cost {money(result, count, labels=True)}"
     if result.settings.get("label_price") is None:
         said += f", at an assumed {DEFAULT_LABEL_PRICE} for 1,000 labels, which --label-price sets"
     yield f"{said}."
