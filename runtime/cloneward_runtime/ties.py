@@ -66,6 +66,11 @@ def winner(key: bytes, identity: str, names: tuple[str, str]) -> str:
     return max(names, key=lambda name: hmac.digest(key, f"{identity} {name}".encode(), "sha256"))
 
 
+def tie_key(key: bytes) -> bytes:
+    """Derive the key that a hardened file keeps, which does not give away the owner's."""
+    return hmac.digest(key, b"ties", "sha256")
+
+
 def key_name(key: bytes) -> str:
     """Name a key without giving it away."""
     return hashlib.sha256(b"name " + key).hexdigest()[:16]

@@ -40,7 +40,7 @@ def test_the_stated_share_and_cost_hold_on_new_images(shape, threshold):
     lost = float((before == labels).float().mean() - (after == labels).float().mean())
     lost = max(lost, balanced_accuracy(before, labels) - balanced_accuracy(after, labels))
     assert len(rows) / len(labels) == pytest.approx(ties.share, rel=0.35)
-    assert 0.3 < ties.drop <= 0.4 and 0.15 < 100 * lost / 2 < 0.6
+    assert 0.2 < ties.drop <= 0.4 and 0.15 < 100 * lost / 2 < 0.6
 
 
 def test_ties_get_only_what_the_defense_leaves():

@@ -38,6 +38,7 @@ from cloneward.hardening.fit import (
     create_defense,
     fit_defense,
     split_pool,
+    with_feature_outputs,
 )
 from cloneward.hardening.keys import obtain_key
 from cloneward.hardening.ties import solve_ties
@@ -162,7 +163,9 @@ class _Hardening:
 
     def score_undefended(self) -> None:
         model, images = self.model, evaluation_images(self.inputs.data.test, None, self.progress)
-        self.answers = answer_test_images(model.on(self.device), images, self.device, self.progress)
+        self.tapped = with_feature_outputs(model) if self.defense.reads_features or self.watermark else model
+        self.remembering = CachedTarget(self.tapped.on(self.device))
+        self.answers = answer_test_images(self.remembering, images, self.device, self.progress)
         self.test = EvalSet(images, decide(self.answers, model.threshold), model.threshold)
         check_expectation(self.test, self.expected)
         if self.expected is None:
@@ -173,7 +176,7 @@ class _Hardening:
         defense, options, limit = self.defense, self.options, self.options.max_accuracy_drop
         self.key, report = obtain_key(options.key_file), partial(self.progress, f"Fitting {defense.name}")
         fitted, calibration = fit_defense(
-            self.model,
+            self.tapped,
             defense,
             self.data,
             limit,
@@ -196,8 +199,7 @@ class _Hardening:
 
     def confirm_cost(self, hardened: HardenedModel) -> Hardened:
         """Return a copy that remembers its answers, so that the model sees each test image only once."""
-        remembering = CachedTarget(hardened.original.on(self.device))
-        measured = Hardened(remembering, self.defense, hardened.guard).on(self.device)
+        measured = Hardened(self.remembering, self.defense, hardened.guard).on(self.device)
         solved, unseen = hardened.calibration, 0 if self.data.held_back else len(self.data.validation)
         hardened.calibration, hardened.cost = confirm_cost(
             measured, self.test.images, solved, self.options.max_accuracy_drop, unseen

@@ -4,8 +4,6 @@ Counting the errors among a few dozen ties would give mostly noise. So the model
 calibrated on all the images, and a tie costs half of what its two classes' chances then differ by.
 """
 
-import hmac
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,12 +12,12 @@ from torch import Tensor
 from cloneward.data.images import Images
 from cloneward.decisions import class_weights, decide
 from cloneward_runtime.outputs import Outputs
-from cloneward_runtime.ties import NEAR, TieBreaks, cosines, fingerprint_of, tilted
+from cloneward_runtime.ties import NEAR, TieBreaks, cosines, fingerprint_of, tie_key, tilted
 
 _SPENT = 0.8
 """Of the points that the defense leaves. The rest is kept in hand, since the cost is an estimate."""
-_MOST_TIED, _WIDEST = 0.1, 3.0
-"""The largest share of images that may tie, and the largest gap once it is calibrated."""
+_MOST_TIED, _WIDEST = 0.08, 3.0
+"""The largest share of images that may tie, since keeping one takes time, and the largest gap once it is calibrated."""
 _COMPARED, _SAME = 200, 0.999
 
 
@@ -53,7 +51,7 @@ def solve_ties(
     # Before a fixed camera all images are much alike, and a copy must be more so.
     near = max(NEAR, (1 + float(np.median(alike.max(1, where=alike < _SAME, initial=0)))) / 2)
     share = float((alike[:count].max(1) <= near).sum()) / len(images)
-    return TieBreaks(hmac.digest(key, b"ties", "sha256"), width, share, drop, threshold, near)
+    return TieBreaks(tie_key(key), width, share, drop, threshold, near)
 
 
 def _closest(answers: Tensor, labels: Tensor | None, threshold: float | None) -> tuple[Tensor, ...]:
