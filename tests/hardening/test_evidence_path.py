@@ -49,7 +49,7 @@ def test_harden_stores_the_ties_and_says_what_they_give(hardened):
     assert model.ties == cloneward.load(folder / "model.safetensors").ties
     assert model.ties.release == str(model.commitment) and 0 < model.ties.drop <= 0.5
     said = " ".join(hardening_summary(model.before, model.after, None, (), ties=model.ties))
-    assert "images of your field then gives strong evidence" in said
+    assert "images like your test split then gives strong evidence" in said
 
 
 def test_a_shield_breaks_ties_only_when_asked_and_a_kill_loses_none(hardened, tmp_path):

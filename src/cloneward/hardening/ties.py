@@ -17,7 +17,7 @@ from cloneward_runtime.ties import NEAR, TieBreaks, cosines, fingerprint_of, tie
 _SPENT = 0.8
 """Of the points that the defense leaves. The rest is kept in hand, since the cost is an estimate."""
 _MOST_TIED, _WIDEST = 0.08, 3.0
-"""The largest share of images that may tie, since keeping one takes time, and the largest gap once it is calibrated."""
+"""The largest share of ties, since keeping one takes time, and the largest gap once it is calibrated."""
 _COMPARED, _SAME = 200, 0.999
 
 

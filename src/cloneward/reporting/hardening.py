@@ -98,7 +98,7 @@ def _tie_sentences(ties: TieBreaks | None) -> str:
     return (
         f"With --keep-evidence, {percent(ties.share)} of images are ties, and honest users lose about "
         f"{_rounded_up(ties.drop)} points more. A clone that was trained on the labels of about "
-        f"{answers:,} images of your field then gives {STRONG_WORDS}."
+        f"{answers:,} images like your test split then gives {STRONG_WORDS}."
     )
 
 
