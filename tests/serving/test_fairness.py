@@ -16,9 +16,9 @@ from cloneward.serving import intake
 from cloneward.serving import server as connections
 from cloneward.serving.inference import Inference
 from cloneward.serving.intake import Shares
-from cloneward.serving.requests import RequestError
 from cloneward.serving.server import serve
 from cloneward.shape import ImageShape
+from cloneward_runtime.errors import RequestError
 from cloneward_runtime.outputs import Outputs
 
 PREDICT = "/v1/models/model:predict"

@@ -18,8 +18,7 @@ from multipart import MultipartError, MultipartParser, parse_options_header
 from numpy.typing import NDArray
 
 from cloneward.shape import ImageShape
-from cloneward_runtime.errors import RequestError as RequestError
-from cloneward_runtime.errors import unavailable as unavailable
+from cloneward_runtime.errors import RequestError
 
 Protocol = Literal["files", "v1", "v2"]
 """TorchServe's, that of `:predict`, and the Open Inference Protocol."""

@@ -1,6 +1,6 @@
 """The guard in the first release's decoy files, which answers as it did then. Nothing fits one any more."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from cloneward.defenses.decoy.gate import SHARES, PixelScore, is_below
 from cloneward.defenses.decoy.guard import Mode
 from cloneward.randomness import generator, seeded
 from cloneward.shape import ImageShape
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 
 _CODE = _ANCHORS = 16
 
@@ -50,6 +50,11 @@ class FirstDecoyGuard(Guard):
         decoys = self.decoys(images, reduced)
         decoys = top_class(decoys) if self.labels_only else decoys
         return torch.where(rejected[:, None], decoys, undefended), rejected
+
+    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
+        truth = model(images)
+        served, rejected = self(lambda asked: truth, images, noise)
+        return Answers(served, rejected, true_replies=truth)
 
 
 class _PatchDecoys(nn.Module):
