@@ -16,9 +16,9 @@ _AXES, _ROWS_FOR_AXES = 384, 1000
 _SHRINKING = 0.7
 _SMALLEST_SHARE = 0.03
 _GOOD_FIT = 0.85
-_POOR_FIT, _CLOSE_FIT = 0.5, 0.85
+_POOR_FIT, _CLOSE_FIT = 0.5, 0.9
 """Shares of the answers' variance that a head explains."""
-_LEAST_KEPT, _MOST_KEPT = 0.25, 0.6
+_LEAST_KEPT, _MOST_KEPT, _KEPT_OF_LABELS = 0.2, 0.8, 0.6
 """Foreign images all lean towards a few classes. Only part of that lean carries over to real ones."""
 _LEAST_LOGITS = 0.25
 _LABEL_PENALTY = 0.3
@@ -97,11 +97,10 @@ class HeadTrainer:
         features, targets = features.sub_(centre), targets - skew
         prior = likeliest_prior(features, targets, self._embedder.widths)
         weights = prior.fit(features, targets)
-        if self._real is None:
-            # Labels are never explained well, and their rare classes already count for more.
-            weights, skew = _evened(
-                weights, skew, targets, 1 if _are_labels(self.answers) else prior.explained
-            )
+        if self._real is None and _are_labels(self.answers):  # their rare classes already count for more
+            skew = _KEPT_OF_LABELS * skew
+        elif self._real is None:
+            weights, skew = _evened(weights, skew, targets, prior.explained)
         return torch.cat([weights, (skew - centre @ weights)[None]])
 
     @cached_property

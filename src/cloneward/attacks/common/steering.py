@@ -10,7 +10,7 @@ from cloneward.attacks.common.head import HeadTrainer
 from cloneward.models.ridge import group_sizes, per_feature
 
 STEPS, EXPLORATION = 4, 0.7
-_RATE = 0.035
+_RATE = 0.03
 _SCALES = {8: 1.0, 2: 1.0, 1: 0.5}
 """The weight of a step's part that is so many times coarser than the gradient."""
 _GREYNESS = 0.75
