@@ -120,9 +120,8 @@ def _is_worth_a_graph(target: Target) -> bool:
     if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
         return False
     # A user's own code may branch on the pixels, which a trace would hide.
-    is_known = isinstance(backend := model.backend, ModuleBackend) and (
-        backend.architecture or backend.blueprint
-    )
+    backend = model.backend
+    is_known = isinstance(backend, ModuleBackend) and (backend.architecture or backend.blueprint)
     if not (is_known or isinstance(backend, OnnxBackend)):
         return False
     ask = partial(model.answer, probe_images(model.shape, 1))
@@ -159,10 +158,8 @@ def _joined(
     own, hardened = target.undefended, target if isinstance(target, Hardened) else None
     wide = own.widened() if isinstance(own, WrappedTarget) else own
     pipeline = Pipeline(wide, None if hardened is None else hardened.guard, target.threshold, runtime)
-    (difference, on_an_edge), notes = (
-        pipeline.check(quick),
-        _runtime_notes(target) if runtime else _notes(pipeline, verdict),
-    )
+    difference, on_an_edge = pipeline.check(quick)
+    notes = _runtime_notes(target) if runtime else _notes(pipeline, verdict)
     if wide is not own:
         images = probe_images(own.shape)
         moved = float((wide(images) - own(images)).abs().max())

@@ -75,12 +75,12 @@ class Service:
         return self.replies.reply(protocol, parsed, answered)
 
     async def _admit(self, client: Client | None, images: int) -> Ticket:
-        name, rate, quota = (
-            (client.name, client.rate_limit, client.quota) if client else (UNNAMED, None, None)
-        )
-        if self.accounts.admits_at_once(name, rate):
-            return self.accounts.admit(name, images, rate, quota)
-        return await asyncio.to_thread(self.accounts.admit, name, images, rate, quota)
+        if client is None:
+            return self.accounts.admit(UNNAMED, images)
+        asked = client.name, images, client.rate_limit, client.quota
+        if self.accounts.admits_at_once(client.name, client.rate_limit):
+            return self.accounts.admit(*asked)
+        return await asyncio.to_thread(self.accounts.admit, *asked)
 
     def fail(self, error: Exception) -> RequestError:
         """Log a fault of the server's own, which is not ready again until a check has passed."""

@@ -40,13 +40,11 @@ class Answers:
     scores: Tensor | None = None
     sketches: Tensor | None = None
 
-    def columns(self) -> dict[str, Tensor]:
-        """Those columns of the engine's record that it has."""
-        named = {**vars(self), "replies": self.probabilities, "rejected": self.flagged}
-        return {name: column for name in Outputs._fields if (column := named[name]) is not None}
-
     def outputs(self) -> Outputs:
-        return Outputs.of(**{name: column.cpu().numpy() for name, column in self.columns().items()})
+        """As the engine's record."""
+        named = {**vars(self), "replies": self.probabilities, "rejected": self.flagged}
+        present = (name for name in Outputs._fields if named[name] is not None)
+        return Outputs.of(**{name: named[name].cpu().numpy() for name in present})
 
     def to(self, device: torch.device) -> "Answers":
         return Answers(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
