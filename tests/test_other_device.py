@@ -117,6 +117,8 @@ def photos_and_backbones():
     finished(
         cloneward.audit(colour_model(), data, evaluation_images=3, answers="label", transfer=True, **options)
     )
+    steered = options | {"attack": ["mega", "collage"], "budget": 45, "answers": "probabilities"}
+    finished(cloneward.audit(colour_model(), data, evaluation_images=3, **steered))
 
 
 def from_training_to_verifying():

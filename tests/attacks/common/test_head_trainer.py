@@ -6,7 +6,7 @@ from photos import save_backbone
 from torch import nn
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.head import HeadTrainer, regression_targets
+from cloneward.attacks.common.head import HeadTrainer, field_targets, regression_targets
 from cloneward.attacks.common.resume import restore, snapshot
 from cloneward.data.cache import RowCache
 from cloneward.data.images import Images
@@ -81,6 +81,31 @@ def test_targets_are_the_logits_or_else_stay_finite():
     assert cut.abs().max() < 10 and cut[0].argsort().tolist() == [2, 1, 0]
     common, _, rare = regression_targets(torch.eye(2)[[0, 0, 1]]).amax(1)
     assert rare > common
+
+
+def test_the_field_thief_learns_mostly_from_the_likely_classes_once_it_has_many_answers():
+    answers = torch.tensor([[0.0, -8, -16]]).softmax(1)
+    (few, *_), (many, *_) = field_targets(answers), field_targets(answers.repeat(99, 1))
+    assert few.diff()[1] / few.diff()[0] > 0.8 > 0.3 > many.diff()[1] / many.diff()[0] > 0
+
+
+class Pixels:
+    widths = (20,)
+
+    def __call__(self, images, device):
+        return images.half()
+
+
+@pytest.mark.parametrize(("noise", "ratio"), [(0.01, 3), (2, 1)])
+def test_a_head_that_fits_loosely_brings_its_classes_to_one_scale(noise, ratio):
+    rng = generator(0)
+    images, scales = torch.randn(600, 20, generator=rng), torch.tensor([3.0, 3, 1, 1])
+    signal = images[:, [0, 0, 1, 1]] + noise * torch.randn(600, 2, generator=rng)[:, [0, 0, 1, 1]]
+    head = HeadTrainer(Pixels(), 4, CPU, None)
+    head.add(images, (signal * scales * torch.tensor([1, -1, 1, -1])).softmax(1))
+    head.train()
+    lengths = head.clone.head.weight.norm(dim=1)
+    assert lengths[0] / lengths[2] == pytest.approx(ratio, rel=0.15)
 
 
 def test_a_restored_head_goes_on_from_the_answers_that_it_had(tmp_path, target, dataset):
