@@ -195,7 +195,7 @@ def test_scan_raises_the_pooled_alarm_and_accuses_no_small_account(tmp_path):
     assert "raised the pooled alarm" in render_scan(scanned)
 
 
-@pytest.mark.parametrize("name", ["scan-1.json"])
+@pytest.mark.parametrize("name", ["scan-1.json", "scan-2.json"])
 def test_a_stored_scan_opens(name):
     assert "1 of 2 clients raised" in render_scan(
         ScanResult.model_validate_json((FIXTURES / name).read_text())
