@@ -4,11 +4,14 @@ import io
 import multiprocessing
 import os
 import signal
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from tie_traffic import photos, send
 from toy import toy_images
 
 import cloneward
@@ -16,6 +19,7 @@ from cloneward.data.images import Images
 from cloneward.randomness import generator
 from cloneward.reporting.hardening import hardening_summary
 from cloneward_runtime import Shield
+from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow
 
@@ -70,3 +74,13 @@ def test_a_shield_breaks_ties_only_when_asked_and_a_kill_loses_none(hardened, tm
     assert (
         cloneward.evidence(tmp_path / "killed").clients == cloneward.evidence(tmp_path / "on").clients != {}
     )
+
+
+def test_a_stored_file_breaks_its_ties_as_it_did(tmp_path):
+    """An owner's evidence rests on every release giving an image the same sign."""
+    ties = cloneward.load(Path(__file__).parents[1] / "fixtures" / "ties-6.safetensors").ties
+    with closing(State(tmp_path)) as state:
+        assert (
+            "".join(name[0] for name in send(state, photos(24), ties=replace(ties, width=1)))
+            == "dccdcdcccddcdcdddccdcddd"
+        )
