@@ -139,8 +139,8 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
     yield Advice(text, calls + _call(result, "audit", _path(result, "hardened"), model=file, **again))
     if "pool" in again:
         yield Advice(
-            "That audit lacks the thief with your pool, since the defense learns from it. To see that thief "
-            "before and after, give harden other images as its --pool, and the audit this pool."
+            "The second audit lacks the thief with your pool, since the defense learns from it. To see "
+            "that thief before and after, give harden other images as its --pool, and the audit this pool."
         )
     if not compared:
         text = "Or compare the defenses first, each at the same cost to honest users."

@@ -64,7 +64,7 @@ _EVAL_MODE = "Put your model in evaluation mode before you export or wrap it, an
 _REPEAT = "Fix the cause that the checks give, and repeat the same command."
 _STRONGER = "Raise --budget, or choose another --attack."
 _MORE_IMAGES = "Audit again with more test images, above all of the rarest class."
-_OTHER_POOL = "Audit again with a --pool of other images than the defense learnt from."
+_OTHER_POOL = "Audit again with a --pool of other images than any defense learnt from."
 _HOLD_OUT = "Audit again with test images that were held out from training."
 
 _OF_CHECKS = (
