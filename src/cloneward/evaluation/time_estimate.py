@@ -72,12 +72,8 @@ def embedding_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.d
 @cache
 def gradient_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
     """Time the gradient of a backbone's features at one image."""
-
-    def gradient(images: Tensor) -> Tensor:
-        features = backbone.network(device)(images.requires_grad_(), backbone.side)
-        return torch.autograd.grad(features.sum(), images)[0]
-
-    return _seconds_an_image(gradient, shape, 8, device)
+    gradient = partial(backbone.gradient, directions=torch.ones(4, sum(backbone.widths), device=device))
+    return _seconds_an_image(gradient, shape, 4, device)
 
 
 @cache

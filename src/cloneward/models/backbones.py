@@ -76,6 +76,14 @@ class BackboneSpec:
                 return torch.stack(list(in_parallel(graph, network.prepared(images.cpu(), self.side))))
             return padded(partial(network, side=self.side), images.to(device), inference_batch(device))
 
+    @torch.enable_grad()
+    def gradient(self, images: Tensor, directions: Tensor) -> Tensor:
+        """Of each image's features along its row of `directions`. A CPU takes two at a time, for memory."""
+        network, size, gradients = self.network(images.device), 2 if images.device == CPU else len(images), []
+        for part, along in zip(images.detach().split(size), directions.split(size), strict=True):
+            gradients += torch.autograd.grad(network(part.requires_grad_(), self.side), part, along)
+        return torch.cat(gradients)
+
     def identity(self) -> str:
         """All that decides the bits of the features on a CPU."""
         network = self.network(CPU)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.data.images import batch_size_for
-from cloneward.devices import CPU, in_parallel
+from cloneward.devices import CPU, in_parallel, inference_batch
 from cloneward.errors import InputError
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, choose_taps
 from cloneward.models.libraries.metadata import ModelMetadata
@@ -27,6 +27,7 @@ from cloneward.targets.scores import SLACK
 from cloneward.targets.torch import ModuleBackend, weights_digest
 
 _HALF = ("float16", "bfloat16")
+_LARGE = 2**17
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -84,7 +85,9 @@ class WrappedTarget(Target):
             none = images.new_zeros(0, sum(tap.width for tap in self.taps)) if self.taps else None
             return Answers(images.new_zeros(0, self.classes), features=none)
         rows, features = [], []
-        for batch in images.detach().split(batch_size_for(self.preprocessing.shape, images.device)):
+        shape, device = self.preprocessing.shape, images.device
+        size = inference_batch(device) if shape.size > _LARGE else batch_size_for(shape, device)
+        for batch in images.detach().split(size):
             outputs = self.backend.run(self.preprocessing(batch))
             rows.append(self.output_spec.read(outputs, len(batch), self.name))
             features += [outputs[FEATURES].to(images.device)] if self.taps else []
