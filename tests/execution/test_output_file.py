@@ -35,8 +35,8 @@ def test_only_the_same_command_replaces_a_model(data, tmp_path):
 def test_a_hardened_model_is_set_aside_by_another_command(target, data, tmp_path):
     out = tmp_path / "hard.safetensors"
     for _ in range(2):
-        cloneward.harden(target, data, out, defense="label-only")
-    assert names(tmp_path) == [out.name]
+        cloneward.harden(target, data, out, defense="label-only", key_file=tmp_path / "key")
+    assert names(tmp_path) == [out.name, "key"]
     assert any("replaced-1" in note for note in cloneward.harden(target, data, out, defense="top-k").notes)
     cloneward.train(data, out, **TINY)
     aside = tmp_path / "hard.replaced-2.safetensors"

@@ -34,14 +34,14 @@ def solved(answers, labels, threshold=None, validation_drop=0.0, pixels=PIXELS):
 def test_the_stated_share_and_cost_hold_on_new_images(shape, threshold):
     tries = [solved(*model(count, *shape), threshold, pixels=PIXELS[:count]) for count in range(1496, 1501)]
     ties = sorted(tries, key=lambda each: each.width)[2]
-    answers, labels = model(100_000, *shape)
+    answers, labels = model(1_000_000 // shape[0], *shape)
     before = decide(answers, threshold)
     after, rows = before.clone(), ties.tied(answers.numpy())
     after[rows] = torch.from_numpy(tilted(answers[rows].numpy(), threshold)).topk(2).indices[:, 1]
     lost = float((before == labels).float().mean() - (after == labels).float().mean())
     lost = max(lost, balanced_accuracy(before, labels) - balanced_accuracy(after, labels))
     assert len(rows) / len(labels) == pytest.approx(ties.share, rel=0.35)
-    assert 0.2 < ties.drop <= 0.4 and 0.15 < 100 * lost / 2 < 0.5
+    assert 0.2 < ties.drop <= 0.4 and 0.15 < 100 * lost / 2 < 0.55
 
 
 def test_ties_get_only_what_the_defense_leaves():

@@ -50,7 +50,7 @@ from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.storage.model_file import Header, check_savable, save_model
-from cloneward.storage.output_file import command_digest, open_output_file
+from cloneward.storage.output_file import open_output_file
 from cloneward.targets.cached import CachedTarget
 from cloneward.verification.commitment import Commitment, draw_mark
 from cloneward.verification.probes import Keyed, ProbeSources
@@ -116,8 +116,7 @@ def harden(
         hardened.before, hardened.after = steps.score_defended(measured)
         if output is not None:
             hardened.commitment = Commitment.of(output.draft) if probes or hardened.ties else None
-            # A commitment names every byte of a file, so the same command does not make another as good.
-            steps.notes += output.publish(None if hardened.commitment else steps.command)
+            steps.notes += output.publish()
     hardened.class_names = steps.inputs.data.class_names or steps.model.class_names
     hardened.notes = tuple(dict.fromkeys([*steps.notes, *describe_limits(hardened), *steps.warnings]))
     return hardened
@@ -226,12 +225,7 @@ class _Hardening:
 
     def save_draft(self, hardened: Hardened, path: Path, test: Header | None) -> Hardened:
         """Return the model as it is read back."""
-        options, data = self.options, self.data
-        used = [images.fingerprint() for images in (data.train, data.validation, data.pool) if images]
-        stated = [self.defense.label, options.max_accuracy_drop, options.seed, options.key_file and self.key]
-        stated += [self.model.threshold, self.watermark and self.watermark.label, options.beacon]
-        self.command = command_digest("harden", self.model.digest(), used, stated)
-        save_model(hardened, path, command=self.command, test=test)
+        save_model(hardened, path, test=test)
         return check_file(load_model(path), hardened, self.model, self.test.images)
 
     def check_keyed_answers(self, tested: Hardened, probes: ProbeSources) -> float | None:
