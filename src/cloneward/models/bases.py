@@ -117,5 +117,5 @@ def explained_share(features: Tensor, widths: Sequence[int], targets: Tensor) ->
 
 def _correlation(layer: Tensor, other: Tensor) -> float:
     ours, theirs = (each[:_FILTERS].dequantize().flatten(1).float() for each in (layer, other))
-    cosines = F.cosine_similarity(*(each - each.mean(1, keepdim=True) for each in (ours, theirs)), eps=1e-30)
-    return float(cosines.abs().median())
+    ours, theirs = (each - each.mean(1, keepdim=True) for each in (ours, theirs))
+    return float(F.cosine_similarity(ours, theirs, eps=1e-30).abs().median())
