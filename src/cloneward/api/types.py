@@ -12,7 +12,7 @@ import torch
 from cloneward.attacks import Attack
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import Defense
-from cloneward.options.commands import Augmentation, Precision, RecipeName, Treatment
+from cloneward.options.commands import Augmentation, Precision, RecipeName, Thief, Treatment
 from cloneward.options.model import CropOffset, InputType, Interpolation, Layout, OutputKind
 from cloneward.options.serving import OnAlarm, QuotaPeriod
 
@@ -103,12 +103,17 @@ class _Attacks(_Work, _Jobs, total=False):
     budget: Count | None
     backbone: FilePath | Sequence[FilePath] | None
     price: float | str | None
+    label_price: float | str | None
     answers: Literal["probabilities", "label"] | None
     clone: str | None
     pool: DataSource | None
+    field: DataSource | None
     known_images: Count | None
     repeats: int | None
     fail_above: float | None
+    fail_gain: float | None
+    fail_for: Thief | Sequence[Thief] | None
+    baseline: FilePath | None
     treatment: Treatment | Sequence[Treatment] | None
     defense_aware: bool | None
     transfer: bool | None
@@ -143,6 +148,7 @@ class HardenKwargs(_Work, _Calibration, total=False):
     watermark: bool | None
     watermark_l1: float | None
     watermark_flips: float | None
+    beacon: str | None
 
 
 class VerifyKwargs(LoadKwargs, total=False):
@@ -194,7 +200,11 @@ class ServeKwargs(ModelKwargs, _Device, total=False):
     quota: Count | None
     quota_period: QuotaPeriod | None
     on_alarm: OnAlarm | None
+    alarm_webhook: str | None
     state: FilePath | None
+    keep_evidence: bool | None
+    evidence_mb: float | None
+    evidence_days: float | None
     mark_clients: bool | None
 
 
