@@ -81,6 +81,13 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def folder_digest(path: Path) -> str:
+    """Return the SHA-256 of what sha256sum prints for a folder's files, in order and without hidden ones."""
+    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    lines = (f"{file_digest(path / name)}  {name}\n" for name in names if "/." not in f"/{name}")
+    return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
+
+
 def set_aside(path: Path) -> Path:
     """Move a file to a free name beside it, and give that name."""
     names = (path.with_stem(f"{path.stem}.replaced-{number}") for number in itertools.count(1))

@@ -10,6 +10,7 @@ from toy import toy_dataset
 
 import cloneward
 from cloneward.errors import InputError
+from cloneward.files import folder_digest
 from cloneward.reporting.page import render_report
 from cloneward.reporting.verification import render_verification, verification_summary
 from cloneward.targets.local import WrappedTarget
@@ -129,3 +130,18 @@ def test_a_stored_mark_still_answers_and_verifies_as_it_did():
         {test.of: test.z for test in stored.tests}, abs=1
     )
     assert "strong evidence" in render_verification(stored)
+
+
+def test_a_folder_is_identified_by_the_digest_of_its_files(tmp_path):
+    for name in ("config.json", "weights/part 1.bin", ".git/HEAD"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    names = ("config.json", "weights/part 1.bin")
+    listing = "".join(f"{hashlib.sha256(name.encode()).hexdigest()}  {name}\n" for name in names)
+    assert folder_digest(tmp_path) == hashlib.sha256(listing.encode()).hexdigest()
+
+
+def test_an_old_commitments_report_says_what_it_cannot_rule_out():
+    file = FIXTURES / "release-0.1.0/watermark.safetensors"
+    said = verification_summary(cloneward.verify(file, file, toy_dataset(), budget=200))
+    assert "if the owner's records are honest" in said[0] and "cannot rule out" in " ".join(said)

@@ -32,17 +32,22 @@ NAMES = tuple(map(str, range(10)))
 AS_IS = {"pixel_range": (0, 1), "budget": 200}
 
 
-def harden(model, file):
+def harden(model, file, data=DATA, **options):
     key = file.parent.parent / "key"
     key.write_text("a key for tests only")
-    return cloneward.harden(model, DATA, file, defense="watermark", key_file=key, max_accuracy_drop=2)
+    return cloneward.harden(
+        model, data, file, defense="watermark", key_file=key, max_accuracy_drop=2, **options
+    )
 
 
 def send(hardened, place, client, images):
     """Return the replies of a server that keeps evidence."""
     pixels = images.pixels.numpy()
     with closing(State(place)) as state:
-        evidence, outputs = Evidence(state, hardened.ties, NAMES), hardened.outputs(pixels)
+        evidence, outputs = (
+            Evidence(state, hardened.ties, NAMES[: hardened.classes]),
+            hardened.outputs(pixels),
+        )
         with state.transaction([client]) as held:
             held[client].images += len(pixels)
             return torch.from_numpy(evidence.break_ties(client, pixels, outputs, np.ones(len(pixels), bool)))
@@ -150,7 +155,7 @@ def test_the_mark_of_an_earlier_release_is_found_beside_ties_that_say_nothing(li
     assert cloneward.verify(newest, clone, DATA, **AS_IS).model == "model.replaced-1.safetensors"
 
 
-def test_a_state_that_was_edited_or_filled_to_accuse_gives_no_finding(life, tmp_path):
+def test_a_state_that_was_edited_or_filled_with_many_true_labels_gives_no_finding(life, tmp_path):
     folder, january, _ = life
     file, innocent = folder / "releases/january.safetensors", trained_on(STOLEN, STOLEN.labels)
     edited = shutil.copytree(folder / "state", tmp_path / "edited")
@@ -165,6 +170,27 @@ def test_a_state_that_was_edited_or_filled_to_accuse_gives_no_finding(life, tmp_
     found = cloneward.verify(file, innocent, DATA, state=tmp_path / "filled", **AS_IS)
     ties = next(test for test in found.tests if test.of == "tie-breaks")
     assert ties.z > 5 and ties.is_void and found.p_value > STRONG and found.accounts == []
+
+
+def test_ties_at_a_threshold_expose_a_clone_whose_two_classes_are_reversed(tmp_path):
+    splits = {name: part.with_labels((part.labels == 6).long()) for name, part in DATA.splits.items()}
+    network = fashion.model().network().requires_grad_(False)
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = network
+
+        def forward(self, images):
+            return self.network(images).softmax(1)[:, 6:7].logit(1e-6)
+
+    (tmp_path / "releases").mkdir()
+    file = tmp_path / "releases/detector.safetensors"
+    hardened = harden(Detector().eval(), file, DATA.with_splits(splits), threshold=0.3, pixel_range=(0, 1))
+    hardened.ties = replace(hardened.ties, width=max(hardened.ties.width, 0.3))
+    clone = trained_on(STOLEN, (send(hardened, tmp_path / "state", "thief", STOLEN)[:, 1] > 0.3).long())
+    found = cloneward.verify(file, lambda images: 1 - clone(images), state=tmp_path / "state", **AS_IS)
+    assert found.p_value < STRONG and found.classes == [1, 0] and found.accounts == ["thief"]
 
 
 def test_what_is_missing_is_named_before_any_query(life, tmp_path):

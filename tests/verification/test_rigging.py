@@ -1,8 +1,9 @@
-"""An owner who wants to accuse an innocent model gets no finding, whatever he changes after the draw."""
+"""An owner who wants to accuse an innocent model gets no finding from any change after the draw."""
 
 import copy
 import json
 from functools import cache
+from pathlib import Path
 
 import fashion
 import onnx
@@ -221,3 +222,9 @@ def test_over_many_draws_a_bent_file_gives_an_innocent_model_uniform_p_values():
         draw_mark(hardened, ProbeSources(Images(SOURCES.own.pixels[:2]), None))
         p_values.append(normal_tail(float((direction * mark.weights).sum())))
     assert stats.kstest(p_values, "uniform").pvalue > 1e-3
+
+
+def test_a_stored_draw_is_repeated_in_full(monkeypatch):
+    monkeypatch.setattr(commitment, "ROUNDS", 8)
+    stored = Commitment.of(Path(__file__).parents[1] / "fixtures/drawn-2.safetensors")
+    assert stored.pledge == "fc0a0b19f4b37271c3a5285dc67a91a8d5ab535aeaf0975c7ab91ceb5302d223"

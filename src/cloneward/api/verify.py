@@ -1,6 +1,5 @@
 """`cloneward.verify`."""
 
-import hashlib
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -19,7 +18,7 @@ from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.exporting.runtime import manifest_of
-from cloneward.files import file_digest
+from cloneward.files import file_digest, folder_digest
 from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
@@ -228,13 +227,10 @@ def _findings(case: Case, examined: Examination) -> dict[str, Any]:
 
 
 def _identify(source: ModelSource, interview: Interview) -> dict[str, Any]:
-    """A folder's digest is that of what sha256sum prints for its files, in the order of their paths."""
-    answers, path = interview.transcript.hexdigest(), local_path(source)
-    digest, kind = (file_digest(path), "file") if path and path.is_file() else (answers, "answers")
-    if path and path.is_dir():
-        names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-        lines = (f"{file_digest(path / name)}  {name}\n" for name in names if "/." not in f"/{name}")
-        digest, kind = hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest(), "folder"
+    digest = answers = interview.transcript.hexdigest()
+    kind = "answers"
+    if path := local_path(source):
+        digest, kind = (folder_digest(path), "folder") if path.is_dir() else (file_digest(path), "file")
     return {
         "suspect": interview.suspect.name,
         "suspect_sha256": digest,

@@ -82,6 +82,8 @@ def _conclude(found: Verification) -> _Conclusion:
     if accounts := found.accounts or [test.client for test in _strong(found) if test.client]:
         names = ", ".join(f"“{name}”" for name in accounts)
         said.append(f"They had been served to the client{'s' * (len(accounts) > 1)} {names}.")
+    elif found.ties and found.forwards is not False:
+        said.append("No client is named, since a reseller would follow the tie-breaks of every client.")
     if binds:
         said.append(
             "The finding holds against a dishonest owner too, if the commitment was published before the "

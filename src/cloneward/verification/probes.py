@@ -132,7 +132,10 @@ def choose_probes(
     progress: ProgressCallback = silent,
     may_choose: bool = True,
 ) -> Probes:
-    """Choose the most telling `count` of some candidates. Each source keeps its share."""
+    """Choose the most telling `count` of some candidates. Each source keeps its share.
+
+    Unless it `may_choose`, the model has no say in which they are, nor in their order.
+    """
     total, shape = candidates_for(count) if may_choose else count, sources.own.shape
     check_memory(
         count * shape.size + 16 * total * keyed.model.classes, f"{count:,} probes", "Lower --budget."
@@ -144,7 +147,8 @@ def choose_probes(
             read = {"source": torch.full((len(batch),), SOURCES.index(source)), **_read(keyed, batch / 255)}
             _fill(readings, read, done, total)
             progress("Choosing the probes", (done := done + len(batch)) / total)
-        chosen = _ranks(keyed, readings, labels_only).argsort(stable=True)[:count]
+        ranking = keyed if may_choose else replace(keyed, mark=None)
+        chosen = _ranks(ranking, readings, labels_only).argsort(stable=True)[:count]
         pixels = torch.empty(count, *shape, dtype=torch.uint8)
         for image, row in zip(pixels.numpy(), chosen.tolist(), strict=True):
             candidates.seek(row * shape.size)

@@ -95,11 +95,8 @@ def examine(case: Case, interview: Interview) -> Examination:
         interview.usable(truth, theirs)
     else:
         own = probes.own_rows() if len(probes.own_rows()) else slice(None)
-        classes, truth, theirs = (
-            Replies.of(probes, answers, expected).matched,
-            probes["truth"][own],
-            answers[own],
-        )
+        classes = Replies.of(probes, answers, expected).matched
+        truth, theirs = probes["truth"][own], answers[own]
 
     tests = [test for test in tests if test.client is None or is_strong(test.p_value)]
     tests.sort(key=lambda test: (test.p_value, -test.z))
