@@ -34,7 +34,7 @@ def steer(
     which takes a quarter of the work and suits a backbone of any kind.
     """
     guide = head.clone.embedder.backbones[0]
-    network, half = guide.network(images.device), guide.side // 2
+    half = guide.side // 2
     goals = _goals(head, -(-len(images) // 4), exploration, rng).to(images.device)
     small = _resized(images, (half, half))[torch.arange(4 * len(goals)) % len(images)]
     change = torch.zeros_like(small)
@@ -43,8 +43,8 @@ def steer(
         # A change that survives a shift and a mirror is likelier to move the target too.
         shifts = (_JITTER * guide.side * (2 * torch.rand(2, generator=rng) - 1)).long().tolist()
         mosaics = _mosaics(moved).roll(shifts, (2, 3))
-        features = network(mosaics.flip(3) if step % 2 else mosaics, guide.side)
-        (gradient,) = torch.autograd.grad((features * goals).sum(), moved)
+        mosaics = mosaics.flip(3) if step % 2 else mosaics
+        (gradient,) = torch.autograd.grad(mosaics, moved, guide.gradient(mosaics, goals))
         change += _RATE * _like_a_photo(gradient)
     return (images + _resized(change[: len(images)], images.shape[2:])).clamp_(0, 1)
 
