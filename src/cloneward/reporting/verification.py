@@ -18,7 +18,7 @@ from cloneward.verification.record import (
 
 _SOURCES = {
     "kept": "images that clients had sent",
-    "views": "new views of such images",
+    "views": "new views of kept images",
     "own": "of the owner's images",
     "edited": "crops and mixtures of the owner's images",
     "pool": "unrelated images",
@@ -80,7 +80,7 @@ def _conclude(found: Verification) -> _Conclusion:
     if copied := [release for release in found.releases if release.copied and len(found.releases) > 1]:
         said.append(f"The answers were those of {listed(map(_release_name, copied))}.")
     if accounts := found.accounts or [test.client for test in _strong(found) if test.client]:
-        names = ", ".join(f"“{name}”" for name in accounts)
+        names = ", ".join(f"“{name}”" for name in sorted(accounts))
         said.append(f"They had been served to the client{'s' * (len(accounts) > 1)} {names}.")
     elif found.ties and found.forwards is not False:
         said.append("No client is named, since a reseller would follow the tie-breaks of every client.")
@@ -188,14 +188,14 @@ def render_verification(found: Verification) -> str:
     )
     outcomes = [tie.outcome for tie in found.ties]
     in_order = found.classes == list(range(len(found.classes)))
-    agreed = "kept images, it names one of the two likeliest" if found.seal else "owner's, it names the same"
+    agreed = "kept images, it names a likely" if found.seal else "owner's images, it names the same"
     agreed += " class, with each class counting equally" if found.agreement_is_balanced else " class"
     return render(
         "verification.html",
         found=found,
         said=_conclude(found),
         threshold=p_value_text(STRONG),
-        looked_for={test.of for test in found.tests},
+        looked_for=[test.of for test in found.tests],
         followed=(outcomes.count(1), outcomes.count(-1)),
         tests=Table.of("", [_test_row(found, test) for test in tests], note if found.tests_made > 1 else ""),
         releases=[

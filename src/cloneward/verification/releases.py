@@ -2,7 +2,6 @@
 
 import copy
 import glob
-import hmac
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from cloneward.options.model import is_url
 from cloneward.storage.weights import read_safetensors
 from cloneward.verification.commitment import Commitment
 from cloneward.verification.probes import Keyed, ProbeSources
+from cloneward_runtime.ties import tie_key
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,17 @@ class Release:
                 f"{commitment or 'missing, as it was never written'}. Give the file that you served, "
                 "unchanged."
             )
-        tie_key = hardened.ties.key if hardened.ties else None
-        if key is not None and not (
-            keyed.was_made_from(key) if keyed else tie_key == hmac.digest(key, b"ties", "sha256")
-        ):
+        signing = hardened.ties.key if hardened.ties else None
+        if key is not None and not (keyed.was_made_from(key) if keyed else signing == tie_key(key)):
             raise InputError(
                 f"{hardened.name} was not made from the key in --key-file. Give the key that harden had."
             )
-        traces = [tie_key] if tie_key else []
+        traces = [signing] if signing else []
         if keyed and keyed.mark:
             traces.append(keyed.mark.key.cpu().numpy().tobytes())
         if keyed and keyed.decoy:
             traces.append((keyed.decoy.decoys.places > 0).cpu().numpy().tobytes())
-        return cls(source, hardened.name, commitment, bool(keyed), tie_key, frozenset(traces))
+        return cls(source, hardened.name, commitment, bool(keyed), signing, frozenset(traces))
 
     @property
     def is_drawn(self) -> bool:
