@@ -113,9 +113,10 @@ def functions():
 
 def describe_function(name, function):
     signature = inspect.signature(function)
-    (typed,) = get_args(signature.parameters["options"].annotation)
-    documented = {option for group in groups_of(name) for option in group.model_fields}
-    assert documented == set(typed.__annotations__), f"GROUPS does not have the options of {name}"
+    if options := signature.parameters.get("options"):
+        (typed,) = get_args(options.annotation)
+        documented = {option for group in groups_of(name) for option in group.model_fields}
+        assert documented == set(typed.__annotations__), f"GROUPS does not have the options of {name}"
     words = []
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
@@ -125,12 +126,13 @@ def describe_function(name, function):
             if callable(parameter.default) and parameter.default is not parameter.empty
             else parameter.default
         )
-        words.append(parameter.name if default is parameter.empty else f"{parameter.name}={default}")
+        word = f"**{parameter.name}" if parameter is options else parameter.name
+        words.append(word if default is parameter.empty else f"{parameter.name}={default}")
     returned = getattr(signature.return_annotation, "__name__", None)
     summary, *sections = inspect.getdoc(function).split("\n\n")
     yield from (
         f"### cloneward.{name}",
-        f"`{name}({', '.join(words[:-1])}, **options) -> {returned}`",
+        f"`{name}({', '.join(words)}) -> {returned}`",
         summary,
     )
     for section in sections:
