@@ -4,6 +4,8 @@ BIN = $(VENV)/bin
 
 # pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
+# Some tests and benchmarks import onnxruntime before cloneward can turn its telemetry off.
+export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo quick test check programs bench
 .DEFAULT_GOAL = demo

@@ -14,7 +14,7 @@ sudo=$(is_root_on_debian || echo sudo)
 if ! has initdb; then
     conda=$(command -v micromamba || command -v mamba || command -v conda || true)
     if [ -n "$conda" ] && ! is_root_on_debian; then
-        "$conda" create -q -y -p "$PWD/.venv-postgresql" -c conda-forge postgresql
+        "$conda" create -q -y -p "$PWD/.venv-postgresql" --override-channels -c conda-forge postgresql
     elif command -v apt-get >/dev/null; then
         apt_install postgresql
     else

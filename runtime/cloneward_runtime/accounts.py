@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from cloneward_runtime.alarms import Alarm, Webhook
-from cloneward_runtime.errors import InputError, RequestError, unavailable
+from cloneward_runtime.errors import InputError, RequestError, check_positive, unavailable
 from cloneward_runtime.state import Account, State
 from cloneward_runtime.watch import Alarm as Accusation
 from cloneward_runtime.watch import Watch
@@ -43,8 +43,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for flag, limit in (("--rate-limit", self.rate_limit), ("--quota", self.quota)):
-            if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
-                raise InputError(f"{flag} cannot be {limit!r}. Give a number above 0.")
+            if limit is not None:
+                check_positive(flag, limit)
         if self.quota_period not in ("day", "month"):
             raise InputError(f"--quota-period cannot be {self.quota_period!r}. Choose day or month.")
         if self.on_alarm not in ("log", "throttle", "block"):

@@ -1,5 +1,6 @@
 """A connection to SQLite or to PostgreSQL, behind which the same SQL runs on both."""
 
+import logging
 import os
 import re
 import sqlite3
@@ -23,6 +24,7 @@ _TRIAL_BYTES = 2**18
 _FLUSH_SECONDS = 0.2
 _CONNECTION: dict[str, Any] = {
     "application_name": "cloneward",
+    "client_encoding": "utf8",  # or a database in SQL_ASCII gives names back as bytes
     "connect_timeout": 5,
     "keepalives_idle": 5,
     "tcp_user_timeout": 10_000,
@@ -53,6 +55,9 @@ class StateError(RequestError):
     def __init__(self, reason: object) -> None:
         super().__init__("The server cannot count requests now.", 503, {"Retry-After": "10"})
         self.reason = str(reason).strip().partition("\n")[0]
+
+    def log(self) -> None:
+        logging.getLogger("cloneward.state").error("Cannot use the clients' state: %s.", self.reason)
 
 
 def is_url(where: object) -> bool:
@@ -182,7 +187,7 @@ class SQLite(Database):
     def check(self) -> None:
         # SQLite does not wait here for a server that starts at the same moment. That one then switches.
         with suppress(StateError):
-            self.execute("PRAGMA journal_mode = WAL")
+            self.execute(f"PRAGMA journal_mode = {'WAL' if self._folder else 'MEMORY'}")
         self._flush()
         self.execute(f"CREATE TABLE IF NOT EXISTS trial AS SELECT zeroblob({_TRIAL_BYTES})")
         self.execute("DROP TABLE IF EXISTS trial")
@@ -237,8 +242,12 @@ class PostgreSQL(Database):
                 "Percent-encode the password, or put it in PGPASSWORD."
             )
         self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
-        self._url, self._errors = url, psycopg.Error
+        self._url, self._errors, self._process = url, psycopg.Error, os.getpid()
         self._connect = lambda: psycopg.connect(autocommit=True, **_CONNECTION | parts)
+
+    def close(self) -> None:
+        if self._process == os.getpid():  # a forked process would end its parent's session
+            super().close()
 
     def lock(self, name: str) -> None:
         self.execute(_locking([name], kind=1))

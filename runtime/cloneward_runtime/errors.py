@@ -1,5 +1,6 @@
 """The errors that the runtime shares with cloneward. Each message names the cause and the fix."""
 
+import math
 from typing import Any
 
 REPLACE = "Replace it or remove it."
@@ -28,6 +29,12 @@ class RequestError(ClonewardError):
 
 class ImageError(RequestError, InputError):
     """A caller's photo cannot be read, or cannot be answered without a guess."""
+
+
+def check_positive(setting: str, value: object) -> None:
+    """Refuse a setting that is not a finite number above 0."""
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise InputError(f"{setting} cannot be {value!r}. Give a number above 0.")
 
 
 def unavailable(message: str) -> RequestError:

@@ -12,9 +12,10 @@ from PIL import Image
 from cloneward_runtime import evidence
 from cloneward_runtime.accounts import UNNAMED, Limits, OnAlarm, QuotaPeriod, check_name
 from cloneward_runtime.alarms import Alarm as Alarm
+from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Photo, decode_photo
 from cloneward_runtime.engine import Engine, Request
-from cloneward_runtime.errors import InputError, RequestError
+from cloneward_runtime.errors import InputError, RequestError, check_positive
 from cloneward_runtime.exported import Graph
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.resize import join_pixels
@@ -62,6 +63,8 @@ class Shield:
         max_megapixels: float = 64,
         threads: int | None = None,
     ) -> None:
+        check_positive("`max_megapixels`", max_megapixels)
+
         @_naming_keywords()
         def opened() -> tuple[Graph, Engine]:
             graph = Graph.open(model, threads)
@@ -117,11 +120,15 @@ class Shield:
         if not (photos := list(photos)):
             return []
         graph, engine = self._parts()
-        ticket = engine.accounts.admit(client or UNNAMED, len(photos), rate_limit, quota)
         resizing, size = graph.manifest.resizing, max(_VALUES_AT_ONCE // graph.manifest.shape.size, 1)
-        pixels = join_pixels([decode_photo(photo, resizing, self._max_megapixels) for photo in photos])
-        parts = [graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
-        (outcome,) = engine.settle([Request(ticket, pixels, Outputs.joined(parts))])
+        try:
+            ticket = engine.accounts.admit(client or UNNAMED, len(photos), rate_limit, quota)
+            pixels = join_pixels([decode_photo(photo, resizing, self._max_megapixels) for photo in photos])
+            parts = [graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
+            (outcome,) = engine.settle([Request(ticket, pixels, Outputs.joined(parts))])
+        except StateError as error:  # its message is the caller's, and does not give the cause
+            error.log()
+            raise
         if isinstance(outcome, RequestError):
             raise outcome
         return graph.manifest.by_name(outcome.probabilities)

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,3 +66,10 @@ def test_a_sent_photo_is_framed_as_the_data_is(size, steps):
     torch.testing.assert_close(
         torch.from_numpy(sent), ResizeSpec(SHAPE, **steps).apply(pixels), atol=2, rtol=0
     )
+
+
+@pytest.mark.parametrize(("method", "digest"), [("bilinear", "784f31be9dbb"), ("bicubic", "0ea886ee2616")])
+def test_data_keeps_the_pixels_whose_hashes_the_first_release_stored(method, digest):
+    pixels = (torch.arange(3 * 97 * 203) ** 2 % 251).byte().view(1, 3, 97, 203)
+    resized = ResizeSpec(SHAPE, 32, 28, method).apply(pixels)
+    assert hashlib.sha256(resized.contiguous().numpy()).hexdigest().startswith(digest)

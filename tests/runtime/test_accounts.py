@@ -267,3 +267,24 @@ def test_a_callback_hears_of_an_alarm_once_it_is_saved_and_cannot_fail_the_answe
     with opened(tmp_path, on_alarm="throttle", alarm_callback=callback) as accounts:
         accuse(accounts, "eve")
     assert heard == [("eve", "throttle", "Why.")] and "alarm_callback failed" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_that_closes_the_state_leaves_its_parents_session_alone(database):
+    with closing(State(database.new_state())) as state:
+        session = state.execute("SELECT pg_backend_pid()")
+        if (child := os.fork()) == 0:
+            state.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert state.execute("SELECT pg_backend_pid()") == session
+
+
+@pytest.mark.slow
+def test_a_database_with_no_encoding_of_its_own_keeps_any_name(database):
+    """That is what a machine with no locale creates, as many containers are."""
+    with closing(State(url := database.new_state())) as state:
+        state.execute("CREATE DATABASE bare ENCODING 'SQL_ASCII' TEMPLATE template0")
+    with opened(url.partition("/postgres?")[0] + "/bare", quota=1) as accounts:
+        assert [ask(accounts, "Ünal 株式会社") for _ in range(2)] == [1, 0]

@@ -2,6 +2,7 @@ import io
 import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from cloneward.exporting.export import graph_to_serve
 from cloneward.randomness import generator
 from cloneward_runtime import ImageError, InputError, RequestError, Shield
 from cloneward_runtime.exported import MANIFEST_KEY, Graph
+from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +114,27 @@ def test_each_refusal_has_a_status_and_costs_nothing(exported, tmp_path):
             shield.predict(photo, "bob", quota=0)
         shield.block("cat")
         assert status(shield.predict, photo, "cat") == 403
+
+
+def test_the_owner_is_told_of_a_bad_setting_and_of_why_the_state_has_failed(exported, tmp_path, caplog):
+    with pytest.raises(InputError, match="`max_megapixels` cannot be None"):
+        Shield(exported, max_megapixels=None)
+    with Shield(exported, tmp_path) as shield, closing(State(tmp_path)) as state:
+        state.execute("DROP TABLE cloneward_clients")
+        assert status(shield.predict, png(HONEST[0]), "ann") == 503 and "no such table" in caplog.text
+
+
+def test_scan_finds_the_very_alarm_that_a_shield_did(exported, tmp_path):
+    alarms, folder = [], tmp_path / "logs" / "eve"
+    folder.mkdir(parents=True)
+    with Shield(exported, alarm_callback=alarms.append) as shield:
+        for number, pixels in enumerate((*HONEST[:35], *FOREIGN)):
+            (folder / f"{number}.png").write_bytes(png(pixels))
+            shield.predict(png(pixels), "eve")
+    (scanned,) = cloneward.scan(RELEASED, folder.parent).clients
+    assert [(alarm.alarm_after, alarm.evidence) for alarm in alarms] == [
+        (scanned.alarm_after, scanned.evidence)
+    ]
 
 
 def test_a_thief_is_reported_and_blocked_until_it_is_cleared(exported, tmp_path):

@@ -16,7 +16,10 @@ from cloneward_runtime.shape import ImageShape, ResizeSteps
 
 
 class ResizeSpec(Resizing):
-    """It resizes a data set. torch has two of Pillow's filters, several times as fast, within one level."""
+    """It resizes a data set. torch has two of Pillow's filters, several times as fast, within one level.
+
+    Its pixels must not change: ledgers of paid answers, and a gate's marks of its pool, hold their hashes.
+    """
 
     @classmethod
     def of(cls, options: ModelOptions, shape: ImageShape | None) -> "ResizeSpec":

@@ -72,10 +72,7 @@ class Inference:
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._start_turn, loop)
-        self._last_caller, job = (
-            caller,
-            _Job(caller, ticket, images, loop.create_future()),
-        )
+        self._last_caller, job = caller, _Job(caller, ticket, images, loop.create_future())
         self._waiting.setdefault(caller, deque()).append(job)
         await job.ended
         if isinstance(job.outcome, Exception):

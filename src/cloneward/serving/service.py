@@ -86,7 +86,7 @@ class Service:
         """Log a fault of the server's own, which is not ready again until a check has passed."""
         self._has_failed = True
         if isinstance(error, StateError):
-            _log.error("Cannot use the clients' state: %s.", error.reason)
+            error.log()
             return error
         _log.error("The model failed", exc_info=error)
         return RequestError("The model failed on this request. The server's log says why.", 500)
