@@ -64,6 +64,8 @@ class Shield:
         threads: int | None = None,
     ) -> None:
         check_positive("`max_megapixels`", max_megapixels)
+        if threads is not None:
+            check_positive("`threads`", threads)
 
         @_naming_keywords()
         def opened() -> tuple[Graph, Engine]:

@@ -77,6 +77,8 @@ class State:
     """
 
     def __init__(self, where: Place | None, *, read_only: bool = False) -> None:
+        if where == "":  # as from a variable that is not set, and each machine would then count alone
+            raise InputError("--state is empty. Give a folder or a postgresql:// URL.")
         self.is_kept, self.name = where is not None, shown(where) if where else "a temporary file"
         self._pool: Account | None = None
         try:

@@ -117,8 +117,11 @@ def test_each_refusal_has_a_status_and_costs_nothing(exported, tmp_path):
 
 
 def test_the_owner_is_told_of_a_bad_setting_and_of_why_the_state_has_failed(exported, tmp_path, caplog):
-    with pytest.raises(InputError, match="`max_megapixels` cannot be None"):
-        Shield(exported, max_megapixels=None)
+    for keyword, value in {"max_megapixels": None, "threads": "2", "state": ""}.items():
+        with pytest.raises(InputError, match=f"`{keyword}` (cannot be|is empty)"):
+            Shield(exported, **{keyword: value})
+    with pytest.raises(InputError, match="not its export"):
+        cloneward.serve(exported, port=0, client_header="Client", mark_clients=True)
     with Shield(exported, tmp_path) as shield, closing(State(tmp_path)) as state:
         state.execute("DROP TABLE cloneward_clients")
         assert status(shield.predict, png(HONEST[0]), "ann") == 503 and "no such table" in caplog.text

@@ -83,3 +83,9 @@ def test_a_model_that_fails_on_every_image_is_not_ready(server, target, monkeypa
         patch.setitem(vars(target), "answer", lambda images: 1 / 0)
         assert (send(server), health(server)) == (500, {503})
     assert (health(server), send(server), charged(server)) == ({200}, 200, 1)
+
+
+def test_an_empty_state_is_refused_and_not_taken_for_the_current_folder(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="--state is empty"), serving(target, state=""):
+        pass

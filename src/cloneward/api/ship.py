@@ -97,6 +97,8 @@ def serve(
         raise InputError(
             f"{target.name} says how it is run. Leave out the model's flags, or export it again."
         )
+    if settings.mark_clients and is_for_runtime(target):
+        raise InputError("--mark-clients needs the file that harden wrote, and not its export.")
     run_server(_with_resizing(target, stated), settings, on_ready)
 
 

@@ -16,8 +16,10 @@ OWNER_TOKEN_VARIABLE = "CLONEWARD_OWNER_TOKEN"
 OnAlarm = Literal["log", "throttle", "block"]
 QuotaPeriod = Literal["day", "month"]
 StatePlace = Annotated[
-    Path | str, AfterValidator(lambda place: str(place) if is_url(place) else Path(place).expanduser())
+    Path | str,
+    AfterValidator(lambda place: str(place) if is_url(place) or not place else Path(place).expanduser()),
 ]
+"""An empty text stays as it is, for the state to refuse. As a path, it would be the current folder."""
 
 
 class ServeOptions(Settings):
@@ -73,7 +75,7 @@ class ServeOptions(Settings):
     @property
     def state_place(self) -> Path | str | None:
         """What `--state` names, or else a folder beside the file of clients that can be written."""
-        if self.state or not self.clients:
+        if self.state is not None or not self.clients:
             return self.state
         folder = self.clients.with_name(f"{self.clients.stem}-{self.name}.state")
         return folder if folder.exists() or os.access(folder.parent, os.W_OK) else None
