@@ -53,7 +53,6 @@ def commands(member, out, pool, thief_pool, collage):
     thieves = [data, f"--pool={thief_pool}", f"--attack={collage}", *SAME_WORK]
     return {
         "audit": ["audit", member.model, *thieves, f"--out={out / 'audit'}"],
-        "audit, a second time": ["audit", member.model, *thieves, f"--out={out / 'again'}"],
         "harden": ["harden", member.model, data, f"--pool={pool}", "--watermark", f"--out={file}"],
         "verify": ["verify", file, member.model, data, f"--out={out / 'verify'}"],
     }
