@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,16 +19,19 @@ if __name__ == "__main__":
     other_device.install()
 
 from photos import colour_data, colour_model, save_backbone, tinted
+from tie_traffic import TIES, send
 from toy import toy_dataset, toy_images, train_toy_target
 
 import cloneward
 from cloneward.attacks import ATTACKS
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES
+from cloneward.exporting.runtime import manifest_of
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.shape import ImageShape
 from cloneward.targets.local import WrappedTarget
+from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow
 
@@ -147,6 +150,11 @@ def from_training_to_verifying():
         served("plain.safetensors", images)
     with computing_there(exactly=True):
         assert cloneward.verify("plain.safetensors", "plain.safetensors", data, budget=50).queries == 50
+    hardened.ties = TIES
+    with closing(State("state")) as state:
+        send(state, data.train.pixels[:60].numpy(), ties=TIES, names=manifest_of(hardened).class_names)
+    with patch("cloneward.verification.kept._WORTH_A_CONTROL", 1):
+        assert cloneward.verify(hardened, file, state="state", budget=100).ties
 
 
 SCENARIOS = [every_attack, every_defense, photos_and_backbones, from_training_to_verifying]

@@ -5,7 +5,6 @@ and an owner who has published it can no longer add, change or quietly drop a ti
 """
 
 import hashlib
-import hmac
 import io
 import json
 import math
@@ -121,8 +120,10 @@ class Evidence:
         content, (position, latest, link) = file.getvalue(), _end(self._state)
         facts = client, ties.release, identity, first, second, hashlib.sha256(content).hexdigest()
         tie = Tie(position, max(time.time(), latest), *facts)
-        source = hmac.digest(ties.key, f"source {ties.release} {client}".encode(), "sha256").hex()[:16]
-        chained = key, source, tie.digest
+        # A client's images to one release share a source, until they are erased.
+        query = "SELECT source FROM cloneward_evidence WHERE client = ? AND release = ? AND key = ? LIMIT 1"
+        earlier = self._state.execute(query, [client, ties.release, key])
+        chained = key, earlier[0][0] if earlier else str(position), tie.digest
         row = *tie, *chained, _hash(link, *chained), len(content) + _ROW_BYTES, cells[0]
         self._state.execute(
             f"INSERT INTO cloneward_evidence VALUES ({'?, ' * len(row)}?, ?)",
@@ -149,8 +150,8 @@ class Kept:
 
     sources: list[list[Tie]]
     """A list for each client of each release. An image is only in the list of the first to send it."""
-    shared: set[str]
-    """The identities that more than one client sent."""
+    copies: dict[str, list[Tie]]
+    """Under each identity, everyone's ties."""
     erased: int
     """How many more such lists have been erased."""
     other_releases: set[str]
@@ -166,7 +167,7 @@ def read_evidence(state: State, key: bytes, seal: str | None = None) -> Kept:
     if seal is not None and seal not in links:
         raise InputError(f"The evidence in {state.name} does not have this seal, or all of it has expired.")
     sources: dict[str, list[Tie]] = {}
-    senders: dict[str, set[str]] = {}
+    copies: dict[str, list[Tie]] = {}
     erased, others, link, ours = set(), set(), "", key_name(key)
     for *facts, its_key, source, digest, its_link in rows[: links.index(seal) + 1 if seal else None]:
         tie = Tie(*facts)
@@ -180,11 +181,12 @@ def read_evidence(state: State, key: bytes, seal: str | None = None) -> Kept:
         elif is_erased:
             erased.add(source)
         else:
-            if tie.identity not in senders:
+            if tie.identity not in copies:
                 sources.setdefault(source, []).append(tie)
-            senders.setdefault(tie.identity, set()).add(tie.client)
-    shared = {identity for identity, clients in senders.items() if len(clients) > 1}
-    return Kept(list(sources.values()), shared, len(erased), others, link)
+            copies.setdefault(tie.identity, []).append(tie)
+    # Erasing keeps the seal, so an owner who blanks some rows of a source must lose them all.
+    whole = [ties for source, ties in sources.items() if source not in erased]
+    return Kept(whole, copies, len(erased), others, link)
 
 
 def image_of(state: State, tie: Tie) -> Pixels:

@@ -62,6 +62,7 @@ _TABLES = (
     "release TEXT, identity TEXT, first TEXT, second TEXT, sha256 TEXT, key TEXT, source TEXT, digest TEXT, "
     "link TEXT, size BIGINT, cell BIGINT, fingerprint BYTEA, image BYTEA)",
     "CREATE INDEX cloneward_evidence_cell ON cloneward_evidence (cell)",
+    "CREATE INDEX cloneward_evidence_client ON cloneward_evidence (client, release)",
     "CREATE INDEX cloneward_evidence_created ON cloneward_evidence (created)",
 )
 # An update in place lets SQLite write only the pages of a record that have changed.

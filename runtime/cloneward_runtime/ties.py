@@ -7,6 +7,7 @@ the answers learns the signs, and any other can only guess them.
 import hashlib
 import hmac
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -39,12 +40,15 @@ class TieBreaks:
     """The cosine between two fingerprints above which one image is a copy of the other."""
     release: str = ""
     """The SHA-256 of the hardened file."""
+    spared: Sequence[int] = ()
+    """The rare classes. A decision for one is never a tie, so that none loses recall."""
 
     def tied(self, undefended: Rows) -> list[int]:
         """Which rows are ties. That does not depend on the key."""
-        second, first = np.partition(tilted(undefended, self.threshold), -2)[:, -2:].T
-        rows: list[int] = (second > math.exp(-self.width) * first).nonzero()[0].tolist()
-        return rows
+        scores = tilted(undefended, self.threshold)
+        second, first = np.partition(scores, -2)[:, -2:].T
+        close: list[int] = (second > math.exp(-self.width) * first).nonzero()[0].tolist()
+        return [row for row in close if scores[row].argmax() not in self.spared]
 
     def swapped(self, reply: Rows, pair: list[int]) -> Rows:
         """The reply with the two classes' places changed. At a threshold, its score is mirrored there."""

@@ -40,8 +40,15 @@ def test_the_stated_share_and_cost_hold_on_new_images(shape, threshold):
     after[rows] = torch.from_numpy(tilted(answers[rows].numpy(), threshold)).topk(2).indices[:, 1]
     lost = float((before == labels).float().mean() - (after == labels).float().mean())
     lost = max(lost, balanced_accuracy(before, labels) - balanced_accuracy(after, labels))
-    assert len(rows) / len(labels) == pytest.approx(ties.share, rel=0.35)
+    assert len(rows) / len(labels) == pytest.approx(ties.share, rel=0.35, abs=0.005)
     assert 0.2 < ties.drop <= 0.4 and 0.15 < 100 * lost / 2 < 0.55
+
+
+@pytest.mark.parametrize("threshold", [None, 0.1])
+def test_a_decision_for_a_rare_class_is_never_a_tie(threshold):
+    ties, (answers, _) = solved(*model(1500, 2, 1, 12.0), threshold), model(20_000, 2, 1, 12.0)
+    decided = decide(answers[ties.tied(answers.numpy())], threshold)
+    assert len(decided) > 100 and not decided.any()
 
 
 def test_ties_get_only_what_the_defense_leaves():
@@ -63,6 +70,13 @@ def test_a_model_that_is_sure_of_every_test_image_gets_narrow_ties_and_no_promis
     labels = torch.arange(1500) % 10
     ties = solved((20 * torch.eye(10)[labels]).softmax(1), labels)
     assert 0 < ties.width < 2 and answers_needed(ties) is None
+
+
+def test_a_third_of_images_that_look_alike_are_not_taken_for_copies():
+    answers, labels = model(1500, 10, 1)
+    pixels = PIXELS.clone()
+    pixels[::3] = (0.85 * PIXELS[:1] + 0.15 * PIXELS[::3]).byte()
+    assert solved(answers, labels, pixels=pixels).share == solved(answers, labels).share
 
 
 def test_before_a_fixed_camera_only_much_closer_images_are_copies():

@@ -60,7 +60,7 @@ def test_near_copies_get_one_sign_and_count_once(state):
     assert [images for images, _ in usage(state).values()] == [60, 60]
     ties = kept_ties(state)
     assert [tie.client for tie in ties] == ["ann"] * 60
-    assert len(read_evidence(state, TIES.key).shared) == 60
+    assert list(map(len, read_evidence(state, TIES.key).copies.values())) == [2] * 60
     assert np.array_equal(image_of(state, ties[7]), pixels[7])
 
 
@@ -117,6 +117,22 @@ def test_erasing_a_client_leaves_the_rest_and_the_seal(state, place):
     assert read_evidence(state, TIES.key, seal).erased == 1
     with pytest.raises(InputError, match="no image of 'ann'"):
         cloneward.evidence(place, erase="ann")
+
+
+def test_an_owner_who_blanks_some_rows_under_a_seal_loses_that_clients_other_rows_too(local):
+    send(local, photos(6), "ann")
+    send(local, photos(2, seed=1), "bob")
+    seal, blanked = seal_of(local), "UPDATE cloneward_evidence SET client = NULL, sha256 = NULL"
+    local.execute(f"{blanked} WHERE position = ?", [kept_ties(local)[2].position])
+    assert [tie.client for tie in kept_ties(local, seal)] == ["bob"] * 2
+
+
+def test_what_a_client_sends_after_it_was_erased_counts(state):
+    send(state, photos(3))
+    erase(state, "ann")
+    send(state, photos(4, seed=1))
+    kept = read_evidence(state, TIES.key)
+    assert (list(map(len, kept.sources)), kept.erased) == ([4], 1)
 
 
 def test_an_erased_image_leaves_the_files(local, tmp_path):

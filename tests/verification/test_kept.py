@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_images, v2_pages, v2_tensor
+from programs import PASSWORD
 
 import cloneward
 from cloneward.errors import InputError
@@ -167,9 +168,31 @@ def test_a_state_that_was_edited_or_filled_with_many_true_labels_gives_no_findin
     january = january.changed(ties=replace(january.ties, width=3.0))
     served = send(january, tmp_path / "trial", "anyone", SAMPLE.train).argmax(1)
     send(january, tmp_path / "filled", "victim", SAMPLE.train[served == SAMPLE.train.labels])
-    found = cloneward.verify(file, innocent, DATA, state=tmp_path / "filled", **AS_IS)
-    ties = next(test for test in found.tests if test.of == "tie-breaks")
-    assert ties.z > 5 and ties.is_void and found.p_value > STRONG and found.accounts == []
+    for data in (DATA, None):
+        found = cloneward.verify(file, innocent, data, state=tmp_path / "filled", **AS_IS)
+        ties = next(test for test in found.tests if test.of == "tie-breaks")
+        assert ties.z > 5 and ties.is_void and found.p_value > STRONG and found.accounts == []
+
+
+def test_void_ties_name_nobody_even_if_the_mark_is_found(life, tmp_path, monkeypatch):
+    monkeypatch.setattr("cloneward.verification.kept.chances_of_sense", lambda *given: [0.001])
+    monkeypatch.setattr("cloneward.verification.procedure.forwards", lambda *given: False)
+    folder, january, clone = life
+
+    def suspect(images):
+        return january(images).log() + 3 * torch.eye(10)[clone(images)]
+
+    file = folder / "releases/january.safetensors"
+    found = cloneward.verify(file, suspect, DATA, state=folder / "state", **AS_IS)
+    assert found.p_value < STRONG and found.tests[-1].z > 5 and found.accounts == []
+
+
+def test_a_state_in_postgresql_is_read_and_its_password_is_not_shown(life, database, tmp_path):
+    (folder, january, clone), place = life, database.new_state()
+    send(january, place, "thief", STOLEN)
+    found = cloneward.verify(folder / "releases", clone, out=tmp_path, state=place, **AS_IS)
+    assert found.p_value < STRONG and found.accounts == ["thief"]
+    assert not any(PASSWORD in path.read_text() for path in tmp_path.glob("*.*"))
 
 
 def test_ties_at_a_threshold_expose_a_clone_whose_two_classes_are_reversed(tmp_path):

@@ -18,8 +18,10 @@ def sent(client, count, release="first"):
     return [Tie(0, 0, client, release, f"{client} {release} {at}", "cat", "dog", "") for at in range(count)]
 
 
-def kept(sources, erased=0, shared=()):
-    return Kept(sources, set(shared), erased, set(), "")
+def kept(sources, erased=0, again=None):
+    """With `again`, every image was sent once more, with those changes."""
+    copies = {tie.identity: [tie, tie._replace(**again or {})] for source in sources for tie in source}
+    return Kept(sources, copies, erased, set(), "")
 
 
 def served(tie, key=KEY):
@@ -77,10 +79,12 @@ def test_an_innocent_models_p_values_are_uniform_or_larger(queries):
     assert fmean(len(test.accounts) for test in tests) <= 3 * NAMED_WRONGLY
 
 
-def test_a_customer_is_not_named_for_images_that_a_thief_sent_too():
-    ties = sent("honest", 40)
-    test = examine_ties(kept([ties], shared=[tie.identity for tie in ties]), KEY, clone(bool))
-    assert is_strong(test.p_value) and not test.accounts
+@pytest.mark.parametrize(
+    ("again", "named"), [({"client": "thief"}, ([], ["first"])), ({"release": "second"}, (["ann"], []))]
+)
+def test_no_customer_or_release_is_named_for_images_that_another_had_too(again, named):
+    test = examine_ties(kept([sent("ann", 40)], again=again), KEY, clone(bool))
+    assert is_strong(test.p_value) and (test.accounts, test.releases) == named
 
 
 def test_erasing_the_accounts_that_disagree_gives_nothing():
@@ -89,10 +93,3 @@ def test_erasing_the_accounts_that_disagree_gives_nothing():
     assert is_strong(examine_ties(kept(agreeing), KEY, innocent).p_value)
     assert examine_ties(kept(agreeing, erased=300 - len(agreeing)), KEY, innocent).p_value > 0.1
     assert is_strong(examine_ties(kept([sent("thief", 60)], erased=5), KEY, clone(is_thief)).p_value)
-
-
-def test_a_control_follows_picked_ties_and_not_stolen_ones():
-    control = clone(bool, b"the truth", follows=0.5)
-    picked = [tie for tie in sent("puppet", 120) if served(tie) in innocent(tie)]
-    assert examine_ties(kept([picked]), KEY, innocent).control_p_value(control) < 1e-3
-    assert examine_ties(kept([sent("thief", 60)]), KEY, clone(is_thief)).control_p_value(control) > 0.01

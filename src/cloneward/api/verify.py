@@ -177,7 +177,8 @@ def _read_kept(
 def _findings(case: Case, examined: Examination) -> dict[str, Any]:
     tests, ties, kept = examined.tests, examined.ties, case.kept
     strong = [test for test in tests if is_strong(test.p_value)]
-    followed = ties if any(test.of in ("tie-breaks", "together") for test in strong) else None
+    is_void = any(test.of == "tie-breaks" and test.is_void for test in tests)
+    followed = ties if any(test.of in ("tie-breaks", "together") for test in strong) and not is_void else None
     copied = followed.releases if followed else []
     releases = [
         ReleaseRecord(
@@ -215,8 +216,8 @@ def _findings(case: Case, examined: Examination) -> dict[str, Any]:
         "clients_tested": len(case.clients),
         "seal": kept.kept.seal if kept else None,
         "ties": [
-            TieReply(sha256=tie.sha256, served=served, outcome=outcome)
-            for tie, served, outcome in (ties.bets if ties else ())
+            TieReply(sha256=bet.tie.sha256, served=bet.served, outcome=bet.outcome)
+            for bet in (ties.bets if ties else ())
         ],
         "probes": examined.probes,
         "answers": "label" if examined.labels_only else "probabilities",

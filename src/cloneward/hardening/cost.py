@@ -21,6 +21,12 @@ _RARE = 0.5
 """A class is rare if it has less than this part of an even share of the images."""
 
 
+def rare_classes(labels: Tensor, classes: int = 0) -> list[int]:
+    """Return the classes whose losses the overall drop could hide, and any that these labels lack."""
+    sizes = labels.bincount(minlength=classes)
+    return (sizes < _RARE * len(labels) / sizes.count_nonzero()).nonzero()[:, 0].tolist()
+
+
 def most_lost(lost: int, gained: int | None, images: int, risk: float = 1 - CONFIDENCE) -> float:
     """Return the most that the true share of images lost, less the share gained, can plausibly be.
 
@@ -88,9 +94,8 @@ class Cost:
         return replace(self, lost=torch.zeros_like(self.lost)).bound
 
     def of_worst_rare_class(self) -> "Cost | None":
-        """Return the outcomes of the class that loses most, among those that the overall drop could hide."""
-        present, sizes = self.classes.unique(return_counts=True)
-        rare = [self.classes == each for each in present[sizes < _RARE * len(self) / len(present)]]
+        """Return the outcomes of the rare class that loses most."""
+        rare = [self.classes == each for each in rare_classes(self.classes) if each in self.classes]
         costs = (Cost(self.lost[rows], self.classes[rows], self.can_gain) for rows in rare)
         return max(costs, key=lambda cost: (cost.drop, -len(cost)), default=None)
 

@@ -99,6 +99,8 @@ def _tie_sentences(ties: TieBreaks | None) -> str:
         f"With --keep-evidence, {percent(ties.share)} of images are ties, and honest users lose about "
         f"{_rounded_up(ties.drop)} points more. A clone that was trained on the labels of about "
         f"{answers:,} images like your test split then gives {STRONG_WORDS}."
+        + " No tie takes a decision away from a rare class."
+        * bool(ties.spared)
     )
 
 

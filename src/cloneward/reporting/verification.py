@@ -81,13 +81,15 @@ def _conclude(found: Verification) -> _Conclusion:
         said.append(f"The answers were those of {listed(map(_release_name, copied))}.")
     if accounts := found.accounts or [test.client for test in _strong(found) if test.client]:
         names = ", ".join(f"“{name}”" for name in sorted(accounts))
-        said.append(f"They had been served to the client{'s' * (len(accounts) > 1)} {names}.")
-    elif found.ties and found.forwards is not False:
-        said.append("No client is named, since a reseller would follow the tie-breaks of every client.")
+        said.append(f"By the owner's records, they went to the client{'s' * (len(accounts) > 1)} {names}.")
+    if found.ties and found.forwards is False:
+        said.append("A client who sent fewer than about ten ties cannot be named, even if it took part.")
+    elif found.ties:
+        said.append("The tie-breaks name no client, since a reseller would follow those of every client.")
     if binds:
         said.append(
-            "The finding holds against a dishonest owner too, if the commitment was published before the "
-            "owner could examine the suspect."
+            "That the suspect depends on the answers holds against a dishonest owner too, if the "
+            "commitment was published before the owner could examine the suspect."
         )
     headline = f"There is {STRONG_WORDS} that the suspect {dependence}"
     headline += "." if binds else ", if the owner's records are honest."
@@ -146,11 +148,15 @@ def _conditions(found: Verification, binds: bool) -> Iterator[str]:
     if any(test.client for test in marks):
         yield "A client's mark comes from its name, so the names must be those that the server had."
     if any(test.of in ("tie-breaks", "together") for test in _strong(found)):
-        sealed = "A seal fixes that record only from the day on which it was published."
         yield (
-            "The tie-breaks rest on the server's record, and an owner could fill one with only the images "
-            f"that accuse. {sealed if found.seal_checked else 'It was not compared with a published seal.'} "
-            "A named client can check it against the images that it really sent."
+            "The tie-breaks rest on the server's record. An owner who kept only the images that were served "
+            "their true class could accuse any good model. The control catches only some such records. To "
+            "rule one out, have the images labelled, or let a named client compare them with what it sent."
+        )
+        yield (
+            "Only a seal that was published before the owner could examine the suspect rules out a record "
+            "that was made to fit it. "
+            f"{'Check the date of this one.' if found.seal_checked else 'None was given.'}"
         )
 
 

@@ -14,6 +14,7 @@ from cloneward.data.images import Images
 from cloneward.errors import InputError
 from cloneward.models.backbones import DEFAULT_BACKBONES, BackboneSpec, Embedder
 from cloneward.models.ridge import solve_ridge
+from cloneward.randomness import generator
 from cloneward.targets.oracle import top_label
 from cloneward.targets.scores import centred_logits
 from cloneward.verification.probes import Keyed, Probes
@@ -21,7 +22,8 @@ from cloneward.verification.record import KeyTest
 from cloneward.verification.statistics import Replies, key_scores, normal_tail
 
 _MOST_LEARNT, _PENALTY, _SURENESS = 1000, 0.01, 10
-_BACKBONE, _SIDE, _NOISE = "hf:facebook/dinov2-small", 32, 0.3
+_BACKBONE, _SIDE = "hf:facebook/dinov2-small", 32
+_TEACHERS_NOISE, _LABELS_NOISE, _TOSSES = 3.0, 0.3, 1000
 _SUSPICIOUS, _DAMNING = 3.3, 4.5
 """A control's scores that luck gives to one key in a thousand, and in a hundred thousand."""
 
@@ -59,20 +61,38 @@ def _fitted(features: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def learnt_in_turn(images: Images, labels: Tensor, classes: int, device: torch.device) -> Tensor:
-    """Return each image's scores from a kernel machine that has learnt only the earlier ones' labels."""
-    features = _features(images, device).double()
+def chances_of_sense(
+    images: Images, pairs: Tensor, answers: Tensor, groups: list[Tensor], device: torch.device
+) -> list[float]:
+    """Return for each group of ties the chance that fair coins make as much sense as its served classes.
+
+    The ties are the first images, each with its served class and its other one. The rest have the undefended
+    model's answers. Classes make sense if a student of those expects them, and if like images get like ones.
+    """
+    count, features = len(pairs), _features(images, device).double()
     distances = torch.cdist(features, features).square()
-    kernel = (-2 * distances / distances.mean().clamp_min(1e-12)).exp() + _NOISE * torch.eye(len(images))
-    factor, targets = torch.linalg.cholesky(kernel), F.one_hot(labels, classes).double()
-    return (factor.tril(-1) @ torch.linalg.solve_triangular(factor, targets, upper=False)).float()
+    kernel, logits = (-distances / distances.mean().clamp_min(1e-12)).exp(), centred_logits(answers).double()
+    noisy = kernel[count:, count:] + _TEACHERS_NOISE * torch.eye(len(answers))
+    expected = kernel[:count, count:] @ torch.linalg.solve(noisy, logits - logits.mean(0))
+    coins = torch.randint(2, (count, _TOSSES), generator=generator("control's coins"))
+    coins[:, 0] = 0
+    tossed = pairs.gather(1, coins)
+
+    def chance(rows: Tensor) -> float:
+        precision = (kernel[rows][:, rows] + _LABELS_NOISE * torch.eye(len(rows))).inverse()
+        taught = expected[rows].gather(1, tossed[rows]).sum(0)
+        alike = torch.stack([-precision[each[:, None] == each].sum() for each in tossed[rows].T])
+        sense = taught / (taught.std() + 1e-9) + alike / (alike.std() + 1e-9)
+        return float((sense >= sense[0]).double().mean())
+
+    return list(map(chance, groups))
 
 
 def _features(images: Images, device: torch.device) -> Tensor:
-    """A public network's, which the owner had no hand in. Small images, or no network, leave the pixels."""
+    """A public network's class token. Small images, or no network, leave the pixels."""
     if images.shape.is_photo:
         with suppress(InputError):
             backbone = BackboneSpec.choose(_BACKBONE, images.shape, DEFAULT_BACKBONES[_BACKBONE])
-            return Embedder((backbone,)).all(images, device)[:, -sum(backbone.widths[-2:]) :]
+            return Embedder((backbone,)).all(images, device).split(list(backbone.widths), 1)[-2]
     size = min(_SIDE, images.shape.height), min(_SIDE, images.shape.width)
     return torch.cat([F.adaptive_avg_pool2d(batch, size).flatten(1) for batch in images.batches()])

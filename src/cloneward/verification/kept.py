@@ -14,8 +14,8 @@ from cloneward.data.resize import ResizeSpec, as_floats
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.randomness import generator
-from cloneward.transforms.augmentations import warp
-from cloneward.verification.controls import learnt_in_turn
+from cloneward.transforms.augmentations import random_crop, warp
+from cloneward.verification.controls import chances_of_sense
 from cloneward.verification.forwarding import CLOSE_CALLS, hardest
 from cloneward.verification.probes import Keyed, Probes, as_bytes, read_probes
 from cloneward.verification.record import KeyTest
@@ -23,9 +23,10 @@ from cloneward.verification.statistics import in_model_order, likeliest_order
 from cloneward.verification.ties import TieTest, examine_ties
 from cloneward_runtime.evidence import Kept, Tie, image_of
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import tilted, winner
+from cloneward_runtime.ties import tilted
 
-_SAMPLE, _VIEWS_TRIED, _OWN_LEARNT = 256, 160, 600
+_SAMPLE, _VIEWS_TRIED = 256, 160
+_OWN_LEARNT, _CROPS_LEARNT, _ZOOM = 400, 256, 0.6
 _MATCHED_EVERY = 10
 _WORTH_A_CONTROL, _PICKED = 1e-3, 0.01
 
@@ -53,15 +54,17 @@ class KeptImages:
     @cached_property
     def sample(self) -> Images:
         """Some images from every source. They stand in for the owner's data."""
-        return self._images(self._spread())
+        return self._images(list(islice(filter(None, chain(*zip_longest(*self.kept.sources))), _SAMPLE)))
 
     def new_views(self, keyed: Keyed) -> Probes:
-        """Images that nobody has sent: close calls, which expose a reseller, and then the clearest."""
+        """Images that nobody has sent: close calls, which expose a reseller, then each class's clearest."""
         chosen, rng = self.sample[torch.arange(_VIEWS_TRIED) % len(self.sample)], generator("new views")
         images = Images(torch.cat([as_bytes(warp(batch, rng)) for batch in chosen.batches()]))
         views = read_probes(keyed, images, torch.zeros(len(images), dtype=torch.long))
         rows = hardest(self.hardened, views["truth"], views.readings.get("rejected"))[0].tolist()
-        order = dict.fromkeys([*rows[:CLOSE_CALLS], *rows[::-1], *range(len(views))])
+        decided = decide(views["truth"], self.hardened.threshold).tolist()
+        clearest = {decided[row]: row for row in rows}
+        order = dict.fromkeys([*rows[:CLOSE_CALLS], *clearest.values(), *rows[::-1], *range(len(views))])
         return views.take(torch.tensor(list(order)))
 
     def test(
@@ -72,6 +75,8 @@ class KeptImages:
 
         def scores(tie: Tie) -> dict[str, float]:
             nonlocal matched, asked
+            if tie.first not in self.names or tie.second not in self.names:  # another release's classes
+                return {}
             if asked % _MATCHED_EVERY == 0:
                 matched = likeliest_order(seen, order)
             image, asked = self._image(tie), asked + 1
@@ -82,29 +87,27 @@ class KeptImages:
         return examine_ties(self.kept, self.key, scores, queries)
 
     def controlled(self, found: TieTest, own: Images, device: torch.device) -> KeyTest:
-        """Void the test if a control can foretell the signs, from the owner's images and the other ties.
-
-        It can if only those images were kept whose sign happens to be the true class.
-        """
+        """Void the test if the signs make sense, as they do if only true classes were kept."""
         outcomes = [bet.outcome for bet in found.bets if bet.outcome]
         test = KeyTest(
             of="tie-breaks", z=sum(outcomes) / math.sqrt(len(outcomes) or 1), p_value=found.p_value
         )
-        if found.p_value > _WORTH_A_CONTROL:
+        if found.p_value > _WORTH_A_CONTROL and not found.accounts:
             return test
-        asked = [bet.tie for bet in found.bets]
-        ties, own = [tie for tie in self._spread() if tie not in asked] + asked, own[:_OWN_LEARNT]
         numbers = {name: number for number, name in enumerate(self.names)}
-        served = [numbers.get(winner(self.key, tie.identity, (tie.first, tie.second)), 0) for tie in ties]
-        known = [decide(self._truth(batch), self.hardened.threshold) for batch in own.batches()]
-        images = Images(torch.cat([own.pixels, self._images(ties).pixels]))
-        scores = learnt_in_turn(images, torch.cat([*known, torch.tensor(served)]), len(numbers), device)
-        foretold = dict(zip(ties, scores[len(own) :].tolist(), strict=True))
-        control = found.control_p_value(lambda tie: dict(zip(self.names, foretold[tie], strict=True)))
+        bets = [bet for bet in found.bets if {bet.served, bet.other} <= numbers.keys()]
+        # Honest traffic must not hide an account that was filled.
+        bets = sorted(bets, key=lambda bet: bet.tie.client not in found.accounts)[:_SAMPLE]
+        named = sum(bet.tie.client in found.accounts for bet in bets)
+        groups = [torch.arange(count) for count in {named, len(bets)} if count]
+        ties, rng = self._images([bet.tie for bet in bets]), generator("control's crops")
+        cropped = ties[torch.arange(_CROPS_LEARNT) % len(ties)]
+        teachers = [as_bytes(random_crop(batch, rng, _ZOOM)) for batch in cropped.batches()]
+        images = Images(torch.cat([ties.pixels, *teachers, own[:_OWN_LEARNT].pixels]))
+        answers = torch.cat([self._truth(batch) for batch in images[len(ties) :].batches()])
+        pairs = torch.tensor([(numbers[bet.served], numbers[bet.other]) for bet in bets])
+        control = min(1, len(groups) * min(chances_of_sense(images, pairs, answers, groups, device)))
         return test.beside_control(control, control < _PICKED)
-
-    def _spread(self) -> list[Tie]:
-        return list(islice(filter(None, chain(*zip_longest(*self.kept.sources))), _SAMPLE))
 
     def _images(self, ties: list[Tie]) -> Images:
         return Images(torch.cat([as_bytes(self._for_model(self._image(tie))) for tie in ties]))

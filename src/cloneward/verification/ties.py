@@ -36,6 +36,7 @@ class Bet(NamedTuple):
 
     tie: Tie
     served: str
+    other: str
     outcome: int
     """1 if it prefers the class that was served, -1 if the other, and 0 if neither."""
 
@@ -49,10 +50,6 @@ class TieTest:
     accounts: list[str]
     """Each was the only sender of images whose signs the suspect follows."""
     releases: list[str]
-
-    def control_p_value(self, control: Ask) -> float:
-        """How far a model that never saw the answers follows these signs. If far, the ties were picked."""
-        return sign_test([_outcome(bet.tie, bet.served, control) for bet in self.bets])
 
 
 def answers_needed(ties: TieBreaks) -> int | None:
@@ -78,7 +75,9 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
         source = int(np.where(list(map(bool, waiting)), order, -np.inf).argmax())
         tie = waiting[source].pop()
         served = winner(key, tie.identity, (tie.first, tie.second))
-        bets.append(Bet(tie, served, outcome := _outcome(tie, served, ask)))
+        scores, other = ask(tie), tie.second if served == tie.first else tie.first
+        outcome = int(np.sign(scores.get(served, 0) - scores.get(other, 0)))
+        bets.append(Bet(tie, served, other, outcome))
         gains[source] += _GAINS[outcome]
         # A clone seldom gives one of its own training images a third class.
         promise[source] += _GAINS[outcome][2] if outcome else -math.log(2)
@@ -88,9 +87,7 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
     if is_whole and not kept.erased:
         p_value = 2 * min(p_value, sign_test(bet.outcome for bet in bets))
     test = sign_test if is_whole else _betting_test
-    # An image that two accounts sent can count against neither.
-    own = [bet for bet in bets if bet.outcome < 0 or bet.tie.identity not in kept.shared]
-    accounts = [name for name in _named(own, lambda tie: tie.client, kept, test) if name]
+    accounts = [name for name in _named(bets, lambda tie: tie.client, kept, test) if name]
     releases = _named(bets, lambda tie: tie.release, kept, test)
     return TieTest(min(max(p_value, SMALLEST_P), 1.0), bets, accounts, releases)
 
@@ -100,12 +97,6 @@ def sign_test(outcomes: Iterable[int]) -> float:
     tosses = [outcome for outcome in outcomes if outcome]
     ways = sum(math.comb(len(tosses), misses) for misses in range(tosses.count(-1) + 1))
     return ways / (1 << len(tosses))
-
-
-def _outcome(tie: Tie, served: str, ask: Ask) -> int:
-    scores, other = ask(tie), tie.second if served == tie.first else tie.first
-    ours, theirs = scores.get(served, 0), scores.get(other, 0)
-    return int(ours > theirs) - int(ours < theirs)
 
 
 def _pooled(gains: np.ndarray, erased: int) -> float:
@@ -128,7 +119,9 @@ def _named(
     """The procedure of Benjamini and Hochberg, which also holds for bets (Wang and Ramdas, 2022)."""
     outcomes: dict[str, list[int]] = {}
     for bet in bets:
-        outcomes.setdefault(name_of(bet.tie), []).append(bet.outcome)
+        # An image that two accounts sent, or two releases answered, can count against neither.
+        if bet.outcome < 0 or len(set(map(name_of, kept.copies[bet.tie.identity]))) == 1:
+            outcomes.setdefault(name_of(bet.tie), []).append(bet.outcome)
     ranked = sorted((test(own), name) for name, own in outcomes.items())
     level = NAMED_WRONGLY / max(1, len({name_of(source[0]) for source in kept.sources}) + kept.erased)
     passing = [rank for rank, (p_value, _) in enumerate(ranked, 1) if p_value <= rank * level]
