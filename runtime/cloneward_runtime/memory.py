@@ -19,7 +19,7 @@ WIDTH = 32
 """The length of a layout, and of the steadiest part of a sketch, which is all that is compared."""
 PROBES = 512
 """The most images of the owner's that a client's are compared with."""
-REMEMBERED, _DIGESTS = 192, 256
+REMEMBERED = 192
 _ENTRY = np.dtype(
     [
         ("vector", "i1", (2, WIDTH)),
@@ -36,7 +36,7 @@ _RECORD = np.dtype(
         ("nearness", "i1", PROBES),
         ("agrees", "?", PROBES),
         ("counts", "<i8", 2),  # of all digests and all entries so far
-        ("digests", "<u4", _DIGESTS),
+        ("digests", "<u4", REMEMBERED),
         ("entries", _ENTRY, REMEMBERED),
     ]
 )
@@ -67,7 +67,7 @@ class Sighting(NamedTuple):
     """Its sketch and its layout, each of length 1."""
     contrast: float
     gap: float
-    """Between the logarithms of the model's two highest probabilities."""
+    """Between the logarithms of the model's two highest probabilities, and infinite if the second is 0."""
 
 
 class Recognised(NamedTuple):
@@ -79,6 +79,8 @@ class Recognised(NamedTuple):
     copies_true: bool
     is_next: bool
     """It is a copy, or the next frame or tile of a scene."""
+    kinship: float
+    """The highest cosine of its sketch with one of the last few, which is high for parts of one photo."""
     returns: bool
     """It goes back to an image from an earlier run, and not for the first time."""
     closes_in: bool
@@ -103,7 +105,7 @@ def describe(
     for row, mean in enumerate(waves[:, 0].tolist()):
         flat, (second, first) = grey[row].ravel(), likeliest[row]
         contrast = math.sqrt(max(float(flat @ flat) / len(flat) - mean**2, 0))
-        gap = math.log((first + 1e-45) / (second + 1e-45))
+        gap = math.log(first / second) if second > 0 else math.inf
         # With the sketch in it, a thief cannot pass for a retry by keeping the pixels that are read.
         digest = zlib.crc32(sketches[row].tobytes(), zlib.crc32(flat.data))
         sightings.append(Sighting(digest, vectors[row], contrast, gap))
@@ -150,7 +152,7 @@ class Memory:
         """
         distinct, kept = self._counts.tolist()
         if not (is_retry := bool(np.count_nonzero(self._digests == image.digest))):
-            self._digests[distinct % _DIGESTS] = image.digest
+            self._digests[distinct % REMEMBERED] = image.digest
 
         sketches, layouts = (self._vectors @ image.vector[:, :, None])[:, :, 0]
         likeness = (sketches + layouts) / 2
@@ -158,6 +160,7 @@ class Memory:
         entry, nearest, layout = self._entries[row], float(likeness[row]), float(layouts[row])
         _, seen, contrast, gap, visits, was_true = entry.item()
         last_alike = int(np.maximum.reduce(self._seen, where=likeness > _ALIKE, initial=-_RUN))
+        kinship = float(np.maximum.reduce(sketches, where=self._seen >= number - _NEXT, initial=0))
         crowd = float(np.partition(likeness, -_CROWD)[-_CROWD])
 
         stored = self._vectors[1, row]  # which was rounded, and so is not quite of length 1
@@ -183,6 +186,7 @@ class Memory:
             is_copy=is_copy,
             copies_true=is_copy and was_true,
             is_next=is_copy or number - last_alike <= _NEXT,
+            kinship=kinship,
             returns=goes_back and visits in _PROBING,
             closes_in=closes_in,
         )

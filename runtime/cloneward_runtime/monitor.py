@@ -23,18 +23,23 @@ NO_SKETCHES = (
     "{} was hardened by an older cloneward, so its monitor cannot notice variations on a few images, or "
     "work out exposure. Harden the model again."
 )
-FOREIGN, RETURNS, WALKS = Allowance(0.15, 20), Allowance(0.2, 20), Allowance(0.05, 12)
-OPENING = 14
-"""The burst of foreign images for a new account, which has no past to speak for it."""
+FOREIGN, STRAY, DARK = Allowance(0.35, 15), Allowance(0.15, 20), Allowance(0.3, 150)
+RETURNS, WALKS = Allowance(0.2, 20), Allowance(0.05, 12)
+OPENING = 11
+"""The burst of stray images for a new account, which has no past to speak for it."""
 POOLED = Allowance(0.3, 100)
 """Here a trial is a new account, and an event is a foreign image."""
 MOST_CREDIT, _MOST_DEBT = 500, 10
 _BADLY_LIT, _CONTRAST_OVER = 0.5, 20
 """A badly lit image has less than this share of the contrast of about so many accepted ones before it."""
+_STRAYS_BELOW, _NIGHT_ABOVE = 0.65, 0.9
+"""Of kinship. The tiles of a photo are somewhat alike, and a camera's black frames are all the same."""
 _GATHERING = 0.2
 _WORDS = {
     "foreign": "unlike the owner's",
-    "opening": "unlike the owner's",
+    "stray": "unlike the owner's, and unlike those just before them",
+    "opening": "unlike the owner's, and unlike those just before them",
+    "dark": "unlike the owner's, and much dimmer than its others",
     "returns": "variations on images that it had already sent and come back to",
     "walks": "near copies that closed in on a boundary between classes",
 }
@@ -72,9 +77,15 @@ class Monitor:
 
     @cached_property
     def allowances(self) -> dict[str, Allowance]:
-        foreign = FOREIGN._replace(share=min(max(FOREIGN.share, 2 * self.strength), 1))
-        opening = Allowance(self.strength, OPENING)
-        return {"foreign": foreign, "opening": opening, "returns": RETURNS, "walks": WALKS}
+        of_the_gate = {
+            kind: Allowance(min(max(share, 2 * self.strength), 1), burst)
+            for kind, (share, burst) in {"foreign": FOREIGN, "stray": STRAY, "dark": DARK}.items()
+        }
+        return of_the_gate | {
+            "opening": Allowance(self.strength, OPENING),
+            "returns": RETURNS,
+            "walks": WALKS,
+        }
 
     def observe(
         self, watch: Watch, shared: Watch | None, pixels: Pixels, outputs: Outputs, earns: bool = True
@@ -100,19 +111,23 @@ class Monitor:
             is_true[row] = answered = _settle(watch, found, rejected, earns)
             memory.note_answer(answered or found.copies_true)
 
-            # A scene counts once however many frames show it, and a dark or blank image says nothing.
+            # A scene counts once however many frames show it, and a dark or blank image says little.
             is_badly_lit = image.contrast < _BADLY_LIT * watch.contrast
             watch.contrast += (not rejected) * (image.contrast - watch.contrast) / min(number, _CONTRAST_OVER)
-            is_foreign = rejected and not (found.is_retry or found.is_next or is_badly_lit)
+            counts = rejected and not (found.is_retry or found.is_next)
+            is_foreign = counts and not is_badly_lit
+            is_stray = is_foreign and found.kinship < _STRAYS_BELOW
             if not found.is_retry:
                 if is_foreign == rejected:
                     self._test(watch, "foreign", is_foreign)
                 if is_new:
-                    self._test(watch, "opening", is_foreign)
+                    self._test(watch, "opening", is_stray)
+                self._test(watch, "stray", is_stray)
+                self._test(watch, "dark", counts and is_badly_lit and found.kinship < _NIGHT_ABOVE)
                 self._test(watch, "returns", found.returns)
                 self._test(watch, "walks", found.closes_in)
             if is_new and shared:
-                _pool(shared, number == 1, is_foreign and 2 * watch.rejected > number)
+                _pool(shared, watch, is_foreign)
         if self.notices_variations:
             exposure = self._expose(memory, sketches, scores.argmax(1), is_true | (not self.withholds))
             watch.exposure = max(watch.exposure, exposure)
@@ -168,11 +183,15 @@ def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> boo
     return is_bought or not rejected
 
 
-def _pool(shared: Watch, is_first: bool, is_foreign: bool) -> None:
-    """Count one of a new account's images. It is foreign here only while most of that account's are."""
+def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:
+    """Count one of a new account's images. What the account has added is taken back once most of its images pass."""
     shared.seen.latest = shared.images = shared.images + 1
-    stretch = shared.seen.stretches["foreign"]
-    if stretch.passes(POOLED, is_foreign, shared.images, is_first) and not shared.alarm:
+    stretch, added = shared.seen.stretches["foreign"], watch.seen.stretches["pooled"]
+    counts = is_foreign and 2 * watch.rejected > watch.images
+    added.events += counts
+    if 2 * watch.rejected < watch.images:
+        stretch.events, added.events = max(stretch.events - added.events, 0), 0
+    if stretch.passes(POOLED, counts, shared.images, watch.images == 1) and not shared.alarm:
         words = (
             f"{stretch.events:,} images unlike the owner's came from the last {stretch.trials:,} new "
             f"accounts. We allow {POOLED.share:g} for each account, and {POOLED.burst} more. This accuses "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 FORMAT = 1
 NEW_FOR = 30
 """An account is new for so many images, which also count towards the pooled alarm."""
-PRICE = 5
+PRICE = 2
 """So many distinct accepted images buy the true answer to a rejected one."""
 _NAMED = 40
 _OTHER_GATE_KEPT_FOR = 1000

@@ -12,13 +12,15 @@ MONITOR = Monitor("old", 0.01, True, REFERENCES, np.arange(200) % 2)
 HARDENED_AGAIN = Monitor("new", 0.01, True, -REFERENCES, np.arange(200) % 2)
 
 
-def traffic(scenes, rejected=False, *, change=0.0, gaps=3.0, light=1.0):
-    """An image of each numbered scene, whose pixels and sketch have noise of that size."""
+def traffic(scenes, rejected=False, *, change=0.0, gaps=3.0, light=1.0, pieces=False):
+    """An image of each numbered scene, with noise of that size. Its pieces have unrelated pixels."""
     scenes = np.asarray(scenes)
     rows = np.stack([np.random.default_rng([1, scene]).normal(size=128) for scene in scenes])
     rows += change * np.random.default_rng(len(scenes)).normal(size=rows.shape)
+    if pieces:
+        rows[:, :64] = np.random.default_rng(2).normal(size=(len(scenes), 64))
     pixels = (light * (0.5 + 0.1 * rows[:, :64])).astype(np.float32).reshape(-1, 1, 8, 8)
-    first = np.broadcast_to(1 / (1 + np.exp(-np.asarray(gaps))), len(scenes))
+    first = np.broadcast_to(1 / (1 + np.exp(-np.asarray(gaps, float))), len(scenes))
     return pixels, Outputs.of(
         np.stack([first, 1 - first], 1).astype(np.float32),
         rejected=np.broadcast_to(rejected, len(scenes)),
@@ -34,12 +36,15 @@ def watched(*parts, earns=True):
 
 CUSTOMER = traffic(range(1000, 1300))
 NUMBERS = np.arange(600)
+TILES = traffic(NUMBERS // 16, NUMBERS % 4 == 3, change=0.4, pieces=True)
 HONEST = {
     "a tenth rejected": [traffic(NUMBERS, NUMBERS % 10 == 9)],
     "runs of ten, from the first image on": [traffic(NUMBERS, NUMBERS % 100 < 10)],
     "a long film of a rejected scene": [traffic([0] * 300, True, change=0.3)],
     "retries of a few rejected images": [traffic(NUMBERS % 10, True)],
     "a long dark batch": [CUSTOMER, traffic(range(200), True, light=0.3)],
+    "a night of black frames": [CUSTOMER, traffic([0] * 600, True, change=0.1, light=0.1, pieces=True)],
+    "tiles, of which a quarter are rejected": [TILES],
     "sixteen cameras": [traffic(NUMBERS % 16, change=0.3)],
     "fifty still cameras": [traffic(NUMBERS % 50, change=0.01)],
     "a second pass, edited": [traffic(NUMBERS[:300] % 150, change=0.3)],
@@ -57,12 +62,15 @@ def test_an_honest_client_is_not_accused(kind):
 @pytest.mark.parametrize(
     ("sent", "within", "words"),
     [
-        (traffic(NUMBERS, True), 15, "unlike the owner's"),
-        (traffic(NUMBERS, NUMBERS % 3 > 0), 30, "unlike the owner's"),
+        (traffic(NUMBERS, True), 12, "unlike the owner's"),
+        (traffic(NUMBERS, NUMBERS % 2 > 0), 30, "unlike the owner's"),
+        (traffic([0] * 600, True, change=0.4, pieces=True), 30, "unlike the owner's"),
         (traffic(np.where(NUMBERS % 10, 0, NUMBERS), NUMBERS % 10 == 0), 260, "unlike the owner's"),
         (traffic(NUMBERS % 100, change=0.5), 300, "variations"),
         (traffic(NUMBERS % 100, change=0.15), 300, "variations"),
         (traffic(NUMBERS // 12, change=0.05, gaps=0.5 ** (NUMBERS % 12)), 40, "boundary"),
+        # The second probability is 0 until the last two steps.
+        (traffic(NUMBERS // 12, change=0.05, gaps=np.resize([99] * 10 + [30, 10], 600)), 150, "boundary"),
     ],
 )
 def test_a_thief_is_noticed(sent, within, words):
@@ -70,21 +78,36 @@ def test_a_thief_is_noticed(sent, within, words):
     assert alarm.after <= within and words in alarm.evidence
 
 
+def test_a_thief_who_dims_its_foreign_images_is_noticed_in_the_end():
+    alarm = watched(CUSTOMER, traffic(range(300), True, light=0.3))[0].alarm
+    assert "dimmer" in alarm.evidence
+
+
 def test_the_evidence_is_of_the_images_that_raised_the_alarm():
     alarm = watched(traffic(range(1000, 3000), np.arange(2000) % 50 == 0), traffic(range(30), True))[0].alarm
     assert alarm.evidence.startswith("24 of its last 24 new") and alarm.images == tuple(range(2001, 2025))
 
 
-def test_five_distinct_images_buy_one_true_answer():
-    watch, is_true = watched(traffic(range(100, 115)), traffic(range(5), True))
+def test_two_distinct_images_buy_one_true_answer():
+    watch, is_true = watched(traffic(range(100, 106)), traffic(range(5), True))
     assert is_true.tolist() == [True, True, True, False, False] and (watch.rejected, watch.bought) == (5, 3)
 
 
 @pytest.mark.parametrize("change", [0, 0.05])
 def test_copies_earn_nothing_and_those_of_a_bought_image_cost_nothing(change):
     assert watched(traffic([7] * 100, change=change))[0].credit == 0
-    watch, is_true = watched(traffic(range(100, 110)), traffic([0] * 20, True, change=change))
+    watch, is_true = watched(traffic(range(100, 104)), traffic([0] * 20, True, change=change))
     assert is_true.all() and watch.credit == 1
+
+
+@pytest.mark.parametrize("count", [100, 230, 300])
+def test_a_customer_who_goes_round_the_same_images_keeps_its_credit(count):
+    scenes = np.arange(3000) % count
+    assert watched(traffic(scenes, scenes % 20 == 19))[1].all()
+
+
+def test_credit_covers_tiles():
+    assert watched(TILES)[1].all()
 
 
 def test_small_steps_do_not_carry_a_true_answer_to_another_image():
@@ -101,7 +124,7 @@ def test_no_credit_goes_to_a_mostly_foreign_an_accused_or_an_unnamed_client():
     watch, is_true = watched(CUSTOMER, traffic(range(40), True))
     assert is_true.sum() == 24 and watch.credit == 0
     watch.clear()
-    assert watch.credit == 20 and watch.alarm is None
+    assert watch.credit == 110 and watch.alarm is None
     assert not watched(CUSTOMER, traffic([0], True), earns=False)[1].any()
 
 
@@ -115,6 +138,13 @@ def test_the_pooled_alarm_notices_small_accounts_among_honest_newcomers():
         for _ in range(3):
             MONITOR.observe(Watch.new("old"), shared, *traffic(range(2)))
     assert "accuses no single client" in shared.alarm.evidence and watch.alarm is None
+
+
+def test_newcomers_who_only_start_badly_raise_no_pooled_alarm():
+    shared, newcomer = Watch.new("old"), traffic(range(8), NUMBERS[:8] < 2)
+    for _ in range(100):
+        MONITOR.observe(Watch.new("old"), shared, *newcomer)
+    assert shared.alarm is None
 
 
 def test_one_image_at_a_time_through_bytes_is_as_one_batch():
@@ -144,7 +174,7 @@ def test_retries_during_a_rolling_upgrade_count_once_for_each_file():
 def test_an_alarm_stays_with_its_gate_and_credit_with_its_client():
     stored = served(watched(CUSTOMER, traffic(range(30), True))[0].to_bytes(), HARDENED_AGAIN, traffic([99]))
     old, new = (Watch.from_bytes(stored, gate) for gate in ("old", "new"))
-    assert old.alarm and new.alarm is None and new.credit == 30 and new.exposure >= old.exposure > 0
+    assert old.alarm and new.alarm is None and new.credit == 120 and new.exposure >= old.exposure > 0
     assert Watch.from_bytes(served(stored, HARDENED_AGAIN, traffic(range(1000))), "new").other is None
 
 

@@ -82,7 +82,7 @@ def scan(
         scanned = ScanResult(
             clients=sorted(clients, key=lambda client: not client.alarm),
             pooled_alarm=shared.alarm.evidence if shared.alarm else None,
-            honest_foreign=monitor.allowances["foreign"].share,
+            honest_foreign=monitor.allowances["stray"].share,
             model=target.name,
             data=Path(data).name,
             notes=notes,
