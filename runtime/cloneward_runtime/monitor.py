@@ -184,7 +184,7 @@ def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> boo
 
 
 def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:
-    """Count one of a new account's images. What the account has added is taken back once most of its images pass."""
+    """Count a new account's image. What the account has added is taken back once most of its images pass."""
     shared.seen.latest = shared.images = shared.images + 1
     stretch, added = shared.seen.stretches["foreign"], watch.seen.stretches["pooled"]
     counts = is_foreign and 2 * watch.rejected > watch.images

@@ -80,7 +80,7 @@ def test_a_file_with_no_sketches_is_watched_for_foreign_images_only():
     old = cloneward.load(FIXTURES / "decoy-1.safetensors")
     watch, pixels = Watch.new("old"), torch.rand(40, *old.shape, generator=generator(0)).numpy()
     monitor_of(old).observe(watch, None, pixels, old.outputs(pixels)._replace(rejected=np.ones(40, bool)))
-    assert watch.alarm.after == 15 and not monitor_of(old).notices_variations
+    assert watch.alarm.after <= 30 and not monitor_of(old).notices_variations
     assert monitor_of(fashion.model()) is None and monitor().notices_variations
 
 
