@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cloneward.data import cache as row_cache
-from cloneward.data.cache import RowCache, image_digests, padded
+from cloneward.data.cache import RowCache, image_digests, padded, users_cache
 from cloneward.errors import IncompleteError
 from cloneward.randomness import generator
 
@@ -106,3 +106,13 @@ def test_a_full_disk_is_not_taken_for_damage(cache, monkeypatch):
     with pytest.raises(IncompleteError, match="Free some space"):
         rows(cache, Network())
     assert list(cache.path.parent.iterdir()) == [cache.path]
+
+
+def test_the_users_cache_is_left_alone_once_its_disk_is_full(monkeypatch, caplog):
+    def overflow(*given):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(row_cache, "_store", overflow)
+    for _ in range(2):
+        assert rows(users_cache(), Network()).equal(IMAGES.mean((2, 3)))
+    assert caplog.text.count("No space left") == 1

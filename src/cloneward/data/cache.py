@@ -29,6 +29,7 @@ _NO_DAMAGE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sq
 _CLAIM_SECONDS = 30
 """After this, a process that claimed some images is taken to have died."""
 _USERS_BYTES = 2**30
+_UNUSABLE: set[Path | None] = set()
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,21 @@ class RowCache:
         return [cached[key] for key in keys]
 
 
+class _UsersCache(RowCache):
+    """It only saves time, so a full disk or a read-only folder ends its use, and not the command."""
+
+    def values(
+        self, source: str, names: Sequence[bytes], compute: Callable[[list[int]], list[bytes]], batch: int
+    ) -> list[bytes]:
+        if self.path not in _UNUSABLE:
+            try:
+                return super().values(source, names, compute, batch)
+            except IncompleteError as error:
+                _UNUSABLE.add(self.path)
+                logger.warning("Going on without the cache %s: %s.", self.path, error.__cause__)
+        return RowCache().values(source, names, compute, batch)
+
+
 def users_cache() -> RowCache:
     """Return the cache that all of a user's commands share, or one that keeps nothing if it is unwritable."""
     try:
@@ -103,7 +119,7 @@ def users_cache() -> RowCache:
 @cache
 def _opened_once(path: Path) -> RowCache:
     try:
-        return RowCache.open(path, _USERS_BYTES)
+        return _UsersCache.open(path, _USERS_BYTES)
     except ClonewardError:
         return RowCache()
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cloneward.data.cache import RowCache, image_digests, padded, users_cache
 from cloneward.data.images import Images
 from cloneward.devices import CPU, heap, in_parallel, inference_batch, one_thread
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, first_line, logger
 from cloneward.files import file_digest
 from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
@@ -85,10 +85,9 @@ class BackboneSpec:
         return torch.cat(gradients)
 
     def identity(self) -> str:
-        """All that decides the bits of the features on a CPU."""
+        """All that decides the bits of its graph, and of its features on a CPU with that or without."""
         network = self.network(CPU)
-        method = self.converted and METHOD
-        return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {method}"
+        return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {METHOD}"
 
     def network(self, device: torch.device) -> "PooledFeatures":
         if _weights_digest(self.name) != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
@@ -201,8 +200,13 @@ def _graph(spec: BackboneSpec) -> Graph | None:
         gc.collect()  # the exporter leaves copies of the weights in cycles
         return [graph]
 
-    (content,) = users_cache().values(spec.identity(), [b"graph"], convert, 1)
-    return Graph(content) if content else None
+    source = spec.identity()
+    try:
+        (content,) = users_cache().values(source, [b"graph"], convert, 1)
+        return Graph(content) if content else None
+    except Exception:  # its cause may pass, as a full disk does, so the next command tries again
+        logger.debug("%s cannot be converted to ONNX.", spec.name, exc_info=True)
+        return None
 
 
 def _converted(spec: BackboneSpec) -> Graph | None:
@@ -250,7 +254,8 @@ def _kept(spec: BackboneSpec, cache: RowCache, images: Tensor, names: list[bytes
     def compute(places: list[int]) -> Tensor:
         return spec.features(images[[rows[place] for place in places]], CPU)
 
-    return cache.rows(spec.identity(), [names[row] for row in rows], compute, torch.float16, 8)
+    source = f"{spec.identity()} {'graph' if _converted(spec) else 'torch'}"
+    return cache.rows(source, [names[row] for row in rows], compute, torch.float16, 8)
 
 
 class HeadClone(nn.Module):

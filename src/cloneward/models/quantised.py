@@ -2,6 +2,7 @@
 
 import io
 import logging
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -11,13 +12,12 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from cloneward.errors import logger
 from cloneward.models.libraries import quiet
 
 _SEVEN_BITS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 """Without VNNI, sums of products of 8 bits overflow."""
-METHOD = f"2 {onnxruntime.__version__} {_SEVEN_BITS}"
-"""Raise its number when a graph would be made otherwise, so that the kept ones are made again."""
+METHOD = f"2 {version('cloneward')} {torch.__version__} {onnxruntime.__version__} {_SEVEN_BITS}"
+"""Raise its number when a graph or features would be made otherwise, so that kept ones are made again."""
 _MOST_ERROR = 0.05
 """As a share of the variance of the features. ResNets lose about 0.02, and MobileNets ten times that."""
 _FEW_WEIGHTS = 2**23
@@ -39,19 +39,16 @@ class Graph:
 def fastest_graph(network: nn.Module, samples: Tensor) -> bytes:
     """Return the fastest graph that gives a network's features, or nothing if torch itself is best."""
     calibration, trial = samples.chunk(2)
-    try:
-        with quiet("torch"), torch.no_grad():
-            expected, stream = network(trial), io.BytesIO()
-            torch.onnx.export(network, (trial[:1],), stream, input_names=["image"], dynamo=False)  # type: ignore[arg-type]
-            graphs = [_in_8_bits(stream.getvalue(), calibration)]
-        if sum(weight.numel() for weight in network.parameters()) < _FEW_WEIGHTS:
-            graphs.append(stream.getvalue())
-        for graph in graphs:
-            error = torch.stack(list(map(Graph(graph), trial))) - expected
-            if error.square().mean(0).sum() < _MOST_ERROR * expected.var(0).sum():
-                return graph
-    except Exception:
-        logger.debug("A backbone cannot be converted to ONNX.", exc_info=True)
+    with quiet("torch"), torch.no_grad():
+        expected, stream = network(trial), io.BytesIO()
+        torch.onnx.export(network, (trial[:1],), stream, input_names=["image"], dynamo=False)  # type: ignore[arg-type]
+        graphs = [_in_8_bits(stream.getvalue(), calibration)]
+    if sum(weight.numel() for weight in network.parameters()) < _FEW_WEIGHTS:
+        graphs.append(stream.getvalue())
+    for graph in graphs:
+        error = torch.stack(list(map(Graph(graph), trial))) - expected
+        if error.square().mean(0).sum() < _MOST_ERROR * expected.var(0).sum():
+            return graph
     return b""
 
 

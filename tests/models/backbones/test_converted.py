@@ -5,6 +5,7 @@ import pytest
 import torch
 from photos import SHAPE, save_backbone, tinted
 
+from cloneward.data import cache
 from cloneward.data.cache import users_cache
 from cloneward.devices import CPU
 from cloneward.models import backbones, quantised
@@ -46,6 +47,17 @@ def test_a_backbone_that_8_bits_would_spoil_stays_in_floats(tmp_path, monkeypatc
     assert error(spec) < 0.02
     (graph,) = users_cache().values(spec.identity(), [b"graph"], None, 1)
     assert graph and b"QuantizeLinear" not in graph
+
+
+def test_a_conversion_that_failed_leaves_nothing_for_the_next_command(tmp_path, monkeypatch):
+    spec = replace(BackboneSpec.choose(save_backbone(tmp_path, seed=6), SHAPE), converted=True)
+    scenes = SceneBank(0).take(range(2), SHAPE)
+    with monkeypatch.context() as patch:
+        patch.setattr(quantised, "TemporaryDirectory", lambda prefix: (tmp_path / "missing").read_bytes())
+        in_torch = Embedder((spec,))(scenes)
+    backbones._graph.cache_clear()
+    cache._opened_once.cache_clear()
+    assert not Embedder((spec,))(scenes).equal(in_torch)
 
 
 def test_only_the_features_of_scenes_reach_the_users_cache(tmp_path, computed):
