@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -37,6 +38,13 @@ def command(tmp_path, monkeypatch, capsys):
 
     yield run
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_idle_threads_sleep_unless_the_user_has_chosen(command, monkeypatch, given, used):
+    monkeypatch.setattr(os, "environ", dict(given))
+    command("--version")
+    assert os.environ["OMP_WAIT_POLICY"] == used
 
 
 def divide(report=None):
