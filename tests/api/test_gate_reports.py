@@ -88,6 +88,7 @@ def test_the_audit_of_a_photo_model_adds_thieves_with_backbones_who_know_the_gat
         ("decoy-search", "none"),
         ("decoy-search", "robust"),
         ("decoy-hide", "none"),
+        ("decoy-credit", "none"),
     }
     assert [run.attack for run in result.bounds] == ["collage", "decoy-search"]
     assert all(run.backbones and run.status != "failed" for run in result.runs)

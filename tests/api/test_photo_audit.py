@@ -7,8 +7,13 @@ from loopback import serving
 from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
+from cloneward.attacks.data_free import mega
+from cloneward.defenses import Owner
+from cloneward.defenses.decoy.defense import Decoy
+from cloneward.defenses.hardened import Hardened
 from cloneward.evaluation import priors
 from cloneward.models.backbones import BackboneSpec, Embedder
+from cloneward.randomness import generator
 
 pytestmark = pytest.mark.slow
 
@@ -182,3 +187,16 @@ def test_a_clone_refuses_other_weights_under_its_backbones_name(backbone, tmp_pa
 def test_an_unclear_price_is_refused(price):
     with pytest.raises(cloneward.InputError, match="price"):
         audit(price=price)
+
+
+@pytest.mark.parametrize(("strength", "steers"), [(0.5, False), (0, True)])
+def test_a_treated_thief_steers_only_if_the_gate_gives_it_true_answers(
+    strength, steers, backbone, monkeypatch
+):
+    steered = []
+    monkeypatch.setattr(mega, "steer", lambda images, *how: steered.append(len(images)) or images)
+    owner = Owner(colour_data().train, generator(0), b"key")
+    hardened = Hardened.fit(colour_model(), Decoy(gate="features", steps=20, strength=strength), owner)
+    options = {"attack": "mega", "answers": "probabilities", "treatment": "robust", "defense_aware": False}
+    (run,) = audit(None, hardened, backbone=backbone, **options).runs
+    assert (bool(steered), run.rejected_queries == 0) == (steers, steers)

@@ -11,11 +11,11 @@ SHAPE, GPU = ImageShape(3, 224, 224), torch.device("cuda")
 
 @pytest.fixture
 def estimate(monkeypatch):
-    def seconds(planned, embedding=0.0, drawing=0.0, gradient=0.0):
+    def seconds(planned, embedding=0.0, drawing=0.0, gradient=0.0, defense="none", treatment="none"):
         for name, taken in {"embedding": embedding, "drawing": drawing, "gradient": gradient}.items():
             monkeypatch.setattr(time_estimate, f"{name}_seconds", lambda *what, taken=taken: taken)
         runs = [
-            RunSpec(ATTACKS.create(attack), "none", answers, "none", "head", 2000, 0, "", None, ("one",))
+            RunSpec(ATTACKS.create(attack), defense, answers, treatment, "head", 2000, 0, "", None, ("one",))
             for attack, answers in planned
         ]
         return list(time_estimate.run_seconds(runs, SHAPE, 0.0, 500, GPU).values())
@@ -36,3 +36,4 @@ def test_every_run_pays_for_the_images_that_it_steers(estimate):
     planned = [("mega", "probabilities"), ("mega", "label"), ("collage", "probabilities")]
     assert estimate(planned, gradient=1) == pytest.approx([1700, 1700, 850])
     assert estimate(planned, embedding=1) == pytest.approx([2500, 1700, 1850])
+    assert estimate(planned[:1], gradient=1, defense="decoy", treatment="ddae") == [0]

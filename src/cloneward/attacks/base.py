@@ -1,7 +1,7 @@
 """What an attack is, what it is given and what it gives back."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -35,6 +35,8 @@ class Attacker:
     """Whether such a head discards the answers that do not fit it."""
     scenes: SceneBank = field(default=SceneBank(0))
     """Thieves who take the same numbers from it share the work on them."""
+    may_steer: Callable[[], bool] = lambda: True
+    """False while the audit saves the time of steering scenes, since the thief has little but decoys."""
 
     def new_clone(self, oracle: Oracle) -> nn.Module:
         return build_network(self.clone, oracle.shape, oracle.classes, self.rng).to(self.device)

@@ -76,7 +76,8 @@ class Collage(Distillation[PhotoOrder]):
         scenes = attacker.scenes.take(range(order.scenes, order.scenes + count), oracle.shape)
         order.scenes += count
         scenes = scenes.to(attacker.device)
-        if count and self.steps and oracle.mode == "probabilities" and is_ready(head, oracle.budget):
+        steers = self.steps and oracle.mode == "probabilities" and attacker.may_steer()
+        if count and steers and is_ready(head, oracle.budget):
             return steer(scenes, head, attacker.rng, self.steps)
         return scenes
 

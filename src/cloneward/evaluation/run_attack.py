@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from cloneward.attacks import Attacker
 from cloneward.attacks.common.head import HeadTrainer
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import restore, snapshot
+from cloneward.attacks.common.steering import opening
 from cloneward.attacks.treatments import with_filter
 from cloneward.attacks.with_images.augment import Augment
 from cloneward.data.cache import RowCache
@@ -173,6 +174,8 @@ class _AttackLoop:
     def __init__(
         self, run: RunSpec, target: Target, attacker: Attacker, samples_kept: int, checkpoint: Path | None
     ) -> None:
+        if isinstance(target, Hardened) and run.treatment in target.defense.invites:
+            attacker = replace(attacker, may_steer=self._has_true_answers)
         self._run, self._attacker, self._checkpoint = run, attacker, checkpoint
         self.meter, self.log = Meter(target.classes, samples_kept), _Log()
         self._report: Callable[[float], None] = lambda done: None
@@ -215,6 +218,10 @@ class _AttackLoop:
     def dropped_answers(self) -> int:
         parts = getattr(self._parts["attack"], "__dict__", {}).values()
         return max((part.dropped for part in parts if isinstance(part, Replay)), default=0)
+
+    def _has_true_answers(self) -> bool:
+        """Enough to steer by. Until then, the treatments of one attack share their queries and features."""
+        return self.meter.queries - self.meter.flagged >= opening(self.oracle.budget)
 
     def _answered(self) -> None:
         if self._run.backbones:  # its time goes into queries, and its rounds are long

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.defenses.decoy.defense import Decoy
 from cloneward.devices import CPU, inference_batch, one_thread
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.backbones import BackboneSpec, Embedder
@@ -110,6 +111,8 @@ def run_seconds(
         attack, budget = run.attack, run.budget
         scenes = budget * getattr(attack, "generated", attack.knowledge == "no-data")
         steers = attack.knowledge == "no-data" or run.answers == "probabilities"
+        # Behind a gate, a treated run seldom gets enough true answers to steer by.
+        steers &= run.treatment == "none" or not run.defense.startswith(Decoy.name)
         steps = getattr(attack, "steps", 0) * (steers and getattr(attack, "train_generator", True))
         steered = _STEERED * scenes if steps else 0
         # An attack that is aimed at a defense chooses by the answers, which `robust` leaves as they are.

@@ -18,10 +18,14 @@ _JITTER = 0.05
 _OPENING_SHARE, _LONGEST_OPENING = 0.15, 500
 
 
+def opening(budget: int) -> float:
+    """Return how many plain images a head must have learnt from before it is good to steer by."""
+    return min(_OPENING_SHARE * budget, _LONGEST_OPENING)
+
+
 def is_ready(student: object, budget: int) -> TypeGuard[HeadTrainer]:
-    """Tell whether a student is a head that has learnt from enough plain images to steer by."""
-    opening = min(_OPENING_SHARE * budget, _LONGEST_OPENING)
-    return isinstance(student, HeadTrainer) and student.steps >= opening
+    """Tell whether a student is a head that is past its opening."""
+    return isinstance(student, HeadTrainer) and student.steps >= opening(budget)
 
 
 @torch.enable_grad()

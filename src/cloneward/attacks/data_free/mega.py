@@ -129,7 +129,7 @@ class _OnBackbones(Distillation[None]):
     ) -> tuple[Tensor, Tensor]:
         scenes = attacker.scenes.take(range(oracle.used, oracle.used + count), oracle.shape)
         images = scenes.to(attacker.device)
-        if self.mega.train_generator and is_ready(state.student, oracle.budget):
+        if self.mega.train_generator and attacker.may_steer() and is_ready(state.student, oracle.budget):
             images = steer(images, state.student, attacker.rng, self.mega.steps, self.mega.exploration)
         return query(oracle, images)
 
