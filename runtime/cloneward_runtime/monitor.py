@@ -29,6 +29,8 @@ OPENING = 11
 """The burst of stray images for a new account, which has no past to speak for it."""
 POOLED = Allowance(0.3, 100)
 """Here a trial is a new account, and an event is a foreign image."""
+_CLEARS_ITSELF = 8
+"""With fewer images, a thief's account may well have most of them pass by chance."""
 MOST_CREDIT, _MOST_DEBT = 500, 10
 _BADLY_LIT, _CONTRAST_OVER = 0.5, 20
 """A badly lit image has less than this share of the contrast of about so many accepted ones before it."""
@@ -189,7 +191,7 @@ def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:
     stretch, added = shared.seen.stretches["foreign"], watch.seen.stretches["pooled"]
     counts = is_foreign and 2 * watch.rejected > watch.images
     added.events += counts
-    if 2 * watch.rejected < watch.images:
+    if watch.images >= _CLEARS_ITSELF and 2 * watch.rejected < watch.images:
         stretch.events, added.events = max(stretch.events - added.events, 0), 0
     if stretch.passes(POOLED, counts, shared.images, watch.images == 1) and not shared.alarm:
         words = (

@@ -173,6 +173,11 @@ def test_scan_reads_each_clients_folder_in_the_order_of_the_numbers(tmp_path):
             cloneward.scan(model, tmp_path / folder)
 
 
+def test_scan_asks_for_the_hardened_file_in_place_of_its_export(tmp_path):
+    with pytest.raises(InputError, match="the file that harden wrote"):
+        cloneward.scan(FIXTURES / "runtime-1.onnx", tmp_path)
+
+
 def test_scan_sees_files_that_start_with_a_dot_and_keeps_an_earlier_finding(tmp_path):
     for folder, images in (("first/eve", FOREIGN[:30]), ("second/ann", HONEST[:5])):
         (tmp_path / folder).mkdir(parents=True)

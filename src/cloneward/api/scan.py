@@ -19,6 +19,7 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffix, wrap_io_errors
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
+from cloneward.exporting.runtime import is_for_runtime
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.record import ScannedClient, ScanResult
@@ -59,6 +60,8 @@ def scan(
     if is_url(hardened):
         raise InputError("That model is an endpoint. Give the hardened file.")
     target = load_model(hardened)
+    if is_for_runtime(target):
+        raise InputError(f"{target.name} is an export. Give scan the file that harden wrote.")
     if (monitor := monitor_of(target)) is None:
         raise InputError(NO_MONITOR.format(target.name))
     notes = [] if monitor.notices_variations else [NO_SKETCHES.format(target.name)]
