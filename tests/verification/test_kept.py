@@ -102,6 +102,7 @@ def test_labels_from_200_queries_name_the_thiefs_accounts_and_the_release_even_a
     assert (
         "was trained on" in (said := " ".join(verification_summary(found))) and "records are honest" in said
     )
+    assert "Only a seal" in said and "The mark was tested" not in said
 
 
 def test_a_model_of_the_same_images_with_true_labels_is_not_accused(life):

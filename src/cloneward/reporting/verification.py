@@ -71,7 +71,7 @@ def _conclude(found: Verification) -> _Conclusion:
         if any(test.is_void and test.z > 3 for test in found.tests):
             said[0] = (
                 "The suspect matches the key, but so does a control model that never saw the answers. The "
-                "file or the images were probably chosen to suit the key, so that match proves nothing."
+                "file or the images may have been chosen to suit the key, so that match proves nothing."
             )
         return _Conclusion("This test found no evidence either way.", "unknown", said, list(_untested(found)))
 
@@ -128,7 +128,8 @@ def _untested(found: Verification) -> Iterator[str]:
 
 
 def _conditions(found: Verification, binds: bool) -> Iterator[str]:
-    marks = [test for test in _strong(found) if test.of != "tie-breaks"]
+    alone = [test for test in _strong(found) if test.of != "together"] or _strong(found)
+    marks = [test for test in alone if test.of != "tie-breaks"]
     pledged = [release.pledge for release in found.releases if release.commitment == found.commitment]
     if marks and found.commitment is None:
         yield "There is no commitment, so nothing shows that the key was chosen beforehand."
@@ -147,7 +148,7 @@ def _conditions(found: Verification, binds: bool) -> Iterator[str]:
         )
     if any(test.client for test in marks):
         yield "A client's mark comes from its name, so the names must be those that the server had."
-    if any(test.of in ("tie-breaks", "together") for test in _strong(found)):
+    if any(test.of in ("tie-breaks", "together") for test in alone) or (found.ties and found.accounts):
         yield (
             "The tie-breaks rest on the server's record. An owner who kept only the images that were served "
             "their true class could accuse any good model. The control catches only some such records. To "
