@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cloneward.data.downloads import cache_folder
+from cloneward.data.downloads import results_folder
 from cloneward.errors import ClonewardError, IncompleteError, InputError, logger
 from cloneward.files import set_aside
 
@@ -110,10 +110,9 @@ class _UsersCache(RowCache):
 def users_cache() -> RowCache:
     """Return the cache that all of a user's commands share, or one that keeps nothing if it is unwritable."""
     try:
-        folder = Path(os.environ.get("CLONEWARD_CACHE") or cache_folder()).expanduser()
+        return _opened_once(results_folder() / "scenes.sqlite")
     except RuntimeError:  # a user with no home folder
         return RowCache()
-    return _opened_once(folder / "scenes.sqlite")
 
 
 @cache

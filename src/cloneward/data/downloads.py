@@ -69,10 +69,15 @@ DOWNLOADS = {
 
 
 def cache_folder() -> Path:
-    """Return the folder in which downloads and remembered results are kept."""
+    """Return the folder in which downloads are kept."""
     import pooch
 
     return Path(os.environ.get("CLONEWARD_DATA") or pooch.os_cache("cloneward")).expanduser()
+
+
+def results_folder() -> Path:
+    """Return the folder for what a command has worked out, and the next need not."""
+    return Path(os.environ.get("CLONEWARD_CACHE") or cache_folder()).expanduser()
 
 
 def download_named(text: str) -> str | None:

@@ -1,7 +1,6 @@
 """What searches for the preprocessing have found, kept in the user's cache folder for later commands."""
 
 import hashlib
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -9,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cloneward.data.downloads import cache_folder
+from cloneward.data.downloads import results_folder
 from cloneward.data.resize import ResizeSpec
 from cloneward.devices import one_thread
 from cloneward.errors import ClonewardError
@@ -89,8 +88,7 @@ def _question(flags: ModelOptions) -> str:
 
 
 def _path(backend: Backend, question: str) -> Path:
-    folder = Path(os.environ.get("CLONEWARD_CACHE") or cache_folder()).expanduser()
-    return folder / "preprocessing" / _digest(f"{_FORMAT} {backend.digest()} {question}")
+    return results_folder() / "preprocessing" / _digest(f"{_FORMAT} {backend.digest()} {question}")
 
 
 def _outputs(backend: Backend, preprocessing: Preprocessing) -> Tensor:
