@@ -18,7 +18,7 @@ from cloneward.randomness import generator
 pytestmark = pytest.mark.slow
 
 QUICK = {"device": "cpu", "budget": 60, "known_images": 6, "workers": 1}
-SUITE = ["mega", "collage", "remix", "field"]
+SUITE = ["mega", "scenes", "collage", "remix", "field"]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_the_standard_audit_of_a_photo_model(defaults, backbone, tmp_path, monke
     assert [run.attack for run in result.runs] == [name for name in SUITE for _ in range(2)]
     assert all(run.prior == "pretrained" and run.backbones == [backbone] for run in result.runs)
     assert all(run.accuracy > 0.8 for run in result.runs if run.answers == "probabilities")
-    assert result.runs[4].no_query_accuracy > result.data.guessing == 1 / 3
+    assert result.runs[6].no_query_accuracy > result.data.guessing == 1 / 3
     assert (result.settings["price"], result.settings["currency"]) == (2.5, "EUR")
     assert {"Loading backbones", "Scoring your model", "Attacking"} <= tasks
     # Six runs send 180 distinct images and are scored on 60. The rest is padding and the plan's timing.
@@ -130,7 +130,7 @@ def test_a_base_that_the_hub_cannot_have_does_not_spoil_the_audit(defaults):
 
 
 def test_which_thieves_run(defaults, backbone, target, dataset):
-    assert plan()["attack"] == ["mega", "remix", "field"] and plan()["budget"] == 1500
+    assert plan()["attack"] == ["mega", "scenes", "remix", "field"] and plan()["budget"] == 1500
     assert plan(backbone="none")["attack"] == ["procedural", "disguide", "augment", "field"]
     assert plan(backbone=["none", backbone])["planned_runs"] == 14
     assert (plan(attack="noise")["backbone"], plan(attack="noise")["budget"]) == ([], 10_000)

@@ -46,7 +46,7 @@ from cloneward.verification.probes import candidates_for
 from cloneward.verification.ties import answers_needed
 
 _STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
-_PHOTO_SUITE = ("mega", "collage", "remix", "field")
+_PHOTO_SUITE = ("mega", "scenes", "collage", "remix", "field")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
 _STANDARD_BUDGET, _PHOTO_BUDGET = 10_000, 1_500
 _WORKER_SECONDS = 5

@@ -104,7 +104,7 @@ class AuditOptions(WorkOptions):
     show_images: bool = False
     """Let the report show queries that were made from your images."""
     cache: Path | None = None
-    """A folder in which features and answers are kept for later audits too. Default: inside --out."""
+    """A folder in which the features of your images are kept for later audits too. Default: inside --out."""
     workers: int | None = Field(None, ge=1)
     """Worker processes. Default: one a core, as far as memory allows, and at most four on a GPU."""
     overwrite: bool = False
