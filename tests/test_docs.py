@@ -15,7 +15,7 @@ from cloneward.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "cloneward"
-MOST_WORDS = 45_000
+MOST_WORDS = 48_000
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 

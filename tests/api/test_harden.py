@@ -38,7 +38,8 @@ def test_an_audit_of_it_adds_the_adaptive_attackers_and_shows_no_key(decoyed, da
     result = cloneward.audit(folder / "model.safetensors", dataset, tmp_path, **QUICK)
     assert [target.defense for target in result.targets] == ["none", "decoy"]
     assert {run.treatment for run in result.runs} >= {"none", "top-label"}
-    assert {run.attack for run in result.runs if run.defense_aware} == {"decoy-aware", "decoy-hide"}
+    aware = {run.attack for run in result.runs if run.defense_aware}
+    assert aware == {"decoy-aware", "decoy-hide", "decoy-credit"}
     assert {"bayes", "ddae"} <= {run.treatment for run in result.runs if run.attack == "procedural"}
     assert {(run.attack, run.treatment) for run in result.bounds} == {
         ("procedural", "told"),

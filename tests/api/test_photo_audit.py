@@ -132,7 +132,7 @@ def test_a_base_that_the_hub_cannot_have_does_not_spoil_the_audit(defaults):
 def test_which_thieves_run(defaults, backbone, target, dataset):
     assert plan()["attack"] == ["mega", "scenes", "remix", "field"] and plan()["budget"] == 1500
     assert plan(backbone="none")["attack"] == ["procedural", "disguide", "augment", "field"]
-    assert plan(backbone=["none", backbone])["planned_runs"] == 14
+    assert plan(backbone=["none", backbone])["planned_runs"] == 16
     assert (plan(attack="noise")["backbone"], plan(attack="noise")["budget"]) == ([], 10_000)
     assert plan(attack="noise", backbone=backbone)["backbone"] == [backbone]
     small = cloneward.audit(target, dataset, dry_run=True).settings
@@ -162,7 +162,7 @@ def test_without_its_backbones_the_audit_says_that_it_is_too_low(defaults, tmp_p
 
 def test_a_head_has_gradients_and_faces_a_defense(backbone):
     hardened = cloneward.harden(colour_model(), colour_data(), defense="top-k:k=2")
-    options = {"known_images": 0, "evaluation_images": 6, "treatment": "none", "answers": "probabilities"}
+    options = {"attack": "mega", "evaluation_images": 6, "treatment": "none", "answers": "probabilities"}
     (run,) = audit(None, hardened, backbone=backbone, transfer=True, transfer_epsilon=0.3, **options).runs
     assert max(test.success - test.noise_success for test in run.transfer) > 0.3
 

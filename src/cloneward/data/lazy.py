@@ -99,7 +99,8 @@ class LazyPixels:
         def resized(image: LazyImage) -> Tensor:
             decoded = image.pixels(specs[0].needed_side)
             pixels = without_alpha(decoded, (specs[0].shape or self.shape).channels)
-            if notes is not None and pixels is not decoded and as_floats(decoded[:, -1].min()) < 1:
+            had_alpha = pixels.shape[1] < decoded.shape[1]
+            if notes is not None and had_alpha and as_floats(decoded[:, -1].min()) < 1:
                 notes.append("Images with transparent parts were laid on white.")
             for spec in specs:
                 pixels = spec.apply(pixels)

@@ -52,8 +52,8 @@ def run_audits(
             audit.plan.within_limit[label] = calibration.within_limit
     for each in started:
         each.resume()
-    first, settings = started[0], audits[0].settings
-    if interim and not fits and first.seconds_left > _LONG_SECONDS:
+    if interim and not fits and (first := started[0]).seconds_left > _LONG_SECONDS:
+        settings = audits[0].settings
         jobs = _after_first_clones(first, lambda: interim(first.result(settings)), executor, progress)
     else:
         jobs = [job for each in started for job in each.jobs(executor.shares_files)]
