@@ -41,12 +41,12 @@ def test_a_result_names_its_command_commit_and_machine(path):
 
 
 def test_the_readmes_figures_are_in_the_results():
-    measured = json.loads((publish["RESULTS"] / "defaults.json").read_text(encoding="utf-8"))["tables"][1]
+    measured = json.loads((publish["RESULTS"] / "thieves.json").read_text(encoding="utf-8"))["tables"][0]
     table = PAGES["README.md"].partition("## What it finds")[2].partition("## Limits")[0]
     rows = [
         [cell.strip() for cell in line.split("|")[2:-1]]
         for line in table.splitlines()
-        if re.search(r"\d to \d", line)
+        if re.search(r"\d ± \d", line)
     ]
     assert sorted(rows) == sorted(row[1:] for row in measured[1:])
 

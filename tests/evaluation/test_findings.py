@@ -111,6 +111,11 @@ def test_the_forecast_follows_the_curve_and_stays_under_the_model():
     assert forecast(0.8, 0.9, 0.92, 0.93).score == pytest.approx(0.93, abs=0.002)
 
 
+def test_the_range_lets_a_clone_of_real_images_beat_the_model():
+    foreign, real = (forecast(0.8, 0.85, 0.87, 0.88, knowledge=kind) for kind in ("no-data", "field-images"))
+    assert real.score == foreign.score and real.high > foreign.high + 0.02
+
+
 def test_there_is_no_forecast_from_one_point_or_a_collapse():
     assert findings(photo_result([head_run(curve=[])]))[0].forecast is None
     assert forecast(0.2, 0.2, 0.2, 0.2, status="inconclusive") is None

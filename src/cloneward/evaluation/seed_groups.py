@@ -206,6 +206,8 @@ class SeedGroup:
         growth = np.clip(np.polyfit(np.log(queries), np.log(odds), 1)[0], 0, _USUAL_GROWTH)
         later = odds[-1] * times ** np.array([growth, _FAST_GROWTH])
         likely, high = (now + self.lead * (later / (1 + later) - shares[-1])).tolist()
+        if self.first.knowledge in REAL_IMAGES:  # a good backbone can mend some of the model's mistakes
+            high += (1 - max(self.reference, high)) / 2
         error = sampling_error(now, self.test_images)
         return Forecast(min(likely, 1), max(now - error, 0), min(high + error, 1))
 
