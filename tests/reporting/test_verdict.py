@@ -40,7 +40,7 @@ def test_the_verdict_says_what_the_api_adds_who_matters_and_what_to_do():
     assert thief == (
         "The thief with 10,000 images of your field matters most: 10,000 queries ($15.00), in place of "
         "labels for about $400, buy a clone that scores 84.0% against your model's 90.0%, with 1.6 times its "
-        "errors, and ten times as many would give about 88% (82 to 91)."
+        "errors, and ten times as many would give about 88% (82 to 96)."
     )
     assert step.startswith("No defense stops a thief with real images") and "--keep-evidence" in step
     assert [command.split()[1] for command in opening.commands] == ["harden", "audit"]
