@@ -245,7 +245,7 @@ def _command(case: Case, budget: int, given: Kwargs) -> str:
     """An endpoint's options are left out, since they may hold secrets."""
     files = [release.name if local_path(release.source) else "HARDENED" for release in case.releases]
     words = ["cloneward", "verify", *files, "SUSPECT", "--out", "DIR", "--budget", str(budget)]
-    words += ["--data", "DATA"] * case.has_data
+    words += ["--data", "DATA"] if case.has_data else []
     for name in sorted(given.stated.keys() & {"pool", "clients", "state"}):
         words += [f"--{name}", name.upper()]
     words += ["--seal", case.kept.kept.seal] if case.kept else []
@@ -253,9 +253,10 @@ def _command(case: Case, budget: int, given: Kwargs) -> str:
         word for each in case.releases if each.commitment for word in ("--commitment", str(each.commitment))
     ]
     for name, value in given[ModelOptions].model_dump(mode="json", exclude_unset=True).items():
-        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
-        parts = [] if isinstance(value, bool) else list(map(str, as_tuple(value)))
-        words += [flag, *(parts if name == "pixel_range" else [",".join(parts)] * bool(parts))]
+        flag = name.replace("_", "-")
+        words.append(f"--no-{flag}" if value is False else f"--{flag}")
+        if not isinstance(value, bool) and (parts := list(map(str, as_tuple(value)))):
+            words += parts if name == "pixel_range" else [",".join(parts)]
     return shlex.join(words)
 
 
