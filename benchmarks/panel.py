@@ -32,7 +32,7 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.files import write_atomically
 from cloneward.models.training.trainer import has_bfloat16
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 FOLDER = Path(os.environ.get("CLONEWARD_PANEL", CACHE / "cloneward" / "panel"))

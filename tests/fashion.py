@@ -15,9 +15,9 @@ from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.oracle import MeteredOracle
+from cloneward_runtime.shape import ImageShape
 
 SHAPE = ImageShape(1, 14, 14)
 CLASSES = 10

@@ -5,9 +5,9 @@ from torch import nn
 
 from cloneward.data.images import Dataset, Images
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.local import WrappedTarget
+from cloneward_runtime.shape import ImageShape
 
 SHAPE = ImageShape(3, 72, 72)
 

@@ -29,8 +29,8 @@ from cloneward.defenses import DEFENSES
 from cloneward.exporting.runtime import manifest_of
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.local import WrappedTarget
+from cloneward_runtime.shape import ImageShape
 from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ from cloneward.attacks import Attacker
 from cloneward.data.images import Dataset, Images
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.oracle import MeteredOracle
+from cloneward_runtime.shape import ImageShape
 
 SHAPE = ImageShape(1, 16, 16)
 CLASSES = 4

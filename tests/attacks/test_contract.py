@@ -16,10 +16,10 @@ from cloneward.evaluation.run_attack import ExtraMetrics, run_attack
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.oracle import Meter
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.parametrize("name", ATTACKS.names)
 

@@ -15,8 +15,8 @@ from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward_runtime import decode as image_files
+from cloneward_runtime.shape import ImageShape
 
 PHOTOS = np.random.default_rng(0).integers(0, 256, (30, 40, 50, 3), np.uint8)
 LABELS = np.arange(30) // 10

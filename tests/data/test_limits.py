@@ -16,7 +16,7 @@ from cloneward.data.load import open_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.limits import Memory
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 
 def png_header(height, width):

@@ -8,9 +8,9 @@ from PIL import Image
 from cloneward.data.resize import ResizeSpec
 from cloneward.options.model import ResizeSteps
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward_runtime.decode import decode_photo
 from cloneward_runtime.resize import Resizing
+from cloneward_runtime.shape import ImageShape
 
 SHAPE = ImageShape(3, 28, 28)
 

@@ -17,10 +17,10 @@ from cloneward.errors import InputError
 from cloneward.loading.load import load_model
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.storage.model_file import save_model
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.local import WrappedTarget
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

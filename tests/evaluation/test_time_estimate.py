@@ -4,7 +4,7 @@ import torch
 from cloneward.attacks import ATTACKS
 from cloneward.evaluation import time_estimate
 from cloneward.evaluation.runs import RunSpec
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 SHAPE, GPU = ImageShape(3, 224, 224), torch.device("cuda")
 

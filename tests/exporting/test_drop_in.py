@@ -15,9 +15,9 @@ from cloneward.exporting.export import export_model
 from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.local import WrappedTarget, with_features
 from cloneward.targets.onnx import OnnxBackend
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,10 @@ from toy import CLASSES, SHAPE
 from cloneward.errors import InputError
 from cloneward.models.zoo import build_network, check_architecture, stored_name
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.storage.model_file import restore_model, save_model
 from cloneward.storage.weights import read_safetensors
 from cloneward.targets.local import WrappedTarget
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

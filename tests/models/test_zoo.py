@@ -10,7 +10,7 @@ from cloneward.errors import InputError
 from cloneward.models.training.supervised import Checkpoint
 from cloneward.models.zoo import ARCHITECTURES, build_network, check_architecture
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

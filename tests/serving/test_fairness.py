@@ -17,9 +17,9 @@ from cloneward.serving import server as connections
 from cloneward.serving.inference import Inference
 from cloneward.serving.intake import Shares
 from cloneward.serving.server import serve
-from cloneward.shape import ImageShape
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.outputs import Outputs
+from cloneward_runtime.shape import ImageShape
 
 PREDICT = "/v1/models/model:predict"
 IMAGE = {"instances": torch.zeros(1, 1, 16, 16).tolist()}

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.synthetic.styles import FAMILIES, TRAITS, draw, render
 from cloneward.transforms.random_fields import field, fractal
+from cloneward_runtime.shape import ImageShape
 
 GREY, COLOUR = ImageShape(1, 20, 20), ImageShape(3, 20, 21)
 sides = st.integers(1, 70)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
+from cloneward_runtime.shape import ImageShape
 
 
 @pytest.mark.parametrize("shape", [ImageShape(3, 40, 70), ImageShape(1, 300, 5)])

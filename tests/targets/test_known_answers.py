@@ -6,10 +6,10 @@ import torch
 from cloneward.data.images import Images
 from cloneward.errors import FatalTargetError
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers
 from cloneward.targets.known_answers import KnownAnswers
 from cloneward.targets.oracle import top_label
+from cloneward_runtime.shape import ImageShape
 
 LABELS = torch.arange(200) // 20
 TEST = Images((LABELS * 25).byte().view(-1, 1, 1, 1).repeat(1, 1, 2, 2), LABELS)

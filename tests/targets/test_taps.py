@@ -16,6 +16,7 @@ from cloneward.loading.formats.onnx_snapshot import to_onnx
 from cloneward.randomness import generator, seeded
 from cloneward.storage.model_file import save_model
 from cloneward.targets.local import probe_images
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,7 @@ def module():
 
 @pytest.fixture(scope="module")
 def images():
-    return probe_images(cloneward.shape.ImageShape(*SHAPE), 40)
+    return probe_images(ImageShape(*SHAPE), 40)
 
 
 def as_onnx(module, images, folder):

@@ -14,8 +14,8 @@ from cloneward.models.backbones import Embedder
 from cloneward.models.scene_bank import SceneBank
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
 from cloneward.registry import Method
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 Knowledge = Literal["no-data", "similar-data", "few-images", "field-images"]
 

@@ -19,9 +19,9 @@ from cloneward.errors import InputError
 from cloneward.models.backbones import EMBEDDING_CHUNK
 from cloneward.models.training.trainer import Recipe
 from cloneward.randomness import seeded
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle, abstained
 from cloneward.transforms.augmentations import augment
+from cloneward_runtime.shape import ImageShape
 
 Source = TypeVar("Source")
 

@@ -14,7 +14,7 @@ from cloneward.data.images import batch_size_for
 from cloneward.data.resize import WHITE_16_BIT, allocate
 from cloneward.errors import InputError
 from cloneward.limits import check_image_size
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _CHANNELS = (1, 3, 4)
 _TOLERANCE = 1e-3  # interpolation can overshoot a little

@@ -15,7 +15,7 @@ from cloneward.data.lazy import SMALL_BYTES, LazyPixels
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, allocate
 from cloneward.devices import CPU, heap
 from cloneward.progress import ProgressCallback, silent
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _DIGEST_BYTES = 2**24
 _FINGERPRINT_BYTES = 2**16

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cloneward.data.decode import LazyImage, without_alpha
 from cloneward.data.resize import ResizeSpec, allocate, as_floats
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 SMALL_BYTES = 2**25
 """Pixels that take no more than this are not worth decoding twice."""

@@ -24,7 +24,7 @@ from cloneward.data.splits import assign_splits, count_overlap, place_unnamed
 from cloneward.errors import InputError, counted, listed
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 DEMO_SAMPLE = Path(__file__).with_name("demo") / "fashion-mnist-sample.npz"
 

@@ -21,8 +21,8 @@ from cloneward.defenses.common.training import (
 )
 from cloneward.defenses.meco import Meco, PerturbationNetwork
 from cloneward.settings import Count
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
+from cloneward_runtime.shape import ImageShape
 
 _BATCH = 32
 _PERTURBED = _BATCH // 2

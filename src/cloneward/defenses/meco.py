@@ -27,9 +27,9 @@ from cloneward.models.training.supervised import PUBLISHED
 from cloneward.models.training.trainer import Recipe
 from cloneward.options.commands import Augmentation, RecipeName
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
+from cloneward_runtime.shape import ImageShape
 
 _PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch"}
 _RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}

@@ -16,8 +16,8 @@ from cloneward.evaluation.findings import Finding, findings
 from cloneward.evaluation.verdict import Verdict
 from cloneward.evaluation.wording import plain
 from cloneward.options.commands import Thief
-from cloneward.shape import ImageShape
 from cloneward.storage.migrations import FORMATS, read_json, upgrade_result
+from cloneward_runtime.shape import ImageShape
 
 
 def is_uneven(class_sizes: Sequence[int]) -> bool:

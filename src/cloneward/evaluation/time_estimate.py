@@ -14,10 +14,10 @@ from cloneward.evaluation.runs import RunSpec
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
+from cloneward_runtime.shape import ImageShape
 
 _TRAINING_BATCH = 64
 _OVERHEAD = 1.5

@@ -27,9 +27,9 @@ from cloneward.experiments.spec import TimingSpec
 from cloneward.models.zoo import build_network
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, with_features
+from cloneward_runtime.shape import ImageShape
 
 SHAPE = ImageShape(3, 32, 32)
 

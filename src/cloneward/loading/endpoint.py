@@ -11,7 +11,6 @@ from cloneward.errors import InputError, logger
 from cloneward.loading.detect.input_layout import input_forms
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.settings import suggest
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.endpoint.http import EndpointUrl, Transport
 from cloneward.targets.endpoint.ledger import InMemoryCounter
@@ -19,6 +18,7 @@ from cloneward.targets.endpoint.protocols import MALFORMED, PROTOCOLS, V2, Metad
 from cloneward.targets.endpoint.target import PROBE_IMAGES, EndpointClient, EndpointTarget
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
+from cloneward_runtime.shape import ImageShape
 
 _SENDABLE = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64")
 _LONGEST_NUMBER = 26

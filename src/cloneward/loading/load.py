@@ -25,7 +25,6 @@ from cloneward.loading.remembered import recall_preprocessing
 from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, SCALE, ModelMetadata, names_beside
 from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
-from cloneward.shape import ImageShape
 from cloneward.storage.model_file import restore_model
 from cloneward.storage.weights import read_safetensors
 from cloneward.targets.backend import Backend
@@ -33,6 +32,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import FunctionBackend
+from cloneward_runtime.shape import ImageShape
 
 ModelSource = str | os.PathLike[str] | Target | nn.Module | Mapping[str, Any] | Callable[..., Any]
 

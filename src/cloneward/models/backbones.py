@@ -24,7 +24,7 @@ from cloneward.models.libraries.repository import Repository
 from cloneward.models.quantised import METHOD, Graph, fastest_graph
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 DEFAULT_BACKBONES = {"hf:timm/resnet18.a1_in1k": None, "hf:facebook/dinov2-small": 140}
 """A convolutional network and a transformer, each with the largest side that is worth its time."""

@@ -20,8 +20,8 @@ from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits, summary
 from cloneward.models.libraries.repository import Repository, UsualInput, usual_input
 from cloneward.settings import suggest
-from cloneward.shape import ImageShape
 from cloneward.storage.weights import read_safetensors, read_tensors
+from cloneward_runtime.shape import ImageShape
 
 # Most shrink their maps 32 times, so a smaller image would leave the last stage a single pixel.
 _SMALLEST_SIDE = 64

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cloneward.data.cache import RowCache, image_digests, users_cache
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.source_digest import source_digest
 from cloneward.synthetic.scenes import draw_scenes
+from cloneward_runtime.shape import ImageShape
 
 PUBLIC: set[bytes] = set()
 """The digests of the kept scenes that this process has taken. No other image gets into the user's cache."""

@@ -7,7 +7,7 @@ import math
 
 from torch import Tensor, nn
 
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _WORKING_SIDE = 48
 

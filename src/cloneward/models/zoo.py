@@ -15,7 +15,7 @@ from cloneward.limits import check_classes, check_image_shape
 from cloneward.models.pretrained import Adapted, build_pretrained, working_size
 from cloneward.models.small import compact, lenet
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 DEFAULT_CLONE = "compact"
 

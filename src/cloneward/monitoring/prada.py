@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cloneward.defenses.common.features import reduce
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 MOST_QUERIES = 5000
 """The Shapiro-Wilk coefficients are not known to hold for more."""

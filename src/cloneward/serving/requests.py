@@ -17,8 +17,8 @@ import orjson
 from multipart import MultipartError, MultipartParser, parse_options_header
 from numpy.typing import NDArray
 
-from cloneward.shape import ImageShape
 from cloneward_runtime.errors import RequestError
+from cloneward_runtime.shape import ImageShape
 
 Protocol = Literal["files", "v1", "v2"]
 """TorchServe's, that of `:predict`, and the Open Inference Protocol."""

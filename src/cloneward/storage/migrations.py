@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cloneward.errors import InputError
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 FORMATS = {
     "model file": 6,

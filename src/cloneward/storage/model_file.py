@@ -27,7 +27,6 @@ from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
-from cloneward.shape import ImageShape
 from cloneward.storage.migrations import is_first_decoy, upgrade_guard_state
 from cloneward.storage.old_decoy import FirstDecoyGuard
 from cloneward.storage.weights import write_weights
@@ -37,6 +36,7 @@ from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import FunctionBackend, ModuleBackend
+from cloneward_runtime.shape import ImageShape
 from cloneward_runtime.ties import TieBreaks
 
 Header = dict[str, Any]

@@ -13,8 +13,8 @@ from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.decoy.gate import SHARES, PixelScore, is_below
 from cloneward.defenses.decoy.guard import Mode
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
+from cloneward_runtime.shape import ImageShape
 
 _CODE = _ANCHORS = 16
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 from torch import Tensor
 
 from cloneward.randomness import draw_seed
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 Plane = NDArray[np.floating]
 _Kind = Callable[[Generator], Plane]

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.settings import suggest
-from cloneward.shape import ImageShape
 from cloneward.transforms.augmentations import warp
 from cloneward.transforms.random_fields import axes, axis, field, fractal, uniform, uniform_per_image
+from cloneward_runtime.shape import ImageShape
 
 Family = Callable[[int, ImageShape, torch.Generator], Tensor]
 Styles = Mapping[str, Tensor]

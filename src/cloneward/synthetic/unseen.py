@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from cloneward.randomness import draw_seed
-from cloneward.shape import ImageShape
 from cloneward.synthetic.styles import Family
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
+from cloneward_runtime.shape import ImageShape
 
 
 def _cells(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:

@@ -20,8 +20,8 @@ from cloneward.data.resize import ResizeSpec, as_floats
 from cloneward.devices import CPU
 from cloneward.errors import InputError
 from cloneward.models.features import FeatureLayer
-from cloneward.shape import ImageShape
 from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.shape import ImageShape
 
 
 @dataclass(frozen=True)

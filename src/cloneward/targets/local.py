@@ -18,13 +18,13 @@ from cloneward.models.libraries.metadata import ModelMetadata
 from cloneward.models.pretrained import Adapted
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.outputs import OutputSpec, TopKOutput
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.scores import SLACK
 from cloneward.targets.torch import ModuleBackend, weights_digest
+from cloneward_runtime.shape import ImageShape
 
 _HALF = ("float16", "bfloat16")
 _LARGE = 2**17

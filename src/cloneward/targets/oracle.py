@@ -11,8 +11,8 @@ from torch import Tensor
 from cloneward.data.images import batch_size_for
 from cloneward.decisions import decide
 from cloneward.errors import BudgetError
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
+from cloneward_runtime.shape import ImageShape
 
 AnswerMode = Literal["probabilities", "label"]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cloneward.data.resize import scale_to
 from cloneward.options.model import Layout
 from cloneward.settings import Settings
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 Form = Literal["image", "plane", "flat"]
 

@@ -16,8 +16,8 @@ from cloneward.devices import CPU, full_precision
 from cloneward.errors import InputError, is_out_of_memory, with_place
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, layer_inputs, pool, run_tapped
 from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import Backend, InputSpec, Outputs, in_batches_of, named_outputs
+from cloneward_runtime.shape import ImageShape
 
 
 class ModuleBackend(Backend):

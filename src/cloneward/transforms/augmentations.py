@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cloneward.shape import ImageShape
 from cloneward.transforms import corruptions
 from cloneward.transforms.random_fields import axes, axis, field, uniform, uniform_per_image
+from cloneward_runtime.shape import ImageShape
 
 
 def warp(

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 
 def uniform(low: float, high: float, size: tuple[int, ...], rng: torch.Generator) -> Tensor:

@@ -22,10 +22,10 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import mark_of, without_mark
 from cloneward.errors import InputError
 from cloneward.files import file_digest
-from cloneward.shape import ImageShape
 from cloneward.storage.model_file import Header, Tensors, pack_model
 from cloneward.storage.weights import content_digest, read_safetensors
 from cloneward.verification.probes import ProbeSources
+from cloneward_runtime.shape import ImageShape
 
 TEST = 2
 """Names how the mark is drawn, probes chosen and scores computed. A change needs a new number, and the old

@@ -6,7 +6,7 @@ from cloneward.attacks import ATTACKS
 from cloneward.attacks.common.generators import build_discriminator, build_generator
 from cloneward.errors import InputError
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 SMALL = [ImageShape(1, 28, 28), ImageShape(3, 13, 30), ImageShape(3, 1, 2)]
 

@@ -14,10 +14,10 @@ from cloneward.data.load import open_data
 from cloneward.devices import CPU
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.oracle import MeteredOracle
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

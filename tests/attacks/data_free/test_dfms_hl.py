@@ -7,8 +7,8 @@ from cloneward.attacks.common.losses import class_balance_loss
 from cloneward.attacks.data_free.dfms_hl import DfmsHl, draw_shapes
 from cloneward.data.images import Images
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import MeteredOracle
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ from toy import accuracy, steal
 from cloneward.attacks.boundary import bisect, boundary_gradient
 from cloneward.attacks.data_free.zsdb3kd import Zsdb3kd
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers
 from cloneward.targets.oracle import MeteredOracle
+from cloneward_runtime.shape import ImageShape
 
 
 class Brightest:

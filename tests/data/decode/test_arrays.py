@@ -9,7 +9,7 @@ from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images, scan_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 TRAIN, TEST = (COLOUR[:9], LABELS[:9]), (COLOUR[9:], LABELS[9:])
 NAMED = dict(zip(("x_train", "y_train", "x_test", "y_test"), TRAIN + TEST, strict=True))

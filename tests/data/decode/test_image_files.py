@@ -17,8 +17,8 @@ from cloneward.data.load import open_data, open_images, resize_data, scan_data
 from cloneward.data.readers.filesystem import File
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.shape import ImageShape
 from cloneward_runtime import decode as image_files
+from cloneward_runtime.shape import ImageShape
 
 
 def distance(pixels, image):

@@ -25,7 +25,6 @@ from cloneward.errors import InputError
 from cloneward.evaluation.metrics.utility import foreign_passed
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
 from cloneward.storage.migrations import FORMATS
 from cloneward.storage.model_file import save_model
 from cloneward.storage.weights import read_safetensors
@@ -34,6 +33,7 @@ from cloneward.synthetic.unseen import UNSEEN_FAMILIES
 from cloneward.targets.local import WrappedTarget, with_features
 from cloneward.targets.scores import centred_logits
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

@@ -17,8 +17,8 @@ from cloneward.defenses.output.p_poison import most_misleading_class, most_misle
 from cloneward.errors import InputError
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
 from cloneward.synthetic.styles import FAMILIES
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

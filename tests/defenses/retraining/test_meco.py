@@ -13,7 +13,7 @@ from cloneward.errors import IncompleteError, InputError
 from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.metrics.utility import measure_target
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

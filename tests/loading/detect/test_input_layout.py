@@ -15,9 +15,9 @@ from cloneward.data.images import Dataset, Images
 from cloneward.errors import InputError
 from cloneward.loading.detect.input_layout import input_forms
 from cloneward.options.model import ModelOptions
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.onnx import Session
+from cloneward_runtime.shape import ImageShape
 
 FORMS = {
     "channels first": ((3, 6, 8), lambda x: x),

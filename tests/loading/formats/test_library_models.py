@@ -21,11 +21,11 @@ from cloneward.loading.load import assumption, open_model
 from cloneward.models.libraries.metadata import SCALE, class_names
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.storage.model_file import save_model
 from cloneward.storage.weights import read_safetensors, write_weights
 from cloneward.targets.local import probe_images
 from cloneward.targets.preprocessing import Preprocessing
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cloneward.models.small import compact
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 13), (1, 47, 33), (1, 3, 300), (3, 2, 2), (3, 31, 50)])

@@ -21,10 +21,10 @@ from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.attacks.distil import query
 from cloneward.data.images import batch_size_for
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
-from cloneward.shape import ImageShape
 from cloneward.synthetic.styles import draw
 from cloneward.targets.oracle import Oracle, abstained
 from cloneward.transforms.augmentations import augment, warp
+from cloneward_runtime.shape import ImageShape
 
 _HALVINGS = 4
 _CHANCE = 0.3

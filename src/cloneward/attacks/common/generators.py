@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.randomness import seeded
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 GeneratorName = Literal["light", "dfme", "mega"]
 _FULL_RANGE = (0.0, 1.0)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 MAX_BYTES = 2**30
 

@@ -18,7 +18,7 @@ from cloneward.models.training.trainer import (
     muon_with_adam,
     plain,
 )
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 OptimiserName = Literal["adam", "adam-gan", "sgd", "rmsprop", "muon"]
 ScheduleName = Literal["cosine", "constant", "drops-10-30-50", "drops-40-80", "drops-50-80"]

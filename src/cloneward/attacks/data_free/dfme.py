@@ -16,8 +16,8 @@ from cloneward.attacks.common.losses import Loss, distillation_loss, kl_divergen
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import Work
 from cloneward.attacks.generative import LONG_RUN, GenerativeAttack, GenerativeRun
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _WARM_UP = 0.1
 # DFME's code feeds tanh to a network that expects standardised pixels, so its images stay within

@@ -19,8 +19,8 @@ from cloneward.attacks.distil import own_images
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
 from cloneward.data.images import Images, batch_size_for
 from cloneward.randomness import draw_seed, generator
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _LONGEST_SIDE = 64
 _LARGEST_PROXY = 50_000

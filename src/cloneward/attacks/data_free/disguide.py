@@ -14,8 +14,8 @@ from cloneward.attacks.common.losses import class_balance_loss, distillation_los
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import Work
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _REPLAY_SIZE = 1_000_000
 _ONE_GREY_IN = 8

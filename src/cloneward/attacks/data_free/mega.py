@@ -19,8 +19,8 @@ from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.attacks.distil import Distillation, Progress, query
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
 from cloneward.data.images import batch_size_for
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _USUAL_ROUNDS = 7
 _LARGEST_NOISE_SET = 50_000

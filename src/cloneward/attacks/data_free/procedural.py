@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.distil import Distillation, Progress, query
-from cloneward.shape import ImageShape
 from cloneward.synthetic.styles import (
     FAMILIES,
     TRAITS,
@@ -19,6 +18,7 @@ from cloneward.synthetic.styles import (
     sample_styles,
 )
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _EXPLORATION = 0.1
 _STEPS_BEFORE_CHOOSING = 30

@@ -17,8 +17,8 @@ from cloneward.attacks.common.replay import BalancedSet, Replay
 from cloneward.attacks.common.resume import StagedAttack, StagedRun, Work, even_parts
 from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.data.images import batch_size_for
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _MOST_OTHER_CLASSES = 9
 _BATCH = 64

@@ -15,8 +15,8 @@ from cloneward.attacks.common.resume import StagedAttack, StagedRun, Work
 from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.attacks.distil import own_images, query
 from cloneward.data.images import batch_size_for
-from cloneward.shape import ImageShape
 from cloneward.targets.oracle import Oracle
+from cloneward_runtime.shape import ImageShape
 
 _BATCH = 64
 _TOP_STEPS = 8

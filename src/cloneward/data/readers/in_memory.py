@@ -21,7 +21,7 @@ from cloneward.data.splits import Part, is_split_like, join_parts
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_memory
 from cloneward.randomness import generator, seeded
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 SOURCE_NAME = "the data"
 

@@ -20,7 +20,7 @@ from cloneward.data.readers.table import read_text
 from cloneward.data.splits import Part, join_parts
 from cloneward.errors import InputError
 from cloneward.limits import check_expansion, check_memory
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CIFAR = ImageShape(3, 32, 32)

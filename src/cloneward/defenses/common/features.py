@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from cloneward.errors import InputError
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Answers, Target
+from cloneward_runtime.shape import ImageShape
 
 _LONGEST_SIDE = 40
 _FILTERS, _FINE_FILTERS = 12, 32

@@ -16,7 +16,6 @@ from cloneward.defenses.common.features import features_of, reduce
 from cloneward.defenses.decoy.guard import DecoyGuard, hash_images
 from cloneward.devices import heap
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import FAMILIES, Family
 from cloneward.targets.base import Target
@@ -24,6 +23,7 @@ from cloneward.targets.local import side_by_side
 from cloneward.transforms.augmentations import augment, random_crop, recolour, splice, warp
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS, blur
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
+from cloneward_runtime.shape import ImageShape
 
 SCENES = "scenes"
 _FEWEST_OUTLIERS = 256

@@ -16,7 +16,7 @@ from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import main_axes, reduce, reduced_shape, standardise
 from cloneward.defenses.common.training import minimise
 from cloneward.models.small import compact
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _AXES = 256
 _HIDDEN = 128

@@ -8,8 +8,8 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.decisions import decide
 from cloneward.evaluation.metrics.accuracy import frozen_copy, share
 from cloneward.evaluation.result import Transfer
-from cloneward.shape import ImageShape
 from cloneward.targets.base import Target
+from cloneward_runtime.shape import ImageShape
 
 METHODS = {"fgsm": (1, 1), "bim": (20, 1 / 8), "pgd": (20, 1 / 8)}
 """Each one's steps, and their size as a share of epsilon. PGD starts from a random point."""

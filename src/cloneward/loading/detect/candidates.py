@@ -29,12 +29,12 @@ from cloneward.loading.detect.input_layout import adapt, expected_shape, input_f
 from cloneward.loading.load import OpenedModel, resizing_with_flags, with_threshold
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
+from cloneward_runtime.shape import ImageShape
 
 FEWEST = 8
 _MOST = 8192

@@ -10,8 +10,8 @@ from cloneward.data.decode import LARGEST_COMMON_SIDE, common_shape
 from cloneward.data.images import Images
 from cloneward.data.resize import ResizeSpec
 from cloneward.options.model import ModelOptions
-from cloneward.shape import ImageShape
 from cloneward.targets.preprocessing import Preprocessing
+from cloneward_runtime.shape import ImageShape
 
 
 class _Normalisation(NamedTuple):

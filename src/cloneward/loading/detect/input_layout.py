@@ -10,11 +10,11 @@ from torch import Tensor
 from cloneward import limits
 from cloneward.errors import InputError
 from cloneward.options.model import Layout, ModelOptions
-from cloneward.shape import ImageShape
 from cloneward.targets.backend import Backend, InputSpec
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.outputs import OutputSpec, choose_output_spec, choose_top_k
 from cloneward.targets.preprocessing import Form, Preprocessing
+from cloneward_runtime.shape import ImageShape
 
 _ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
     ("image", "nchw"),

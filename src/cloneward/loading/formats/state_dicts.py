@@ -18,10 +18,10 @@ from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.settings import suggest
-from cloneward.shape import ImageShape
 from cloneward.storage.migrations import renamed_network_keys
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.torch import ModuleBackend
+from cloneward_runtime.shape import ImageShape
 
 _DEEPEST = 5
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}

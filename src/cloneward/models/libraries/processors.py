@@ -16,7 +16,7 @@ from cloneward.models.libraries import quiet
 from cloneward.models.libraries.metadata import PROCESSORS, ModelMetadata, framing_values, read_json
 from cloneward.options.model import Interpolation, ModelOptions, ResizeSteps
 from cloneward.randomness import generator
-from cloneward.shape import ImageShape
+from cloneward_runtime.shape import ImageShape
 
 _SIZES = ((427, 301), (263, 389), (250, 333), (373, 251))
 """The widths and heights of the photos on which a processor is compared."""

@@ -25,8 +25,8 @@ from cloneward.models.libraries.metadata import (
 )
 from cloneward.models.libraries.network_spec import NetworkSpec, refuse_remote_code
 from cloneward.models.libraries.processors import read_processor
-from cloneward.shape import ImageShape
 from cloneward.storage.weights import read_tensors
+from cloneward_runtime.shape import ImageShape
 
 
 class UsualInput(NamedTuple):
