@@ -14,31 +14,28 @@ from cloneward.attacks.distil import Distillation
 from cloneward.attacks.generative import GenerativeAttack
 from cloneward.cli.commands import app
 from cloneward.defenses import DEFENSES
-from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions, WorkOptions
-from cloneward.options.harden import CalibrationOptions, CompareOptions, HardenOptions
-from cloneward.options.model import EndpointOptions, ModelOptions
-from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
-from cloneward.options.verify import VerifyOptions
+from cloneward.options import commands as groups
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 COMMANDS = typer.main.get_command(app).commands
 
-# Each group's title, and the commands that take it. A group lists only what it does not inherit.
-GROUPS = {
-    AuditOptions: ("Attack options", "audit compare"),
-    CompareOptions: ("Comparison options", "compare"),
-    HardenOptions: ("Hardening options", "harden"),
-    CalibrationOptions: ("Calibration options", "harden compare"),
-    VerifyOptions: ("Verification options", "verify"),
-    TrainOptions: ("Training options", "train"),
-    ServeOptions: ("Server options", "serve"),
-    TokenOptions: ("Token options", "token"),
-    ScanOptions: ("Scan options", "scan"),
-    RunOptions: ("Experiment options", "run"),
-    ModelOptions: ("Model options", "audit harden compare export serve verify load"),
-    EndpointOptions: ("Endpoint options", "audit verify load"),
-    WorkOptions: ("Seed and device", "demo audit harden compare train"),
+# A group lists only what it does not inherit.
+TITLES = {
+    groups.AuditOptions: "Attack options",
+    groups.CompareOptions: "Comparison options",
+    groups.HardenOptions: "Hardening options",
+    groups.CalibrationOptions: "Calibration options",
+    groups.VerifyOptions: "Verification options",
+    groups.TrainOptions: "Training options",
+    groups.ServeOptions: "Server options",
+    groups.TokenOptions: "Token options",
+    groups.ScanOptions: "Scan options",
+    groups.RunOptions: "Experiment options",
+    groups.ModelOptions: "Model options",
+    groups.EndpointOptions: "Endpoint options",
+    groups.WorkOptions: "Seed and device",
 }
+TAKEN = groups.GROUPS | {"load": (groups.ModelOptions, groups.EndpointOptions)}
 
 # The settings that several attacks inherit are listed once. An attack lists one again if it changes it.
 SHARED = {Distillation: "Training settings", GenerativeAttack: "Generator settings"}
@@ -68,7 +65,7 @@ def table(header, rows):
 
 
 def groups_of(name):
-    return [group for group, (_, users) in GROUPS.items() if name in users.split()]
+    return [group for group in TITLES if any(issubclass(taken, group) for taken in TAKEN.get(name, ()))]
 
 
 def link(title):
@@ -76,7 +73,7 @@ def link(title):
 
 
 def links(name):
-    listed = ", ".join(link(GROUPS[group][0]) for group in groups_of(name))
+    listed = ", ".join(link(TITLES[group]) for group in groups_of(name))
     return [f"Options: {listed}."] if listed else []
 
 
@@ -155,12 +152,13 @@ def options():
         "In Python, a flag such as `--max-accuracy-drop` is the keyword `max_accuracy_drop`. "
         "A switch is `True` or `False`, and a repeatable flag takes a list."
     )
-    for group, (title, users) in GROUPS.items():
-        flags = {parameter.name: parameter for parameter in COMMANDS[users.split()[0]].params}
+    for group, title in TITLES.items():
+        users = [name for name in TAKEN if group in groups_of(name)]
+        flags = {parameter.name: parameter for parameter in COMMANDS[users[0]].params}
         own = inspect.get_annotations(group)
         assert all(flags[name].opts[0] == f"--{name.replace('_', '-')}" for name in own)
         rows = [[usage(flags[name]), prose(flags[name].help)] for name in own]
-        yield from (f"### {title}", f"For {', '.join(f'`{user}`' for user in users.split())}.")
+        yield from (f"### {title}", f"For {', '.join(f'`{user}`' for user in users)}.")
         yield table(["Flag", "Meaning"], rows)
 
 

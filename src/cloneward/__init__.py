@@ -6,39 +6,26 @@ from typing import TYPE_CHECKING, Any
 from cloneward.errors import ClonewardError, IncompleteError, InputError, LimitError
 
 if TYPE_CHECKING:
+    from cloneward.api.admin import evidence, token
     from cloneward.api.audit import audit, compare
-    from cloneward.api.evidence import evidence
     from cloneward.api.harden import harden
     from cloneward.api.run import run
     from cloneward.api.scan import scan
     from cloneward.api.ship import export, load, serve
-    from cloneward.api.token import token
     from cloneward.api.train import train
     from cloneward.api.verify import verify
     from cloneward.evaluation.result import Result
 
-__all__ = [
-    "ClonewardError",
-    "IncompleteError",
-    "InputError",
-    "LimitError",
-    "Result",
-    "audit",
-    "compare",
-    "evidence",
-    "export",
-    "harden",
-    "load",
-    "run",
-    "scan",
-    "serve",
-    "token",
-    "train",
-    "verify",
-]
+__all__ = ["audit", "compare", "harden", "run", "train", "verify"]
+__all__ += ["evidence", "export", "load", "scan", "serve", "token"]
+__all__ += ["ClonewardError", "IncompleteError", "InputError", "LimitError", "Result"]
 
-
-_HOMES = {"Result": "evaluation.result", "compare": "api.audit"}
+_HOMES = {
+    "Result": "evaluation.result",
+    "compare": "api.audit",
+    "evidence": "api.admin",
+    "token": "api.admin",
+}
 _HOMES |= dict.fromkeys(("export", "load", "serve"), "api.ship")
 
 
@@ -48,8 +35,7 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("cloneward")
     if name not in __all__:
         raise AttributeError(f"module 'cloneward' has no attribute {name!r}")
-    home = _HOMES.get(name, f"api.{name}")
-    return getattr(import_module(f"cloneward.{home}"), name)
+    return getattr(import_module("cloneward." + _HOMES.get(name, f"api.{name}")), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -37,6 +37,17 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
+def requiring(holds: Callable[[Any], object], fix: str) -> AfterValidator:
+    """Return a validator that refuses a value, with the advice `fix`, unless `holds` is true of it."""
+
+    def check(value: Any) -> Any:
+        if not holds(value):
+            raise ValueError(fix)
+        return value
+
+    return AfterValidator(check)
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """The second half of a message about an unknown name."""
     choices = list(choices)
@@ -69,9 +80,8 @@ class Settings(BaseModel):
                 raise InputError(f"{label} does not exist. {suggest(name, cls.model_fields)}") from None
             if name not in values:
                 raise InputError(f"{label} is required. Give it a value.") from None
-            raise InputError(
-                f"{label} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}."
-            ) from None
+            reason = reason[0].lower() + reason[1:]
+            raise InputError(f"{label} cannot be {values[name]!r}: {reason}.") from None
 
     def changed(self, **values: Any) -> Self:
         return self.model_copy(update=values)

@@ -1,16 +1,19 @@
 """What `harden` and `audit` say about the images that a gate lets through."""
 
+import copy
+
 import pytest
 import torch
 from photos import colour_data, colour_model, save_backbone, tinted
 from toy import SHAPE, toy_images
 
 import cloneward
+from cloneward.cli.hardening import hardening_summary
 from cloneward.data.images import Images
 from cloneward.errors import IncompleteError, InputError
 from cloneward.randomness import generator
-from cloneward.reporting.hardening import hardening_summary
 from cloneward.synthetic.unseen import UNSEEN_FAMILIES
+from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +26,9 @@ def static(seed):
 
 
 def said(hardened, photos=False):
-    return "\n".join(hardening_summary(hardened.before, hardened.after, None, hardened.notes, photos))
+    shown = copy.copy(hardened)
+    shown.shape = ImageShape(3, 224, 224) if photos else hardened.shape
+    return "\n".join(hardening_summary(shown))
 
 
 @pytest.fixture(scope="module")

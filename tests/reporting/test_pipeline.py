@@ -12,10 +12,9 @@ from cloneward.api.audit import record_invocation
 from cloneward.errors import IncompleteError, LimitError
 from cloneward.evaluation.limits import enforce_limit, standing
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
-from cloneward.reporting.baseline import baseline_table
 from cloneward.reporting.page import render_report
-from cloneward.reporting.pipeline import render_junit, render_markdown
-from cloneward.reporting.summary import summary
+from cloneward.reporting.summary import render_junit, render_markdown, summary
+from cloneward.reporting.tables.defenses import baseline_table
 
 DECOY = TargetResult(defense="decoy", accuracy=0.898)
 STOPPABLE = ["no-data", "similar-data"]

@@ -5,8 +5,7 @@ from results import full_result, head_run, made_up_result, made_up_run, photo_re
 from cloneward.evaluation.findings import findings, money
 from cloneward.evaluation.result import BaseInfo, Check, Detection, MarkFound, TargetResult
 from cloneward.reporting.page import render_report
-from cloneward.reporting.pipeline import render_markdown
-from cloneward.reporting.summary import summary
+from cloneward.reporting.summary import render_markdown, summary
 from cloneward.reporting.verdict import verdict
 
 DECOY = TargetResult(defense="decoy", accuracy=0.898)

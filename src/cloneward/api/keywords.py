@@ -5,27 +5,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
 
 from cloneward.errors import ClonewardError, InputError
-from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions
-from cloneward.options.harden import CompareOptions, HardenOptions
-from cloneward.options.model import EndpointOptions, ModelOptions
-from cloneward.options.serving import ServeOptions, TokenOptions
-from cloneward.options.verify import VerifyOptions
+from cloneward.options.commands import GROUPS, as_tuple, options_of
 from cloneward.settings import Settings, suggest
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound=Settings)
 
-_GROUPS = AuditOptions, CompareOptions, HardenOptions, RunOptions, TrainOptions, VerifyOptions
-_KEYWORDS = {"out": str, "verdict": bool} | {
-    name: field.annotation
-    for group in (*_GROUPS, ModelOptions, EndpointOptions, ServeOptions, TokenOptions)
-    for name, field in group.model_fields.items()
-}
-
+_KEYWORDS = {name: field.annotation for command in GROUPS for name, field in options_of(command).items()}
+_KEYWORDS |= {"out": str, "erase": str, "verdict": bool}
 _QUOTED = r"""`[^`]*`|(?<!\w)'[^']*'|(?<!\w)"[^"]*\""""
 _BELOW = r"(?:[/\\][^,:]*?\.\w+)?"  # a file inside a folder that the caller named
 _END = r"(?=[,.:;)]*(?:\s|$))"
@@ -53,20 +45,23 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with naming_keywords([*args, *kwargs.values()]), within_cpu_quota():
+        with naming_keywords(*args, *kwargs.values()), within_cpu_quota():
             return function(*args, **kwargs)
 
     return call
 
 
 @contextmanager
-def naming_keywords(arguments: Iterable[object]) -> Iterator[None]:
+def naming_keywords(*arguments: object) -> Iterator[None]:
     """Reword an error so that it names keywords, and keep its form with flags for the command line."""
     try:
         yield
     except ClonewardError as error:
+        parts = (part for argument in arguments for part in as_tuple(argument)[:100])
+        given = [os.fsdecode(part) for part in parts if isinstance(part, str | os.PathLike)]
+        given += [spelling for path in map(Path, given) for spelling in (str(path), path.name)]
         error.with_flags = error.with_flags or str(error)
-        error.args = (with_keywords(error.with_flags, _texts(arguments)),)
+        error.args = (with_keywords(error.with_flags, given),)
         raise
 
 
@@ -74,14 +69,6 @@ def with_keywords(message: str, given: Iterable[str] = ()) -> str:
     """Turn the flags in a message into keywords, except inside quotes or text that the caller has `given`."""
     own = [re.escape(text) + _BELOW for text in sorted(filter(None, given), key=len, reverse=True)]
     return re.sub("|".join([*own, _QUOTED, _FLAG]), _as_keyword, message)
-
-
-def _texts(arguments: Iterable[object]) -> Iterator[str]:
-    for argument in arguments:
-        for part in argument[:100] if isinstance(argument, list | tuple) else [argument]:
-            if isinstance(part, str | os.PathLike):
-                path = os.path.normpath(os.fsdecode(part))
-                yield from (os.fsdecode(part), path, path.rpartition(os.sep)[2])
 
 
 def _as_keyword(match: re.Match[str]) -> str:

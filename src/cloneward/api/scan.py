@@ -23,10 +23,11 @@ from cloneward.exporting.runtime import is_for_runtime
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.record import ScannedClient, ScanResult
+from cloneward.options.commands import ScanOptions
 from cloneward.options.model import is_url
-from cloneward.options.serving import ScanOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.output import write_scan
+from cloneward.reporting.page import write_report
+from cloneward.reporting.scan import render_scan
 from cloneward.targets.base import Target
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 from cloneward_runtime.watch import Watch
@@ -92,9 +93,8 @@ def scan(
             cloneward=version("cloneward"),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
-        if out is not None:
-            scanned = folder.keep_earlier("scan.json", scanned)
-            write_scan(scanned, folder.path)
+        scanned = folder.keep_earlier("scan.json", scanned)
+        write_report(folder.path / "scan.json", scanned, render_scan)
         return scanned
 
 

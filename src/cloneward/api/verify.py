@@ -23,11 +23,11 @@ from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource
-from cloneward.options.commands import as_tuple
+from cloneward.options.commands import FEWEST_PROBES, VerifyOptions, as_tuple
 from cloneward.options.model import EndpointOptions, ModelOptions
-from cloneward.options.verify import FEWEST_PROBES, VerifyOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.output import write_verification
+from cloneward.reporting.page import write_report
+from cloneward.reporting.verification import render_verification
 from cloneward.serving.clients import read_clients
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
@@ -107,9 +107,8 @@ def verify(
             cloneward=version("cloneward"),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
-        if out is not None:
-            verification = folder.keep_earlier("verification.json", verification)
-            write_verification(verification, folder.path)
+        verification = folder.keep_earlier("verification.json", verification)
+        write_report(folder.path / "verification.json", verification, render_verification)
         return verification
 
 

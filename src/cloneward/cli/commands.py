@@ -1,44 +1,76 @@
 """Each command calls its Python function and prints the result. Slow imports wait, so --help is quick."""
 
+import inspect
 from collections.abc import Callable, Iterable
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
+from typer import Argument, Option
 
 import cloneward
-from cloneward.cli.flags import Debug, command
+from cloneward.api.keywords import parts_of
 from cloneward.cli.terminal import show, with_progress
 from cloneward.errors import ClonewardError, IncompleteError, InputError, counted
-from cloneward.evaluation.result import Result
 from cloneward.evaluation.wording import percent
 from cloneward.files import locked, write_atomically
-from cloneward.options.commands import AuditOptions, RunOptions, TrainOptions, WorkOptions
-from cloneward.options.harden import CompareOptions, HardenOptions
-from cloneward.options.model import EndpointOptions, ModelOptions
-from cloneward.options.serving import ScanOptions, ServeOptions, TokenOptions
-from cloneward.options.verify import VerifyOptions
-from cloneward.registry import Method
-from cloneward.reporting.tables.table import to_text
+from cloneward.options.commands import options_of
+from cloneward.reporting.summary import plan_summary, summary
+from cloneward.reporting.tables.table import to_lines
 from cloneward.settings import suggest
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-_DATA_HELP = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
-Model = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="A file or folder, hf:ORG/NAME, package.module:factory, or a URL."),
-]
-HardenedFile = Annotated[str, typer.Argument(metavar="HARDENED", help="The file that harden wrote.")]
-Suspect = Annotated[
-    str,
-    typer.Argument(metavar="SUSPECT", help="Any model that audit takes. The model flags describe this one."),
-]
-Data = Annotated[str, typer.Option("--data", metavar="DATA", help=_DATA_HELP)]
-OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the report and the results go.")]
-OutFile = Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")]
+_MODEL = "A file or folder, hf:ORG/NAME, package.module:factory, or a URL."
+_DATA = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
+Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
+Data = Annotated[str, Option("--data", metavar="DATA", help=_DATA)]
+OutFolder = Annotated[Path, Option(metavar="DIR", help="Where the report and the results go.")]
+OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Add a function to `app` as a command, with --debug and one flag for each of its `**options`."""
+
+    @wraps(function)
+    def run(debug: bool, **arguments: Any) -> None:
+        function(**arguments)  # `main` reads --debug, since it shows the errors
+
+    name, keyword = (
+        function.__name__.rstrip("_"),
+        partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY),
+    )
+    own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    flags = [
+        keyword(key, default=None, annotation=_flag(key, field)) for key, field in options_of(name).items()
+    ]
+    parameters = [*own, *flags, keyword("debug", default=False, annotation=Debug)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(name)(run)
+    return function
+
+
+def _flag(name: str, field: FieldInfo) -> Any:
+    """An option as typer takes it. Its value stays text, which the option's own class validates."""
+    flag, parts = name.replace("_", "-"), parts_of(field.annotation)
+    meaning = " ".join((field.description or "").split())
+    if bool in parts:
+        forms = f"--{flag}" if field.default is False else f"--{flag}/--no-{flag}"
+        return Annotated[bool | None, Option(forms, help=meaning)]
+    if tuple[float, float] in parts:
+        return Annotated[tuple[str, str] | None, Option(metavar="LO HI", help=meaning)]
+    if field.default not in (None, (), ""):
+        meaning += f" Default: {field.default}."
+    choices = "|".join(part for part in parts if isinstance(part, str))
+    metavar = choices or ("N" if int in parts or float in parts else name.rpartition("_")[2].upper())
+    kind: Any = list[str] if field.default == () else str
+    return Annotated[kind | None, Option(f"--{flag}", metavar=metavar, help=meaning)]
 
 
 def _show_version(asked: bool) -> None:
@@ -49,9 +81,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _introduce(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
     debug: Debug = False,
 ) -> None:
     """Measure how cheaply an image classifier can be cloned through its API, and make it harder.
@@ -60,7 +90,7 @@ def _introduce(
     """
 
 
-@command(app, WorkOptions)
+@command
 def demo(out: OutFolder = Path("cloneward-demo"), **options: Any) -> None:
     """Train a small model, audit it, harden it and audit it again. It needs no download."""
     # The demo replaces its own files each time, so it must never be pointed at real work.
@@ -82,24 +112,20 @@ def demo(out: OutFolder = Path("cloneward-demo"), **options: Any) -> None:
         show(f"Before the defense: {out / 'report.html'}")
 
 
-@command(app, AuditOptions, ModelOptions, EndpointOptions)
+@command
 def audit(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
     """Clone a model through its answers, and report how many queries that takes."""
-    _audit(cloneward.audit, model, data, out, options)
+    _audit(partial(cloneward.audit, model, data), out, options)
 
 
-@command(app, HardenOptions, ModelOptions)
+@command
 def harden(model: Model, data: Data, out: OutFile, **options: Any) -> None:
     """Put a defense in front of a model, as strong as honest users can afford."""
-    from cloneward.reporting.hardening import hardening_summary
+    from cloneward.cli.hardening import hardening_summary
 
     hardened = with_progress(cloneward.harden, model, data, out, **options)
-    photos = not hardened.shape.is_small_grayscale
-    scores = hardened.before, hardened.after, hardened.class_names
-    promises = hardened.cost, hardened.mark_p_value, hardened.ties
-    show(*hardening_summary(*scores, hardened.notes, photos, *promises))
     secret = " It is made from the secret key, so keep it private." if hardened.keyed or hardened.ties else ""
-    show("", f"Wrote {out}.{secret}")
+    show(*hardening_summary(hardened), "", f"Wrote {out}.{secret}")
     if hardened.commitment:
         show(
             f"Commitment: {hardened.commitment}",
@@ -108,23 +134,17 @@ def harden(model: Model, data: Data, out: OutFile, **options: Any) -> None:
         )
 
 
-@command(app, CompareOptions, AuditOptions, ModelOptions)
+@command
 def compare(model: Model, data: Data, out: OutFolder, **options: Any) -> None:
     """Fit several defenses at the same cost, and audit each against its best attacker."""
-    _audit(cloneward.compare, model, data, out, options)
+    _audit(partial(cloneward.compare, model, data), out, options)
 
 
-def _audit(
-    function: Callable[..., Result], model: str, data: str, out: Path, options: dict[str, Any]
-) -> None:
-    from cloneward.reporting.summary import plan_summary, summary
-
-    shown = {
-        "announce": lambda plan: show(*plan_summary(plan), ""),
-        "interim": lambda early: show(f"Early verdict: {early.verdict.headline}", ""),
-    }
+def _audit(function: Callable[..., "cloneward.Result"], out: Path, options: dict[str, Any]) -> None:
+    options["announce"] = lambda plan: show(*plan_summary(plan), "")
+    options["interim"] = lambda early: show(f"Early verdict: {early.verdict.headline}", "")
     try:
-        result = with_progress(function, model, data, out, **shown, **options)
+        result = with_progress(function, out, **options)
     except ClonewardError as error:
         if error.result is not None:
             _show_report(summary(error.result), out)
@@ -132,19 +152,16 @@ def _audit(
     if options.get("dry_run"):
         show(f"Preprocessing: {result.model.preprocessing}", *(f"Note: {note}" for note in result.notes))
     else:
-        _show_report(
-            summary(result), out, sum(run.status == "failed" or bool(run.unmeasured) for run in result.runs)
-        )
+        failed = sum(run.status == "failed" or bool(run.unmeasured) for run in result.runs)
+        _show_report(summary(result), out, failed)
 
 
-@command(app, ModelOptions)
+@command
 def export(
     model: Model,
     out: OutFile,
-    verdict: Annotated[bool, typer.Option("--verdict", help="Add the gate's verdict as an output.")] = False,
-    runtime: Annotated[
-        bool, typer.Option("--runtime", help="Write all that the runtime's Shield needs.")
-    ] = False,
+    verdict: Annotated[bool, Option("--verdict", help="Add the gate's verdict as an output.")] = False,
+    runtime: Annotated[bool, Option("--runtime", help="Write all that the runtime's Shield needs.")] = False,
     **options: Any,
 ) -> None:
     """Write a plain or hardened model as one ONNX file."""
@@ -154,16 +171,16 @@ def export(
         show("Whoever has the file can undo the defense, so keep it as private as the secret key.")
 
 
-@command(app, ServeOptions, ModelOptions)
+@command
 def serve(model: Model, **options: Any) -> None:
     """Answer HTTP requests with a plain or hardened model."""
     cloneward.serve(model, on_ready=lambda url: show(f"Serving {url}. Stop with Ctrl-C."), **options)
 
 
-@command(app, TokenOptions)
+@command
 def token(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The client's name.")],
-    clients: Annotated[Path, typer.Option("--clients", metavar="FILE", help="The server's file of clients.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The client's name.")],
+    clients: Annotated[Path, Option(metavar="FILE", help="The server's file of clients.")],
     **options: Any,
 ) -> None:
     """Give a client of the server a new token and print it once, or change a known client's limits."""
@@ -175,23 +192,19 @@ def token(
         typer.echo(f"Changed the limits of {name!r}, and left its token as it was.", err=True)
 
 
-@command(app)
+@command
 def evidence(
-    state: Annotated[
-        str, typer.Argument(metavar="STATE", help="The folder or URL that was serve's --state.")
-    ],
-    erase: Annotated[str | None, typer.Option(metavar="CLIENT", help="Erase this client's images.")] = None,
+    state: Annotated[str, Argument(metavar="STATE", help="The folder or URL that was serve's --state.")],
+    erase: Annotated[str | None, Option(metavar="CLIENT", help="Erase this client's images.")] = None,
 ) -> None:
     """List the images that --keep-evidence has kept, print their seal, or erase a client's."""
     typer.echo(cloneward.evidence(state, erase))
 
 
-@command(app, ScanOptions)
+@command
 def scan(
-    hardened: HardenedFile,
-    data: Annotated[
-        Path, typer.Option("--data", metavar="DIR", help="A folder of image files for each client.")
-    ],
+    hardened: Annotated[str, Argument(metavar="HARDENED", help="The file that harden wrote.")],
+    data: Annotated[Path, Option(metavar="DIR", help="A folder of image files for each client.")],
     out: OutFolder,
     **options: Any,
 ) -> None:
@@ -201,59 +214,44 @@ def scan(
     _show_report(scan_summary(with_progress(cloneward.scan, hardened, data, out, **options)), out)
 
 
-@command(app, VerifyOptions, ModelOptions, EndpointOptions)
+@command
 def verify(
-    hardened: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="HARDENED...", help="The file that harden wrote, several releases, or a folder of them."
-        ),
-    ],
-    suspect: Suspect,
+    hardened: Annotated[list[str], Argument(metavar="HARDENED...", help="Hardened files, or their folder.")],
+    suspect: Annotated[str, Argument(metavar="SUSPECT", help="Any model. The model flags describe it.")],
     out: OutFolder,
-    data: Annotated[
-        str | None,
-        typer.Option(
-            "--data", metavar="DATA", help="The data that harden had. Kept evidence in --state needs none."
-        ),
-    ] = None,
+    data: Annotated[str | None, Option("--data", metavar="DATA", help="The data that harden had.")] = None,
     **options: Any,
 ) -> None:
     """Test whether another model was trained on the answers of your hardened one."""
     from cloneward.reporting.verification import verification_summary
 
-    releases = hardened[0] if len(hardened) == 1 else hardened
-    found = with_progress(cloneward.verify, releases, suspect, data, out, **options)
+    found = with_progress(cloneward.verify, hardened, suspect, data, out, **options)
     _show_report(verification_summary(found), out)
 
 
-@command(app, TrainOptions)
-def train(
-    data: Annotated[str, typer.Argument(metavar="DATA", help=_DATA_HELP)], out: OutFile, **options: Any
-) -> None:
+@command
+def train(data: Annotated[str, Argument(metavar="DATA", help=_DATA)], out: OutFile, **options: Any) -> None:
     """Train a classifier to audit."""
     trained = with_progress(cloneward.train, data, out, **options)
     show(*(f"Note: {note}" for note in trained.notes))
     show(f"Wrote {out}: {trained.architecture}, with a test accuracy of {percent(trained.accuracy, 2)}.")
 
 
-@command(app, RunOptions)
+@command
 def run(
-    experiment: Annotated[Path, typer.Argument(metavar="EXPERIMENT.toml", help="The grid to run.")],
+    experiment: Annotated[Path, Argument(metavar="EXPERIMENT.toml", help="The grid to run.")],
     out: OutFolder,
     **options: Any,
 ) -> None:
     """Run a grid of attacks and defenses, and write its tables and plots."""
     outcome = with_progress(cloneward.run, experiment, out, announce=lambda plan: show(*plan, ""), **options)
-    if not options.get("dry_run"):
-        _show_report(
-            "\n\n".join(to_text(table).rstrip() for table in outcome.tables).splitlines(), out, outcome.failed
-        )
+    if not options["dry_run"]:
+        _show_report(to_lines(*outcome.tables), out, outcome.failed)
 
 
-@command(app)
+@command
 def list_(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this method's settings.")] = None,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Show this method's settings.")] = None,
 ) -> None:
     """List the attacks, defenses and architectures."""
     from cloneward.attacks import ATTACKS
@@ -261,25 +259,22 @@ def list_(
     from cloneward.models.zoo import ARCHITECTURES
 
     known = [*ATTACKS.names, *DEFENSES.names]
-    if name in known:
-        _show_settings(name, ATTACKS[name] if name in ATTACKS.names else DEFENSES[name])
+    if name is None:
+        for title, registry in (("Attacks", ATTACKS), ("Defenses", DEFENSES)):
+            show(title)
+            for each in registry.names:
+                try:
+                    purpose = registry[each].summary()
+                except InputError as error:  # a broken plug-in hides no other method
+                    purpose = str(error)
+                show(f"  {each:{max(map(len, known))}}  {purpose}")
+            show("")
+        show("Architectures", f"  {', '.join(ARCHITECTURES)}", "")
+        show("`cloneward list NAME` shows a method's settings.")
         return
-    if name is not None:
+    if name not in known:
         raise InputError(f"There is no attack or defense {name!r}. {suggest(name, known)}")
-    for title, registry in (("Attacks", ATTACKS), ("Defenses", DEFENSES)):
-        show(title)
-        for method in registry.names:
-            try:
-                summary = registry[method].summary()
-            except InputError as error:
-                summary = str(error)
-            show(f"  {method:{max(map(len, known))}}  {summary}")
-        show("")
-    show("Architectures", f"  {', '.join(ARCHITECTURES)}", "")
-    show("`cloneward list NAME` shows a method's settings.")
-
-
-def _show_settings(name: str, method: type[Method]) -> None:
+    method = ATTACKS[name] if name in ATTACKS.names else DEFENSES[name]
     show(f"{name}: {method.summary()}", "")
     for setting, field in method.model_fields.items():
         show(f"  {setting} = {'unset' if field.default is None else field.default}")
@@ -289,9 +284,7 @@ def _show_settings(name: str, method: type[Method]) -> None:
     show("", f"Write {name}:setting=value,other=value." if method.model_fields else "It has no settings.")
 
 
-def _show_report(summary: Iterable[str], out: Path, failed: int = 0) -> None:
-    show(*summary, "", f"Report: {out / 'report.html'}")
+def _show_report(lines: Iterable[str], out: Path, failed: int = 0) -> None:
+    show(*lines, "", f"Report: {out / 'report.html'}")
     if failed:
-        raise IncompleteError(
-            f"{counted(failed, 'run')} failed. The same command tries again, and keeps the rest."
-        )
+        raise IncompleteError(f"{counted(failed, 'run')} failed. The same command retries only those.")

@@ -1,4 +1,4 @@
-"""What `audit`, `train` and `run` can be told, apart from the model."""
+"""What each command can be told, apart from the model and the server."""
 
 import os
 import re
@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic.fields import FieldInfo
 
+from cloneward.options.model import EndpointOptions, ModelOptions
+from cloneward.options.serving import ServeOptions, StatePlace, TokenOptions
 from cloneward.settings import Count, Settings, UserPath, parse_count
 
 Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
@@ -15,6 +18,7 @@ Augmentation = Literal["none", "shift", "shift-flip"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Thief = Literal["no-data", "similar-data", "few-images", "field-images"]
 DEFAULT_LABEL_PRICE = "$40"
+DEFAULT_PROBES, FEWEST_PROBES = 2000, 20
 
 
 def as_tuple(value: Any) -> Any:
@@ -43,7 +47,18 @@ def _as_price(value: object) -> str:
     return str(value)
 
 
+def _as_hash(value: object) -> str:
+    text = str(value).strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", text):
+        raise ValueError("give the 64 letters and digits that cloneward printed")
+    return text
+
+
 Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
+_Hash = Annotated[str, BeforeValidator(_as_hash)]
+_Price = Annotated[str, BeforeValidator(_as_price)]
+_Device = Annotated[str, Field(description="cpu, cuda, cuda:N, mps, or auto for a CUDA GPU if there is one.")]
+_Overwrite = Annotated[bool, Field(description="Discard the work in the output folder, and start again.")]
 
 
 class WorkOptions(Settings):
@@ -51,8 +66,7 @@ class WorkOptions(Settings):
 
     seed: int = 0
     """The same seed gives the same scores on the CPU."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
+    device: _Device = "auto"
 
 
 class AuditOptions(WorkOptions):
@@ -65,9 +79,9 @@ class AuditOptions(WorkOptions):
     backbone: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
     """A public model that thieves start from: hf:ORG/NAME, timm:NAME, a folder, or none. Repeatable.
     Default for photos: ResNet-18, DINOv2-small and your model's own base."""
-    price: Annotated[str, BeforeValidator(_as_price)] | None = None
+    price: _Price | None = None
     """What 1,000 queries cost a caller, such as 1.50 or '1.50 EUR'. The report then gives money too."""
-    label_price: Annotated[str, BeforeValidator(_as_price)] | None = None
+    label_price: _Price | None = None
     """What it costs to have 1,000 images labelled, to set beside a thief's queries. Default: $40."""
     answers: Literal["probabilities", "label"] | None = None
     """What the API returns. Default: each mode that the model offers."""
@@ -107,8 +121,7 @@ class AuditOptions(WorkOptions):
     """A folder in which the features of your images are kept for later audits too. Default: inside --out."""
     workers: int | None = Field(None, ge=1)
     """Worker processes. Default: one a core, as far as memory allows, and at most four on a GPU."""
-    overwrite: bool = False
-    """Discard the earlier work in the output folder instead of resuming it."""
+    overwrite: _Overwrite = False
     dry_run: bool = False
     """Show the plan and its number of queries, then stop."""
 
@@ -145,15 +158,100 @@ class RunOptions(Settings):
     """A folder that holds the data sets by name. Default: the experiment's folder, then downloads."""
     cache: Path | None = None
     """Where trained targets and fitted defenses are kept. Default: `trained` in the download cache."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
+    device: _Device = "auto"
     workers: int | None = Field(None, ge=1)
     """Local worker processes. Default: one a core, as far as memory allows."""
     ray: str | None = None
     """Run on the Ray cluster at this address instead."""
     gpus_per_run: float = Field(0, ge=0, le=1)
     """With --ray, the share of a GPU that each run reserves."""
-    overwrite: bool = False
-    """Discard the earlier work in the output folder instead of resuming it."""
+    overwrite: _Overwrite = False
     dry_run: bool = False
     """Show the plan and a time estimate, then stop."""
+
+
+class CalibrationOptions(Settings):
+    """These options say how the strength of a defense is solved."""
+
+    max_accuracy_drop: float = Field(0.5, ge=0, le=100)
+    """The points of accuracy that honest users may lose. The defense's strength is solved for it."""
+    validation: Any = None
+    """Images to solve on, which the model was not trained on. Default: part of the training split."""
+    key_file: Path | None = None
+    """The secret behind keyed answers. It is created if missing. Without it, harden draws a fresh one."""
+
+
+class HardenOptions(CalibrationOptions, WorkOptions):
+    """These options choose the defense that `harden` fits."""
+
+    defense: Any = "decoy"
+    """The defense, as NAME or NAME:setting=value,other=value."""
+    pool: Any = None
+    """Unrelated images, such as any photos. decoy learns from most, and is tested on the rest."""
+    watermark: bool = False
+    """Add a keyed mark to the defense's answers, by which `verify` can recognise a clone."""
+    watermark_l1: float | None = Field(None, gt=0, le=1)
+    """Add the mark, and let it move an answer this far in l1, on average. Default: 0.15."""
+    watermark_flips: float | None = Field(None, ge=0, le=0.25)
+    """Add the mark, and let it change this share of honest images' labels, such as 0.02. Default: 0."""
+    beacon: str = Field("", max_length=1000)
+    """A public random value, such as the newest round of drand, which shows how late the mark was drawn."""
+
+
+class CompareOptions(CalibrationOptions):
+    """These options choose the defenses that `compare` fits."""
+
+    defense: Methods = ()
+    """A defense, as NAME or NAME:setting=value, or `all`. Repeatable. Default: one of each kind."""
+    defense_pool: Any = None
+    """Unrelated images for the defenses to learn from, as harden's --pool. Give others than the thief's."""
+
+
+class VerifyOptions(Settings):
+    """These options say how `verify` questions a suspect."""
+
+    pool: Any = None
+    """Unrelated images to ask about too. They help to find a clone that was trained on such images."""
+    budget: Annotated[int, Field(ge=FEWEST_PROBES, le=100_000), BeforeValidator(parse_count)] = DEFAULT_PROBES
+    """The most images to send to the suspect."""
+    key_file: UserPath | None = None
+    """Check that the hardened file was made from this key."""
+    commitment: Annotated[tuple[_Hash, ...], BeforeValidator(as_tuple)] = ()
+    """Check that the hardened file is the one that this published hash commits to. Repeatable."""
+    clients: UserPath | None = None
+    """Also test the mark of each client in this file, if the server had --mark-clients."""
+    state: StatePlace | None = Field(None, repr=False)
+    """The server's folder or postgresql:// URL. Its kept evidence and its clients' marks are tested."""
+    seal: _Hash | None = None
+    """Use only the kept evidence that this published hash covers."""
+    device: _Device = "auto"
+    overwrite: bool = False
+    """Discard an earlier verification in the output folder, and any answers that it kept."""
+
+
+class ScanOptions(Settings):
+    """These options are those of `scan`."""
+
+    device: _Device = "auto"
+    overwrite: bool = False
+    """Discard a scan that was made with another model."""
+
+
+GROUPS: dict[str, tuple[type[Settings], ...]] = {
+    "demo": (WorkOptions,),
+    "audit": (AuditOptions, ModelOptions, EndpointOptions),
+    "harden": (HardenOptions, ModelOptions),
+    "compare": (CompareOptions, AuditOptions, ModelOptions),
+    "export": (ModelOptions,),
+    "serve": (ServeOptions, ModelOptions),
+    "token": (TokenOptions,),
+    "scan": (ScanOptions,),
+    "verify": (VerifyOptions, ModelOptions, EndpointOptions),
+    "train": (TrainOptions,),
+    "run": (RunOptions,),
+}
+
+
+def options_of(command: str) -> dict[str, FieldInfo]:
+    """Return the options that a command takes as flags, and its function as keywords."""
+    return {name: field for group in GROUPS.get(command, ()) for name, field in group.model_fields.items()}

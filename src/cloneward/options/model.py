@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from cloneward.settings import Count, Settings
+from cloneward.settings import Count, Settings, requiring
 from cloneward_runtime.shape import CropOffset as CropOffset
 from cloneward_runtime.shape import Interpolation as Interpolation
 from cloneward_runtime.shape import ResizeSteps as ResizeSteps
@@ -51,30 +51,18 @@ def _as_assignments(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-def _assignment(text: str) -> tuple[str, float]:
+def _assignment(text: str) -> tuple[str, float] | None:
     name, _, word = (part.strip() for part in text.rpartition("="))
     with suppress(ValueError):
         if name and math.isfinite(number := float({"true": 1, "false": 0}.get(word.lower(), word))):
             return name, number
-    raise ValueError("write each input's name and a number, true or false, as in keep_prob=1,training=false")
+    return None
 
 
 def _as_fraction(value: object) -> object:
     if isinstance(value, str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
     return float(value) / 100 if isinstance(value, str | int | float) and float(value) > 1 else value
-
-
-def _check_range(value: tuple[float, float]) -> tuple[float, float]:
-    if value[0] == value[1]:
-        raise ValueError("black and white must differ, as in 0 255")
-    return value
-
-
-def _check_statistics(value: tuple[float, ...]) -> tuple[float, ...]:
-    if len(value) not in (1, 3):
-        raise ValueError("give one value, or three for the three colour channels")
-    return value
 
 
 def _check_shape(value: tuple[int, ...]) -> tuple[int, ...]:
@@ -84,47 +72,43 @@ def _check_shape(value: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _check_assignment(text: str) -> str:
-    _assignment(text)
-    return text
-
-
 _Listed = BeforeValidator(_as_list)
-_Side = Annotated[int, Field(ge=1)]
-_Deviation = Annotated[float, Field(gt=0)]
-_Assignment = Annotated[str, AfterValidator(_check_assignment)]
+_Distinct = requiring(lambda ends: ends[0] != ends[1], "black and white must differ, as in 0 255")
+_ByChannel = requiring(lambda values: len(values) in (1, 3), "give one value, or three for colour channels")
+_Named = requiring(_assignment, "give each input a number, true or false, as in keep_prob=1,training=false")
+_Steps = Annotated[str, AfterValidator(lambda text: text and str(ResizeSteps.parse(text)))]
 
 
 class ModelOptions(Settings):
     """These options say how a model is opened, fed and read."""
 
-    pixel_range: Annotated[tuple[float, float], _Listed, AfterValidator(_check_range)] | None = None
+    pixel_range: Annotated[tuple[float, float], _Listed, _Distinct] | None = None
     """The values that the model takes for black and white, such as 0 255. Detected if not given."""
-    mean: Annotated[tuple[float, ...], _Listed, AfterValidator(_check_statistics)] | None = None
+    mean: Annotated[tuple[float, ...], _Listed, _ByChannel] | None = None
     """Subtracted after the pixel range: one value, or one a channel such as 0.485,0.456,0.406."""
-    std: Annotated[tuple[_Deviation, ...], _Listed, AfterValidator(_check_statistics)] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], _Listed, _ByChannel] | None = None
     """Divides after the mean: one value, or one a channel such as 0.229,0.224,0.225."""
     bgr: bool | None = None
     """Whether the model takes blue first. --mean and --std are then in that order too."""
     layout: Layout | None = None
     """Whether the model takes channels first (nchw) or last (nhwc). Read from its input if not given."""
-    input_shape: Annotated[tuple[_Side, ...], _Listed, AfterValidator(_check_shape)] | None = None
+    input_shape: Annotated[tuple[PositiveInt, ...], _Listed, AfterValidator(_check_shape)] | None = None
     """One image as channels x height x width, such as 3x32x32, where the model does not say."""
-    resize: _Side | None = None
+    resize: PositiveInt | None = None
     """Scale each image's shorter side to this many pixels first. Size and crop are detected if not given."""
-    crop: _Side | None = None
+    crop: PositiveInt | None = None
     """Then cut out a central square of this many pixels."""
     crop_offset: CropOffset | None = None
     """Where a crop starts between two pixels: round (torchvision, timm; default) or floor (transformers)."""
     squash: bool = False
     """Scale whole images to the model's size, whatever their aspect ratio, and try no crop."""
-    resize_steps: (
-        Annotated[str, AfterValidator(lambda text: text and str(ResizeSteps.parse(text)))] | None
-    ) = None
+    resize_steps: _Steps | None = None
     """In place of --resize and --crop, any other framing, such as 'stretch 256x256, crop 224x224'."""
     interpolation: Interpolation | None = None
     """How images are scaled. Default: what the model says, or else bilinear."""
-    input_values: Annotated[tuple[_Assignment, ...] | None, BeforeValidator(_as_assignments)] = None
+    input_values: Annotated[tuple[Annotated[str, _Named], ...] | None, BeforeValidator(_as_assignments)] = (
+        None
+    )
     """What an ONNX model's inputs besides the images are given, such as keep_prob=1,training=false."""
     output: str | None = Field(None, coerce_numbers_to_str=True)
     """Which of several outputs holds the answer, by name or by position from 0."""
@@ -160,7 +144,7 @@ class ModelOptions(Settings):
 
     @property
     def fixed_inputs(self) -> dict[str, float]:
-        return dict(map(_assignment, self.input_values or ()))
+        return dict(filter(None, map(_assignment, self.input_values or ())))
 
     @property
     def states_scale(self) -> bool:

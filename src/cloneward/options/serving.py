@@ -106,12 +106,3 @@ class TokenOptions(Settings):
     """The images that this client may send in each period. Default: as before, or the server's."""
     revoke: bool = False
     """Withdraw the client's token, and give no new one. Its name stays in the file, for `verify`."""
-
-
-class ScanOptions(Settings):
-    """These options are those of `scan`."""
-
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one."""
-    overwrite: bool = False
-    """Discard a scan that was made with another model."""

@@ -7,15 +7,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import matplotlib
+import matplotlib.style
+import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator
 
 from cloneward.evaluation.findings import ANSWERS
 from cloneward.evaluation.result import Result
@@ -28,52 +28,28 @@ _INK, _MUTED, _RULE = "#1c2330", "#5d6675", "#e3e6eb"
 _COLOURS = ("#1f5fa8", "#d55e00", "#00876c", "#a23b8f", "#b58a00", "#3fa7d6", "#5d6675")
 _RULER: dict[str, Any] = {"color": _INK, "linewidth": 0.9, "linestyle": (0, (4, 3))}
 _MOST_LINES, _MOST_TRACES = 14, 4
-_SIZE = (4.6, 3.0)
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "cloneward",
-    "text.parse_math": False,
-    "text.color": _INK,
-    "font.size": 10,
-    "font.sans-serif": ["DejaVu Sans"],
-    "axes.edgecolor": _MUTED,
-    "axes.labelcolor": _MUTED,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "grid.color": _RULE,
-    "xtick.bottom": False,
-    "xtick.color": _MUTED,
-    "ytick.left": False,
-    "ytick.color": _MUTED,
-}
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "cloneward", "text.parse_math": False, "text.color": _INK}
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(NamedTuple):
     """A series is one line of a chart."""
 
     name: str
     x: Sequence[float]
     y: Sequence[float]
-    spread: Sequence[float] | None = None
+    spread: Sequence[float] = ()
     """Half the height of a band around the line."""
     style: int | None = None
     """Keeps one name's colour across charts. By default, its place in the list."""
 
 
 class _Key(NamedTuple):
-    """One entry of a legend."""
-
     name: str
     colour: str
     dashed: bool
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """A chart is a drawing with the text that goes around it."""
 
     title: str
@@ -107,23 +83,29 @@ def line_chart(
 
     With `standalone` the title and legend are drawn into the SVG, for use as a file of its own.
     """
-    legend, handles = [], []
-    with _canvas(x_label, y_label) as axes:
-        for place, line in enumerate(series):
-            legend.append(_key(line.name, place if line.style is None else line.style))
-            handles.append(_draw_line(axes, line, legend[-1], log_x))
+    legend = [_key(line.name, at if line.style is None else line.style) for at, line in enumerate(series)]
+    with _canvas(x_label, y_label, shares) as axes:
+        for line, key in zip(series, legend, strict=True):
+            x, y = [math.nan if log_x and x <= 0 else x for x in line.x], np.array(line.y)
+            if any(line.spread):
+                axes.fill_between(x, y - line.spread, y + line.spread, color=key.colour, alpha=0.15, lw=0)
+            marker = "o" if len(x) <= 20 else ""
+            axes.plot(x, y, "--" if key.dashed else "-", color=key.colour, marker=marker, markersize=3)
         if level:
             legend.append(_Key(level[0], _INK, dashed=True))
-            handles.append(axes.axhline(level[1], **_RULER))
-        if shares:
-            _show_shares(axes)
-        else:  # few ticks have few digits, which leaves room for the label
-            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        _show_counts(axes, log_x)
+            axes.axhline(level[1], **_RULER)
+        if log_x and axes.dataLim.x1 > 0:
+            axes.set_xscale("log")
+            decades = math.log10(axes.dataLim.x1 / axes.dataLim.x0)
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)))
+            axes.minorticks_off()
+        else:
+            axes.locator_params("x", integer=True)
+        axes.xaxis.set_major_formatter(lambda x, _: format_count(round(x)))
         if standalone:
             axes.set_title(plain(title), loc="left")
             names = [plain(key.name) for key in legend]
-            axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+            axes.legend(axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return Chart(title, _svg(axes, tight=standalone), () if standalone else legend, note)
 
 
@@ -133,17 +115,14 @@ def curve_charts(result: Result, groups: Sequence[SeedGroup]) -> list[Chart]:
     styles = list(dict.fromkeys(map(method_of, result.runs)))
     charts = []
     for answers in ANSWERS:
-        drawn = [group for group in best_treatments(groups) if group.first.answers == answers]
-        if not drawn:
+        alike = (group for group in best_treatments(groups) if group.first.answers == answers)
+        if not (drawn := sorted(alike, key=lambda group: -(group.score or 0))):
             continue
-        drawn.sort(key=lambda group: -(group.score or 0))
         series = []
         for group in drawn[:_MOST_LINES]:
             queries, scores, spreads = zip(*group.curve, strict=True)
-            style = styles.index(method_of(group.first))
-            series.append(
-                Series(distinct_name(group, groups), queries, scores, [s or 0 for s in spreads], style)
-            )
+            name, style = distinct_name(group, groups), styles.index(method_of(group.first))
+            series.append(Series(name, queries, scores, [spread or 0 for spread in spreads], style))
         target = f", {defense_name(drawn[0].first.defense)}" if len(result.targets) > 1 else ""
         chart = line_chart(
             series,
@@ -170,18 +149,12 @@ def trace_charts(groups: Sequence[SeedGroup]) -> list[Chart]:
                 name = f"{distinct_name(group, groups)}, {SEES[run.answers]}"
                 series = Series(name, [row["queries"] for row in rows], [row[measure] for row in rows])
                 lines[run.variant, measure.replace("_", " ")].append(series)
-    chosen = sorted(
-        lines, key=lambda key: ("loss" not in key[1], min(lines[key][0].y) - max(lines[key][0].y))
-    )
-    return [
-        line_chart(
-            lines[variant, measure][:_MOST_LINES],
-            title=f"{variant}: {measure}",
-            x_label="Queries",
-            y_label=measure.capitalize(),
-        )
-        for variant, measure in chosen[:_MOST_TRACES]
-    ]
+    moved = {key: max(series[0].y) - min(series[0].y) for key, series in lines.items()}
+    charts = []
+    for variant, measure in sorted(lines, key=lambda key: ("loss" not in key[1], -moved[key]))[:_MOST_TRACES]:
+        shown, title = lines[variant, measure][:_MOST_LINES], f"{variant}: {measure}"
+        charts.append(line_chart(shown, title=title, x_label="Queries", y_label=measure.capitalize()))
+    return charts
 
 
 def class_chart(result: Result, title: str, groups: Sequence[SeedGroup]) -> Chart | None:
@@ -199,11 +172,9 @@ def class_chart(result: Result, title: str, groups: Sequence[SeedGroup]) -> Char
 def trade_off_chart(result: Result) -> Chart | None:
     """Chart each target's best clones against what honest users get from it."""
     score, drop = result.data.measure, result.settings.get("max_accuracy_drop")
-    note = (
-        "Lower right is better. A solid mark is the best thief with no real images, a hollow one with a few."
-    )
+    note = "Lower right is better. A solid mark is a thief with no real images, a hollow one with some."
     legend: list[_Key] = []
-    with _canvas(f"Honest {score}", f"Best clone's {score}") as axes:
+    with _canvas(f"Honest {score}", f"Best clone's {score}", shares=True) as axes:
         for target in result.targets:
             dot, ring = (strongest(against(result, target.defense, real_images=has)) for has in (False, True))
             if dot is None:
@@ -220,9 +191,8 @@ def trade_off_chart(result: Result) -> Chart | None:
         if result.data.labelled and drop is not None:
             axes.axvline(honest_score(result) - drop / 100, **_RULER)
             note += " The dashed line is the accuracy limit, which is judged on validation images."
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{100 * x:.4g}%"))
-        _show_shares(axes)
+        axes.locator_params("x", nbins=4)
+        axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:.4g}%")
         return Chart(f"Clone {score} against honest {score}", _svg(axes), legend, note)
 
 
@@ -232,50 +202,26 @@ def _key(name: str, place: int) -> _Key:
 
 
 @contextmanager
-def _canvas(x_label: str, y_label: str) -> Iterator[Axes]:
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
+def _canvas(x_label: str, y_label: str, shares: bool) -> Iterator[Axes]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The reader's browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         # Fixed margins: a layout engine would draw each chart twice.
-        axes = Figure(figsize=_SIZE).add_axes((0.15, 0.16, 0.81, 0.81))
-        axes.set(xlabel=plain(x_label), ylabel=plain(y_label))
+        axes = Figure(figsize=(4.6, 3.0)).add_axes((0.15, 0.16, 0.81, 0.81), axisbelow=True)
+        axes.set_xlabel(plain(x_label), color=_MUTED)
+        axes.set_ylabel(plain(y_label), color=_MUTED)
+        axes.spines[["left", "right", "top"]].set_visible(False)
+        axes.tick_params(length=0, pad=7, colors=_MUTED)
+        axes.grid(color=_RULE)
+        axes.locator_params(nbins=5, steps=[1, 2, 5, 10])  # few ticks have few digits, which leaves room
+        if shares:
+            axes.set(ylim=(0, 1.03), yticks=[0, 0.25, 0.5, 0.75, 1])
+            axes.yaxis.set_major_formatter("{x:.0%}")
         yield axes
 
 
-def _draw_line(axes: Axes, line: Series, key: _Key, log_x: bool) -> Any:
-    rows = zip(line.x, line.y, line.spread or [0.0] * len(line.x), strict=True)
-    drawn = [row for row in rows if all(map(math.isfinite, row)) and (row[0] > 0 or not log_x)]
-    xs, ys = [x for x, _, _ in drawn], [y for _, y, _ in drawn]
-    if any(spread for _, _, spread in drawn):
-        low, high = ([y + side * spread for _, y, spread in drawn] for side in (-1, 1))
-        axes.fill_between(xs, low, high, color=key.colour, alpha=0.15, linewidth=0)
-    marker = "o" if len(xs) <= 20 else ""
-    return axes.plot(xs, ys, "--" if key.dashed else "-", color=key.colour, marker=marker, markersize=3)[0]
-
-
-def _show_shares(axes: Axes) -> None:
-    axes.set_ylim(0, 1.03)
-    axes.set_yticks([0, 0.25, 0.5, 0.75, 1])
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-
-
-def _show_counts(axes: Axes, log_x: bool) -> None:
-    if log_x and axes.dataLim.x1 > 0:
-        axes.set_xscale("log")
-        decades = math.log10(axes.dataLim.x1 / axes.dataLim.x0)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)))
-        axes.xaxis.set_minor_locator(NullLocator())
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_count(round(x))))
-
-
 def _svg(axes: Axes, tight: bool = False) -> str:
-    stream = io.StringIO()
-    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure = axes.get_figure()
-    assert isinstance(figure, Figure)
-    figure.savefig(stream, format="svg", metadata=no_metadata, bbox_inches="tight" if tight else None)
+    stream, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(stream, format="svg", metadata=no_metadata, bbox_inches="tight" if tight else None)
     return stream.getvalue()

@@ -8,7 +8,7 @@ from cloneward.evaluation.doubts import POOL, leaking_source, source_name
 from cloneward.evaluation.result import TargetResult
 from cloneward.evaluation.wording import p_value_text, percent
 from cloneward.reporting.tables.defenses import cost_table, foreign_table, rejection_table, shift_table
-from cloneward.reporting.tables.table import to_text
+from cloneward.reporting.tables.table import to_lines
 from cloneward.verification.record import STRONG_WORDS
 from cloneward.verification.ties import answers_needed
 from cloneward_runtime.ties import TieBreaks
@@ -50,7 +50,7 @@ def hardening_summary(
     costs, shifts = cost_table([before, after], rarest), shift_table([before, after], rarest is not None)
     for table in (costs, shifts, rejection_table(after, class_names), foreign_table(after)):
         if table.rows:
-            lines += ["", *to_text(table).splitlines()]
+            lines += ["", *to_lines(table)]
         elif table is shifts and table.note:
             lines.append(table.note)
     if last := [*_warnings(after, photos), *(f"Note: {note}" for note in notes)]:

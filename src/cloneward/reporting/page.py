@@ -1,35 +1,68 @@
-"""The report: one HTML file that needs no network and no scripts."""
+"""A page is one HTML file that needs no network and no scripts. Its template extends `base.html`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import BaseModel
+
+from cloneward.errors import counted
 from cloneward.evaluation.advice import commands_note, next_steps
-from cloneward.evaluation.findings import KNOWLEDGE
+from cloneward.evaluation.findings import KNOWLEDGE, MOST_OF_THE_GAIN, Finding, priced
 from cloneward.evaluation.limits import standing
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings
-from cloneward.evaluation.verdict import LOWER_BOUND
-from cloneward.evaluation.wording import SEES, percent
-from cloneward.reporting import charts as svg
-from cloneward.reporting.baseline import baseline_table
-from cloneward.reporting.rendering import render
-from cloneward.reporting.summary import headline
+from cloneward.evaluation.wording import SEES, attack_name, mean_percent, percent, plain, ratio_text
+from cloneward.files import write_atomically
+from cloneward.reporting import summary
 from cloneward.reporting.tables import attacks, defenses
 from cloneward.reporting.tables.table import Table
-from cloneward.reporting.verdict import (
-    figures,
-    monitor_sentences,
-    remarks,
-    starting_point,
-    watermark_sentences,
+
+R = TypeVar("R", bound=BaseModel)
+
+TEMPLATES = Environment(
+    loader=PackageLoader("cloneward.reporting"),
+    autoescape=True,
+    finalize=lambda value: value if hasattr(value, "__html__") else plain(str(value)),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
 )
+TEMPLATES.filters |= {
+    show.__name__: show for show in (attack_name, counted, mean_percent, percent, ratio_text)
+}
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill in a template. Every value is escaped, unless it is `Markup`."""
+    return TEMPLATES.get_template(template).render(values)
+
+
+def write_report(path: Path, record: R, page: Callable[[R], str]) -> None:
+    """Write a record as JSON, and then its page as the report.html beside it."""
+    write_atomically(path, record.model_dump_json(indent=1) + "\n")
+    write_atomically(path.with_name("report.html"), page(record))
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """Write an audit's result.json and report.html."""
+    write_report(folder / "result.json", result, render_report)
+
+
+def write_for_pipeline(result: Result, folder: Path) -> None:
+    """Write an audit's summary.md and junit.xml."""
+    write_atomically(folder / "summary.md", summary.render_markdown(result))
+    write_atomically(folder / "junit.xml", summary.render_junit(result))
 
 
 def render_report(result: Result) -> str:
     """Render a result as one HTML page. The same result always gives the same page."""
+    from cloneward.reporting import charts  # matplotlib need not delay the first query
+
     advice, everyone = recommend(result), groups(result)
     on_target: dict[str, list[SeedGroup]] = defaultdict(list)
     for group in sorted(everyone, key=lambda group: group.first.defense != UNDEFENDED):
@@ -45,31 +78,31 @@ def render_report(result: Result) -> str:
     def tables(build: Callable[[str, Sequence[SeedGroup]], Table]) -> dict[str, Table]:
         return {name: table for name in on_target if (table := build(title(name), on_target[name])).rows}
 
-    class_charts = (svg.class_chart(result, title(name), on_target[name]) for name in featured)
+    gated = [target for target in result.targets if target.rejected]
+    class_charts = (charts.class_chart(result, title(name), on_target[name]) for name in featured)
     return render(
         "report.html",
         result=result,
-        headline=headline(result),
-        lower_bound=LOWER_BOUND,
+        words=summary,
+        defenses=defenses,
         standing=" ".join(standing(result)),
-        baseline=baseline_table(result),
-        remarks=remarks(result),
-        figures=figures,
-        starting_point=starting_point,
+        figures=_figures,
         usable=Grade.USABLE,
         knows={kind: holdings(kind, result.model.takes_photos) for kind in KNOWLEDGE},
         sees=SEES,
         featured=featured,
         folded=[name for name in on_target if name not in featured],
         advice=advice,
-        defenses=_defenses(result) if len(result.targets) > 1 else None,
+        trade_off=charts.trade_off_chart(result) if len(result.targets) > 1 else None,
+        bounds=attacks.runs_table(
+            "Thieves who are told which answers are true", groups(result, result.bounds)
+        ),
+        rejections={t.defense: defenses.rejection_table(t, result.data.class_names) for t in gated},
         detection=attacks.detection_table(everyone),
-        noticed=" ".join(monitor_sentences(result)),
-        marked=" ".join(watermark_sentences(result)),
         watermark=attacks.watermark_table(everyone),
         steps=next_steps(result),
         commands_note=commands_note(result),
-        curves=[chart for name in featured for chart in svg.curve_charts(result, on_target[name])],
+        curves=[chart for name in featured for chart in charts.curve_charts(result, on_target[name])],
         queries=tables(attacks.queries_table),
         runs=tables(attacks.runs_table),
         problems=tables(attacks.problems_table),
@@ -77,25 +110,20 @@ def render_report(result: Result) -> str:
         class_charts=[chart for chart in class_charts if chart],
         transfer=tables(attacks.transfer_table),
         pictures=_pictures(result),
-        traces=svg.trace_charts(on_target[featured[0]]) if featured else [],
+        traces=charts.trace_charts(on_target[featured[0]]) if featured else [],
         facts=_facts(result),
         settings=_settings(result),
     )
 
 
-def _defenses(result: Result) -> dict[str, Any]:
-    targets, data, told = result.targets, result.data, groups(result, result.bounds)
+def _figures(finding: Finding) -> dict[str, str]:
+    needed, forecast = finding.queries_needed, finding.forecast
     return {
-        "chart": svg.trade_off_chart(result),
-        "not_stopped": defenses.not_stopped(result),
-        "standings": defenses.standings_table(result),
-        "foreign": [defenses.foreign_table(target) for target in targets if target.foreign_passed],
-        "bounds": attacks.runs_table("Thieves who are told which answers are true", told),
-        "costs": defenses.cost_table(targets, data.rarest if data.balanced else None),
-        "shifts": defenses.shift_table(targets, data.balanced),
-        "rejections": {
-            t.defense: defenses.rejection_table(t, data.class_names) for t in targets if t.rejected
-        },
+        "Clone": percent(finding.score),
+        "With no query": percent(finding.no_query) + (", guessing" if finding.guesses else ""),
+        "The API adds": finding.gain_text,
+        f"For {MOST_OF_THE_GAIN:.0%} of the gain": priced(finding.result, needed) if needed else "",
+        "Ten times the queries": f"about {forecast}" if forecast else "",
     }
 
 

@@ -1,10 +1,10 @@
 """What the monitor found in logged requests, for the terminal and as a page."""
 
 from cloneward.errors import counted
-from cloneward.evaluation.wording import MISSING, percent, plain
+from cloneward.evaluation.wording import MISSING, percent
 from cloneward.monitoring.record import ScanResult
-from cloneward.reporting.rendering import render
-from cloneward.reporting.tables.table import Table, to_text
+from cloneward.reporting.page import render
+from cloneward.reporting.tables.table import Table, to_lines
 
 _CLIENTS_PRINTED = 20
 _NOT_CLEARED = (
@@ -29,7 +29,9 @@ def _clients_table(scanned: ScanResult, most: int | None = None) -> Table:
         }
         for client in scanned.clients[:most]
     ]
-    rest = f"The report has all {len(scanned.clients):,} clients. " * (len(rows) < len(scanned.clients))
+    rest = (
+        f"The report has all {len(scanned.clients):,} clients. " if len(rows) < len(scanned.clients) else ""
+    )
     return Table.of("", rows, rest + _EXPOSURE)
 
 
@@ -46,9 +48,8 @@ def _headline(scanned: ScanResult) -> str:
 
 def scan_summary(scanned: ScanResult) -> list[str]:
     """Return the lines that a terminal shows when a scan ends."""
-    table = to_text(_clients_table(scanned, _CLIENTS_PRINTED)).splitlines()
-    lines = [_headline(scanned), *filter(None, [scanned.pooled_alarm]), "", *table, "", _NOT_CLEARED]
-    return list(map(plain, [*lines, *(f"Note: {note}" for note in scanned.notes)]))
+    table, notes = _clients_table(scanned, _CLIENTS_PRINTED), (f"Note: {note}" for note in scanned.notes)
+    return to_lines(_headline(scanned), scanned.pooled_alarm or "", table, _NOT_CLEARED, *notes)
 
 
 def render_scan(scanned: ScanResult) -> str:

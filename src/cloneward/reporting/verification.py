@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cloneward.errors import counted, listed
-from cloneward.evaluation.wording import MISSING, p_value_text, percent, plain
-from cloneward.reporting.rendering import render
-from cloneward.reporting.tables.table import Table
+from cloneward.evaluation.wording import MISSING, p_value_text, percent
+from cloneward.reporting.page import render
+from cloneward.reporting.tables.table import Table, to_lines
 from cloneward.verification.record import (
     STRONG,
     STRONG_WORDS,
@@ -75,11 +75,13 @@ def _conclude(found: Verification) -> _Conclusion:
             )
         return _Conclusion("This test found no evidence either way.", "unknown", said, list(_untested(found)))
 
-    (dependence, why), binds = _DEPENDENCE[found.forwards], any(test.binds_owner for test in _strong(found))
+    strong = [test for test in found.tests if is_strong(test.p_value)]
+    (dependence, why), binds = _DEPENDENCE[found.forwards], any(test.binds_owner for test in strong)
     said = [chance, why]
     if copied := [release for release in found.releases if release.copied and len(found.releases) > 1]:
-        said.append(f"The answers were those of {listed(map(_release_name, copied))}.")
-    if accounts := found.accounts or [test.client for test in _strong(found) if test.client]:
+        names = listed(each.name or f"the release with the commitment {each.commitment}" for each in copied)
+        said.append(f"The answers were those of {names}.")
+    if accounts := found.accounts or [test.client for test in strong if test.client]:
         names = ", ".join(f"“{name}”" for name in sorted(accounts))
         said.append(f"By the owner's records, they went to the client{'s' * (len(accounts) > 1)} {names}.")
     if found.ties and found.forwards is False:
@@ -93,15 +95,7 @@ def _conclude(found: Verification) -> _Conclusion:
         )
     headline = f"There is {STRONG_WORDS} that the suspect {dependence}"
     headline += "." if binds else ", if the owner's records are honest."
-    return _Conclusion(headline, "high", said, list(_conditions(found, binds)))
-
-
-def _strong(found: Verification) -> list[KeyTest]:
-    return [test for test in found.tests if is_strong(test.p_value)]
-
-
-def _release_name(release: ReleaseRecord) -> str:
-    return release.name or f"the release with the commitment {release.commitment}"
+    return _Conclusion(headline, "high", said, list(_conditions(found, strong, binds)))
 
 
 def _how_often(p_value: float) -> str:
@@ -112,7 +106,8 @@ def _how_often(p_value: float) -> str:
 
 def _untested(found: Verification) -> Iterator[str]:
     given = [release.name for release in found.releases if release.name] or [found.model]
-    if any(test.of in ("watermark", "decoys") for test in found.tests):
+    looked_for = {test.of for test in found.tests}
+    if looked_for & {"watermark", "decoys"}:
         yield (
             f"Each release has a mark of its own, and only those of {listed(given)} were looked for. To "
             "cover other releases, give their files too, or a folder of them."
@@ -121,14 +116,12 @@ def _untested(found: Verification) -> Iterator[str]:
         yield "No watermark was looked for. That takes a marked file, and with labels a larger --budget."
     if not found.seal:
         yield "A copy that was trained on labels alone shows only in the evidence that a server keeps."
-    if any(test.of == "watermark" for test in found.tests) and not (
-        found.clients_tested or any(test.client for test in found.tests)
-    ):
+    if "watermark" in looked_for and not (found.clients_tested or any(test.client for test in found.tests)):
         yield "Marks that the server gave to single clients, if any, were not looked for."
 
 
-def _conditions(found: Verification, binds: bool) -> Iterator[str]:
-    alone = [test for test in _strong(found) if test.of != "together"] or _strong(found)
+def _conditions(found: Verification, strong: list[KeyTest], binds: bool) -> Iterator[str]:
+    alone = [test for test in strong if test.of != "together"] or strong
     marks = [test for test in alone if test.of != "tie-breaks"]
     pledged = [release.pledge for release in found.releases if release.commitment == found.commitment]
     if marks and found.commitment is None:
@@ -168,28 +161,28 @@ def verification_summary(found: Verification) -> list[str]:
     lines.append(f"{found.suspect} was sent {counted(found.queries, 'image')}.")
     if found.commitment:
         lines.append(f"Commitment: {found.commitment}")
-    return [plain(line) for line in (*lines, *(f"Note: {note}" for note in found.notes))]
+    return to_lines(*lines, *(f"Note: {note}" for note in found.notes))
 
 
-def _test_row(found: Verification, test: KeyTest) -> dict[str, str]:
-    pattern = _PATTERNS.get(test.of, test.of)
-    pattern += "" if test.client is None else f" of the client “{test.client}”"
-    if test.release is not None and len(found.releases) > 1:
-        pattern += f" in {found.releases[test.release].name}"
-    return {
-        "What was looked for": pattern,
-        "Score": f"{test.z:.1f}",
-        "p-value": "void" if test.is_void else p_value_text(test.p_value),
-        "That of the controls": MISSING
-        if test.control_p_value is None
-        else p_value_text(test.control_p_value),
-    }
+def _tests_table(found: Verification) -> Table:
+    """It names a client only on evidence."""
+    rows = []
+    for test in (test for test in found.tests if test.client is None or is_strong(test.p_value)):
+        pattern, control = _PATTERNS.get(test.of, test.of), test.control_p_value
+        pattern += "" if test.client is None else f" of the client “{test.client}”"
+        if test.release is not None and len(found.releases) > 1:
+            pattern += f" in {found.releases[test.release].name}"
+        p_value = "void" if test.is_void else p_value_text(test.p_value)
+        rows.append(
+            [pattern, f"{test.z:.1f}", p_value, MISSING if control is None else p_value_text(control)]
+        )
+    note = f"Each p-value allows for the {found.tests_made:,} tests made." if found.tests_made > 1 else ""
+    header = ["What was looked for", "Score", "p-value", "That of the controls"]
+    return Table("", header, rows, note).without_blank_columns()
 
 
 def render_verification(found: Verification) -> str:
-    """Render a verification as one HTML page, which names a client only on evidence."""
-    tests = [test for test in found.tests if test.client is None or is_strong(test.p_value)]
-    note = f"Each p-value allows for the {found.tests_made:,} tests that were made."
+    """Render a verification as one HTML page."""
     only = ReleaseRecord(
         name=found.model, commitment=found.commitment, probes_committed=found.probes_committed
     )
@@ -204,7 +197,7 @@ def render_verification(found: Verification) -> str:
         threshold=p_value_text(STRONG),
         looked_for=[test.of for test in found.tests],
         followed=(outcomes.count(1), outcomes.count(-1)),
-        tests=Table.of("", [_test_row(found, test) for test in tests], note if found.tests_made > 1 else ""),
+        tests=_tests_table(found),
         releases=[
             {
                 "Release": release.name or "Known only from the kept images",

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from reading import Page
 
-from cloneward.reporting.rendering import _environment
-from cloneward.reporting.tables.table import Table, to_csv, to_latex, to_markdown, to_text
+from cloneward.reporting.page import TEMPLATES
+from cloneward.reporting.tables.table import Table, to_csv, to_latex, to_lines, to_markdown
 
 AWKWARD = st.text("a1 <>&|*_`[]()\\~$#!\"'猫", min_size=1, max_size=12).map(lambda text: f"x{text}x")
 
 
 def to_html(table):
-    return _environment().get_template("parts.html").module.table(table)
+    return TEMPLATES.get_template("parts.html").module.table(table)
 
 
 def holding(text):
@@ -50,9 +50,15 @@ def test_latex_gets_no_commands_from_a_cell():
 
 def test_terminal_columns_line_up_in_any_script():
     table = Table("", ["Name", "Score"], [["猫猫猫", "5%"], ["a\nb", "100%"]])
-    assert to_text(table).splitlines() == ["Name    Score", "猫猫猫     5%", "a b      100%"]
+    assert to_lines(table) == ["Name    Score", "猫猫猫     5%", "a b      100%"]
 
 
 def test_a_ragged_table_is_refused():
-    with pytest.raises(ValueError, match="2 cells"):
-        Table("Scores", ["a", "b"], [["1"]])
+    with pytest.raises(ValueError, match="shorter"):
+        to_markdown(Table("Scores", ["a", "b"], [["1"]]))
+
+
+def test_a_table_is_a_paragraph_of_its_own_and_an_empty_one_is_left_out():
+    table, empty = Table("", ["a"], [["b"]]), Table("Title", ["a"], [], "Note")
+    lines = to_lines("", "one", empty, "two", table, "", "", "three", "")
+    assert lines == ["one", "two", "", "a", "b", "", "three"]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from cloneward.errors import counted
-from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE
+from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, MOST_OF_THE_GAIN, audited, by_thief, money
 from cloneward.evaluation.result import Result, RunResult
-from cloneward.evaluation.seed_groups import SeedGroup, format_ratio, method_of, strongest
+from cloneward.evaluation.seed_groups import SeedGroup, format_ratio, is_comparison, method_of, strongest
 from cloneward.evaluation.wording import (
     MISSING,
     SEES,
@@ -45,6 +45,29 @@ def distinct_name(group: SeedGroup, among: Sequence[SeedGroup]) -> str:
     if len({run.budget for run in siblings}) > 1:
         name += f", {format_count(group.first.budget)}"
     return name
+
+
+def thieves_table(result: Result) -> Table:
+    """Tabulate what each thief gets from the model as it was given, narrowly enough for a terminal."""
+    found = by_thief(audited(result)) if is_comparison(result) else audited(result)
+    rows = [
+        {
+            "Thief has": finding.name,
+            "Of model": ratio_text(finding.group),
+            "Clone": percent(finding.score),
+            "No query": percent(finding.no_query),
+            "API adds": "unknown" if finding.inconclusive else f"{100 * max(finding.gain or 0, 0):.1f}",
+            "Queries": f"{needed:,}" if (needed := finding.queries_needed) else MISSING,
+            "Cost": (money(result, needed) if needed else None) or MISSING,
+            "At ten times": str(finding.forecast or MISSING),
+        }
+        for finding in found
+    ]
+    note = (
+        f"What the API adds is in points, and the queries shown buy {MOST_OF_THE_GAIN:.0%} of it. The clone "
+        "at ten times the budget is an estimate."
+    )
+    return Table.of("", rows, note)
 
 
 def queries_table(title: str, groups: Sequence[SeedGroup]) -> Table:
@@ -146,6 +169,7 @@ def detection_table(groups: Sequence[SeedGroup]) -> Table:
 
 def watermark_table(groups: Sequence[SeedGroup]) -> Table:
     """Tabulate what `verify` would say of each clone."""
+    worst = [(group, max(mark.p_value for mark in group.marks)) for group in groups if group.marks]
     rows = [
         {
             "Attack": attack_name(group),
@@ -153,14 +177,11 @@ def watermark_table(groups: Sequence[SeedGroup]) -> Table:
             "Thief has": group.knows,
             "Trained on": SEES[group.trained_on],
             "Clone": ratio_text(group),
-            "p-value": p_value_text(max(mark.p_value for mark in group.marks)),
+            "p-value": p_value_text(p_value),
             "If it shows labels": p_value_text(max(mark.p_value_of_labels for mark in group.marks)),
-            STRONG_WORDS.capitalize(): "yes"
-            if all(is_strong(mark.p_value) for mark in group.marks)
-            else "no",
+            STRONG_WORDS.capitalize(): "yes" if is_strong(p_value) else "no",
         }
-        for group in groups
-        if group.marks
+        for group, p_value in worst
     ]
     note = (
         "Each clone was verified on one set of probes, made from the test split with no pool. "
@@ -198,10 +219,8 @@ def class_scores(result: Result, groups: Sequence[SeedGroup]) -> dict[str, list[
 
 def _ranked(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
     """By knowledge and answer mode, and within those the strongest first."""
-    best_first = sorted(groups, key=lambda group: -(group.score or 0))
-    return sorted(
-        best_first, key=lambda g: (KNOWLEDGE.index(g.first.knowledge), ANSWERS.index(g.first.answers))
-    )
+    order = [*KNOWLEDGE, *ANSWERS].index
+    return sorted(groups, key=lambda g: (order(g.first.knowledge), order(g.first.answers), -(g.score or 0)))
 
 
 def _best_by_knowledge(groups: Sequence[SeedGroup]) -> list[SeedGroup]:

@@ -1,10 +1,13 @@
-"""Tables of what each defense stops, and what it costs honest users. `harden` and the report share them."""
+"""Tables of what each defense stops, what it costs honest users, and what has changed since a baseline."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
+from operator import attrgetter
 
-from cloneward.evaluation.doubts import source_name
-from cloneward.evaluation.result import Rate, Result, TargetResult
+from cloneward.evaluation.doubts import obstacles, source_name
+from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, Finding, audited
+from cloneward.evaluation.result import Rate, Result, RunResult, TargetResult
 from cloneward.evaluation.seed_groups import (
     REAL_IMAGES,
     UNDEFENDED,
@@ -12,12 +15,13 @@ from cloneward.evaluation.seed_groups import (
     SeedGroup,
     against,
     honest_score,
+    is_comparison,
     score_of,
     shifted_scores,
     strongest,
     telling_shifts,
 )
-from cloneward.evaluation.wording import MISSING, attack_name, defense_name, percent, points, ratio_text
+from cloneward.evaluation.wording import MISSING, attack_name, defense_name, in_words, percent, ratio_text
 from cloneward.reporting.tables.table import Table
 
 _CLASSES_SHOWN = 12
@@ -27,7 +31,7 @@ _TARGETS_ACROSS = 4
 
 def standings_table(result: Result, *, brief: bool = False) -> Table:
     """Tabulate the undefended model, then the defenses from the strongest. `brief` fits a terminal."""
-    ranked = []
+    ranked, measure = [], result.data.measure
     for target in result.targets:
         tried, honest = against(result, target.defense, real_images=False), honest_score(result, target)
         best, defended = strongest(tried), target.defense != UNDEFENDED
@@ -36,14 +40,12 @@ def standings_table(result: Result, *, brief: bool = False) -> Table:
             "No real images": _best_clone(tried),
             "Real ones": _best_clone(against(result, target.defense, real_images=True)),
             "Honest": percent(honest, 2),
-            "Change": points(honest - honest_score(result)) if defended else MISSING,
+            "Change": f"{100 * (honest - honest_score(result)):+z.2f}" if defended else MISSING,
             "Limit": "over" if target.within_limit is False else "",
             "Best attack without images": attack_name(best) if best and not brief else "",
         }
         ranked.append(((defended, best.score if best else math.inf), row))
-    note = (
-        f"On the left is the best clone's share of your model's {result.data.measure}. Change is in points."
-    )
+    note = f"On the left is the best clone's share of your model's {measure}. Change is in points."
     rows = [row for _, row in sorted(ranked, key=lambda pair: pair[0])]
     return Table.of("Each defense against its best thief", rows, note)
 
@@ -108,10 +110,8 @@ def cost_table(targets: Sequence[TargetResult], rarest: int | None) -> Table:
 def shift_table(targets: Sequence[TargetResult], balanced: bool) -> Table:
     """Tabulate what honest users score on shifted images. The undefended model comes first in `targets`."""
     unseen = {kind for target in targets for kind in target.unseen_shifts}
-    telling, rows = (
-        [k for k in telling_shifts(targets[0]) if all(k in t.shifted_accuracy for t in targets)],
-        [],
-    )
+    telling = [k for k in telling_shifts(targets[0]) if all(k in t.shifted_accuracy for t in targets)]
+    rows = []
     for kind in sorted(telling, key=unseen.__contains__):
         scores = {_target_name(target): shifted_scores(target, balanced)[kind] for target in targets}
         row = {"Shift": f"{kind}†" if kind in unseen else kind}
@@ -123,10 +123,9 @@ def shift_table(targets: Sequence[TargetResult], balanced: bool) -> Table:
     note = "† A kind of shift that no defense trained on." if unseen.intersection(telling) else ""
     if untold := ", ".join(kind for kind in targets[0].shifted_accuracy if kind not in telling):
         note += f" The cost is unknown under {untold}, where the model itself is near guessing."
-    table = Table.of(
-        f"Honest {'balanced ' if balanced else ''}accuracy on shifted images", rows, note.strip()
-    )
-    return table.transposed("Defense") if len(targets) > _TARGETS_ACROSS else table
+    title = f"Honest {'balanced ' if balanced else ''}accuracy on shifted images"
+    table = Table.of(title, rows, note.strip())
+    return table.transposed("Defense") if rows and len(targets) > _TARGETS_ACROSS else table
 
 
 def rejection_table(target: TargetResult, class_names: Sequence[str] | None) -> Table:
@@ -166,3 +165,60 @@ def _target_name(target: TargetResult) -> str:
 
 def _figure(value: float | None, spec: str) -> str:
     return MISSING if value is None else format(value, spec)
+
+
+def baseline_table(result: Result) -> Table:
+    """Tabulate each score beside that of the baseline, with whatever keeps the two from being compared."""
+    if (earlier := result.baseline) is None:
+        return Table.of("", [])
+    unlike = ["other test images"] if earlier.data.sha256 != result.data.sha256 else []
+    if (earlier.data.measure, earlier.model.threshold) != (result.data.measure, result.model.threshold):
+        unlike.append("another measure")
+    served = (
+        honest_score(each, each.targets[0 if is_comparison(each) else -1]) for each in (earlier, result)
+    )
+    rows = [_change_row("Honest users", list(served), unlike)]
+    before, after = ({(f.knowledge, f.answers): f for f in audited(each)} for each in (earlier, result))
+    for key in product(KNOWLEDGE, ANSWERS):
+        old, new = before.get(key), after.get(key)
+        if named := new or old:
+            scores = [finding.score if finding else None for finding in (old, new)]
+            rows.append(_change_row(f"Thief with {named.name}", scores, unlike + _differences(old, new)))
+    note = f"Before is the audit of {earlier.model.name} on {earlier.created[:10]}. Change is in points."
+    if earlier.cloneward != result.cloneward:
+        note += f" It ran on cloneward {earlier.cloneward}, whose attacks may have been weaker or stronger."
+    for name, each in (("earlier", earlier), ("present", result)):
+        if blocking := obstacles(each):
+            note += f" In the {name} audit, the risk may be higher than it shows. {blocking[0].reason}"
+    return Table.of("Before and after", rows, note)
+
+
+def _change_row(name: str, scores: Sequence[float | None], reasons: list[str]) -> dict[str, str]:
+    before, after = scores
+    return {
+        "Score of": name,
+        "Before": percent(before),
+        "After": percent(after),
+        "Change": MISSING
+        if before is None or after is None or reasons
+        else f"{100 * (after - before):+z.1f}",
+        "Not comparable": in_words(reasons) if reasons else "",
+    }
+
+
+def _differences(before: Finding | None, after: Finding | None) -> list[str]:
+    if before is None or after is None:
+        return [f"not tried {'before' if before is None else 'now'}"]
+    if before.inconclusive or after.inconclusive:
+        return ["inconclusive"]
+    # The first release counted a thief's images, and kept no hash of them.
+    hashed = all(finding.groups[0].first.images_sha256 for finding in (before, after))
+    means: dict[str, Callable[[RunResult], object]] = {
+        "another budget": attrgetter("budget"),
+        "other attacks": attrgetter("variant"),
+        "another clone": lambda run: (run.clone, frozenset(run.backbones)),
+        "other images": attrgetter("images_sha256" if hashed else "attacker_images"),
+    }
+    # The attacks that are aimed at a defense rightly come with it.
+    old, new = ([g.first for g in finding.groups if not g.first.defense_aware] for finding in (before, after))
+    return [difference for difference, of in means.items() if set(map(of, old)) != set(map(of, new))]

@@ -40,10 +40,6 @@ class Table:
     rows: Sequence[Sequence[str]]
     note: str = ""
 
-    def __post_init__(self) -> None:
-        if any(len(row) != len(self.header) for row in self.rows):
-            raise ValueError(f"Each row of {self.title!r} needs {len(self.header)} cells.")
-
     @classmethod
     def of(cls, title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> "Table":
         """Build a table from rows that name their columns. A column that is blank is left out."""
@@ -51,21 +47,24 @@ class Table:
         return cls(title, list(rows[0]) if rows else [], cells, note).without_blank_columns()
 
     @property
+    def columns(self) -> list[tuple[str, ...]]:
+        """Each column, with its heading first."""
+        return list(zip(self.header, *self.rows, strict=True))
+
+    @property
     def numeric(self) -> list[bool]:
         """Which columns hold figures, and so align right. The first one names the rows."""
-        columns = ([row[at] for row in self.rows if row[at] != MISSING] for at in range(1, len(self.header)))
-        return [False, *(not cells or any(map(_FIGURE.fullmatch, cells)) for cells in columns)]
+        filled = (set(cells) - {MISSING} for _, *cells in self.columns[1:])
+        return [False, *(not cells or any(map(_FIGURE.fullmatch, cells)) for cells in filled)]
 
     def without_blank_columns(self) -> "Table":
-        kept = [
-            at for at in range(len(self.header)) if any(row[at] not in ("", MISSING) for row in self.rows)
-        ]
-        header, *rows = ([row[at] for at in kept] for row in (self.header, *self.rows))
+        kept = [column for column in self.columns if set(column[1:]) - {"", MISSING}]
+        header, *rows = [list(row) for row in zip(*kept, strict=True)] or [[]]
         return Table(self.title, header, rows, self.note)
 
     def transposed(self, corner: str) -> "Table":
-        header, *rows = zip([corner, *self.header[1:]], *self.rows, strict=True)
-        return Table(self.title, header, rows, self.note)
+        (_, *header), *rows = self.columns
+        return Table(self.title, [corner, *header], rows, self.note)
 
 
 def markdown_text(text: str) -> str:
@@ -111,15 +110,20 @@ def to_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def to_text(table: Table) -> str:
-    """Write a table in aligned columns, for a terminal."""
-    grid = [[plain(cell) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
-    numeric = table.numeric
+def to_lines(*parts: str | Table) -> list[str]:
+    """Lay out sentences and tables for a terminal. An empty text ends a paragraph, and a table is one."""
+    lines = []
+    for part in parts:
+        if isinstance(part, str):
+            lines.append(plain(part))
+        elif part.rows:
+            rows = zip(*map(_aligned, part.columns, part.numeric), strict=True)
+            grid = [plain(part.title), *("  ".join(row).rstrip() for row in rows), plain(part.note)]
+            lines += ["", *filter(None, grid), ""]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n").split("\n")
 
-    def pad(cell: str, column: int) -> str:
-        gap = " " * (widths[column] - cell_len(cell))
-        return gap + cell if numeric[column] else cell + gap
 
-    lines = ["  ".join(pad(cell, column) for column, cell in enumerate(row)).rstrip() for row in grid]
-    return "\n".join(filter(None, (plain(table.title), *lines, plain(table.note)))) + "\n"
+def _aligned(column: Sequence[str], right: bool) -> list[str]:
+    cells = list(map(plain, column))
+    width, pad = max(map(cell_len, cells)), str.rjust if right else str.ljust
+    return [pad(cell, width + len(cell) - cell_len(cell)) for cell in cells]  # some letters are twice as wide

@@ -1,11 +1,42 @@
-"""`cloneward.evidence`, which only opens a server's state, and so imports no torch."""
+"""`cloneward.token` and `evidence`, which only open a server's files, and so import no torch."""
 
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict, Unpack
 
+from cloneward.api.keywords import Kwargs, naming_keywords
 from cloneward.errors import InputError
+from cloneward.options.serving import TokenOptions
+from cloneward.serving.clients import issue_token
 from cloneward_runtime import evidence as kept
 from cloneward_runtime.state import Place, State
+
+
+class TokenKwargs(TypedDict, total=False):
+    """These are the keywords of `token`."""
+
+    rate_limit: float | None
+    quota: int | float | str | None
+    revoke: bool | None
+
+
+def token(name: str, clients: str | Path, **options: Unpack[TokenKwargs]) -> str:
+    """Give a client of the server a new token in place of any earlier one, or change its limits.
+
+    The file keeps only the token's hash. The result is empty if no token was made: with `revoke`, and with
+    limits for a client that is already in the file, whose token then stays as it is.
+
+    Args:
+        name: The client's name, which may be any text.
+        clients: The file for `serve`'s `clients`. It is created if missing.
+        **options: The token options of docs/reference.md.
+
+    Example:
+        secret = cloneward.token("Acme Ltd", "clients.json", quota="100k")
+    """
+    with naming_keywords(name, clients):
+        return issue_token(name, Path(clients).expanduser(), Kwargs(options, TokenOptions)[TokenOptions])
 
 
 @dataclass(frozen=True)
@@ -40,10 +71,8 @@ def evidence(state: Place, erase: str | None = None) -> KeptEvidence:
     Example:
         seal = cloneward.evidence("state/", erase="Acme Ltd").seal
     """
-    with closing(State(state, read_only=True)) as opened:
+    with naming_keywords(state), closing(State(state, read_only=True)) as opened:
         if erase is not None and erase not in kept.usage(opened):
-            raise InputError(
-                f"{opened.name} holds no image of {erase!r}. Without --erase, it lists its clients."
-            )
+            raise InputError(f"{opened.name} has no image of {erase!r}. Leave out --erase to see who has.")
         erased = 0 if erase is None else kept.erase(opened, erase)
         return KeptEvidence(kept.usage(opened), kept.seal_of(opened), erased)
