@@ -3,16 +3,33 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from cloneward.data.images import Dataset, Images
 from cloneward.data.load import open_images, resize_data, scan_data
 from cloneward.data.resize import ResizeSpec
-from cloneward.loading.detect.class_order import ClassMapping
-from cloneward.loading.detect.preprocessing import Detected, detect
+from cloneward.loading.detect.candidates import (
+    FEWEST_IMAGES,
+    Candidate,
+    open_candidates,
+    settled_candidates,
+    training_splits,
+)
+from cloneward.loading.detect.class_order import ClassMapping, order_warning
 from cloneward.loading.detect.quirks import Warnings, quirks
-from cloneward.loading.load import open_model
+from cloneward.loading.detect.search import Search, SearchOutcome
+from cloneward.loading.load import OpenedModel, describe_resizing, open_model, with_threshold
+from cloneward.loading.remembered import remember_preprocessing
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
+from cloneward.randomness import generator
+from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
+from cloneward.targets.local import WrappedTarget
+
+_SCALING_FLAGS = "--pixel-range, --mean, --std, --bgr and --layout"
+_ALL_FLAGS = "--input-shape, --resize, --crop, --squash, " + _SCALING_FLAGS
 
 
 @dataclass(frozen=True)
@@ -52,22 +69,141 @@ def open_inputs(
 ) -> Inputs:
     """Open the model, scan the data, detect what they leave open, and resize the images to suit."""
     opened = open_model(model, options, endpoint)
-    scanned = scan_data(data, opened.expected, progress)
-    found = detect(opened, scanned, progress)
-    resized = _resize(found, progress)
+    found = _detect(opened, scan_data(data, opened.expected, progress), progress)
+    resized = found.class_mapping.apply(resize_data(found.data, found.resizing, progress))
 
-    target, names = found.target, found.classes.names
+    target, names = found.target, found.class_mapping.names
     # A caller's endpoint or subclass may count its calls, which a copy would hide. Neither can be saved.
     if not (target is model and (target.remote or not type(target).__module__.startswith("cloneward."))):
         target = target.changed(resizing=found.resizing)  # so a model saved from it needs no flags
         if len(names or ()) == target.classes and "class-order" not in dict(found.warnings):
             target.class_names = target.class_names or names
-    return Inputs(
-        target, resized, found.resizing, found.classes, found.notes, quirks(target) + found.warnings
+    return replace(found, target=target, data=resized, warnings=quirks(target) + found.warnings)
+
+
+def _detect(opened: OpenedModel, data: Dataset, progress: ProgressCallback) -> Inputs:
+    """Find what the flags and the model leave open, and remember it. The data is not yet resized."""
+    model, warnings = opened.build(data), dict[str, str]()
+    notes = list(model.notes) if isinstance(model, Backend) else []
+    if isinstance(model, Backend):
+        candidates = open_candidates(model, opened, data)
+    else:
+        model = with_threshold(model, opened.flags)
+        candidates = settled_candidates(model, opened.flags, data, notes)
+    classes = ClassMapping.of(candidates[0].target, data, opened.options.class_order)
+    splits, scored = _labelled_splits(candidates, notes)
+
+    if splits[data] and not candidates[0].target.remote:
+        search = Search(candidates, splits, classes, progress)
+        outcome = search.once()
+        chosen, predicted = candidates[outcome.winner], torch.tensor(outcome.predicted)
+        labels = search.labels[: len(predicted)]
+        classes = classes.refitted(labels, predicted)
+        if misordered := order_warning(classes.places(labels), predicted, classes.names, classes.classes):
+            warnings["class-order"] = misordered
+        rivals, alike = [candidates[n] for n in outcome.rivals], [candidates[n] for n in outcome.alike]
+        if chosen.is_stated:  # the other scalings had their chance, and leave no doubt
+            candidates, rivals = (
+                [each for each in found if each.is_stated] for found in (candidates, rivals)
+            )
+            alike = []
+        how, doubt = _certainty(outcome, [chosen, *rivals[:2]], candidates)
+    else:  # with nothing to try them on, 16-bit pixels are read as they are
+        chosen, how = max(candidates, key=lambda candidate: candidate.data.white), "assumed"
+        alike = []
+        doubt = _assumption("There are too few labelled images to detect the preprocessing", candidates)
+    if doubt:
+        warnings["preprocessing-ambiguous"] = doubt
+
+    resizing = chosen.resizing
+    resizing = replace(resizing, white=chosen.data.white, dim=resizing.dim or bool(chosen.data.stretched))
+    if isinstance(model, Backend):
+        if candidates[0].is_stated and not chosen.is_stated:
+            notes.append(f"The model does clearly worse with the scaling in {model.stated.source}.")
+        model, flags = _described(chosen, candidates, opened, how, bool(doubt)), _open_flags(candidates)
+        notes.append(f"The model {model.description}." + (f" {flags} override this." if flags else ""))
+        if alike and not doubt:
+            low, high = alike[0].preprocessing.pixel_range
+            notes.append(
+                f"The model does about as well on pixels in {low:g}..{high:g}, but a hardened one takes "
+                "only the scale that it was fitted on. If your callers send those, give --pixel-range "
+                f"{low:g} {high:g}."
+            )
+        if flags:
+            remember_preprocessing(model, resizing, opened.flags, is_doubtful=bool(warnings))
+    data = chosen.data if scored is None else replace(chosen.data, test=chosen.data.test[scored])
+    return Inputs(model, data, resizing, classes, (*notes, *classes.notes), tuple(warnings.items()))
+
+
+def _labelled_splits(
+    candidates: list[Candidate], notes: list[str]
+) -> tuple[dict[Dataset, list[Images]], Tensor | None]:
+    """The images to search on, in each bit depth, and the test rows left if it takes some of those."""
+    depths, test = {candidate.data for candidate in candidates}, candidates[0].data.test
+    if not training_splits(candidates[0].data) and test.labels is not None:
+        if not _open_flags(candidates) and len(test) >= FEWEST_IMAGES:  # nothing is chosen on them
+            return {depth: [depth.test] for depth in depths}, None
+        if len(test) >= 5 * FEWEST_IMAGES:
+            count = min(len(test) // 5, 1024)
+            tried, rest = Images(torch.arange(len(test)), test.labels).split(count, generator("search"))
+            notes.append(f"{count:,} test images served to detect the preprocessing, and are not scored.")
+            return {depth: [depth.test[tried.pixels]] for depth in depths}, rest.pixels.sort().values
+    return {depth: training_splits(depth) for depth in depths}, None
+
+
+def _open_flags(candidates: list[Candidate]) -> str:
+    """The flags for whatever differs between the candidates. Empty if only the bit depth does."""
+    if any(candidate.framing != candidates[0].framing for candidate in candidates):
+        return _ALL_FLAGS
+    return _SCALING_FLAGS if any(candidate.name != candidates[0].name for candidate in candidates) else ""
+
+
+def _certainty(
+    outcome: SearchOutcome, level: list[Candidate], candidates: list[Candidate]
+) -> tuple[str, str]:
+    """How the winner was come by, in words, and a warning if others are `level` with it or none fits."""
+    count = len(outcome.predicted)
+    if not outcome.has_skill:
+        doubt = _assumption("The model does poorly with each usual preprocessing", candidates)
+        return "assumed, as none of the usual conventions fits", doubt
+    if len(level) == 1:
+        return f"detected on {count:,} labelled images", ""
+    return "assumed, as the images cannot decide", (
+        f"The preprocessing is in doubt: {count:,} labelled images cannot decide between candidates that "
+        "give different answers. Give more labelled images, or the flags that match the model's training: "
+        f"{'; or '.join(candidate.flags_against(level) for candidate in level)}."
     )
 
 
-def _resize(found: Detected, progress: ProgressCallback) -> Dataset:
-    data = found.classes.apply(resize_data(found.data, found.resizing, progress))
-    test = data.test if found.scored is None else data.test[found.scored]
-    return replace(data, test=test, notes=data.notes + found.data_notes)
+def _assumption(cause: str, candidates: list[Candidate]) -> str:
+    first, flags = candidates[0], _open_flags(candidates)
+    if not flags:
+        return ""
+    framed = f", from images {describe_resizing(first.resizing)}" if flags == _ALL_FLAGS else ""
+    return (
+        f"{cause}, so the model is assumed to take {first.preprocessing.describe()}{framed}. If it does, "
+        f"give {first.flags_against(candidates)}. If not, set {flags}."
+    )
+
+
+def _described(
+    chosen: Candidate, others: list[Candidate], opened: OpenedModel, how: str, assumed: bool
+) -> WrappedTarget:
+    """The chosen candidate's target, whose description says how it was chosen."""
+    target, resizing = chosen.target, chosen.resizing
+    assert isinstance(target, WrappedTarget)
+    scaled, framed = target.remark, how
+    if any(other.name != chosen.name for other in others):
+        # A range is in the description already.
+        scaled = f"{chosen.name}, {how}" if chosen.name[0].isalpha() and not assumed else how
+        framed = "also assumed" if assumed else "also detected"
+    if _open_flags(others) != _ALL_FLAGS:
+        stated = "as the model says" if opened.options.states_framing else "by default"
+        resized = any(shape[1:] != target.shape[1:] for shape in chosen.data.image_shapes)
+        framed = "as given" if opened.flags.states_framing else stated
+        framed = framed if resized or resizing.resize or resizing.window else ""
+    remark = "; ".join(
+        filter(None, [scaled, framed and f"images are {describe_resizing(resizing)}, {framed}"])
+    )
+    steps = target.preprocessing, target.output_spec, target.shape
+    return WrappedTarget(target.backend, *steps, remark, assumed).changed(threshold=target.threshold)

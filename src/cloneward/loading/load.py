@@ -14,11 +14,10 @@ from cloneward.data.decode import common_shape
 from cloneward.data.images import Dataset
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.loading.detect.conventions import describe_resizing
-from cloneward.loading.detect.input_layout import adapt, expected_shape, stated_scale, stated_shape
+from cloneward.loading.detect.input_layout import adapt, expected_shape, stated_shape, with_stated_scale
 from cloneward.loading.detect.quirks import quirks
 from cloneward.loading.formats.library_models import open_module, open_repository
-from cloneward.loading.formats.other_formats import refuse_other_folder, refuse_other_format
+from cloneward.loading.formats.other_formats import refuse_other_format
 from cloneward.loading.formats.state_dicts import open_checkpoint
 from cloneward.loading.formats.torch_files import call_factory, names_code, open_torch_file
 from cloneward.loading.remembered import recall_preprocessing
@@ -31,7 +30,7 @@ from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.preprocessing import Preprocessing
-from cloneward.targets.torch import FunctionBackend
+from cloneward.targets.torch import FunctionBackend, ModuleBackend
 from cloneward_runtime.shape import ImageShape
 
 ModelSource = str | os.PathLike[str] | Target | nn.Module | Mapping[str, Any] | Callable[..., Any]
@@ -123,17 +122,27 @@ def _without_data(backend: Backend, stated: ModelOptions, flags: ModelOptions) -
     return target
 
 
+def describe_resizing(resizing: ResizeSpec) -> str:
+    """Return the words that follow "images are" in a note on this resizing."""
+    assert resizing.shape
+    if resizing.steps:
+        return f"resized by the steps '{resizing.steps}', {resizing.interpolation}"
+    size = f"{resizing.shape.height}x{resizing.shape.width}"
+    steps = [f"scaled to a shorter side of {resizing.resize}"] if resizing.resize else []
+    steps += [f"cropped to their central {resizing.crop}x{resizing.crop}"] if resizing.crop else []
+    if (resizing.crop, resizing.crop) != resizing.shape[1:]:
+        steps.append(f"scaled to {size}" if resizing.crop else f"scaled whole to {size}")
+    return f"{' and '.join(steps)}, {resizing.interpolation}"
+
+
 def resizing_with_flags(target: Target, options: ModelOptions) -> ResizeSpec:
     """Return the resizing that the flags ask for, or else the target's own."""
     own, resizing = target.resizing, ResizeSpec.of(options, target.shape)
     if not own:
         return resizing
     steps = resizing if options.states_framing else own.ending_in(target.shape)
-    interpolation, offset = (
-        options.interpolation or own.interpolation,
-        options.crop_offset or steps.crop_offset,
-    )
-    return replace(steps, interpolation=interpolation, crop_offset=offset, white=own.white, dim=own.dim)
+    steps = replace(steps, interpolation=options.interpolation or own.interpolation)
+    return replace(steps, crop_offset=options.crop_offset or steps.crop_offset, white=own.white, dim=own.dim)
 
 
 def with_threshold(target: Target, options: ModelOptions) -> Target:
@@ -205,8 +214,8 @@ def _backend(model: Any, name: str, source: Any) -> Backend:
     elif not isinstance(model, Backend):
         raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
     path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""  # noqa: PTH111
-    if not model.class_names and os.path.exists(path):  # noqa: PTH110
-        model.class_names = names_beside(Path(path))
+    if not model.stated.class_names and os.path.exists(path):  # noqa: PTH110
+        model.stated = model.stated.changed(class_names=names_beside(Path(path)))
     return model
 
 
@@ -218,7 +227,7 @@ def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
     if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
         if exists and not os.path.exists(Path(text, CONFIG)):  # noqa: PTH110
-            refuse_other_folder(Path(text))
+            refuse_other_format(Path(text))
         backend = open_repository(text)
         return backend.name, backend
     if not exists and names_code(text):
@@ -240,9 +249,9 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     suffix = path.suffix.lower()
-    if start and start[8:10] != b'{"':
-        refuse_other_format(path, start, readable=start.startswith((b"\x08", b"PK", b"\x80")))
-    if start[8:10] == b'{"' or suffix == ".safetensors":
+    if not (is_safetensors := start[8:10] == b'{"'):
+        refuse_other_format(path, start)
+    if is_safetensors or suffix == ".safetensors":
         header, tensors = read_safetensors(path)
         return tensors if header is None else restore_model(header, tensors, path)
     if start.startswith(b"\x08") or suffix == ".onnx":
@@ -251,18 +260,16 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
         return OnnxBackend.open(path, options.fixed_inputs)
     if start.startswith((b"PK", b"\x80")) and suffix != ".npz":
         return open_torch_file(path, options.trust)
-    raise InputError(
-        f"{path} is {'not a kind of model that cloneward reads' if start else 'empty'}. {_FORMS}"
-    )
+    what = "not a kind of model that cloneward reads" if start else "empty"
+    raise InputError(f"{path} is {what}. {_FORMS}")
 
 
 def _refuse_idle_flags(name: str, model: Any, flags: ModelOptions) -> None:
-    if flags.input_values and not (isinstance(model, Backend) and model.fixed_inputs):
+    if flags.input_values and (isinstance(model, ModuleBackend) or not isinstance(model, Backend)):
         raise InputError(f"--input-values is for an ONNX file, and {name} is not one. Leave it out.")
-    if flags.arch and not isinstance(model, Mapping):
-        raise InputError(f"--arch is for a bare state dict, and {name} is a whole model. Leave it out.")
-    if flags.weights and not isinstance(model, Mapping):
-        raise InputError(f"--weights is for a checkpoint, and {name} is a whole model. Leave it out.")
+    if (flags.arch or flags.weights) and not isinstance(model, Mapping):
+        flag = "--arch" if flags.arch else "--weights"
+        raise InputError(f"{flag} is for a checkpoint, and {name} is a whole model. Leave it out.")
 
 
 def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
@@ -271,7 +278,7 @@ def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
     held = target.preprocessing if isinstance(target, WrappedTarget) else Preprocessing(shape=target.shape)
     if target.remote:
         return
-    stated = held.changed(**stated_scale(options, held))
+    stated = with_stated_scale(held, options)
     contradicted = {
         "--pixel-range, --mean and --std": options.states_scale and stated.affine() != held.affine(),
         "--bgr": options.bgr is not None and stated.bgr != held.bgr,

@@ -63,9 +63,8 @@ def remember(target: WrappedTarget, question: str, value: Settings | None) -> No
             path.unlink()
         elif backend.shareable:  # a function's weights are out of sight
             outputs = tuple(_outputs(backend, steps).tolist())
-            text = _Entry(
-                value=value.model_dump_json(), preprocessing=steps, outputs=outputs
-            ).model_dump_json()
+            entry = _Entry(value=value.model_dump_json(), preprocessing=steps, outputs=outputs)
+            text = entry.model_dump_json()
             write_atomically(path, f"{_digest(path.name + text)}\n{text}")
 
 

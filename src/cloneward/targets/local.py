@@ -49,15 +49,21 @@ class WrappedTarget(Target):
         assumed: bool = False,
     ) -> None:
         """`shape` may be smaller than the model's input. `remark` says how the preprocessing was chosen."""
-        remark = remark or _credit(backend.stated, preprocessing)
+        stated, said = backend.stated, backend.stated.options
+        same = (said.mean or (0,), said.std or (1,)) == (preprocessing.mean, preprocessing.std)
+        if said.states_scale and same and said.pixel_range in (None, preprocessing.pixel_range):
+            remark = remark or f"as {stated.source} says"
         self.backend, self.preprocessing, self.output_spec = backend, preprocessing, output_spec
         self.remark, self.assumed = remark, assumed
         self.name, self.shareable = backend.name, backend.shareable
         self.shape, self.classes = shape or preprocessing.shape, output_spec.classes
-        self.class_names = backend.names_for(self.classes, output_spec.single)
-        self.base, self.taps = backend.base, backend.taps
+        names = stated.class_names or ()
+        if output_spec.single and len(names) == 1:  # that of class 1
+            names = f"not {names[0]}", names[0]
+        self.class_names = names if len(names) == self.classes else None
+        self.base, self.taps = stated.base, backend.taps
         self.gives_probabilities = output_spec.kind != "labels"
-        self.threshold = backend.stated.threshold if self.classes == 2 and self.gives_probabilities else None
+        self.threshold = stated.threshold if self.classes == 2 and self.gives_probabilities else None
         self.gives_top_only = isinstance(output_spec, TopKOutput)
         scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
         takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
@@ -67,13 +73,10 @@ class WrappedTarget(Target):
     def of_network(cls, network: nn.Module, architecture: str, shape: ImageShape, classes: int) -> Self:
         """Wrap a network that cloneward built, which takes pixels in 0..1 and gives logits."""
         backend = ModuleBackend.from_zoo(network, architecture, architecture, shape)
-        backend.base = network.base if isinstance(network, Adapted) else None
-        target = cls(
-            backend, Preprocessing(shape=shape), OutputSpec(output="0", kind="logits", classes=classes)
-        )
-        return target.changed(
-            architecture=architecture, _digest=weights_digest(f"{architecture} {shape}", network)
-        )
+        backend.stated = ModelMetadata(base=network.base if isinstance(network, Adapted) else None)
+        steps, reading = Preprocessing(shape=shape), OutputSpec(output="0", kind="logits", classes=classes)
+        digest = weights_digest(f"{architecture} {shape}", network)
+        return cls(backend, steps, reading).changed(architecture=architecture, _digest=digest)
 
     @property
     def input_shape(self) -> ImageShape:
@@ -158,15 +161,6 @@ class WrappedTarget(Target):
             except InputError:  # it keeps constants on the CPU, or uses an operator that the device lacks
                 return self
         return moved
-
-
-def _credit(stated: ModelMetadata, steps: Preprocessing) -> str:
-    """Where the scaling was read, unless a flag has changed it."""
-    said = stated.options
-    same = (said.mean or (0,), said.std or (1,)) == (steps.mean, steps.std)
-    if said.states_scale and same and said.pixel_range in (None, steps.pixel_range):
-        return f"as {stated.source} says"
-    return ""
 
 
 class _Pipeline(nn.Module):

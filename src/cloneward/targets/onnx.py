@@ -16,22 +16,13 @@ from torch import Tensor
 
 from cloneward.errors import InputError, first_line
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, pool
+from cloneward.targets import onnx_graph
 from cloneward.targets.backend import Backend, Outputs, in_batches_of, outputs_match
-from cloneward.targets.onnx_graph import (
-    add_constant,
-    class_names,
-    image_inputs,
-    input_spec,
-    parse_graph,
-    quantised_outputs,
-    read_graph,
-    with_free_batch,
-)
-from cloneward.targets.onnx_metadata import read_beside, read_metadata
+from cloneward.targets.onnx_metadata import read_metadata, with_configs_beside
 
-_CONVOLUTIONS = ("Conv", "QLinearConv", "ConvInteger", "FusedConv")
-_PRODUCTS = ("Gemm", "MatMul", "QGemm", "QLinearMatMul", "MatMulInteger", "FusedGemm")
-_float_value = partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT, shape=None)
+_PROVIDERS = ["CPUExecutionProvider"]
+_FLOAT = TensorProto.FLOAT
+_float_value = partial(helper.make_tensor_value_info, elem_type=_FLOAT, shape=None)
 
 
 class Session:
@@ -50,18 +41,8 @@ class Session:
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
         session = self._session()
-        try:
-            # An exporter drops an input that the graph does not use.
-            return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
-        except Exception as error:
-            shapes = ", ".join("x".join(map(str, feed.shape)) for feed in feeds.values())
-            raise InputError(
-                f"{self.name} fails on an input of {shapes}: {first_line(error)}. "
-                "Say what it takes with --input-shape and --layout."
-            ) from error
-
-    def digest(self) -> str:
-        return hashlib.sha256(self.graph).hexdigest()
+        # An exporter drops an input that the graph does not use.
+        return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
 
     def _session(self) -> Any:
         threads = torch.get_num_threads()
@@ -71,9 +52,7 @@ class Session:
             options.log_severity_level = 4  # errors are raised, so they need not be printed too
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             try:
-                self._open[threads] = onnxruntime.InferenceSession(
-                    self.graph, options, providers=["CPUExecutionProvider"]
-                )
+                self._open[threads] = onnxruntime.InferenceSession(self.graph, options, _PROVIDERS)
             except Exception as error:
                 raise InputError(
                     f"onnxruntime cannot open {self.name}: {first_line(error)}. "
@@ -87,77 +66,63 @@ class OnnxBackend(Backend):
 
     def __init__(self, graph: bytes, name: str) -> None:
         """`graph` is a serialised model with its weights inside."""
-        model = parse_graph(graph)
+        model = onnx_graph.parse_graph(graph)
         self.graph, self.name = graph, name
-        self.input, self.spec = input_spec(model, name)
-        self.listed_labels = self.class_names = class_names(model)
+        self.input, self.spec = onnx_graph.input_spec(model, name)
+        self.listed_labels = onnx_graph.class_names(model)
         """The labels that a scikit-learn model answers with."""
-        self.adopt(read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec))
+        stated = read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec)
+        self.stated = stated.changed(class_names=stated.class_names or self.listed_labels)
+        self.quantised = onnx_graph.quantised_outputs(model)
+        self.random_by_design = model.producer_name == "cloneward"
         self._outputs = [output.name for output in model.graph.output]
         self._session, self.fixed_batch = Session(graph, name), self.spec.batch
-        self.quantised, self.random_by_design = quantised_outputs(model), model.producer_name == "cloneward"
         if self.fixed_batch:
-            freed = Session(with_free_batch(model, self.fixed_batch).SerializeToString(), name)
-            if outputs_match(self.spec, self.run, partial(self._run, freed)):
-                self._session, self.fixed_batch = freed, None
+            freed = self._running(onnx_graph.with_free_batch(model, self.fixed_batch), fixed_batch=None)
+            if outputs_match(self, freed):
+                self._session, self.fixed_batch = freed._session, None
 
     @classmethod
     def open(cls, path: Path, given: Mapping[str, float] = {}) -> "OnnxBackend":
         """`given` are values for its inputs besides the images."""
-        graph, fixed = read_graph(path, given)
+        graph, notes = onnx_graph.read_graph(path, given)
         backend = cls(graph, path.name)
-        backend.fixed_inputs = fixed
-        backend.notes = tuple(
-            f"The input {name!r} is fixed at {value:g}, and a file that is written from this model lacks it."
-            for name, value in fixed.items()
-        )
-        if beside := read_beside(path, backend.input, backend.spec):
-            says_more = backend.stated.options.states_scale
-            backend.adopt(
-                backend.stated.changed(class_names=backend.class_names or beside.class_names)
-                if says_more
-                else beside.changed(threshold=backend.stated.threshold)
-            )
-        return backend
-
-    def run(self, batch: Tensor) -> Outputs:
-        return in_batches_of(self.fixed_batch, partial(self._run, self._session), batch.cpu())
+        stated = with_configs_beside(backend.stated, path, backend.input, backend.spec)
+        return backend.changed(stated=stated, notes=notes)
 
     def digest(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
 
     def layer_inputs(self, batch: Tensor) -> LayerInputs:
-        model = parse_graph(self._session.graph)
-        if not (values := _layer_values(model)):
+        model = onnx_graph.parse_graph(self._session.graph)
+        if not (values := onnx_graph.layer_values(model)):
             return {}
         del model.graph.output[:]
-        model.graph.output.extend(
-            [_float_value(_add(model, "Cast", n, to=TensorProto.FLOAT)) for n in values]
-        )
-        session = Session(model.SerializeToString(), self.name)
-        taps: dict[str, FeatureLayer] = {}
+        model.graph.output.extend([_float_value(_add(model, "Cast", name, to=_FLOAT)) for name in values])
+        inner = self._running(model, fixed_batch=None)
 
-        def pooled(part: Tensor) -> Outputs:
-            arrays = session.run({self.input: part.numpy()})
-            rows = {}
-            for (name, is_map), array in zip(values.items(), arrays, strict=True):
-                if array.ndim >= 2 and len(array) == len(part):
-                    taps[name] = FeatureLayer(name, array.shape[1 if is_map else -1], is_map)
-                    rows[name] = pool(torch.from_numpy(array), taps[name])
-            return rows
+        def pooled(part: Tensor) -> dict[FeatureLayer, Tensor]:
+            found = {}
+            for (name, is_map), rows in zip(values.items(), inner.run(part).values(), strict=True):
+                if rows.ndim >= 2 and len(rows) == len(part):
+                    tap = FeatureLayer(name, rows.shape[1 if is_map else -1], is_map)
+                    found[tap] = pool(rows, tap)
+            return found
 
-        return {
-            taps[name]: rows for name, rows in in_batches_of(self.fixed_batch, pooled, batch.cpu()).items()
-        }
+        return in_batches_of(self.fixed_batch, pooled, batch)
 
     def with_taps(self, taps: tuple[FeatureLayer, ...]) -> "OnnxBackend":
-        tapped, model = copy.copy(self), parse_graph(self._session.graph)
-        tapped._session = Session(with_features(model, taps).SerializeToString(), self.name)
-        tapped.taps, tapped._outputs = taps, [*self._outputs, FEATURES]
-        return tapped
+        return self._running(with_features(onnx_graph.parse_graph(self._session.graph), taps), taps=taps)
 
-    def _run(self, session: Session, batch: Tensor) -> Outputs:
-        values = zip(self._outputs, session.run({self.input: batch.numpy()}), strict=True)
+    def _running(self, model: ModelProto, **attributes: Any) -> "OnnxBackend":
+        session, outputs = Session(model.SerializeToString(), self.name), model.graph.output
+        return self.changed(_session=session, _outputs=[output.name for output in outputs], **attributes)
+
+    def _run(self, batch: Tensor) -> Outputs:
+        return in_batches_of(self.fixed_batch, self._run_once, batch.cpu())
+
+    def _run_once(self, batch: Tensor) -> Outputs:
+        values = zip(self._outputs, self._session.run({self.input: batch.numpy()}), strict=True)
         arrays = {name: self._numbers(value) for name, value in values}
         return {name: torch.from_numpy(array) for name, array in arrays.items() if array.dtype.kind in "biuf"}
 
@@ -176,29 +141,14 @@ class OnnxBackend(Backend):
         return array
 
 
-def _layer_values(model: ModelProto) -> dict[str, bool]:
-    """The values that meet weights in a convolution or a product, and whether each is a map."""
-    from_images = {value.name for value in image_inputs(model)}
-    # Dynamic quantisation scales each batch anew, so the value from before it is the one to read.
-    unquantised = {n.output[0]: n.input[0] for n in model.graph.node if n.op_type == "DynamicQuantizeLinear"}
-    found = {}
-    for node in model.graph.node:
-        variable = [name in from_images for name in node.input]
-        if node.op_type in (*_CONVOLUTIONS, *_PRODUCTS) and variable[:2] == [True, False]:
-            found[unquantised.get(node.input[0], node.input[0])] = node.op_type in _CONVOLUTIONS
-        if any(variable) and node.op_type != "Shape":
-            from_images.update(node.output)
-    return found
-
-
 def with_features(model: ModelProto, taps: Sequence[FeatureLayer]) -> ModelProto:
     """Return a copy of a graph that gives its pooled features as one more output."""
     model = copy.deepcopy(model)
     pooled = []
     for tap in taps:
-        value = _add(model, "Cast", tap.name, to=TensorProto.FLOAT)
+        value = _add(model, "Cast", tap.name, to=_FLOAT)
         if not tap.is_map:
-            sizes = add_constant(model, f"{value}/sizes", np.array([0, -1, tap.width]))
+            sizes = onnx_graph.add_constant(model, f"{value}/sizes", np.array([0, -1, tap.width]))
             value = _add(model, "Transpose", _add(model, "Reshape", value, sizes), perm=[0, 2, 1])
         pooled.append(_add(model, "Flatten", _add(model, "GlobalAveragePool", value)))
     model.graph.node.append(helper.make_node("Concat", pooled, [FEATURES], axis=1))

@@ -2,6 +2,7 @@
 
 import copy
 import graphlib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -19,15 +20,7 @@ from cloneward.settings import suggest
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.scores import Quantisation
 
-_DTYPES: dict[int, str] = {
-    TensorProto.FLOAT: "float32",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.DOUBLE: "float64",
-    TensorProto.UINT8: "uint8",
-    TensorProto.INT8: "int8",
-    TensorProto.INT32: "int32",
-    TensorProto.INT64: "int64",
-}
+_DTYPES = ("float32", "float16", "float64", "uint8", "int8", "int32", "int64")
 _AT_INFERENCE = {
     r"\w*keep_?(prob\w*|rate)|pkeep": 1.0,
     r"(is_?)?train(ing)?(_mode|_phase)?|phase_train|(keras_)?learning_phase|drop(out)?_(rate|ratio)": 0.0,
@@ -35,11 +28,9 @@ _AT_INFERENCE = {
 """Inputs whose names leave no doubt of their values once training is over."""
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _SCALE_INPUT = {
+    **{f"QLinear{name}": 3 for name in ("Softmax", "Sigmoid", "GlobalAveragePool", "AveragePool")},
+    **{f"QLinear{name}": 6 for name in ("MatMul", "Conv", "Add", "Mul")},
     "QuantizeLinear": 1,
-    **dict.fromkeys(
-        ("QLinearSoftmax", "QLinearSigmoid", "QLinearGlobalAveragePool", "QLinearAveragePool"), 3
-    ),
-    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QLinearAdd", "QLinearMul"), 6),
     "QGemm": 7,
 }
 """Which input of an operator is the scale of its output. The zero point follows it."""
@@ -47,13 +38,13 @@ _WEIGHT_INPUT = {
     **dict.fromkeys(("Conv", "ConvInteger", "FusedConv", "Gemm", "FusedGemm", "MatMul", "MatMulInteger"), 1),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), 3),
 }
-_KEEPING_DIRECTIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "Transpose")
+_KEEPING_DIRECTIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
 
 
-def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, dict[str, float]]:
-    """Return a model as one string of bytes, with any side files inside, and the inputs that it now fixes.
+def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, tuple[str, ...]]:
+    """Return a model as one string of bytes, with any side files inside, and notes on its other inputs.
 
-    `given` are values for its inputs besides the images.
+    `given` are values for those inputs, which become constants.
     """
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -72,9 +63,9 @@ def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, dict[str,
             f"{path} keeps its weights in a side file that cannot be read: {first_line(error)}. "
             "Put that file beside the model, under the name it was exported with."
         ) from error
-    fixed = _fix_inputs(model, given, path.name)
+    notes = tuple(_fix_inputs(model, given, path.name))
     try:
-        return model.SerializeToString(), fixed
+        return model.SerializeToString(), notes
     except Exception as error:
         raise InputError(f"{path} is over 2 GB with its weights. Serve it, and give its URL.") from error
 
@@ -116,15 +107,12 @@ def _side_file(model: Path, location: str) -> Path:
         raise ValueError(f"{location} lies outside the model's folder")
     # A store of links keeps the real files in another folder under its root.
     store = next((parent for parent in real.parents[:-1] if folder.is_relative_to(parent)), folder)
-    for beside, root in ((folder, store), (real.parent, real.parent)):
-        if os.path.isfile(beside / location):  # noqa: PTH113 - Path.is_file raises on a long name
-            if (
-                not (file := (beside / location).resolve()).is_relative_to(root)
-                and file.parent != real.parent
-            ):
-                raise ValueError(f"{location} is a link to a file far from the model")
-            return file
-    raise ValueError(f"there is no {location}")
+    # Path.is_file raises on a long name.
+    if not (found := next(filter(os.path.isfile, (folder / location, real.parent / location)), None)):
+        raise ValueError(f"there is no {location}")
+    if not any(found.resolve().is_relative_to(root) for root in (store, real.parent)):
+        raise ValueError(f"{location} is a link to a file far from the model")
+    return found
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -167,44 +155,44 @@ def image_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     """Return the name and the spec of a model's one input."""
     inputs = image_inputs(model)
-    if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in _DTYPES:
+    if len(inputs) != 1 or _dtype(inputs[0]) not in _DTYPES:
         raise InputError(
             f"{name} must take one array of pixels, but takes "
             f"{', '.join(map(helper.printable_value_info, inputs)) or 'nothing'}. "
             "Export it so, or wrap it in a function and name that as package.module:function."
         )
-    tensor = inputs[0].type.tensor_type
-    sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
-    dtype = _DTYPES[tensor.elem_type]
-    return inputs[0].name, InputSpec(tuple(sizes[1:]), dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
+    batch, *dims = [size if size > 0 else None for size in _sizes(inputs[0])] or [None]
+    return inputs[0].name, InputSpec(tuple(dims) or None, _dtype(inputs[0]), batch)
 
 
-def _fix_inputs(model: onnx.ModelProto, given: Mapping[str, float], name: str) -> dict[str, float]:
-    """Put constants in place of the model's inputs besides the images, and return their values."""
+def _dtype(value: onnx.ValueInfoProto) -> str:
+    kind = value.type.tensor_type.elem_type
+    return helper.tensor_dtype_to_np_dtype(kind).name if kind in helper.get_all_tensor_dtypes() else ""
+
+
+def _sizes(value: onnx.ValueInfoProto) -> list[int]:
+    return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+
+
+def _fix_inputs(model: onnx.ModelProto, given: Mapping[str, float], name: str) -> Iterator[str]:
+    """Put constants in place of the model's inputs besides the images, and yield a note on each."""
     inputs = image_inputs(model)
-    settings = {value.name: value for value in inputs if _is_one_number(value)}
-    if len(settings) == len(inputs):  # the images are among them, with no shape stated
-        settings = {
-            key: value for key, value in settings.items() if key in given or _usual_value(key) is not None
-        }
-    if unknown := [key for key in given if key not in settings]:
-        raise InputError(
-            f"{name} has no scalar input {unknown[0]!r} for --input-values. {suggest(unknown[0], settings)}"
-        )
-    values = {key: number for key in settings if (number := given.get(key, _usual_value(key))) is not None}
-    if missing := [key for key in settings if key not in values]:
-        raise InputError(
-            f"{name} takes {' and '.join(map(repr, missing))} besides the images. Say what callers send, "
-            f"as in `--input-values {missing[0]}=1`, or from Python `input_values={{{missing[0]!r}: 1}}`."
-        )
-    for key, number in values.items():
-        tensor = settings[key].type.tensor_type
-        constant = np.full(
-            [1] * len(tensor.shape.dim), number, helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        )
-        add_constant(model, key, constant)
-        model.graph.input.remove(settings[key])
-    return values
+    numeric = (value for value in inputs if _dtype(value) in (*_DTYPES, "bool"))
+    scalars = {v.name: v for v in numeric if len(_sizes(v)) <= 2 and max(_sizes(v), default=1) <= 1}
+    if key := next((key for key in given if key not in scalars), None):
+        raise InputError(f"{name} has no scalar input {key!r} for --input-values. {suggest(key, scalars)}")
+    for key, value in scalars.items():
+        words = re.sub(r":\d+$", "", key.rpartition("/")[2]).lower()
+        usual = (number for pattern, number in _AT_INFERENCE.items() if re.fullmatch(pattern, words))
+        if (number := given.get(key, next(usual, None))) is not None:
+            add_constant(model, key, np.full([1] * len(_sizes(value)), number, _dtype(value)))
+            model.graph.input.remove(value)
+            yield f"The input {key!r} is fixed at {number:g}, and a file written from this model lacks it."
+        elif len(scalars) < len(inputs):  # or else it may be the images, with no shape stated
+            raise InputError(
+                f"{name} takes {key!r} besides the images. Say what callers send, "
+                f"as in `--input-values {key}=1`, or from Python `input_values={{{key!r}: 1}}`."
+            )
 
 
 def add_constant(model: onnx.ModelProto, name: str, values: Any) -> str:
@@ -212,17 +200,6 @@ def add_constant(model: onnx.ModelProto, name: str, values: Any) -> str:
     model.graph.initializer.append(numpy_helper.from_array(values, name))
     model.ir_version = max(model.ir_version, 4)  # before 4, every initializer had to be an input
     return name
-
-
-def _usual_value(name: str) -> float | None:
-    words = re.sub(r":\d+$", "", name.rpartition("/")[2]).lower()
-    return next((value for pattern, value in _AT_INFERENCE.items() if re.fullmatch(pattern, words)), None)
-
-
-def _is_one_number(value: onnx.ValueInfoProto) -> bool:
-    tensor = value.type.tensor_type
-    numeric = tensor.elem_type in (*_DTYPES, TensorProto.BOOL)
-    return numeric and len(tensor.shape.dim) <= 2 and all(axis.dim_value <= 1 for axis in tensor.shape.dim)
 
 
 def quantised_outputs(model: onnx.ModelProto) -> dict[str, Quantisation]:
@@ -236,13 +213,11 @@ def quantised_outputs(model: onnx.ModelProto) -> dict[str, Quantisation]:
         if node is None or node.op_type not in _SCALE_INPUT:
             continue
         names = list(filter(None, node.input[_SCALE_INPUT[node.op_type] :][:2]))
-        arrays = [
-            numpy_helper.to_array(constants[name])
-            for name in names
-            if name in constants and constants[name].data_type
-        ]
-        if names and [array.size for array in arrays] == [1] * len(names) and arrays[0].item() > 0:
-            found[output.name] = Quantisation(*(array.item() for array in arrays))
+        tensors = [constants.get(name, TensorProto()) for name in names]
+        if tensors and all(tensor.data_type and math.prod(tensor.dims) == 1 for tensor in tensors):
+            stated = Quantisation(*(numpy_helper.to_array(tensor).item() for tensor in tensors))
+            if stated.scale > 0:
+                found[output.name] = stated
     return found
 
 
@@ -257,17 +232,30 @@ def graph_weights(model: onnx.ModelProto) -> list[NDArray[np.float32]]:
     layers = []
     for node in model.graph.node:
         settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        if node.op_type in _KEEPING_DIRECTIONS and node.input[0] in values:
-            given = values[node.input[0]]
-            values[node.output[0]] = (
-                given.transpose(settings.get("perm")) if node.op_type == "Transpose" else given
-            )
+        if node.op_type == "Transpose" and node.input[0] in values:
+            values[node.output[0]] = values[node.input[0]].transpose(settings.get("perm"))
+        elif node.op_type in _KEEPING_DIRECTIONS and node.input[0] in values:
+            values[node.output[0]] = values[node.input[0]]
         elif node.op_type in _WEIGHT_INPUT:
             weights = values.get(node.input[_WEIGHT_INPUT[node.op_type]])
             if weights is not None and weights.ndim in (2, 4):
                 by_columns = weights.ndim == 2 and not settings.get("transB")
                 layers.append((weights.T if by_columns else weights).astype(np.float32))
     return layers
+
+
+def layer_values(model: onnx.ModelProto) -> dict[str, bool]:
+    """Return the values that meet weights in a convolution or a product, and whether each is a map."""
+    from_images, found = {value.name for value in image_inputs(model)}, {}
+    # Dynamic quantisation scales each batch anew, so the value from before it is the one to read.
+    unquantised = {n.output[0]: n.input[0] for n in model.graph.node if n.op_type == "DynamicQuantizeLinear"}
+    for node in model.graph.node:
+        variable = [name in from_images for name in node.input]
+        if node.op_type in _WEIGHT_INPUT and variable[:2] == [True, False]:
+            found[unquantised.get(node.input[0], node.input[0])] = "Conv" in node.op_type
+        if any(variable) and node.op_type != "Shape":
+            from_images.update(node.output)
+    return found
 
 
 def class_names(model: onnx.ModelProto) -> tuple[str, ...] | None:

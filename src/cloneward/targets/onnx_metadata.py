@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cloneward.errors import InputError
-from cloneward.models.libraries.metadata import (
-    CONFIG,
-    SCALE,
-    SIZE,
-    ModelMetadata,
-    is_timm_config,
-    read_json,
-    timm_values,
-)
+from cloneward.models.libraries.metadata import CONFIG, SCALE, SIZE, ModelMetadata, read_json, timm_values
 from cloneward.models.libraries.repository import stated_in
 from cloneward.targets.backend import InputSpec
 
@@ -69,28 +61,26 @@ def read_metadata(metadata: Mapping[str, str], spec: InputSpec) -> ModelMetadata
     return _agreeing(stated, spec)
 
 
-def read_beside(path: Path, input_name: str, spec: InputSpec) -> ModelMetadata | None:
-    """Read the configs beside an ONNX file or above its `onnx/` folder, if they are this model's."""
-    folders = [path.parent, *[path.parent.parent] * (path.parent.name == "onnx")]
-    for folder in folders:
+def with_configs_beside(own: ModelMetadata, path: Path, input_name: str, spec: InputSpec) -> ModelMetadata:
+    """Add what the configs beside an ONNX file or above its `onnx/` folder say, if they are this model's."""
+    for folder in path.absolute().parents[: 2 if path.parent.name == "onnx" else 1]:
         with suppress(InputError):
             config = read_json(folder / CONFIG)
-            if input_name == "pixel_values" or (is_timm_config(config) and "pretrained_cfg" in config):
-                stated = _agreeing(stated_in(folder, config), spec)
-                if stated.class_names or stated.unmatched or stated.options.model_dump(exclude_defaults=True):
-                    return stated
-    return None
+            if input_name == "pixel_values" or "pretrained_cfg" in config:
+                beside = _agreeing(stated_in(folder, config), spec)
+                if beside.class_names or beside.unmatched or beside.options.model_dump(exclude_defaults=True):
+                    first, second = (own, beside) if own.options.states_scale else (beside, own)
+                    names = first.class_names or second.class_names
+                    return first.changed(class_names=names, base=own.base, threshold=own.threshold)
+    return own
 
 
 def as_metadata(stated: ModelMetadata) -> dict[str, str]:
     """Return the ONNX metadata that `read_metadata` reads back as `stated`."""
     values = stated.options.model_dump(exclude_defaults=True)
     values |= {"class_names": stated.class_names, "base_model": stated.base, "threshold": stated.threshold}
-    return {
-        key: value if isinstance(value, str) else json.dumps(value)
-        for key, value in values.items()
-        if value is not None
-    }
+    given = {key: value for key, value in values.items() if value is not None}
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in given.items()}
 
 
 def _parsed(text: str) -> Any:
@@ -118,8 +108,4 @@ def _agreeing(stated: ModelMetadata, spec: InputSpec) -> ModelMetadata:
         return stated
     channels, height, width = shape
     forms = (shape, (height, width, channels), (height, width), (channels * height * width,))
-    fits = any(
-        len(form) == len(dims) and all(dim in (None, side) for dim, side in zip(dims, form, strict=True))
-        for form in forms
-    )
-    return stated if fits else stated.without(*SIZE)
+    return stated if any(map(spec.admits, forms)) else stated.without(*SIZE)

@@ -4,19 +4,21 @@ import copy
 import hashlib
 import io
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, Self
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cloneward.devices import CPU, full_precision
-from cloneward.errors import InputError, is_out_of_memory, with_place
+from cloneward.errors import InputError, with_place
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, layer_inputs, pool, run_tapped
 from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.targets.backend import Backend, InputSpec, Outputs, in_batches_of, named_outputs
+from cloneward.targets.backend import Backend, InputSpec, Outputs, in_batches_of
 from cloneward_runtime.shape import ImageShape
 
 
@@ -30,7 +32,8 @@ class ModuleBackend(Backend):
 
     def __init__(self, module: nn.Module, name: str, spec: InputSpec | None = None) -> None:
         module = self.unwrapped(module)
-        self.name, self.spec = name, spec or InputSpec(dtype=_dtype_of(module))
+        dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+        self.name, self.spec = name, spec or InputSpec(dtype=str(dtype).removeprefix("torch."))
         self._device = CPU
         try:
             self._module = _ModuleWrapper(_copied(module), self.spec.batch).cpu().eval()
@@ -52,12 +55,10 @@ class ModuleBackend(Backend):
 
     @classmethod
     def from_zoo(cls, network: nn.Module, name: str, architecture: str, shape: ImageShape) -> Self:
-        backend = cls(network, name, InputSpec(shape))
-        backend.architecture = architecture
-        return backend
+        return cls(network, name, InputSpec(shape)).changed(architecture=architecture, gives_logits=True)
 
-    def run(self, batch: Tensor) -> Outputs:
-        return _guarded(self._module, batch.to(self._device, copy=True), self.name)
+    def _run(self, batch: Tensor) -> Outputs:
+        return self._module(batch.to(self._device, copy=True))
 
     def digest(self) -> str:
         return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
@@ -92,10 +93,8 @@ class ModuleBackend(Backend):
         return self._running(_without_tf32(self.user_module()).to(device), _device=device)
 
     def _running(self, module: nn.Module, **attributes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        other._module = _ModuleWrapper(module, self.spec.batch, other.taps).eval()
-        return other
+        other = self.changed(**attributes)
+        return other.changed(_module=_ModuleWrapper(module, self.spec.batch, other.taps).eval())
 
 
 class FunctionBackend(Backend):
@@ -105,32 +104,45 @@ class FunctionBackend(Backend):
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.name, self._function = name, function
-        self._takes_arrays: bool | None = None
-
-    def run(self, batch: Tensor) -> Outputs:
-        return _guarded(self._call, batch.cpu(), self.name)
+        self._forms: list[Callable[[Tensor], Any]] = [torch.as_tensor, Tensor.numpy]
+        """What it may take. Its first answer leaves only one."""
 
     def digest(self) -> str:
         return hashlib.sha256(self.name.encode()).hexdigest()
 
-    def _call(self, batch: Tensor) -> Outputs:
-        if self._takes_arrays is not None:
-            return self._call_with(batch, self._takes_arrays)
-        try:
-            outputs, self._takes_arrays = self._call_with(batch, arrays=False), False
-        except Exception as with_tensor:
+    def _run(self, batch: Tensor) -> Outputs:
+        errors = []
+        for form in self._forms:
             try:
-                outputs, self._takes_arrays = self._call_with(batch, arrays=True), True
-            except Exception as with_array:
-                reasons = dict.fromkeys(map(with_place, (with_tensor, with_array)))
-                raise ValueError("; and as a numpy array: ".join(reasons)) from with_tensor
-        return outputs
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # numpy's
+                    returned = self._function(form(batch.cpu().clone()))  # it may work in place
+                self._forms = [form]
+                return named_outputs(returned)
+            except Exception as error:
+                errors.append(error)
+        if len(reasons := dict.fromkeys(map(with_place, errors))) == 1:
+            raise errors[0]
+        raise ValueError("; and as a numpy array: ".join(reasons)) from errors[0]
 
-    def _call_with(self, batch: Tensor, arrays: bool) -> Outputs:
-        batch = batch.clone()  # it may work in place
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "__array", DeprecationWarning)  # numpy, given a tensor
-            return named_outputs(self._function(batch.numpy() if arrays else batch))
+
+def named_outputs(returned: Any) -> Outputs:
+    """Return the numeric arrays in what Python code returned: one, a tuple, a dict or an object's fields."""
+    # Any other list has one row, or one label, an image.
+    has_batches = isinstance(returned, list) and any(getattr(item, "ndim", 0) > 1 for item in returned)
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    elif isinstance(returned, tuple) or has_batches:
+        returned = dict(enumerate(returned))
+    elif is_dataclass(returned) and not isinstance(returned, Mapping):
+        returned = {field.name: getattr(returned, field.name, None) for field in fields(returned)}
+    elif getattr(returned, "__dict__", None) and not hasattr(returned, "__len__"):
+        returned = vars(returned)
+    outputs = {}
+    for name, value in returned.items() if isinstance(returned, Mapping) else [(0, returned)]:
+        with suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
+            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+            outputs[str(name)] = tensor.dequantize() if tensor.is_quantized else tensor
+    return outputs
 
 
 def weights_digest(title: str, module: nn.Module) -> str:
@@ -146,9 +158,10 @@ def weights_digest(title: str, module: nn.Module) -> str:
 class _ModuleWrapper(nn.Module):
     """Gives any module named outputs, any batch size and a way to be pickled."""
 
-    def __init__(self, module: nn.Module, batch: int | None, taps: tuple[FeatureLayer, ...] = ()) -> None:
+    def __init__(self, module: Any, batch: int | None, taps: tuple[FeatureLayer, ...] = ()) -> None:
         super().__init__()
-        self.module, self.batch, self.taps = module, batch, taps
+        self.module = _load_script(module) if isinstance(module, bytes) else module
+        self.batch, self.taps = batch, taps
 
     def forward(self, batch: Tensor) -> Outputs:
         if self.taps:
@@ -157,10 +170,9 @@ class _ModuleWrapper(nn.Module):
         return in_batches_of(self.batch, lambda part: named_outputs(self.module(part)), batch)
 
     def train(self, mode: bool = True) -> Self:
-        try:
-            return super().train(mode)
-        except NotImplementedError:  # an exported program has one mode
-            return self
+        with suppress(NotImplementedError):  # an exported program has one mode
+            super().train(mode)
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ModuleWrapper":
         copied = _ModuleWrapper(_copied(self.module), self.batch, self.taps)
@@ -168,13 +180,9 @@ class _ModuleWrapper(nn.Module):
         return copied
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not isinstance(self.module, torch.jit.ScriptModule):
-            return _ModuleWrapper, (self.module, self.batch, self.taps)
-        return _wrapped_script, (self.module.save_to_buffer(), self.batch)
-
-
-def _wrapped_script(archive: bytes, batch: int | None) -> _ModuleWrapper:
-    return _ModuleWrapper(_load_script(archive), batch)
+        is_script = isinstance(self.module, torch.jit.ScriptModule)
+        module = self.module.save_to_buffer() if is_script else self.module
+        return _ModuleWrapper, (module, self.batch, self.taps)
 
 
 def _load_script(archive: bytes) -> Any:
@@ -207,21 +215,3 @@ def _copied(module: nn.Module) -> nn.Module:
     for weight, original in zip(copied.parameters(), module.parameters(), strict=True):
         weight.requires_grad_(original.requires_grad)  # TorchScript's copy forgets
     return copied
-
-
-def _dtype_of(module: nn.Module) -> str:
-    dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
-    return str(next(dtypes, torch.float32)).removeprefix("torch.")
-
-
-def _guarded(run: Callable[[Tensor], Outputs], batch: Tensor, name: str) -> Outputs:
-    try:
-        with torch.no_grad(), full_precision:
-            return run(batch)
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"{name} fails on an input of {'x'.join(map(str, batch.shape))}: {with_place(error)}. "
-            "If it takes another shape, say which with --input-shape and --layout."
-        ) from error

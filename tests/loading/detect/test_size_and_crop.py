@@ -110,7 +110,8 @@ def test_few_images_are_asked_about_and_threads_change_nothing(photos, opened, m
     monkeypatch.setattr(WrappedTarget, "answer", lambda self, x: asked.append(len(x)) or answer(self, x))
     alone = opened(Network(), photos / "crop", input_shape="3x96x96").target
     count = sum(asked)
-    monkeypatch.setattr("cloneward.loading.detect.search.thread_count", lambda target: 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     monkeypatch.setenv("CLONEWARD_CACHE", str(tmp_path))
     together = opened(Network(), photos / "crop", input_shape="3x96x96").target
     assert (together.digest(), together.description, sum(asked)) == (

@@ -1,34 +1,21 @@
-"""The ways of feeding a model that are left open, and the labelled images on which they are tried."""
+"""The usual ways of scaling pixels and of framing a photo, and those that a model leaves open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from cloneward.data.decode import common_shape
+from cloneward.data.decode import LARGEST_COMMON_SIDE, common_shape
 from cloneward.data.images import Dataset, Images
 from cloneward.data.resize import ResizeSpec
-from cloneward.data.splits import concatenate
-from cloneward.devices import one_thread
 from cloneward.errors import InputError
-from cloneward.loading.detect.conventions import (
-    OWN_STATISTICS,
-    Framing,
-    are_thumbnails,
-    crops,
-    describe_resizing,
-    is_oblong,
-    scalings,
-    sizes,
-    within,
-)
-from cloneward.loading.detect.input_layout import adapt, expected_shape, input_forms, probed
-from cloneward.loading.load import OpenedModel, resizing_with_flags, with_threshold
+from cloneward.loading.detect.input_layout import adapt, expected_shape, probed
+from cloneward.loading.load import OpenedModel, describe_resizing, resizing_with_flags, with_threshold
+from cloneward.models.libraries.metadata import SCALE
 from cloneward.options.model import ModelOptions
-from cloneward.randomness import generator
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
@@ -36,13 +23,46 @@ from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward_runtime.shape import ImageShape
 
-FEWEST = 8
-_MOST = 8192
-"""Two candidates that so many images cannot tell apart are within a point of each other."""
-_MOST_VALUES = 2**28
-_CLASSES_AT_ONCE = 12
-_IMAGES_AT_ONCE = 4
-"""Of many classes, a dozen come first with this many images each, so that a wrong class order shows early."""
+
+class _Normalisation(NamedTuple):
+    pixel_range: tuple[float, float] = (0.0, 1.0)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+_RANGES = {
+    "0..1": _Normalisation(),
+    "0..255": _Normalisation((0.0, 255.0)),
+    "-1..1": _Normalisation((-1.0, 1.0)),
+}
+_GREY = {
+    "the MNIST statistics": _Normalisation(mean=(0.1307,), std=(0.3081,)),
+    "the Fashion-MNIST statistics": _Normalisation(mean=(0.286,), std=(0.353,)),
+}
+_COLOUR = {
+    "the ImageNet statistics": _Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "the CIFAR-10 statistics": _Normalisation(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616)),
+    # Not the data's true deviations, but copied into a great many training scripts.
+    "the narrow CIFAR-10 statistics": _Normalisation(
+        mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.201)
+    ),
+    "the CIFAR-100 statistics": _Normalisation(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
+    "Caffe's ImageNet mean": _Normalisation((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
+}
+_OWN_STATISTICS = "the data's own statistics"
+_FOR_PHOTOS = ("the ImageNet statistics", "-1..1", "0..1", "0..255", "Caffe's ImageNet mean")
+"""The most usual first. On photos, CIFAR's statistics cannot be told from ImageNet's."""
+_SAME_STATISTICS = 0.03
+_PHOTO_SIDE = 96
+"""A model that takes this many pixels a side, or more, was made for photos."""
+_THUMBNAIL_SIDE = 64
+"""Images up to this size were made for a model, and are given to it whole."""
+_SIDES = (224, 256, 299, 384, 160, 128, 96, 64, 32, 28)
+"""Common input sizes, the most usual first."""
+_MOST_ENLARGED = 1.5
+_LARGEST_NATIVE = 512
+_MARGIN = 224 / 256
+FEWEST_IMAGES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,23 +73,30 @@ class Candidate:
     """How unusual its size, its crop and its scaling are, each counted from 0."""
     name: str
     """Of its scaling and its order of pixels."""
+    target: Target
     preprocessing: Preprocessing
-    framing: Framing
+    resizing: ResizeSpec
+    """It ends in the model's input, or in a smaller shape that the target scales up."""
     data: Dataset
     """The data, in this candidate's bit depth."""
-    build: Callable[[], Target]
+    is_stated: bool = False
+    """Whether the model or a flag states its scaling. Only one that makes fewer errors can replace it."""
 
-    @cached_property
-    def target(self) -> Target:
-        return self.build()
+    @property
+    def framing(self) -> tuple[int, int]:
+        return self.place[:2]
+
+    @property
+    def is_large(self) -> bool:
+        return min(self.target.shape[1:]) >= _PHOTO_SIDE
 
     @property
     def for_photos(self) -> bool:
-        return bool(self.data.pictures) and self.framing.for_photos
+        return bool(self.data.pictures) and self.is_large
 
     @property
     def is_rare(self) -> bool:
-        return self.preprocessing.bgr or self.name.startswith(OWN_STATISTICS)
+        return self.preprocessing.bgr or self.name.startswith(_OWN_STATISTICS)
 
     @property
     def gain(self) -> float:
@@ -79,165 +106,201 @@ class Candidate:
     def is_near(self, other: "Candidate") -> bool:
         """Whether they differ in one respect at most. Small images are cheap, so there all are near."""
         respects = sum(mine != theirs for mine, theirs in zip(self.place, other.place, strict=True))
-        return respects <= 1 or not (self.framing.for_photos or other.framing.for_photos)
+        return respects <= 1 or not (self.is_large or other.is_large)
 
     def flags_against(self, others: Sequence["Candidate"]) -> str:
         """What to type to get this one, and none of the others."""
-        flags = [self.preprocessing.flags]
-        if any(other.preprocessing.layout != self.preprocessing.layout for other in others):
-            flags.append(f"--layout {self.preprocessing.layout}")
-        if any(other.framing != self.framing for other in others):
-            flags.append(self.framing.flags)
-        return " ".join(flags)
+        steps, resizing, flags = self.preprocessing, self.resizing, self.preprocessing.flags
+        if any(other.preprocessing.layout != steps.layout for other in others):
+            flags += f" --layout {steps.layout}"
+        if all(other.framing == self.framing for other in others):
+            return flags
+        if not resizing.crop:
+            return f"{flags} --input-shape {steps.shape} --squash"
+        offset = " --crop-offset floor" if resizing.crop_offset == "floor" else ""
+        return f"{flags} --resize {resizing.resize} --crop {resizing.crop}{offset}"
 
 
 def settled_candidates(
-    target: Target, flags: ModelOptions, data: Dataset, notes: list[str]
+    model: Target, flags: ModelOptions, data: Dataset, notes: list[str]
 ) -> list[Candidate]:
     """List the candidates of a saved model or an endpoint, which leave only the data's bit depth open."""
-    resizing, plain = resizing_with_flags(target, flags), target.undefended
-    squashes = any(is_oblong(own, target.shape) for own in data.image_shapes)
+    resizing, plain = resizing_with_flags(model, flags), model.undefended
     if resizing.resize or resizing.window:
-        source = "as the model says" if resizing == target.resizing else "as given"
+        source = "as the model says" if resizing == model.resizing else "as given"
         notes.append(f"Images are {describe_resizing(resizing)}, {source}.")
-    elif squashes and not (target.resizing or flags.squash):
-        side = min(target.shape[1:])
+    elif _squashes(data.image_shapes, model.shape) and not (model.resizing or flags.squash):
+        side = min(model.shape[1:])
         notes.append(
             f"Images are {describe_resizing(resizing)}, which changes their aspect ratio. "
             f"If the model was made for central crops, give --resize {side} --crop {side}."
         )
-    steps, framing = Preprocessing(shape=plain.input_shape), Framing(plain.input_shape, resizing)
-    depths = [data, data.stretched()] if data.stretched and not target.remote else [data]
+    depths = [data, data.stretched()] if data.stretched and not model.remote else [data]
     depths.sort(key=lambda depth: depth.white != resizing.white)
-    return [Candidate((0, 0, n), "", steps, framing, each, lambda: plain) for n, each in enumerate(depths)]
+    steps = Preprocessing(shape=plain.input_shape)
+    return [Candidate((0, 0, n), "", plain, steps, resizing, depth) for n, depth in enumerate(depths)]
 
 
-def open_candidates(
-    backend: Backend, opened: OpenedModel, data: Dataset, notes: list[str]
-) -> list[Candidate]:
+def open_candidates(backend: Backend, opened: OpenedModel, data: Dataset) -> list[Candidate]:
     """List every size, crop, scaling and bit depth that is left open, the most usual first."""
-    options = opened.options
-    forms, framings = _forms_and_framings(backend, opened, data, notes)
-    plain, first = forms[0], framings[0][0]
+    options, (forms, framings) = opened.options, _forms_and_framings(backend, opened, data)
+    plain, first = forms[0], framings[0, 0][1]
+    shape = first.shape or plain.shape
+    photos = bool(data.pictures) and min(shape[1:]) >= _PHOTO_SIDE
+    tried = [options]
+    # timm keeps the config of the base through fine-tuning, so the usual scalings may replace its own.
+    if backend.stated.inherited and options.states_scale and not opened.flags.states_scale:
+        tried += [options.changed(**dict.fromkeys(SCALE))] if training_splits(data) else []
     depths = [data.stretched(), data] if data.stretched else [data]  # few models learnt from dark images
-    photos, found = bool(data.pictures) and first.for_photos, []
-    for depth in depths:
+    found: dict[tuple[Preprocessing, Dataset], tuple[str, OutputSpec, bool]] = {}
+    for given, depth, form in product(tried, depths, forms):
         images = depth.train or depth.test  # about four million values give the data's own statistics
-        typical = images[:: max(1, len(images) * first.shape.size // 2**22)].resized(first.resizing)
-        for form in forms:
-            steps = form.preprocessing
-            order = "" if form is plain else f", as {'x'.join(map(str, steps.dims))} in {steps.layout} order"
-            found += [(name + order, each, depth) for name, each in scalings(steps, options, typical, photos)]
+        typical = images[:: max(1, len(images) * shape.size // 2**22)].resized(first)
+        steps = form.preprocessing
+        order = "" if form is plain else f", as {'x'.join(map(str, steps.dims))} in {steps.layout} order"
+        for name, scaled in scalings(steps, given, typical, photos):
+            with suppress(InputError):  # a wrong scale may overflow
+                # Faint logits can pass for probabilities, so unless they are logits each scaling is probed.
+                is_known = plain.output_spec.kind == "logits" or scaled == plain.preprocessing
+                spec = plain.output_spec if is_known else probed(backend, scaled, options, plain.classes)[0]
+                if spec.classes == plain.classes:
+                    found.setdefault((scaled, depth), (name + order, spec, given.states_scale))
     if len(found) == len(depths) and not data.pictures and not training_splits(data):
-        framings = [[first]]  # arrays are seldom wrong enough to spend test images on
-
-    @cache
-    def output_spec(steps: Preprocessing) -> OutputSpec:
-        """Faint logits can pass for probabilities, so unless they are logits each scaling is probed."""
-        if plain.output_spec.kind == "logits" or steps == plain.preprocessing:
-            return plain.output_spec
-        with one_thread():
-            spec, _ = probed(plain.backend, steps, options, plain.classes)
-        if spec.classes != plain.classes:
-            raise InputError(f"{plain.name}'s number of classes changes with the scale of its input.")
-        return spec
-
-    def build(steps: Preprocessing, framing: Framing) -> Target:
-        sized = steps.changed(shape=framing.taken)
-        return with_threshold(WrappedTarget(plain.backend, sized, output_spec(steps), framing.shape), options)
-
-    return [
-        Candidate((size, crop, scaling), name, steps, framing, depth, partial(build, steps, framing))
-        for size, at_size in enumerate(framings)
-        for crop, framing in enumerate(at_size)
-        for scaling, (name, steps, depth) in enumerate(found)
-    ]
-
-
-def _forms_and_framings(
-    backend: Backend, opened: OpenedModel, data: Dataset, notes: list[str]
-) -> tuple[list[WrappedTarget], list[list[Framing]]]:
-    """The model in each order of pixels that it takes, and the framings at each size."""
-    shapes, files, taken, options = data.image_shapes, bool(data.pictures), opened.taken, opened.options
-    declared = options.states_framing and not opened.flags.states_framing
-    tiny = taken and are_thumbnails(shapes) and all(2 * max(shape[1:]) <= taken.height for shape in shapes)
-    if (declared and tiny) or (taken and not options.crop and (options.resize, options.resize) == taken[1:]):
-        options = options.changed(resize=None, crop=None, resize_steps=None, squash=True)  # scaled up later
-    if taken is None:
-        found = common_shape([ResizeSpec.of(options, None).result(shape) for shape in shapes], notes)
-    elif expected_shape(taken, options) or (declared and not are_thumbnails(shapes)):
-        found = taken
-    else:
-        found = within(taken, shapes, notes)
-    sized = taken or options.resize or options.crop or options.resize_steps
-    free = not sized and _takes_any_size(backend, options)
-    inputs = sizes(found, shapes, files) if free and not are_thumbnails(shapes) else [taken or found]
-    classes = len(options.class_order or ()) or data.classes or None
-    forms, place = _first_that_runs(backend, options, inputs, classes)
-
-    own = forms[0].shape
-    inputs = [own, *(shape._replace(channels=own.channels) for shape in inputs[place + 1 :])]
-    framings = []
-    for shape in inputs:
-        native = not free or shape[1:] == found[1:]
-        whole = Framing(shape, ResizeSpec.of(options, within(shape, [found], []) if native else shape))
-        framings.append(crops(whole, shapes, options, files or not native))
-    if len(inputs) > 1 or framings[0][0].shape[1:] != found[1:] or framings[0][0].resizing.window:
-        notes.clear()  # they tell of the common shape, which the images do not get
-    return forms, framings
-
-
-def _first_that_runs(
-    backend: Backend, options: ModelOptions, inputs: list[ImageShape], classes: int | None
-) -> tuple[list[WrappedTarget], int]:
-    errors = []
-    for place, shape in enumerate(inputs):
-        try:
-            with one_thread():  # as in the search, so that onnxruntime opens the graph once
-                return adapt(backend, options, shape, classes), place
-        except InputError as error:
-            if error.__cause__ is None and len(inputs) > 1:  # it ran, so the size is not the trouble
-                raise
-            errors.append(error)
-    raise errors[0]
-
-
-def _takes_any_size(backend: Backend, options: ModelOptions) -> bool:
-    """As far as it says. A torch module says nothing, and may yet fail on all sizes but one."""
-    odd = ImageShape(3, 37, 41)
-    with suppress(InputError):
-        return input_forms(backend.spec, options, backend.name, odd)[0].shape[1:] == odd[1:]
-    return False
+        framings = {(0, 0): framings[0, 0]}  # arrays are seldom wrong enough to spend test images on
+    candidates = []
+    for framing, (taken, resizing) in framings.items():
+        for n, ((scaled, depth), (name, spec, is_stated)) in enumerate(found.items()):
+            steps = scaled.changed(shape=taken)
+            target = with_threshold(WrappedTarget(backend, steps, spec, resizing.shape), options)
+            candidates.append(Candidate((*framing, n), name, target, steps, resizing, depth, is_stated))
+    return candidates
 
 
 def training_splits(data: Dataset) -> list[Images]:
     """Return the splits that may decide something, which are the labelled ones that are not for testing."""
     splits = [split for split in (data.train, data.validation) if split and split.labels is not None]
-    return splits if sum(map(len, splits)) >= FEWEST else []
+    return splits if sum(map(len, splits)) >= FEWEST_IMAGES else []
 
 
-def balanced_sample(splits: list[Images]) -> Images:
-    """Return images of these splits in which the classes take turns, until the rarer ones run out."""
-    samples = [split[_balanced_order(split)] for split in splits if split.shape == splits[0].shape]
-    if len(samples) == 1:
-        return samples[0]
-    joined = concatenate(samples)
-    return joined[_balanced_order(joined)]
+def scalings(
+    plain: Preprocessing, options: ModelOptions, images: Images, photos: bool
+) -> Iterator[tuple[str, Preprocessing]]:
+    """Yield each scaling that the options leave open, the most usual first, with its name in the report.
+
+    `images` are a sample of the data, for its own statistics.
+    """
+    if options.states_scale:
+        yield "the given scaling", plain
+        return
+    colour = plain.shape.channels == 3
+    conventions = {**_RANGES, **(_COLOUR if colour else _GREY)}
+    if "float" not in plain.dtype:
+        conventions = {"{:g}..{:g}".format(*plain.pixel_range): _Normalisation(plain.pixel_range)}
+    else:
+        if photos and colour:
+            conventions = {name: conventions[name] for name in _FOR_PHOTOS}
+        if own := _own_statistics(images, list(conventions.values())):
+            conventions[_OWN_STATISTICS] = own
+    for bgr in (False, True) if colour and options.bgr is None else (plain.bgr,):
+        step = -1 if bgr else 1
+        for name, (pixel_range, mean, std) in conventions.items():
+            scaled = plain.changed(pixel_range=pixel_range, mean=mean[::step], std=std[::step], bgr=bgr)
+            yield f"{name}, blue first" if bgr else name, scaled
 
 
-def labels_of(images: Images) -> Tensor:
-    """Return the labels of images that are known to have them."""
-    assert images.labels is not None
-    return images.labels
+def _own_statistics(images: Images, known: list[_Normalisation]) -> _Normalisation | None:
+    std, mean = torch.std_mean(images.floats(), dim=(0, 2, 3), correction=0)
+    distances = (
+        max((mean - torch.tensor(other.mean)).abs().max(), (std - torch.tensor(other.std)).abs().max())
+        for other in known
+    )
+    if min(distances) < _SAME_STATISTICS or std.min() < _SAME_STATISTICS:
+        return None
+    means, stds = (tuple(round(value, 3) for value in values.tolist()) for values in (mean, std))
+    return _Normalisation(mean=means, std=stds)
 
 
-def _balanced_order(images: Images) -> Tensor:
-    rng = generator("search")
-    shuffled = torch.randperm(len(images), generator=rng)
-    present, labels = labels_of(images)[shuffled].unique(return_inverse=True)
-    labels, by_class = torch.randperm(len(present), generator=rng)[labels].sort(stable=True)
-    sizes = labels.bincount()
-    turn = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels]
-    group = turn // _IMAGES_AT_ONCE * len(present) + labels // _CLASSES_AT_ONCE
-    order = shuffled[by_class[(group * _IMAGES_AT_ONCE + turn % _IMAGES_AT_ONCE).argsort(stable=True)]]
-    return order[: _MOST if images.lazy else min(_MOST, _MOST_VALUES // images.shape.size)]
+def _forms_and_framings(
+    backend: Backend, opened: OpenedModel, data: Dataset
+) -> tuple[list[WrappedTarget], dict[tuple[int, int], tuple[ImageShape, ResizeSpec]]]:
+    """The model in each order of pixels that it takes, and its input and resizing for each size and crop."""
+    shapes, files, taken, options = data.image_shapes, bool(data.pictures), opened.taken, opened.options
+    declared = options.states_framing and not opened.flags.states_framing
+    thumbnails = all(max(shape[1:]) <= _THUMBNAIL_SIDE for shape in shapes)
+    tiny = taken and thumbnails and _are_far_smaller(shapes, taken)
+    if (declared and tiny) or (taken and not options.crop and (options.resize, options.resize) == taken[1:]):
+        options = options.changed(resize=None, crop=None, resize_steps=None, squash=True)  # scaled up later
+    if taken is None:
+        found = common_shape([ResizeSpec.of(options, None).result(shape) for shape in shapes], [])
+    elif expected_shape(taken, options) or (declared and not thumbnails):
+        found = taken
+    else:
+        found = _within(taken, shapes)
+    dims = backend.spec.dims or (None,)  # a torch module says nothing, and may yet fail on all sizes but one
+    sized = taken or options.resize or options.crop or options.resize_steps
+    free = not sized and dims.count(None) >= min(2, len(dims))
+    inputs = _sizes(found, shapes, files) if free and not thumbnails else [taken or found]
+    classes, errors = len(options.class_order or ()) or data.classes or None, []
+    for shape in inputs:
+        try:
+            forms = adapt(backend, options, shape, classes)
+            break
+        except InputError as error:
+            if error.__cause__ is None:  # it ran, so the size is not the trouble
+                raise
+            errors.append(error)
+    else:
+        raise errors[0]
+    own, others, framings = forms[0].shape, inputs[len(errors) + 1 :], {}
+    for size, shape in enumerate([own, *(other._replace(channels=own.channels) for other in others)]):
+        native = not free or shape[1:] == found[1:]
+        whole = ResizeSpec.of(options, _within(shape, [found]) if native else shape)
+        for crop, resizing in enumerate(_crops(shape, whole, shapes, options, files or not native)):
+            framings[size, crop] = shape, resizing
+    return forms, framings
+
+
+def _sizes(native: ImageShape, shapes: Sequence[ImageShape], files: bool) -> list[ImageShape]:
+    """The inputs that a model of any size may be meant for, the one that wins a tie first."""
+    shorter = sorted(min(shape[1:]) for shape in shapes)[len(shapes) // 2]
+    likely = [side for side in _SIDES if side <= max(_MOST_ENLARGED * shorter, _SIDES[0])]
+    common = [ImageShape(native.channels, side, side) for side in likely]
+    prepared = len({shape[1:] for shape in shapes}) == 1 and native.height == native.width <= _SIDES[0]
+    if not files or prepared or shorter * _MOST_ENLARGED < _SIDES[0]:
+        return list(dict.fromkeys([native, *common]))
+    return list(dict.fromkeys([*common, native] if max(native[1:]) <= _LARGEST_NATIVE else common))
+
+
+def _crops(
+    taken: ImageShape, whole: ResizeSpec, shapes: Sequence[ImageShape], options: ModelOptions, files: bool
+) -> list[ResizeSpec]:
+    """The resizings to one size, the one that wins a tie first. `whole` is the one that crops nothing."""
+    side, oblong = taken.height, _squashes(shapes, taken)
+    if options.states_framing or _are_far_smaller(shapes, taken) or side != taken.width:
+        return [whole]
+    # A plain crop is mostly written by hand, with //. The margin is torchvision's recipe.
+    central = ResizeSpec(taken, side, side, whole.interpolation, options.crop_offset or "floor")
+    margin = ResizeSpec(taken, int(side / _MARGIN), side, whole.interpolation, whole.crop_offset)
+    found, photos = [whole, central] if oblong else [whole], side >= _PHOTO_SIDE
+    if photos and files and (oblong or whole.shape == taken):
+        # Even if these photos are square, those of a pool or a caller may not be.
+        found = [central, whole] if oblong else [central]
+    if photos and (files or any(shape[1:] != taken[1:] for shape in shapes)):
+        found.append(margin)
+    return found
+
+
+def _within(ceiling: ImageShape, shapes: Sequence[ImageShape]) -> ImageShape:
+    """The shape for the images: that of the `ceiling`, unless they are smaller and stay so."""
+    channels, height, width = ceiling
+    kept = [ImageShape(channels, h, w) if h <= height and w <= width else ceiling for _, h, w in shapes]
+    shape = common_shape(kept, [])
+    return ceiling if max(shape[1:]) == LARGEST_COMMON_SIDE < max(height, width) else shape
+
+
+def _are_far_smaller(shapes: Sequence[ImageShape], taken: ImageShape) -> bool:
+    return all(2 * max(shape[1:]) <= taken.height for shape in shapes)
+
+
+def _squashes(shapes: Sequence[ImageShape], taken: ImageShape) -> bool:
+    return any(abs(width * taken.height / (height * taken.width) - 1) > 0.02 for _, height, width in shapes)

@@ -23,8 +23,7 @@ def better_order(labels: Tensor, answers: Tensor) -> dict[int, int]:
     """Return the class that the model answers for each label that is plainly out of place, if any is."""
     pairs = Counter(zip(labels.tolist(), answers.tolist(), strict=True))
     sizes = Counter(labels.tolist())
-    order: dict[int, int] = {}
-    taken = set()
+    order, taken = dict[int, int](), set[int]()
     for label, answer in sorted(pairs, key=lambda pair: (-pairs[pair], pair[0] != pair[1])):
         if label not in order and answer not in taken and sizes[label] >= 3:
             order[label] = answer
@@ -101,42 +100,39 @@ class ClassMapping:
     @classmethod
     def of(cls, target: Target, data: Dataset, stated: Sequence[str] | None) -> "ClassMapping":
         """The order that the user stated, else the model's own names if the data uses them too."""
-        present = data.labels
+        present, names = data.labels, target.undefended.class_names
         given = cls(target.name, target.classes, data.class_names, tuple(present))
-        if stated is not None:
-            if len(stated) > target.classes:
-                raise InputError(
-                    f"--class-order lists {len(stated)} classes, but {target.name} has {target.classes}. "
-                    "List one for each of its outputs."
-                )
-            return replace(given, order=tuple(map(as_text, stated)))
-        if names := target.undefended.class_names:
-            named = replace(given, order=tuple(map(as_text, names)))
-            if all(named._place(label) is not None for label in present):
-                return named
-        # A training script would have counted the folders of image files from 0.
-        if data.pictures and not target.remote and len(present) == target.classes <= present[-1]:
-            return given._sorted_as_text(present)
+        named = replace(given, order=tuple(map(as_text, stated or names or ())))
+        if stated and len(stated) > target.classes:
+            raise InputError(
+                f"--class-order lists {len(stated)} classes, but {target.name} has {target.classes}. "
+                "List one for each of its outputs."
+            )
+        if stated or (names and None not in map(named._place, present)):
+            given = named
+        elif data.pictures and not target.remote and len(present) == target.classes <= present[-1]:
+            given = given._sorted_as_text()  # a training script would have counted the folders from 0
+        given.places(torch.tensor(present))  # refuses a label that has no class
         return given
 
     def refitted(self, labels: Tensor, answers: Tensor) -> "ClassMapping":
         """This numbering or another usual one, if the model's `answers` to these labels plainly show it."""
         if self.order is not None and not self.guess:
             return self
-        present, given = list(self.present), self.places(labels)
+        present, given = self.present, self.places(labels)
         offset = _usual_offset(given, answers)
-        rivals = [self._sorted_as_text(present)] if self.data_names is None else []
+        rivals = [self._sorted_as_text()] if self.data_names is None else []
         if self.order is not None:
             rivals.append(self._listing(present, "in the order of their numbers"))
         elif offset and present[0] + offset >= 0 and present[-1] + offset < self.classes:
             shifted = [None] * offset + [*range(max(-offset, 0), present[-1] + 1)]
             rivals.append(self._listing(shifted, f"with an offset of {offset}, as the model's answers show"))
-        return next(
-            (rival for rival in rivals if fits_far_better(given, rival.places(labels), answers)), self
-        )
+        better = (rival for rival in rivals if fits_far_better(given, rival.places(labels), answers))
+        return next(better, self)
 
-    def _sorted_as_text(self, present: list[int]) -> "ClassMapping":
-        return self._listing(sorted(present, key=self._name), "in text order (1, 10, 2), as ImageFolder does")
+    def _sorted_as_text(self) -> "ClassMapping":
+        as_listed = sorted(self.present, key=self._name)
+        return self._listing(as_listed, "in text order (1, 10, 2), as ImageFolder does")
 
     def _listing(self, labels: Sequence[int | None], guess: str) -> "ClassMapping":
         order = tuple("?" if label is None else self._name(label) for label in labels)
@@ -154,11 +150,6 @@ class ClassMapping:
             f"The data names {count:,} of the model's {self.classes:,} classes, and they were taken to be "
             f"its first {count:,}. If they are not, the accuracy is too low: give --class-order.",
         )
-
-    def checked(self) -> "ClassMapping":
-        """This mapping, once each of the data's labels is seen to have a class."""
-        self._check(list(self.present))
-        return self
 
     def apply(self, data: Dataset) -> Dataset:
         if self.order is None:
@@ -180,8 +171,12 @@ class ClassMapping:
     def places(self, labels: Tensor) -> Tensor:
         """The model's class for each of the data's labels."""
         present, rows = labels.unique(return_inverse=True)
-        self._check(present.tolist())
-        return torch.tensor([self._place(label) for label in present.tolist()])[rows]
+        places = {label: self._place(label) for label in present.tolist()}
+        if unplaced := [self._name(label) for label, place in places.items() if place is None]:
+            raise InputError(f"--class-order lacks the data's class {unplaced[0]!r}. List every class in it.")
+        if self.order is None and max(places, default=0) >= self.classes:
+            raise self._too_few(list(places))
+        return torch.tensor(list(places.values()))[rows]
 
     def _name(self, label: int) -> str:
         names = self.data_names or ()
@@ -197,14 +192,7 @@ class ClassMapping:
     def _places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.order or ())}
 
-    def _check(self, present: list[int]) -> None:
-        if unplaced := [label for label in present if self._place(label) is None]:
-            raise InputError(
-                f"--class-order lacks the data's class {self._name(unplaced[0])!r}. "
-                "List every class, in the order of the model's outputs."
-            )
-        if self.order is not None or not present or present[-1] < self.classes:
-            return
+    def _too_few(self, present: list[int]) -> TooFewClassesError:
         low, high = present[0], present[-1]
         fix = (
             "Check that the data is this model's and holds no stray folder or label, "
@@ -214,7 +202,7 @@ class ClassMapping:
             example = f", such as --class-order {low}..{high}" if high - low + 1 == self.classes else ""
             fix = f"List the data's classes in the model's order with --class-order{example}."
         name = f" ({self._name(high)!r})" if self.data_names else ""
-        raise TooFewClassesError(
+        return TooFewClassesError(
             f"The data has labels up to {high}{name}, but {self.model} has {self.classes} classes, "
             f"0 to {self.classes - 1}. {fix}"
         )

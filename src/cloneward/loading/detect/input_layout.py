@@ -1,8 +1,8 @@
 """The ways in which an image could fill a model's input, and the Targets that follow from them."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -16,13 +16,8 @@ from cloneward.targets.outputs import OutputSpec, choose_output_spec, choose_top
 from cloneward.targets.preprocessing import Form, Preprocessing
 from cloneward_runtime.shape import ImageShape
 
-_ARRANGEMENTS: tuple[tuple[Form, Layout], ...] = (
-    ("image", "nchw"),
-    ("image", "nhwc"),
-    ("plane", "nchw"),
-    ("flat", "nchw"),
-    ("flat", "nhwc"),
-)
+_FORMS: tuple[Form, ...] = ("image", "plane", "flat")
+_LAYOUTS: tuple[Layout, ...] = ("nchw", "nhwc")
 
 
 def adapt(
@@ -59,7 +54,7 @@ def probed(
     outputs = backend.run(form(probe))
     if backend.gives_logits and not options.output_kind:
         options = options.changed(output_kind="logits")
-    count, name, named = len(probe), backend.name, len(backend.class_names or ())
+    count, name, named = len(probe), backend.name, len(backend.stated.class_names or ())
     top_k = choose_top_k(outputs, count, options, name, named or classes, local=True)
     output_spec = top_k or choose_output_spec(outputs, count, options, name, classes, backend.quantised)
     if backend.multi_label and not (options.output_kind or output_spec.single):
@@ -72,33 +67,35 @@ def input_forms(
     spec: InputSpec, options: ModelOptions, name: str, images: ImageShape | None = None
 ) -> list[Preprocessing]:
     """List each preprocessing that agrees with the spec and the options, without running the model."""
-    stated = ImageShape(*options.input_shape) if options.input_shape else None
+    wanted = options.layout
+    match spec.dims:  # ?x?x3 holds images with channels last, and not images that are three pixels wide
+        case (None, _, 1 | 3) | (1 | 3, _, None):
+            wanted = wanted or ("nchw" if spec.dims[0] else "nhwc")
+    stated = [ImageShape(*options.input_shape)] if options.input_shape else None
     forms = [
         Preprocessing(shape=shape, form=form, layout=layout, dtype=spec.dtype)
-        for form, layout in _ARRANGEMENTS
-        for shape in ([stated] if stated else _shapes(spec, form, layout, images))
-        if options.layout in (None, layout) or (form != "image" and shape.channels == 1)
+        for form, layout in product(_FORMS, _LAYOUTS)
+        for shape in stated or _shapes(spec, layout, images)
+        if (wanted in (None, layout) if form == "image" or shape.channels == 3 else layout == "nchw")
     ]
-    forms = [form for form in forms if _agrees(form, spec)]
+    forms = [form for form in forms if math.prod(form.dims) == form.shape.size and spec.admits(form.dims)]
     if not forms:
         raise InputError(_no_form(spec, options, name))
-    forms = [form for form in forms if not _takes_channels_for_a_side(form, spec)] or forms
-    forms.sort(key=lambda form: (not _takes(form, options), images and form.shape[0] != images.channels))
+    forms = [form for form in forms if _takes(form, options)] or forms
+    forms.sort(key=lambda form: bool(images and form.shape.channels != images.channels))
     limits.check_image_shape(forms[0].shape, name)
-    usable = forms[:1] + [form for form in forms[1:] if _takes(form, options)]
-    return [form.changed(**stated_scale(options, form)) for form in usable]
+    return [with_stated_scale(form, options) for form in forms]
 
 
 def stated_shape(backend: Backend, options: ModelOptions) -> ImageShape | None:
     """Return the shape of the model's images, if it is beyond doubt before the data is seen."""
     if options.input_shape:
         return ImageShape(*options.input_shape)
-    try:
+    with suppress(InputError):
         forms = input_forms(backend.spec, options, backend.name)
-    except InputError:
-        return None
-    shapes = {form.shape for form in forms if form.form != "flat"}
-    return shapes.pop() if len(shapes) == 1 else None
+        shapes = {form.shape for form in forms if form.form != "flat"}
+        return shapes.pop() if len(shapes) == 1 else None
+    return None
 
 
 def expected_shape(taken: ImageShape | None, options: ModelOptions) -> ImageShape | None:
@@ -109,8 +106,8 @@ def expected_shape(taken: ImageShape | None, options: ModelOptions) -> ImageShap
     return taken if oblong or options.crop or options.resize_steps or resizes else None
 
 
-def stated_scale(options: ModelOptions, form: Preprocessing) -> dict[str, Any]:
-    """Return the fields of a preprocessing that the options set, with the usual values for the rest."""
+def with_stated_scale(form: Preprocessing, options: ModelOptions) -> Preprocessing:
+    """Return a preprocessing with the scaling that the options state, and the usual values for the rest."""
     if not _takes(form, options):
         raise InputError("The model takes grey images, so --mean and --std are one value each, not three.")
     pixel_range = (0.0, 1.0)
@@ -118,50 +115,24 @@ def stated_scale(options: ModelOptions, form: Preprocessing) -> dict[str, Any]:
         pixel_range = (-128.0, 127.0) if form.dtype == "int8" else (0.0, 255.0)
     elif max(options.mean or (0,)) > 1:
         pixel_range = (0.0, 255.0)
-    return {
-        "pixel_range": options.pixel_range or pixel_range,
-        "mean": options.mean or (0.0,),
-        "std": options.std or (1.0,),
-        "bgr": bool(options.bgr) and form.shape.channels == 3,
-    }
-
-
-def _takes_channels_for_a_side(form: Preprocessing, spec: InputSpec) -> bool:
-    """An input of ?x?x3 holds images with channels last, and not images that are three pixels wide."""
-    if form.form != "image" or spec.dims is None:
-        return False
-    channels, _, far_side = spec.dims if form.layout == "nchw" else spec.dims[::-1]
-    return channels is None and far_side in (1, 3)
+    mean, std, bgr = options.mean or (0.0,), options.std or (1.0,), bool(options.bgr) and form.shape[0] == 3
+    return form.changed(pixel_range=options.pixel_range or pixel_range, mean=mean, std=std, bgr=bgr)
 
 
 def _takes(form: Preprocessing, options: ModelOptions) -> bool:
     return all(len(values or ()) <= form.shape.channels for values in (options.mean, options.std))
 
 
-def _shapes(spec: InputSpec, form: Form, layout: Layout, images: ImageShape | None) -> Iterator[ImageShape]:
+def _shapes(spec: InputSpec, layout: Layout, images: ImageShape | None) -> list[ImageShape]:
     """Guesses at the image behind the input. Those that disagree with the spec are dropped later."""
-    dims = spec.dims or ()
-    height, width = images[1:] if images else (None, None)
-    guesses = [(height, width)]
-    if form == "image" and len(dims) == 3:
-        sides = dims[1:] if layout == "nchw" else dims[:2]
-        guesses = [(sides[0] or height, sides[1] or width)]
-    elif form == "plane" and len(dims) == 2:
-        guesses = [(dims[0] or height, dims[1] or width)]
-    elif form == "flat" and len(dims) == 1 and dims[0]:
-        guesses += [(math.isqrt(dims[0] // channels),) * 2 for channels in (1, 3)]
-    for height, width in dict.fromkeys(guesses):
-        if height and width:
-            yield from (ImageShape(channels, height, width) for channels in (3, 1))
-
-
-def _agrees(form: Preprocessing, spec: InputSpec) -> bool:
-    if math.prod(form.dims) != form.shape.size:
-        return False
-    return spec.dims is None or (
-        len(spec.dims) == len(form.dims)
-        and all(wanted in (None, size) for wanted, size in zip(spec.dims, form.dims, strict=True))
-    )
+    guesses = [images[1:] if images else (0, 0)]
+    match spec.dims, layout:
+        case ((_, height, width), "nchw") | ((height, width, _), "nhwc") | ((height, width), _):
+            guesses = [(height or guesses[0][0], width or guesses[0][1])]
+        case (int(size),), _:
+            guesses += [(side, side) for side in (math.isqrt(size), math.isqrt(size // 3))]
+    sizes = filter(all, dict.fromkeys(guesses))
+    return [ImageShape(channels, *sides) for sides in sizes for channels in (3, 1)]
 
 
 def _no_form(spec: InputSpec, options: ModelOptions, name: str) -> str:

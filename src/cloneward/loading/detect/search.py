@@ -5,38 +5,39 @@ Ties go to the most usual. Every class weighs the same. Errors decide first, and
 candidates apart on far fewer images.
 """
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from threading import current_thread
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cloneward.data.images import Dataset, Images
+from cloneward.data.splits import concatenate
 from cloneward.decisions import class_weights, decide
-from cloneward.devices import one_thread
 from cloneward.errors import InputError
-from cloneward.loading.detect.candidates import Candidate, balanced_sample, labels_of
+from cloneward.loading.detect.candidates import Candidate
 from cloneward.loading.detect.class_order import ClassMapping, better_order
 from cloneward.loading.remembered import recall, remember
 from cloneward.progress import ProgressCallback
+from cloneward.randomness import generator
 from cloneward.settings import Settings
-from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
-from cloneward.targets.local import WrappedTarget
-from cloneward.targets.torch import ModuleBackend
+from cloneward.targets.local import WrappedTarget, side_by_side
 
 _VERSION = 1
 """Raise it when the search would choose otherwise, so that what it remembers is searched again."""
 _TASK = "Detecting the preprocessing"
 _BLIND_ANSWERS = 768
 """While no candidate shows skill, a round keeps only as many as gave this many answers between them."""
-_BATCHES_DECODED = 4
 _KEPT_SIDE = 640
-_MOST_THREADS = 8
+_MOST = 8192
+"""Two candidates that so many images cannot tell apart are within a point of each other."""
+_MOST_VALUES = 2**28
+_CLASSES_AT_ONCE = 12
+_IMAGES_AT_ONCE = 4
+"""Of many classes, a dozen come first with this many images each, so that a wrong class order shows early."""
 _FULL_WEIGHT = 8
 """A class with fewer images weighs less, or one stray image could outweigh a thousand."""
 _FLAT = 0.5
@@ -72,11 +73,6 @@ class SearchOutcome(Settings):
     """Those that the images could not rule out, and that answer differently. The likeliest is first."""
     alike: tuple[int, ...] = ()
     """Other ranges of pixels on which the model names the same classes."""
-
-
-def thread_count(target: Target) -> int:
-    """Return how many threads may each run whole batches. A function may not be safe for more than one."""
-    return min(torch.get_num_threads(), _MOST_THREADS) if target.shareable else 1
 
 
 class _Score:
@@ -161,11 +157,9 @@ class _Score:
 
     def is_only_more_confident(self, other: "_Score") -> bool:
         """Whether its logits merely grew with a stronger input, as many do whether or not that is right."""
-        stronger, plain = (
-            self.candidate.gain / other.candidate.gain,
-            other.candidate.preprocessing.keeps_values,
-        )
-        if stronger < 1.5 or other.is_flat:
+        stronger = self.candidate.gain / other.candidate.gain
+        plain = other.candidate.preprocessing.keeps_values
+        if stronger < 1.5 or other.is_flat or self.candidate.is_stated:
             return False
         lead, error = self._accuracy_lead(other)
         if lead >= 0 and self._halves_the_loss(other) and len(self._right) - self._right.sum() >= 8:
@@ -180,10 +174,12 @@ class _Score:
 
     def _loss_counts_against(self, other: "_Score") -> bool:
         mine, theirs = self.candidate, other.candidate
+        if theirs.is_stated and not mine.is_stated:
+            return False
         if mine.place > theirs.place and self.loss > _CLEARLY_LOWER * other.loss:
             return False  # roots favour an overconfident model, which the mean does not
         # Arrays were prepared for the model more often than not, so only errors speak for another framing.
-        reframes = mine.framing != theirs.framing and theirs.place[:2] == (0, 0) and not theirs.for_photos
+        reframes = mine.framing != theirs.framing and theirs.framing == (0, 0) and not theirs.for_photos
         return not (reframes or self.reordered > other.reordered or self.is_only_more_confident(other))
 
     def _accuracy_lead(self, other: "_Score") -> tuple[float, float]:
@@ -208,27 +204,25 @@ class Search:
     ) -> None:
         """The most usual candidate is first. `splits` are the same labelled images in each bit depth."""
         first, self._candidates, self._classes, self._progress = candidates[0], candidates, classes, progress
-        self._samples = {depth: balanced_sample(found) for depth, found in splits.items()}
-        self.labels = labels = labels_of(self._samples[first.data])
-        counts = torch.cat([labels_of(split) for split in splits[first.data]]).bincount()
+        self._samples = {depth: _balanced_sample(found) for depth, found in splits.items()}
+        self.labels = labels = _labels(self._samples[first.data])
+        counts = torch.cat([_labels(split) for split in splits[first.data]]).bincount()
         self._shares = counts.double() / counts.sum()
-        self._answers: dict[Candidate, Tensor] = {}
-        self._enough = max(128, min(1024, 2**21 // first.framing.taken.size))
+        self._answers: dict[Candidate, list[Tensor]] = defaultdict(list)
+        self._failures: dict[Candidate, InputError] = {}
+        self._enough = max(128, min(1024, 2**21 // first.preprocessing.shape.size))
         """Images on which candidates that answer alike are a tie."""
         self._batch = self._enough // 16
         """It does not depend on the number of threads, and so neither do the answers."""
         self._fewest = max(48, self._enough // 4, min(6 * len(labels.unique()), 384))
         """Images that the winner answers, so that classes in another order show."""
-        self._threads = thread_count(first.target) if isinstance(first.target, WrappedTarget) else 1
-        self._backends: dict[str, Backend] = {}
-        """Each thread's copy of a torch module, which may keep something on itself during a forward pass."""
 
     def once(self) -> SearchOutcome:
         """Run it, unless an earlier command has run it on the same model, images and candidates."""
         target, sample = self._candidates[0].target, self._samples[self._candidates[0].data]
         if not isinstance(target, WrappedTarget):
             return self.run()
-        listed = [(each.preprocessing, each.framing, each.data.white) for each in self._candidates]
+        listed = [(each.preprocessing, each.resizing, each.data.white) for each in self._candidates]
         labelled = sample.fingerprint(), self._shares.tolist(), self._classes
         question = repr((_VERSION, labelled, listed, target.output_spec, target.threshold))
         if not (outcome := recall(target.backend, question, SearchOutcome)):
@@ -250,7 +244,7 @@ class Search:
                 continue
             best, skilled = winner.candidate, winner.has_skill()
             finalists = [score.candidate for score in (winner, *rivals, *ties)]
-        if not skilled and len(self._answers[self._candidates[0]]):
+        if not skilled and self._candidates[0] not in self._failures:
             (winner,), rivals = self._scores(self._candidates[:1], self._fewest), []
         self._progress(_TASK, 1)
         position = self._candidates.index
@@ -259,13 +253,14 @@ class Search:
             predicted=tuple(winner.predicted.tolist()),
             has_skill=skilled,
             rivals=tuple(position(score.candidate) for score in sorted(rivals, key=lambda score: score.loss)),
-            alike=tuple(position(other) for other in self._answers if self._is_alike(other, winner)),
+            alike=tuple(position(other) for other in self._candidates if self._is_alike(other, winner)),
         )
 
     def _is_alike(self, other: Candidate, winner: _Score) -> bool:
         steps, chosen = other.preprocessing, winner.candidate
-        count = min(len(self._answers[other]), len(winner.predicted))
-        if count < 48 or steps.standardises or steps.pixel_range == chosen.preprocessing.pixel_range:
+        count = min(sum(map(len, self._answers[other])), len(winner.predicted))
+        other_range = steps.pixel_range != chosen.preprocessing.pixel_range and not steps.standardises
+        if count < 48 or not other_range or other in self._failures:
             return False
         score, best = self._scores([other, chosen], count)
         return not score.is_flat and bool((score.predicted == best.predicted).double().mean() > 0.99)
@@ -300,66 +295,41 @@ class Search:
 
     def _scores(self, candidates: Sequence[Candidate], count: int) -> list[_Score]:
         """On the first `count` images. A wrong scale may overflow, and a wrong size may not fit."""
-        count, step = min(count, len(self.labels)), _BATCHES_DECODED * self._batch
-        failures: dict[Candidate, InputError] = {}
-        for candidate in candidates:
-            try:
-                self._answers.setdefault(candidate, torch.empty(0, candidate.target.classes))
-            except InputError as error:
-                failures[candidate] = error
-        for start in range(0, count, step):
-            tasks = self._tasks(
-                [each for each in candidates if each not in failures], start, min(start + step, count)
-            )
-            with one_thread(), ThreadPoolExecutor(self._threads, "search") as pool:
-                mapping: Callable[..., Iterable[Tensor | InputError]] = pool.map if self._threads > 1 else map
-                for (candidate, _), answers in zip(tasks, mapping(self._answer, tasks), strict=True):
-                    if isinstance(answers, InputError):
-                        failures.setdefault(candidate, answers)
-                    elif candidate not in failures:
-                        self._answers[candidate] = torch.cat([self._answers[candidate], answers])
-                    given = sum(map(len, self._answers.values()))
-                    self._progress(_TASK, given / (given + 2 * self._enough))
-        if len(failures) == len(candidates):
+        count, failures = min(count, len(self.labels)), self._failures
+        for each, answers in side_by_side(candidates[0].target, _answer, self._batches(candidates, count)):
+            if isinstance(answers, InputError):
+                failures.setdefault(each, answers)
+            else:
+                self._answers[each].append(answers)
+            given = sum(map(len, self._answers.values())) * self._batch
+            self._progress(_TASK, given / (given + 2 * self._enough))
+        if not (working := [each for each in candidates if each not in failures]):
             raise failures[candidates[0]]
-        return [
-            _Score(each, self._answers[each][:count], self.labels[:count], self._shares, self._classes)
-            for each in candidates
-            if each not in failures
-        ]
+        known = self.labels[:count], self._shares, self._classes
+        return [_Score(each, torch.cat(self._answers[each])[:count], *known) for each in working]
 
-    def _tasks(self, candidates: list[Candidate], start: int, stop: int) -> list[tuple[Candidate, Images]]:
-        """The batches among these rows that each has yet to answer. A file is decoded once for them all."""
-        originals, resized, tasks = {}, {}, list[tuple[Candidate, Images]]()
-        for candidate in candidates:
-            done = max(start, len(self._answers[candidate]))
-            if done >= stop:
-                continue
-            data, resizing = candidate.data, candidate.framing.resizing
-            if (data, done) not in originals:
-                originals[data, done] = self._samples[data][done:stop].remembering(_KEPT_SIDE)
-            if (data, done, resizing) not in resized:
-                resized[data, done, resizing] = originals[data, done].resized(resizing).loaded()
-            images = resized[data, done, resizing]
-            tasks += [
-                (candidate, images[row : row + self._batch]) for row in range(0, len(images), self._batch)
-            ]
-        return tasks
+    def _batches(self, candidates: Sequence[Candidate], count: int) -> Iterator[tuple[Candidate, Images]]:
+        """Those that each has yet to answer. A file is decoded once for them all."""
+        for number, start in enumerate(range(0, count, self._batch)):
+            originals, resized = {}, {}
+            for each in candidates:
+                if len(self._answers[each]) > number or each in self._failures:
+                    continue
+                if (data := each.data) not in originals:
+                    originals[data] = self._samples[data][start : start + self._batch].remembering(_KEPT_SIDE)
+                if (data, each.resizing) not in resized:
+                    resized[data, each.resizing] = originals[data].resized(each.resizing).loaded()
+                yield each, resized[data, each.resizing]
 
-    def _answer(self, task: tuple[Candidate, Images]) -> Tensor | InputError:
-        target, thread = task[0].target, current_thread().name  # the names recur in each pool
-        if (
-            self._threads > 1
-            and isinstance(target, WrappedTarget)
-            and isinstance(target.backend, ModuleBackend)
-        ):
-            self._backends[thread] = self._backends.get(thread) or copy.deepcopy(target.backend)
-            target = target.changed(backend=self._backends[thread])
-        images = task[1].floats()
-        try:
-            return target.answer(images).probabilities
-        except InputError as error:
-            return error
+
+def _answer(own: Target, batch: tuple[Candidate, Images]) -> tuple[Candidate, Tensor | InputError]:
+    """`own` is this thread's copy of the model."""
+    candidate, images = batch[0], batch[1].floats()
+    target = candidate.target.changed(backend=own.backend) if isinstance(own, WrappedTarget) else own
+    try:
+        return candidate, target.answer(images).probabilities
+    except InputError as error:
+        return candidate, error
 
 
 def _rules_out(best: _Score, other: _Score, last: bool) -> bool:
@@ -406,3 +376,29 @@ def _balanced(
     scores = scores - (weights @ scores).clamp(float(low) - 1, float(high) + 1)
     predicted = (logits[:, 1] - logits[:, 0] > median).long()
     return predicted, torch.stack([torch.zeros_like(scores), scores], 1).log_softmax(1)
+
+
+def _balanced_sample(splits: list[Images]) -> Images:
+    """Images of these splits in which the classes take turns, until the rarer ones run out."""
+    samples = [split[_balanced_order(split)] for split in splits if split.shape == splits[0].shape]
+    if len(samples) == 1:
+        return samples[0]
+    joined = concatenate(samples)
+    return joined[_balanced_order(joined)]
+
+
+def _labels(images: Images) -> Tensor:
+    assert images.labels is not None
+    return images.labels
+
+
+def _balanced_order(images: Images) -> Tensor:
+    rng = generator("search")
+    shuffled = torch.randperm(len(images), generator=rng)
+    present, labels = _labels(images)[shuffled].unique(return_inverse=True)
+    labels, by_class = torch.randperm(len(present), generator=rng)[labels].sort(stable=True)
+    sizes = labels.bincount()
+    turn = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels]
+    group = turn // _IMAGES_AT_ONCE * len(present) + labels // _CLASSES_AT_ONCE
+    order = shuffled[by_class[(group * _IMAGES_AT_ONCE + turn % _IMAGES_AT_ONCE).argsort(stable=True)]]
+    return order[: _MOST if images.lazy else min(_MOST, _MOST_VALUES // images.shape.size)]

@@ -33,11 +33,10 @@ def open_repository(name: str) -> ModuleBackend:
     base = published_base(folder, repository.config, repository.name)
     title = folder.resolve().name if folder == Path(name) else name
     backend = _described(network, title, repository.config, folder, base)
-    backend.blueprint, backend.notes = spec, tuple(notes)
-    return backend
+    return backend.changed(blueprint=spec, notes=tuple(notes))
 
 
-def open_module(module: nn.Module, name: str, notes: tuple[str, ...] = ()) -> ModuleBackend:
+def open_module(module: nn.Module, name: str) -> ModuleBackend:
     """Open any torch module, with whatever it says of itself."""
     module = ModuleBackend.unwrapped(module)
     config = _config_of(module)
@@ -54,9 +53,7 @@ def open_module(module: nn.Module, name: str, notes: tuple[str, ...] = ()) -> Mo
     folder, base = _origin(config)
     if spec and spec.library == "torchvision":
         base = timm_base(spec.name)
-    backend = _described(module, name, config, folder, base)
-    backend.blueprint, backend.notes = spec, notes
-    return backend
+    return _described(module, name, config, folder, base).changed(blueprint=spec)
 
 
 def rebuilds(target: WrappedTarget, backend: ModuleBackend) -> bool:
@@ -78,11 +75,10 @@ def rebuilds(target: WrappedTarget, backend: ModuleBackend) -> bool:
 def _described(
     module: nn.Module, name: str, config: Mapping[str, Any], folder: Path | None, base: str | None
 ) -> ModuleBackend:
-    backend = ModuleBackend(module, name)
     channels = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    backend.adopt(stated_in(folder, config).with_channels(channels).changed(base=base))
-    backend.multi_label = config.get("problem_type") == "multi_label_classification"
-    return backend
+    stated = stated_in(folder, config).with_channels(channels).changed(base=base)
+    multi_label = config.get("problem_type") == "multi_label_classification"
+    return ModuleBackend(module, name).changed(stated=stated, multi_label=multi_label)
 
 
 def _library(module: nn.Module) -> str:
@@ -104,11 +100,7 @@ def _timm_config_of(module: nn.Module, config: Mapping[str, Any]) -> dict[str, A
     values, arguments = config.get("pretrained_cfg") or own, dict(getattr(module, "_model_args", {}))
     # The pretrained_cfg of a transformer does not follow the size that it was built for.
     size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    if (
-        isinstance(size, tuple | list)
-        and len(size) == 2
-        and tuple(size) != tuple(own.get("input_size", ())[1:])
-    ):
+    if isinstance(size, tuple | list) and len(size) == 2 and [*size] != [*own.get("input_size", ())[1:]]:
         arguments["img_size"] = size
     origin = str(values.get("hf_hub_id"))
     return {
@@ -135,16 +127,10 @@ def _torchvision_specs(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iter
     """Its networks do not know their names, so those of its family that are nearest in size are tried."""
     from torchvision import models
 
-    settings = {
-        key: getattr(module, key)
-        for key in ("aux_logits", "transform_input", "image_size")
-        if hasattr(module, key)
-    }
-    family = [
-        name
-        for name in models.list_models(models)
-        if models.get_model_builder(name).__module__ == type(module).__module__
-    ]
+    own = ("aux_logits", "transform_input", "image_size")
+    settings = {key: getattr(module, key) for key in own if hasattr(module, key)}
+    builders = {name: models.get_model_builder(name) for name in models.list_models(models)}
+    family = [name for name, builder in builders.items() if builder.__module__ == type(module).__module__]
     head = [weight for weight in module.parameters() if weight.ndim > 1][-1]
     size = sum(weight.numel() for weight in module.parameters()) + (1000 - len(head)) * (head[0].numel() + 1)
     family.sort(key=lambda name: abs(models.get_model_weights(name).DEFAULT.meta["num_params"] - size))

@@ -1,10 +1,12 @@
 """Turning torch code into ONNX graphs, which can be stored and opened without running any code."""
 
 import copy
+import hashlib
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, Self
+from unittest.mock import patch
 
 import onnx
 import torch
@@ -47,10 +49,8 @@ def snapshot_model(target: WrappedTarget, backend: ModuleBackend) -> WrappedTarg
     graph = to_onnx(answer, inputs, ["output", *(tap.name for tap in taps)], target.name, module)
     model = onnx.load_model_from_string(graph)
     del model.graph.output[1:]  # the features stay in the graph as values that taps can name
-    frozen, spec = (
-        OnnxBackend(model.SerializeToString(), target.name),
-        target.output_spec.changed(output="output"),
-    )
+    frozen = OnnxBackend(model.SerializeToString(), target.name)
+    spec = target.output_spec.changed(output="output")
     snapshot = WrappedTarget(frozen, preprocessing, spec, target.shape, target.remark, target.assumed)
     return snapshot.with_taps(taps) if taps else snapshot
 
@@ -69,9 +69,8 @@ def guard_to_onnx(guard: Guard, target: Target, network: nn.Module | None = None
         if answers.features is not None:
             examples["features"] = answers.features
     if guard.noise_size:
-        examples["noise"] = torch.rand(
-            len(examples["images"]), guard.noise_size, generator=generator("probe")
-        )
+        size = len(examples["images"]), guard.noise_size
+        examples["noise"] = torch.rand(size, generator=generator("probe"))
 
     def answer(*values: Tensor) -> Sequence[Tensor | None]:
         given = dict(zip(examples, values, strict=True))
@@ -98,7 +97,7 @@ class OnnxGuard(Guard):
         self.noise_size, self.abstains = noise_size, abstains
         self.graph = graph
         self._session = Session(graph, "The hardened model")
-        self.register_buffer("fingerprint", torch.tensor(list(self._session.digest().encode())))
+        self.register_buffer("fingerprint", torch.tensor(list(hashlib.sha256(graph).hexdigest().encode())))
 
     @classmethod
     def of(cls, guard: Guard, network: nn.Module, target: Target) -> Self:
@@ -108,9 +107,7 @@ class OnnxGuard(Guard):
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         feeds = {"images": images.cpu().numpy(), "noise": noise.cpu().numpy()}
-        probabilities, *flagged = (
-            torch.from_numpy(row).to(images.device) for row in self._session.run(feeds)
-        )
+        probabilities, *flagged = (torch.from_numpy(x).to(images.device) for x in self._session.run(feeds))
         return probabilities, flagged[0] if flagged else None
 
 
@@ -129,9 +126,11 @@ def to_onnx(
     """
     module, errors = _AsModule(function, used).eval(), []
     few = {key: value[:3] for key, value in inputs.items()}
+    # On a failure this prints the whole graph from C++. It has a switch, but the exporter turns that on.
+    no_log, sink = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True), io.StringIO()
     for export in (_trace, _capture):
         try:
-            with _quiet():
+            with quiet("torch"), redirect_stdout(sink), redirect_stderr(sink), no_log:
                 graph = export(module, few, outputs[: len(module(*few.values()))])
                 session = Session(graph, name)
                 for rows in (slice(1), slice(None)):
@@ -186,16 +185,3 @@ def _compare(module: nn.Module, session: Session, inputs: Mapping[str, Tensor], 
         bound = step + leeway + TOLERANCE * max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max()))
         if got.shape != expected.shape or not got.allclose(expected, rtol=0, atol=bound):
             raise ValueError("the converted graph answers differently")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters also print about their own workings."""
-    native = vars(torch._C)
-    # On a failure this prints the whole graph from C++. It has a switch, but the exporter turns that on.
-    log, native["_jit_onnx_log"] = native.get("_jit_onnx_log"), lambda *_: None
-    try:
-        with quiet("torch"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        native["_jit_onnx_log"] = log

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cloneward.errors import InputError
+from cloneward.errors import InputError, listed
 from cloneward.loading.formats.library_models import open_module
 from cloneward.loading.formats.torch_files import call_factory, names_code
 from cloneward.models.libraries.hub import timm_base, timm_config
@@ -16,7 +16,7 @@ from cloneward.models.libraries.metadata import ModelMetadata, timm_values
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits, summary
 from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
-from cloneward.randomness import generator
+from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.storage.migrations import renamed_network_keys
 from cloneward.targets.backend import InputSpec
@@ -27,6 +27,7 @@ _DEEPEST = 5
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "network", "state")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|polyak)(?![a-z])|(ema|swa)model|modelema", re.I)
+_COUNTERS = ("n_averaged", "num_updates", "initted")
 _OPTIMISER_STATE = re.compile(r"optimi[sz]er|(?<![a-z])(optim|grads?|gradients?|exp_avg)(?![a-z])", re.I)
 _FOR_TRAINING = re.compile(
     r"loss|criteri|metric|aux|teacher|discriminator|(?<![a-z])(ema|swa)(?![a-z])", re.I
@@ -51,8 +52,11 @@ def open_checkpoint(
 ) -> ModuleBackend:
     """Open the model in a state dict, or in a training checkpoint. The zoo builds to the size of `images`."""
     arch, found = options.arch, list(entries(saved))
-    if not arch and (chosen := _choose_module(saved, options.weights, name)):
-        return open_module(chosen[0], name, chosen[1])
+    modules = {str(key): each for key, each in saved.items() if isinstance(each, nn.Module)}
+    sets = {key: each.state_dict() for key, each in modules.items() if list(each.parameters())}
+    if sets and not arch:  # whole modules were pickled
+        place = _deployed(sets, options.weights, name)
+        return open_module(modules[place], name).changed(notes=_notes(place, sets))
     if not found:
         raise InputError(f"{name} holds no weights. Save them with torch.save(model.state_dict(), ...).")
     if arch is None:
@@ -71,9 +75,7 @@ def open_checkpoint(
         raise InputError(f"--arch {arch} must return a torch module for the weights to fill.")
     network = ModuleBackend(network, name).user_module()  # a copy, as the factory may keep its own
     tensors, notes = choose_weights(found, network.state_dict(), options.weights, name)
-    _check(network, tensors, name, arch)
-    network.load_state_dict(tensors, strict=False)
-    return open_module(network, name, notes)
+    return open_module(_filled(network, tensors, name, arch), name).changed(notes=notes)
 
 
 def _of_zoo(
@@ -91,12 +93,8 @@ def _of_zoo(
     if first is not None and first.shape[1] in (1, 3):
         shape = shape._replace(channels=first.shape[1])
     classes = tensors.get(list(wanted)[-1], torch.empty(2)).shape[:1].numel()
-    network = build_network(arch, shape, classes, generator(0))
-    _check(network, tensors, name, arch)
-    network.load_state_dict(tensors, strict=False)
-    backend = ModuleBackend.from_zoo(network, name, arch, shape)
-    backend.gives_logits, backend.notes = True, notes
-    return backend
+    network = _filled(build_network(arch, shape, classes, generator(0)), tensors, name, arch)
+    return ModuleBackend.from_zoo(network, name, arch, shape).changed(notes=notes)
 
 
 def _of_library(arch: str, found: list[SavedTensor], name: str, options: ModelOptions) -> ModuleBackend:
@@ -114,14 +112,13 @@ def _of_library(arch: str, found: list[SavedTensor], name: str, options: ModelOp
         tensors = {key: value for key, value in tensors.items() if not key.lower().startswith("aux")}
         spec = spec.with_config(aux_logits=False)
     spec = spec.sized_for(tensors)
-    _check(
-        spec.with_classes(spec.config["num_classes"] or 2).outline(), tensors, name, arch
-    )  # it needs a head
-    network, channels = spec.filled(tensors, name), spec.config.get("in_chans", 3)
+    with seeded(generator("filled")):
+        network = _filled(spec.with_classes(spec.config["num_classes"] or 2).build(), tensors, name, arch)
+    channels = spec.config.get("in_chans", 3)
     backend = ModuleBackend(network, name, InputSpec((channels, *(size if fixed else (None, None)))))
-    backend.blueprint, backend.base, backend.notes = spec, timm_base(tagged), notes
-    backend.gives_logits, backend.usual = True, ModelMetadata.of(arch, values).with_channels(channels)
-    return backend
+    backend.stated = ModelMetadata(base=timm_base(tagged))
+    backend.usual = ModelMetadata.of(arch, values).with_channels(channels)
+    return backend.changed(blueprint=spec, notes=notes, gives_logits=True)
 
 
 def _usual_for(spec: NetworkSpec, tagged: str) -> tuple[dict[str, Any], bool]:
@@ -140,12 +137,14 @@ def _usual_for(spec: NetworkSpec, tagged: str) -> tuple[dict[str, Any], bool]:
     return values, spec.name.startswith(("vit_", "maxvit_"))
 
 
-def _check(network: nn.Module, tensors: Weights, name: str, arch: str) -> None:
+def _filled(network: nn.Module, tensors: Weights, name: str, arch: str) -> nn.Module:
     if problems := misfits(network.state_dict(), tensors):
         raise InputError(
             f"{name} does not fit --arch {arch}: {summary(problems)}. Check --input-shape, "
             "or name the code that builds this network with --arch package.module:factory."
         )
+    network.load_state_dict(tensors, strict=False)
+    return network
 
 
 def entries(saved: Any, folder: str = "", depth: int = 0) -> Iterator[SavedTensor]:
@@ -171,9 +170,7 @@ def choose_weights(
     if 2 * max(map(len, sets.values()), default=0) < len(wanted):  # any likeness is by chance
         return {entry.key: entry.value for entry in found}, ()
     weights = {place: {key: flat[path].value for key, path in paths.items()} for place, paths in sets.items()}
-    # mmengine swaps the two as it saves, so that `state_dict` holds the average. Another may not have begun.
-    stale = {path.removesuffix(".steps") for path in flat if path == "ema_state_dict.steps"}
-    stale |= {place for place in sets if _has_not_begun(place, flat) or _OPTIMISER_STATE.search(place)}
+    stale = [place for place in sets if _is_stale(place, flat)]
     place = _deployed(weights, asked and _bare(asked, wrappers), name, stale)
     used = {path for paths in sets.values() for path in paths.values()}
     folders = {flat[path].folder for path in sets[place].values()}
@@ -188,34 +185,16 @@ def choose_weights(
     return weights[place] | {key: flat[path].value for path, key in layers.items()}, notes
 
 
-def _choose_module(
-    saved: Mapping[Any, Any], asked: str | None, name: str
-) -> tuple[nn.Module, tuple[str, ...]] | None:
-    """Return the module to deploy and notes that say which, if whole modules were pickled."""
-    modules = {
-        str(key): value
-        for key, value in saved.items()
-        if isinstance(value, nn.Module) and next(value.parameters(), None) is not None
-    }
-    if not modules:
-        return None
-    place = _deployed({key: module.state_dict() for key, module in modules.items()}, asked, name)
-    return modules[place], _notes(place, modules)
-
-
 def _bare(key: str, wrappers: set[str]) -> str:
     return ".".join(part for part in key.split(".") if part and part not in wrappers)
 
 
-def _has_not_begun(place: str, flat: Mapping[str, SavedTensor]) -> bool:
-    """An average keeps its counter with its weights, or one level above them."""
-    folders = [folder for folder in (place, place.rpartition(".")[0]) if _AVERAGED.search(place)]
-    paths = (
-        f"{folder}.{name}".lstrip(".")
-        for folder in folders
-        for name in ("n_averaged", "num_updates", "initted")
-    )
-    return any(path in flat and not flat[path].value.any() for path in paths)
+def _is_stale(place: str, flat: Mapping[str, SavedTensor]) -> bool:
+    if _OPTIMISER_STATE.search(place) or (place == "ema_state_dict" and f"{place}.steps" in flat):
+        return True  # mmengine swaps the two as it saves, so that `state_dict` holds the average
+    # An average may not have begun. It keeps its counter with its weights, or one level above them.
+    paths = [f"{at}.{name}".lstrip(".") for at in (place, place.rpartition(".")[0]) for name in _COUNTERS]
+    return bool(_AVERAGED.search(place)) and any(not flat[path].value.any() for path in paths if path in flat)
 
 
 def _fitting_sets(
@@ -248,11 +227,9 @@ def _fitting_sets(
 
 def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, stale: Container[str] = ()) -> str:
     if asked:
-        named = [place for place in sets if place == asked] or [p for p in sets if f".{asked}." in f".{p}."]
+        named = [asked] if asked in sets else [place for place in sets if f".{asked}." in f".{place}."]
         if not named:
-            raise InputError(
-                f"{name} has no weights {asked!r} for --weights. {suggest(asked, filter(None, sets))}"
-            )
+            raise InputError(f"{name} has no --weights {asked!r}. {suggest(asked, filter(None, sets))}")
         sets = {place: sets[place] for place in named}
 
     def rank(place: str) -> tuple[int, int]:
@@ -295,5 +272,4 @@ def _notes(place: str, places: Iterable[str]) -> tuple[str, ...]:
 
 
 def _listed(keys: Iterable[str]) -> str:
-    names = [repr(key) if key else "outermost set" for key in keys]
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return listed((repr(key) if key else "outermost set" for key in keys), 4)

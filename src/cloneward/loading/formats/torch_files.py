@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ _PLAIN_DATA: list[Any] = [
     *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
 ]
 """What training scripts save beside the weights: their arguments and their best score. None runs code."""
+_NEEDS_TRUST = "so opening it can run code. Add --trust if you trust its source, or give the model as ONNX."
 
 
 def names_code(text: str) -> bool:
@@ -49,73 +50,47 @@ def call_factory(name: str) -> Any:
         sys.path.insert(0, str(folder))
     try:
         found = pkgutil.resolve_name(f"{module}:{attribute}")
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"Cannot import {name}: {with_place(error)}. "
-            "Run from the folder that holds the module, or install it, and check the name after the colon."
-        ) from error
-    if isinstance(found, nn.Module | Target) or not callable(found):
-        return found
-    if _needs_arguments(found) and not inspect.isclass(found):
-        return found
-    try:
+        if isinstance(found, nn.Module | Target) or not (inspect.isclass(found) or _needs_nothing(found)):
+            return found
         with seeded(generator("factory")):
             return found()
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"{name}() failed: {with_place(error)}. It must take no arguments and return the model."
+            f"Cannot import {name} and call it: {with_place(error)}. Run from the folder that holds the "
+            "module, or install it. The name after the colon must take no arguments and return the model."
         ) from error
 
 
-def _needs_arguments(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except (TypeError, ValueError):
-        return True
+def _needs_nothing(function: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return inspect.signature(function).bind() is not None
     return False
 
 
 def open_torch_file(path: Path, trust: bool) -> Any:
     """Open TorchScript or an exported program as a Backend, and any other file as what was saved in it."""
-    kind = _kind_of(path)
-    if kind and not trust:
-        raise _needs_trust(path, f"is {kind}")
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as stream:
-            if kind == "TorchScript":
+            listed = zipfile.ZipFile(stream).namelist() if stream.read(2) == b"PK" else []
+            members = {name.rpartition("/")[2] for name in listed}
+            stream.seek(0)
+            if members.isdisjoint({"constants.pkl", "archive_format", "serialized_exported_program.json"}):
+                with torch.serialization.safe_globals(_PLAIN_DATA):
+                    return torch.load(stream, map_location="cpu", weights_only=not trust)
+            if not trust:
+                raise InputError(f"{path} is TorchScript or an exported program, {_NEEDS_TRUST}")
+            if "constants.pkl" in members:
                 return ModuleBackend(torch.jit.load(stream, map_location="cpu"), path.name)
-            if kind:
-                return _exported(torch.export.load(stream), path.name)
-            with torch.serialization.safe_globals(_PLAIN_DATA):
-                return torch.load(stream, map_location="cpu", weights_only=not trust)
+            return _exported(torch.export.load(stream), path.name)
     except InputError:
         raise
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and not trust:
-            raise _needs_trust(path, "holds Python objects besides weights") from error
+            raise InputError(f"{path} holds Python objects besides weights, {_NEEDS_TRUST}") from error
         raise InputError(
             f"torch cannot open {path}: {first_line(error)}. Save it again, or name the code that "
             "builds it as package.module:factory."
         ) from error
-
-
-def _needs_trust(path: Path, reason: str) -> InputError:
-    return InputError(
-        f"{path} {reason}, so opening it can run code. Add --trust if you trust where it came from, "
-        "or give the model as ONNX."
-    )
-
-
-def _kind_of(path: Path) -> str | None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.rpartition("/")[2] for name in archive.namelist()}
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        return None
-    if "constants.pkl" in members:
-        return "TorchScript"
-    exported = members & {"archive_format", "serialized_exported_program.json"}
-    return "an exported program (.pt2)" if exported else None
 
 
 def _exported(program: torch.export.ExportedProgram, name: str) -> Backend:
@@ -126,36 +101,33 @@ def _exported(program: torch.export.ExportedProgram, name: str) -> Backend:
     batch, *dims = (size if isinstance(size, int) else None for size in example.shape)
     module = program.module(check_guards=False)  # the guards cannot be pickled
     module.validate_inputs = False  # type: ignore[assignment]
-    for node in module.graph.nodes:
-        _leave_training_mode(node)
-    module.recompile()
+    _leave_training_mode(module)
     spec = InputSpec(tuple(dims), str(example.dtype).removeprefix("torch."), batch)
     backend = ModuleBackend(module, name, spec)
     if batch is None:
         return backend
-    for node in module.graph.nodes:
-        _free_the_batch(node, batch)
-    module.recompile()
+    _free_the_batch(module, batch)
     freed = ModuleBackend(module, name, replace(spec, batch=None))
-    return freed if outputs_match(spec, backend.run, freed.run) else backend
+    return freed if outputs_match(backend, freed) else backend
 
 
-def _free_the_batch(node: torch.fx.Node, batch: int) -> None:
+def _free_the_batch(module: torch.fx.GraphModule, batch: int) -> None:
     """An export fixes the batch size by default, which mostly shows only where a tensor is reshaped."""
-    if node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default) and "val" in node.meta:
-        sizes = node.meta["val"].shape
-        if sizes[:1] == (batch,) and all(isinstance(size, int) for size in sizes):
-            node.update_arg(1, [-1, *sizes[1:]])
+    for node in module.graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default):
+            sizes = getattr(node.meta.get("val"), "shape", ())
+            if sizes[:1] == (batch,) and all(isinstance(size, int) for size in sizes):
+                node.update_arg(1, [-1, *sizes[1:]])
+    module.recompile()
 
 
-def _leave_training_mode(node: torch.fx.Node) -> None:
+def _leave_training_mode(module: torch.fx.GraphModule) -> None:
     """An export fixes the mode of dropout and batch norm as an argument of each call."""
-    schema = getattr(node.target, "_schema", None)
-    values: Mapping[str, Any] = dict(
-        zip((argument.name for argument in schema.arguments) if schema else (), node.args, strict=False)
-    )
-    # Batch norm without running statistics uses those of the batch in either mode.
-    if values.get("running_mean", True) is not None:
+    for node in module.graph.nodes:
+        arguments = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+        values = {argument.name: value for argument, value in zip(arguments, node.args, strict=False)}
         for position, name in enumerate(values):
-            if name in ("train", "training"):
+            # Batch norm without running statistics uses those of the batch in either mode.
+            if name in ("train", "training") and values.get("running_mean", True) is not None:
                 node.update_arg(position, False)
+    module.recompile()
