@@ -9,6 +9,7 @@ import pytest
 import cloneward
 from cloneward.api.keywords import with_keywords
 from cloneward.cli.main import main
+from cloneward_runtime.state import State
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,9 @@ def test_a_flag_with_two_numbers_becomes_a_pair():
     assert with_keywords("Give --pixel-range -1 1 or --pixel-range 0 255.") == (
         "Give `pixel_range=(-1, 1)` or `pixel_range=(0, 255)`."
     )
+
+
+def test_evidence_names_its_keyword(tmp_path):
+    State(tmp_path).close()
+    with pytest.raises(cloneward.InputError, match="Leave out `erase` to"):
+        cloneward.evidence(tmp_path, erase="ann")

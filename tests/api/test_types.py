@@ -8,6 +8,7 @@ import pytest
 
 import cloneward
 from cloneward.api.keywords import Kwargs
+from cloneward.options.commands import options_of
 
 FUNCTIONS = [
     "audit",
@@ -57,6 +58,7 @@ def test_the_keywords_are_the_options(name, monkeypatch, tmp_path):
     (typed,) = get_args(inspect.signature(function).parameters["options"].annotation)
     fields = fields_of(function, monkeypatch, tmp_path)
     assert typed.__optional_keys__ == set(fields) and not typed.__required_keys__
+    assert name == "load" or set(fields) == set(options_of(name))
     for keyword, field in fields.items():
         declared, taken = leaves(typed.__annotations__[keyword]), leaves(field.annotation)
         assert type(None) in declared, keyword

@@ -4,9 +4,9 @@ import torch
 from toy import toy_images
 
 import cloneward
+from cloneward.cli.hardening import hardening_summary
 from cloneward.defenses.watermark import Watermark
 from cloneward.errors import InputError
-from cloneward.reporting.hardening import hardening_summary
 from cloneward.targets.oracle import top_label
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ def test_harden_says_what_the_mark_does_to_calibration():
     truth = fashion.model()(TEST[:40].floats())
     assert marked.before.confidence == pytest.approx(float(truth.amax(1).mean()))
     assert marked.before.log_loss == pytest.approx(float(-truth[range(40), TEST[:40].labels].log().mean()))
-    text = "\n".join(hardening_summary(marked.before, marked.after, None, ()))
+    text = "\n".join(hardening_summary(marked))
     assert "round + watermark" in text and f"{marked.after.calibration_error:.1%}" in text
 
 

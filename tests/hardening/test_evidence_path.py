@@ -15,9 +15,9 @@ from tie_traffic import photos, send
 from toy import toy_images
 
 import cloneward
+from cloneward.cli.hardening import hardening_summary
 from cloneward.data.images import Images
 from cloneward.randomness import generator
-from cloneward.reporting.hardening import hardening_summary
 from cloneward_runtime import Shield
 from cloneward_runtime.state import State
 
@@ -52,7 +52,7 @@ def test_harden_stores_the_ties_and_says_what_they_give(hardened):
     model, folder = hardened
     assert model.ties == cloneward.load(folder / "model.safetensors").ties
     assert model.ties.release == str(model.commitment) and 0 < model.ties.drop <= 0.5
-    said = " ".join(hardening_summary(model.before, model.after, None, (), ties=model.ties))
+    said = " ".join(hardening_summary(model))
     assert "images like your test split then gives strong evidence" in said
 
 

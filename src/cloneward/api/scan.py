@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -13,6 +12,7 @@ import torch
 
 from cloneward.api.audit import open_output
 from cloneward.api.keywords import Kwargs, entry_point
+from cloneward.api.ship import load_local
 from cloneward.api.types import ScanKwargs
 from cloneward.data.decode import decode_images
 from cloneward.data.images import Images, batch_size_for
@@ -20,12 +20,11 @@ from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffi
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.exporting.runtime import is_for_runtime
-from cloneward.loading.load import ModelSource, load_model
+from cloneward.loading.load import ModelSource
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.record import ScannedClient, ScanResult
 from cloneward.options.commands import ScanOptions
-from cloneward.options.model import is_url
-from cloneward.progress import ProgressCallback, silent
+from cloneward.progress import ProgressCallback, silent, within
 from cloneward.reporting.page import write_report
 from cloneward.reporting.scan import render_scan
 from cloneward.targets.base import Target
@@ -58,9 +57,7 @@ def scan(
         clients = cloneward.scan("hardened.safetensors", "logs/", "scan/").clients
     """
     settings = Kwargs(options, ScanOptions)[ScanOptions]
-    if is_url(hardened):
-        raise InputError("That model is an endpoint. Give the hardened file.")
-    target = load_model(hardened)
+    target = load_local(hardened)
     if is_for_runtime(target):
         raise InputError(f"{target.name} is an export. Give scan the file that harden wrote.")
     if (monitor := monitor_of(target)) is None:
@@ -68,19 +65,14 @@ def scan(
     notes = [] if monitor.notices_variations else [NO_SKETCHES.format(target.name)]
     logged, asked = _by_client(Path(data).expanduser(), notes), target.on(choose_device(settings.device))
     total, done = sum(map(len, logged.values())), 0
-
-    def advance(files: int) -> None:
-        nonlocal done
-        progress("Scanning", (done := done + files) / total)
-
     identity, products = {"scanned with": target.digest()}, ("scan.json", "report.html")
     with open_output(out, identity, settings.overwrite, [hardened, data], products) as folder:
-        shared = Watch.new(monitor.gate)
-        clients = [_scan_client(*each, asked, monitor, shared, advance) for each in logged.items()]
+        shared, clients = Watch.new(monitor.gate), []
+        for name, files in logged.items():
+            part = within(progress, done / total, (done := done + len(files)) / total)
+            clients.append(_scan_client(name, files, asked, monitor, shared, part))
         if not any(client.images for client in clients):
-            raise InputError(
-                f"None of the files in {data} can be read as an image. Give the images as files."
-            )
+            raise InputError(f"No file in {data} can be read as an image. Give the images as files.")
         if unreadable := sum(client.unreadable for client in clients):
             notes.append(f"Left out {counted(unreadable, 'file')} that cannot be read as an image.")
         scanned = ScanResult(
@@ -105,27 +97,20 @@ def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
     with wrap_io_errors(str(folder)):
         entries = sorted(folder.iterdir())
     logged = {}
-    for entry in filter(Path.is_dir, entries):
-        if entry.name not in _NOT_LOGGED:
+    for entry in entries:
+        if entry.is_dir() and entry.name not in _NOT_LOGGED:
             files = folder_tree(entry, _NOT_LOGGED.__contains__).files
             files.sort(key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(30), str(file.path)))
             logged[_as_text(entry.name)] = files
     if not any(logged.values()):
-        raise InputError(
-            f"{folder} has no client's folder with files in it. Give each client a folder there."
-        )
+        raise InputError(f"{folder} has no client's folder with files in it. Give each client one there.")
     if loose := sum(has_image_suffix(entry.name) and entry.is_file() for entry in entries):
         notes.append(f"Left out {counted(loose, 'image')} in no client's folder.")
     return logged
 
 
 def _scan_client(
-    name: str,
-    files: list[File],
-    target: Target,
-    monitor: Monitor,
-    shared: Watch,
-    advance: Callable[[int], None],
+    name: str, files: list[File], target: Target, monitor: Monitor, shared: Watch, progress: ProgressCallback
 ) -> ScannedClient:
     watch, size = Watch.new(monitor.gate), batch_size_for(target.shape)
     read: list[str] = []
@@ -138,7 +123,7 @@ def _scan_client(
         if decoded:
             pixels = torch.cat(decoded).numpy()
             monitor.observe(watch, shared, pixels, target.outputs(pixels))
-        advance(len(files[start : start + size]))
+        progress("Scanning", min((start + size) / len(files), 1))
     alarm = watch.alarm
     return ScannedClient(
         name=name,

@@ -1,6 +1,5 @@
 """Putting a model to use: `cloneward.load`, `export` and `serve`."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +59,7 @@ def export(
     with open_output_file(Path(out), ".onnx", inputs=[model]) as output:
         unused = _FOR_DATA if runtime else (*_FOR_DATA, "resize", "crop")
         stated = _check_without_data(Kwargs(options, ModelOptions), unused)
-        target = _load_local(model, stated)
+        target = load_local(model, stated)
         target = _with_resizing(target, stated) if runtime else target
         if not stated.states_scale:
             refuse_guess(target)
@@ -92,11 +91,9 @@ def serve(
 
     given = Kwargs(options, ServeOptions, ModelOptions)
     settings, stated = given[ServeOptions], _check_without_data(given)
-    target = _load_local(model, stated)
+    target = load_local(model, stated)
     if is_for_runtime(target) and stated != ModelOptions():
-        raise InputError(
-            f"{target.name} says how it is run. Leave out the model's flags, or export it again."
-        )
+        raise InputError(f"{target.name} says how it is run. Leave out the model's flags, or export again.")
     if settings.mark_clients and is_for_runtime(target):
         raise InputError("--mark-clients needs the file that harden wrote, and not its export.")
     run_server(_with_resizing(target, stated), settings, on_ready)
@@ -109,7 +106,8 @@ def _check_without_data(given: Kwargs, unused: tuple[str, ...] = _FOR_DATA) -> M
     return options
 
 
-def _load_local(model: ModelSource, options: ModelOptions) -> Target:
+def load_local(model: ModelSource, options: ModelOptions | None = None) -> Target:
+    """Open a model for a command that cannot work on an endpoint."""
     if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
     return load_model(model, options)
@@ -117,6 +115,5 @@ def _load_local(model: ModelSource, options: ModelOptions) -> Target:
 
 def _with_resizing(target: Target, options: ModelOptions) -> Target:
     if options.states_framing or options.interpolation:
-        target = copy.copy(target)
-        target.resizing = resizing_with_flags(target, options)
+        return target.changed(resizing=resizing_with_flags(target, options))
     return target

@@ -3,43 +3,27 @@
 The options are defined and described in `cloneward.options`. tests/api/test_types.py keeps the two alike.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from os import PathLike
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 
 from cloneward.attacks import Attack
-from cloneward.data.images import Dataset, Images
+from cloneward.data.images import Dataset
 from cloneward.defenses import Defense
 from cloneward.options.commands import Augmentation, Precision, RecipeName, Thief, Treatment
 from cloneward.options.model import CropOffset, InputType, Interpolation, Layout, OutputKind
 from cloneward.options.serving import OnAlarm, QuotaPeriod
 
-
-class _Array(Protocol):
-    def __array__(self) -> Any: ...
-
-
-class _Indexable(Protocol):
-    """A pair (images, labels), a mapping of splits, or a sequence of images or records."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, key: Any, /) -> Any: ...
-
-
 FilePath = str | PathLike[str]
-DataSource = FilePath | _Array | _Indexable | torch.utils.data.Dataset[Any] | Dataset | Images
+DataSource = FilePath | Sized | torch.utils.data.Dataset[Any] | Dataset
+"""What has a size is an array, a pair (images, labels), a mapping of splits, or a sequence of images."""
 Count = int | float | str
 """A whole number, which may be written as 10_000, 1e4 or "10k"."""
-Numbers = float | str | Sequence[float | str] | _Array
+Numbers = float | str | Iterable[float | str]
 AttackChoice = str | Mapping[str, Any] | Attack
 DefenseChoice = str | Mapping[str, Any] | Defense
-
-
-class _Resizing(TypedDict, total=False):
-    resize: int | None
-    crop: int | None
 
 
 class _Device(TypedDict, total=False):
@@ -57,7 +41,7 @@ class _Jobs(TypedDict, total=False):
     dry_run: bool | None
 
 
-class ModelKwargs(_Resizing, total=False):
+class ModelKwargs(TypedDict, total=False):
     """These keywords describe a model, and are those of `export`."""
 
     pixel_range: Numbers | None
@@ -66,6 +50,8 @@ class ModelKwargs(_Resizing, total=False):
     bgr: bool | None
     layout: Layout | None
     input_shape: Numbers | None
+    resize: int | None
+    crop: int | None
     crop_offset: CropOffset | None
     resize_steps: str | None
     squash: bool | None
@@ -165,7 +151,7 @@ class VerifyKwargs(LoadKwargs, total=False):
     overwrite: bool | None
 
 
-class TrainKwargs(_Work, _Resizing, total=False):
+class TrainKwargs(_Work, total=False):
     """These are the keywords of `train`."""
 
     arch: str | None
@@ -174,6 +160,8 @@ class TrainKwargs(_Work, _Resizing, total=False):
     batch_size: int | None
     learning_rate: float | None
     augment: Augmentation | None
+    resize: int | None
+    crop: int | None
     precision: Precision | None
 
 

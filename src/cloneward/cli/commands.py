@@ -1,8 +1,8 @@
 """Each command calls its Python function and prints the result. Slow imports wait, so --help is quick."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,16 +41,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     def run(debug: bool, **arguments: Any) -> None:
         function(**arguments)  # `main` reads --debug, since it shows the errors
 
-    name, keyword = (
-        function.__name__.rstrip("_"),
-        partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY),
-    )
-    own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
-    flags = [
-        keyword(key, default=None, annotation=_flag(key, field)) for key, field in options_of(name).items()
-    ]
-    parameters = [*own, *flags, keyword("debug", default=False, annotation=Debug)]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    name = function.__name__.rstrip("_")
+    parameters = [p for p in signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    flags = {option: _flag(option, field) for option, field in options_of(name).items()} | {"debug": Debug}
+    for option, flag in flags.items():
+        parameters.append(Parameter(option, Parameter.KEYWORD_ONLY, default=None, annotation=flag))
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(name)(run)
     return function

@@ -39,16 +39,13 @@ def main() -> None:
 
         if debug:
             traceback.print_exc()
-        show(f"Error: {_message(error, debug)}", stderr=True)
+        if isinstance(error, ClonewardError):
+            show(f"Error: {error.with_flags or error}", stderr=True)
+        else:
+            hint = "" if debug or is_out_of_memory(error) else " Add --debug to see the traceback."
+            show(f"Error: {explain(error).rstrip('.')}.{hint}", stderr=True)
         # Python's own status for a crash, 1, would read as a crossed limit.
         sys.exit(1 if isinstance(error, LimitError) else 2 if isinstance(error, InputError) else 3)
-
-
-def _message(error: Exception, debug: bool) -> str:
-    if isinstance(error, ClonewardError):
-        return error.with_flags or str(error)
-    hint = "" if debug or is_out_of_memory(error) else " Add --debug to see the traceback."
-    return f"{explain(error).rstrip('.')}.{hint}"
 
 
 def _interrupted() -> str:

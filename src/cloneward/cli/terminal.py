@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from cloneward.evaluation.wording import plain
-from cloneward.progress import ProgressCallback
 
 R = TypeVar("R")
 
@@ -25,18 +24,17 @@ def show(*lines: str, stderr: bool = False) -> None:
 
 
 def with_progress(function: Callable[..., R], /, *arguments: Any, **options: Any) -> R:
-    """Call an entry point, and show its progress as bars on a terminal, or else as lines."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        return function(*arguments, progress=_log(), **options)
-    title = TextColumn("{task.description}", markup=False)
-    columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bars = Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, speed_estimate_period=3600
-    )
-    shown: dict[str, TaskID] = {}
+    """Call an entry point, and show its progress as bars on a terminal, or else as a line now and then."""
+    console, logged, shown = Console(stderr=True), time.monotonic(), dict[str, TaskID]()
 
-    def progress(task: str, done: float) -> None:
+    def log(task: str, done: float) -> None:
+        nonlocal logged
+        is_inner = task.startswith(" ")
+        if done < 1 and not is_inner and time.monotonic() - logged >= _LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            show(f"{task}: {min(done, 0.99):.0%}", stderr=True)
+
+    def draw(task: str, done: float) -> None:
         if done < 1:
             if task not in shown:
                 shown[task] = bars.add_task(plain(task), total=1)
@@ -44,18 +42,11 @@ def with_progress(function: Callable[..., R], /, *arguments: Any, **options: Any
         elif task in shown:
             bars.remove_task(shown.pop(task))
 
-    with bars:
-        return function(*arguments, progress=progress, **options)
-
-
-def _log() -> ProgressCallback:
-    """For a pipe or a CI log: a line now and then, and none for the indented tasks inside another."""
-    last = time.monotonic()
-
-    def progress(task: str, done: float) -> None:
-        nonlocal last
-        if done < 1 and not task.startswith(" ") and time.monotonic() - last >= _LOG_EVERY_SECONDS:
-            last = time.monotonic()
-            show(f"{task}: {min(done, 0.99):.0%}", stderr=True)
-
-    return progress
+    if not console.is_terminal:
+        return function(*arguments, progress=log, **options)
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, speed_estimate_period=3600
+    ) as bars:
+        return function(*arguments, progress=draw, **options)

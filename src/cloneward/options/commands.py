@@ -34,9 +34,8 @@ def _as_names(value: Any) -> Any:
 
 def split_price(text: str) -> tuple[float, str | None]:
     """Return the amount in a price, and any currency before or after it."""
-    match = re.fullmatch(
-        r"([^\d\s.,+-]{1,5})? ?(\d+\.?\d*|\.\d+|[\d.]+e-\d+) ?([^\d\s.,+-]{1,5})?", text.strip()
-    )
+    currency = r"([^\d\s.,+-]{1,5})?"
+    match = re.fullmatch(rf"{currency} ?(\d+\.?\d*|\.\d+|[\d.]+e-\d+) ?{currency}", text.strip())
     if not match or (match[1] and match[3]) or match[3] in ("k", "m", "M"):
         raise ValueError("write the price of 1,000 with a decimal point, such as 1.50 or '1.50 EUR'")
     return float(match[2]), match[1] or match[3]

@@ -91,9 +91,7 @@ class ServeOptions(Settings):
             "--mark-clients": self.mark_clients,
         }
         if not self.names_clients and (flags := [flag for flag, given in acting.items() if given]):
-            raise ValueError(
-                f"{flags[0]} acts on each client, so name them with --clients or --client-header"
-            )
+            raise ValueError(f"{flags[0]} acts on each client. Name them with --clients or --client-header")
         return self
 
 

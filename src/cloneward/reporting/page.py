@@ -32,9 +32,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters |= {
-    show.__name__: show for show in (attack_name, counted, mean_percent, percent, ratio_text)
-}
+TEMPLATES.filters |= {f.__name__: f for f in (attack_name, counted, mean_percent, percent, ratio_text)}
 
 
 def render(template: str, **values: Any) -> str:
@@ -63,7 +61,7 @@ def render_report(result: Result) -> str:
     """Render a result as one HTML page. The same result always gives the same page."""
     from cloneward.reporting import charts  # matplotlib need not delay the first query
 
-    advice, everyone = recommend(result), groups(result)
+    advice, everyone, told = recommend(result), groups(result), groups(result, result.bounds)
     on_target: dict[str, list[SeedGroup]] = defaultdict(list)
     for group in sorted(everyone, key=lambda group: group.first.defense != UNDEFENDED):
         on_target[group.first.defense].append(group)
@@ -94,9 +92,7 @@ def render_report(result: Result) -> str:
         folded=[name for name in on_target if name not in featured],
         advice=advice,
         trade_off=charts.trade_off_chart(result) if len(result.targets) > 1 else None,
-        bounds=attacks.runs_table(
-            "Thieves who are told which answers are true", groups(result, result.bounds)
-        ),
+        bounds=attacks.runs_table("Thieves who are told which answers are true", told),
         rejections={t.defense: defenses.rejection_table(t, result.data.class_names) for t in gated},
         detection=attacks.detection_table(everyone),
         watermark=attacks.watermark_table(everyone),

@@ -48,7 +48,8 @@ def _outline(result: Result) -> Iterator[str | Table]:
     else:
         yield from (f"With {thief}, a clone {start}." for thief, start in starts)
     yield from (finding.sentence for finding in shown if finding.inconclusive)
-    yield from (*remarks(result), baseline_table(result), "")
+    yield from (*remarks(result), "")
+    yield baseline_table(result)
 
     if advice := recommend(result):
         yield standings_table(result, brief=True)

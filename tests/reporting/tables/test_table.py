@@ -45,6 +45,7 @@ def test_a_negative_figure_stays_a_number():
 def test_latex_gets_no_commands_from_a_cell():
     latex = to_latex(holding(r"[a_b] & \input{x} 5% $"))
     assert r"{[}a\_b{]} \& \textbackslash{}input\{x\} 5\% \$ & 97.5\% $\pm$ 0.2 \\" in latex.splitlines()
+    assert r"$<$\~{}\^{}$|$" in to_latex(holding("<~^|"))
     assert r"\input" not in latex and r"\begin{tabular}{lr}" in latex
 
 

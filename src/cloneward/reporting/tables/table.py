@@ -12,23 +12,11 @@ from cloneward.evaluation.wording import MISSING, plain
 
 _FIGURE = re.compile(r"(≥ )?[-+]?\d[\d,.]*(e[-+]?\d+)?[%kMx]?( ± [\d.]+%?)?")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_LATEX = str.maketrans(
-    {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    # At the start of a row, [ and * would be read as options of the line break before it.
-    | {sign: f"{{{sign}}}" for sign in "[]*"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-        "≥": r"$\geq$",
-        "†": r"\dag{}",
-        MISSING: "--",
-    }
-)
+_LATEX = {"\\": r"\textbackslash{}", "±": r"$\pm$", "≥": r"$\geq$", "†": r"\dag{}", MISSING: "--"}
+_LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"} | {sign: f"\\{sign}{{}}" for sign in "~^"}
+_LATEX |= {sign: f"${sign}$" for sign in "<>|"}
+# At the start of a row, [ and * would be read as options of the line break before it.
+_LATEX |= {sign: f"{{{sign}}}" for sign in "[]*"}
 
 
 @dataclass(frozen=True)
@@ -99,7 +87,7 @@ def to_latex(table: Table) -> str:
     """Write a table as a LaTeX float that needs the booktabs package."""
 
     def escape(text: str) -> str:
-        return plain(text).translate(_LATEX)
+        return "".join(_LATEX.get(sign, sign) for sign in plain(text))
 
     header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (table.header, *table.rows))
     columns = "".join("r" if numeric else "l" for numeric in table.numeric)
