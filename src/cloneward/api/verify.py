@@ -31,17 +31,18 @@ from cloneward.reporting.verification import render_verification
 from cloneward.serving.clients import read_clients
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
+from cloneward.verification.commitment import Release, find_releases, local_path
 from cloneward.verification.interview import Interview
 from cloneward.verification.kept import KeptImages, releases_in
 from cloneward.verification.probes import ProbeSources
-from cloneward.verification.procedure import Case, Examination, examine
-from cloneward.verification.record import ReleaseRecord, TieReply, Verification, is_strong
-from cloneward.verification.releases import Release, find_releases, local_path
+from cloneward.verification.procedure import Case, examine
+from cloneward.verification.record import Verification
 from cloneward_runtime.database import StateError
 from cloneward_runtime.evidence import Kept, read_evidence
 from cloneward_runtime.state import Place, State
 
 _PRODUCTS = ("verification.json", "report.html", "work")
+_DOUBTFUL_SCALING = ("preprocessing-ambiguous", "class-order")
 
 
 @entry_point
@@ -88,14 +89,14 @@ def verify(
         folder = stack.enter_context(open_output(out, identity, settings.overwrite, inputs, _PRODUCTS))
         ready, before = rival.on(case.device).keeping_ledger(folder.work), images_sent(folder.work)
         interview = Interview(ready, count, case.hardened.threshold, scaling, progress, about)
-        examined = examine(case, interview)
+        findings = examine(case, interview)
         if rival.remote and (replayed := interview.sent - (images_sent(folder.work) - before)) > 0:
             notes.append(
                 f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
                 "may have changed since. Give --overwrite to ask it again."
             )
         verification = Verification(
-            **_findings(case, examined),
+            **findings,
             **_identify(suspect, interview),
             queries=interview.sent + rival.probe_queries,
             commitment_checked=bool(settings.commitment),
@@ -173,59 +174,6 @@ def _read_kept(
     return None
 
 
-def _findings(case: Case, examined: Examination) -> dict[str, Any]:
-    tests, ties, kept = examined.tests, examined.ties, case.kept
-    strong = [test for test in tests if is_strong(test.p_value)]
-    is_void = any(test.of == "tie-breaks" and test.is_void for test in tests)
-    followed = ties if any(test.of in ("tie-breaks", "together") for test in strong) and not is_void else None
-    copied = followed.releases if followed else []
-    releases = [
-        ReleaseRecord(
-            name=release.name,
-            commitment=(commitment := release.commitment) and commitment.sha256,
-            pledge=commitment and commitment.pledge,
-            beacon=commitment.terms.beacon if commitment and commitment.pledge else "",
-            probes_committed=release.names(case.sources),
-            copied=str(commitment) in copied or any(test.release == number for test in strong),
-        )
-        for number, release in enumerate(case.releases)
-    ]
-    marked = (releases[test.release] for test in strong if test.release is not None)
-    best = next(marked, max(releases, key=lambda release: release.copied))
-    given = {release.commitment for release in releases}
-    releases += [
-        ReleaseRecord(commitment=served, copied=served in copied)
-        for served in (releases_in(kept.kept) if kept else ())
-        if served not in given
-    ]
-    clients = [test.client for test in strong if test.client]
-    # A reseller follows the sign of everyone's images, so those cannot tell which account is the reseller's.
-    senders = followed.accounts if followed and examined.forwards is False else []
-    return {
-        "p_value": tests[0].p_value,
-        "accounts": list(dict.fromkeys(senders + clients)),
-        "client": next(iter(clients), None),
-        "forwards": examined.forwards,
-        "tests": tests,
-        "tests_made": examined.tests_made,
-        "releases": releases,
-        "model": best.name,
-        "commitment": best.commitment,
-        "probes_committed": best.probes_committed,
-        "clients_tested": len(case.clients),
-        "seal": kept.kept.seal if kept else None,
-        "ties": [
-            TieReply(sha256=bet.tie.sha256, served=bet.served, outcome=bet.outcome)
-            for bet in (ties.bets if ties else ())
-        ],
-        "probes": examined.probes,
-        "answers": "label" if examined.labels_only else "probabilities",
-        "classes": examined.classes.tolist(),
-        "agreement": examined.agreement,
-        "agreement_is_balanced": True,
-    }
-
-
 def _identify(source: ModelSource, interview: Interview) -> dict[str, Any]:
     digest = answers = interview.transcript.hexdigest()
     kind = "answers"
@@ -274,9 +222,7 @@ def _open_suspect(
     if rival.remote:
         is_open = rival.assumed
     else:
-        is_open = not options.states_scale and bool(
-            doubts.keys() & {"preprocessing-ambiguous", "class-order"}
-        )
+        is_open = not options.states_scale and not doubts.keys().isdisjoint(_DOUBTFUL_SCALING)
     doubts.pop("class-order", None)  # the test matches the classes itself
     notes = [f"About the suspect: {note}" for note in (*inputs.notes, *doubts.values())]
     return rival, options if is_open else None, notes

@@ -55,11 +55,10 @@ class Guard(nn.Module):
     """Whether it has decoy's gate, whose strength is the share of honest images that it may reject."""
     useful_strength: float = 0.0
     """Below this, fitting found that its gate lets even generated images through. It is not stored."""
-    strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
         super().__init__()
-        self.register_buffer("strength", torch.tensor(float(strength)))
+        self.strength: Tensor = nn.Buffer(torch.tensor(float(strength)))
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
         """A buffer that was registered as None is optional, and takes its shape from the state."""
@@ -68,12 +67,13 @@ class Guard(nn.Module):
                 setattr(self, name, state[prefix + name].clone())
         super()._load_from_state_dict(state, prefix, *others)
 
-    @abstractmethod
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The probabilities to serve and, if there is a gate, which images it rejected."""
+        """Return the probabilities to serve and, if there is a gate, which images it rejected."""
+        answers = self.respond(model, images, noise)
+        return answers.probabilities, answers.flagged
 
     def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
-        """`forward`, with whatever else the owner may read. Any `clients` name each image's sender."""
+        """Override this in place of `forward` to tell the owner more, or to heed each image's sender."""
         return Answers(*self(model, images, noise))
 
     @property

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner, WholeModel
-from cloneward.defenses.watermark import Marked, Watermark, without_mark
+from cloneward.defenses.decoy.guard import DecoyGuard
+from cloneward.defenses.watermark import Marked, Watermark, WatermarkGuard, without_mark
 from cloneward.devices import full_precision
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
@@ -58,6 +59,14 @@ class Hardened(Target):
         return self.original
 
     @property
+    def decoy(self) -> DecoyGuard | None:
+        return next((part for part in self.guard.modules() if isinstance(part, DecoyGuard)), None)
+
+    @property
+    def mark(self) -> WatermarkGuard | None:
+        return next((part for part in self.guard.modules() if isinstance(part, WatermarkGuard)), None)
+
+    @property
     def watermark(self) -> Watermark | None:
         """The settings of its mark, whether that is the defense or was added to one."""
         if isinstance(self.guard, Marked):
@@ -96,13 +105,13 @@ class Hardened(Target):
         return digest.hexdigest()
 
     def on(self, device: torch.device) -> "Hardened":
-        return self._with(self.original.on(device), copy.deepcopy(self.guard).to(device))
+        original = self.original.on(device)
+        return self.changed(
+            original=original, guard=copy.deepcopy(self.guard).to(device), device=original.device
+        )
 
     def for_run(self, run: str, position: int = 0) -> "Hardened":
-        return self._with(self.original.for_run(run, position), self.guard)
-
-    def _with(self, original: Target, guard: Guard) -> "Hardened":
-        return self.changed(original=original, guard=guard, device=original.device)
+        return self.changed(original=self.original.for_run(run, position))
 
 
 def imitation_of(target: Target) -> Callable[[Tensor, torch.Generator], Tensor] | None:

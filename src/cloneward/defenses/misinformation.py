@@ -1,8 +1,8 @@
 """Kariyappa and Qureshi, "Defending Against Model Stealing Attacks with Adaptive Misinformation",
 CVPR 2020."""
 
-from collections.abc import Mapping
-from functools import partial
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -11,35 +11,30 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
-from cloneward.defenses.common.probabilities import top_class
-from cloneward.defenses.common.training import (
-    DEFAULT_RECIPE,
-    build_surrogate,
-    endless_batches,
-    minimise,
-    outlier_batches,
-    soft_labels,
-)
+from cloneward.defenses.common import training
 from cloneward.settings import Count
 from cloneward.targets.base import Target
+from cloneward.targets.oracle import top_label
 
 _BATCH = 64
 
 
 def reverse_cross_entropy(logits: Tensor, answers: Tensor) -> Tensor:
     """Return the mean of -ln(1 - p), where p is the probability of each answer's top class."""
-    others = logits.masked_fill(top_class(answers) > 0, -torch.inf)
+    others = logits.masked_fill(top_label(answers) > 0, -torch.inf)
     return (logits.logsumexp(1) - others.logsumexp(1)).mean()
 
 
 class MisinformationGuard(Guard):
     """It blends in the wrong network's answer as the detector's confidence falls below the strength."""
 
-    def __init__(
-        self, strength: float, sharpness: float, misinformer: nn.Module, detector: nn.Module | None
-    ) -> None:
-        super().__init__(strength)
-        self.sharpness, self.misinformer, self.detector = sharpness, misinformer, detector
+    def __init__(self, settings: "Misinformation", model: Target) -> None:
+        super().__init__(settings.initial_strength)
+        self.sharpness, self.misinformer = (
+            settings.sharpness,
+            training.build_surrogate(settings.surrogate, model),
+        )
+        self.detector = copy.deepcopy(self.misinformer) if settings.detector == "surrogate" else None
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         undefended = model(images)
@@ -52,7 +47,7 @@ class MisinformationGuard(Guard):
 class Misinformation(TunableDefense):
     """Answer low-confidence queries from a network trained to be wrong (Adaptive Misinformation)."""
 
-    name: ClassVar[str] = "misinformation"
+    name = "misinformation"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"strength": 0.99}}
     typical_strength: ClassVar[float] = 0.5
     strongest: ClassVar[float] = 1.0
@@ -69,37 +64,32 @@ class Misinformation(TunableDefense):
     """The architecture of the detector and of the wrong network. Unset, the model's own."""
     steps: Count = 1200
     """Batches of 64 real and 64 generated images. The wrong network takes a quarter as many."""
-    learning_rate: float = Field(DEFAULT_RECIPE.learning_rate, gt=0, le=1)
+    learning_rate: float = Field(training.DEFAULT_RECIPE.learning_rate, gt=0, le=1)
     """The peak rate of both networks."""
 
     def build(self, model: Target) -> MisinformationGuard:
-        return MisinformationGuard(self.initial_strength, self.sharpness, *self._networks(model, None))
-
-    def _networks(self, model: Target, rng: torch.Generator | None) -> tuple[nn.Module, nn.Module | None]:
-        build = partial(build_surrogate, self.surrogate, model, rng)
-        return build(), build() if self.detector == "surrogate" else None
+        return MisinformationGuard(self, model)
 
     def fit(self, guard: MisinformationGuard, model: Target, owner: Owner) -> None:
-        misinformer, detector = guard.misinformer, guard.detector = self._networks(model, owner.rng)
-        guard.to(owner.device)
-        real = endless_batches(owner.train, soft_labels(model, owner), _BATCH, owner)
-        generated = outlier_batches(model, self.steps, _BATCH, owner)
-        rate = self.learning_rate
+        for network in guard.children():
+            network.load_state_dict(training.build_surrogate(self.surrogate, model, owner.rng).state_dict())
+        real = training.endless_batches(owner.train, training.soft_labels(model, owner), _BATCH, owner)
+        generated = training.outlier_batches(model, self.steps, _BATCH, owner)
+        batches = (map(torch.cat, zip(*pair, strict=True)) for pair in zip(real, generated, strict=True))
 
-        def mixed_batch() -> tuple[Tensor, Tensor]:
-            (images, labels), (outliers, answers) = next(real), next(generated)
-            return torch.cat([images, outliers]), torch.cat([labels, answers])
+        def train(
+            network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], steps: int, task: str
+        ) -> None:
+            def batch_loss() -> Tensor:
+                images, labels = next(batches)
+                return loss(network(images), labels)
 
-        def reverse_loss() -> Tensor:
-            images, labels = mixed_batch()
-            return reverse_cross_entropy(misinformer(images), labels)
+            training.minimise({network: self.learning_rate}, batch_loss, steps, task, owner)
 
-        def exposure_loss() -> Tensor:
-            assert detector is not None
-            images, labels = mixed_batch()
-            known, unknown = detector(images).chunk(2)
-            return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * unknown.log_softmax(1).mean()
+        train(guard.misinformer, reverse_cross_entropy, self.steps // 4 + 1, "Training the wrong network")
+        if guard.detector is not None:
+            train(guard.detector, self._exposure_loss, self.steps, "Training the detector")
 
-        minimise({misinformer: rate}, reverse_loss, self.steps // 4 + 1, "Training the wrong network", owner)
-        if detector is not None:
-            minimise({detector: rate}, exposure_loss, self.steps, "Training the detector", owner)
+    def _exposure_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        known, unknown = logits.chunk(2)
+        return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * unknown.log_softmax(1).mean()

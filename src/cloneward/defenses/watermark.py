@@ -10,19 +10,20 @@ import hmac
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
-from cloneward.decisions import decide
 from cloneward.defenses.base import Defense, Guard, Model, Owner, WholeModel, ask, largest
-from cloneward.defenses.common.features import FeatureScaler, features_of, main_axes, stand_in_for, unit
+from cloneward.defenses.common.features import FeatureGuard, main_axes, unit
 from cloneward.defenses.common.keyed_random import exact_keyed_normal
-from cloneward.defenses.common.probabilities import TINY, normalised, one_hot
+from cloneward.defenses.common.probabilities import TINY, normalised
 from cloneward.errors import InputError
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.oracle import abstained, top_label
 from cloneward.transforms.augmentations import augment
 
 _COMPONENTS = 64
@@ -33,12 +34,12 @@ _LARGEST_SCALE, _HALVINGS = 32.0, 14
 _MARGIN = 1.28
 """Standard errors kept in hand, so that the stated distance holds on new images nine times in ten."""
 _CLIENTS_KEPT = 4096
-_LEARNT_FROM, _SOLVED_ON = 1500, 500
-_SOLVED_ON_SMALL = 1000
+_LEARNT_FROM, _SOLVED_ON, _SOLVED_ON_SMALL = 1500, 500, 1000
 _FEWEST_FOR_AXES = 256
 _USUAL_SCALE, _LOWEST_LOG_FLOOR = 2.0, -40.0
 KEPT_SCORES = (0.05, 0.95)
 """With two classes and no stated threshold, every decision at a threshold in this range is kept."""
+Scale = Tensor | float
 
 
 def mark_key(key: bytes) -> bytes:
@@ -46,58 +47,41 @@ def mark_key(key: bytes) -> bytes:
     return hmac.digest(key, b"watermark", "sha256")
 
 
-class WatermarkGuard(Guard):
+class WatermarkGuard(FeatureGuard):
     """It adds the mark to the model's logits, with the shared W or a client's own."""
 
-    key: Tensor
     seed: Tensor | None
     """What each W comes from, in a file that commits to its mark. Without it, they come from the key."""
-    axes: Tensor
-    """The main axes of honest images' scaled features."""
-    gains: Tensor
-    """They give each axis the same spread."""
-    usual_oddness: Tensor
-    weights: Tensor
-    scale: Tensor
-    flip_scale: Tensor
-    """The scale at which the mark chooses the top class, or 0."""
     floor: Tensor | None
     """For a very sure model: no class gets less than this part of the top probability."""
     band: Tensor | None
     """For two classes and no threshold: log-odds up to this size stay as they are, and no others come in."""
-    trial_rows: Tensor | None
+    trial_rows: Tensor
     trial_codes: Tensor
     trial_gains: Tensor
     """Sets of honest images' answers, codes and flip gains, on which each W gets its own scales."""
 
     def __init__(self, model: Target, l1: float, flips: float) -> None:
-        super().__init__()
-        self.l1, self.flips, self.labels_only = l1, flips, not model.gives_probabilities
-        self.threshold = model.threshold
-        self.stand_in, widths = stand_in_for(model)
-        self.scaler = FeatureScaler(widths)
-        components = min(_COMPONENTS, sum(widths))
-        self.register_buffer("key", torch.zeros(32, dtype=torch.uint8))
-        self.register_buffer("axes", torch.zeros(sum(widths), components))
-        self.register_buffer("gains", torch.ones(components))
-        self.register_buffer("usual_oddness", torch.ones(()))
-        self.register_buffer("weights", torch.zeros(components, model.classes))
-        self.register_buffer("scale", torch.zeros(()))
-        self.register_buffer("flip_scale", torch.zeros(()))
+        super().__init__(model)
+        self.l1, self.flips, self.threshold = l1, flips, model.threshold
+        components = min(_COMPONENTS, self.width)
+        self.key = nn.Buffer(torch.zeros(32, dtype=torch.uint8))
+        self.axes = nn.Buffer(torch.zeros(self.width, components))  # the main ones of honest images
+        self.gains = nn.Buffer(torch.ones(components))  # they give each axis the same spread
+        self.usual_oddness = nn.Buffer(torch.ones(()))
+        self.weights = nn.Buffer(torch.zeros(components, model.classes))
+        self.scale: Tensor = nn.Buffer(torch.zeros(()))
+        self.flip_scale: Tensor = nn.Buffer(torch.zeros(()))  # at which the mark chooses the top class, or 0
         for name in ("seed", "floor", "band", "trial_rows", "trial_codes", "trial_gains"):
             self.register_buffer(name, None)
         # With this added to the logits, the top class is the decision.
         tilt = [0, math.log(1 / model.threshold - 1)] if model.threshold else [0.0] * model.classes
-        self.tilt: Tensor
-        self.register_buffer("tilt", torch.tensor(tilt), persistent=False)
+        self.tilt = nn.Buffer(torch.tensor(tilt), persistent=False)
         self._client_scales: dict[str, tuple[float, float]] = {}
-
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        return self.respond(model, images, noise).probabilities, None
 
     def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
         truth = ask(model, images)
-        scaled = self.scaled(images, truth)
+        scaled = self.scaler(self.features(images, truth))
         rows, codes, gains = truth.probabilities, self.code(scaled), self.flip_gains(scaled)
         if not clients:
             return Answers(self.marked(rows, codes @ self.weights, self.scale, self.flip_scale * gains))
@@ -109,9 +93,6 @@ class WatermarkGuard(Guard):
             served[own] = self.marked(rows[own], codes[own] @ weights, scale, flip_scale * gains[own])
         return Answers(served)
 
-    def scaled(self, images: Tensor, truth: Answers) -> Tensor:
-        return self.scaler(features_of(images, truth, self.stand_in))
-
     def code(self, scaled: Tensor) -> Tensor:
         return unit(scaled @ self.axes * self.gains)
 
@@ -122,24 +103,18 @@ class WatermarkGuard(Guard):
         tilted = rows * self.tilt.exp()
         return normalised(rows.maximum(self.floor * tilted.amax(1, keepdim=True) / self.tilt.exp()))
 
-    def marked(
-        self, rows: Tensor, shifts: Tensor, scale: Tensor | float, flip_scale: Tensor | float
-    ) -> Tensor:
+    def marked(self, rows: Tensor, shifts: Tensor, scale: Scale, flip_scale: Scale) -> Tensor:
         floored = self.floored(rows)
-        logits, top = floored.clamp_min(TINY).log() + self.tilt, one_hot(decide(rows, self.threshold), rows)
-        if self.flips:
-            top = one_hot((logits + flip_scale * shifts).argmax(1), rows)
+        logits = floored.clamp_min(TINY).log() + self.tilt
+        top = top_label(logits + flip_scale * shifts) if self.flips else top_label(rows, self.threshold)
         if self.labels_only:
             return top
-        # Equal scores for all classes are how a gate abstains.
-        is_kept = rows.amax(1, keepdim=True) == rows.amin(1, keepdim=True)
+        is_kept, lead = abstained(rows)[:, None], _LEAD if self.band is None else self.band
         if self.band is not None:
             is_kept = is_kept | ((logits[:, :1] - logits[:, 1:]).abs() < self.band)
         logits = torch.where(floored > 0, logits + scale * shifts, -1 / TINY)
         rivals = (logits - top / TINY).amax(1, keepdim=True)
-        logits = torch.where(
-            top > 0, logits.maximum(rivals + (_LEAD if self.band is None else self.band)), logits
-        )
+        logits = torch.where(top > 0, logits.maximum(rivals + lead), logits)
         return torch.where(is_kept, rows, (logits - self.tilt).softmax(1))
 
     def oddness(self, scaled: Tensor) -> Tensor:
@@ -148,11 +123,9 @@ class WatermarkGuard(Guard):
 
     def flip_gains(self, scaled: Tensor) -> Tensor:
         """Labels flip more readily on odd images, which thieves send far more often than honest users."""
-        return (
-            (self.oddness(scaled) / self.usual_oddness).clamp(0.5, 2) ** 3
-            if self.flips
-            else scaled[:, :1] * 0
-        )
+        if not self.flips:
+            return scaled[:, :1] * 0
+        return (self.oddness(scaled) / self.usual_oddness).clamp(0.5, 2) ** 3
 
     def weights_of(self, client: str | None) -> Tensor:
         """W, drawn anew. Each client's is independent of all the others."""
@@ -174,13 +147,11 @@ class WatermarkGuard(Guard):
         """Return the scale and the flip scale at which this W costs honest users what was stated."""
         shifts = self.trial_codes @ weights
         flip_scale = self._flip_scale(shifts) if self.flips else 0.0
-        return largest(
-            lambda scale: self.keeps_within(shifts, scale, flip_scale), 0, _LARGEST_SCALE, _HALVINGS
-        ), flip_scale
+        keeps_within = partial(self.keeps_within, shifts, flip_scale=flip_scale)
+        return largest(keeps_within, 0, _LARGEST_SCALE, _HALVINGS), flip_scale
 
     def keeps_within(self, shifts: Tensor, scale: float, flip_scale: float = 0) -> bool:
         """Whether these shifts of the trial answers keep within the stated distance, in every set."""
-        assert self.trial_rows is not None
         rows, flip_scales = self.trial_rows.flatten(0, 1), flip_scale * self.trial_gains.flatten(0, 1)
         served = self.marked(rows, shifts.flatten(0, 1), scale, flip_scales)
         spread, mean = torch.std_mean((served - rows).abs().sum(1).view(len(shifts), -1), 1, correction=0)
@@ -190,17 +161,15 @@ class WatermarkGuard(Guard):
 
     def _flip_scale(self, shifts: Tensor) -> float:
         """Just under the scale at which one image more than the stated share would change its class."""
-        assert self.trial_rows is not None
         logits = self.floored(self.trial_rows.flatten(0, 1)).clamp_min(TINY).log().view_as(shifts) + self.tilt
         best, top = logits.max(2, keepdim=True)
         gained = self.trial_gains * (shifts - shifts.gather(2, top))
         needed = torch.where(gained > 0, (best - logits) / gained, torch.inf).amin(2)
-        return 0.999 * float(
-            needed.sort().values[:, int(self.flips * needed.shape[1])].nan_to_num(posinf=1e6).min()
-        )
+        first_too_many = needed.sort().values[:, int(self.flips * needed.shape[1])]
+        return 0.999 * float(first_too_many.nan_to_num(posinf=1e6).min())
 
     def _scales_of(self, client: str, weights: Tensor) -> tuple[float, float]:
-        if not client or self.trial_rows is None:
+        if not client or self.trial_rows is None:  # the oldest files have none
             return float(self.scale), float(self.flip_scale)
         scales = self._client_scales.get(client) or self.solve(weights)
         if len(self._client_scales) >= _CLIENTS_KEPT:
@@ -239,12 +208,21 @@ class Watermark(Defense):
 
     @torch.no_grad()
     def fit(self, guard: WatermarkGuard, model: Target, owner: Owner) -> None:
+        def read(images: Images, edit: str, start: float, end: float) -> tuple[Tensor, Tensor]:
+            rows, features = list[Tensor](), []
+            for batch in images.batches():
+                if done := sum(map(len, rows)):
+                    owner.during(start, end).progress("Reading features", done / len(images))
+                edited = augment(batch, edit, owner.rng).to(owner.device)
+                truth = model.answer(edited, owner.rng)
+                rows.append(truth.probabilities)
+                features.append(guard.features(edited, truth))
+            return torch.cat(rows), torch.cat(features)
+
         learnt = owner.train.sample(_LEARNT_FROM, owner.rng)
-        _, features = _read(guard, model, learnt, "none", owner.during(0, 0.6))
+        _, features = read(learnt, "none", 0, 0.6)
         while len(features) < _FEWEST_FOR_AXES:  # a few images have too few axes to carry the mark
-            features = torch.cat(
-                [features, _read(guard, model, learnt, "everyday", owner.during(0.6, 0.6))[1]]
-            )
+            features = torch.cat([features, read(learnt, "everyday", 0.6, 0.6)[1]])
         guard.scaler.fit(features)
         scaled = guard.scaler(features)
         axes, variances = main_axes(scaled - scaled.mean(0), len(guard.gains))
@@ -254,12 +232,10 @@ class Watermark(Defense):
 
         most = _SOLVED_ON if model.shape.is_photo else _SOLVED_ON_SMALL
         held_back = (owner.validation or owner.train).sample(most, owner.rng).loaded()
+        trials = [read(held_back, "none", 0.6, 0.8)]
         # A model is surer of images that it has seen, and the mark moves a sure answer less.
-        edits = ["none"] if owner.validation_is_unseen else ["none", "everyday"]
-        trials = [
-            _read(guard, model, held_back, edit, owner.during(start, start + 0.2))
-            for start, edit in zip((0.6, 0.8), edits, strict=False)
-        ]
+        if not owner.validation_is_unseen:
+            trials.append(read(held_back, "everyday", 0.8, 1))
         sets = [guard.scaler(features) for _, features in trials]
         guard.usual_oddness.fill_(guard.oddness(sets[-1]).median().clamp_min(1e-6))
         guard.trial_rows = torch.stack([rows for rows, _ in trials])
@@ -289,31 +265,14 @@ def _solve_floor(guard: WatermarkGuard, rng: torch.Generator) -> None:
         keeps_within(largest(keeps_within, _LOWEST_LOG_FLOOR, highest, _HALVINGS))
 
 
-def _read(
-    guard: WatermarkGuard, model: Target, images: Images, edit: str, owner: Owner
-) -> tuple[Tensor, Tensor]:
-    """The model's answers and features."""
-    rows, features, done = [], [], 0
-    for batch in images.batches():
-        if done:
-            owner.progress("Reading features", done / len(images))
-        edited = augment(batch, edit, owner.rng).to(owner.device)
-        truth = model.answer(edited, owner.rng)
-        rows.append(truth.probabilities)
-        features.append(features_of(edited, truth, guard.stand_in))
-        done += len(batch)
-    return torch.cat(rows), torch.cat(features)
-
-
 class Marked(Guard):
     """The mark goes last, so that false answers carry it as true ones do, unless the defense truncates."""
 
     def __init__(self, defense: Defense, inner: Guard, settings: Watermark, mark: WatermarkGuard) -> None:
         nn.Module.__init__(self)  # its strength is the inner guard's
         self.inner, self.mark, self.settings = inner, mark, settings
-        self.mark_first = defense.truncates
+        self.steps = (mark, inner) if defense.truncates else (inner, mark)
         self.noise_size, self.abstains = inner.noise_size, inner.abstains
-        self.useful_strength = inner.useful_strength
 
     @property
     def strength(self) -> Tensor:  # type: ignore[override]
@@ -322,14 +281,6 @@ class Marked(Guard):
     @property
     def leeway(self) -> float:
         return self.inner.leeway
-
-    @property
-    def steps(self) -> tuple[Guard, Guard]:
-        return (self.mark, self.inner) if self.mark_first else (self.inner, self.mark)
-
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        answers = self.respond(model, images, noise)
-        return answers.probabilities, answers.flagged
 
     def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
         truth, (first, last) = ask(model, images), self.steps

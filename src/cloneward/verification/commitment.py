@@ -1,13 +1,17 @@
-"""What the owner publishes beforehand, and a mark that the owner cannot pick.
+"""What the owner publishes beforehand, a mark that the owner cannot pick, and the check of each release.
 
 The commitment is the SHA-256 of the hardened file, which anyone can check with a common tool. All that the
 test reads is fixed first, and what it takes for random is then drawn slowly from the digest of that. So an
 owner who changes anything gets another mark, and can only try again (Liu et al., arXiv 2304.06607).
 """
 
+import copy
+import glob
 import hashlib
 import json
-from dataclasses import dataclass, field
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,15 +21,17 @@ from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from cloneward.defenses.common.keyed_random import keyed_uniform
-from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.watermark import mark_of, without_mark
 from cloneward.errors import InputError
 from cloneward.files import file_digest
+from cloneward.loading.load import ModelSource, load_model
+from cloneward.options.commands import as_tuple
+from cloneward.options.model import is_url
 from cloneward.storage.model_file import Header, Tensors, pack_model
 from cloneward.storage.weights import content_digest, read_safetensors
-from cloneward.verification.probes import ProbeSources
+from cloneward.verification.probes import Keyed, ProbeSources
 from cloneward_runtime.shape import ImageShape
+from cloneward_runtime.ties import tie_key
 
 TEST = 2
 """Names how the mark is drawn, probes chosen and scores computed. A change needs a new number, and the old
@@ -80,29 +86,18 @@ class Commitment:
         pledge = _checked_pledge(header, tensors, terms, str(path)) if terms.version == TEST else None
         return cls(file_digest(path), terms, pledge, header)
 
-    def check(self, hardened: Hardened) -> None:
-        """Refuse a model that was changed in memory after its file was written."""
-        if self.pledge:
-            _checked_pledge(self.header, pack_model(hardened)[1], self.terms, hardened.name)
-
 
 @torch.no_grad()
 def draw_mark(hardened: Hardened, sources: ProbeSources, beacon: str = "") -> dict[str, Any]:
     """Draw the mark and the decoys' coins anew, in place, and return the `test` for the model's file."""
-    guard, (header, tensors) = without_mark(hardened.guard), pack_model(hardened)
-    terms = Terms(
-        version=TEST,
-        data=sources.digests[0],
-        pool=sources.digests[1],
-        strength=float(guard.strength),
-        rounds=ROUNDS,
-        beacon=beacon,
-    )
+    (header, tensors), (data, pool) = pack_model(hardened), sources.digests
+    strength = float(hardened.guard.strength)
+    terms = Terms(version=TEST, data=data, pool=pool, strength=strength, rounds=ROUNDS, beacon=beacon)
     seed = _slowly(_choices(header, tensors, terms), beacon, ROUNDS)
-    if mark := mark_of(hardened.guard):
-        mark.draw(seed)
-    if isinstance(guard, DecoyGuard):
-        guard.decoys.stored.copy_(_tossed(header, tensors, seed))
+    if hardened.mark:
+        hardened.mark.draw(seed)
+    if hardened.decoy:
+        hardened.decoy.decoys.stored.copy_(_tossed(header, tensors, seed))
     return terms.model_dump() | {"seed": seed.hex()}
 
 
@@ -117,11 +112,8 @@ def _checked_pledge(header: Header, tensors: Tensors, terms: Terms, name: str) -
         tensors = tensors | {_STORED: _tossed(header, tensors, seed)}
     choices = _choices(header, tensors, terms)
     marks = [tensors.get(f"{part}.seed") for part in ("guard", "watermark") if f"{part}.axes" in tensors]
-    if (
-        terms.rounds < ROUNDS
-        or any(used is None or used.tolist() != list(seed) for used in marks)
-        or seed != _slowly(choices, terms.beacon, terms.rounds)
-    ):
+    uses_seed = all(used is not None and used.tolist() == list(seed) for used in marks)
+    if terms.rounds < ROUNDS or not uses_seed or seed != _slowly(choices, terms.beacon, terms.rounds):
         raise InputError(
             f"The mark in {name} was not drawn from what it holds, so a match would prove nothing. It was "
             "changed after harden wrote it. Give the file that you served, unchanged."
@@ -134,11 +126,7 @@ def _choices(header: Header, tensors: Tensors, terms: Terms) -> bytes:
     header = {name: part for name, part in header.items() if name not in _UNREAD}
     header["test"] = terms.model_dump(exclude={"beacon", "seed"})
     drawn = {f"{guard}.{name}" for guard in ("guard", "watermark") for name in _DRAWN}
-    fixed = {
-        name: tensor.cpu()
-        for name, tensor in tensors.items()
-        if name not in drawn and not name.startswith("ties.")
-    }
+    fixed = {name: tensors[name].cpu() for name in tensors.keys() - drawn if not name.startswith("ties.")}
     return bytes.fromhex(content_digest(json.loads(json.dumps(header)), fixed))
 
 
@@ -161,3 +149,107 @@ def _tossed(header: Header, tensors: Tensors, seed: bytes) -> Tensor:
         swapped = 2 * (keyed_uniform(seed, "swaps", pairs) < 0.5).nonzero()[:, 0]
         stored[swapped], stored[swapped + 1] = stored[swapped + 1], stored[swapped]
     return stored
+
+
+@dataclass(frozen=True)
+class Release:
+    """One hardened model. It is opened anew for each use, since a year's releases would fill the memory."""
+
+    source: ModelSource
+    name: str
+    commitment: Commitment | None
+    is_keyed: bool
+    """Whether it has a mark or decoys, and not only tie-breaks."""
+    tie_key: bytes | None = field(repr=False)
+    traces: set[bytes | None] = field(repr=False)
+    """Things that the owner's key alone decides. Releases under one key have some in common."""
+
+    @classmethod
+    def checked(cls, source: ModelSource, published: Sequence[str], key: bytes | None) -> "Release":
+        hardened, path = load_model(source), local_path(source)
+        keyed = Keyed.of(hardened)
+        if not isinstance(hardened, Hardened) or not (keyed or hardened.ties):
+            raise InputError(
+                f"{hardened.name} has no watermark, nor decoys that can be tested. Give the file that harden "
+                "wrote with --watermark, and then the suspect. Its ONNX export will not do."
+            )
+        commitment = Commitment.of(path) if path else getattr(source, "commitment", None)
+        if commitment and commitment.pledge and not path:  # it may have been changed in memory since
+            _checked_pledge(commitment.header, pack_model(hardened)[1], commitment.terms, hardened.name)
+        if published and str(commitment) not in published:
+            raise InputError(
+                f"{hardened.name} is not the file that this commitment was made for. Its own is "
+                f"{commitment or 'missing, as it was never written'}. Give the file that you served, "
+                "unchanged."
+            )
+        signing, mark = hardened.ties.key if hardened.ties else None, hardened.mark
+        decoys = keyed.decoy.decoys if keyed and keyed.decoy else None
+        parts = [part for part in (mark, decoys) if part]
+        if key and not (all(part.was_made_from(key) for part in parts) if parts else signing == tie_key(key)):
+            raise InputError(
+                f"{hardened.name} was not made from the key in --key-file. Give the key that harden had."
+            )
+        decided = ([mark.key] if mark else []) + ([decoys.places > 0] if decoys else [])
+        traces = {signing, *(each.cpu().numpy().tobytes() for each in decided)} - {None}
+        return cls(source, hardened.name, commitment, bool(keyed), signing, traces)
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether its mark was drawn from its content, so that the owner could not pick it."""
+        return bool(self.commitment and self.commitment.pledge)
+
+    def open(self, device: torch.device) -> tuple[Hardened, Keyed]:
+        """The model as it answers, and its parts as the commitment has fixed them for the test."""
+        hardened = tested = load_model(self.source)
+        assert isinstance(hardened, Hardened)
+        if self.commitment and self.is_drawn:
+            tested = hardened.changed(guard=copy.deepcopy(hardened.guard))
+            tested.guard.strength.fill_(self.commitment.terms.strength)
+        keyed = Keyed.of(tested) or Keyed(hardened.original, None, None)
+        # Only the model moves. Its answers come back to the CPU, where the test is made.
+        return hardened.on(device), replace(keyed, model=keyed.model.on(device))
+
+    def names(self, sources: ProbeSources) -> bool:
+        """Whether these are the images that it commits to. The pool may be left out."""
+        if self.commitment is None:
+            return False
+        terms, (data, pool) = self.commitment.terms, sources.digests
+        return data == terms.data and pool in (None, terms.pool)
+
+
+def find_releases(
+    given: ModelSource | Sequence[ModelSource], published: Sequence[str], key: bytes | None
+) -> list[Release]:
+    """Check the models and folders that were given, and add what `harden` set aside under the same key."""
+    sources = {
+        path.resolve() if (path := local_path(source)) else id(source): source
+        for each in as_tuple(given)
+        for source in _sources_in(each)
+    }
+    if not (releases := [Release.checked(source, published, key) for source in sources.values()]):
+        raise InputError("There is no hardened model to verify with. Give the file that harden wrote.")
+    if len(releases) == 1 and not published and (path := local_path(releases[0].source)):
+        for file in _hardened_files(path.parent, f"{glob.escape(path.stem)}.replaced-*"):
+            if (earlier := Release.checked(file, (), None)).traces & releases[0].traces:
+                releases.append(earlier)
+    return releases
+
+
+def local_path(source: ModelSource) -> Path | None:
+    """Return the file or the folder that a model's name stands for, if there is one."""
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_url(source) else None
+    return path if path and os.path.exists(path) else None  # noqa: PTH110 - Path.exists raises on long names
+
+
+def _sources_in(source: ModelSource) -> Sequence[ModelSource]:
+    if is_url(source):
+        raise InputError(
+            "The first model is an endpoint. Give your hardened file first, and then the suspect."
+        )
+    return _hardened_files(path, "*") if (path := local_path(source)) and path.is_dir() else [source]
+
+
+def _hardened_files(folder: Path, stem: str) -> list[Path]:
+    """Those that commit to a test, and the last name first, since releases are often named by date."""
+    files = sorted(folder.glob(f"{stem}.safetensors"), reverse=True)
+    return [file for file in files if (read_safetensors(file)[0] or {}).keys() & {"test", "ties"}]

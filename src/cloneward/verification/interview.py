@@ -56,10 +56,8 @@ def _decisions_of(answers: Tensor, matched: Tensor, threshold: float | None, own
     """A suspect's decisions in the model's numbers, or -1. Its `own` threshold comes before the model's."""
     if own is None and threshold is not None and sorted(matched.tolist()) == [0, 1]:
         return decide(F.normalize(answers[:, matched], p=1), threshold)
-    numbers = torch.full((answers.shape[1],), -1)
-    kept = ((matched >= 0) & (matched < len(numbers))).nonzero()[:, 0]
-    numbers[matched[kept]] = kept
-    return numbers[decide(answers, own)]
+    is_named = matched == decide(answers, own)[:, None]
+    return is_named.long().argmax(1).where(is_named.any(1), -1)
 
 
 def stuck(decisions: Tensor, answers: Tensor) -> Tensor:

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, zip_longest
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.data.resize import ResizeSpec, as_floats
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
+from cloneward.errors import InputError
+from cloneward.models.backbones import DEFAULT_BACKBONES, BackboneSpec, Embedder
 from cloneward.randomness import generator
+from cloneward.targets.scores import centred_logits
 from cloneward.transforms.augmentations import random_crop, warp
-from cloneward.verification.controls import chances_of_sense
-from cloneward.verification.forwarding import CLOSE_CALLS, hardest
-from cloneward.verification.probes import Keyed, Probes, as_bytes, read_probes
+from cloneward.verification.probes import Keyed, Probes, as_bytes, hardest, read_probes
 from cloneward.verification.record import KeyTest
 from cloneward.verification.statistics import in_model_order, likeliest_order
 from cloneward.verification.ties import TieTest, examine_ties
@@ -25,10 +28,12 @@ from cloneward_runtime.evidence import Kept, Tie, image_of
 from cloneward_runtime.state import State
 from cloneward_runtime.ties import tilted
 
-_SAMPLE, _VIEWS_TRIED = 256, 160
+NEW_VIEWS, _CLOSE_CALLS, _VIEWS_TRIED, _SAMPLE = 28, 20, 160, 256
 _OWN_LEARNT, _CROPS_LEARNT, _ZOOM = 400, 256, 0.6
 _MATCHED_EVERY = 10
 _WORTH_A_CONTROL, _PICKED = 1e-3, 0.01
+_BACKBONE, _SIDE = "hf:facebook/dinov2-small", 32
+_TEACHERS_NOISE, _LABELS_NOISE, _TOSSES = 3.0, 0.3, 1000
 
 
 def releases_in(kept: Kept) -> list[str]:
@@ -64,7 +69,7 @@ class KeptImages:
         rows = hardest(self.hardened, views["truth"], views.readings.get("rejected"))[0].tolist()
         decided = decide(views["truth"], self.hardened.threshold).tolist()
         clearest = {decided[row]: row for row in rows}
-        order = dict.fromkeys([*rows[:CLOSE_CALLS], *clearest.values(), *rows[::-1], *range(len(views))])
+        order = dict.fromkeys([*rows[:_CLOSE_CALLS], *clearest.values(), *rows[::-1], *range(len(views))])
         return views.take(torch.tensor(list(order)))
 
     def test(
@@ -89,9 +94,8 @@ class KeptImages:
     def controlled(self, found: TieTest, own: Images, device: torch.device) -> KeyTest:
         """Void the test if the signs make sense, as they do if only true classes were kept."""
         outcomes = [bet.outcome for bet in found.bets if bet.outcome]
-        test = KeyTest(
-            of="tie-breaks", z=sum(outcomes) / math.sqrt(len(outcomes) or 1), p_value=found.p_value
-        )
+        score = sum(outcomes) / math.sqrt(len(outcomes) or 1)
+        test = KeyTest(of="tie-breaks", z=score, p_value=found.p_value)
         if found.p_value > _WORTH_A_CONTROL and not found.accounts:
             return test
         numbers = {name: number for number, name in enumerate(self.names)}
@@ -120,3 +124,41 @@ class KeptImages:
 
     def _for_model(self, image: Tensor) -> Tensor:
         return ResizeSpec(self.hardened.shape).apply(image).contiguous()
+
+
+@torch.no_grad()
+def chances_of_sense(
+    images: Images, pairs: Tensor, answers: Tensor, groups: list[Tensor], device: torch.device
+) -> list[float]:
+    """Return for each group of ties the chance that fair coins make as much sense as its served classes.
+
+    The ties are the first images, each with its served class and its other one. The rest have the undefended
+    model's answers. Classes make sense if a student of those expects them, and if like images get like ones.
+    """
+    count, features = len(pairs), _features(images, device).double()
+    distances = torch.cdist(features, features).square()
+    kernel, logits = (-distances / distances.mean().clamp_min(1e-12)).exp(), centred_logits(answers).double()
+    noisy = kernel[count:, count:] + _TEACHERS_NOISE * torch.eye(len(answers))
+    expected = kernel[:count, count:] @ torch.linalg.solve(noisy, logits - logits.mean(0))
+    coins = torch.randint(2, (count, _TOSSES), generator=generator("control's coins"))
+    coins[:, 0] = 0
+    tossed = pairs.gather(1, coins)
+
+    def chance(rows: Tensor) -> float:
+        precision = (kernel[rows][:, rows] + _LABELS_NOISE * torch.eye(len(rows))).inverse()
+        taught = expected[rows].gather(1, tossed[rows]).sum(0)
+        alike = torch.stack([-precision[each[:, None] == each].sum() for each in tossed[rows].T])
+        sense = taught / (taught.std() + 1e-9) + alike / (alike.std() + 1e-9)
+        return float((sense >= sense[0]).double().mean())
+
+    return list(map(chance, groups))
+
+
+def _features(images: Images, device: torch.device) -> Tensor:
+    """A public network's class token. Small images, or no network, leave the pixels."""
+    if images.shape.is_photo:
+        with suppress(InputError):
+            backbone = BackboneSpec.choose(_BACKBONE, images.shape, DEFAULT_BACKBONES[_BACKBONE])
+            return Embedder((backbone,)).all(images, device).split(list(backbone.widths), 1)[-2]
+    size = min(_SIDE, images.shape.height), min(_SIDE, images.shape.width)
+    return torch.cat([F.adaptive_avg_pool2d(batch, size).flatten(1) for batch in images.batches()])

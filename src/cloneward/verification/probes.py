@@ -1,7 +1,7 @@
 """A model's keyed parts, and the images that a suspect is asked about, whose choice never uses the key."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from tempfile import TemporaryFile
 
@@ -14,7 +14,7 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.defenses.decoy.gate import is_below
 from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.watermark import WatermarkGuard, mark_of, without_mark
+from cloneward.defenses.watermark import WatermarkGuard
 from cloneward.limits import check_memory
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
@@ -25,8 +25,9 @@ from cloneward.targets.scores import centred_logits
 
 SOURCES = ("own", "edited", "pool", "generated")
 """A clone has the mark most clearly on images like those that it was trained on, which nobody knows."""
-_MOST_OWN, _MOST_POOL = 1200, 800
-_MOST_SPARE = 1000
+_MOST_OWN, _MOST_POOL, _MOST_SPARE = 1200, 800, 1000
+_NOISE, _CLOSE = 0.2, 2.5
+"""Gaps between two logits: one that saving an image anew can cross, and one that a clone often crosses."""
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,32 @@ class Keyed:
     def of(cls, target: Target) -> "Keyed | None":
         if not isinstance(target, Hardened):
             return None
-        mark, guard = mark_of(target.guard), without_mark(target.guard)
-        decoy = guard if isinstance(guard, DecoyGuard) and guard.mode == "decoy" and guard.strength else None
-        return cls(target.original, mark, decoy) if mark or decoy else None
+        decoy = (
+            target.decoy if target.decoy and target.decoy.mode == "decoy" and target.decoy.strength else None
+        )
+        return cls(target.original, target.mark, decoy) if target.mark or decoy else None
 
-    def on(self, device: torch.device) -> "Keyed":
-        """Only the model moves. Its answers come back to the CPU, where the test is made."""
-        return replace(self, model=self.model.on(device))
-
-    def was_made_from(self, key: bytes) -> bool:
-        parts = (self.mark, self.decoy and self.decoy.decoys)
-        return all(part.was_made_from(key) for part in parts if part)
+    def read(self, batches: Iterable[Tensor], total: int) -> dict[str, Tensor]:
+        """Return the readings of so many images, all but their source."""
+        readings, done = dict[str, Tensor](), 0
+        for images in batches:
+            truth = self.model.answer(images, generator("probes"))
+            read = {"truth": truth.probabilities}
+            if mark := self.mark:
+                read["truth"] = mark.floored(truth.probabilities)  # as a thief learnt it, but for the mark
+                read["scaled"] = mark.scaler(mark.features(images, truth))
+                read["code"] = mark.code(read["scaled"])
+            if decoy := self.decoy:
+                read["scaled"], read["scores"] = decoy.read(images, truth)
+                read["rejected"] = is_below(read["scores"], decoy.gate.thresholds, decoy.strength)
+            # Small tensors that outlive their batch would keep the allocator from reusing its memory.
+            readings = readings or {
+                name: rows.new_empty(total, *rows.shape[1:]) for name, rows in read.items()
+            }
+            for name, rows in read.items():
+                readings[name][done : done + len(rows)] = rows
+            done += len(images)
+        return readings
 
 
 @dataclass(frozen=True)
@@ -109,10 +125,12 @@ class Probes:
         return self.readings[name]
 
     def by_source(self) -> Iterator[tuple[str, Tensor]]:
-        return _by_source(self["source"])
+        for index in self["source"].unique().tolist():
+            yield SOURCES[index], (self["source"] == index).nonzero()[:, 0]
 
     def own_rows(self) -> Tensor:
-        return (self["source"] == SOURCES.index("own")).nonzero()[:, 0]
+        """The rows of the owner's own images or, if there are none, all rows."""
+        return dict(self.by_source()).get("own", torch.arange(len(self)))
 
     def take(self, rows: Tensor | slice) -> "Probes":
         return Probes(self.images[rows], {name: values[rows] for name, values in self.readings.items()})
@@ -137,19 +155,28 @@ def choose_probes(
     Unless it `may_choose`, the model has no say in which they are, nor in their order.
     """
     total, shape = candidates_for(count) if may_choose else count, sources.own.shape
-    check_memory(
-        count * shape.size + 16 * total * keyed.model.classes, f"{count:,} probes", "Lower --budget."
-    )
-    readings, done = dict[str, Tensor](), 0
+    needed, origins = count * shape.size + 16 * total * keyed.model.classes, list[int]()
+    check_memory(needed, f"{count:,} probes", "Lower --budget.")
     with TemporaryFile() as candidates:  # only the chosen ones come back into memory
-        for source, batch in sources.draw(total):
-            candidates.write(batch.contiguous().numpy().data)
-            read = {"source": torch.full((len(batch),), SOURCES.index(source)), **_read(keyed, batch / 255)}
-            _fill(readings, read, done, total)
-            progress("Choosing the probes", (done := done + len(batch)) / total)
-        ranking = keyed if may_choose else replace(keyed, mark=None)
-        chosen = _ranks(ranking, readings, labels_only).argsort(stable=True)[:count]
-        pixels = torch.empty(count, *shape, dtype=torch.uint8)
+
+        def batches() -> Iterator[Tensor]:
+            for source, batch in sources.draw(total):
+                candidates.write(batch.contiguous().numpy().data)
+                yield batch / 255
+                origins.extend([SOURCES.index(source)] * len(batch))
+                progress("Choosing the probes", len(origins) / total)
+
+        readings = keyed.read(batches(), total) | {"source": torch.tensor(origins)}
+        ranks = torch.empty(total)  # within each source, from 0 for the most telling to 1
+        for source in set(origins):
+            rows = (readings["source"] == source).nonzero()[:, 0]
+            if may_choose and keyed.mark and labels_only:
+                # A label shows the mark only where a small change of the logits would turn it.
+                rows = rows[gaps_of(readings["truth"][rows], keyed.model.threshold).argsort(stable=True)]
+            elif may_choose and keyed.mark:
+                rows = rows[_most_varied(readings["code"][rows])]
+            ranks[rows] = (torch.arange(len(rows)) + 0.5) / len(rows)
+        chosen, pixels = ranks.argsort(stable=True)[:count], torch.empty(count, *shape, dtype=torch.uint8)
         for image, row in zip(pixels.numpy(), chosen.tolist(), strict=True):
             candidates.seek(row * shape.size)
             candidates.readinto(image.data)
@@ -159,55 +186,15 @@ def choose_probes(
 @torch.no_grad()
 def read_probes(keyed: Keyed, images: Images, sources: Tensor) -> Probes:
     """Return what a model makes of images that have been chosen already."""
-    readings, done = dict[str, Tensor](), 0
-    for batch in images.batches():
-        _fill(
-            readings, _read(keyed, ResizeSpec(keyed.model.shape).apply(batch).contiguous()), done, len(images)
-        )
-        done += len(batch)
-    return Probes(images, readings | {"source": sources})
+    batches = (ResizeSpec(keyed.model.shape).apply(batch).contiguous() for batch in images.batches())
+    return Probes(images, keyed.read(batches, len(images)) | {"source": sources})
 
 
-def _fill(readings: dict[str, Tensor], read: dict[str, Tensor], start: int, total: int) -> None:
-    """Small tensors that outlive their batch would keep the allocator from reusing its memory."""
-    for name, rows in read.items():
-        if not start:
-            readings[name] = rows.new_empty(total, *rows.shape[1:])
-        readings[name][start : start + len(rows)] = rows
-
-
-def _ranks(keyed: Keyed, readings: dict[str, Tensor], labels_only: bool) -> Tensor:
-    """Each candidate's place among those of its source, from 0 for the most telling to 1."""
-    ranks = torch.empty(len(readings["source"]))
-    for _, rows in _by_source(readings["source"]):
-        if keyed.mark is None:
-            order = torch.arange(len(rows))
-        elif labels_only:
-            # A label shows the mark only where a small change of the logits would turn it.
-            order = gaps_of(readings["truth"][rows], keyed.model.threshold).argsort(stable=True)
-        else:
-            order = _most_varied(readings["code"][rows])
-        ranks[rows[order]] = (torch.arange(len(rows)) + 0.5) / len(rows)
-    return ranks
-
-
-def _by_source(sources: Tensor) -> Iterator[tuple[str, Tensor]]:
-    for index in sources.unique().tolist():
-        yield SOURCES[index], (sources == index).nonzero()[:, 0]
-
-
-def _read(keyed: Keyed, images: Tensor) -> dict[str, Tensor]:
-    truth = keyed.model.answer(images, generator("probes"))
-    readings = {"truth": truth.probabilities}
-    if mark := keyed.mark:
-        readings["truth"] = mark.floored(truth.probabilities)  # as a thief learnt it, but for the mark
-        readings["scaled"] = mark.scaled(images, truth)
-        readings["code"] = mark.code(readings["scaled"])
-    if decoy := keyed.decoy:
-        scaled, scores = decoy.read(images, truth)
-        rejected = is_below(scores, decoy.gate.thresholds, decoy.strength)
-        readings |= {"scaled": scaled, "scores": scores, "rejected": rejected}
-    return readings
+def hardest(hardened: Hardened, truth: Tensor, rejected: Tensor | None) -> tuple[Tensor, int]:
+    """Return the rows that no decoy or tie-break would change, hardest first, and how many are close."""
+    gaps, least = gaps_of(truth, hardened.threshold), max(_NOISE, hardened.ties.width if hardened.ties else 0)
+    rows = ((gaps > least) if rejected is None else (gaps > least) & ~rejected).nonzero()[:, 0]
+    return rows[gaps[rows].argsort(stable=True)], int((gaps[rows] < least + _CLOSE).sum())
 
 
 def gaps_of(truth: Tensor, threshold: float | None) -> Tensor:

@@ -1,10 +1,9 @@
 """What `verify` found, as plain versioned data."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from cloneward.errors import InputError, first_line
 from cloneward.storage.migrations import FORMATS, read_json
@@ -49,12 +48,8 @@ class KeyTest(_Record):
         return self.model_copy(update={"p_value": min(max(self.p_value / share, SMALLEST_P), 1.0)})
 
     def beside_control(self, p_value: float, is_void: bool) -> "KeyTest":
-        changes = {
-            "control_p_value": p_value,
-            "is_void": is_void,
-            "p_value": 1.0 if is_void else self.p_value,
-        }
-        return self.model_copy(update=changes)
+        own = 1.0 if is_void else self.p_value
+        return self.model_copy(update={"control_p_value": p_value, "is_void": is_void, "p_value": own})
 
 
 class ReleaseRecord(_Record):
@@ -139,7 +134,7 @@ class Verification(_Record):
     def read(cls, path: str | Path) -> "Verification":
         try:
             return cls.model_validate(read_json("verification", Path(path)))
-        except (OSError, UnicodeDecodeError, json.JSONDecodeError, ValidationError) as error:
+        except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot read {path}: {first_line(error)}. Give a verification.json that verify wrote."
             ) from error

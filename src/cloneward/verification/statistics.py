@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.defenses.decoy.guard import DecoyGuard
+from cloneward.models.ridge import solve_ridge
 from cloneward.randomness import generator
+from cloneward.targets.oracle import top_label
 from cloneward.targets.scores import centred_logits
 from cloneward.verification.probes import Keyed, Probes
 from cloneward.verification.record import SMALLEST_P, KeyTest
@@ -25,15 +27,18 @@ _NAMES_A_KEY = 2**14
 """How many clients' names an owner could try in the time of one slow draw."""
 _SIGNS_OVER_NORMAL = 3.18
 """The tail of a sum with random signs is at most this times the normal (Bentkus and Dzindzalieva, 2015)."""
+_MOST_LEARNT, _PENALTY, _SURENESS = 1000, 0.01, 10
+_SUSPICIOUS, _DAMNING = 3.3, 4.5
+"""A control's scores that luck gives to one key in a thousand, and in a hundred thousand."""
+Scores = dict[tuple[str, str | None], float]
 
 
 def expected_classes(names: Sequence[str] | None, theirs: Sequence[str] | None, classes: int) -> Tensor:
     """Match a suspect's classes by name where it uses most of the model's, and otherwise in order."""
     places = {name: place for place, name in enumerate(theirs or ())}
     by_name = torch.tensor([places.get(name, -1) for name in names or ()])
-    return (
-        by_name if len(by_name) == classes and (by_name >= 0).sum() > classes / 2 else torch.arange(classes)
-    )
+    is_usable = len(by_name) == classes and (by_name >= 0).sum() > classes / 2
+    return by_name if is_usable else torch.arange(classes)
 
 
 def match_classes(truth: Tensor, answers: Tensor, expected: Tensor) -> Tensor:
@@ -59,14 +64,10 @@ def match_classes(truth: Tensor, answers: Tensor, expected: Tensor) -> Tensor:
 def likeliest_order(seen: Sequence[tuple[Tensor, Tensor]], expected: Tensor) -> Tensor:
     """Match the classes from few answers: they stay as expected, unless another order is much likelier."""
     truth, answers = map(torch.cat, zip(*seen, strict=True))
-    expected, matched = (
-        expected.where(expected < answers.shape[1], -1),
-        match_classes(truth, answers, expected),
-    )
-    named = F.one_hot(answers.argmax(1), answers.shape[1]).float()
-    before, after = (
-        ((in_model_order(named, order) * truth).sum(1) + _STRAY).log() for order in (expected, matched)
-    )
+    expected = expected.where(expected < answers.shape[1], -1)
+    matched, named = match_classes(truth, answers, expected), top_label(answers)
+    before = ((in_model_order(named, expected) * truth).sum(1) + _STRAY).log()
+    after = ((in_model_order(named, matched) * truth).sum(1) + _STRAY).log()
     moved = len(answers.argmax(1)[before != after].unique())
     return matched if (after - before).sum() > moved * (1 + math.log(len(expected))) else expected
 
@@ -102,9 +103,7 @@ class Replies:
         truth = probes["truth"]
         expected = torch.arange(truth.shape[1]) if expected is None else expected
         # A thief who was given decoys has not learnt the true answers to those images.
-        passed = (
-            ~probes["rejected"] if "rejected" in probes.readings else torch.ones(len(truth), dtype=torch.bool)
-        )
+        passed = ~probes.readings.get("rejected", torch.zeros(len(truth), dtype=torch.bool))
         matched = match_classes(truth[passed], answers[passed], expected) if passed.any() else expected
         classes = ((matched >= 0) & (matched < answers.shape[1])).nonzero()[:, 0]
         return cls(answers[:, matched[classes]], classes, matched, are_labels(answers))
@@ -166,11 +165,9 @@ def decoy_score(probes: Probes, replies: Replies, decoy: DecoyGuard) -> float:
 
 
 @torch.no_grad()
-def key_scores(
-    keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str]
-) -> dict[tuple[str, str | None], float]:
+def key_scores(keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[str]) -> Scores:
     """Score each keyed part and each client's own mark."""
-    scores: dict[tuple[str, str | None], float] = {}
+    scores: Scores = {}
     if keyed.mark is not None:
         direction = mark_direction(probes, replies, keyed.decoy)
         for client in (None, *clients):
@@ -189,18 +186,44 @@ def key_tests(keyed: Keyed, probes: Probes, replies: Replies, clients: Sequence[
         tries = kinds * (1 if client is None else max(len(clients), _NAMES_A_KEY))
         if keyed.mark is None or keyed.mark.seed is None:  # test 1 counts only the names that it is given
             tries = len(scores)
-        tests.append(KeyTest(of=part, client=client, z=score, p_value=_best_of(tries, tail)))
+        # Šidák's correction: the chance that the best of so many independent tests does as well.
+        p_value = max(-math.expm1(tries * math.log1p(-tail)), SMALLEST_P) if tail < 1 else 1.0
+        tests.append(KeyTest(of=part, client=client, z=score, p_value=p_value))
     return sorted(tests, key=lambda test: (test.p_value, -test.z))
+
+
+@torch.no_grad()
+def controlled(tests: list[KeyTest], keyed: Keyed, probes: Probes, labels_only: bool) -> Iterator[KeyTest]:
+    """Put two models that never saw a served answer through the tests, and void each that one of them passes.
+
+    Models that owe nothing to the key still depart from the owner's in like ways, so a file or probes that
+    were bent towards some of them accuse these too. One is a student of the unmarked model. The other learns
+    only the classes of the owner's own images.
+    """
+    student = _fitted(probes["scaled"], centred_logits(probes["truth"]), torch.arange(len(probes)))
+    from_labels = _fitted(probes["scaled"], _SURENESS * top_label(probes["truth"]), probes.own_rows())
+    clients = [test.client for test in tests if test.client is not None]
+    replies = [
+        Replies.of(probes, top_label(rows) if labels_only else rows) for rows in (student, from_labels)
+    ]
+    scores = [key_scores(keyed, probes, each, clients) for each in replies]
+    for test in tests:
+        best = max(each[test.of, test.client] for each in scores)
+        is_void = best > min(max(test.z / 2, _SUSPICIOUS), _DAMNING)
+        yield test.beside_control(min(1, len(scores) * normal_tail(best)), is_void)
+
+
+def _fitted(features: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
+    """The answers of a linear head that learnt these rows, with a penalty too strong to memorise them."""
+    rows = rows[:_MOST_LEARNT]
+    features, mean = features - features[rows].mean(0), logits[rows].mean(0)
+    penalty = _PENALTY * float(features[rows].square().sum()) + 1e-6
+    return (features @ solve_ridge(features[rows], logits[rows] - mean, penalty) + mean).softmax(1)
 
 
 def normal_tail(score: float) -> float:
     """Return the chance that a standard normal number exceeds this score."""
     return math.erfc(score / math.sqrt(2)) / 2
-
-
-def _best_of(tests: int, p_value: float) -> float:
-    """Šidák's correction: the chance that the best of so many independent tests does as well."""
-    return max(-math.expm1(tests * math.log1p(-p_value)), SMALLEST_P) if p_value < 1 else 1.0
 
 
 def _centred(rows: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import copy
 import json
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import pytest
@@ -16,9 +16,8 @@ from cloneward.defenses.base import WholeModel
 from cloneward.defenses.common.keyed_random import keyed_normal
 from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.decoy.disguise import COARSE_DITHER
-from cloneward.defenses.decoy.examples import flat, match_histogram
+from cloneward.defenses.decoy.examples import flat, match_histogram, mine
 from cloneward.defenses.decoy.gate import FeatureScore, lower_confidence_quantiles
-from cloneward.defenses.decoy.pixel_training import HardNegativeMiner
 from cloneward.defenses.decoy.responses import DecoyAnswers
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
@@ -312,12 +311,10 @@ def test_mining_turns_to_the_family_that_comes_closest(hardened, dataset):
         counts.append(count)
         return dataset.train.floats(torch.randint(800, (count,), generator=rng))
 
-    honest = Images(dataset.train.floats())
-    miner = HardNegativeMiner([lookalikes, flat, flat, flat], honest, Owner(honest, generator(0), KEY))
-    for _ in range(3):
-        miner.search(hardened.guard.gate.pixels)
+    score, families = hardened.guard.gate.pixels.score, [lookalikes, flat, flat, flat]
+    *_, (_, hard) = islice(mine(score, families, dataset.train.floats(), generator(0)), 3)
     assert counts[-1] > 1.5 * counts[0]
-    assert share(hardened.answer(miner.hard).flagged) < 0.1
+    assert share(hardened.answer(hard).flagged) < 0.1
 
 
 def test_a_retoned_outlier_has_the_pixels_of_an_honest_image_in_its_own_order():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.defenses.base import Guard
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
@@ -19,12 +20,13 @@ _LARGEST = 4
 
 def reduced_shape(shape: ImageShape) -> ImageShape:
     """Return the shape that `reduce` gives an image of this shape."""
-    return ImageShape(shape.channels, *(math.ceil(side / _block(side)) for side in shape[1:]))
+    sides = (math.ceil(side / math.ceil(side / _LONGEST_SIDE)) for side in shape[1:])
+    return ImageShape(shape.channels, *sides)
 
 
 def reduce(images: Tensor, shape: ImageShape) -> Tensor:
     """Average blocks of pixels, so that the gate costs about the same at any image size."""
-    blocks = _block(shape.height), _block(shape.width)
+    blocks = math.ceil(shape.height / _LONGEST_SIDE), math.ceil(shape.width / _LONGEST_SIDE)
     return images if blocks == (1, 1) else F.avg_pool2d(images, blocks, ceil_mode=True)
 
 
@@ -32,10 +34,6 @@ def standardise(images: Tensor) -> Tensor:
     """Take out each image's brightness and contrast, which say little about what it shows."""
     centred = images - images.mean((1, 2, 3), keepdim=True)
     return centred * (centred.square().mean((1, 2, 3), keepdim=True) + 1e-3).rsqrt()
-
-
-def _block(side: int) -> int:
-    return math.ceil(side / _LONGEST_SIDE)
 
 
 def coarse_responses(reduced: Tensor, filters: Tensor) -> Tensor:
@@ -47,17 +45,14 @@ def coarse_responses(reduced: Tensor, filters: Tensor) -> Tensor:
 class PixelFeatures(nn.Module):
     """Random filters. Some see every pixel, so no fine pattern hides in the blocks of the reduced image."""
 
-    coarse: Tensor
-    fine: Tensor
-
     def __init__(self, shape: ImageShape) -> None:
         super().__init__()
         self.shape, rng = shape, generator("pixel features")
         windows = math.prod(math.ceil(side / 8) for side in reduced_shape(shape)[1:])
         self.widths = [_FILTERS * windows, _FINE_FILTERS]
         fine = torch.randn(_FINE_FILTERS, shape.channels, 4, 4, generator=rng)
-        self.register_buffer("coarse", torch.randn(_FILTERS, shape.channels, 5, 5, generator=rng))
-        self.register_buffer("fine", (fine - fine.mean((2, 3), keepdim=True)) / fine[0].numel() ** 0.5)
+        self.coarse = nn.Buffer(torch.randn(_FILTERS, shape.channels, 5, 5, generator=rng))
+        self.fine = nn.Buffer((fine - fine.mean((2, 3), keepdim=True)) / fine[0].numel() ** 0.5)
 
     def forward(self, images: Tensor) -> Tensor:
         detail = F.conv2d(images, self.fine, stride=2, padding=2).abs().mean((2, 3))
@@ -66,37 +61,15 @@ class PixelFeatures(nn.Module):
         return torch.cat([coarse_responses(reduce(images, self.shape), self.coarse), detail], 1)
 
 
-def stand_in_for(model: Target) -> tuple[PixelFeatures | None, list[int]]:
-    """Return what gives features if the model has none, and the number of features at each depth."""
-    if model.taps:
-        return None, [tap.width for tap in model.taps]
-    stand_in = PixelFeatures(model.shape)
-    return stand_in, stand_in.widths
-
-
-def features_of(images: Tensor, truth: Answers, stand_in: PixelFeatures | None) -> Tensor:
-    """Return the features that came with the model's answer, or else those of its stand-in."""
-    if stand_in is not None:
-        return stand_in(images)
-    if truth.features is None:
-        raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
-    return truth.features
-
-
 class FeatureScaler(nn.Module):
     """Gives each depth's features length 1, and then each feature the same spread over honest images."""
 
-    depths: Tensor
-    """Features x depths, with a 1 where a feature is from that depth."""
-    centre: Tensor
-    gain: Tensor
-
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
+        # Features x depths, with a 1 where a feature is from that depth.
         depths = torch.eye(len(widths)).repeat_interleave(torch.tensor(widths), 0)
-        self.register_buffer("depths", depths, persistent=False)
-        self.register_buffer("centre", torch.zeros(sum(widths)))
-        self.register_buffer("gain", torch.ones(sum(widths)))
+        self.depths = nn.Buffer(depths, persistent=False)
+        self.centre, self.gain = nn.Buffer(torch.zeros(sum(widths))), nn.Buffer(torch.ones(sum(widths)))
 
     def forward(self, features: Tensor) -> Tensor:
         # A feature that is seldom on can be huge in an honest image, and would decide the distance alone.
@@ -109,6 +82,24 @@ class FeatureScaler(nn.Module):
         spread, centre = torch.std_mean(self._normalised(benign), 0, correction=0)
         self.centre.copy_(centre)
         self.gain.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
+
+
+class FeatureGuard(Guard):
+    """It reads the features that come with the model's answer, or those of a stand-in if there are none."""
+
+    def __init__(self, model: Target, strength: float = 0.0) -> None:
+        super().__init__(strength)
+        self.labels_only = not model.gives_probabilities
+        self.stand_in = None if model.taps else PixelFeatures(model.shape)
+        widths = self.stand_in.widths if self.stand_in else [tap.width for tap in model.taps]
+        self.scaler, self.width = FeatureScaler(widths), sum(widths)
+
+    def features(self, images: Tensor, truth: Answers) -> Tensor:
+        if self.stand_in is not None:
+            return self.stand_in(images)
+        if truth.features is None:
+            raise InputError("This guard reads the model's features. Call it with the hardened `.original`.")
+        return truth.features
 
 
 def unit(rows: Tensor) -> Tensor:

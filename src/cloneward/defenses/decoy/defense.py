@@ -8,17 +8,8 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner
-from cloneward.defenses.decoy.disguise import CoarseConfidence, Confidence, Rounding
-from cloneward.defenses.decoy.examples import SCENES, gather
-from cloneward.defenses.decoy.fitting import (
-    GateKind,
-    disguise,
-    fit_decoys,
-    fit_gate,
-    fit_sketcher,
-    useful_strength,
-    veto_leaking_kinds,
-)
+from cloneward.defenses.decoy.disguise import Confidence, Rounding
+from cloneward.defenses.decoy.fitting import SCENES, Fitting, GateKind
 from cloneward.defenses.decoy.gate import PixelScore, Vetoes
 from cloneward.defenses.decoy.guard import DecoyGuard, Mode
 from cloneward.errors import InputError
@@ -77,25 +68,25 @@ class Decoy(Defense):
         strength = self.max_strength / 2 if self.strength is None else self.strength
         return DecoyGuard(model, self.mode, _ANSWERS_A_PATCH * self.patches, strength)
 
+    @torch.no_grad()
     def fit(self, guard: DecoyGuard, model: Target, owner: Owner) -> None:
         if len(owner.train) < 2:
             raise InputError(
                 f"decoy learns what benign images look like, and got {len(owner.train)} to learn from. "
                 "Give more training images: hundreds at least, and thousands for a tight gate."
             )
-        withheld = self.withhold.split("+")
         reading = 0.8 if model.shape.is_photo else 0.2
-        examples = gather(guard, model, withheld, owner.during(0, reading))
-        fit_gate(guard, examples, self.gate, self.steps, withheld, owner.during(reading, 0.99))
-        veto_leaking_kinds(guard, model, examples, owner)
-        guard.useful_strength = useful_strength(guard, examples)
-        fit_decoys(guard, examples, owner.key)
+        fitting = Fitting(guard, model, self.withhold.split("+"), owner.during(0, reading))
+        fitting.fit_gate(self.gate, self.steps, owner.during(reading, 0.99))
+        fitting.veto_leaking_kinds()
+        fitting.fit_decoys()
         varied = torch.cat([owner.train.sample(32, owner.rng).floats(), probe_images(model.shape, 32)])
         guard.rounding = Rounding.of(model.undefended, varied)
-        guard.pool_marks.copy_(examples.pool_marks)
-        fit_sketcher(guard, examples, model.threshold)
+        fitting.fit_sketcher()
         if self.mode == "decoy" and model.gives_probabilities:
-            disguise(guard.to(owner.device), model, examples, varied[-32:].to(owner.device))
+            guard.to(owner.device)
+            fitting.match_confidence()
+            fitting.size_dither(varied[-32:].to(owner.device))
         owner.progress("Making the decoys", 1)
 
     def restore(self, model: Target, state: Mapping[str, Tensor]) -> Guard:
@@ -104,8 +95,7 @@ class Decoy(Defense):
             guard.gate.pixels = PixelScore(model.shape, model.classes)
         if "gate.vetoes" in parts:
             guard.gate.vetoes = Vetoes(*state["gate.vetoes.normals"].shape)
-        if "confidence" in parts:
-            guard.confidence = CoarseConfidence() if "confidence.step" in state else Confidence()
+        guard.confidence = Confidence("confidence.step" in state) if "confidence" in parts else None
         guard.rounding = Rounding(model) if "rounding" in parts else None
         guard.sketcher = guard.sketcher if "sketcher" in parts else None
         guard.load_state_dict(state)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from cloneward.defenses.common.probabilities import TINY, normalised, top_class
+from cloneward.defenses.common.probabilities import TINY, normalised
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
-from cloneward.targets.outputs import OutputSpec
+from cloneward.targets.oracle import top_label
 
 DITHER, COARSE_DITHER = 1e-4, 4e-4
 """The most by which a served probability is changed, as a share of itself. Decoys whose classes were
@@ -31,7 +31,7 @@ def dither(rows: Tensor, features: Tensor, secret: Tensor, amount: Tensor) -> Te
     bits = _fraction(2**16 * torch.stack([features.mean(1), features[:, ::2].mean(1)], 1)) + 0.618
     places = (_fraction(bits.cumsum(0) + 0.414 * bits.sum(0)) * len(table)).long()
     drawn = table[(places[:, :1] + classes) % len(table)] + table[(places[:, 1:] + 3 * classes) % len(table)]
-    return normalised(rows * (1 - amount * _fraction(100 * drawn) * (1 - top_class(rows))))
+    return normalised(rows * (1 - amount * _fraction(100 * drawn) * (1 - top_label(rows))))
 
 
 def _fraction(values: Tensor) -> Tensor:
@@ -41,27 +41,16 @@ def _fraction(values: Tensor) -> Tensor:
 class Rounding(nn.Module):
     """From logits to probabilities, by way of an output as coarse as the model's own."""
 
-    level: Tensor
-    """The mean of a row of logits, or the sum of a row of probabilities."""
-    step: Tensor
-    """Of which all outputs are multiples, or 0."""
-    precision: Tensor
-    """The step from 1 to the next float in half precision, or 0."""
-    floor: Tensor
-    """Smaller probabilities are cut to 0."""
-    last_kept: Tensor
-    """And so are those of a later rank."""
-    limits: Tensor
-    """The lowest and the highest output, where the model is seen to clip them."""
-
     def __init__(self, model: Target) -> None:
         super().__init__()
         assert isinstance(model, WrappedTarget)
-        self.spec: OutputSpec = model.output_spec.changed(quantisation=None)
-        for name in ("level", "step", "precision", "floor"):
-            self.register_buffer(name, torch.zeros(()))
-        self.register_buffer("last_kept", torch.tensor([model.classes - 1]))
-        self.register_buffer("limits", torch.tensor([-_UNLIMITED, _UNLIMITED]))
+        self.spec = model.output_spec.changed(quantisation=None)
+        self.level = nn.Buffer(torch.zeros(()))  # the mean of a row of logits, or the sum of probabilities
+        self.step = nn.Buffer(torch.zeros(()))  # of which all outputs are multiples, or 0
+        self.precision = nn.Buffer(torch.zeros(()))  # from 1 to the next float in half precision, or 0
+        self.floor = nn.Buffer(torch.zeros(()))  # smaller probabilities are cut to 0
+        self.last_kept = nn.Buffer(torch.tensor([model.classes - 1]))  # and so are those of a later rank
+        self.limits = nn.Buffer(torch.tensor([-_UNLIMITED, _UNLIMITED]))  # at which outputs are clipped
 
     @classmethod
     def of(cls, model: Target, images: Tensor) -> "Rounding | None":
@@ -70,7 +59,8 @@ class Rounding(nn.Module):
             return None
         spec, rounding = model.output_spec, cls(model)
         rows = spec.rows(model.backend.run(model.preprocessing(images))[spec.output]).cpu()
-        rounding.level.fill_(rows.mean() if spec.kind == "logits" else _row_total(rows, spec))
+        total = 1.0 if spec.single else max(1.0, float(rows.sum(1).median().round()))
+        rounding.level.fill_(rows.mean() if spec.kind == "logits" else total)
         rounding.step.fill_(spec.quantisation.scale if spec.quantisation else _common_step(rows))
         halves = [dtype for dtype in (torch.bfloat16, torch.float16) if rows.to(dtype).float().equal(rows)]
         rounding.precision.fill_(torch.finfo(halves[0]).eps if halves else 0)
@@ -103,10 +93,6 @@ class Rounding(nn.Module):
         return self.spec.probabilities(values)
 
 
-def _row_total(rows: Tensor, spec: OutputSpec) -> float:
-    return 1.0 if spec.single else max(1.0, float(rows.sum(1).median().round()))
-
-
 def _common_step(rows: Tensor) -> float:
     values = rows.double().unique()
     if len(values) < 3:
@@ -115,12 +101,10 @@ def _common_step(rows: Tensor) -> float:
     # The smallest gap is a step or a few, and the largest value gives that step more digits.
     steps = [largest / round(parts * largest / gap) for parts in (1, 2, 3) if gap <= largest]
     steps += [10.0**-decimals for decimals in range(7)]
-    fitting = [
-        step
-        for step in steps
-        if step > 5e-7 * largest and ((values / step - (values / step).round()).abs() < 0.05).all()
-    ]
-    return max(fitting, default=0.0)
+    for step in sorted(steps, reverse=True):
+        if step > 5e-7 * largest and ((values / step - (values / step).round()).abs() < 0.05).all():
+            return step
+    return 0.0
 
 
 def telltale(decoys: Tensor, truths: Tensor) -> tuple[float, str]:
@@ -160,41 +144,30 @@ def coarsened(rows: Tensor) -> Tensor:
     """Keep each answer's top class, with its probability to two decimals, and spread the rest evenly."""
     others = rows.shape[1] - 1
     top = ((rows.amax(1, keepdim=True) / _STEP).round() * _STEP).clamp(1 / rows.shape[1] + _STEP, 1)
-    return torch.where(top_class(rows) > 0, top, (1 - top) / others)
+    return torch.where(top_label(rows) > 0, top, (1 - top) / others)
 
 
 class Confidence(nn.Module):
-    """Scales each decoy's logits, so that its top class leads by as much as those of true answers do."""
+    """It scales each decoy's logits, so that its top class leads by as much as those of true answers do.
 
-    given: Tensor
-    wanted: Tensor
-    """Matching quantiles of that lead, in decoys and in true answers."""
+    It is `coarse` for a model whose scores have a pattern that decoys cannot copy: see `coarsened`.
+    """
 
-    def __init__(self) -> None:
+    def __init__(self, coarse: bool = False) -> None:
         super().__init__()
-        self.register_buffer("given", torch.linspace(0, 1, _KNOTS))
-        self.register_buffer("wanted", torch.linspace(0, 1, _KNOTS))
+        # Matching quantiles of that lead, in decoys and in true answers.
+        self.given = nn.Buffer(torch.linspace(0, 1, _KNOTS))
+        self.wanted = nn.Buffer(torch.linspace(0, 1, _KNOTS))
+        self.coarse = coarse
+        self.register_buffer("step", torch.tensor(_STEP) if coarse else None)  # by which a file tells
 
     def fit(self, logits: Tensor, truths: Tensor) -> None:
-        shares = torch.linspace(0, 1, _KNOTS)
+        shares, truths = torch.linspace(0, 1, _KNOTS), coarsened(truths) if self.coarse else truths
         for knots, rows in ((self.given, logits), (self.wanted, _logs(truths))):
             knots[1:] = _margins(rows.cpu()).float().quantile(shares)[1:]
 
     def forward(self, logits: Tensor) -> Tensor:
         margins = _margins(logits)
         passed = ((margins - self.given[:-1]) / (self.given[1:] - self.given[:-1] + TINY)).clamp(0, 1)
-        return logits * ((passed @ (self.wanted[1:] - self.wanted[:-1])[:, None]) / (margins + TINY))
-
-
-class CoarseConfidence(Confidence):
-    """For a model whose scores have a pattern that decoys cannot copy. Every answer is then `coarsened`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("step", torch.tensor(_STEP))  # by which a file tells the two kinds apart
-
-    def fit(self, logits: Tensor, truths: Tensor) -> None:
-        super().fit(logits, coarsened(truths))
-
-    def forward(self, logits: Tensor) -> Tensor:
-        return top_class(logits) * _margins(super().forward(logits))
+        scaled = logits * ((passed @ (self.wanted[1:] - self.wanted[:-1])[:, None]) / (margins + TINY))
+        return top_label(logits) * _margins(scaled) if self.coarse else scaled

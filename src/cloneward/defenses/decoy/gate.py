@@ -7,6 +7,7 @@ mean once blurred ones count as benign. A small classifier of honest images agai
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,11 @@ from torch import Tensor, nn
 from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import main_axes, reduce, reduced_shape, standardise
 from cloneward.defenses.common.training import minimise
+from cloneward.defenses.decoy.examples import mine, sample, splice_outliers
 from cloneward.models.small import compact
+from cloneward.models.training.trainer import Recipe, Trainer, muon_with_adam
+from cloneward.synthetic.styles import Family
+from cloneward.transforms.augmentations import augment
 from cloneward_runtime.shape import ImageShape
 
 _AXES = 256
@@ -28,6 +33,15 @@ SHARES = 2000
 _OBJECTING = 1.5
 """How many tails below honest images a classifier's objection begins."""
 _VETO_RIDGE, _VETO_MARGIN, _VETO_WEIGHT = 0.1, 0.5, 20
+_ROUND = 20
+"""Steps between two searches for hard outliers."""
+_RECIPE = Recipe(
+    muon_with_adam, 3e-3, lambda progress, step: min(step / 10, 1, 1.3 * (1 - progress)), "fastest"
+)
+_FOR_SIMPLE_IMAGES = (56, 14, 14, 44)
+"""How many honest images, fresh outliers, spliced images and hard outliers one step's batch has."""
+_FOR_PHOTOGRAPHS = (48, 24, 0, 24)
+"""A turned or spliced photograph is still a photograph, and rejecting those costs honest ones."""
 Weights = tuple[float, float, float]
 """Of the distance, of the classifier of features, and of the network on pixels."""
 
@@ -35,16 +49,12 @@ Weights = tuple[float, float, float]
 class FeatureScore(nn.Module):
     """From scaled features to two scores an image. Both are higher for honest images."""
 
-    axes: Tensor
-    """The main axes of honest features. All other directions share one variance, which saves most work."""
-    precisions: Tensor
-    """Along each axis, less that of the other directions, which comes last."""
-
     def __init__(self, width: int) -> None:
         super().__init__()
-        axes = min(_AXES, width)
-        self.register_buffer("axes", torch.zeros(width, axes))
-        self.register_buffer("precisions", torch.ones(axes + 1))
+        # The main axes of honest features. All other directions share one variance, which saves most work.
+        self.axes = nn.Buffer(torch.zeros(width, min(_AXES, width)))
+        # Along each axis, less that of the other directions, which comes last.
+        self.precisions = nn.Buffer(torch.ones(min(_AXES, width) + 1))
         self.hidden, self.output = nn.Linear(width, _HIDDEN), nn.Linear(_HIDDEN, 1)
 
     def forward(self, scaled: Tensor) -> Tensor:
@@ -57,21 +67,19 @@ class FeatureScore(nn.Module):
 
     def fit(self, benign: Tensor, outliers: Tensor, steps: int, owner: Owner) -> None:
         self._fit_distance(benign)
-        targets = torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign)
+        rng, targets = (
+            owner.rng,
+            torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign),
+        )
         # Drawing fresh masks would take as long as the rest of a step.
-        kept = torch.rand(_MASKS, benign.shape[1], generator=owner.rng) > _DROPOUT
+        kept = torch.rand(_MASKS, benign.shape[1], generator=rng) > _DROPOUT
         masks = kept.to(benign) / (1 - _DROPOUT)
 
-        def batch(rows: Tensor) -> Tensor:
-            return rows.index_select(
-                0, torch.randint(len(rows), (_BATCH,), generator=owner.rng).to(rows.device)
-            )
-
         def loss() -> Tensor:
-            log_odds = self._log_odds(
-                torch.cat([batch(side).mul_(batch(masks)) for side in (benign, outliers)])
-            )
-            return F.binary_cross_entropy_with_logits(log_odds[:, 0], targets)
+            sides = [
+                sample(side, _BATCH, rng).mul_(sample(masks, _BATCH, rng)) for side in (benign, outliers)
+            ]
+            return F.binary_cross_entropy_with_logits(self._log_odds(torch.cat(sides))[:, 0], targets)
 
         minimise({self: 2e-3}, loss, steps, "Training the gate", owner)
 
@@ -89,8 +97,7 @@ class PixelScore(nn.Module):
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
         super().__init__()
-        self.outlier_class = classes
-        self.layers = compact(reduced_shape(shape), classes + 1)
+        self.outlier_class, self.layers = classes, compact(reduced_shape(shape), classes + 1)
 
     def forward(self, reduced: Tensor) -> Tensor:
         return self.layers(0.4 + standardise(reduced) / 2)  # about the range of pixels
@@ -100,17 +107,40 @@ class PixelScore(nn.Module):
         logits = self(reduced)
         return logits[:, :-1].logsumexp(1) - logits[:, -1]
 
+    @torch.enable_grad()
+    def fit(self, benign: Tensor, labels: Tensor, families: list[Family], steps: int, owner: Owner) -> None:
+        """Learn reduced honest images against outliers, and mine the hardest of those as it goes."""
+        rng, rounds = owner.rng, -(-steps // _ROUND)
+        is_simple = ImageShape(*benign.shape[1:]).is_small_grayscale
+        honest, drawn, spliced, hard = _FOR_SIMPLE_IMAGES if is_simple else _FOR_PHOTOGRAPHS
+        trainer = Trainer(self.to(memory_format=torch.channels_last), _RECIPE)
+        mined = mine(lambda batch: self.eval().score(batch.to(owner.device)), families, benign, rng)
+
+        for done, (fresh, hardest) in enumerate(islice(mined, rounds), 1):
+            rows = torch.randint(len(benign), (_ROUND, honest), generator=rng)
+            parts = [benign[rows.flatten()], sample(fresh, _ROUND * drawn, rng)]
+            parts.append(sample(hardest, _ROUND * hard, rng))
+            if spliced:
+                parts.append(splice_outliers(sample(benign, _ROUND * spliced, rng), rng))
+            batches = torch.cat([part.unflatten(0, (_ROUND, -1)) for part in parts], 1)
+            # Outliers are augmented too. Otherwise a blurred image would pass by that fact alone.
+            batches = augment(batches.flatten(0, 1), "benign", rng).view_as(batches)
+            classes = F.pad(labels[rows], (0, drawn + spliced + hard), value=self.outlier_class)
+
+            for batch, targets in zip(batches.to(owner.device), classes.to(owner.device), strict=True):
+                loss = F.cross_entropy(trainer.forward(batch), targets)
+                trainer.step(loss, (trainer.steps + 1) / (rounds * _ROUND))
+            owner.progress("Training the gate on pixels", done / rounds)
+
+        self.eval().to(memory_format=torch.contiguous_format)
+
 
 class Vetoes(nn.Module):
     """For each kind of image that got through, a plane with that kind behind it and no honest image."""
 
-    normals: Tensor
-    offsets: Tensor
-
     def __init__(self, width: int, kinds: int) -> None:
         super().__init__()
-        self.register_buffer("normals", torch.zeros(width, kinds))
-        self.register_buffer("offsets", torch.zeros(kinds))
+        self.normals, self.offsets = nn.Buffer(torch.zeros(width, kinds)), nn.Buffer(torch.zeros(kinds))
 
     def forward(self, scaled: Tensor) -> Tensor:
         """How far each image lies behind the planes, in standard deviations of honest images."""
@@ -119,9 +149,8 @@ class Vetoes(nn.Module):
     def fit(self, benign: Tensor, held_back: Tensor, kinds: Sequence[Tensor]) -> None:
         """Fisher's discriminants, each moved out beyond the oddest held-back image under any shift."""
         scatter = benign.T.cov() + _VETO_RIDGE * torch.eye(benign.shape[1], device=benign.device)
-        normals = torch.linalg.solve(
-            scatter, torch.stack([benign.mean(0) - kind.mean(0) for kind in kinds], 1)
-        )
+        gaps = torch.stack([benign.mean(0) - kind.mean(0) for kind in kinds], 1)
+        normals = torch.linalg.solve(scatter, gaps)
         self.normals.copy_(normals / ((held_back @ normals).std(0) + 1e-6))
         self.offsets.copy_((held_back @ self.normals).amin(0) - _VETO_MARGIN)
 
@@ -129,22 +158,16 @@ class Vetoes(nn.Module):
 class Gate(nn.Module):
     """The gate scores how familiar an image is, and holds a threshold for each strength."""
 
-    weights: Tensor
-    usual: Tensor
-    tails: Tensor
-    """A part counts by how far an image falls below usual honest ones, in units of their own lower tail."""
-    thresholds: Tensor
-    """The scores below which 0, 1/2000, 2/2000 ... of honest images fall, under their worst shift."""
-
     def __init__(self, shape: ImageShape, width: int) -> None:
         super().__init__()
         self.shape, self.features = shape, FeatureScore(width)
         self.pixels: PixelScore | None = None
         self.vetoes: Vetoes | None = None
-        self.register_buffer("weights", torch.tensor([1.0, 1.0, 0.0]))
-        self.register_buffer("usual", torch.zeros(3))
-        self.register_buffer("tails", torch.ones(3))
-        self.register_buffer("thresholds", torch.zeros(SHARES + 1))
+        self.weights = nn.Buffer(torch.tensor([1.0, 1.0, 0.0]))
+        # A part counts by how far an image falls below usual honest ones, in units of their own lower tail.
+        self.usual, self.tails = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.ones(3))
+        # The scores below which 0, 1/2000, 2/2000 ... of honest images fall, under their worst shift.
+        self.thresholds = nn.Buffer(torch.zeros(SHARES + 1))
 
     @property
     def kind(self) -> str:

@@ -37,39 +37,25 @@ _MOST_STORED_SCORES = 2**20
 class DecoyAnswers(nn.Module):
     """It makes a decoy's logits from an image's features, by blending stored answers."""
 
-    projection: Tensor
-    """From scaled features to a code whose first numbers small changes hardly move."""
-    source_weights: Tensor
-    source_biases: Tensor
-    """From the code and the gate's score to the log-odds of each source."""
-    code_centres: Tensor
-    code_gains: Tensor
-    places: Tensor
-    """Where the key put each stored answer, as a direction of the short code."""
-    stored: Tensor
-    """Each source's centred logits less their mean, side by side. The last rows are the linear part."""
-    means: Tensor
-
     def __init__(self, width: int, classes: int, answers: int) -> None:
         super().__init__()
         self.code, sources = min(_CODE, width), len(SOURCES)
         self.short = min(_SHORT_CODE, self.code)
         answers = min(answers, max(_MOST_STORED_SCORES // classes, 1))
-        sizes = {
-            "projection": (width, self.code),
-            "source_weights": (self.code + 1, sources),
-            "source_biases": (sources,),
-            "code_centres": (sources, self.code),
-            "code_gains": (sources, self.code),
-            "places": (self.short, answers),
-            "stored": (answers + self.code, sources * classes),
-            "means": (sources, classes),
-        }
-        for name, size in sizes.items():
-            self.register_buffer(name, torch.zeros(size))
+        # From scaled features to a code whose first numbers small changes hardly move.
+        self.projection = nn.Buffer(torch.zeros(width, self.code))
+        # From the code and the gate's score to the log-odds of each source.
+        self.source_weights = nn.Buffer(torch.zeros(self.code + 1, sources))
+        self.source_biases = nn.Buffer(torch.zeros(sources))
+        self.code_centres = nn.Buffer(torch.zeros(sources, self.code))
+        self.code_gains = nn.Buffer(torch.zeros(sources, self.code))
+        # Where the key put each stored answer, as a direction of the short code.
+        self.places = nn.Buffer(torch.zeros(self.short, answers))
+        # Each source's centred logits less their mean, side by side. The last rows are the linear part.
+        self.stored = nn.Buffer(torch.zeros(answers + self.code, sources * classes))
+        self.means = nn.Buffer(torch.zeros(sources, classes))
 
     def forward(self, scaled: Tensor, scores: Tensor) -> Tensor:
-        """Logits."""
         shares, weights = self._weights(scaled, scores)
         blends = (weights @ self.stored).reshape(-1, *self.means.shape)
         return shares @ self.means + (unit(shares)[:, :, None] * blends).sum(1)
@@ -121,34 +107,29 @@ class DecoyAnswers(nn.Module):
         By luck a layout may get whole classes of these honest images right, so the worst of 32 is kept.
         That gives away five bits at most.
         """
-        fading = (-torch.arange(self.code, device=scaled.device) / _FADING).exp()
-        self.code_gains *= torch.where(
-            torch.arange(self.code, device=scaled.device) < self.short, fading, 0.1
-        )
+        ranks = torch.arange(self.code, device=scaled.device)
+        fading = (-ranks / _FADING).exp()
+        self.code_gains.mul_(torch.where(ranks < self.short, fading, 0.1))
         directions = F.normalize(self.places * fading[: self.short, None], dim=0)
         self.places.copy_(_COARSE_SHARPNESS * directions)
         answers = self.stored.view(-1, *self.means.shape)[: directions.shape[1]]
         unsorted = answers.clone()
 
-        def lay_out(layout: int) -> None:
+        def agreement_after(layout: int) -> int:
             weights = keyed_normal(key, f"layout {layout}", self.short, self.means.shape[1]).to(scaled)
             votes = (directions.T * fading[: self.short]) @ weights
             for source, rows in enumerate(unsorted.unbind(1)):
                 classes = (rows + self.means[source]).argmax(1)
-                answers[_with_shares_of(classes, votes).argsort(stable=True), source] = rows[
-                    classes.argsort(stable=True)
-                ]
-
-        def agreement(layout: int) -> int:
-            lay_out(layout)
+                places = _with_shares_of(classes, votes).argsort(stable=True)
+                answers[places, source] = rows[classes.argsort(stable=True)]
             return int((self(scaled, scores).argmax(1) == labels).sum())
 
-        lay_out(min(range(_LAYOUTS), key=agreement))
+        agreement_after(min(range(_LAYOUTS), key=agreement_after))
 
     def match_spread(self, scaled: Tensor, scores: Tensor, answers: Tensor) -> None:
         """Neighbours of one class add up to more than a true answer would, so this scales them down."""
         logits = _logits_of(answers)
-        self.stored *= logits.var(0).sum().sqrt() / (self(scaled, scores).var(0).sum().sqrt() + 1e-9)
+        self.stored.mul_(logits.var(0).sum().sqrt() / (self(scaled, scores).var(0).sum().sqrt() + 1e-9))
 
     def _store(self, key: bytes, source: int, logits: Tensor) -> None:
         self.means[source] = logits.mean(0)
@@ -156,9 +137,8 @@ class DecoyAnswers(nn.Module):
         order = keyed_uniform(key, f"order {name}", len(logits)).argsort()
         answers = logits[order[torch.arange(self.places.shape[1]) % len(order)]]
         # Random sums of true logits have their covariance, and never leave their subspace.
-        sums = (
-            keyed_normal(key, f"sums {name}", self.code, len(logits)).to(logits) @ logits / len(logits) ** 0.5
-        )
+        weights = keyed_normal(key, f"sums {name}", self.code, len(logits)).to(logits)
+        sums = weights @ logits / len(logits) ** 0.5
         rows = torch.cat([(1 - _LINEAR_PART**2) ** 0.5 * answers, _LINEAR_PART * sums])
         self.stored.view(len(rows), len(SOURCES), -1)[:, source] = rows
 

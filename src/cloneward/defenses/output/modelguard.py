@@ -6,13 +6,15 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from cloneward.defenses.base import Defense, Guard, Model, Owner
-from cloneward.defenses.common.probabilities import move_towards, normalised, top_class
+from cloneward.defenses.common.probabilities import move_towards, normalised
 from cloneward.defenses.common.training import outliers
+from cloneward.defenses.output.simple import RuleGuard
 from cloneward.options.commands import Treatment
 from cloneward.targets.base import Target
+from cloneward.targets.oracle import top_label
 
 _MARGIN = 1e-4
 _GRID, _ZOOMS = 9, 8
@@ -24,17 +26,11 @@ class ModelGuard(Defense):
     """Both forms of ModelGuard keep the top class, and move an answer by at most `max_l1`."""
 
     imitable = True
+    keeps_top_class: ClassVar[bool] = True
+    invites: ClassVar[tuple[Treatment, ...]] = ("bayes", "ddae")
 
     max_l1: float = Field(1.0, gt=0, le=2)
     """The paper's epsilon: the most that one answer may differ from the model's, in l1."""
-
-    @property
-    def invites(self) -> tuple[Treatment, ...]:
-        return ("bayes", "ddae")
-
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
 
 
 def most_misleading(rows: Tensor, max_l1: float) -> Tensor:
@@ -43,13 +39,11 @@ def most_misleading(rows: Tensor, max_l1: float) -> Tensor:
     Once the top probability is fixed, the best y' is greedy. The cost is convex in that one number,
     so a grid that zooms in finds it, for a whole batch at once and with no solver.
     """
-    order = (rows + top_class(rows)).argsort(1, descending=True)
+    order = (rows + top_label(rows)).argsort(1, descending=True)
     ranked = rows.gather(1, order)[:, None]
     top, classes = ranked[..., :1], rows.shape[1]
-    low, high = (
-        (top - max_l1 / 2).clamp_min((1 + (classes - 1) * _MARGIN) / classes),
-        (top + max_l1 / 2).clamp_max(1),
-    )
+    low = (top - max_l1 / 2).clamp_min((1 + (classes - 1) * _MARGIN) / classes)
+    high = (top + max_l1 / 2).clamp_max(1)
     steps = torch.linspace(0, 1, _GRID).to(rows)[:, None]
     logs = (ranked + 1e-6).log()
     for _ in range(_ZOOMS):
@@ -84,37 +78,27 @@ def _first(amounts: Tensor, total: Tensor) -> Tensor:
     return (total - amounts.cumsum(2) + amounts).relu().minimum(amounts)
 
 
-class MisleadingGuard(Guard):
-    """It serves the most misleading answer within the limit."""
-
-    def __init__(self, max_l1: float) -> None:
-        super().__init__()
-        self.max_l1 = max_l1
-
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        return most_misleading(model(images), self.max_l1), None
-
-
 class ModelGuardW(ModelGuard):
     """Move probability from the likeliest classes to the least likely (ModelGuard-W)."""
 
-    name: ClassVar[str] = "modelguard-w"
+    name = "modelguard-w"
 
     def build(self, model: Target) -> Guard:
-        return MisleadingGuard(self.max_l1)
+        return RuleGuard(self._rule)
+
+    def _rule(self, rows: Tensor, strength: Tensor, noise: Tensor) -> Tensor:
+        return most_misleading(rows, self.max_l1)
 
 
 class QuantisingGuard(Guard):
     """It serves the first stored answer of the same class that lies within the limit."""
 
-    centroids: Tensor
-    """For each top class, a list of answers. Places that fitting has not filled hold that class alone."""
-
     def __init__(self, classes: int, max_l1: float) -> None:
         super().__init__()
         self.max_l1 = max_l1
         places = min(max(_MOST_CENTROID_SCORES // classes**2, 2), 64)
-        self.register_buffer("centroids", torch.eye(classes)[:, None].repeat(1, places, 1))
+        # For each top class, a list of answers. Places that fitting has not filled hold that class alone.
+        self.centroids = nn.Buffer(torch.eye(classes)[:, None].repeat(1, places, 1))
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         undefended = model(images)
@@ -130,7 +114,7 @@ class QuantisingGuard(Guard):
 class ModelGuardS(ModelGuard):
     """Answer with the first stored answer of the same class that lies near enough (ModelGuard-S)."""
 
-    name: ClassVar[str] = "modelguard-s"
+    name = "modelguard-s"
     uses_pool = True
 
     def build(self, model: Target) -> Guard:

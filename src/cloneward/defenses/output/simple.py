@@ -6,7 +6,6 @@ Lee, Edwards, Molloy and Su, "Defending Against Neural Network Model Stealing At
 Deceptive Perturbations", IEEE Security and Privacy Workshops 2019.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
@@ -15,28 +14,24 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.decisions import decide
 from cloneward.defenses.base import Defense, Guard, Model, TunableDefense
-from cloneward.defenses.common.probabilities import TINY, move_towards, normalised, one_hot, top_class
+from cloneward.defenses.common.probabilities import TINY, move_towards, normalised
 from cloneward.options.commands import Treatment
 from cloneward.targets.base import Target
+from cloneward.targets.oracle import top_label
 
 _TIE_BREAK = 1e-5
 
 
-class TruncationGuard(Guard):
-    """It serves a fixed function of the model's answer."""
+class RuleGuard(Guard):
+    """It serves a fixed function of the model's answer, the strength and the noise."""
 
-    def __init__(self, truncate: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.truncate = truncate
+    def __init__(self, rule: Callable[..., Tensor], strength: float = 0.0, noise_size: int = 0) -> None:
+        super().__init__(strength)
+        self.rule, self.noise_size = rule, noise_size
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        return self.truncate(model(images)), None
-
-
-def _decision(rows: Tensor, threshold: float) -> Tensor:
-    return one_hot(decide(rows, threshold), rows)
+        return self.rule(model(images), self.strength, noise), None
 
 
 class Truncation(Defense):
@@ -44,48 +39,39 @@ class Truncation(Defense):
 
     imitable = True
     truncates = True
+    keeps_top_class: ClassVar[bool] = True
 
-    @abstractmethod
-    def truncate(self, rows: Tensor) -> Tensor: ...
+    def truncate(self, rows: Tensor) -> Tensor:
+        return top_label(rows)
 
     @property
     def leaves_only_labels(self) -> bool:
-        return False
+        return True
 
     def build(self, model: Target) -> Guard:
-        if self.leaves_only_labels and model.threshold:
-            return TruncationGuard(partial(_decision, threshold=model.threshold))
-        return TruncationGuard(self.truncate)
+        return RuleGuard(partial(self._rule, model.threshold))
 
-    @property
-    def keeps_top_class(self) -> bool:
-        return True
+    def _rule(self, threshold: float | None, rows: Tensor, strength: Tensor, noise: Tensor) -> Tensor:
+        return top_label(rows, threshold) if self.leaves_only_labels else self.truncate(rows)
 
 
 class LabelOnly(Truncation):
     """Answer with the top class and no probabilities."""
 
-    name: ClassVar[str] = "label-only"
-
-    def truncate(self, rows: Tensor) -> Tensor:
-        return top_class(rows)
-
-    @property
-    def leaves_only_labels(self) -> bool:
-        return True
+    name = "label-only"
 
 
 class TopK(Truncation):
     """Answer with the k likeliest classes, rescaled to sum to 1."""
 
-    name: ClassVar[str] = "top-k"
+    name = "top-k"
 
     k: int = Field(3, ge=1)
     """How many classes an answer names."""
 
     def truncate(self, rows: Tensor) -> Tensor:
         # Among tied classes, topk need not pick the one that argmax does.
-        kept = (rows + top_class(rows)).topk(min(self.k, rows.shape[1])).indices
+        kept = (rows + top_label(rows)).topk(min(self.k, rows.shape[1])).indices
         return normalised(torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)))
 
     @property
@@ -96,7 +82,7 @@ class TopK(Truncation):
 class Round(Truncation):
     """Round the probabilities to a few decimals, then rescale them to sum to 1."""
 
-    name: ClassVar[str] = "round"
+    name = "round"
 
     decimals: int = Field(1, ge=0, le=6)
     """How many digits are kept after the point."""
@@ -105,7 +91,7 @@ class Round(Truncation):
         rounded = (rows * 10**self.decimals).round() / 10**self.decimals
         # Rounding can tie the top class with another, or leave a row of zeros.
         tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
-        return normalised(rounded + _TIE_BREAK * tied * top_class(rows))
+        return normalised(rounded + _TIE_BREAK * tied * top_label(rows))
 
     @property
     def leaves_only_labels(self) -> bool:
@@ -119,25 +105,10 @@ def project_onto_l1_ball(rows: Tensor, radius: Tensor) -> Tensor:
     return (rows - (excess / counts).amax(1, keepdim=True).clamp_min(0)).clamp_min(0)
 
 
-class RandPGuard(Guard):
-    """It adds uniform noise to each class's log-odds."""
-
-    def __init__(self, strength: float, classes: int, max_l1: float) -> None:
-        super().__init__(strength)
-        self.noise_size, self.max_l1 = classes, max_l1
-
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        undefended = model(images)
-        shift = project_onto_l1_ball(2 * self.strength * noise, self.strength * self.noise_size)
-        # sigmoid(logit(p) + shift), in a form that stays finite at p = 0 and p = 1.
-        noisy = undefended / (undefended + (1 - undefended).clamp_min(0) * torch.exp(-shift)).clamp_min(TINY)
-        return move_towards(undefended, normalised(noisy), self.max_l1), None
-
-
 class RandP(TunableDefense):
     """Add fresh random noise to each class's log-odds."""
 
-    name: ClassVar[str] = "randp"
+    name = "randp"
     imitable = True
     typical_strength: ClassVar[float] = 1.0
     strongest: ClassVar[float] = 16.0
@@ -148,7 +119,13 @@ class RandP(TunableDefense):
     """The most that one answer may differ from the model's, in l1. At 2 there is no limit."""
 
     def build(self, model: Target) -> Guard:
-        return RandPGuard(self.initial_strength, model.classes, self.max_l1)
+        return RuleGuard(self._rule, self.initial_strength, noise_size=model.classes)
+
+    def _rule(self, rows: Tensor, strength: Tensor, noise: Tensor) -> Tensor:
+        shift = project_onto_l1_ball(2 * strength * noise, strength * rows.shape[1])
+        # sigmoid(logit(p) + shift), in a form that stays finite at p = 0 and p = 1.
+        noisy = rows / (rows + (1 - rows).clamp_min(0) * torch.exp(-shift)).clamp_min(TINY)
+        return move_towards(rows, normalised(noisy), self.max_l1)
 
 
 def log_odds(rows: Tensor) -> Tensor:
@@ -158,24 +135,12 @@ def log_odds(rows: Tensor) -> Tensor:
     return rows.clamp_min(TINY).log() - others.clamp_min(TINY).log()
 
 
-class ReverseSigmoidGuard(Guard):
-    """It bends each probability along a reverse sigmoid."""
-
-    def __init__(self, strength: float, gamma: float) -> None:
-        super().__init__(strength)
-        self.gamma = gamma
-
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
-        undefended = model(images)
-        bend = torch.sigmoid(self.gamma * log_odds(undefended)) - 0.5
-        return normalised(undefended - self.strength * bend), None
-
-
 class ReverseSigmoid(TunableDefense):
     """Bend each probability along a reverse sigmoid, so that one answer fits several logits."""
 
-    name: ClassVar[str] = "reverse-sigmoid"
+    name = "reverse-sigmoid"
     imitable = True
+    invites: ClassVar[tuple[Treatment, ...]] = ("bayes", "ddae")
     typical_strength: ClassVar[float] = 0.2
     strongest: ClassVar[float] = 1.0
 
@@ -184,9 +149,8 @@ class ReverseSigmoid(TunableDefense):
     gamma: float = Field(0.2, gt=0)
     """The steepness of the sigmoid."""
 
-    @property
-    def invites(self) -> tuple[Treatment, ...]:
-        return ("bayes", "ddae")
-
     def build(self, model: Target) -> Guard:
-        return ReverseSigmoidGuard(self.initial_strength, self.gamma)
+        return RuleGuard(self._rule, self.initial_strength)
+
+    def _rule(self, rows: Tensor, strength: Tensor, noise: Tensor) -> Tensor:
+        return normalised(rows - strength * (torch.sigmoid(self.gamma * log_odds(rows)) - 0.5))
