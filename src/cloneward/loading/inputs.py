@@ -9,13 +9,7 @@ from torch import Tensor
 from cloneward.data.images import Dataset, Images
 from cloneward.data.load import open_images, resize_data, scan_data
 from cloneward.data.resize import ResizeSpec
-from cloneward.loading.detect.candidates import (
-    FEWEST_IMAGES,
-    Candidate,
-    open_candidates,
-    settled_candidates,
-    training_splits,
-)
+from cloneward.loading.detect.candidates import FEWEST_IMAGES, Candidate, list_candidates, training_splits
 from cloneward.loading.detect.class_order import ClassMapping, order_warning
 from cloneward.loading.detect.quirks import Warnings, quirks
 from cloneward.loading.detect.search import Search, SearchOutcome
@@ -83,56 +77,44 @@ def open_inputs(
 
 def _detect(opened: OpenedModel, data: Dataset, progress: ProgressCallback) -> Inputs:
     """Find what the flags and the model leave open, and remember it. The data is not yet resized."""
-    model, warnings = opened.build(data), dict[str, str]()
-    notes = list(model.notes) if isinstance(model, Backend) else []
-    if isinstance(model, Backend):
-        candidates = open_candidates(model, opened, data)
-    else:
+    model, notes = opened.build(data), list[str]()
+    if isinstance(model, Target):
         model = with_threshold(model, opened.flags)
-        candidates = settled_candidates(model, opened.flags, data, notes)
+    candidates = list_candidates(model, opened, data, notes)
     classes = ClassMapping.of(candidates[0].target, data, opened.options.class_order)
     splits, scored = _labelled_splits(candidates, notes)
 
+    # With nothing to try them on, 16-bit pixels are read as they are.
+    outcome, misordered = SearchOutcome(winner=[each.data for each in candidates].index(data)), None
     if splits[data] and not candidates[0].target.remote:
         search = Search(candidates, splits, classes, progress)
         outcome = search.once()
-        chosen, predicted = candidates[outcome.winner], torch.tensor(outcome.predicted)
-        labels = search.labels[: len(predicted)]
+        labels, predicted = search.labels[: len(outcome.predicted)], torch.tensor(outcome.predicted)
         classes = classes.refitted(labels, predicted)
-        if misordered := order_warning(classes.places(labels), predicted, classes.names, classes.classes):
-            warnings["class-order"] = misordered
-        rivals, alike = [candidates[n] for n in outcome.rivals], [candidates[n] for n in outcome.alike]
-        if chosen.is_stated:  # the other scalings had their chance, and leave no doubt
-            candidates, rivals = (
-                [each for each in found if each.is_stated] for found in (candidates, rivals)
-            )
-            alike = []
-        how, doubt = _certainty(outcome, [chosen, *rivals[:2]], candidates)
-    else:  # with nothing to try them on, 16-bit pixels are read as they are
-        chosen, how = max(candidates, key=lambda candidate: candidate.data.white), "assumed"
-        alike = []
-        doubt = _assumption("There are too few labelled images to detect the preprocessing", candidates)
-    if doubt:
-        warnings["preprocessing-ambiguous"] = doubt
+        misordered = order_warning(classes.places(labels), predicted, classes.names, classes.classes)
+    chosen, *rivals = (candidates[place] for place in (outcome.winner, *outcome.rivals[:2]))
+    left_open = [each for each in candidates if each.is_stated or not chosen.is_stated]
+    how, doubt = _certainty(outcome, [chosen, *rivals], left_open)
+    found = {"class-order": misordered, "preprocessing-ambiguous": doubt}
+    warnings = tuple((check, message) for check, message in found.items() if message)
 
     resizing = chosen.resizing
     resizing = replace(resizing, white=chosen.data.white, dim=resizing.dim or bool(chosen.data.stretched))
     if isinstance(model, Backend):
         if candidates[0].is_stated and not chosen.is_stated:
             notes.append(f"The model does clearly worse with the scaling in {model.stated.source}.")
-        model, flags = _described(chosen, candidates, opened, how, bool(doubt)), _open_flags(candidates)
+        model, flags = _described(chosen, left_open, opened, how, bool(doubt)), _open_flags(left_open)
         notes.append(f"The model {model.description}." + (f" {flags} override this." if flags else ""))
-        if alike and not doubt:
-            low, high = alike[0].preprocessing.pixel_range
-            notes.append(
-                f"The model does about as well on pixels in {low:g}..{high:g}, but a hardened one takes "
-                "only the scale that it was fitted on. If your callers send those, give --pixel-range "
-                f"{low:g} {high:g}."
-            )
         if flags:
             remember_preprocessing(model, resizing, opened.flags, is_doubtful=bool(warnings))
+    if outcome.alike and not doubt:
+        low, high = candidates[outcome.alike[0]].preprocessing.pixel_range
+        notes.append(
+            f"The model does about as well on pixels in {low:g}..{high:g}, but a hardened one takes only the "
+            f"scale that it was fitted on. If your callers send those, give --pixel-range {low:g} {high:g}."
+        )
     data = chosen.data if scored is None else replace(chosen.data, test=chosen.data.test[scored])
-    return Inputs(model, data, resizing, classes, (*notes, *classes.notes), tuple(warnings.items()))
+    return Inputs(model, data, resizing, classes, (*notes, *classes.notes), warnings)
 
 
 def _labelled_splits(
@@ -158,31 +140,25 @@ def _open_flags(candidates: list[Candidate]) -> str:
     return _SCALING_FLAGS if any(candidate.name != candidates[0].name for candidate in candidates) else ""
 
 
-def _certainty(
-    outcome: SearchOutcome, level: list[Candidate], candidates: list[Candidate]
-) -> tuple[str, str]:
-    """How the winner was come by, in words, and a warning if others are `level` with it or none fits."""
-    count = len(outcome.predicted)
-    if not outcome.has_skill:
-        doubt = _assumption("The model does poorly with each usual preprocessing", candidates)
-        return "assumed, as none of the usual conventions fits", doubt
-    if len(level) == 1:
+def _certainty(outcome: SearchOutcome, level: list[Candidate], others: list[Candidate]) -> tuple[str, str]:
+    """How the winner was come by, in words, and a warning if rivals are `level` with it or none fits."""
+    count, first, flags = len(outcome.predicted), others[0], _open_flags(others)
+    if outcome.has_skill and outcome.rivals:
+        return "assumed, as the images cannot decide", (
+            f"The preprocessing is in doubt: {count:,} labelled images cannot decide between candidates that "
+            "give different answers. Give more labelled images, or the flags that match the model's "
+            f"training: {'; or '.join(candidate.flags_against(level) for candidate in level)}."
+        )
+    if outcome.has_skill:
         return f"detected on {count:,} labelled images", ""
-    return "assumed, as the images cannot decide", (
-        f"The preprocessing is in doubt: {count:,} labelled images cannot decide between candidates that "
-        "give different answers. Give more labelled images, or the flags that match the model's training: "
-        f"{'; or '.join(candidate.flags_against(level) for candidate in level)}."
-    )
-
-
-def _assumption(cause: str, candidates: list[Candidate]) -> str:
-    first, flags = candidates[0], _open_flags(candidates)
-    if not flags:
-        return ""
+    how, cause = "assumed", "There are too few labelled images to detect the preprocessing"
+    if count:
+        how += ", as none of the usual conventions fits"
+        cause = "The model does poorly with each usual preprocessing"
     framed = f", from images {describe_resizing(first.resizing)}" if flags == _ALL_FLAGS else ""
-    return (
+    return how, flags and (
         f"{cause}, so the model is assumed to take {first.preprocessing.describe()}{framed}. If it does, "
-        f"give {first.flags_against(candidates)}. If not, set {flags}."
+        f"give {first.flags_against(others)}. If not, set {flags}."
     )
 
 
@@ -202,8 +178,5 @@ def _described(
         resized = any(shape[1:] != target.shape[1:] for shape in chosen.data.image_shapes)
         framed = "as given" if opened.flags.states_framing else stated
         framed = framed if resized or resizing.resize or resizing.window else ""
-    remark = "; ".join(
-        filter(None, [scaled, framed and f"images are {describe_resizing(resizing)}, {framed}"])
-    )
-    steps = target.preprocessing, target.output_spec, target.shape
-    return WrappedTarget(target.backend, *steps, remark, assumed).changed(threshold=target.threshold)
+    framed = framed and f"images are {describe_resizing(resizing)}, {framed}"
+    return target.changed(remark="; ".join(filter(None, [scaled, framed])), assumed=assumed)

@@ -45,10 +45,7 @@ class OpenedModel(NamedTuple):
     """A model is opened as far as it can be before its data is seen."""
 
     build: Callable[[Dataset | None], Target | Backend]
-    """Finishes it, as an endpoint or the bare weights of a zoo network need the data's shape.
-
-    A Target has its preprocessing, and a Backend has that still to be found.
-    """
+    """An endpoint and bare weights need the data's shape. A Backend's preprocessing is still to be found."""
     options: ModelOptions
     """The flags, with what the model says where they are silent."""
     flags: ModelOptions
@@ -69,7 +66,8 @@ def open_model(source: Any, flags: ModelOptions, endpoint: EndpointOptions | Non
         earlier = model.unchecked.changed(threshold=model.threshold)
         model, flags = model.backend, earlier.changed(**flags.model_dump(exclude_defaults=True))
     if isinstance(model, Target):
-        _refuse_contradictions(model, flags)
+        if not model.remote:
+            _refuse_contradictions(model.undefended, flags)
         return OpenedModel(lambda data: model, flags, flags, model.shape, model.shape)
     if isinstance(model, Mapping) and flags.arch in ARCHITECTURES:
 
@@ -107,9 +105,8 @@ def _without_data(backend: Backend, stated: ModelOptions, flags: ModelOptions) -
     options = backend.usual.overridden_by(stated)
     likeliest, *others = adapt(backend, options)
     assumed = bool(others) or ("float" in backend.spec.dtype and not stated.states_scale)
-    remark = "assumed" if assumed else "as an earlier command found" if earlier else ""
-    target = WrappedTarget(backend, likeliest.preprocessing, likeliest.output_spec, None, remark, assumed)
-    target.unchecked, target.notes = flags, backend.notes
+    remark = "assumed" if assumed else "as an earlier command found" if earlier else likeliest.remark
+    target = likeliest.changed(remark=remark, assumed=assumed, unchecked=flags, notes=backend.notes)
     if options.states_framing or options.interpolation:
         target.resizing = ResizeSpec.of(options, target.shape)
     if earlier and target.resizing:
@@ -150,10 +147,7 @@ def with_threshold(target: Target, options: ModelOptions) -> Target:
     if options.threshold in (None, target.threshold):
         return target
     if target.classes != 2 or not target.gives_probabilities:
-        raise InputError(
-            f"--threshold is for a model that scores two classes, and {target.name} {target.description}. "
-            "Leave it out."
-        )
+        raise InputError(f"--threshold is for scores of two classes, but {target.name} {target.description}.")
     if target.undefended is not target:
         raise InputError(
             f"{target.name} was hardened for a threshold of {target.threshold or 0.5:g}, and its cost holds "
@@ -274,10 +268,7 @@ def _refuse_idle_flags(name: str, model: Any, flags: ModelOptions) -> None:
 
 def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
     """A flag that cannot act must not pass in silence."""
-    target = target.undefended
     held = target.preprocessing if isinstance(target, WrappedTarget) else Preprocessing(shape=target.shape)
-    if target.remote:
-        return
     stated = with_stated_scale(held, options)
     contradicted = {
         "--pixel-range, --mean and --std": options.states_scale and stated.affine() != held.affine(),

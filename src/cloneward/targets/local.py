@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from threading import get_ident
 from typing import Self, TypeVar
@@ -65,9 +66,6 @@ class WrappedTarget(Target):
         self.gives_probabilities = output_spec.kind != "labels"
         self.threshold = stated.threshold if self.classes == 2 and self.gives_probabilities else None
         self.gives_top_only = isinstance(output_spec, TopKOutput)
-        scaled = f", scaled up from {self.shape}" if self.shape != preprocessing.shape else ""
-        takes = preprocessing.describe() + scaled + (f" ({remark})" if remark else "")
-        self.description = f"takes {takes} and gives {output_spec.describe()}"
 
     @classmethod
     def of_network(cls, network: nn.Module, architecture: str, shape: ImageShape, classes: int) -> Self:
@@ -77,6 +75,12 @@ class WrappedTarget(Target):
         steps, reading = Preprocessing(shape=shape), OutputSpec(output="0", kind="logits", classes=classes)
         digest = weights_digest(f"{architecture} {shape}", network)
         return cls(backend, steps, reading).changed(architecture=architecture, _digest=digest)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        scaled = f", scaled up from {self.shape}" if self.shape != self.input_shape else ""
+        takes = self.preprocessing.describe() + scaled + (f" ({self.remark})" if self.remark else "")
+        return f"takes {takes} and gives {self.output_spec.describe()}"
 
     @property
     def input_shape(self) -> ImageShape:
@@ -135,16 +139,12 @@ class WrappedTarget(Target):
         return _Pipeline(target.preprocessing, module, self.output_spec).eval() if weights else None
 
     def widened(self) -> "WrappedTarget":
-        """A torch module in half precision as one in float32, if it runs so. Any other stays as it is."""
+        """A torch module in half precision as one in float32, unless its code names the precision."""
         if not isinstance(self.backend, ModuleBackend) or self.preprocessing.dtype not in _HALF:
             return self
         steps = self.preprocessing.changed(dtype="float32")
         wide = WrappedTarget(self.backend.in_float32(), steps, self.output_spec, self.shape, self.remark)
-        try:
-            wide.answer(probe_images(self.shape, 2))
-        except InputError:  # its code names the precision
-            return self
-        return wide.described_as(self).changed(device=self.device)
+        return wide.described_as(self).changed(device=self.device) if wide._runs() else self
 
     def described_as(self, model: Target) -> Self:
         """This form of `model`, with what is known of that."""
@@ -155,12 +155,13 @@ class WrappedTarget(Target):
         if (backend := self.backend.on(device)) is self.backend:  # it is there, or runs only on the CPU
             return self.changed()
         moved = self.changed(backend=backend, device=device)
-        if device != CPU:
-            try:
-                moved.answer(probe_images(self.shape, 2))
-            except InputError:  # it keeps constants on the CPU, or uses an operator that the device lacks
-                return self
-        return moved
+        return moved if device == CPU or moved._runs() else self  # it may keep constants on the CPU
+
+    def _runs(self) -> bool:
+        with suppress(InputError):
+            self.answer(probe_images(self.shape, 2))
+            return True
+        return False
 
 
 class _Pipeline(nn.Module):
@@ -177,13 +178,11 @@ def with_features(target: Target) -> Target:
     if target.taps or not isinstance(target, WrappedTarget):
         return target
     images = probe_images(target.shape, 3)
-    try:
+    with suppress(InputError):  # onnxruntime refuses the longer graph in the oldest operator sets
         if taps := choose_taps(target.layer_inputs(images), target.layer_inputs(images.flip(0))):
             tapped = target.with_taps(taps)
             # In a quantised graph, one more output can change which operators are fused.
             return tapped if tapped(images).allclose(target(images), atol=SLACK) else target
-    except InputError:  # onnxruntime refuses the longer graph, as it does for the oldest operator sets
-        pass
     return target
 
 

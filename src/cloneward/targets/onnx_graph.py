@@ -42,26 +42,18 @@ _KEEPING_DIRECTIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
 
 
 def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, tuple[str, ...]]:
-    """Return a model as one string of bytes, with any side files inside, and notes on its other inputs.
-
-    `given` are values for those inputs, which become constants.
-    """
+    """Return a model with any side files and the `given` values of inputs inside, and notes on those."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise ValueError("it holds no graph")
-    except Exception as error:
-        raise InputError(
-            f"{path} is not an ONNX model, or is cut short: {first_line(error)}. Copy or export it again."
-        ) from error
-    try:
         for tensor in _nested(model, TensorProto):
             if tensor.data_location == TensorProto.EXTERNAL:
                 _load_weights(tensor, path)
-    except (OSError, ValueError, LookupError, RuntimeError) as error:
+    except Exception as error:
         raise InputError(
-            f"{path} keeps its weights in a side file that cannot be read: {first_line(error)}. "
-            "Put that file beside the model, under the name it was exported with."
+            f"{path} is not an ONNX model that can be read whole: {first_line(error)}. Copy or export it "
+            "again, and keep any side file of weights beside it, under the name it was exported with."
         ) from error
     notes = tuple(_fix_inputs(model, given, path.name))
     try:
@@ -93,9 +85,7 @@ def _load_weights(tensor: TensorProto, model: Path) -> None:
     rest = file.stat().st_size - start
     if not 0 <= (length := int(place.get("length", rest))) <= rest:
         raise ValueError(f"{place['location']} is cut short")
-    with file.open("rb") as stream:
-        stream.seek(start)
-        tensor.raw_data = stream.read(length)
+    tensor.raw_data = np.fromfile(file, np.uint8, length, offset=start).tobytes()
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
 

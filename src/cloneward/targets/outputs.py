@@ -98,9 +98,7 @@ class OutputSpec(Settings):
     def describe(self) -> str:
         quantised = "quantised " if self.quantisation else ""
         if self.single:
-            return (
-                f"one {quantised}{'logit' if self.kind == 'logits' else self.kind[:-3] + 'y'} for two classes"
-            )
+            return f"one {quantised}{self.kind.replace('ties', 'ty').removesuffix('s')} for two classes"
         if self.multi_label:
             return f"multi-label scores for {self.classes} classes, read as a distribution over them"
         cut = ", with the small ones cut to 0" if self.cut and not quantised else ""
@@ -129,9 +127,7 @@ class TopKOutput(OutputSpec):
         if not scores.isfinite().all():
             raise _nan_error(model)
         if labels.min() < NO_CLASS or labels.max() >= self.classes:
-            raise InputError(
-                f"{model} answered a class outside 0 to {self.classes - 1}. Give their number with --classes."
-            )
+            raise InputError(f"{model} answered a class outside 0 to {self.classes - 1}. Give --classes.")
         listed = labels != NO_CLASS
         if self.kind != "probabilities":
             scores = scores.where(listed, -1e30).softmax(1)
@@ -175,9 +171,14 @@ def choose_output_spec(
     `classes` is the data's number, if known. `quantised` is what the model itself says of its outputs.
     """
     classes = options.classes or classes
+    if (choice := options.output) is not None:
+        names = {str(position): name for position, name in enumerate(outputs)} | {n: n for n in outputs}
+        if choice not in names:
+            raise InputError(f"{model} has no output {choice!r} for --output. {suggest(choice, outputs)}")
+        outputs = {names[choice]: outputs[names[choice]]}
     rows = {
         name: values.reshape(count, -1).cpu()
-        for name, values in _chosen(outputs, options.output, model).items()
+        for name, values in outputs.items()
         if values.shape[:1] == (count,) and sum(size != 1 for size in values.shape[1:]) <= 1
     }
     if not rows:
@@ -228,9 +229,8 @@ def choose_top_k(
     whole = [n for n in rows if not rows[n].is_floating_point() and outputs[n].shape == outputs[output].shape]
     if local:
         is_sorted = (scores.diff() <= 0).all()
-        whole = [
-            n for n in whole if are_class_numbers(rows[n], None) and (is_sorted or rows[n].max() >= width)
-        ]
+        lists = (n for n in whole if are_class_numbers(rows[n], None))
+        whole = [n for n in lists if is_sorted or rows[n].max() >= width]
     if not whole:
         return None
     labels = rows[whole[0]]
@@ -245,24 +245,14 @@ def choose_top_k(
     return TopKOutput(output=output, labels=whole[0], kind=kind, classes=classes)
 
 
-def _chosen(outputs: Outputs, choice: str | None, model: str) -> Outputs:
-    if choice is None:
-        return outputs
-    names = {**{str(position): name for position, name in enumerate(outputs)}, **{n: n for n in outputs}}
-    if choice not in names:
-        raise InputError(f"{model} has no output {choice!r} for --output. {suggest(choice, outputs)}")
-    return {names[choice]: outputs[names[choice]]}
-
-
 def _spec_of(name: str, rows: Tensor, classes: int | None, stated: Quantisation | None) -> OutputSpec:
     width = rows.shape[1]
     quantisation = stated or quantisation_of(rows, classes)
     kind = kind_of(quantisation.undo(rows) if quantisation else rows, classes)
     if kind == "probabilities" and width <= _FEW_CLASSES and row_total(rows) > 1:
         quantisation = None  # scaling each row to 1 does as well
-    spec = OutputSpec(
-        output=name, kind=kind, classes=max(width, 2), single=width == 1, quantisation=quantisation
-    )
+    single, classes = width == 1, max(width, 2)
+    spec = OutputSpec(output=name, kind=kind, classes=classes, single=single, quantisation=quantisation)
     if kind != "probabilities" or spec.single:
         return spec
     scores = spec.rows(rows)
@@ -292,7 +282,5 @@ def _pick(
     first, *others = (answers.get(name, rows[name].float()) for name in names)
     if not all(other.shape == first.shape and other.allclose(first, atol=SLACK) for other in others):
         listed = ", ".join(f"{name!r} ({rows[name].shape[1]} wide)" for name in names)
-        raise InputError(
-            f"{model} has several outputs that could be its answer: {listed}. Choose one with --output."
-        )
+        raise InputError(f"{model} has several outputs that could be its answer: {listed}. Give --output.")
     return names[0]

@@ -121,10 +121,14 @@ class Candidate:
         return f"{flags} --resize {resizing.resize} --crop {resizing.crop}{offset}"
 
 
-def settled_candidates(
-    model: Target, flags: ModelOptions, data: Dataset, notes: list[str]
+def list_candidates(
+    model: Target | Backend, opened: OpenedModel, data: Dataset, notes: list[str]
 ) -> list[Candidate]:
-    """List the candidates of a saved model or an endpoint, which leave only the data's bit depth open."""
+    """List the ways of feeding a model that are left open, the most usual first."""
+    if isinstance(model, Backend):
+        notes += model.notes
+        return _of_backend(model, opened, data)
+    flags = opened.flags  # a saved model or an endpoint leaves only the data's bit depth open
     resizing, plain = resizing_with_flags(model, flags), model.undefended
     if resizing.resize or resizing.window:
         source = "as the model says" if resizing == model.resizing else "as given"
@@ -141,8 +145,8 @@ def settled_candidates(
     return [Candidate((0, 0, n), "", plain, steps, resizing, depth) for n, depth in enumerate(depths)]
 
 
-def open_candidates(backend: Backend, opened: OpenedModel, data: Dataset) -> list[Candidate]:
-    """List every size, crop, scaling and bit depth that is left open, the most usual first."""
+def _of_backend(backend: Backend, opened: OpenedModel, data: Dataset) -> list[Candidate]:
+    """Each size and crop, with each scaling and bit depth."""
     options, (forms, framings) = opened.options, _forms_and_framings(backend, opened, data)
     plain, first = forms[0], framings[0, 0][1]
     shape = first.shape or plain.shape
@@ -210,11 +214,8 @@ def scalings(
 
 def _own_statistics(images: Images, known: list[_Normalisation]) -> _Normalisation | None:
     std, mean = torch.std_mean(images.floats(), dim=(0, 2, 3), correction=0)
-    distances = (
-        max((mean - torch.tensor(other.mean)).abs().max(), (std - torch.tensor(other.std)).abs().max())
-        for other in known
-    )
-    if min(distances) < _SAME_STATISTICS or std.min() < _SAME_STATISTICS:
+    gaps = (torch.cat([mean - torch.tensor(each.mean), std - torch.tensor(each.std)]) for each in known)
+    if any(gap.abs().max() < _SAME_STATISTICS for gap in gaps) or std.min() < _SAME_STATISTICS:
         return None
     means, stds = (tuple(round(value, 3) for value in values.tolist()) for values in (mean, std))
     return _Normalisation(mean=means, std=stds)

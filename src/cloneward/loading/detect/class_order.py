@@ -17,6 +17,7 @@ from cloneward.errors import InputError
 from cloneward.targets.base import Target
 
 _LISTED = 40
+_AS_TEXT = "in text order (1, 10, 2), as ImageFolder does"
 
 
 def better_order(labels: Tensor, answers: Tensor) -> dict[int, int]:
@@ -111,7 +112,8 @@ class ClassMapping:
         if stated or (names and None not in map(named._place, present)):
             given = named
         elif data.pictures and not target.remote and len(present) == target.classes <= present[-1]:
-            given = given._sorted_as_text()  # a training script would have counted the folders from 0
+            # A training script would have counted the folders from 0.
+            given = given._listing(sorted(present, key=given._name), _AS_TEXT)
         given.places(torch.tensor(present))  # refuses a label that has no class
         return given
 
@@ -121,7 +123,7 @@ class ClassMapping:
             return self
         present, given = self.present, self.places(labels)
         offset = _usual_offset(given, answers)
-        rivals = [self._sorted_as_text()] if self.data_names is None else []
+        rivals = [self._listing(sorted(present, key=self._name), _AS_TEXT)] if self.data_names is None else []
         if self.order is not None:
             rivals.append(self._listing(present, "in the order of their numbers"))
         elif offset and present[0] + offset >= 0 and present[-1] + offset < self.classes:
@@ -129,10 +131,6 @@ class ClassMapping:
             rivals.append(self._listing(shifted, f"with an offset of {offset}, as the model's answers show"))
         better = (rival for rival in rivals if fits_far_better(given, rival.places(labels), answers))
         return next(better, self)
-
-    def _sorted_as_text(self) -> "ClassMapping":
-        as_listed = sorted(self.present, key=self._name)
-        return self._listing(as_listed, "in text order (1, 10, 2), as ImageFolder does")
 
     def _listing(self, labels: Sequence[int | None], guess: str) -> "ClassMapping":
         order = tuple("?" if label is None else self._name(label) for label in labels)

@@ -8,7 +8,6 @@ candidates apart on far fewer images.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,25 +49,13 @@ _CLEARLY_LOWER = 0.85
 """The share of another's mean loss that counts as clearly lower."""
 
 
-class _Significance(NamedTuple):
-    """The standard errors by which a candidate must lead, in accuracy or else in the loss."""
-
-    accuracy: float
-    loss: float
-
-
-_LIKELY = _Significance(accuracy=2.5, loss=1.5)
-_TO_PREFER = _Significance(accuracy=2.5, loss=2.5)
-"""The lead by which a candidate wins against a more usual one."""
-
-
 class SearchOutcome(Settings):
     """The outcome of a search names each candidate by its position in the list."""
 
     winner: int
-    predicted: tuple[int, ...]
+    predicted: tuple[int, ...] = ()
     """Its classes for the first images of the sample."""
-    has_skill: bool
+    has_skill: bool = False
     rivals: tuple[int, ...] = ()
     """Those that the images could not rule out, and that answer differently. The likeliest is first."""
     alike: tuple[int, ...] = ()
@@ -128,14 +115,15 @@ class _Score:
     def is_promising(self) -> bool:
         return (self.accuracy >= 0.5 and self.loss < self._guessing_loss) or self.has_skill()
 
-    def beats(self, other: "_Score", by: _Significance) -> bool:
+    def beats(self, other: "_Score", accuracy: float = 2.5, loss: float = 2.5) -> bool:
+        """Whether it leads by so many standard errors in `accuracy`, or else in the `loss`."""
         lead, error = self._accuracy_lead(other)
-        if lead > by.accuracy * error:
+        if lead > accuracy * error:
             return True
         if lead < -error * (2 if other.is_flat else 0.5) or not self._loss_counts_against(other):
             return False
         lead, error = self._loss_lead(other)
-        return lead > max(by.loss * error, _LEAST_GAIN)
+        return lead > max(loss * error, _LEAST_GAIN)
 
     def may_overtake(self, other: "_Score") -> bool:
         gains = self._loss_counts_against(other) and sum(self._loss_lead(other)) > _LEAST_GAIN
@@ -150,7 +138,7 @@ class _Score:
             for mine, theirs in ((self.predicted, other.predicted), (self._decided, other._decided))
         )
         if self.candidate.name != other.candidate.name:
-            return changed > 0.05 or self.beats(other, _LIKELY)
+            return changed > 0.05 or self.beats(other, loss=1.5)
         # A hardened model takes a photo in any framing, so that only matters if it may cost accuracy.
         lead, error = self._accuracy_lead(other)
         return self.candidate.framing != other.candidate.framing and changed > 0.15 and lead + error > 0.02
@@ -246,6 +234,8 @@ class Search:
             finalists = [score.candidate for score in (winner, *rivals, *ties)]
         if not skilled and self._candidates[0] not in self._failures:
             (winner,), rivals = self._scores(self._candidates[:1], self._fewest), []
+        if winner.candidate.is_stated:  # any other scaling has had its chance, and leaves no doubt
+            rivals = [score for score in rivals if score.candidate.is_stated]
         self._progress(_TASK, 1)
         position = self._candidates.index
         return SearchOutcome(
@@ -260,7 +250,7 @@ class Search:
         steps, chosen = other.preprocessing, winner.candidate
         count = min(sum(map(len, self._answers[other])), len(winner.predicted))
         other_range = steps.pixel_range != chosen.preprocessing.pixel_range and not steps.standardises
-        if count < 48 or not other_range or other in self._failures:
+        if count < 48 or not other_range or other in self._failures or chosen.is_stated:
             return False
         score, best = self._scores([other, chosen], count)
         return not score.is_flat and bool((score.predicted == best.predicted).double().mean() > 0.99)
@@ -335,21 +325,19 @@ def _answer(own: Target, batch: tuple[Candidate, Images]) -> tuple[Candidate, Te
 def _rules_out(best: _Score, other: _Score, last: bool) -> bool:
     """The more usual the other is, the more evidence it takes. The `last` round has no images to wait for."""
     if other.candidate.place < best.candidate.place:
-        return best.beats(other, _TO_PREFER if last else _Significance(accuracy=3, loss=4.5))
+        return best.beats(other) if last else best.beats(other, accuracy=3, loss=4.5)
     if last and best.loss < other.loss * (1 if other.candidate.is_rare else _CLEARLY_LOWER):
         return True
-    return best.beats(
-        other, _Significance(accuracy=1.5, loss=1) if last else _Significance(accuracy=3, loss=3)
-    )
+    return best.beats(other, accuracy=1.5, loss=1) if last else best.beats(other, accuracy=3, loss=3)
 
 
 def _winner(scores: Sequence[_Score]) -> _Score:
     """The most usual, which is the first, of those that are not likely to be worse than the best."""
     best = scores[0]
     for score in scores:
-        if score.beats(best, _TO_PREFER):
+        if score.beats(best):
             best = score
-    level = [score for score in scores if not best.beats(score, _TO_PREFER)]
+    level = [score for score in scores if not best.beats(score)]
     level = [score for score in level if not score.reordered] or level
     return next((score for score in level if level[0].is_only_more_confident(score)), level[0])
 

@@ -29,9 +29,7 @@ _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weig
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|polyak)(?![a-z])|(ema|swa)model|modelema", re.I)
 _COUNTERS = ("n_averaged", "num_updates", "initted")
 _OPTIMISER_STATE = re.compile(r"optimi[sz]er|(?<![a-z])(optim|grads?|gradients?|exp_avg)(?![a-z])", re.I)
-_FOR_TRAINING = re.compile(
-    r"loss|criteri|metric|aux|teacher|discriminator|(?<![a-z])(ema|swa)(?![a-z])", re.I
-)
+_FOR_TRAINING = r"(?i)loss|criteri|metric|aux|teacher|discriminator|(?<![a-z])(ema|swa)(?![a-z])"
 _DERIVED = re.compile(r"(total_(ops|params)|position_ids|position_index|attn_mask|num_batches_tracked)$")
 """What profilers add to each layer, and tables that only some versions of a library save."""
 
@@ -245,20 +243,16 @@ def _deployed(sets: Mapping[str, Weights], asked: str | None, name: str, stale: 
         return 4 if "teacher" in place else 3, parts[0] not in _USUAL
 
     first, *others = sorted(sets, key=rank)
-    rivals = [other for other in others if rank(other) == rank(first) >= (3, 0)]
-    if not all(_same(sets[first], sets[other]) for other in rivals):
+    own, rivals = sets[first], [sets[other] for other in others if rank(other) == rank(first) >= (3, 0)]
+    if any(own.keys() != rival.keys() or not all(own[k].equal(rival[k]) for k in own) for rival in rivals):
         raise InputError(f"{name} holds several sets of weights: {_listed(sets)}. Choose one with --weights.")
     return first
-
-
-def _same(first: Weights, second: Weights) -> bool:
-    return first.keys() == second.keys() and all(value.equal(second[key]) for key, value in first.items())
 
 
 def _is_layer(key: str, value: Tensor, parts: set[str]) -> bool:
     """As opposed to a counter, a loss's class weights or a head that only training uses."""
     part = key.partition(".")[0]
-    if _DERIVED.search(key) or (part not in parts and _FOR_TRAINING.search(part)):
+    if _DERIVED.search(key) or (part not in parts and re.search(_FOR_TRAINING, part)):
         return False
     return part in parts or value.squeeze().ndim > 1 or key.endswith(".bias")
 

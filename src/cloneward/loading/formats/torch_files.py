@@ -63,7 +63,8 @@ def call_factory(name: str) -> Any:
 
 def _needs_nothing(function: Any) -> bool:
     with suppress(TypeError, ValueError):
-        return inspect.signature(function).bind() is not None
+        inspect.signature(function).bind()
+        return True
     return False
 
 
