@@ -132,7 +132,7 @@ def kept(file, record):
         pixels, outputs = record()
         np.savez(file, pixels=pixels, **outputs._asdict())
     arrays = dict(np.load(file))
-    return Sent(arrays.pop("pixels"), Outputs(**arrays))
+    return Sent(arrays["pixels"], Outputs._make(arrays[name] for name in Outputs._fields))
 
 
 def first(images, count):

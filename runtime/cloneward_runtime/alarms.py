@@ -8,7 +8,6 @@ import time
 import uuid
 from dataclasses import asdict, dataclass, field
 from http.client import HTTPException
-from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
@@ -36,10 +35,7 @@ class Alarm:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __str__(self) -> str:
-        groups = {
-            None: "new accounts, taken together",
-            "": "the callers who have no name, taken as one client",
-        }
+        groups = {None: "new accounts, taken together", "": "the callers who have no name, taken as one"}
         who = groups.get(self.client, f"the client {self.client!r}")
         outcome = f"{'They are' if self.client in groups else 'It is'} {_ACTIONS[self.action]}"
         return f"Alarm for {who}, after {self.alarm_after} images: {self.evidence} {outcome}."
@@ -51,7 +47,7 @@ class Webhook:
     def __init__(self, url: str, state: State) -> None:
         if not _is_web_address(url):  # a message must not quote it, since its path is often a secret
             raise InputError("--alarm-webhook is a URL of the form https://HOST/PATH, with no user's name.")
-        self._url, self._state, self._woken, self._is_closed = url, state, threading.Event(), False
+        self._url, self._state, self.woken, self._is_closed = url, state, threading.Event(), False
         self._opener = build_opener(_NoRedirects)
         self._thread = threading.Thread(target=self._work, name="webhook", daemon=True)
         self._thread.start()
@@ -60,35 +56,30 @@ class Webhook:
         """In the transaction that raises the alarm."""
         # Chat services show `text`, in which a client's name must not become a link or a mention.
         body = json.dumps({**asdict(alarm), "text": html.escape(str(alarm), quote=False)})
-        self._state.execute(
-            "INSERT INTO cloneward_unposted VALUES (?, ?, 0, ?)", [alarm.id, time.time(), body]
-        )
-
-    def wake(self) -> None:
-        self._woken.set()
+        row = alarm.id, time.time(), body
+        self._state.execute("INSERT INTO cloneward_unposted VALUES (?, ?, 0, ?)", row)
 
     def close(self) -> None:
         self._is_closed = True
-        self.wake()
+        self.woken.set()
         self._thread.join(2)  # so that a post which has arrived is not made again
 
     def _work(self) -> None:
         while not self._is_closed:
-            self._woken.clear()
+            self.woken.clear()
             try:
                 pause = self._post_next()
             except StateError:  # which the answers report
                 pause = _SOONEST_RETRY
-            self._woken.wait(min(pause, _LOOK_SECONDS))
+            self.woken.wait(min(pause, _LOOK_SECONDS))
 
     def _post_next(self) -> float:
         """Returns the seconds until another may be due."""
         database, now = self._state.aside, time.time()
         postpone = "UPDATE cloneward_unposted SET due = ? WHERE id = ?"
         with database.transaction(["unposted"]):
-            if not (
-                rows := database.execute("SELECT * FROM cloneward_unposted ORDER BY due, raised LIMIT 1")
-            ):
+            rows = database.execute("SELECT * FROM cloneward_unposted ORDER BY due, raised LIMIT 1")
+            if not rows:
                 return _LOOK_SECONDS
             key, raised, due, body = rows[0]
             if due > now:
@@ -111,7 +102,7 @@ class Webhook:
 class _NoRedirects(HTTPRedirectHandler):
     """A redirect would turn the post into a GET with no alarm in it, and pass for a success."""
 
-    def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
+    def redirect_request(self, *arguments: object, **keywords: object) -> None:
         return None
 
 

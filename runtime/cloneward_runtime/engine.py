@@ -1,34 +1,73 @@
-"""The one way from a client's images to its replies: limits, model, monitor and credit, ties and state."""
+"""The one way from a client's images to its replies: limits, monitor and credit, alarms, ties and state."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cloneward_runtime.accounts import UNNAMED, Accounts, Limits, Ticket
-from cloneward_runtime.alarms import Alarm
-from cloneward_runtime.errors import InputError, RequestError
-from cloneward_runtime.evidence import Evidence
+from cloneward_runtime.alarms import Alarm, Webhook
+from cloneward_runtime.errors import InputError, RequestError, check_positive, unavailable
+from cloneward_runtime.evidence import DAYS, MEGABYTES, Evidence
 from cloneward_runtime.exported import Manifest
 from cloneward_runtime.monitor import NO_MONITOR
-from cloneward_runtime.outputs import Outputs, Pixels
-from cloneward_runtime.state import Account, Place, State
+from cloneward_runtime.outputs import Outputs, Pixels, Rows
+from cloneward_runtime.state import UNNAMED, Account, Place, State, check_name
+from cloneward_runtime.watch import Alarm as Accusation
+from cloneward_runtime.watch import Watch
+
+_THROTTLED_RATE, _BURST_SECONDS = 0.1, 1
+_MOST_REFUSED = 10_000
+_DAY = 86_400
+_SUSPENDED = "This account is suspended. Ask the service's owner."
+_log = logging.getLogger("cloneward.accounts")
 
 
-class Request(NamedTuple):
-    """A request that has been admitted, and that the model has seen."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class Rules:
+    """How clients are treated. These are keywords of `Shield`, which describes them, and flags of `serve`."""
 
-    ticket: Ticket
-    pixels: Pixels
-    outputs: Outputs
+    quota: int | None = None
+    quota_period: Literal["day", "month"] = "month"
+    rate_limit: float | None = None
+    on_alarm: Literal["log", "throttle", "block"] = "log"
+    alarm_callback: Callable[[Alarm], object] | None = None
+    alarm_webhook: str | None = None
+    keep_evidence: bool = False
+    evidence_mb: float = MEGABYTES
+    evidence_days: float = DAYS
+
+    def __post_init__(self) -> None:
+        for flag, limit in (("--rate-limit", self.rate_limit), ("--quota", self.quota)):
+            if limit is not None:
+                check_positive(flag, limit)
+        if self.quota_period not in ("day", "month"):
+            raise InputError(f"--quota-period cannot be {self.quota_period!r}. Choose day or month.")
+        if self.on_alarm not in ("log", "throttle", "block"):
+            raise InputError(f"--on-alarm cannot be {self.on_alarm!r}. Choose log, throttle or block.")
+
+
+class Ticket(NamedTuple):
+    """A request that has been admitted, with the limits that hold for its client."""
+
+    name: str
+    images: int
+    rate_limit: float | None = None
+    quota: int | None = None
+    was_throttled: bool = False
 
 
 class Answered(NamedTuple):
     """The replies to a request, and what only the owner may know of them."""
 
-    probabilities: NDArray[np.float32]
+    probabilities: Rows
     rejected: NDArray[np.bool_]
     withheld: NDArray[np.bool_]
     """The rejected images for which no credit bought the true reply."""
@@ -37,59 +76,201 @@ class Answered(NamedTuple):
 class Engine:
     """It stands between a model's outputs and its callers. Any number of threads may use it at once.
 
-    ticket = engine.accounts.admit(name, len(pixels))
-    (outcome,) = engine.settle([Request(ticket, pixels, model(pixels, ()))])
+    ticket = engine.admit(name, len(pixels))
+    (outcome,) = engine.settle([(ticket, pixels, model(pixels, ()))])
     """
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        state: Place | None,
-        limits: Limits,
-        *,
-        keeping: tuple[float, float] | None = None,
-        alarm_callback: Callable[[Alarm], object] | None = None,
-        alarm_webhook: str | None = None,
-    ) -> None:
-        """With `keeping`, it breaks ties, and keeps so many megabytes of them for so many days."""
-        self._monitor = manifest.monitor
-        if self._monitor is None and limits.on_alarm != "log":
+    def __init__(self, manifest: Manifest, place: Place | None, rules: Rules) -> None:
+        self.monitor, self.rules = manifest.monitor, rules
+        if self.monitor is None and rules.on_alarm != "log":
             reason = NO_MONITOR.format(manifest.name)
-            raise InputError(f"--on-alarm {limits.on_alarm} would never act. {reason}")
-        gate = self._monitor.gate if self._monitor else ""
-        self.accounts = Accounts(State(state), limits, gate, alarm_callback, alarm_webhook)
-        self._evidence = keeping and Evidence(
-            self.accounts.state, manifest.ties, manifest.class_names, *keeping
-        )
+            raise InputError(f"--on-alarm {rules.on_alarm} would never act. {reason}")
+        if place is None and (rules.quota or rules.on_alarm != "log"):
+            raise InputError("A restart would reset every quota and alarm. Give --state, a folder for them.")
+        self.state, self._gate = State(place), self.monitor.gate if self.monitor else ""
+        keeping = manifest.ties, manifest.class_names, rules.evidence_mb, rules.evidence_days
+        self._evidence = Evidence(self.state, *keeping) if rules.keep_evidence else None
+        self._webhook = Webhook(rules.alarm_webhook, self.state) if rules.alarm_webhook else None
+        self._refused: set[str] = set()
 
-    def settle(self, requests: Sequence[Request]) -> list[Answered | RequestError]:
+    def admits_at_once(self, name: str, rate_limit: float | None = None) -> bool:
+        """Whether `admit` will not wait for the state. Most clients are checked only when charged."""
+        return name == UNNAMED or not (rate_limit or self.rules.rate_limit or name in self._refused)
+
+    def admit(self, name: str, images: int, rate: float | None = None, quota: int | None = None) -> Ticket:
+        """Or refuse. With no images, it refuses a client who could send none. Any limits are its own."""
+        if name == UNNAMED:
+            return Ticket(name, images)
+        check_name(name)
+        ticket = Ticket(name, images, rate or self.rules.rate_limit, quota := quota or self.rules.quota)
+        if quota and not self.state.is_kept:
+            _log.error("%r has a quota now, which needs --state.", name)
+            raise unavailable("The server cannot count requests now.")
+        if quota and images > quota:
+            raise RequestError(f"Expected at most your quota of {quota:,} images, not {images:,}.", 413)
+        if self.admits_at_once(name, rate):
+            return ticket
+        if not images:
+            return self._check(self.state.account(name), ticket, paces=True)
+        with self.state.transaction([name]) as held:
+            return self._check(held[name], ticket, paces=True)
+
+    def settle(self, requests: Sequence[tuple[Ticket, Pixels, Outputs]]) -> list[Answered | RequestError]:
         """Watch and charge some requests in one transaction. Each gets its replies, or its refusal."""
         outcomes: list[Answered | RequestError] = []
-        with self.accounts.transaction(request.ticket.name for request in requests) as held:
-            for request in requests:
+        with self.state.transaction(ticket.name for ticket, _, _ in requests) as held:
+            self._raised = raised = list[Alarm]()
+            for ticket, pixels, outputs in requests:
                 try:
-                    outcomes.append(self._settle(held[request.ticket.name], request))
+                    outcomes.append(self._settle(held[ticket.name], ticket, pixels, outputs))
                 except RequestError as refusal:
                     if refusal.status >= 500:  # the state has failed, so nothing of this may be kept
                         raise
                     outcomes.append(refusal)
+        for alarm in raised:
+            _log.warning("%s %s", alarm.time, alarm)
+            if self._webhook:
+                self._webhook.woken.set()
+            try:
+                if self.rules.alarm_callback:
+                    self.rules.alarm_callback(alarm)
+            except Exception:  # the answer has been charged, so it must still be given
+                _log.exception("alarm_callback failed")
         return outcomes
 
-    def _settle(self, account: Account, request: Request) -> Answered:
-        ticket, pixels, outputs = request
-        accounts, is_true = self.accounts, ~outputs.rejected
-        accounts.check(account, ticket)
-        if self._monitor:
+    def alarm(self, account: Account) -> str:
+        """The evidence of its alarm, which is empty if it has none. Those of any other gate have lapsed."""
+        return account.alarm if not self._gate or self._gate.startswith(account.gate) else ""
+
+    def action(self, account: Account) -> str:
+        """What its alarm or the owner's block does to it: log, which is nothing, throttle or block."""
+        if account.blocked:
+            return "block"
+        return self.rules.on_alarm if account.name != UNNAMED and self.alarm(account) else "log"
+
+    def used(self, account: Account) -> int:
+        """Bring its counts to the present day and month, and return that of the quota's period."""
+        today = time.time() // _DAY
+        # Only a later period starts the count again, and not a clock that was set back.
+        if (month := _period(today, "month")[0]) > account.month:
+            account.month, account.this_month = month, 0
+        if (day := _period(today, "day")[0]) > account.day:
+            account.day, account.this_day = day, 0
+        return account.this_day if self.rules.quota_period == "day" else account.this_month
+
+    def clear_alarm(self, name: str | None) -> bool:
+        """Clear a client's alarm, or with None the pooled one. False if there was none."""
+        if name:
+            check_name(name)
+        with self.state.transaction([] if name is None else [name]) as held:
+            account = self.state.pool() if name is None else held[name]
+            if not self.alarm(account):
+                held.clear()  # a mistyped name opens no account
+                return False
+            with self._watching(account, name) as watch:
+                watch.clear()
+            account.alarm, account.paid_until = "", 0.0
+        return True
+
+    def block(self, name: str, blocked: bool = True) -> None:
+        """Refuse all of a client's requests, on every server that shares the state, or stop doing so."""
+        check_name(name)
+        with self.state.transaction([name]) as held:
+            held[name].blocked = int(blocked)
+
+    def close(self) -> None:
+        if self._webhook:
+            self._webhook.close()
+        self.state.close()
+
+    def _settle(self, account: Account, ticket: Ticket, pixels: Pixels, outputs: Outputs) -> Answered:
+        name, is_true, is_throttled = ticket.name, ~outputs.rejected, self.action(account) == "throttle"
+        if len(self._refused) > _MOST_REFUSED:
+            self._refused.clear()
+        self._refused.add(name)  # its next request is checked before the model sees it
+        # Other requests may have overtaken this one, by using the quota up or raising an alarm.
+        self._check(account, ticket, paces=is_throttled and not ticket.was_throttled)
+        if not is_throttled:
+            self._refused.discard(name)
+        if self.monitor:
             # Callers with no name earn no credit, which a thief among them would spend.
-            is_named = ticket.name != UNNAMED
+            is_named = name != UNNAMED
             with (
-                accounts.watching(account) as watch,
-                accounts.watching() if is_named and watch.is_new else nullcontext() as shared,
+                self._watching(account, name) as watch,
+                self._watching(self.state.pool()) if is_named and watch.is_new else nullcontext() as shared,
             ):
-                is_true = self._monitor.observe(watch, shared, pixels, outputs, earns=is_named)
-        accounts.charge(account, ticket)
+                is_true = self.monitor.observe(watch, shared, pixels, outputs, earns=is_named)
+        account.images, account.last_seen = account.images + ticket.images, time.time()
+        if self.action(account) == "block":  # by the alarm that this very request raised
+            raise RequestError(_SUSPENDED, 403)
+        account.this_month += ticket.images
+        account.this_day += ticket.images
         if self._evidence:
-            replies = self._evidence.break_ties(ticket.name, pixels, outputs, is_true)
+            replies = self._evidence.break_ties(name, pixels, outputs, is_true)
         else:
             replies = outputs.chosen(is_true)
         return Answered(replies, outputs.rejected, ~is_true)
+
+    def _check(self, account: Account, ticket: Ticket, paces: bool) -> Ticket:
+        """Refuse a client who is blocked or past a limit. If it `paces`, add the images to its debt."""
+        action, used, now = self.action(account), self.used(account), time.time()
+        rate, quota, length = ticket.rate_limit, ticket.quota, self.rules.quota_period
+        if action == "block":
+            raise RequestError(_SUSPENDED, 403)
+        if quota and used + max(ticket.images, 1) > quota:
+            left = f"{max(quota - used, 0):,} of your {quota:,} images are left this {length}"
+            raise _too_many(f"That would pass your quota: {left}.", _period(now // _DAY, length)[1] - now)
+        if action == "throttle":
+            rate = min(rate or math.inf, _THROTTLED_RATE)
+            if ticket.images > 1:
+                raise RequestError("Expected one image at a time, since this account is throttled.", 413)
+        if not (paces and rate):
+            return ticket
+        paid_until = account.paid_until
+        if 0 < account.rate < rate:  # a limit that was raised pays the old debt off sooner
+            paid_until = account.since + (paid_until - account.since) * account.rate / rate
+        debt = max(paid_until - now, 0)
+        # A request may overdraw, so that one larger than a second's worth can ever be sent.
+        if (early := debt - _BURST_SECONDS + min(1 / rate, _BURST_SECONDS)) > 0:
+            raise _too_many(f"You may send {rate:g} images a second.", early)
+        account.paid_until, account.rate, account.since = now + debt + ticket.images / rate, rate, now
+        return ticket._replace(was_throttled=action == "throttle")
+
+    @contextmanager
+    def _watching(self, account: Account, client: str | None = None) -> Iterator[Watch]:
+        """Open the monitor's record in an account, which with no `client` is that of all new ones."""
+        gate, words = self._gate or account.gate, self.alarm(account)
+        watch = Watch.new(gate, account.images, Accusation(account.alarm_after, words) if words else None)
+        try:
+            watch = Watch.from_bytes(account.record, gate) if account.record else watch
+        except ValueError:
+            _log.warning("The monitor's evidence on %r is damaged. Only its counts and alarm stay.", client)
+        # A server with no monitor may have answered some images.
+        watch.images, was_calm = account.images, watch.alarm is None
+        yield watch
+        account.record, account.rejected = watch.to_bytes(), int(watch.rejected)
+        account.credit, account.exposure = float(watch.credit), float(watch.exposure)
+        if client is None:
+            account.images = int(watch.images)
+        if watch.alarm:
+            account.alarm, account.alarm_after = watch.alarm.evidence, int(watch.alarm.after)
+            account.gate = gate
+        if watch.alarm and was_calm:
+            account.alarm_at = time.time()
+            when = datetime.fromtimestamp(account.alarm_at, UTC).isoformat(timespec="seconds")
+            self._raised.append(Alarm(client, account.alarm, account.alarm_after, self.action(account), when))
+            if self._webhook:
+                self._webhook.queue(self._raised[-1])
+
+
+@lru_cache(4)
+def _period(days: float, length: str) -> tuple[str, float]:
+    """Its name, and when it ends."""
+    day = datetime.fromtimestamp(days * _DAY, UTC)
+    if length == "day":
+        return f"{day:%Y-%m-%d}", (day + timedelta(1)).timestamp()
+    return f"{day:%Y-%m}", (day.replace(day=1) + timedelta(32)).replace(day=1).timestamp()
+
+
+def _too_many(message: str, seconds: float) -> RequestError:
+    return RequestError(message, 429, {"Retry-After": str(math.ceil(seconds))})

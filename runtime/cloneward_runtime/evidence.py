@@ -7,7 +7,6 @@ and an owner who has published it can no longer add, change or quietly drop a ti
 import hashlib
 import io
 import json
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,19 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cloneward_runtime.database import is_url
-from cloneward_runtime.errors import InputError
-from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.errors import InputError, check_positive
+from cloneward_runtime.outputs import Outputs, Pixels, Rows
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import (
-    Rows,
-    TieBreaks,
-    cells_of,
-    cosines,
-    fingerprint_of,
-    key_name,
-    tilted,
-    winner,
-)
+from cloneward_runtime.ties import TieBreaks, cells_of, cosines, fingerprint_of, tilted, winner
 
 MEGABYTES, DAYS = 2048.0, 365.0
 _ROW_BYTES, _DAY = 1024, 86_400
@@ -74,9 +64,8 @@ class Evidence:
             )
         if not state.is_kept:
             raise InputError("A restart would lose the evidence. Give --state, a folder to keep it in.")
-        for flag, limit in (("--evidence-mb", megabytes), ("--evidence-days", days)):
-            if not (isinstance(limit, int | float) and 0 < limit < math.inf):
-                raise InputError(f"{flag} cannot be {limit!r}. Give a number above 0.")
+        check_positive("--evidence-mb", megabytes)
+        check_positive("--evidence-days", days)
         self._state, self._ties, self._names = state, ties, class_names
         self._most_bytes, self._most_seconds = min(int(megabytes * 2**20), 2**62), days * _DAY
         with state.transaction():
@@ -100,7 +89,7 @@ class Evidence:
     def _keep(self, client: str, image: Pixels, first: str, second: str) -> str:
         """Keep an image, unless this client has sent this release one like it, and return its identity."""
         ties, fingerprint = self._ties, fingerprint_of(image)
-        cells, key = cells_of(fingerprint), key_name(ties.key)
+        cells, key = cells_of(fingerprint), _key_name(ties.key)
         self._state.pool()  # the one lock that all servers share
         found = self._state.execute(
             "SELECT identity, client, release, fingerprint FROM cloneward_evidence "
@@ -124,11 +113,8 @@ class Evidence:
         query = "SELECT source FROM cloneward_evidence WHERE client = ? AND release = ? AND key = ? LIMIT 1"
         earlier = self._state.execute(query, [client, ties.release, key])
         chained = key, earlier[0][0] if earlier else str(position), tie.digest
-        row = *tie, *chained, _hash(link, *chained), len(content) + _ROW_BYTES, cells[0]
-        self._state.execute(
-            f"INSERT INTO cloneward_evidence VALUES ({'?, ' * len(row)}?, ?)",
-            [*row, stored, content],
-        )
+        row = *tie, *chained, _hash(link, *chained), len(content) + _ROW_BYTES, cells[0], stored, content
+        self._state.execute(f"INSERT INTO cloneward_evidence VALUES (?{', ?' * (len(row) - 1)})", row)
         self._trim()
         return identity
 
@@ -136,10 +122,8 @@ class Evidence:
         """The oldest go first, whoever sent them, so that the owner has no say in which ties stay."""
         state, now = self._state, time.time()
         state.pool()
-        state.execute(
-            "DELETE FROM cloneward_evidence WHERE position < ? OR created <= ?",
-            [_end(state)[0] - self._most_bytes, now - self._most_seconds],
-        )
+        bounds = _end(state)[0] - self._most_bytes, now - self._most_seconds
+        state.execute("DELETE FROM cloneward_evidence WHERE position < ? OR created <= ?", bounds)
         oldest = state.execute("SELECT min(created) FROM cloneward_evidence")[0][0]
         self._next_expiry = (oldest or now) + self._most_seconds
 
@@ -168,7 +152,7 @@ def read_evidence(state: State, key: bytes, seal: str | None = None) -> Kept:
         raise InputError(f"The evidence in {state.name} does not have this seal, or all of it has expired.")
     sources: dict[str, list[Tie]] = {}
     copies: dict[str, list[Tie]] = {}
-    erased, others, link, ours = set(), set(), "", key_name(key)
+    erased, others, link, ours = set(), set(), "", _key_name(key)
     for *facts, its_key, source, digest, its_link in rows[: links.index(seal) + 1 if seal else None]:
         tie = Tie(*facts)
         is_erased = tie.client is None and tie.sha256 is None
@@ -226,8 +210,12 @@ def erase(state: State, client: str) -> int:
 def _end(state: State) -> tuple[int, float, str]:
     """The next position, and the last row's time and link."""
     query = "SELECT position + size, created, link FROM cloneward_evidence ORDER BY position DESC LIMIT 1"
-    position, created, link = (state.execute(query) or [(0, 0.0, "")])[0]
-    return position, created, link
+    return (state.execute(query) or [(0, 0.0, "")])[0]
+
+
+def _key_name(key: bytes) -> str:
+    """It does not give the key away."""
+    return hashlib.sha256(b"name " + key).hexdigest()[:16]
 
 
 def _hash(*parts: object) -> str:

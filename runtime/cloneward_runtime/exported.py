@@ -16,11 +16,10 @@ from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
 from cloneward_runtime.errors import InputError, first_line, unreadable
 from cloneward_runtime.monitor import Monitor
-from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.outputs import Outputs, Pixels, Rows
 from cloneward_runtime.resize import Resizing, as_floats
 from cloneward_runtime.shape import ImageShape, ResizeSteps
 from cloneward_runtime.ties import TieBreaks
@@ -51,13 +50,13 @@ class Manifest:
         assert self.resizing.shape is not None
         return self.resizing.shape
 
-    def decided(self, probabilities: NDArray[np.float32]) -> list[int]:
+    def decided(self, probabilities: Rows) -> list[int]:
         """The class that each row names."""
         if self.threshold is None:
             return probabilities.argmax(1).tolist()
         return (probabilities[:, 1] > self.threshold).astype(int).tolist()
 
-    def by_name(self, probabilities: NDArray[np.float32]) -> list[dict[str, float]]:
+    def by_name(self, probabilities: Rows) -> list[dict[str, float]]:
         """For each row, the decided class first, and then the others by probability."""
         orders = (-probabilities).argsort(1, kind="stable").tolist()
         rows = zip(probabilities.tolist(), self.decided(probabilities), orders, strict=True)
@@ -78,10 +77,7 @@ class Manifest:
                 return cls(**stored)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise InputError(f"The metadata of {name} is damaged. {_EXPORT}") from error
-        raise InputError(
-            f"{name} is in runtime format {found}, and this version reads up to {FORMAT}. "
-            "Upgrade cloneward-runtime to read it."
-        )
+        raise InputError(f"{name} is in runtime format {found}, which is too new. Upgrade cloneward-runtime.")
 
 
 class Graph:
@@ -100,13 +96,10 @@ class Graph:
             raise InputError(f"onnxruntime cannot open {name}: {first_line(error)} {_EXPORT}") from error
         _SESSIONS.add(self._session)
         if (stored := self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)) is None:
-            raise InputError(
-                f"{name} was not exported for the runtime, so nothing could be watched. {_EXPORT}"
-            )
+            raise InputError(f"{name} was not exported for the runtime, so it cannot be watched. {_EXPORT}")
         self.manifest = Manifest.from_json(stored, name)
-        self._names = [output.name for output in self._session.get_outputs()]
-        batch = self._session.get_inputs()[0].shape[0]
-        self._batch = batch if isinstance(batch, int) else None
+        self._columns = [each.name for each in self._session.get_outputs() if each.name in Outputs._fields]
+        self._batch = self._session.get_inputs()[0].shape[0]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], threads: int | None = None) -> "Graph":
@@ -119,14 +112,14 @@ class Graph:
 
     def __call__(self, images: Pixels, clients: Sequence[str] = ()) -> Outputs:
         """Every client gets the same mark."""
-        if (size := self._batch) is None:
+        if not isinstance(size := self._batch, int):
             return self._run(images)
         padded = np.resize(images, (math.ceil(len(images) / size), size, *images.shape[1:]))
         return Outputs.joined(list(map(self._run, padded))).rows(slice(len(images)))
 
     def _run(self, images: Pixels) -> Outputs:
-        replies, *others = self._session.run(self._names, {"images": as_floats(images)})
-        outputs = Outputs.of(replies, **dict(zip(self._names[1:], others, strict=True)))
+        replies, *others = self._session.run(["probabilities", *self._columns], {"images": as_floats(images)})
+        outputs = Outputs.of(replies, **dict(zip(self._columns, others, strict=True)))
         if not math.isfinite(outputs.undefended.sum()):
             raise InputError(f"{self.manifest.name} answered with NaN. Check the model's weights.")
         return outputs

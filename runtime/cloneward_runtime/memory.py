@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.outputs import Pixels, Rows
 
 WIDTH = 32
 """The length of a layout, and of the steadiest part of a sketch, which is all that is compared."""
@@ -63,7 +63,7 @@ class Sighting(NamedTuple):
     """All that the monitor needs of one image."""
 
     digest: int
-    vector: NDArray[np.float32]
+    vector: Rows
     """Its sketch and its layout, each of length 1."""
     contrast: float
     gap: float
@@ -87,9 +87,7 @@ class Recognised(NamedTuple):
     """It is a copy that lies much nearer to a boundary between classes than any before it."""
 
 
-def describe(
-    pixels: Pixels, sketches: NDArray[np.int8], scores: NDArray[np.float32]
-) -> tuple[list[Sighting], NDArray[np.float32]]:
+def describe(pixels: Pixels, sketches: NDArray[np.int8], scores: Rows) -> tuple[list[Sighting], Rows]:
     """Return a sighting of each image, and all their sketches at length 1."""
     count, channels, height, width = pixels.shape
     down, across = max(height // _SAMPLES, 1), max(width // _SAMPLES, 1)
@@ -112,14 +110,13 @@ def describe(
     return sightings, vectors[:, 0]
 
 
-def unit(rows: NDArray[Any]) -> NDArray[np.float32]:
+def unit(rows: NDArray[Any]) -> Rows:
     """Scale each vector along the last axis to length 1."""
-    scaled: NDArray[np.float32] = rows / np.sqrt(np.add.reduce(rows * rows, -1, keepdims=True) + 1e-9)
-    return scaled
+    return rows / np.sqrt(np.add.reduce(rows * rows, -1, keepdims=True) + 1e-9)
 
 
 @cache
-def _cosines(length: int) -> NDArray[np.float32]:
+def _cosines(length: int) -> Rows:
     """The first rows of the discrete cosine transform. The very first takes the mean."""
     angles = np.pi * np.arange(6)[:, None] * (np.arange(length) + 0.5) / length
     return (np.cos(angles) / length).astype(np.float32)
@@ -135,11 +132,8 @@ class Memory:
         """From each probe to the nearest image that got a true answer, and below, if they share a class."""
         self.agrees: NDArray[np.bool_] = record["agrees"]
         self._counts, self._digests, self._entries = record["counts"], record["digests"], record["entries"]
-        self._seen = self._entries["seen"]
-        self._vectors = np.multiply(
-            self._entries["vector"].swapaxes(0, 1), 1 / 127, dtype=np.float32, order="C"
-        )
-        self._entry: Any = None
+        self._seen, vectors = self._entries["seen"], self._entries["vector"].swapaxes(0, 1)
+        self._vectors = np.multiply(vectors, 1 / 127, dtype=np.float32, order="C")
 
     def to_bytes(self) -> bytes:
         unused = max(REMEMBERED - int(self._counts[1]), 0) * _ENTRY.itemsize

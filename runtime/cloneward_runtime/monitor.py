@@ -6,13 +6,14 @@ that in every stretch of its traffic is never accused, however its images depend
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cloneward_runtime.memory import PROBES, WIDTH, Memory, Recognised, describe, unit
-from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.outputs import Outputs, Pixels, Rows
+from cloneward_runtime.ties import tilted
 from cloneward_runtime.watch import PRICE, Alarm, Allowance, Watch
 
 NO_MONITOR = (
@@ -23,11 +24,7 @@ NO_SKETCHES = (
     "{} was hardened by an older cloneward, so its monitor cannot notice variations on a few images, or "
     "work out exposure. Harden the model again."
 )
-FOREIGN, STRAY, DARK = Allowance(0.35, 15), Allowance(0.15, 20), Allowance(0.3, 150)
-RETURNS, WALKS = Allowance(0.2, 20), Allowance(0.05, 12)
-OPENING = 11
-"""The burst of stray images for a new account, which has no past to speak for it."""
-POOLED = Allowance(0.3, 100)
+POOLED = Allowance(0.3, 100, "unlike the owner's")
 """Here a trial is a new account, and an event is a foreign image."""
 _CLEARS_ITSELF = 8
 """With fewer images, a thief's account may well have most of them pass by chance."""
@@ -37,25 +34,6 @@ _BADLY_LIT, _CONTRAST_OVER = 0.5, 20
 _STRAYS_BELOW, _NIGHT_ABOVE = 0.65, 0.9
 """Of kinship. The tiles of a photo are somewhat alike, and a camera's black frames are all the same."""
 _GATHERING = 0.2
-_WORDS = {
-    "foreign": "unlike the owner's",
-    "stray": "unlike the owner's, and unlike those just before them",
-    "opening": "unlike the owner's, and unlike those just before them",
-    "dark": "unlike the owner's, and much dimmer than its others",
-    "returns": "variations on images that it had already sent and come back to",
-    "walks": "near copies that closed in on a boundary between classes",
-}
-
-
-class _Probes(NamedTuple):
-    """Some of the owner's images of each class."""
-
-    sketches: NDArray[np.float32]
-    """As columns. Below, each is drawn towards its class, as a clone learns what tells classes apart."""
-    gathered: NDArray[np.float32]
-    classes: NDArray[Any]
-    weights: NDArray[np.float64]
-    """They make each class count alike."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +57,16 @@ class Monitor:
 
     @cached_property
     def allowances(self) -> dict[str, Allowance]:
-        of_the_gate = {
-            kind: Allowance(min(max(share, 2 * self.strength), 1), burst)
-            for kind, (share, burst) in {"foreign": FOREIGN, "stray": STRAY, "dark": DARK}.items()
-        }
-        return of_the_gate | {
-            "opening": Allowance(self.strength, OPENING),
-            "returns": RETURNS,
-            "walks": WALKS,
+        """For each sign of a thief. Those that rest on the gate allow more where it is strong."""
+        foreign, stray, dark = (min(max(share, 2 * self.strength), 1) for share in (0.35, 0.15, 0.3))
+        strays = "unlike the owner's, and unlike those just before them"
+        return {
+            "foreign": Allowance(foreign, 15, "unlike the owner's"),
+            "stray": Allowance(stray, 20, strays),
+            "opening": Allowance(self.strength, 11, strays),  # a new account has no past to speak for it
+            "dark": Allowance(dark, 150, "unlike the owner's, and much dimmer than its others"),
+            "returns": Allowance(0.2, 20, "variations on images that it had already sent and come back to"),
+            "walks": Allowance(0.05, 12, "near copies that closed in on a boundary between classes"),
         }
 
     def observe(
@@ -98,14 +78,12 @@ class Monitor:
         cannot be told apart must not earn, or a thief would spend the credit of the others. A rejected
         image takes the same steps as any other, or the time of a reply would tell a decoy.
         """
-        scores = outputs.undefended
-        if self.threshold is not None:  # the top class is then the one that callers take
-            scores = scores * np.array([self.threshold, 1 - self.threshold], np.float32)
+        scores = tilted(outputs.undefended, self.threshold)
         memory, (sightings, sketches) = Memory(watch.seen.memory), describe(pixels, outputs.sketches, scores)
         is_true, owners = np.empty(len(pixels), bool), [2.0] * len(pixels)
         if self.notices_variations:
             # The second nearest, since the nearest may be one that a thief has.
-            owners = np.partition(sketches @ self._probes.sketches, -2)[:, -2].tolist()
+            owners = np.partition(sketches @ self._probes[0], -2)[:, -2].tolist()
         for row, (image, rejected) in enumerate(zip(sightings, outputs.rejected.tolist(), strict=True)):
             is_new = watch.is_new
             number = watch.seen.latest = watch.images = watch.images + 1
@@ -141,14 +119,12 @@ class Monitor:
         if stretch.passes(allowed, event, watch.images) and not watch.alarm:
             who = "a new" if kind == "opening" else "an honest"
             words = (
-                f"{stretch.events:,} of its last {stretch.trials:,} new images were {_WORDS[kind]}. "
+                f"{stretch.events:,} of its last {stretch.trials:,} new images were {allowed.words}. "
                 f"For {who} client we allow {allowed.share:.1%}, and {allowed.burst} more."
             )
             watch.seen.alarm = Alarm(watch.images, words, tuple(stretch.images))
 
-    def _expose(
-        self, memory: Memory, sketches: NDArray[np.float32], named: NDArray[Any], is_true: NDArray[np.bool_]
-    ) -> float:
+    def _expose(self, memory: Memory, sketches: Rows, named: NDArray[Any], is_true: NDArray[Any]) -> float:
         """Score the clone that gives each probe the class of the nearest image that got a true answer."""
         _, gathered, classes, weights = self._probes
         nearness, agrees = memory.nearness[: len(classes)], memory.agrees[: len(classes)]
@@ -159,7 +135,10 @@ class Monitor:
         return float(weights @ agrees)
 
     @cached_property
-    def _probes(self) -> _Probes:
+    def _probes(self) -> tuple[NDArray[Any], ...]:
+        """Some of the owner's images of each class: their sketches as columns, the same drawn towards their
+        class as a clone would learn them, their classes, and weights that make each class count alike.
+        """
         order = np.argsort(self.classes, kind="stable")
         rank_in_class = np.arange(len(order)) - np.searchsorted(self.classes[order], self.classes[order])
         rows = order[np.argsort(rank_in_class, kind="stable")[:PROBES]]
@@ -167,7 +146,7 @@ class Monitor:
         centres = unit((classes[:, None] == classes) @ sketches)
         gathered = sketches + _GATHERING * (centres - sketches)
         weights = 1 / np.bincount(classes)[classes]
-        return _Probes(sketches.T.copy(), gathered.T.copy(), classes, weights / weights.sum())
+        return sketches.T.copy(), gathered.T.copy(), classes, weights / weights.sum()
 
 
 def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> bool:
@@ -195,7 +174,7 @@ def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:
         stretch.events, added.events = max(stretch.events - added.events, 0), 0
     if stretch.passes(POOLED, counts, shared.images, watch.images == 1) and not shared.alarm:
         words = (
-            f"{stretch.events:,} images unlike the owner's came from the last {stretch.trials:,} new "
+            f"{stretch.events:,} images {POOLED.words} came from the last {stretch.trials:,} new "
             f"accounts. We allow {POOLED.share:g} for each account, and {POOLED.burst} more. This accuses "
             "no single client."
         )

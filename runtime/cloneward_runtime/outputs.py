@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+Rows = NDArray[np.float32]
 Pixels = NDArray[Any]
 """NCHW images at the model's size: uint8, or float32 in 0..1."""
 
@@ -13,28 +14,25 @@ Pixels = NDArray[Any]
 class Outputs(NamedTuple):
     """What a model and its guard make of a batch, in one row for each image. Callers see only a reply."""
 
-    replies: NDArray[np.float32]
+    replies: Rows
     """The probabilities that the guard serves."""
-    true_replies: NDArray[np.float32]
+    true_replies: Rows
     """What it would serve had the gate accepted the image, with any mark and dither. Credit buys these."""
-    undefended: NDArray[np.float32]
+    undefended: Rows
     """The model's own probabilities, which depend on no key."""
     rejected: NDArray[np.bool_]
     """The gate's verdict, which is False where there is no gate."""
-    scores: NDArray[np.float32]
-    """The gate's score, which is about 0 for a usual image and falls as images get stranger."""
     sketches: NDArray[np.int8]
     """A few numbers that mild edits hardly move. There are no columns if the guard makes no sketches."""
 
     @classmethod
-    def of(cls, replies: NDArray[np.float32], **others: NDArray[Any]) -> "Outputs":
+    def of(cls, replies: Rows, **others: NDArray[Any]) -> "Outputs":
         """The record of a model that gives only some of the columns."""
         count = len(replies)
         lacking: dict[str, Any] = {
             "true_replies": replies,
             "undefended": replies,
             "rejected": np.zeros(count, bool),
-            "scores": np.zeros(count, np.float32),
             "sketches": np.zeros((count, 0), np.int8),
         }
         return cls(replies, **lacking | others)
@@ -46,7 +44,7 @@ class Outputs(NamedTuple):
     def rows(self, kept: slice) -> "Outputs":
         return Outputs._make(column[kept] for column in self)
 
-    def chosen(self, is_true: NDArray[np.bool_]) -> NDArray[np.float32]:
+    def chosen(self, is_true: NDArray[np.bool_]) -> Rows:
         """The true reply to the images that are marked, and the guard's to the others."""
         return np.where(is_true[:, None], self.true_replies, self.replies)
 

@@ -3,29 +3,29 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import KW_ONLY, dataclass
 
 from PIL import Image
 
-from cloneward_runtime import evidence
-from cloneward_runtime.accounts import UNNAMED, Limits, OnAlarm, QuotaPeriod, check_name
 from cloneward_runtime.alarms import Alarm as Alarm
 from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Photo, decode_photo
-from cloneward_runtime.engine import Engine, Request
+from cloneward_runtime.engine import Engine, Rules
 from cloneward_runtime.errors import InputError, RequestError, check_positive
+from cloneward_runtime.evidence import erase
 from cloneward_runtime.exported import Graph
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.resize import join_pixels
-from cloneward_runtime.state import Place
+from cloneward_runtime.state import UNNAMED, Place, check_name
 
 _VALUES_AT_ONCE = 2**20
 _FLAG = re.compile(r"--((?:state|quota|rate|on|alarm|keep|evidence)\b[a-z-]*)")
 
 
-class Shield:
+@dataclass(eq=False, repr=False)  # the state and the webhook may hold secrets
+class Shield(Rules, AbstractContextManager["Shield"]):
     """A shield decodes photos, answers them as `cloneward serve` does, and counts and watches its callers.
 
     Any number of threads may share one, and any number of processes may share its state.
@@ -46,43 +46,21 @@ class Shield:
         threads: How many threads compute one answer. By default, there is one for each core.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        state: Place | None = None,
-        *,
-        quota: int | None = None,
-        quota_period: QuotaPeriod = "month",
-        rate_limit: float | None = None,
-        on_alarm: OnAlarm = "log",
-        alarm_callback: Callable[[Alarm], object] | None = None,
-        alarm_webhook: str | None = None,
-        keep_evidence: bool = False,
-        evidence_mb: float = evidence.MEGABYTES,
-        evidence_days: float = evidence.DAYS,
-        max_megapixels: float = 64,
-        threads: int | None = None,
-    ) -> None:
-        check_positive("`max_megapixels`", max_megapixels)
-        if threads is not None:
-            check_positive("`threads`", threads)
+    model: str | os.PathLike[str]
+    state: Place | None = None
+    _: KW_ONLY
+    max_megapixels: float = 64
+    threads: int | None = None
 
-        @_naming_keywords()
-        def opened() -> tuple[Graph, Engine]:
-            graph = Graph.open(model, threads)
-            return graph, Engine(
-                graph.manifest,
-                state,
-                Limits(rate_limit, quota, quota_period, on_alarm),
-                keeping=(evidence_mb, evidence_days) if keep_evidence else None,
-                alarm_callback=alarm_callback,
-                alarm_webhook=alarm_webhook,
-            )
-
-        self._open, self._opening = opened, threading.Lock()
-        self._opened, self._process = opened(), os.getpid()
-        self._needs_names = bool(quota or rate_limit or on_alarm != "log")
-        self._max_megapixels, self.class_names = max_megapixels, self._opened[0].manifest.class_names
+    def __post_init__(self) -> None:
+        check_positive("`max_megapixels`", self.max_megapixels)
+        if self.threads is not None:
+            check_positive("`threads`", self.threads)
+        self._opening = threading.Lock()
+        with _naming_keywords():
+            super().__post_init__()
+            self._open()
+        self.class_names = self._graph.manifest.class_names
 
     def predict(
         self,
@@ -115,19 +93,19 @@ class Shield:
             raise InputError("predict_many takes a list of photos. Give one photo to predict.")
         if has_own_limits := quota is not None or rate_limit is not None:
             with _naming_keywords():
-                Limits(rate_limit, quota)  # which checks them
+                Rules(quota=quota, rate_limit=rate_limit)  # which checks them
         # A caller with no name would escape every limit.
-        if client is not None or self._needs_names or has_own_limits:
+        if client is not None or has_own_limits or self.quota or self.rate_limit or self.on_alarm != "log":
             check_name(client)
         if not (photos := list(photos)):
             return []
-        graph, engine = self._parts()
+        engine, graph = self._own_engine(), self._graph
         resizing, size = graph.manifest.resizing, max(_VALUES_AT_ONCE // graph.manifest.shape.size, 1)
         try:
-            ticket = engine.accounts.admit(client or UNNAMED, len(photos), rate_limit, quota)
-            pixels = join_pixels([decode_photo(photo, resizing, self._max_megapixels) for photo in photos])
+            ticket = engine.admit(client or UNNAMED, len(photos), rate_limit, quota)
+            pixels = join_pixels([decode_photo(photo, resizing, self.max_megapixels) for photo in photos])
             parts = [graph(pixels[start : start + size]) for start in range(0, len(pixels), size)]
-            (outcome,) = engine.settle([Request(ticket, pixels, Outputs.joined(parts))])
+            (outcome,) = engine.settle([(ticket, pixels, Outputs.joined(parts))])
         except StateError as error:  # its message is the caller's, and does not give the cause
             error.log()
             raise
@@ -137,34 +115,35 @@ class Shield:
 
     def block(self, client: str, blocked: bool = True) -> None:
         """Refuse all of a client's requests, or stop doing so."""
-        self._parts()[1].accounts.block(client, blocked)
+        self._own_engine().block(client, blocked)
 
     def clear_alarm(self, client: str | None) -> bool:
         """Clear a client's alarm, or with None the pooled one. It returns False if there was none."""
-        return self._parts()[1].accounts.clear_alarm(client)
+        return self._own_engine().clear_alarm(client)
 
     def erase_evidence(self, client: str) -> int:
         """Erase the images that are kept of a client, and return their number."""
-        return evidence.erase(self._parts()[1].accounts.state, client)
+        return erase(self._own_engine().state, client)
 
     def close(self) -> None:
         """Close the state, in which every answer has been counted already."""
-        self._opened[1].accounts.close()
-
-    def __enter__(self) -> Self:
-        return self
+        self._engine.close()
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _parts(self) -> tuple[Graph, Engine]:
+    def _open(self) -> None:
+        self._graph = Graph.open(self.model, self.threads)
+        self._engine, self._process = Engine(self._graph.manifest, self.state, self), os.getpid()
+
+    def _own_engine(self) -> Engine:
         """Threads and connections do not survive a fork, as with gunicorn's --preload."""
         if self._process != os.getpid():
             with self._opening:
                 if self._process != os.getpid():
                     self.close()
-                    self._opened, self._process = self._open(), os.getpid()
-        return self._opened
+                    self._open()
+        return self._engine
 
 
 @contextmanager

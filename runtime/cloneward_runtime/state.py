@@ -1,16 +1,21 @@
 """What is known of each client: written before each reply, and never all in memory."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from cloneward_runtime.database import FILE_NAME, Database, PostgreSQL, Rows, SQLite, StateError, is_url
-from cloneward_runtime.errors import InputError
+from cloneward_runtime.database import PostgreSQL, SQLite, StateError, is_url
+from cloneward_runtime.errors import InputError, RequestError
 
 FORMAT = 3
+UNNAMED = ""
+"""Stands for all callers who have no name. They are watched as one, and never limited."""
+LONGEST_NAME = 200
+_STORABLE = re.compile(rf"[^\0\ud800-\udfff]{{1,{LONGEST_NAME}}}")
 _PAGE = 1000
 Place = str | os.PathLike[str]
 """A folder, or the URL of a PostgreSQL database."""
@@ -80,45 +85,33 @@ class State:
     def __init__(self, where: Place | None, *, read_only: bool = False) -> None:
         if where == "":  # as from a variable that is not set, and each machine would then count alone
             raise InputError("--state is empty. Give a folder or a postgresql:// URL.")
-        self.is_kept, self.name = where is not None, shown(where) if where else "a temporary file"
+        server = PostgreSQL(str(where)) if is_url(where) else None
+        file = Path(where, "clients.sqlite").expanduser() if where and not server else None
+        self.is_kept, self.name = bool(where), server.name if server else str(file or "a temporary file")
         self._pool: Account | None = None
+        missing = InputError(f"There is no state in {self.name}. Give the --state that serve had.")
         try:
-            self._database = self._open(where, read_only)
-            self.aside = self._database.another()
+            if read_only and file and not file.is_file():
+                raise missing
+            database = server or SQLite(file)
+            if (found := database.format()) > FORMAT:
+                raise InputError(f"{self.name} is in format {found}, which is too new. Upgrade cloneward.")
+            if read_only and found < FORMAT:  # an older server may still be using it
+                with closing(database):
+                    if not (found and isinstance(database, SQLite)):
+                        raise missing
+                    database, file = database.temporary_copy(), None
+            if found < FORMAT:
+                _make_tables(database)
+            self._database, self.execute = database, database.execute
+            self.aside = PostgreSQL(str(where)) if server else SQLite(file) if file else database
             """A connection for the owner's reads, which no answer waits for."""
             if not read_only:
                 self.check()
         except (OSError, StateError) as error:
             reason = error.reason if isinstance(error, StateError) else error.strerror
-            fix = "Check the database" if is_url(where) else "Restore it"
-            raise InputError(
-                f"Cannot use {self.name}: {reason}. {fix}, or choose another --state."
-            ) from error
-
-    def _open(self, where: Place | None, read_only: bool) -> Database:
-        nothing = InputError(f"There is no state in {self.name}. Give the --state that serve had.")
-        folder = None if where is None or is_url(where) else Path(where).expanduser()
-        if read_only and folder and not (folder / FILE_NAME).is_file():
-            raise nothing
-        database = PostgreSQL(str(where)) if is_url(where) else SQLite(folder)
-        if (found := database.format()) > FORMAT:
-            raise InputError(
-                f"{self.name} is in server state format {found}, and this version reads up to {FORMAT}. "
-                "Upgrade cloneward to read it."
-            )
-        if found == FORMAT:
-            return database
-        if read_only:  # an older server may still be using it
-            with closing(database):
-                if not (found and isinstance(database, SQLite)):
-                    raise nothing
-                database = database.temporary_copy()
-        with database.transaction(["tables"]):
-            if (found := database.format()) < FORMAT:  # unless another server was quicker
-                for statement in (*_TABLES, *_upgrade(found)):
-                    database.execute(statement)
-                database.set_format(FORMAT)
-        return database
+            fix = f"{'Check the database' if server else 'Restore it'}, or choose another --state."
+            raise InputError(f"Cannot use {self.name}: {reason}. {fix}") from error
 
     @contextmanager
     def transaction(self, names: Iterable[str] = ()) -> Iterator[dict[str, Account]]:
@@ -129,9 +122,9 @@ class State:
             accounts = self._read("cloneward_clients", names) if names else {}
             yield accounts
             for account in accounts.values():
-                self._save("cloneward_clients", account)
+                self.execute(f"INSERT INTO cloneward_clients {_SAVE}", list(vars(account).values()))
             if self._pool:
-                self._save("cloneward_pool", self._pool)
+                self.execute(f"INSERT INTO cloneward_pool {_SAVE}", list(vars(self._pool).values()))
 
     def pool(self) -> Account:
         """Within a transaction, lock and read the account that all new clients share. It is saved too."""
@@ -139,10 +132,6 @@ class State:
             self._database.lock("pool")
             self._pool = self._read("cloneward_pool", [""])[""]
         return self._pool
-
-    def execute(self, statement: str, values: Sequence[object] = ()) -> Rows:
-        """Run SQL with `?` for its values, in the calling thread's transaction if it has one."""
-        return self._database.execute(statement, values)
 
     def account(self, name: str) -> Account:
         """As it stands now, with no lock."""
@@ -180,13 +169,16 @@ class State:
         found = {row[0]: _checked(*row) for row in rows}
         return {name: found.get(name) or Account(name) for name in names}
 
-    def _save(self, table: str, account: Account) -> None:
-        self.execute(f"INSERT INTO {table} {_SAVE}", list(vars(account).values()))
+
+def is_name(name: object) -> bool:
+    """Return whether this can be a client's name, which every database must be able to hold."""
+    return isinstance(name, str) and _STORABLE.fullmatch(name) is not None
 
 
-def shown(where: Place) -> str:
-    """Name a state's place for a message or a report, which never has a password."""
-    return PostgreSQL(str(where)).name if is_url(where) else str(Path(where) / FILE_NAME)
+def check_name(name: object) -> None:
+    """Refuse a request whose client has an impossible name."""
+    if not is_name(name):
+        raise RequestError(f"Expected a client's name, which is text of 1 to {LONGEST_NAME} characters.")
 
 
 def _checked(*cells: object) -> Account:
@@ -196,10 +188,16 @@ def _checked(*cells: object) -> Account:
     return Account(*cells)  # type: ignore[arg-type]
 
 
+def _make_tables(database: SQLite | PostgreSQL) -> None:
+    with database.transaction(["tables"]):
+        if (found := database.format()) < FORMAT:  # unless another server was quicker
+            for statement in (*_TABLES, *(_upgrade(found) if found else ())):
+                database.execute(statement)
+            database.set_format(FORMAT)
+
+
 def _upgrade(found: int) -> list[str]:
     """Formats 1 and 2 kept the monitor's evidence apart from the counts, and format 1 counted one period."""
-    if found == 0:
-        return []
     counts = "month, this_month, day, this_day, rate, since"
     of_one_period = (
         "substr(period, 1, 7), used, CASE WHEN length(period) > 7 THEN period ELSE '' END, "

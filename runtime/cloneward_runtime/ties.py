@@ -4,7 +4,6 @@ The runner-up is then nearly as likely to be right, so honest users lose little.
 the answers learns the signs, and any other can only guess them.
 """
 
-import hashlib
 import hmac
 import math
 from collections.abc import Sequence
@@ -14,9 +13,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.outputs import Pixels, Rows
 
-Rows = NDArray[np.float32]
 Fingerprint = NDArray[np.int8]
 
 NEAR = 0.9
@@ -73,11 +71,6 @@ def winner(key: bytes, identity: str, names: tuple[str, str]) -> str:
 def tie_key(key: bytes) -> bytes:
     """Derive the key that a hardened file keeps, which does not give away the owner's."""
     return hmac.digest(key, b"ties", "sha256")
-
-
-def key_name(key: bytes) -> str:
-    """Name a key without giving it away."""
-    return hashlib.sha256(b"name " + key).hexdigest()[:16]
 
 
 def fingerprint_of(image: Pixels) -> Fingerprint:

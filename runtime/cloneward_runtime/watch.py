@@ -31,6 +31,7 @@ class Allowance(NamedTuple):
 
     share: float
     burst: int
+    words: str
 
 
 @dataclass
@@ -129,11 +130,9 @@ class Watch:
             raise ValueError(f"it is in format {version}")
         watch = cls(Evidence(gate), *counts)
         for name, alarm, latest, stretches, size in heads:
-            each = Evidence(
-                name, alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2])), latest, memory=memories[:size]
-            )
+            each = Evidence(name, alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2])), latest)
             each.stretches.update({kind: Stretch(**stretch) for kind, stretch in stretches.items()})
-            memories = memories[size:]
+            each.memory, memories = memories[:size], memories[size:]
             # The first release named a gate by what is now the first half of its name.
             if gate.startswith(name):
                 watch.seen, each.gate = each, gate

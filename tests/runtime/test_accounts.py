@@ -1,4 +1,4 @@
-"""The state and the accounts with no model, on both kinds of database."""
+"""The state and the engine with no model, on both kinds of database."""
 
 import os
 import random
@@ -10,17 +10,20 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from loopback import receiver
 from programs import PASSWORD
 from tie_traffic import TIES, photos
 
 from cloneward_runtime import alarms
-from cloneward_runtime.accounts import Accounts, Limits, Ticket
 from cloneward_runtime.database import StateError
+from cloneward_runtime.engine import Engine, Rules, Ticket
 from cloneward_runtime.errors import InputError, RequestError
 from cloneward_runtime.evidence import image_of, read_evidence
+from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import Account, State
 from cloneward_runtime.watch import Alarm
 
@@ -32,30 +35,40 @@ def no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
 
 
-def opened(place, gate="gate", quota=None, on_alarm="log", **keywords):
-    return closing(Accounts(State(place), Limits(quota=quota, on_alarm=on_alarm), gate, **keywords))
+def observe(watch, shared, pixels, outputs, earns):
+    """A monitor that counts images, and accuses the record that `pixels` names."""
+    records = {"client": watch, "pool": shared}
+    for record in filter(None, records.values()):
+        record.images += 1
+    if pixels:
+        records[pixels].seen.alarm = Alarm(6, "Why.")
+    return ~outputs.rejected
 
 
-def ask(accounts, *names):
+def opened(place, gate="gate", monitor=observe, **rules):
+    manifest = SimpleNamespace(monitor=SimpleNamespace(gate=gate, observe=monitor), ties=None, class_names=())
+    return closing(Engine(manifest, place, Rules(**rules)))
+
+
+def ask(engine, *names, accused=None):
     """The number of those clients who are answered, in one batch."""
-    answered = 0
-    with accounts.transaction(names) as held:
-        for name in names:
-            ticket = Ticket(name, 1, None, accounts.limits.quota)
-            try:
-                accounts.check(held[name], ticket)
-                with accounts.watching() as pool:
-                    pool.images += 1
-                accounts.charge(held[name], ticket)
-                answered += 1
-            except RequestError as refusal:
-                assert refusal.status < 500
-    return answered
+    outputs = Outputs.of(np.ones((1, 1), np.float32))
+    outcomes = engine.settle(
+        [(Ticket(name, 1, None, engine.rules.quota), accused, outputs) for name in names]
+    )
+    return sum(not isinstance(outcome, RequestError) for outcome in outcomes)
 
 
-def accuse(accounts, name):
-    with accounts.transaction([name] if name else []) as held, accounts.watching(held.get(name)) as watch:
-        watch.seen.alarm = Alarm(6, "Why.")
+def accuse(engine, name):
+    ask(engine, name or "newcomer", accused="client" if name else "pool")
+
+
+def watch_of(place, name):
+    """A client's record as the monitor is given it."""
+    seen = []
+    with opened(place, monitor=lambda watch, *given, earns: seen.append(watch) or np.ones(1, bool)) as engine:
+        ask(engine, name)
+    return seen[0]
 
 
 def test_servers_that_start_together_and_lock_in_any_order_keep_each_quota_exactly(place):
@@ -63,9 +76,9 @@ def test_servers_that_start_together_and_lock_in_any_order_keep_each_quota_exact
 
     def server(seed):
         together.wait()
-        with opened(place, quota=25) as accounts:
+        with opened(place, quota=25) as engine:
             rng = random.Random(seed)
-            return sum(ask(accounts, *rng.sample(names, 4)) for _ in range(15))
+            return sum(ask(engine, *rng.sample(names, 4)) for _ in range(15))
 
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(server, range(4))) == 150
@@ -88,11 +101,11 @@ def test_an_error_undoes_the_whole_transaction(place):
 def test_names_stay_text_and_every_client_is_listed_across_pages(place, monkeypatch):
     monkeypatch.setattr("cloneward_runtime.state._PAGE", 2)
     names = ["'; DROP TABLE cloneward_clients; --", "%s ? %", "007", "7", "Zoë\n", "😀" * 200, "zoë"]
-    with opened(place) as accounts:
-        assert ask(accounts, *names) == 7 and sorted(accounts.state.clients()) == sorted(names)
+    with opened(place) as engine:
+        assert ask(engine, *names) == 7 and sorted(engine.state.clients()) == sorted(names)
         for name in ("a\0b", "\ud800", "x" * 201, 7):
             with pytest.raises(RequestError, match="client's name"):
-                accounts.admit(name, 1)
+                engine.admit(name, 1)
 
 
 def test_blocks_and_alarms_are_shared_and_only_a_block_outlasts_a_new_gate(place):
@@ -109,12 +122,10 @@ def test_blocks_and_alarms_are_shared_and_only_a_block_outlasts_a_new_gate(place
 
 
 def test_damaged_evidence_starts_again_and_the_alarm_stays(place, caplog):
-    with opened(place) as accounts:
-        accuse(accounts, "eve")
-        accounts.state.execute("UPDATE cloneward_clients SET record = ?", [b"damaged"])
-        for _ in range(2):
-            with accounts.transaction(["eve"]) as held, accounts.watching(held["eve"]) as watch:
-                assert watch.alarm == Alarm(6, "Why.")
+    with opened(place) as engine:
+        accuse(engine, "eve")
+        engine.state.execute("UPDATE cloneward_clients SET record = ?", [b"damaged"])
+    assert [watch_of(place, "eve").alarm for _ in range(2)] == [Alarm(6, "Why.")] * 2
     assert caplog.text.count("evidence on 'eve' is damaged") == caplog.text.count("Alarm for") == 1
 
 
@@ -145,10 +156,9 @@ def test_a_state_of_format_2_opens(tmp_path):
 
 def test_a_state_of_format_3_opens_whole(tmp_path):
     shutil.copy(FIXTURES / "clients-3.sqlite", tmp_path / "clients.sqlite")
-    with opened(tmp_path) as accounts:
-        state = accounts.state
-        with accounts.transaction(["eve"]) as held, accounts.watching(held["eve"]) as watch:
-            assert (watch.rejected, watch.alarm) == (20, Alarm(6, "Why.", (5, 6)))
+    with opened(tmp_path) as engine:
+        state, watch = engine.state, watch_of(tmp_path, "eve")
+        assert (watch.rejected, watch.alarm) == (20, Alarm(6, "Why.", (5, 6)))
         assert state.account("ann").this_month == 7 and state.account("bob").blocked
         (ties,) = read_evidence(state, TIES.key).sources
         assert (image_of(state, ties[1]) == photos(2, side=16)[1]).all() and state.pooled().alarm == "Pooled."
@@ -166,20 +176,20 @@ def test_a_state_that_is_missing_or_newer_is_refused(place):
 
 @pytest.mark.slow
 def test_nobody_is_answered_while_the_database_is_down_and_all_goes_on_after(database):
-    with opened(database.new_state(), quota=3) as accounts:
-        assert ask(accounts, "ann") == 1
-        with pytest.raises(StateError), accounts.transaction(["ann"]) as held:
+    with opened(database.new_state(), quota=3) as engine:
+        assert ask(engine, "ann") == 1
+        with pytest.raises(StateError), engine.state.transaction(["ann"]) as held:
             held["ann"].this_month = 0
             database.crash()
         try:
             with pytest.raises(StateError) as refusal:
-                ask(accounts, "ann")
+                ask(engine, "ann")
         finally:
             database.start()
-        assert refusal.value.status == 503 and ask(accounts, "ann") == 1
+        assert refusal.value.status == 503 and ask(engine, "ann") == 1
         database.crash()
         database.start()
-        assert [ask(accounts, "ann") for _ in range(2)] == [1, 0] and accounts.state.clients() == ["ann"]
+        assert [ask(engine, "ann") for _ in range(2)] == [1, 0] and engine.state.clients() == ["ann"]
 
 
 @pytest.mark.slow
@@ -226,8 +236,8 @@ def test_two_servers_post_each_alarm_until_it_is_taken_once_and_no_answer_waits(
     monkeypatch.setattr(alarms, "_LOOK_SECONDS", 0.01)
     with receiver(500, 302) as (url, posts, may_answer):
         with opened(place, alarm_webhook=url) as one, opened(place, alarm_webhook=url) as two:
-            for accounts, name in [(one, "<!here>"), (two, "<!here>"), (two, None)]:
-                accuse(accounts, name)
+            for engine, name in [(one, "<!here>"), (two, "<!here>"), (two, None)]:
+                accuse(engine, name)
             assert ask(one, "<!here>") == ask(two, "ann") == 1 and posts.empty()
             may_answer.set()
             seen = [posts.get(timeout=10) for _ in range(4)]
@@ -243,8 +253,8 @@ def test_an_alarm_is_posted_after_a_restart(tmp_path, monkeypatch):
     with receiver() as (url, posts, may_answer):
         with monkeypatch.context() as patch:
             patch.setattr(alarms.Webhook, "_work", lambda self: None)
-            with opened(tmp_path, alarm_webhook=url) as accounts:
-                accuse(accounts, "eve")
+            with opened(tmp_path, alarm_webhook=url) as engine:
+                accuse(engine, "eve")
         may_answer.set()
         with opened(tmp_path, alarm_webhook=url):
             assert posts.get(timeout=10)[1]["client"] == "eve"
@@ -261,11 +271,11 @@ def test_a_callback_hears_of_an_alarm_once_it_is_saved_and_cannot_fail_the_answe
     heard = []
 
     def callback(alarm):
-        heard.append((alarm.client, alarm.action, accounts.state.account("eve").alarm))
+        heard.append((alarm.client, alarm.action, engine.state.account("eve").alarm))
         raise OSError
 
-    with opened(tmp_path, on_alarm="throttle", alarm_callback=callback) as accounts:
-        accuse(accounts, "eve")
+    with opened(tmp_path, on_alarm="throttle", alarm_callback=callback) as engine:
+        accuse(engine, "eve")
     assert heard == [("eve", "throttle", "Why.")] and "alarm_callback failed" in caplog.text
 
 
@@ -286,5 +296,5 @@ def test_a_database_with_no_encoding_of_its_own_keeps_any_name(database):
     """That is what a machine with no locale creates, as many containers are."""
     with closing(State(url := database.new_state())) as state:
         state.execute("CREATE DATABASE bare ENCODING 'SQL_ASCII' TEMPLATE template0")
-    with opened(url.partition("/postgres?")[0] + "/bare", quota=1) as accounts:
-        assert [ask(accounts, "Ünal 株式会社") for _ in range(2)] == [1, 0]
+    with opened(url.partition("/postgres?")[0] + "/bare", quota=1) as engine:
+        assert [ask(engine, "Ünal 株式会社") for _ in range(2)] == [1, 0]

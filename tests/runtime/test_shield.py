@@ -63,7 +63,7 @@ def test_the_graph_gives_every_column_that_torch_does(hardened, exported):
     got, wanted = Graph.open(exported)(pixels), hardened.outputs(pixels)
     assert 20 < got.rejected.sum() < 60 and (got.rejected == wanted.rejected).all()
     assert abs(got.sketches.astype(int) - wanted.sketches).max() <= 1
-    for name in ("replies", "true_replies", "undefended", "scores"):
+    for name in ("replies", "true_replies", "undefended"):
         np.testing.assert_allclose(getattr(got, name), getattr(wanted, name), atol=2e-3, rtol=1e-3)
     assert (got.replies == got.true_replies).all(1).tolist() == (~got.rejected).tolist()
     assert abs(got.true_replies - got.undefended)[got.rejected].max() > 0.01  # the mark

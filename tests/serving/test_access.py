@@ -2,6 +2,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from cloneward.errors import InputError
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import Access
 from cloneward.serving.clients import read_clients, token_hash
+from cloneward_runtime.errors import RequestError
 
 OWNERS_ROUTES = [("GET", "/metrics"), ("GET", "/clients"), ("DELETE", "/alarms?client=")]
 OWNERS_ROUTES += [("GET", "/alarms"), ("PUT", "/blocks?client=a"), ("DELETE", "/evidence?client=a")]
@@ -95,6 +98,18 @@ def test_a_token_that_is_revoked_through_a_link_stops_at_once(target, file):
         assert send(server, token).status_code == 200
         cloneward.token("ann", link, revoke=True)
         assert send(server, token).status_code == 401 and link.is_symlink()
+
+
+def test_a_revoked_token_does_not_pass_while_the_owners_thread_reads_the_change(file, monkeypatch):
+    headers, is_reading = {"authorization": f"Bearer {cloneward.token('ann', file)}"}, threading.Event()
+    checker = Access(ServeOptions(clients=file))
+    cloneward.token("ann", file, revoke=True)
+    slowly = lambda path: is_reading.set() or time.sleep(0.1) or read_clients(path)  # noqa: E731
+    monkeypatch.setattr("cloneward.serving.access.read_clients", slowly)
+    threading.Thread(target=checker.listed).start()
+    is_reading.wait(10)
+    with pytest.raises(RequestError, match="your token"):
+        checker.caller(headers)
 
 
 def test_a_file_with_a_second_hard_link_is_not_changed(file):

@@ -18,7 +18,7 @@ from cloneward.options.serving import ServeOptions
 from cloneward.randomness import generator
 from cloneward.serving.app import create_app
 from cloneward.serving.clients import read_clients
-from cloneward_runtime import accounts
+from cloneward_runtime import engine
 from cloneward_runtime.state import State
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def gated():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=datetime(2027, 1, 31, 23, tzinfo=UTC).timestamp())
-    monkeypatch.setattr(accounts, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setattr(engine, "time", SimpleNamespace(time=lambda: clock.now))
     return clock
 
 

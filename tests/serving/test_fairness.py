@@ -12,10 +12,10 @@ import torch
 from loopback import serving
 
 from cloneward.options.serving import ServeOptions
-from cloneward.serving import intake
+from cloneward.serving import app
 from cloneward.serving import server as connections
+from cloneward.serving.app import Shares
 from cloneward.serving.inference import Inference
-from cloneward.serving.intake import Shares
 from cloneward.serving.server import serve
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.outputs import Outputs
@@ -52,7 +52,7 @@ def test_stalled_connections_hold_no_place_and_the_quietest_make_room(target, mo
 def test_idle_slow_and_endless_requests_are_closed(target, monkeypatch):
     monkeypatch.setattr(connections, "HEAD_SECONDS", 0.3)
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0.6)
-    monkeypatch.setattr(intake, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(app, "SILENT_SECONDS", 0.3)
     with serving(target) as server:
         starts = (b"", b"GET /v2 HTTP/1.1\r\nHo", b"GET /v2 HTTP/1.1\r\n\r\nG", HALF_A_BODY)
         starts += (b"GET /v2 HTTP/1.1\r\n\r\n",)
@@ -83,7 +83,7 @@ def test_a_half_sent_body_does_not_hold_up_a_stop(target, monkeypatch, capfd):
 
     started = time.monotonic()
     serve(target, ServeOptions(port=0), call)
-    assert time.monotonic() - started < intake.SILENT_SECONDS and last_words(stalled[0]) == b""
+    assert time.monotonic() - started < app.SILENT_SECONDS and last_words(stalled[0]) == b""
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -95,8 +95,8 @@ def echoing(note):
         return Outputs.of(images.reshape(-1, 1))
 
     model = SimpleNamespace(shape=ImageShape(1, 1, 1), device=torch.device("cpu"), outputs=outputs)
-    engine = SimpleNamespace(settle=lambda requests: [request.outputs.replies for request in requests])
-    return Inference(model, ServeOptions(max_batch=4), engine)
+    engine = SimpleNamespace(settle=lambda requests: [outputs.replies for _, _, outputs in requests])
+    return Inference(model, ServeOptions(max_batch=4), engine, None)
 
 
 def test_a_newcomer_is_answered_after_one_short_turn_of_a_flood():

@@ -18,7 +18,7 @@ import cloneward
 from cloneward.data.decode import decode_images
 from cloneward.data.load import open_images
 from cloneward.data.resize import ResizeSpec
-from cloneward.serving import intake
+from cloneward.serving import app
 from cloneward_runtime.decode import decode_photo
 
 FILES, INFER, PREDICT = "/predictions/model", "/v2/models/model/infer", "/v1/models/model:predict"
@@ -169,9 +169,9 @@ def test_waiting_requests_hold_only_a_few_batches_of_pixels_and_no_more_of_an_im
     wide.resizing = RESIZING
     wide.answer = lambda images, rng: release.wait(60) and target.answer(images)
     monkeypatch.setenv("CLONEWARD_OWNER_TOKEN", "mine")
-    monkeypatch.setattr(intake, "_FEW_VALUES", 0)
+    monkeypatch.setattr(app, "_FEW_VALUES", 0)
     monkeypatch.setattr(
-        intake, "decode_photo", lambda *given, **named: held.append(decode_photo(*given, **named)) or held[-1]
+        app, "decode_photo", lambda *given, **named: held.append(decode_photo(*given, **named)) or held[-1]
     )
     files = [("data", encoded("PNG", "L", (128, 1)))] * 4
     with serving(wide) as client, ThreadPoolExecutor(5) as pool:
@@ -200,6 +200,12 @@ def as_bytes(**changes):
     }
 
 
+def cut_element():
+    head = json.dumps(as_bytes(parameters={"binary_data_size": 4 + len(JPEG)})["json"]).encode()
+    content = head + (len(JPEG) + 1).to_bytes(4, "little") + JPEG
+    return {"content": content, "headers": {"Inference-Header-Content-Length": str(len(head))}}
+
+
 def expanding(unit):
     return {
         "content": gzip.compress(b'{"inputs": [' + unit * (2**20 // len(unit))),
@@ -226,8 +232,9 @@ BAD = {
         "multipart",
     ),
     "not base64": (PREDICT, {"json": {"instances": [{"b64": "é!"}]}}, 400, "base64"),
-    "count": (INFER, as_bytes(shape=[2]), 400, "2 image files"),
+    "count": (INFER, as_bytes(shape=[2]), 400, "for 1 files, not [2]"),
     "shape": (INFER, as_bytes(shape=[1, 3]), 400, "[N]"),
+    "cut element": (INFER, cut_element(), 400, "follow its length"),
     "many values": (INFER, expanding(b"[],"), 413, "4 images"),
     "many lists": (INFER, expanding(b"["), 400, "too many lists"),
     "expands too far": (INFER, {**expanding(b" "), "content": gzip.compress(bytes(2**22))}, 413, "bytes"),

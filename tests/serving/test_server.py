@@ -17,7 +17,7 @@ from cloneward.errors import InputError
 from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
 from cloneward.options.serving import ServeOptions
-from cloneward.serving import server, service
+from cloneward.serving import app, server
 from cloneward.serving.access import Access
 from cloneward.serving.server import serve
 
@@ -118,9 +118,9 @@ def test_a_gate_that_only_counts_is_said_to_defend_nothing(caplog, mode):
 
 def test_a_model_that_stays_on_the_cpu_takes_the_cpus_short_turns(target, monkeypatch, tmp_path):
     cloneward.export(target, tmp_path / "model.onnx")
-    made, inference = [], service.Inference
+    made, inference = [], app.Inference
     monkeypatch.setattr(server, "choose_device", torch.device)
-    monkeypatch.setattr(service, "Inference", lambda *given: made.append(inference(*given)) or made[-1])
+    monkeypatch.setattr(app, "Inference", lambda *given: made.append(inference(*given)) or made[-1])
     for device in ("cpu", "cuda"):
         cloneward.serve(
             tmp_path / "model.onnx",

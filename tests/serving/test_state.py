@@ -8,7 +8,7 @@ import torch
 from loopback import serving
 
 from cloneward.errors import InputError
-from cloneward.serving import service
+from cloneward.serving import app
 from cloneward_runtime.state import State
 
 HEALTH = ("/ping", "/v2/health/ready", "/v2/models/model/ready")
@@ -18,7 +18,7 @@ HEALTH = ("/ping", "/v2/health/ready", "/v2/models/model/ready")
 def quick_checks(monkeypatch):
     monkeypatch.delenv("CLONEWARD_TOKEN", raising=False)
     monkeypatch.setenv("CLONEWARD_OWNER_TOKEN", "mine")
-    monkeypatch.setattr(service, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(app, "_RECHECK_SECONDS", 0)
 
 
 @pytest.fixture

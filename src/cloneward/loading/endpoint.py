@@ -1,110 +1,104 @@
 """From a URL and options to a Target. The endpoint's metadata fills in what the options leave open."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from cloneward import limits
 from cloneward.data.images import batch_size_for
-from cloneward.errors import InputError, logger
+from cloneward.errors import InputError
 from cloneward.loading.detect.input_layout import input_forms
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.settings import suggest
 from cloneward.targets.backend import InputSpec
-from cloneward.targets.endpoint.http import EndpointUrl, Transport
-from cloneward.targets.endpoint.ledger import InMemoryCounter
-from cloneward.targets.endpoint.protocols import MALFORMED, PROTOCOLS, V2, Metadata, Signature
-from cloneward.targets.endpoint.target import PROBE_IMAGES, EndpointClient, EndpointTarget
+from cloneward.targets.endpoint.protocols import MALFORMED, V2, Endpoint, Signature, TorchServe, open_endpoint
+from cloneward.targets.endpoint.target import PROBE_IMAGES, EndpointTarget
 from cloneward.targets.outputs import OutputSpec
-from cloneward.targets.preprocessing import Preprocessing
 from cloneward_runtime.shape import ImageShape
 
 _SENDABLE = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64")
-_LONGEST_NUMBER = 26
-"""Bytes that one number can take in JSON."""
-_ENVELOPE = 1024
-"""Room for whatever a request holds besides its images."""
+_LONGEST_NUMBER = 26  # bytes that one number can take in JSON
+_ENVELOPE = 1024  # room for whatever a request holds besides its images
 
 
 def connect(
     url: str,
     options: ModelOptions,
-    endpoint: EndpointOptions,
+    flags: EndpointOptions,
     images: ImageShape | None = None,
     classes: int | None = None,
     class_names: Sequence[str] = (),
 ) -> EndpointTarget:
     """Open an endpoint. The last three arguments are the data's, and fill in what is left open."""
-    address = EndpointUrl.parse(url, endpoint)
+    endpoint = open_endpoint(url, flags)
     # TorchServe answers with names. One that is a number could stand for a position instead.
     are_usable = class_names and not any("," in name or name.isdecimal() for name in class_names)
-    if address.protocol == "torchserve" and are_usable and not endpoint.endpoint_labels:
-        endpoint = endpoint.changed(endpoint_labels=",".join(class_names))
-        address = replace(address, options=endpoint)
-    if address.ignores_password:
-        logger.warning(
-            "The token in %s is sent, so the URL's user and password are not. To send those, unset it.",
-            endpoint.token_env,
-        )
-    classes = len(endpoint.class_names) or classes
-    transport, protocol = Transport(address, InMemoryCounter()), PROTOCOLS[address.protocol](address.path)
+    if isinstance(endpoint, TorchServe) and are_usable and not flags.endpoint_labels:
+        endpoint.options = flags.changed(endpoint_labels=",".join(class_names))
     try:
-        metadata = protocol.describe(transport, optional=options.input_shape is not None)
-    except InputError:
-        raise
-    except MALFORMED:
-        metadata = Metadata()
-    given = _choose_input(metadata, address)
-    dtype = endpoint.input_type or (given.dtype if given else None) or "float32"
-    as_png = dtype in ("png", "png-base64", "text")
-    shape = given.shape if given else ()
-    file_as_numbers = as_png and given is not None and given.dtype == "uint8"
-    if as_png:
-        alone = file_as_numbers and len(shape) == 1
-    else:
-        batched = metadata.max_batch or not isinstance(protocol, V2)
-        alone = not batched and _is_one_image(shape, options, images)
-    if alone:
-        outputs = [replace(output, shape=(1, *output.shape)) for output in metadata.outputs]
-        shape, metadata = (1, *shape), replace(metadata, outputs=outputs)
-    spec = _input_spec((1,) if file_as_numbers else shape, "uint8" if as_png else dtype, address)
-    if as_png:
-        preprocessing = _png_form(options, images, address)
-    else:
-        preprocessing = input_forms(spec, options, str(address), images)[0]
-    batch = min(endpoint.request_batch, metadata.max_batch or endpoint.request_batch)
-    if metadata.max_body:
-        number = np.dtype(spec.dtype).itemsize if protocol.binary and not as_png else _LONGEST_NUMBER
-        batch = min(batch, max(1, (metadata.max_body - _ENVELOPE) // (number * preprocessing.shape.size)))
-    batch = spec.batch or min(batch, batch_size_for(preprocessing.shape))
-    client = EndpointClient(
-        transport, protocol, given, preprocessing, as_png, batch, bool(spec.batch), not alone
-    )
-
-    declared, is_settled = _declared_output(metadata, options, classes)
-    answers = declared or client.probe(options, classes)
+        endpoint.introduce(optional=options.input_shape is not None)
+    except MALFORMED as error:  # the flags may say all that is needed
+        if isinstance(error, InputError):
+            raise
+    endpoint.input, classes = _choose_input(endpoint), len(endpoint.options.class_names) or classes
+    target = _taking_images(endpoint, options, images)
+    declared, is_settled = _declared_output(endpoint, options, classes)
+    answers = declared or target.probe(classes)
     if answers.classes > limits.MAX_CLASSES:
         raise InputError(
-            f"{address} answers with {answers.classes:,} classes, and the limit is {limits.MAX_CLASSES:,}. "
-            "If that output is not its class scores, choose with --output."
+            f"{endpoint.name} answers with {answers.classes:,} classes, and the limit is "
+            f"{limits.MAX_CLASSES:,}. If that output is not its class scores, choose with --output."
         )
-    assumed = "float" in preprocessing.dtype and not (
-        options.states_scale or metadata.platform == "cloneward"
-    )
-    target = EndpointTarget(client, options, answers, is_settled or not declared, assumed)
-    return target.changed(probe_queries=0 if is_settled else PROBE_IMAGES)
+    target.classes, target.gives_probabilities = answers.classes, answers.kind != "labels"
+    target.probe_queries = 0 if is_settled else PROBE_IMAGES
+    gives = f"{'scores' if target.gives_probabilities else 'labels'} for {answers.classes} classes"
+    if is_settled or not declared:
+        target.output_spec, gives = answers, answers.describe()
+    is_scale_known = options.states_scale or endpoint.is_cloneward
+    target.assumed = "float" in target.preprocessing.dtype and not is_scale_known
+    takes = f"{target.shape} images as PNG" if target.as_png else target.preprocessing.describe()
+    target.description = f"takes {takes}{' (assumed)' if target.assumed else ''} and gives {gives}"
+    return target
 
 
-def _choose_input(metadata: Metadata, address: EndpointUrl) -> Signature | None:
-    name, listed = address.options.input_name, {given.name: given for given in metadata.inputs}
+def _choose_input(endpoint: Endpoint) -> Signature | None:
+    name, listed = endpoint.options.input_name, {given.name: given for given in endpoint.inputs}
     if not listed:
         return None if name is None else Signature(name, None, ())
     if name is None and len(listed) > 1:
-        raise InputError(f"{address} has several inputs: {', '.join(listed)}. Choose with --input-name.")
+        raise InputError(f"{endpoint.name} has the inputs {', '.join(listed)}. Choose with --input-name.")
     if name is not None and name not in listed:
-        raise InputError(f"{address} has no input {name!r} for --input-name. {suggest(name, listed)}")
-    return metadata.inputs[0] if name is None else listed[name]
+        raise InputError(f"{endpoint.name} has no input {name!r} for --input-name. {suggest(name, listed)}")
+    return endpoint.inputs[0] if name is None else listed[name]
+
+
+def _taking_images(endpoint: Endpoint, options: ModelOptions, images: ImageShape | None) -> EndpointTarget:
+    """Work out in what form and number images are sent."""
+    name, (_, declared, shape) = endpoint.name, endpoint.input or Signature("", None, ())
+    dtype = endpoint.options.input_type or declared or "float32"
+    if as_png := dtype in ("png", "png-base64", "text"):
+        is_alone = declared == "uint8" and len(shape) == 1
+        if options.states_scale or options.bgr:
+            raise InputError(f"{name} takes PNG files. Leave out --pixel-range, --mean, --std and --bgr.")
+    elif dtype in _SENDABLE:
+        is_unbatched = isinstance(endpoint, V2) and endpoint.max_batch < 1
+        is_alone = is_unbatched and _is_one_image(shape, options, images)
+    else:
+        raise InputError(f"{name} takes {dtype}, which images are not sent as. Choose an --input-type.")
+    if is_alone:
+        shape = (1, *shape)
+        endpoint.outputs = [output._replace(shape=(1, *output.shape)) for output in endpoint.outputs]
+    fixed, *sizes = (size if size > 0 else None for size in shape or (0,))
+    if as_png:
+        fixed = 1 if declared == "uint8" else fixed  # a file that goes as numbers fills a request
+        form = input_forms(InputSpec(dtype="uint8"), options.changed(layout="nhwc"), name, images)[0]
+    else:
+        form = input_forms(InputSpec(tuple(sizes) or None, dtype, fixed), options, name, images)[0]
+    number = np.dtype(dtype).itemsize if endpoint.binary and not as_png else _LONGEST_NUMBER
+    fitting = endpoint.max_body > 0 and max(1, (endpoint.max_body - _ENVELOPE) // (number * form.shape.size))
+    most = endpoint.options.request_batch, batch_size_for(form.shape), endpoint.max_batch, fitting
+    batch = fixed or min(limit for limit in most if limit > 0)
+    return EndpointTarget(endpoint, options, form, as_png, batch, bool(fixed), not is_alone)
 
 
 def _is_one_image(shape: tuple[int, ...], options: ModelOptions, images: ImageShape | None) -> bool:
@@ -120,26 +114,13 @@ def _is_one_image(shape: tuple[int, ...], options: ModelOptions, images: ImageSh
     return False
 
 
-def _input_spec(shape: tuple[int, ...], dtype: str, address: EndpointUrl) -> InputSpec:
-    if dtype not in _SENDABLE:
-        raise InputError(f"{address} takes {dtype}, which images are not sent as. Choose an --input-type.")
-    sizes = [size if size > 0 else None for size in shape]
-    return InputSpec(tuple(sizes[1:]) or None, dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
-
-
-def _png_form(options: ModelOptions, images: ImageShape | None, address: EndpointUrl) -> Preprocessing:
-    if options.states_scale or options.bgr:
-        raise InputError(f"{address} takes PNG files. Leave out --pixel-range, --mean, --std and --bgr.")
-    return input_forms(InputSpec(dtype="uint8"), options.changed(layout="nhwc"), str(address), images)[0]
-
-
 def _declared_output(
-    metadata: Metadata, options: ModelOptions, classes: int | None
+    endpoint: Endpoint, options: ModelOptions, classes: int | None
 ) -> tuple[OutputSpec | None, bool]:
     """What is known of the answers without asking for one, and whether that is enough to read them."""
     kind, classes = options.output_kind, options.classes or classes
-    match metadata.outputs:
-        case [Signature(name, _, (_, width)), *_] if metadata.platform == "cloneward":
+    match endpoint.outputs:
+        case [Signature(name, _, (_, width)), *_] if endpoint.is_cloneward:
             return OutputSpec(output=name, kind="probabilities", classes=width), True
         case [Signature(name, _, _)] if options.output not in (None, name):
             return None, False

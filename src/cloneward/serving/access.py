@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +15,10 @@ from starlette.datastructures import Headers
 from cloneward.errors import InputError
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, TOKEN_VARIABLE, ServeOptions
 from cloneward.serving.clients import Client, read_clients, token_hash
-from cloneward_runtime.accounts import LONGEST_NAME
 from cloneward_runtime.errors import RequestError, unavailable
+from cloneward_runtime.state import LONGEST_NAME
 
-SESSION_SECONDS = 12 * 3600
-_RETRY_SECONDS = 1
-_CHALLENGE = 'Bearer realm="cloneward"'
+SESSION_SECONDS, _RETRY_SECONDS = 12 * 3600, 1
 _log = logging.getLogger(__name__)
 
 
@@ -37,9 +36,7 @@ class Access:
         self.is_open = not (self._shared or options.names_clients)
         chosen = _from_environment(OWNER_TOKEN_VARIABLE)
         if chosen and chosen == self._shared and not options.names_clients:
-            raise InputError(
-                f"Every caller holds {TOKEN_VARIABLE}. Give {OWNER_TOKEN_VARIABLE} another value."
-            )
+            raise InputError(f"All callers hold {TOKEN_VARIABLE}. Give {OWNER_TOKEN_VARIABLE} another value.")
         # Where callers have no names, each of them holds the shared token, so it cannot be the owner's.
         chosen = chosen or (self._shared if options.names_clients else None)
         self._owner = chosen or secrets.token_hex(32)
@@ -51,7 +48,7 @@ class Access:
         """None if it has no name."""
         token = _bearer(headers)
         if not (_matches(token, self._owner) or _matches(token, self._shared)):
-            if self._file and (client := self._file.holder_of(token)):
+            if self._file and token and (client := self._file.holder_of(token)):
                 return client
             if self._shared or self._file:
                 raise _unauthorised(token, "your token" if self._file else "the server's token")
@@ -63,38 +60,29 @@ class Access:
             raise RequestError(f"Expected one header {self._header}, of 1 to {LONGEST_NAME} characters.")
         return Client(name=name)
 
-    def sender(self, headers: Headers) -> Client | None:
-        """For images. One that a gateway has failed to name would escape every limit."""
-        if (client := self.caller(headers)) is None and self._header:
-            raise RequestError(f"Expected the header {self._header}, with the client's name.")
-        return client
-
     def check_owner(self, headers: Headers, session: str = "") -> None:
         """A gateway may present the owner's token, so a request that names a client is never the owner's."""
-        if self._is_signed_in(session) and (self._header or "") not in headers:
+        ends, _, signature = session.partition(".")
+        is_signed_in = _matches(signature, self.signature(f"session {ends}")) and time.time() < int(ends)
+        if is_signed_in and (self._header or "") not in headers:
             return
         token, client = _bearer(headers), self.caller(headers)
         if client is None and _matches(token, self._owner):
             return
         whose = f"the owner's token, which is set in {OWNER_TOKEN_VARIABLE} or else shown in the server's log"
         if client or _matches(token, self._shared):
-            challenge = f'{_CHALLENGE}, error="insufficient_scope"'
-            raise RequestError(f"This route needs {whose}.", 403, {"WWW-Authenticate": challenge})
+            raise RequestError(f"This route needs {whose}.", 403, _challenge("insufficient_scope"))
         raise _unauthorised(token, whose)
 
     def sign_in(self, token: str) -> str:
         """Trade the owner's token for a session, which any server with that token accepts until it ends."""
         if not _matches(token.strip(), self._owner):
-            raise RequestError("That is not the owner's token.", 401, {"WWW-Authenticate": _CHALLENGE})
+            raise RequestError("That is not the owner's token.", 401, _challenge())
         ends = int(time.time()) + SESSION_SECONDS
         return f"{ends}.{self.signature(f'session {ends}')}"
 
     def signature(self, text: str) -> str:
         return hmac.new(self._owner.encode(), text.encode(), "sha256").hexdigest()
-
-    def _is_signed_in(self, session: str) -> bool:
-        ends, _, signature = session.partition(".")
-        return _matches(signature, self.signature(f"session {ends}")) and time.time() < int(ends)
 
     def listed(self) -> list[Client]:
         return self._file.clients if self._file and self._file.is_readable() else []
@@ -107,37 +95,36 @@ class _WatchedFile:
     """Each request looks whether it has changed. While it cannot be read, it admits nobody."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._stamp, self._tried = path, _stamp(path), 0.0
-        self._fault: str | None = None
-        self._read()
+        self._path, self._stamp, self._fault, self._retry = path, _stamp(path), "", 0.0
+        self._reading = threading.Lock()  # or a caller could pass while the owner's thread reads a change
         self._counts_links = bool(self._stamp and self._stamp[0])  # some file systems always give 0
+        self._read()
 
     def holder_of(self, token: str) -> Client | None:
-        if not token:
-            return None
         if not self.is_readable():
             raise unavailable("The server cannot check tokens now.")
         return self._by_hash.get(token_hash(token))
 
     def is_readable(self) -> bool:
-        stamp, now = _stamp(self._path), time.monotonic()
-        if stamp != self._stamp or (self._fault and now > self._tried + _RETRY_SECONDS):
-            self._stamp, self._tried, before, self._fault = stamp, now, self._fault, None
-            try:
-                if self._counts_links and stamp and not stamp[0]:
-                    raise InputError(
-                        f"{self._path} was replaced, and its mount still shows the old file. "
-                        "Mount its folder instead, and restart the server."
-                    )
-                self._read()
-            except InputError as error:
-                self._fault = str(error)
-                if self._fault != before:
-                    _log.error("No client is admitted until its file can be read. %s", error)
-        return self._fault is None
+        with self._reading:
+            stamp, now = _stamp(self._path), time.monotonic()
+            if stamp != self._stamp or (self._fault and now > self._retry):
+                self._stamp, self._retry = stamp, now + _RETRY_SECONDS
+                try:
+                    self._read()
+                except InputError as error:
+                    if str(error) != self._fault:
+                        _log.error("No client is admitted until its file can be read. %s", error)
+                    self._fault = str(error)
+            return not self._fault
 
     def _read(self) -> None:
-        self.clients = read_clients(self._path)
+        if self._counts_links and self._stamp and not self._stamp[0]:
+            raise InputError(
+                f"{self._path} was replaced, and its mount still shows the old file. "
+                "Mount its folder instead, and restart the server."
+            )
+        self.clients, self._fault = read_clients(self._path), ""
         self._by_hash = {client.sha256.lower(): client for client in self.clients if client.sha256}
 
 
@@ -167,9 +154,12 @@ def _matches(presented: str, token: str | None) -> bool:
 
 def _unauthorised(presented: str, whose: str) -> RequestError:
     message = f"Expected the header 'Authorization: Bearer TOKEN' with {whose}."
-    # RFC 6750 asks for a parameter always, and for no error code if no token was sent.
-    challenge = f'{_CHALLENGE}, error="invalid_token"' if presented else _CHALLENGE
-    return RequestError(message, 401, {"WWW-Authenticate": challenge})
+    return RequestError(message, 401, _challenge(presented and "invalid_token"))
+
+
+def _challenge(error: str = "") -> dict[str, str]:
+    """RFC 6750 asks for a parameter always, and for no error code if no token was sent."""
+    return {"WWW-Authenticate": 'Bearer realm="cloneward"' + (error and f', error="{error}"')}
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,73 +1,68 @@
-"""The routes: the Open Inference Protocol (V2), V1's `:predict`, TorchServe's, and the owner's own.
-
-Every route that takes images leads to `Service.answer`.
-"""
+"""The web application: its routes, and the steps of a request within limits of time and memory."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import fields
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
+import loky
+import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from cloneward.errors import InputError
+from cloneward.exporting.runtime import manifest_of
 from cloneward.options.serving import ServeOptions
+from cloneward.serving.access import Access
+from cloneward.serving.clients import Client
+from cloneward.serving.inference import Inference
 from cloneward.serving.owner import Owner
-from cloneward.serving.replies import VERSION, json_reply
-from cloneward.serving.requests import Protocol
-from cloneward.serving.service import Service
+from cloneward.serving.protocols import VERSION, Protocol, Protocols, check_body_size, json_reply
 from cloneward.targets.base import Target
 from cloneward_runtime.database import StateError
+from cloneward_runtime.decode import Upload, decode_photo
+from cloneward_runtime.engine import Answered, Engine, Rules, Ticket
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.exported import Graph
+from cloneward_runtime.resize import join_pixels
+from cloneward_runtime.state import UNNAMED
 
-_Handler = Callable[[Request], Awaitable[Response]]
+BODY_SECONDS, SILENT_SECONDS, _RECHECK_SECONDS = 60, 10, 1
+_REFUSAL_SECONDS = 0.1  # a caller who ignores Retry-After could otherwise keep the server busy with refusing
+_QUICK_BYTES = 2**16  # a smaller body is parsed sooner than a thread could be handed it
+_FEW_VALUES = 2**21  # a request whose files decode to no more than this need not wait for room
+_RECENT_IMAGES = 1000
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
-_REFUSAL_SECONDS = 0.1
-"""A caller who ignores Retry-After could otherwise keep the server busy with refusing."""
+T = TypeVar("T")
 
 
 class _App(FastAPI):
     """Images go straight to their handler. The middleware and the router take as long as a small model."""
 
-    inference: dict[str, _Handler]
+    inference: dict[str, Callable[[Request], Awaitable[Response]]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (handler := self.inference.get(scope["path"])):
-            response = await handler(Request(scope, receive))
-            await response(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+        handler = self.inference.get(scope["path"]) if scope.get("method") == "POST" else None
+        application = await handler(Request(scope, receive)) if handler else super().__call__
+        await application(scope, receive, send)
 
 
 def create_app(target: Target, options: ServeOptions, graph: Graph | None = None) -> FastAPI:
     """Build the web application that serves one model. Any `graph` answers in its place."""
-    service = Service(target, options, graph)
-    access, name, owner = service.access, options.name, Owner(service, options)
-
-    async def infer(protocol: Protocol, request: Request) -> Response:
-        start = time.perf_counter()
-        try:
-            response = await service.answer(protocol, request)
-        except Exception as error:
-            response = await refuse(request, error)
-        service.metrics.count_request(protocol, response.status_code, time.perf_counter() - start)
-        return response
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, StateError) or not isinstance(error, RequestError):
-            error = service.fail(error)
-        if error.status in (403, 429, 503):
-            await asyncio.sleep(_REFUSAL_SECONDS)
-        return json_reply({"error": str(error)}, error.status, error.headers)
+    service, name = Service(target, options, graph), options.name
+    owner = Owner(service.access, service.engine, options)
 
     async def no_route(request: Request, error: Any) -> Response:
-        shown = name if access.is_open else "NAME"
+        shown = name if service.access.is_open else "NAME"
         routes = f"/predictions/{shown}, /v2/models/{shown}/infer or /v1/models/{shown}:predict"
         messages = {
             404: f"No such model, version or route. Expected {routes}. The only version is {VERSION}.",
@@ -75,62 +70,236 @@ def create_app(target: Target, options: ServeOptions, graph: Graph | None = None
         }
         return json_reply({"error": messages[error.status_code]}, error.status_code, error.headers)
 
+    async def describe(document: object, request: Request) -> Response:
+        service.access.caller(request.headers)
+        return json_reply(document)
+
     async def health(document: Callable[[bool], object], request: Request) -> Response:
         ready = await service.is_ready()
         return json_reply(document(ready), 200 if ready else 503)
 
-    async def metrics(request: Request) -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def model_health(request: Request) -> Response:
+        service.access.caller(request.headers)
+        return await health(lambda ready: {"name": name, "ready": ready}, request)
+
+    async def live(request: Request) -> Response:
+        return json_reply({"live": True})
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        service.close()
+        with closing(service):
+            yield
 
     app = _App(
         openapi_url=None,
         lifespan=lifespan,
-        exception_handlers={404: no_route, 405: no_route, RequestError: refuse},
+        exception_handlers={404: no_route, 405: no_route, RequestError: service.refuse},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.made_token, app.state.monitor = access.made_token, service.manifest.monitor
-    for_clients, for_owner = partial(_guarded, access.caller), partial(_guarded, access.check_owner)
-    model_ready = for_clients(partial(health, lambda ready: {"name": name, "ready": ready}))
+    app.state.service, app.inference = service, {}
     # Plain routes: FastAPI's own would validate each pixel as a Python object.
-    app.inference = {}
     for number in ("", f"/{VERSION}", f"/{VERSION}.0"):  # TorchServe's first version is 1.0
         model = f"{name}/versions{number}" if number else name
-        app.inference[f"/predictions/{name}{number}"] = partial(infer, "files")
-        app.inference[f"/v2/models/{model}/infer"] = partial(infer, "v2")
-        app.inference[f"/v1/models/{model}:predict"] = partial(infer, "v1")
-        app.add_route(f"/v2/models/{model}", for_clients(partial(_fixed, service.replies.metadata)))
-        app.add_route(f"/v2/models/{model}/ready", model_ready)
-        app.add_route(f"/v1/models/{model}", model_ready)
+        app.inference[f"/predictions/{name}{number}"] = partial(service.answer, "files")
+        app.inference[f"/v2/models/{model}/infer"] = partial(service.answer, "v2")
+        app.inference[f"/v1/models/{model}:predict"] = partial(service.answer, "v1")
+        app.add_route(f"/v2/models/{model}", partial(describe, service.protocols.metadata))
+        app.add_route(f"/v2/models/{model}/ready", model_health)
+        app.add_route(f"/v1/models/{model}", model_health)
     for path, handler in app.inference.items():
         app.add_route(path, handler, ["POST", "PUT"] if path.startswith("/predictions") else ["POST"])
     about = {"name": "cloneward", "version": version("cloneward"), "extensions": ["binary_tensor_data"]}
-    app.add_route("/v2", for_clients(partial(_fixed, about)))
-    app.add_route("/v1/models", for_clients(partial(_fixed, {"models": [name]})))
-    app.add_route("/metrics", for_owner(metrics))
-    app.add_route("/clients", for_owner(owner.clients))
-    app.add_route("/alarms", for_owner(owner.alarms), ["GET", "DELETE"])
-    app.add_route("/blocks", for_owner(owner.blocks), ["PUT", "DELETE"])
-    app.add_route("/evidence", for_owner(owner.erase), ["DELETE"])
+    app.add_route("/v2", partial(describe, about))
+    app.add_route("/v1/models", partial(describe, {"models": [name]}))
+    app.add_route("/metrics", owner.only(service.metrics.page))
+    app.add_route("/clients", owner.only(owner.clients))
+    app.add_route("/alarms", owner.only(owner.alarms), ["GET", "DELETE"])
+    app.add_route("/blocks", owner.only(owner.blocks), ["PUT", "DELETE"])
+    app.add_route("/evidence", owner.only(owner.erase), ["DELETE"])
     app.add_route("/dashboard", owner.dashboard, ["GET", "POST"])
     # An orchestrator's probes carry no token.
-    app.add_route("/v2/health/live", partial(_fixed, {"live": True}))
+    app.add_route("/v2/health/live", live)
     app.add_route("/v2/health/ready", partial(health, lambda ready: {"ready": ready}))
     app.add_route("/ping", partial(health, lambda ready: {"status": "Healthy" if ready else "Unhealthy"}))
     return app
 
 
-def _guarded(check: Callable[[Headers], object], handler: _Handler) -> _Handler:
-    async def handle(request: Request) -> Response:
-        check(request.headers)
-        return await handler(request)
+class Service:
+    """The parts of one server, and the order in which a request passes through them."""
 
-    return handle
+    def __init__(self, target: Target, options: ServeOptions, graph: Graph | None = None) -> None:
+        """Any `graph` answers in the target's place."""
+        self._manifest, self._options = graph.manifest if graph else manifest_of(target), options
+        self.access, self.protocols = Access(options), Protocols(self._manifest, options)
+        if options.state_place is None and any(client.quota for client in self.access.listed()):
+            raise InputError("A restart would reset every quota. Give --state, a folder to keep them in.")
+        self._places = Shares(queue := options.max_queue, f"The queue of {queue} requests is full.")
+        self._bytes = Shares(queue * self.protocols.max_body, "Too many bodies are on their way.")
+        self.metrics = _Metrics(self._places)
+        flags = options.model_dump(include={field.name for field in fields(Rules)})
+        rules = Rules(**flags, alarm_callback=lambda alarm: self.metrics.alarms.inc())
+        self.engine = Engine(self._manifest, options.state_place, rules)
+        self._inference = Inference(target, options, self.engine, graph)
+        self._threads = min(max(loky.cpu_count(), 2), 8)
+        self._pool = ThreadPoolExecutor(self._threads, "intake")
+        self._turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+        self._decoding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._decoded_batches = asyncio.Semaphore(self._threads)
+        self._has_failed, self._checking, self._next_check = False, asyncio.Lock(), 0.0
+
+    async def answer(self, protocol: Protocol, request: Request) -> Response:
+        start = time.perf_counter()
+        try:
+            response = await self._answer(protocol, request)
+            self.metrics.seconds.observe(time.perf_counter() - start)
+        except Exception as error:
+            response = await self.refuse(request, error)
+        self.metrics.requests.labels(protocol, response.status_code).inc()
+        return response
+
+    async def _answer(self, protocol: Protocol, request: Request) -> Response:
+        """Take a request from its headers to its reply. Any step may refuse it with a `RequestError`."""
+        client = self.access.caller(request.headers)
+        if client is None and (header := self._options.client_header):  # it would escape every limit
+            raise RequestError(f"Expected the header {header}, with the client's name.")
+        # Callers with no name take turns by their address.
+        caller = client.name if client else (request.client and request.client.host,)
+        await self._admit(client, 0)  # before its body is read
+        body = await self._read(request, caller)
+        self._places.take(caller, 1)  # only now, so that a stalled upload holds none
+        try:
+            parse = partial(self.protocols.parse, protocol, body, request.headers)
+            is_quick = len(body) < _QUICK_BYTES and "content-encoding" not in request.headers
+            sent, reply = parse() if is_quick else await self._in_thread(caller, parse)
+            ticket = await self._admit(client, len(sent))
+            if isinstance(sent, list):
+                answered = await self._answer_files(caller, ticket, sent)
+            else:
+                answered = await self._inference.answer(caller, ticket, sent)
+        finally:
+            self._places.give_back(caller, 1)
+        self.metrics.count_images(answered.rejected.tolist())
+        return reply(answered)
+
+    async def _admit(self, client: Client | None, images: int) -> Ticket:
+        if client is None:
+            return self.engine.admit(UNNAMED, images)
+        admit = partial(self.engine.admit, client.name, images, client.rate_limit, client.quota)
+        is_quick = self.engine.admits_at_once(client.name, client.rate_limit)
+        return admit() if is_quick else await asyncio.to_thread(admit)
+
+    async def _read(self, request: Request, caller: Hashable) -> bytes:
+        check_body_size(int(request.headers.get("content-length", 0)), self.protocols.max_body)
+        body, now = bytearray(), asyncio.get_running_loop().time
+        end = now() + BODY_SECONDS
+        try:
+            async with asyncio.timeout(SILENT_SECONDS) as patience:
+                while (message := await request.receive())["type"] == "http.request":
+                    chunk = message.get("body", b"")
+                    check_body_size(len(body) + len(chunk), self.protocols.max_body)
+                    self._bytes.take(caller, len(chunk))
+                    body += chunk
+                    if not message.get("more_body"):
+                        return bytes(body)
+                    patience.reschedule(min(now() + SILENT_SECONDS, end))
+        except TimeoutError:
+            pass
+        finally:
+            self._bytes.give_back(caller, len(body))
+        late = f"Expected the whole body within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
+        raise RequestError(late, 408, {"Connection": "close"})
+
+    async def _answer_files(self, caller: Hashable, ticket: Ticket, files: list[bytes]) -> Answered:
+        """Files can be far smaller than their pixels, so large batches wait as files, all but a few."""
+
+        def decode(number: int) -> Any:
+            upload = Upload(files[number], f"File {number + 1}" if len(files) > 1 else "The file")
+            return decode_photo(upload, self._manifest.resizing, self._options.max_megapixels)
+
+        async with AsyncExitStack() as room:
+            if len(files) > max(1, _FEW_VALUES // self._manifest.shape.size):
+                await room.enter_async_context(self._decoding.setdefault(caller, asyncio.Lock()))
+                await room.enter_async_context(self._decoded_batches)
+            pixels = join_pixels([await self._in_thread(caller, decode, at) for at in range(len(files))])
+            return await self._inference.answer(caller, ticket, pixels)
+
+    async def _in_thread(self, caller: Hashable, work: Callable[..., T], *arguments: object) -> T:
+        """One thread is always left for the other callers."""
+        async with self._turns.setdefault(caller, asyncio.Semaphore(self._threads - 1)):
+            return await asyncio.wrap_future(self._pool.submit(work, *arguments))
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        """After a fault of its own, which it logs, the server is not ready again until a check has passed."""
+        if isinstance(error, StateError):
+            error.log()
+            self._has_failed = True
+        if not isinstance(error, RequestError):
+            logging.getLogger(__name__).error("The model failed", exc_info=error)
+            error = RequestError("The model failed on this request. The server's log says why.", 500)
+            self._has_failed = True
+        if error.status in (403, 429, 503):
+            await asyncio.sleep(_REFUSAL_SECONDS)
+        return json_reply({"error": str(error)}, error.status, error.headers)
+
+    async def is_ready(self) -> bool:
+        """A load balancer sends nothing to a server that is not ready, so it must try itself out."""
+        async with self._checking:
+            if self._has_failed and time.monotonic() >= self._next_check:
+                try:
+                    await asyncio.to_thread(self.engine.state.check)
+                    await self._inference.check()
+                    self._has_failed = False
+                except Exception:
+                    self._next_check = time.monotonic() + _RECHECK_SECONDS
+            return self.access.is_ready() and not self._has_failed
+
+    def close(self) -> None:
+        self._inference.close()
+        self._pool.shutdown(cancel_futures=True)
+        self.engine.close()
 
 
-async def _fixed(document: object, request: Request) -> Response:
-    return json_reply(document)
+class Shares:
+    """A capacity that anyone may use while it lasts. Past it, a caller still gets an equal share."""
+
+    def __init__(self, capacity: int, when_full: str) -> None:
+        self._capacity, self._when_full, self._held, self.total = capacity, when_full, Counter[Hashable](), 0
+
+    def take(self, caller: Hashable, amount: int) -> None:
+        if self.total + amount > self._capacity:
+            held = self._held[caller]
+            is_greedy = held and held + amount > self._capacity / len(self._held)
+            if is_greedy or self.total + amount > 2 * self._capacity:
+                raise RequestError(f"{self._when_full} Try again shortly.", 503, {"Retry-After": "1"})
+        self._held[caller] += amount
+        self.total += amount
+
+    def give_back(self, caller: Hashable, amount: int) -> None:
+        self._held[caller] -= amount
+        self.total -= amount
+        if not self._held[caller]:
+            del self._held[caller]
+
+
+class _Metrics:
+    def __init__(self, places: Shares) -> None:
+        self._registry, recent = prometheus.CollectorRegistry(), deque[bool](maxlen=_RECENT_IMAGES)
+        prometheus.ProcessCollector(registry=self._registry)
+        ours: dict[str, Any] = {"namespace": "cloneward", "registry": self._registry}
+        self.requests = prometheus.Counter("requests", "Inference requests.", ["protocol", "status"], **ours)
+        self.seconds = prometheus.Histogram("request_seconds", "Time to answer.", buckets=_SECONDS, **ours)
+        self.alarms = prometheus.Counter("alarms", "Alarms that the monitor raised.", **ours)
+        self._images, self._recent = prometheus.Counter("images", "Images answered.", **ours), recent
+        self._rejected = prometheus.Counter("rejected_images", "Images the gate rejected.", **ours)
+        share = prometheus.Gauge("rejected_share", f"Of the last {_RECENT_IMAGES} images.", **ours)
+        share.set_function(lambda: sum(recent) / max(1, len(recent)))
+        in_flight = prometheus.Gauge("requests_in_flight", "Requests in the server.", **ours)
+        in_flight.set_function(lambda: places.total)
+
+    def page(self, request: Request) -> Response:
+        return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    def count_images(self, verdicts: list[bool]) -> None:
+        self._images.inc(len(verdicts))
+        self._rejected.inc(sum(verdicts))
+        self._recent.extend(verdicts)

@@ -7,16 +7,18 @@ import secrets
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from cloneward.errors import InputError, first_line, logger
+from cloneward.errors import InputError, logger
 from cloneward.files import locked, rewrite, write_atomically
 from cloneward.options.serving import TokenOptions
 from cloneward.settings import Count
 from cloneward.storage.migrations import FORMATS, read_json
-from cloneward_runtime.accounts import LONGEST_NAME, is_name
+from cloneward_runtime.errors import unreadable
+from cloneward_runtime.state import LONGEST_NAME, is_name
 
 
 class Client(BaseModel):
@@ -52,14 +54,9 @@ def read_clients(path: Path) -> list[Client]:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "its top"
         raise InputError(f"{path} is not a file of clients, at {place}: {problem['msg']}. {fix}") from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check --clients, and who may read it."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read {path} as a JSON file of clients: {first_line(error)}. {fix}"
-        ) from error
+    except (OSError, ValueError, RecursionError) as error:
+        fix = "Check --clients, and who may read it." if isinstance(error, OSError) else fix
+        raise unreadable(f"{path} as a JSON file of clients", error, fix) from error
     hashes = [client.sha256.lower() for client in clients if client.sha256]
     for kind, values in (("name", [client.name for client in clients]), ("token", hashes)):
         if twice := [value for value, count in Counter(values).items() if count > 1]:
@@ -84,13 +81,9 @@ def issue_token(name: str, path: Path, options: TokenOptions) -> str:
             token = secrets.token_hex(32)
             changes["sha256"] = token_hash(token)
         clients[name] = (before or Client(name=name)).model_copy(update=changes)
-        text = (
-            _ClientsFile(clients=list(clients.values())).model_dump_json(indent=1, exclude_none=True) + "\n"
-        )
-        if exists:
-            rewrite(real, text)
-        else:
-            write_atomically(real, text, private=True)
+        text = _ClientsFile(clients=list(clients.values())).model_dump_json(indent=1, exclude_none=True)
+        save = rewrite if exists else partial(write_atomically, private=True)
+        save(real, f"{text}\n")
     if token and before and before.sha256:
         logger.warning("The earlier token of %r no longer works.", name)
     return token

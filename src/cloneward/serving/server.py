@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
@@ -23,19 +24,16 @@ from cloneward.errors import IncompleteError, InputError
 from cloneward.exporting.export import SQUASHED, graph_to_serve
 from cloneward.loading.load import assumption
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, ServeOptions
-from cloneward.serving.app import create_app
+from cloneward.serving.app import Service, create_app
 from cloneward.targets.base import Target
-from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
+from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
 
-HEAD_SECONDS = 10
-"""For a request's headers to arrive, or for a caller to read some of its reply."""
-IDLE_SECONDS = 620
-"""Between requests. A load balancer must be the one to close, and Google Cloud's waits 600 seconds."""
+HEAD_SECONDS = 10  # for a request's headers to arrive, or for a caller to read some of its reply
+IDLE_SECONDS = 620  # a load balancer must be the one to close, and Google Cloud's waits 600 seconds
 SHUTDOWN_SECONDS, LAST_UPLOAD_SECONDS = 20, 2
 _LONGEST_HEAD = 2**17
 _MOST_CONNECTIONS, _OTHER_FILES = 10_000, 128
-_STOPS = ("SIGINT", "SIGTERM", "SIGBREAK")
-"""The last is how one program stops another on Windows."""
+_STOPS = ("SIGINT", "SIGTERM", "SIGBREAK")  # the last is how one program stops another on Windows
 
 
 def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]) -> None:
@@ -44,12 +42,6 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
         target = moved  # a guard stays beside a model that cannot move
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
     app = create_app(target, options, None if options.mark_clients else graph_to_serve(target))
-    warnings = list(_warnings(target, app.state.monitor, options))
-    if app.state.made_token:
-        warnings.append(
-            f"For this run, the owner's token for /dashboard and /metrics is {app.state.made_token}. "
-            f"To choose one that lasts, set {OWNER_TOKEN_VARIABLE}."
-        )
     server = uvicorn.Server(configure(app))
 
     def stop(number: int, frame: object) -> None:
@@ -60,7 +52,7 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
         if threading.current_thread() is threading.main_thread():  # no other can catch a signal
             for number in (each for each in signal.Signals if each.name in _STOPS):
                 restoring.callback(signal.signal, number, signal.signal(number, stop))
-        for warning in warnings:
+        for warning in _warnings(target, app.state.service, options):
             logging.getLogger(__name__).warning(warning)
         host = f"[{options.host}]" if ":" in options.host else options.host
         on_ready(f"http://{host}:{listener.getsockname()[1]}/v2/models/{options.name}")
@@ -76,7 +68,7 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
             server.should_exit = True
 
 
-def _warnings(target: Target, monitor: Monitor | None, options: ServeOptions) -> Iterator[str]:
+def _warnings(target: Target, service: Service, options: ServeOptions) -> Iterator[str]:
     yield from filter(None, (assumption(target), *target.notes))
     if isinstance(target, Hardened) and isinstance(target.defense, Decoy) and target.defense.mode == "count":
         yield (
@@ -85,19 +77,21 @@ def _warnings(target: Target, monitor: Monitor | None, options: ServeOptions) ->
         )
     if target.shape.is_photo and target.resizing is None:
         yield SQUASHED.format(target.shape)
-    if monitor is None:
+    if (monitor := service.engine.monitor) is None:
         if options.names_clients:
             yield NO_MONITOR.format(target.name)
     elif not options.names_clients:
         yield "Callers are not told apart, so they are watched as one. Give --clients or --client-header."
     elif not monitor.notices_variations:
         yield NO_SKETCHES.format(target.name)
-    if options.names_clients and options.state is None:
-        folder = options.state_place
+    if options.state is None and options.state_place:
+        yield f"Counts, quotas and alarms are kept in {options.state_place}. Give --state to choose where."
+    elif options.state is None and options.names_clients:
+        yield "Counts and alarms will be forgotten when the server stops. Give --state to keep them."
+    if token := service.access.made_token:
         yield (
-            f"Counts, quotas and alarms are kept in {folder}. Give --state to choose the folder."
-            if folder
-            else "Counts and alarms will be forgotten when the server stops. Give --state to keep them."
+            f"For this run, the owner's token for /dashboard and /metrics is {token}. "
+            f"To choose one that lasts, set {OWNER_TOKEN_VARIABLE}."
         )
 
 
@@ -141,34 +135,30 @@ def _most_connections() -> int:
 
 
 class _TimedProtocol(HttpToolsProtocol):
+    """While the server waits for a request's head, or for its reply to be read, a timer runs."""
+
     _timer: asyncio.TimerHandle | None = None
     _head_bytes: int | None = None
-    heard = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.heard = time.monotonic()
-        self._start_timer(HEAD_SECONDS)
+        self._set_timer(HEAD_SECONDS)
         if len(self.connections) > _most_connections():
             # Refusing the newcomer would let stalled connections keep everyone out.
-            idle = [
-                each for each in self.connections if isinstance(each, _TimedProtocol) and each.awaits_caller
-            ]
+            idle = (each for each in self.connections if isinstance(each, _TimedProtocol) and each.is_waiting)
             quietest = min(idle, key=lambda each: each.heard)
             self.connections.discard(quietest)
             quietest.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._set_timer(None)
         super().connection_lost(exc)
 
     @property
-    def awaits_caller(self) -> bool:
-        return self._timer is not None or self._is_uploading
-
-    @property
-    def _is_uploading(self) -> bool:
-        return self.cycle is not None and self.cycle.more_body and not self.cycle.response_complete
+    def is_waiting(self) -> bool:
+        """For its caller, as it also is during an upload."""
+        return bool(self._timer or (self.cycle and self.cycle.more_body and not self.cycle.response_complete))
 
     def data_received(self, data: bytes) -> None:
         self.heard = time.monotonic()
@@ -181,41 +171,33 @@ class _TimedProtocol(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes = 0
-        self._start_timer(HEAD_SECONDS)
+        self._set_timer(HEAD_SECONDS)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._stop_timer()
+        self._set_timer(None)
         super().on_headers_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()  # type: ignore[no-untyped-call,unused-ignore]
         if self.cycle.response_complete or self.transport.get_write_buffer_size():
-            self._await_next()
+            self._await_next(math.inf)
 
     def shutdown(self) -> None:
         super().shutdown()
-        self.loop.call_later(LAST_UPLOAD_SECONDS, self._abort_if_stalled)
+        self.loop.call_later(LAST_UPLOAD_SECONDS, lambda: self.transport.abort() if self.is_waiting else None)
 
-    def _abort_if_stalled(self) -> None:
-        if self.awaits_caller:
-            self.transport.abort()
-
-    def _await_next(self) -> None:
-        is_idle = self._head_bytes is None and not self.transport.get_write_buffer_size()
-        self._start_timer(IDLE_SECONDS if is_idle else HEAD_SECONDS)
-
-    def _start_timer(self, seconds: float) -> None:
-        self._stop_timer()
-        self._timer = self.loop.call_later(seconds, self._expire, self.transport.get_write_buffer_size())
-
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _expire(self, unsent: int) -> None:
-        if self.transport.get_write_buffer_size() < unsent:
-            self._await_next()
+    def _await_next(self, unsent_before: float) -> None:
+        """A caller is given more time only if it has read some of its reply."""
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._set_timer(IDLE_SECONDS if self._head_bytes is None and not unsent else HEAD_SECONDS)
         else:
             self.transport.abort()
+
+    def _set_timer(self, seconds: float | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        if seconds:
+            unsent = self.transport.get_write_buffer_size()
+            self._timer = self.loop.call_later(seconds, self._await_next, unsent)

@@ -50,24 +50,7 @@ class Entry(NamedTuple):
     """A digest of the endpoint and the images, so that another query never gets this answer."""
 
 
-class InMemoryCounter:
-    """Counts the traffic of one process, and keeps no answers."""
-
-    def __init__(self) -> None:
-        self._traffic = Traffic()
-
-    @contextmanager
-    def traffic(self) -> Iterator[Traffic]:
-        yield self._traffic
-
-    def lookup(self, entry: Entry) -> Outputs | None:
-        return None
-
-    def record(self, entry: Entry, outputs: Outputs) -> None:
-        pass
-
-
-class Ledger(InMemoryCounter):
+class Ledger:
     """A SQLite file. No connection outlives a call, so a ledger can be pickled and a process killed."""
 
     def __init__(self, folder: Path) -> None:
@@ -76,9 +59,8 @@ class Ledger(InMemoryCounter):
             folder.mkdir(parents=True, exist_ok=True)
             os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
         except OSError as error:
-            raise FatalTargetError(
-                f"Cannot write {self.path}: {error.strerror}. Choose another --out."
-            ) from error
+            message = f"Cannot write {self.path}: {error.strerror}. Choose another --out."
+            raise FatalTargetError(message) from error
         with self._open() as database:
             (found,) = database.execute("PRAGMA user_version").fetchone()
             check_format("ledger", found, self.path)
@@ -91,45 +73,32 @@ class Ledger(InMemoryCounter):
         with self._open() as database:
             database.execute("BEGIN IMMEDIATE")
             before = database.execute("SELECT sent, last_request, paused_until FROM traffic").fetchone()
-            traffic = Traffic(*before)
-            yield traffic
-            if astuple(traffic) != before:
-                database.execute(
-                    "UPDATE traffic SET sent=?, last_request=?, paused_until=?", astuple(traffic)
-                )
+            yield (traffic := Traffic(*before))
+            if (after := astuple(traffic)) != before:
+                database.execute("UPDATE traffic SET sent=?, last_request=?, paused_until=?", after)
             database.execute("COMMIT")
 
     def lookup(self, entry: Entry) -> Outputs | None:
+        query = "SELECT outputs FROM answers WHERE run IN (?, ?) AND position=? AND query=? ORDER BY run DESC"
         with self._open() as database:
-            query = (
-                "SELECT outputs FROM answers WHERE run IN (?, ?) AND position=? AND query=? ORDER BY run DESC"
-            )
             row = database.execute(query, (EARLIER_RUN, *entry)).fetchone()
-        if row is None:
-            return None
         try:
-            with np.load(io.BytesIO(row[0]), allow_pickle=False) as arrays:
+            with np.load(io.BytesIO(row[0] if row else b""), allow_pickle=False) as arrays:
                 return {name[1:]: torch.from_numpy(arrays[name]) for name in arrays.files}
         except (OSError, ValueError, EOFError, BadZipFile):
-            return None  # a damaged answer is asked for again
+            return None  # a damaged answer is asked for again, like a missing one
 
     def record(self, entry: Entry, outputs: Outputs) -> None:
         stream = io.BytesIO()
         # The underscore keeps an output's name apart from savez's own arguments.
         np.savez(stream, **{f"_{name}": values.numpy() for name, values in outputs.items()})  # type: ignore[arg-type]
         with self._open() as database:
-            database.execute(
-                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", (*entry, stream.getvalue())
-            )
+            database.execute("REPLACE INTO answers VALUES (?, ?, ?, ?)", (*entry, stream.getvalue()))
 
     def upgrade(self) -> None:
         """Make an earlier version's answers available to this one's runs."""
         with self._open() as database:
             upgrade_ledger(database)
-
-    def forget_answers(self) -> None:
-        with self._open() as database:
-            database.executescript("DELETE FROM answers; VACUUM")
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
@@ -157,7 +126,8 @@ def forget_answers(folder: Path) -> None:
     """Delete a ledger's answers. Its count stays, since those images were paid for."""
     try:
         if (folder / FILE_NAME).exists():
-            Ledger(folder).forget_answers()
+            with Ledger(folder)._open() as database:
+                database.executescript("DELETE FROM answers; VACUUM")
     except FatalTargetError as error:
         if type(error.__cause__) is not sqlite3.DatabaseError:  # SQLite's class for a damaged file
             raise

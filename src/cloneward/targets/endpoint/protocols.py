@@ -4,10 +4,9 @@ import base64
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -15,15 +14,20 @@ import orjson
 import torch
 from numpy.typing import NDArray
 
-from cloneward.errors import ClonewardError, InputError
+from cloneward.errors import ClonewardError, InputError, first_line
+from cloneward.options.model import EndpointOptions
 from cloneward.targets.backend import Outputs
-from cloneward.targets.endpoint.http import Transport
+from cloneward.targets.endpoint.http import Connection, path_of, shown
 from cloneward.targets.outputs import NO_CLASS
 
 Columns = dict[str, NDArray[Any]]
+Payload = NDArray[Any] | list[bytes]
+"""A batch as the endpoint takes it: numbers, or one PNG file an image."""
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+"""What reading a reply of the wrong form raises."""
+JSON_LENGTH = "Inference-Header-Content-Length"
 
 _UNNAMED = "0"
-
 _FIELD = re.compile(
     r"(pred|predicted|top|max)?[_ ]?(label|class|index|prediction|score|prob|probability|confidence)(e?s)?"
     r"[_ ]?(id|idx|index|no|num|number|value|score|prob|probability|level|pct|percent|max|top)?",
@@ -32,35 +36,14 @@ _FIELD = re.compile(
 """The whole name of a field of a prediction. A class's name may well begin as one does."""
 _NUMBERED = re.compile(r"(?:LABEL_)?(\d{1,6})")
 """A class's number, bare or as transformers names it."""
-
-
-Payload = NDArray[Any] | list[bytes]
-"""A batch as the endpoint takes it: numbers, or one PNG file an image."""
-
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
-"""What reading a reply of the wrong form raises."""
-
 _JSON = {"Content-Type": "application/json"}
-_JSON_LENGTH = "Inference-Header-Content-Length"
-_V2_TYPES = {
-    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"{kind.upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "BF16": "bfloat16",
-    "BOOL": "bool",
-    "BYTES": "text",
-}
-_TENSORFLOW_TYPES = {
-    "DT_HALF": "float16",
-    "DT_BFLOAT16": "bfloat16",
-    "DT_FLOAT": "float32",
-    "DT_DOUBLE": "float64",
-    **{f"DT_{name.upper()}": name for name in ("uint8", "int8", "int32", "int64")},
-    "DT_STRING": "text",
-}
+_WHOLE = {f"{kind}{bits}".upper(): f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_V2_TYPES = _WHOLE | {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_V2_TYPES |= {"BF16": "bfloat16", "BOOL": "bool", "BYTES": "text"}
+_TENSORFLOW_TYPES = _WHOLE | {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "text"}
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """A signature describes one input or output, as metadata gives it. A size below 1 is left open."""
 
     name: str
@@ -68,113 +51,108 @@ class Signature:
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Metadata:
-    """An endpoint's metadata is what its server says of the model and of its own limits."""
+class Endpoint(Connection, ABC):
+    """An endpoint writes requests and reads replies in one protocol, and knows what its server has said."""
 
-    inputs: list[Signature] = field(default_factory=list)
-    outputs: list[Signature] = field(default_factory=list)
-    max_batch: int | None = None
-    platform: str = ""
-    max_body: int | None = None
-    """The most bytes in a request."""
-
-
-class Protocol(ABC):
-    """A protocol writes requests and reads replies for one kind of server."""
-
+    inputs: Sequence[Signature] = ()
+    outputs: Sequence[Signature] = ()
+    input: Signature | None = None
+    """The one that takes the images, if its name is known."""
+    is_cloneward = False
+    max_batch = max_body = 0
+    """The most images and bytes in a request, where the server states a number above 0."""
     binary = False
     """Whether tensors are sent as bytes, and not as JSON."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        """The route that predicts."""
+    @abstractmethod
+    def introduce(self, optional: bool) -> None:
+        """Complete the path to the route that predicts, and learn what the server says about the model."""
 
-    def describe(self, transport: Transport, optional: bool) -> Metadata:
-        """What the server says about the model."""
-        return Metadata()
+    def predict(self, payload: Payload, images: int) -> Outputs:
+        reply = self._post(payload, images)
+        try:
+            columns = self._decode(reply)
+        except MALFORMED as error:
+            raise InputError(
+                f"{self.name} answered with something other than {type(self).__name__} predictions "
+                f"({type(error).__name__}: {self.redacted(first_line(error))}). Check the URL and --protocol."
+            ) from None
+        return _as_outputs(columns, self.options.class_names, self.name)
+
+    def _post(self, payload: Payload, images: int) -> httpx.Response:
+        return self.post(self.path, *self._encode(payload), images)
 
     @abstractmethod
-    def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
-        """A request's body and headers. `given` is the input, if its name is known."""
+    def _encode(self, payload: Payload) -> tuple[bytes, dict[str, str]]:
+        """A request's body and headers."""
 
-    def adapts_to(self, refusal: str) -> bool:
-        """Whether the server's reason for a refusal has shown a better way to ask, which is now in use."""
-        return False
-
-    def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
+    def _decode(self, reply: httpx.Response) -> Columns:
         document = json.loads(reply.content)  # unlike orjson, it reads the NaN that TensorFlow Serving writes
         if isinstance(document, dict):
             document = document.get("predictions", document.get("outputs", document))
-        return _columns_of(document, class_names)
+        return _columns_of(document, self.options.class_names)
 
 
-class V2(Protocol):
+class V2(Endpoint):
     """This is the Open Inference Protocol of KServe, Triton and MLServer."""
 
-    def __init__(self, path: str) -> None:
-        is_standard = "/v2/models/" in path or path.endswith("/infer")
-        self._model = path.removesuffix("/infer") if is_standard else None
-        self.path = path if self._model is None else f"{self._model}/infer"
-        self._base64 = self._sent_raw_files = self._answered = False
+    _base64 = _answered = False
 
-    def describe(self, transport: Transport, optional: bool) -> Metadata:
-        self._base64 = transport.address.options.input_type == "png-base64"
-        model: Any = None if self._model is None else transport.get(self._model, optional=optional)
-        if model is None:
-            return Metadata()
+    def introduce(self, optional: bool) -> None:
+        self._base64, page = self.options.input_type == "png-base64", self.path.removesuffix("/infer")
         root, found, _ = self.path.partition("/v2/models/")
-        server = transport.get(f"{root}/v2", optional=True) if found else None
+        self.path = f"{page}/infer" if found else self.path
+        if page == self.path or (model := self.get(page, optional=optional)) is None:
+            return
+        server = self.get(f"{root}/v2", optional=True) if found else None
         server = server if isinstance(server, dict) else {}
-        extensions = server.get("extensions") or ()
+        extensions, limits = server.get("extensions") or (), model.get("parameters") or {}
         self.binary = "binary_tensor_data" in extensions
-        inputs, outputs = (
-            [
-                Signature(tensor["name"], _V2_TYPES.get(tensor["datatype"]), tuple(map(int, tensor["shape"])))
-                for tensor in model.get(side) or ()
-            ]
-            for side in ("inputs", "outputs")
-        )
-        limits = model.get("parameters") or {}
-        max_batch, max_body = (max(int(limits.get(name, 0)), 0) for name in ("max_batch", "max_body_bytes"))
+        self.is_cloneward = model.get("platform") == "cloneward"
+        self.inputs, self.outputs = (_v2_signatures(model.get(side)) for side in ("inputs", "outputs"))
+        self.max_batch, self.max_body = int(limits.get("max_batch", 0)), int(limits.get("max_body_bytes", 0))
         # A gateway may hide what the server is.
         if found and ("model_configuration" in extensions or server.get("name", "triton") == "triton"):
             with suppress(ClonewardError):  # the route may be broken, or need other rights
-                match transport.get(f"{self._model}/config", optional=True):
+                match self.get(f"{page}/config", optional=True):
                     case {"max_batch_size": int(size)} if size > 0:
-                        max_batch = size
-        return Metadata(inputs, outputs, max_batch or None, str(model.get("platform")), max_body or None)
+                        self.max_batch = size
 
-    def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
-        tensor: dict[str, Any] = {"name": given.name if given else "input"}
+    def _post(self, payload: Payload, images: int) -> httpx.Response:
+        """The server's reason for a refusal may show a better way to ask."""
+        try:
+            return super()._post(payload, images)
+        except InputError as refusal:
+            if isinstance(payload, list) and self.binary and not (self._answered or self._base64):
+                self._base64 = True  # the model may decode that itself
+            elif not self.binary and re.search("FP16|binary", str(refusal).removeprefix(self.name)):
+                self.binary = True  # KServe takes binary tensors, and says so only when it refuses FP16
+            else:
+                raise
+        return super()._post(payload, images)
+
+    def _encode(self, payload: Payload) -> tuple[bytes, dict[str, str]]:
+        tensor: dict[str, Any] = {"name": self.input.name if self.input else "input"}
         if isinstance(payload, list):
-            shape = [len(payload), 1] if given and len(given.shape) == 2 else [len(payload)]
+            shape = [len(payload), 1] if self.input and len(self.input.shape) == 2 else [len(payload)]
             tensor |= {"datatype": "BYTES", "shape": shape}
-            if self.binary and not self._base64:
-                self._sent_raw_files = True
-                return _with_bytes(tensor, b"".join(len(png).to_bytes(4, "little") + png for png in payload))
-            tensor |= {"parameters": {"content_type": "base64"}, "data": _as_text(payload)}
-            return _dumps({"inputs": [tensor]}), _JSON
-        datatype = next(name for name, dtype in _V2_TYPES.items() if dtype == payload.dtype.name)
-        tensor |= {"datatype": datatype, "shape": payload.shape}
-        if not self.binary:
-            return _dumps({"inputs": [tensor | {"data": payload.ravel()}]}), _JSON
-        return _with_bytes(tensor, payload.astype(payload.dtype.newbyteorder("<"), copy=False).tobytes())
+            if self._base64 or not self.binary:
+                tensor |= {"parameters": {"content_type": "base64"}, "data": _as_text(payload)}
+                return to_json({"inputs": [tensor]}), _JSON
+            data = framed(payload)
+        else:
+            datatype = next(name for name, dtype in _V2_TYPES.items() if dtype == payload.dtype.name)
+            tensor |= {"datatype": datatype, "shape": payload.shape}
+            if not self.binary:
+                return to_json({"inputs": [tensor | {"data": payload.ravel()}]}), _JSON
+            data = payload.astype(payload.dtype.newbyteorder("<"), copy=False).tobytes()
+        tensor["parameters"] = {"binary_data_size": len(data)}
+        head = to_json({"inputs": [tensor], "parameters": {"binary_data_output": True}})
+        return head + data, {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
 
-    def adapts_to(self, refusal: str) -> bool:
-        if self._sent_raw_files and not (self._answered or self._base64):
-            self._base64 = True  # the model may decode that itself
-            return True
-        # KServe takes binary tensors without advertising them, and says so only when it refuses FP16.
-        if self.binary or not re.search("FP16|binary", refusal):
-            return False
-        self.binary = True
-        return True
-
-    def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
-        self._answered = True
-        start = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
-        columns = {}
+    def _decode(self, reply: httpx.Response) -> Columns:
+        self._answered, columns = True, {}
+        start = int(reply.headers.get(JSON_LENGTH, len(reply.content)))
         for tensor in json.loads(reply.content[:start])["outputs"]:
             dtype = _V2_TYPES[tensor["datatype"]]
             size = (tensor.get("parameters") or {}).get("binary_data_size")
@@ -186,72 +164,60 @@ class V2(Protocol):
         return columns
 
 
-class V1(Protocol):
+class V1(Endpoint):
     """This is TensorFlow Serving's REST API, which is also KServe's first protocol."""
 
-    def __init__(self, path: str) -> None:
-        self.path = f"{path}:predict" if re.search("/v1/models/[^:]+$", path) else path
-
-    def describe(self, transport: Transport, optional: bool) -> Metadata:
-        if not self.path.endswith(":predict"):
-            return Metadata()
-        model: Any = transport.get(self.path.removesuffix(":predict") + "/metadata", optional=optional)
-        if model is None:
-            return Metadata()
+    def introduce(self, optional: bool) -> None:
+        page = self.path.removesuffix(":predict")
+        self.path = f"{page}:predict" if re.search("/v1/models/[^:]+$", page) else self.path
+        if page == self.path or (model := self.get(f"{page}/metadata", optional=optional)) is None:
+            return
         signature = model["metadata"]["signature_def"]["signature_def"]["serving_default"]
-        inputs, outputs = (
-            [
-                Signature(
-                    name,
-                    _TENSORFLOW_TYPES.get(tensor["dtype"]),
-                    tuple(int(axis["size"]) for axis in tensor["tensor_shape"].get("dim", ())),
-                )
-                for name, tensor in signature[side].items()
-            ]
-            for side in ("inputs", "outputs")
-        )
-        for tensor in (*inputs, *outputs):
-            if tensor.dtype in ("float16", "bfloat16"):
-                raise InputError(
-                    f"{transport.address} has {tensor.name!r} in half precision ({tensor.dtype}), which "
-                    "TensorFlow Serving's JSON has no type for. Export a signature that takes and gives "
-                    "float32, and casts inside the model."
-                )
+        self.inputs, outputs = (list(self._signatures(signature[side])) for side in ("inputs", "outputs"))
         # A lone output comes back without its name.
-        return Metadata(inputs, [replace(outputs[0], name=_UNNAMED)] if len(outputs) == 1 else outputs)
+        self.outputs = [outputs[0]._replace(name=_UNNAMED)] if len(outputs) == 1 else outputs
 
-    def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
+    def _signatures(self, tensors: dict[str, Any]) -> Iterator[Signature]:
+        for name, tensor in tensors.items():
+            if tensor["dtype"] in ("DT_HALF", "DT_BFLOAT16"):
+                raise InputError(
+                    f"{self.name} has {name!r} in half precision, which TensorFlow Serving's JSON has no "
+                    "type for. Export a signature that takes and gives float32, and casts inside the model."
+                )
+            shape = tuple(int(axis["size"]) for axis in tensor["tensor_shape"].get("dim", ()))
+            yield Signature(name, _TENSORFLOW_TYPES.get(tensor["dtype"].removeprefix("DT_")), shape)
+
+    def _encode(self, payload: Payload) -> tuple[bytes, dict[str, str]]:
         rows: Any = payload
         if isinstance(payload, list):
-            # TorchServe has no metadata, and takes bare base64 under this name.
-            is_bare = given == Signature("data", None, ())
+            is_bare = self.input == ("data", None, ())  # TorchServe has no metadata, and takes bare base64
             rows = [text if is_bare else {"b64": text} for text in _as_text(payload)]
-        return _dumps({"instances": [{given.name: row} for row in rows] if given else rows}), _JSON
+        return to_json({"instances": [{self.input.name: row} for row in rows] if self.input else rows}), _JSON
 
 
-class MLflow(Protocol):
+class MLflow(Endpoint):
     """This is the protocol of MLflow's scoring server."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path or "/invocations"
+    def introduce(self, optional: bool) -> None:
+        self.path = self.path or "/invocations"
 
-    def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
+    def _encode(self, payload: Payload) -> tuple[bytes, dict[str, str]]:
         rows = _as_text(payload) if isinstance(payload, list) else payload
-        return _dumps({"inputs": {given.name: rows} if given else rows}), _JSON
+        return to_json({"inputs": {self.input.name: rows} if self.input else rows}), _JSON
 
 
-class TorchServe(Protocol):
+class TorchServe(Endpoint):
     """TorchServe takes one image a request, and replies with whatever the model's handler makes of it."""
 
-    def describe(self, transport: Transport, optional: bool) -> Metadata:
-        return Metadata([Signature(transport.address.options.input_name or "data", "text", ())], max_batch=1)
+    def introduce(self, optional: bool) -> None:
+        self.inputs, self.max_batch = [Signature(self.options.input_name or "data", "text", ())], 1
 
-    def encode(self, payload: Payload, given: Signature | None) -> tuple[bytes, dict[str, str]]:
+    def _encode(self, payload: Payload) -> tuple[bytes, dict[str, str]]:
         if isinstance(payload, list):
             return payload[0], {"Content-Type": "image/png"}
-        return _dumps(payload[0]), _JSON
+        return to_json(payload[0]), _JSON
 
-    def decode(self, reply: httpx.Response, class_names: Sequence[str]) -> Columns:
+    def _decode(self, reply: httpx.Response) -> Columns:
         try:
             answer = json.loads(reply.content)
         except ValueError:
@@ -260,13 +226,36 @@ class TorchServe(Protocol):
                 raise
         if isinstance(answer, list) and all(isinstance(entry, dict) and len(entry) == 1 for entry in answer):
             answer = {name: score for entry in answer for name, score in entry.items()}
-        return _columns_of([answer], class_names)
+        return _columns_of([answer], self.options.class_names)
 
 
-PROTOCOLS: dict[str, type[Protocol]] = {"v2": V2, "v1": V1, "mlflow": MLflow, "torchserve": TorchServe}
+_PATHS: dict[type[Endpoint], str] = {
+    MLflow: r"/invocations$",
+    V1: r":predict$|/v1/models/[^/]+",
+    V2: r"/v2/models/[^/]+|/infer$",
+    TorchServe: r"/predictions/[^/]+(/[^/]+)?$",
+}
 
 
-def _columns_of(predictions: Any, class_names: Sequence[str] = ()) -> Columns:
+def open_endpoint(text: str, options: EndpointOptions) -> Endpoint:
+    """Return the endpoint at a URL, in the protocol that the options name or else that its path shows."""
+    is_sound = False
+    with suppress(httpx.InvalidURL, UnicodeError):  # its message may quote a password
+        url = httpx.URL(text.strip())
+        is_sound = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
+    if not is_sound:
+        raise InputError("The model's URL cannot be read. Write it as http://HOST:PORT/v2/models/NAME.")
+    for kind, pattern in _PATHS.items():
+        is_shown = options.protocol == "auto" and re.search(pattern, path_of(url))
+        if is_shown or options.protocol == kind.__name__.lower():
+            return kind(url, options)
+    raise InputError(
+        f"{shown(url)} does not show its protocol. End it in /v2/models/NAME, /v1/models/NAME:predict, "
+        "/predictions/NAME or /invocations, or give the full URL of the prediction route with --protocol."
+    )
+
+
+def _columns_of(predictions: Any, class_names: Sequence[str]) -> Columns:
     if isinstance(predictions, dict):
         columns = {name: column for name, column in predictions.items() if isinstance(column, list)}
         if len(columns) < 2 or not all(name in class_names or _NUMBERED.fullmatch(name) for name in columns):
@@ -276,12 +265,8 @@ def _columns_of(predictions: Any, class_names: Sequence[str] = ()) -> Columns:
     if not isinstance(predictions, list):
         raise TypeError("the predictions are not a list")
     rows = [_fields(row, class_names) for row in predictions]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: _array([row.get(name, []) for row in rows]) for name in names if _is_in_all(name, rows)}
-
-
-def _is_in_all(name: str, rows: list[dict[str, Any]]) -> bool:
-    return all(name in row for row in rows if row)
+    names = [name for name in next(filter(None, rows), {}) if all(name in row for row in rows if row)]
+    return {name: _array([row.get(name, []) for row in rows]) for name in names}
 
 
 def _fields(row: Any, class_names: Sequence[str]) -> dict[str, Any]:
@@ -318,7 +303,7 @@ def _array(column: list[Any]) -> NDArray[Any]:
     return np.array(column)
 
 
-def as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> Outputs:
+def _as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> Outputs:
     """Turn a reply's columns into tensors, with class names as their numbers."""
     positions = {str(NO_CLASS): NO_CLASS} | {name: position for position, name in enumerate(class_names)}
     arrays, unknown = {}, {}
@@ -327,7 +312,8 @@ def as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> O
             arrays[name] = column.astype(np.float32 if column.dtype.kind == "f" else np.int64)
         elif column.dtype.kind == "U":
             texts = column.ravel().tolist()
-            numbers = [positions.get(text, _number(text)) for text in texts]
+            numbered = {text: int(found[1]) for text in texts if (found := _NUMBERED.fullmatch(text))}
+            numbers = list(map((numbered | positions).get, texts))
             if None in numbers:
                 unknown[texts[numbers.index(None)]] = column.size
             else:
@@ -342,34 +328,37 @@ def as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> O
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _number(text: str) -> int | None:
-    return int(found[1]) if (found := _NUMBERED.fullmatch(text)) else None
-
-
-def _dumps(document: object) -> bytes:
-    """Floats are written with the fewest digits that read back as the same number."""
+def to_json(document: object) -> bytes:
+    """Write JSON with numpy's arrays. A float gets the fewest digits that read back as the same number."""
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def framed(elements: Iterable[bytes]) -> bytes:
+    """Write a binary tensor of BYTES, in which each element follows its length."""
+    return b"".join(len(element).to_bytes(4, "little") + element for element in elements)
+
+
+def unframed(binary: memoryview) -> Iterator[bytes]:
+    """Yield the elements of a binary tensor of BYTES. It raises ValueError if the last is cut short."""
+    while binary:
+        if (end := 4 + int.from_bytes(binary[:4], "little")) > len(binary):
+            raise ValueError("an element of BYTES is cut short")
+        yield bytes(binary[4:end])
+        binary = binary[end:]
+
+
+def _v2_signatures(tensors: list[dict[str, Any]] | None) -> list[Signature]:
+    described = ((each["name"], each["datatype"], each["shape"]) for each in tensors or ())
+    return [Signature(name, _V2_TYPES.get(kind), tuple(map(int, shape))) for name, kind, shape in described]
 
 
 def _as_text(files: list[bytes]) -> list[str]:
     return [base64.b64encode(file).decode() for file in files]
 
 
-def _with_bytes(tensor: dict[str, Any], data: bytes) -> tuple[bytes, dict[str, str]]:
-    """A request of the binary tensor extension."""
-    tensor = tensor | {"parameters": {"binary_data_size": len(data)}}
-    head = _dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}})
-    return head + data, {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
-
-
 def _unpacked(binary: bytes, dtype: str) -> NDArray[Any]:
     if dtype == "bfloat16":  # the upper half of a float32
         return (np.frombuffer(binary, "<u2").astype(np.uint32) << 16).view(np.float32)
-    if dtype != "text":
-        return np.frombuffer(binary, np.dtype(dtype).newbyteorder("<")).astype(dtype)
-    texts, start = [], 0
-    while start < len(binary):
-        end = start + 4 + int.from_bytes(binary[start : start + 4], "little")
-        texts.append(binary[start + 4 : end].decode(errors="replace"))
-        start = end
-    return np.array(texts)
+    if dtype == "text":
+        return np.array([text.decode(errors="replace") for text in unframed(memoryview(binary))])
+    return np.frombuffer(binary, np.dtype(dtype).newbyteorder("<")).astype(dtype)
