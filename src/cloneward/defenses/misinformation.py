@@ -2,13 +2,13 @@
 CVPR 2020."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
 from cloneward.defenses.common import training
@@ -30,10 +30,8 @@ class MisinformationGuard(Guard):
 
     def __init__(self, settings: "Misinformation", model: Target) -> None:
         super().__init__(settings.initial_strength)
-        self.sharpness, self.misinformer = (
-            settings.sharpness,
-            training.build_surrogate(settings.surrogate, model),
-        )
+        self.sharpness = settings.sharpness
+        self.misinformer = training.build_surrogate(settings.surrogate, model)
         self.detector = copy.deepcopy(self.misinformer) if settings.detector == "surrogate" else None
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,19 +75,17 @@ class Misinformation(TunableDefense):
         generated = training.outlier_batches(model, self.steps, _BATCH, owner)
         batches = (map(torch.cat, zip(*pair, strict=True)) for pair in zip(real, generated, strict=True))
 
-        def train(
-            network: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], steps: int, task: str
-        ) -> None:
-            def batch_loss() -> Tensor:
-                images, labels = next(batches)
-                return loss(network(images), labels)
+        def reverse_loss() -> Tensor:
+            images, labels = next(batches)
+            return reverse_cross_entropy(guard.misinformer(images), labels)
 
-            training.minimise({network: self.learning_rate}, batch_loss, steps, task, owner)
+        def exposure_loss() -> Tensor:
+            images, labels = next(batches)
+            assert detector is not None
+            known, unknown = detector(images).chunk(2)
+            return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * unknown.log_softmax(1).mean()
 
-        train(guard.misinformer, reverse_cross_entropy, self.steps // 4 + 1, "Training the wrong network")
-        if guard.detector is not None:
-            train(guard.detector, self._exposure_loss, self.steps, "Training the detector")
-
-    def _exposure_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        known, unknown = logits.chunk(2)
-        return F.cross_entropy(known, labels[:_BATCH]) - self.exposure * unknown.log_softmax(1).mean()
+        rate, steps = self.learning_rate, self.steps // 4 + 1
+        training.minimise({guard.misinformer: rate}, reverse_loss, steps, "Training the wrong network", owner)
+        if (detector := guard.detector) is not None:
+            training.minimise({detector: rate}, exposure_loss, self.steps, "Training the detector", owner)

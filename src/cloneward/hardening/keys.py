@@ -1,6 +1,5 @@
 """The secret behind a keyed defense."""
 
-import codecs
 import secrets
 from pathlib import Path
 
@@ -8,13 +7,7 @@ from cloneward.errors import InputError
 from cloneward.files import locked, write_atomically
 
 _SHORTEST = 16
-_MARKS = {
-    "utf-8": codecs.BOM_UTF8,
-    "utf-32-le": codecs.BOM_UTF32_LE,
-    "utf-32-be": codecs.BOM_UTF32_BE,
-    "utf-16-le": codecs.BOM_UTF16_LE,
-    "utf-16-be": codecs.BOM_UTF16_BE,
-}
+_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
 
 def obtain_key(path: Path | None) -> bytes:
@@ -45,14 +38,14 @@ def read_key(path: Path) -> bytes:
 
 def _as_first_saved(content: bytes) -> bytes:
     """Text that an editor has saved again in another encoding, as plain UTF-8. Any other bytes stay."""
-    for encoding, mark in _MARKS.items():
+    for encoding in _ENCODINGS:
         try:
             text = content.decode(encoding).lstrip("\ufeff")
         except UnicodeDecodeError:
             continue
         # A key of random bytes may begin like a mark, and may even decode, but hardly to ASCII or letters.
         is_written = any(map(str.isascii, text)) or all(letter < "\u0800" for letter in text)
-        is_marked = content.startswith(mark) and is_written
+        is_marked = content.startswith("\ufeff".encode(encoding)) and is_written
         if (is_marked or text.isascii()) and "".join(text.split()).isprintable():
             return text.encode()
     return content

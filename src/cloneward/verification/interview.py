@@ -17,7 +17,7 @@ from cloneward.data.images import Images
 from cloneward.data.resize import ResizeSpec
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.errors import IncompleteError, InputError
-from cloneward.loading.detect.conventions import scalings
+from cloneward.loading.detect.candidates import scalings
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator

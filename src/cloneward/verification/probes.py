@@ -43,9 +43,8 @@ class Keyed:
     def of(cls, target: Target) -> "Keyed | None":
         if not isinstance(target, Hardened):
             return None
-        decoy = (
-            target.decoy if target.decoy and target.decoy.mode == "decoy" and target.decoy.strength else None
-        )
+        guard = target.decoy
+        decoy = guard if guard and guard.mode == "decoy" and guard.strength else None
         return cls(target.original, target.mark, decoy) if target.mark or decoy else None
 
     def read(self, batches: Iterable[Tensor], total: int) -> dict[str, Tensor]:
@@ -61,11 +60,10 @@ class Keyed:
             if decoy := self.decoy:
                 read["scaled"], read["scores"] = decoy.read(images, truth)
                 read["rejected"] = is_below(read["scores"], decoy.gate.thresholds, decoy.strength)
-            # Small tensors that outlive their batch would keep the allocator from reusing its memory.
-            readings = readings or {
-                name: rows.new_empty(total, *rows.shape[1:]) for name, rows in read.items()
-            }
             for name, rows in read.items():
+                # Small tensors that outlive their batch would keep the allocator from reusing its memory.
+                if not done:
+                    readings[name] = rows.new_empty(total, *rows.shape[1:])
                 readings[name][done : done + len(rows)] = rows
             done += len(images)
         return readings

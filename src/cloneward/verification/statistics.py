@@ -203,10 +203,8 @@ def controlled(tests: list[KeyTest], keyed: Keyed, probes: Probes, labels_only: 
     student = _fitted(probes["scaled"], centred_logits(probes["truth"]), torch.arange(len(probes)))
     from_labels = _fitted(probes["scaled"], _SURENESS * top_label(probes["truth"]), probes.own_rows())
     clients = [test.client for test in tests if test.client is not None]
-    replies = [
-        Replies.of(probes, top_label(rows) if labels_only else rows) for rows in (student, from_labels)
-    ]
-    scores = [key_scores(keyed, probes, each, clients) for each in replies]
+    shown = [top_label(rows) if labels_only else rows for rows in (student, from_labels)]
+    scores = [key_scores(keyed, probes, Replies.of(probes, rows), clients) for rows in shown]
     for test in tests:
         best = max(each[test.of, test.client] for each in scores)
         is_void = best > min(max(test.z / 2, _SUSPICIOUS), _DAMNING)

@@ -6,7 +6,7 @@ key, each sign is a fair coin, so the wealth is a martingale and reaches 1 / p w
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,9 +86,8 @@ def examine_ties(kept: Kept, key: bytes, ask: Ask, queries: int = QUERIES) -> Ti
     # With no choice of what to ask, the exact test is valid too. It is sharper if all sources were copied.
     if is_whole and not kept.erased:
         p_value = 2 * min(p_value, sign_test(bet.outcome for bet in bets))
-    test = sign_test if is_whole else _betting_test
-    accounts = [name for name in _named(bets, lambda tie: tie.client, kept, test) if name]
-    releases = _named(bets, lambda tie: tie.release, kept, test)
+    accounts = [name for name in _named(bets, lambda tie: tie.client, kept, is_whole) if name]
+    releases = _named(bets, lambda tie: tie.release, kept, is_whole)
     return TieTest(min(max(p_value, SMALLEST_P), 1.0), bets, accounts, releases)
 
 
@@ -113,15 +112,14 @@ def _betting_test(outcomes: Iterable[int]) -> float:
     return math.exp(-_log_mean(np.sum([_GAINS[outcome] for outcome in outcomes], 0)))
 
 
-def _named(
-    bets: Sequence[Bet], name_of: Callable[[Tie], str], kept: Kept, test: Callable[[Iterable[int]], float]
-) -> list[str]:
+def _named(bets: list[Bet], name_of: Callable[[Tie], str], kept: Kept, is_whole: bool) -> list[str]:
     """The procedure of Benjamini and Hochberg, which also holds for bets (Wang and Ramdas, 2022)."""
     outcomes: dict[str, list[int]] = {}
     for bet in bets:
         # An image that two accounts sent, or two releases answered, can count against neither.
         if bet.outcome < 0 or len(set(map(name_of, kept.copies[bet.tie.identity]))) == 1:
             outcomes.setdefault(name_of(bet.tie), []).append(bet.outcome)
+    test = sign_test if is_whole else _betting_test
     ranked = sorted((test(own), name) for name, own in outcomes.items())
     level = NAMED_WRONGLY / max(1, len({name_of(source[0]) for source in kept.sources}) + kept.erased)
     passing = [rank for rank, (p_value, _) in enumerate(ranked, 1) if p_value <= rank * level]

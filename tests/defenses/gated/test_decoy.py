@@ -145,6 +145,15 @@ def test_calibration_also_counts_the_training_images_out_of_fold(target, dataset
     assert share(rejected) == pytest.approx(share(guard(with_features(target), new, new[:, :0])[1]), abs=0.05)
 
 
+def test_a_rejection_out_of_fold_counts_against_the_images_own_class(target, dataset):
+    odd = torch.rand(12, *SHAPE, generator=generator(0))
+    train = Images(torch.cat([dataset.train[:200].floats(), odd]), (torch.arange(212) >= 200).long())
+    owner = Owner(train, generator(0), KEY, validation=dataset.test)
+    guard = Hardened.fit(target, Decoy(gate="features", strength=0.025, steps=50), owner).guard
+    rejected, classes = guard.more_rejections()
+    assert share(rejected[classes == 1]) > 0.7 and share(rejected[classes == 0]) < 0.1
+
+
 def test_a_withheld_family_is_never_drawn(target, dataset, monkeypatch):
     drawn = set()
     for name in families.FAMILIES:

@@ -7,6 +7,7 @@ the answers trusted so far does predict it.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -65,9 +66,10 @@ class DecoyAwareRun(StagedRun[DecoyAware]):
 
     def __init__(self, attack: DecoyAware, oracle: Oracle, attacker: Attacker) -> None:
         super().__init__(attack, oracle, attacker)
-        self.decoy_model = self._new_helper(oracle.classes)
+        build = partial(build_network, DEFAULT_CLONE, oracle.shape, rng=self.rng)
+        self.decoy_model = CloneTrainer(build(oracle.classes).to(self.device))
         """Learns the answers that are not trusted, and so the decoys."""
-        self.gate_model = self._new_helper(2)
+        self.gate_model = CloneTrainer(build(2).to(self.device))
         """Learns which images earn trust, and so the gate."""
         self.student, self.untrusted = CloneTrainer(attacker.new_clone(oracle)), Replay(oracle, self.device)
         nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
@@ -106,11 +108,6 @@ class DecoyAwareRun(StagedRun[DecoyAware]):
                 self._learn_decoys(others)
             self._learn_from_trusted(others)
             yield {"trust": self.trusted.trust.mean().item()}
-
-    def _new_helper(self, outputs: int) -> CloneTrainer:
-        return CloneTrainer(
-            build_network(DEFAULT_CLONE, self.oracle.shape, outputs, self.rng).to(self.device)
-        )
 
     def _draw(self, count: int) -> Tensor:
         return draw(count, self.oracle.shape, self.rng).to(self.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Knowledge
 from cloneward.attacks.common.replay import rank_in_class
-from cloneward.attacks.distil import Distillation, Progress, own_images, query
+from cloneward.attacks.distil import Distillation, Progress, Source, own_images, query
 from cloneward.data.images import Images
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
@@ -22,6 +22,13 @@ _PARENTS = 96
 _LIKENESS = 0.6
 """An answer that is less like the carrier's than this is taken for a decoy."""
 _WANTED_PASSING = 0.75
+
+
+class _GateAttack(Distillation[Source]):
+    knowledge: ClassVar[Knowledge] = "few-images"
+    aimed_at = "decoy"
+    for_backbones = True
+    runs_once = True
 
 
 @dataclass
@@ -36,14 +43,11 @@ class _Search:
     """Whether the target has reported a rejection. Every other answer is then true."""
 
 
-class DecoySearch(Distillation[_Search]):
+class DecoySearch(_GateAttack[_Search]):
     """Aimed at decoy: searches a pool for images that pass, then varies them and hides others in them."""
 
     name = "decoy-search"
     knowledge: ClassVar[Knowledge] = "similar-data"
-    aimed_at = "decoy"
-    for_backbones = True
-    runs_once = True
 
     survey: float = Field(0.4, gt=0, le=1)
     """The share of the budget that goes to the pool's images as they are."""
@@ -108,14 +112,10 @@ class _Hiding:
     abstains: bool = False
 
 
-class DecoyHide(Distillation[_Hiding]):
+class DecoyHide(_GateAttack[_Hiding]):
     """Aimed at decoy: hides generated images in one real image, as boldly as the gate lets it."""
 
     name = "decoy-hide"
-    knowledge: ClassVar[Knowledge] = "few-images"
-    aimed_at = "decoy"
-    for_backbones = True
-    runs_once = True
 
     carriers: int = Field(1, ge=1, le=32)
     """How many real images it uses. It needs no labels for them."""
@@ -136,9 +136,8 @@ class DecoyHide(Distillation[_Hiding]):
             return images, answers
         rows = torch.randint(len(carriers), (count,), generator=rng)
         hidden = (draw_scenes if oracle.shape.is_photo else draw)(count, oracle.shape, rng)
-        images, answers = query(
-            oracle, smuggle(carriers.floats(rows), hidden, hiding.share, rng).to(attacker.device)
-        )
+        smuggled = smuggle(carriers.floats(rows), hidden, hiding.share, rng)
+        images, answers = query(oracle, smuggled.to(attacker.device))
         passed = ~abstained(answers)
         hiding.abstains |= not passed.all()
         if not hiding.abstains:
@@ -149,14 +148,10 @@ class DecoyHide(Distillation[_Hiding]):
         return images[passed], answers[passed]
 
 
-class DecoyCredit(Distillation[Tensor]):
+class DecoyCredit(_GateAttack[Tensor]):
     """Aimed at decoy: earns credit with a few real images and their variations, and spends it on others."""
 
     name = "decoy-credit"
-    knowledge: ClassVar[Knowledge] = "few-images"
-    aimed_at = "decoy"
-    for_backbones = True
-    runs_once = True
 
     every: int = Field(8, ge=2, le=1000)
     """One query in so many is a generated image. Those between are variations of one real image."""

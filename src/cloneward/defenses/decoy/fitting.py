@@ -93,10 +93,8 @@ class Fitting:
         if held_back is None:
             held_back, benign = benign.split(max(1, len(benign) // 5), rng)
         most = min(max(2**25 // shape.size, 2000), 2**26 // guard.width)
-        benign, held_back = (
-            benign.sample(most, rng).loaded(),
-            held_back.sample(min(most // 5, 3000), rng).loaded(),
-        )
+        benign = benign.sample(most, rng).loaded()
+        held_back = held_back.sample(min(most // 5, 3000), rng).loaded()
         count = min(max(len(benign) // 2, _FEWEST_OUTLIERS), _PHOTO_OUTLIERS if shape.is_photo else most // 3)
         shifts = [shift for name, shift in CORRUPTIONS.items() if name not in UNSEEN_CORRUPTIONS]
         sources = {"families": drawn(self.families, count, shape, rng)}
@@ -123,7 +121,7 @@ class Fitting:
         for name in sources:
             parts = list(read(with_edits(name)))
             self.foreign[name] = _join(parts[::2])
-            edited += parts[1::2]
+            edited.append(_join(parts[1::2]))
         self.edited = _join(edited)
         # Only the owner's own images come again, so only they are worth a place in any cache of answers.
         self.benign = _join(read(benign.batches(model.device), model))
@@ -131,9 +129,8 @@ class Fitting:
         """Other honest images, which set the thresholds: as they are, and under each shift."""
         self.shifted = _join(read(augment(batch, "everyday", rng) for batch in benign.batches()))
         self.held_back += [_join(read(map(shift, held_back.batches(), repeat(rng)))) for shift in shifts]
-        self.classes = (
-            decide(self.benign.answers, model.threshold) if benign.labels is None else benign.labels
-        )
+        decided = decide(self.benign.answers, model.threshold).cpu()
+        self.classes = decided if benign.labels is None else benign.labels
 
     def _read(self, batches: Iterable[Tensor], model: Target) -> Iterator[Readings]:
         @torch.no_grad()
@@ -169,13 +166,13 @@ class Fitting:
         elif len(self.held_back[0]) < _ENOUGH_HELD_BACK and len(self.benign) >= 10 * _FOLDS:
             # A limit of half a point hangs on the oddest image in a few hundred. So calibration also gets
             # each training image's score, by a gate that learnt from the others.
-            folds, scores = torch.arange(len(self.benign)) % _FOLDS, []
+            folds = torch.arange(len(self.benign)) % _FOLDS
+            guard.unseen_scores, guard.unseen_classes = torch.empty(len(folds)), self.classes
             for fold in range(_FOLDS):
                 other = copy.deepcopy(untrained)
                 learn(other, folds != fold, rest.during(fold / _FOLDS, (fold + 1) / _FOLDS))
                 other.gate.set_thresholds(weights, [shift.parts(other) for shift in self.held_back])
-                scores.append(self.benign[folds == fold].scores(other))
-            guard.unseen_scores, guard.unseen_classes = torch.cat(scores).cpu(), self.classes.cpu()
+                guard.unseen_scores[folds == fold] = self.benign[folds == fold].scores(other).cpu()
 
     def _try_pixels(self, kind: GateKind, steps: int | None, trial: Readings, owner: Owner) -> None:
         """The model gives the labels, so the owner's images need none."""

@@ -42,17 +42,18 @@ class Truncation(Defense):
     keeps_top_class: ClassVar[bool] = True
 
     def truncate(self, rows: Tensor) -> Tensor:
+        """Cut the rows down. This keeps only the top class, and a subclass may keep more."""
         return top_label(rows)
 
     @property
     def leaves_only_labels(self) -> bool:
-        return True
+        return bool(self.truncate(torch.tensor([[0.6, 0.4]])).max() == 1)
 
     def build(self, model: Target) -> Guard:
-        return RuleGuard(partial(self._rule, model.threshold))
+        return RuleGuard(partial(self._rule, model.threshold if self.leaves_only_labels else None))
 
     def _rule(self, threshold: float | None, rows: Tensor, strength: Tensor, noise: Tensor) -> Tensor:
-        return top_label(rows, threshold) if self.leaves_only_labels else self.truncate(rows)
+        return top_label(rows, threshold) if threshold else self.truncate(rows)
 
 
 class LabelOnly(Truncation):
@@ -74,10 +75,6 @@ class TopK(Truncation):
         kept = (rows + top_label(rows)).topk(min(self.k, rows.shape[1])).indices
         return normalised(torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)))
 
-    @property
-    def leaves_only_labels(self) -> bool:
-        return self.k == 1
-
 
 class Round(Truncation):
     """Round the probabilities to a few decimals, then rescale them to sum to 1."""
@@ -92,10 +89,6 @@ class Round(Truncation):
         # Rounding can tie the top class with another, or leave a row of zeros.
         tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
         return normalised(rounded + _TIE_BREAK * tied * top_label(rows))
-
-    @property
-    def leaves_only_labels(self) -> bool:
-        return self.decimals == 0
 
 
 def project_onto_l1_ball(rows: Tensor, radius: Tensor) -> Tensor:
