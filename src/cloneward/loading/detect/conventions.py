@@ -1,1 +1,0 @@
-from cloneward.loading.detect.candidates import scalings as scalings
