@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
-from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from cloneward.errors import IncompleteError, InputError
 
@@ -28,7 +28,10 @@ def atomic_writer(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            _replace(partial, path)
+            # Windows refuses for as long as a reader, such as a virus scanner, has either file open.
+            refused = retry_if_exception_type(PermissionError)
+            patiently = Retrying(retry=refused, stop=stop_after_delay(2), wait=wait_fixed(0.05), reraise=True)
+            patiently(partial.replace, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -36,17 +39,6 @@ def atomic_writer(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Free some space or choose another place, then run the same command again."
         ) from error
-
-
-@retry(
-    retry=retry_if_exception_type(PermissionError),
-    stop=stop_after_delay(2),
-    wait=wait_fixed(0.05),
-    reraise=True,
-)
-def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses for as long as a reader, such as a server or a virus scanner, has either file open."""
-    partial.replace(path)
 
 
 def rewrite(path: Path, content: str) -> None:

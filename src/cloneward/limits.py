@@ -10,7 +10,6 @@ import psutil
 from cloneward.errors import InputError
 from cloneward_runtime.shape import MAX_INPUT_SIDE as MAX_INPUT_SIDE
 from cloneward_runtime.shape import check_image_shape as check_image_shape
-from cloneward_runtime.shape import check_image_size as check_image_size
 from cloneward_runtime.shape import check_resized_side as check_resized_side
 
 MAX_CLASSES = 100_000

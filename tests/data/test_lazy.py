@@ -26,7 +26,7 @@ PLAIN = Images(SPEC.apply(nchw(PHOTOS)), torch.from_numpy(LABELS))
 
 @pytest.fixture(autouse=True)
 def nothing_is_small(monkeypatch):
-    limits = {"lazy.SMALL_BYTES": 0, "images.SMALL_BYTES": 0, "lazy._FEW": 0, "lazy._AT_ONCE": 7}
+    limits = {"images._SMALL_BYTES": 0, "images._FEW": 0, "images._AT_ONCE": 7}
     for name, value in (limits | {"load._TRIED": 1, "images._MEASURED": 2}).items():
         monkeypatch.setattr(f"cloneward.data.{name}", value)
 
@@ -66,7 +66,7 @@ def test_loading_uses_torchs_threads_and_gives_the_plain_pixels(folder, decoders
     loaded = images.loaded(lambda task, done: reports.append(done))
     assert loaded.pixels.equal(PLAIN.pixels) and loaded.labels.equal(PLAIN.labels)
     assert (set(decoders) == {threading.get_ident()}) == (threads == 1)
-    assert (reports[-1], loaded.lazy) == (1, None)
+    assert (reports[-1], loaded.lazy) == (1, False)
 
 
 def as_parquet(folder):
@@ -91,7 +91,7 @@ FORMS = {
 def test_each_form_is_lazy_and_pickles_no_more_than_its_rows(folder, form, monkeypatch):
     make, carries_content = FORMS[form]
     images = open_images(make(folder), SPEC)
-    assert images.lazy is not None and images.digest() == PLAIN.digest()
+    assert images.lazy and images.digest() == PLAIN.digest()
     parcel = pickle.dumps(images[4:9])
     assert len(parcel) < (6 if carries_content else 0.6) * PHOTOS[0].nbytes
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -93,7 +93,7 @@ def test_splits_inside_class_folders(tmp_path):
 def test_subsets_are_merged_only_if_their_classes_agree(tmp_path):
     write_shard(tmp_path / "v1/train.parquet", COLOUR[:6], LABELS[:6])
     write_shard(tmp_path / "v2/train.parquet", COLOUR[6:], LABELS[6:])
-    assert "folders v1, v2 were merged" in open_data(tmp_path).notes[0]
+    assert "merged: v1/train.parquet, v2/train.parquet" in open_data(tmp_path).notes[0]
     write_shard(tmp_path / "v2/train.parquet", COLOUR[6:], LABELS[6:], NAMES[::-1])
     with pytest.raises(InputError, match=r"several data sets: v1/train\.parquet and v2/train\.parquet"):
         open_data(tmp_path)

@@ -2,59 +2,58 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cloneward.data.decode import LazyImage, to_uint8_if_lossless
+from cloneward.data.decode import LazyImage
 from cloneward.data.images import batch_size_for
-from cloneward.data.resize import WHITE_16_BIT, allocate
+from cloneward.data.readers.parts import Source
+from cloneward.data.resize import WHITE_16_BIT, stacked
 from cloneward.errors import InputError
-from cloneward.limits import check_image_size
-from cloneward_runtime.shape import ImageShape
+from cloneward_runtime.decode import to_uint8_if_lossless
+from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.shape import ImageShape, check_image_size
 
 _CHANNELS = (1, 3, 4)
 _TOLERANCE = 1e-3  # interpolation can overshoot a little
 _DARK = 32
 
 
-def infer_pixel_max(arrays: Sequence[NDArray[Any]], source_name: str, notes: list[str]) -> int:
+def infer_pixel_max(arrays: Sequence[NDArray[Any]], source: Source) -> int:
     """Find the value of white, for all splits at once so that a dark one is not read differently."""
     low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
     if not math.isfinite(low + high):
-        raise InputError(f"The images in {source_name} hold NaN or infinity. Remove those images.")
+        raise InputError(f"The images in {source.name} hold NaN or infinity. Remove those images.")
     integers = all(array.dtype.kind != "f" for array in arrays)
     if low >= -_TOLERANCE:
         if high <= 1 + _TOLERANCE:
             if integers and high:
-                notes.append("Every pixel is 0 or 1, which were read as black and white.")
+                source.notes.append("Every pixel is 0 or 1, which were read as black and white.")
             return 1
         if high <= 255 * (1 + _TOLERANCE) and (high >= _DARK or all((a % 1 == 0).all() for a in arrays)):
             if high < _DARK:
-                notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
+                source.notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
             return 255
         if integers and high <= WHITE_16_BIT:
             return WHITE_16_BIT
     raise InputError(
-        f"The pixels in {source_name} run from {low:.3g} to {high:.3g}, as if already standardised. "
+        f"The pixels in {source.name} run from {low:.3g} to {high:.3g}, as if already standardised. "
         "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "
         "or --pixel-range."
     )
 
 
-def channels_first(
-    array: NDArray[Any], expected: ImageShape | None, source_name: str, notes: list[str]
-) -> NDArray[Any]:
+def channels_first(array: NDArray[Any], expected: ImageShape | None, source: Source) -> NDArray[Any]:
     """Return an NCHW view of images stored as NCHW, NHWC, NHW or flat rows."""
+    said = f"The images in {source.name} are {array.dtype} of shape {array.shape}."
     if array.dtype.kind not in "buif" or not array.size:
-        raise InputError(
-            f"The images in {source_name} are {array.dtype} of shape {array.shape}. Give numbers for pixels."
-        )
+        raise InputError(f"{said} Give numbers for pixels.")
     if array.ndim == 2:
-        return _unflatten(array, expected, source_name, notes)
+        return _unflatten(array, expected, source)
     # Far likelier one colour image without its batch axis than many images three pixels wide.
     if array.ndim == 3 and (array.shape[2] != 3 or expected == (1, *array.shape[1:])):
         return array[:, None]
@@ -63,21 +62,16 @@ def channels_first(
         matching = [view for view in views if view.shape[1:] == expected]
         if plausible := matching or [view for view in views if view.shape[1] in _CHANNELS]:
             return min(plausible, key=lambda view: view.shape[1])
-    raise InputError(
-        f"The images in {source_name} have shape {array.shape}. "
-        "Give NxHxW, NxCxHxW or NxHxWxC, with 1, 3 or 4 channels."
-    )
+    raise InputError(f"{said} Give NxHxW, NxCxHxW or NxHxWxC, with 1, 3 or 4 channels.")
 
 
-def _unflatten(
-    rows: NDArray[Any], expected: ImageShape | None, source_name: str, notes: list[str]
-) -> NDArray[Any]:
+def _unflatten(rows: NDArray[Any], expected: ImageShape | None, source: Source) -> NDArray[Any]:
     length = rows.shape[1]
     shapes = [expected, *(ImageShape(c, math.isqrt(length // c), math.isqrt(length // c)) for c in (1, 3))]
     shape = next((shape for shape in shapes if shape and shape.size == length), None)
     if shape is None:
         raise InputError(
-            f"The images in {source_name} are rows of {length:,} numbers, which make no square image. "
+            f"The images in {source.name} are rows of {length:,} numbers, which make no square image. "
             "Reshape them to NxHxW or NxHxWxC."
         )
     planes = rows.reshape(-1, *shape)
@@ -86,7 +80,7 @@ def _unflatten(
     interleaved = rows.reshape(-1, shape.height, shape.width, shape.channels).transpose(0, 3, 1, 2)
     # Read in the wrong order, an image breaks into stripes.
     is_planar = _roughness(planes) <= _roughness(interleaved)
-    notes.append(f"Flat rows were read as {shape} images with channels {'first' if is_planar else 'last'}.")
+    source.notes.append(f"Flat rows were read as {shape}, with channels {'first' if is_planar else 'last'}.")
     return planes if is_planar else interleaved
 
 
@@ -95,25 +89,25 @@ def _roughness(images: NDArray[Any]) -> float:
     return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (2, 3))
 
 
-def array_pixels(array: NDArray[Any], pixel_max: int, source_name: str) -> Tensor:
+def array_pixels(array: NDArray[Any], pixel_max: int, source: Source) -> Tensor:
     """Copy NCHW images, as uint8 if that loses nothing and otherwise as float32 in 0..1."""
     shape = ImageShape(*array.shape[1:])
-    check_image_size(shape.height, shape.width, f"An image in {source_name}")
-    pixels = allocate(len(array), shape, torch.uint8)
-    if pixel_max == 255 and array.dtype.kind != "f":
-        pixels.numpy()[:] = array
-        return pixels
+    check_image_size(shape.height, shape.width, f"An image in {source.name}")
+
+    def scaled(batch: NDArray[Any]) -> Pixels:
+        if pixel_max == 255 and batch.dtype.kind != "f":
+            return batch.astype(np.uint8, copy=False)
+        return to_uint8_if_lossless((batch.astype(np.float32) / pixel_max).clip(0, 1))
+
     size = batch_size_for(shape)
-    for start in range(0, len(array), size):
-        batch = torch.from_numpy(array[start : start + size].astype(np.float32)).div_(pixel_max).clamp_(0, 1)
-        if not pixels.is_floating_point() and (batch := to_uint8_if_lossless(batch)).is_floating_point():
-            pixels = allocate(len(array), shape, torch.float32).copy_(pixels).div_(255)
-        pixels[start : start + size] = batch
-    return pixels
+    return stacked(map(scaled, np.split(array, range(size, len(array), size))), len(array), shape)
 
 
-def lazy_array(image: NDArray[Any], pixel_max: int, source_name: str) -> LazyImage:
-    """Stand for one CHW image among others of other sizes."""
-    return LazyImage(
-        lambda: ImageShape(*image.shape), lambda _: array_pixels(image[None], pixel_max, source_name)
-    )
+def lazy_arrays(array: NDArray[Any], pixel_max: int, source: Source) -> list[LazyImage]:
+    """Stand for NCHW images among others of other sizes."""
+
+    def pixels(row: int, side: int | None) -> Pixels:
+        return array_pixels(array[row : row + 1], pixel_max, source).numpy()
+
+    shape = partial(ImageShape, *array.shape[1:])
+    return [LazyImage(shape, partial(pixels, row)) for row in range(len(array))]

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _PRIVATE = 0o600
 """The file tells of the owner's images."""
+_TABLE = "CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, claimed REAL, row BLOB)"
 _CHECKSUM_BYTES = 4
 _NO_DAMAGE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 _CLAIM_SECONDS = 30
@@ -107,19 +108,14 @@ class _UsersCache(RowCache):
         return RowCache().values(source, names, compute, batch)
 
 
+_opened_once = cache(_UsersCache.open)
+
+
 def users_cache() -> RowCache:
     """Return the cache that all of a user's commands share, or one that keeps nothing if it is unwritable."""
     try:
-        return _opened_once(results_folder() / "scenes.sqlite")
-    except RuntimeError:  # a user with no home folder
-        return RowCache()
-
-
-@cache
-def _opened_once(path: Path) -> RowCache:
-    try:
-        return _UsersCache.open(path, _USERS_BYTES)
-    except ClonewardError:
+        return _opened_once(results_folder() / "scenes.sqlite", _USERS_BYTES)
+    except (ClonewardError, RuntimeError):  # the second is a user with no home folder
         return RowCache()
 
 
@@ -145,9 +141,7 @@ def _transact(path: Path, work: Callable[[sqlite3.Connection], T], mend: bool = 
             with closing(sqlite3.connect(path, timeout=60)) as database, database:
                 database.execute("PRAGMA synchronous = OFF")
                 database.execute("BEGIN IMMEDIATE")
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, claimed REAL, row BLOB)"
-                )
+                database.execute(_TABLE)
                 return work(database)
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             if not mend or getattr(error, "sqlite_errorcode", 0) & 0xFF in _NO_DAMAGE:
@@ -177,9 +171,8 @@ def _store(rows: dict[bytes, bytes], most_bytes: int | None, database: sqlite3.C
     while most_bytes and database.execute(used).fetchone()[0] > most_bytes:
         if not database.execute(oldest).rowcount:
             break
-    database.executemany(
-        "REPLACE INTO rows VALUES (?, 0, ?)", [(key, _sealed(key, row)) for key, row in rows.items()]
-    )
+    for key, row in rows.items():
+        database.execute("REPLACE INTO rows VALUES (?, 0, ?)", [key, _sealed(key, row)])
 
 
 def _collect_and_claim(

@@ -1,4 +1,4 @@
-"""The runtime's decoding, for the files of a data set and with tensors for pixels."""
+"""The runtime's decoding, for the files of a data set and for a caller's photos."""
 
 import os
 import statistics
@@ -16,9 +16,7 @@ from torch import Tensor
 from cloneward.data.readers.filesystem import File
 from cloneward.errors import InputError
 from cloneward_runtime import decode
-from cloneward_runtime.decode import opened_image
-from cloneward_runtime.decode import pillow_shape as pillow_shape
-from cloneward_runtime.decode import white_level as white_level
+from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.resize import WHITE_16_BIT, Resizing, join_pixels
 from cloneward_runtime.shape import ImageShape
 
@@ -44,7 +42,7 @@ class LazyImage:
     """One image of a data set, decoded only when its final size is known, so that photos never pile up."""
 
     shape: Callable[[], ImageShape]
-    pixels: Callable[[int | None], Tensor]
+    pixels: Callable[[int | None], Pixels]
     """1xCxHxW, with any alpha last. A huge image may come scaled down, to well over a given shorter side."""
     file: File | None = None
     """Unless it comes from a Python object."""
@@ -52,24 +50,24 @@ class LazyImage:
     """The same for copies, where the image has no file and its pixels are slow to get."""
 
 
-def lazy_image(file: File, white: int = WHITE_16_BIT) -> LazyImage:
+def lazy_image(file: File, white: int) -> LazyImage:
     """Stand for the image in a file. `white` counts only if the file has more than 8 bits."""
     return LazyImage(partial(_file_shape, file), partial(_file_pixels, file, white), file)
 
 
 def _file_shape(file: File) -> ImageShape:
-    with opened_image(file) as image:
-        return pillow_shape(image)
+    with decode.opened_image(file) as image:
+        return decode.pillow_shape(image)
 
 
-def _file_pixels(file: File, white: int, side: int | None) -> Tensor:
-    with opened_image(file) as image:
-        return torch.from_numpy(decode.decoded(image, side, white if decode.is_deep(image) else WHITE_16_BIT))
+def _file_pixels(file: File, white: int, side: int | None) -> Pixels:
+    with decode.opened_image(file) as image:
+        return decode.decoded(image, side, white if decode.is_deep(image) else WHITE_16_BIT)
 
 
 def opens_as_image(file: File) -> bool:
     """Say whether a file has the header of an image."""
-    with suppress(InputError), warnings.catch_warnings(action="ignore"), opened_image(file):
+    with suppress(InputError), warnings.catch_warnings(action="ignore"), decode.opened_image(file):
         return True
     return False
 
@@ -80,21 +78,6 @@ def read_start(file: File, count: int = 16) -> bytes:
         start = stream.read(count)
     decode.check_start(start, file)
     return start
-
-
-def pillow_pixels(image: Image.Image) -> Tensor:
-    """Return a Pillow image upright, as a batch of one that keeps any alpha."""
-    return torch.from_numpy(decode.pillow_pixels(image))
-
-
-def without_alpha(pixels: Tensor, channels: int) -> Tensor:
-    """Lay decoded images on white if they have an alpha channel, unless the model takes that too."""
-    return torch.from_numpy(decode.without_alpha(pixels.numpy(), channels))
-
-
-def to_uint8_if_lossless(pixels: Tensor) -> Tensor:
-    """Return floats in 0..1 as uint8 if that loses nothing, and otherwise as they are."""
-    return torch.from_numpy(decode.to_uint8_if_lossless(pixels.numpy()))
 
 
 def common_shape(shapes: Sequence[ImageShape], notes: list[str]) -> ImageShape:
@@ -119,7 +102,7 @@ def survey_files(files: Sequence[File], notes: list[str]) -> int:
         for count, file in enumerate(map(files.__getitem__, order)):
             if count >= _SURVEYED_FILES and (not decoded or decoded > _SURVEYED_PIXELS or brightest >= 2**14):
                 break
-            with opened_image(file) as image:
+            with decode.opened_image(file) as image:
                 if decode.is_deep(image):
                     brightest = max(brightest, int(decode.deep_values(image).max()))
                     decoded += max(2**14, image.width * image.height)
@@ -128,4 +111,4 @@ def survey_files(files: Sequence[File], notes: list[str]) -> int:
                     notes.append(
                         f"Of {image.format} files with several frames, only the first frame is used."
                     )
-    return white_level(brightest)
+    return decode.white_level(brightest)

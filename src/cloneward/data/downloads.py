@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cloneward.errors import InputError
 from cloneward.progress import ProgressCallback
@@ -15,8 +16,7 @@ FASHION_CLASSES = (
 )
 
 
-@dataclass(frozen=True)
-class Download:
+class Download(NamedTuple):
     """Where a public data set's files are published, and the SHA-256 of each."""
 
     mirrors: tuple[str, ...]
@@ -24,37 +24,30 @@ class Download:
     class_names: tuple[str, ...] | None = None
 
 
-_IDX_FILES = (
-    *("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
-    *("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
-)
-_MNIST = (
-    "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-    "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-    "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-    "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-)
-_FASHION_MNIST = (
-    "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-    "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-    "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-    "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-)
-
 DOWNLOADS = {
     "mnist": Download(
         (
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "https://storage.googleapis.com/cvdf-datasets/mnist/",
         ),
-        dict(zip(_IDX_FILES, _MNIST, strict=True)),
+        {
+            "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        },
     ),
     "fashion-mnist": Download(
         (
             "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
             "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
         ),
-        dict(zip(_IDX_FILES, _FASHION_MNIST, strict=True)),
+        {
+            "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+            "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+            "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+            "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+        },
         FASHION_CLASSES,
     ),
     "cifar10": Download(
@@ -89,51 +82,41 @@ def download_named(text: str) -> str | None:
 
 def fetch(name: str, progress: ProgressCallback) -> list[Path]:
     """Return the files of a public data set, downloading those that the cache lacks."""
+    import httpx
     import pooch
 
     pooch.get_logger().setLevel("WARNING")  # it prints each download, and `progress` tells of those
     download = DOWNLOADS[name]
     folder = cache_folder() / name
     for file, checksum in download.checksums.items():
-        downloader = pooch.HTTPDownloader(_Bar(f"Downloading {file}", progress), 2**16, timeout=20)
+        downloader = partial(_download, partial(progress, f"Downloading {file}"))
         for mirror in download.mirrors:
             try:
                 pooch.retrieve(mirror + file, f"sha256:{checksum}", file, folder, downloader=downloader)
                 break
+            except httpx.RequestError:
+                reason = "the connection failed, so this machine may be offline"
+            except httpx.HTTPStatusError as error:
+                reason = f"the server answered {error.response.status_code}"
             except (OSError, ValueError) as error:
-                failure = error
+                reason = getattr(error, "strerror", None) or "what arrived has the wrong checksum"
         else:
             raise InputError(
-                f"Cannot download {download.mirrors[0]}{file}: {_reason(failure)}. Try again, put the file "
+                f"Cannot download {download.mirrors[0]}{file}: {reason}. Try again, put the file "
                 f"in {folder} (CLONEWARD_DATA moves that), or give the path of a copy of {name}."
-            ) from failure
+            )
     return [folder / file for file in download.checksums]
 
 
-def _reason(error: Exception) -> str:
-    if (response := getattr(error, "response", None)) is not None:
-        return f"the server answered {response.status_code}"
-    if not isinstance(error, OSError):
-        return "what arrived has the wrong checksum"
-    offline = "the connection failed, so this machine may be offline"
-    return error.strerror if isinstance(error.strerror, str) else offline
+def _download(report: Callable[[float], None], url: str, target: str, _: object) -> None:
+    import httpx
 
-
-@dataclass
-class _Bar:
-    """As much of tqdm's interface as pooch uses."""
-
-    task: str
-    progress: ProgressCallback
-    total: int = 0
-    done: int = 0
-
-    def update(self, count: int) -> None:
-        self.done += count
-        self.progress(self.task, min(1.0, self.done / self.total) if self.total else 0.0)
-
-    def reset(self) -> None:
-        self.done = 0
-
-    def close(self) -> None:
-        self.progress(self.task, 1.0)
+    with (
+        httpx.stream("GET", url, follow_redirects=True, timeout=20) as reply,
+        Path(target).open("wb") as file,
+    ):
+        total = int(reply.raise_for_status().headers.get("content-length", 0))
+        for chunk in reply.iter_bytes(2**16):
+            file.write(chunk)
+            report(reply.num_bytes_downloaded / total if total else 0.0)
+    report(1.0)

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
@@ -10,13 +11,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cloneward.data.decode import LazyImage, read_start, without_alpha
-from cloneward.data.lazy import SMALL_BYTES, LazyPixels
-from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, allocate
+from cloneward.data.decode import LazyImage, read_start
+from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, stacked
 from cloneward.devices import CPU, heap
 from cloneward.progress import ProgressCallback, silent
+from cloneward_runtime.decode import without_alpha
+from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.resize import as_floats
 from cloneward_runtime.shape import ImageShape
 
+_SMALL_BYTES, _FEW = 2**25, 64
+"""Pixels that take no more than this, or so few images, are not worth decoding twice."""
+_ENTRY_BYTES = 1000
+_THREADED_BYTES = 2000
+"""Smaller files decode faster than a thread can be handed them."""
+_AT_ONCE = 256
 _DIGEST_BYTES = 2**24
 _FINGERPRINT_BYTES = 2**16
 _MEASURED = 256
@@ -26,72 +35,54 @@ T = TypeVar("T")
 
 
 class Images:
-    """Images of one shape with any labels, held as pixels or as files that are decoded on demand."""
+    """Images of one shape with any labels, which are one int64 class an image."""
 
-    def __init__(self, pixels: Tensor | LazyPixels, labels: Tensor | None = None) -> None:
-        self._store = pixels
-        self.labels = labels
-        """One int64 class an image."""
+    lazy = False
+
+    def __init__(self, pixels: Tensor, labels: Tensor | None = None) -> None:
+        self._pixels, self.labels = pixels, labels
 
     def __len__(self) -> int:
-        return len(self._store)
+        return len(self.pixels)
 
     def __getitem__(self, rows: Tensor | slice) -> "Images":
-        return Images(self._store[rows], None if self.labels is None else self.labels[rows])
+        return Images(self.pixels[rows], None if self.labels is None else self.labels[rows])
 
     @property
     def pixels(self) -> Tensor:
-        """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something.
+        """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something."""
+        return self._pixels
 
-        This decodes every file and keeps the result. `floats` decodes only its rows.
-        """
-        return self._store if isinstance(self._store, Tensor) else self._store.all()
-
-    @property
-    def lazy(self) -> LazyPixels | None:
-        return None if isinstance(self._store, Tensor) else self._store
-
-    @property
+    @cached_property
     def shape(self) -> ImageShape:
-        return ImageShape(*self._store.shape[1:]) if isinstance(self._store, Tensor) else self._store.shape
+        return ImageShape(*self.pixels.shape[1:])
 
     @property
     def nbytes(self) -> int:
-        """The memory that these images hold, or will once `floats` is used. Many files hold little."""
-        return self._store.nbytes
+        """The memory that these images hold, or will once `floats` is used."""
+        return self.pixels.nbytes
 
     def loaded(self, progress: ProgressCallback = silent) -> "Images":
         """The same images with their pixels in memory, for work that goes over them more than once."""
-        if isinstance(self._store, Tensor):
-            return self
-        return Images(self._store.decode(partial(progress, "Reading images")), self.labels)
+        return self
 
     def resized(self, spec: ResizeSpec) -> "Images":
         """The same images after `spec`. Files are still not decoded."""
-        shape, lazy = spec.result(self.shape), self.lazy
-        if shape == self.shape and not spec.resize and not spec.crop and (lazy is None or lazy.specs):
+        shape = spec.result(self.shape)
+        if shape == self.shape and not spec.resize and not spec.crop:
             return self
-        if lazy is not None:
-            return Images(LazyPixels(lazy.images, shape, (*lazy.specs, spec.ending_in(shape))), self.labels)
-        pixels = allocate(len(self), shape, self.pixels.dtype)
-        size = min(batch_size_for(shape), batch_size_for(self.shape))
-        for start in range(0, len(self), size):
-            pixels[start : start + size] = spec.apply(self.pixels[start : start + size])
-        return Images(pixels, self.labels)
+        batches = self.pixels.split(min(batch_size_for(shape), batch_size_for(self.shape)))
+        resized = (spec.resized(batch.numpy()) for batch in batches if len(batch))
+        return Images(stacked(resized, len(self), shape), self.labels)
 
     def remembering(self, side: int) -> "Images":
         """For trying several resizings: each file is decoded once, and kept with a shorter side of `side`."""
-        if self.lazy is None or self.lazy.specs:
-            return self
-
-        def remembered(image: LazyImage) -> LazyImage:
-            downscaled = cache(partial(_downscaled, image, side))
-            return replace(image, pixels=lambda _: downscaled())
-
-        return Images(LazyPixels(list(map(remembered, self.lazy.images)), self.shape), self.labels)
+        return self
 
     def with_labels(self, labels: Tensor | None) -> "Images":
-        return Images(self._store, labels)
+        images = self[:]
+        images.labels = labels
+        return images
 
     def floats(self, rows: Tensor | slice = slice(None), device: torch.device = CPU) -> Tensor:
         """A fresh float32 copy in 0..1. Bytes become floats only on the device."""
@@ -100,7 +91,7 @@ class Images:
         return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.clone()
 
     def _take(self, rows: Tensor | slice) -> Tensor:
-        return self._store[rows] if isinstance(self._store, Tensor) else self._store.take(rows)
+        return self.pixels[rows]
 
     def batches(self, device: torch.device = CPU) -> Iterator[Tensor]:
         size = batch_size_for(self.shape, device)
@@ -140,12 +131,7 @@ class Images:
 
     def fingerprint(self) -> str:
         """Like `digest`, but files are not decoded: each counts by its length and its first 64 kB."""
-        if self.lazy is None or not self.lazy.are_files:
-            return self.digest()
-        digest = hashlib.sha256(repr(list(map(astuple, self.lazy.specs))).encode())
-        for file in self.lazy.files:
-            digest.update(file.size.to_bytes(8) + read_start(file, _FINGERPRINT_BYTES))
-        return self._finish(digest)
+        return self.digest()
 
     def _finish(self, digest: "hashlib._Hash", batches: Iterable[Tensor] = ()) -> str:
         for batch in batches:
@@ -153,6 +139,113 @@ class Images:
         if self.labels is not None:
             digest.update(self.labels.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+@dataclass(eq=False, repr=False)
+class LazyImages(Images):
+    """Images that are decoded when their pixels are asked for, and then resized by each of `specs`."""
+
+    pictures: Sequence[LazyImage]
+    shape: ImageShape
+    """What `specs` end in. With none, the pictures keep their sizes and this is a typical one."""
+    specs: tuple[ResizeSpec, ...] = ()
+    labels: Tensor | None = None
+    lazy = True
+
+    def __post_init__(self) -> None:
+        self._files = [picture.file for picture in self.pictures if picture.file]
+        self._are_files = len(self._files) == len(self)
+        self._kept: Tensor | None = None
+        encoded = sum(file.size for file in self._files)
+        self.is_small = len(self) <= _FEW or max(encoded, len(self) * self.shape.size) <= _SMALL_BYTES
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, rows: Tensor | slice) -> "LazyImages":
+        pictures = [self.pictures[row] for row in torch.arange(len(self))[rows].tolist()]
+        subset = replace(self, pictures=pictures, labels=None if self.labels is None else self.labels[rows])
+        subset._kept = None if self._kept is None else self._kept[rows]
+        return subset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Files travel by name. A Python object may not survive the trip, so its pixels go instead."""
+        if self._are_files:
+            return LazyImages, (self.pictures, self.shape, self.specs, self.labels)
+        return Images, (self.decode(), self.labels)
+
+    @property
+    def pixels(self) -> Tensor:
+        """This decodes every file and keeps the result. `floats` decodes only its rows."""
+        self._kept = self.decode()
+        return self._kept
+
+    @property
+    def nbytes(self) -> int:
+        held = _ENTRY_BYTES * len(self) + sum(file.size for file in self._files if file.in_memory)
+        if self._kept is not None:
+            return held + self._kept.nbytes
+        return held + len(self) * self.shape.size if self.is_small or not self._are_files else held
+
+    def loaded(self, progress: ProgressCallback = silent) -> Images:
+        return Images(self.decode(partial(progress, "Reading images")), self.labels)
+
+    def resized(self, spec: ResizeSpec) -> "LazyImages":
+        shape = spec.result(self.shape)
+        if self.specs and shape == self.shape and not spec.resize and not spec.crop:
+            return self
+        return replace(self, shape=shape, specs=(*self.specs, spec.ending_in(shape)))
+
+    def remembering(self, side: int) -> Images:
+        def remembered(picture: LazyImage) -> LazyImage:
+            downscaled = cache(partial(_downscaled, picture, side))
+            return replace(picture, pixels=lambda _: downscaled())
+
+        return self if self.specs else replace(self, pictures=list(map(remembered, self.pictures)))
+
+    def fingerprint(self) -> str:
+        if not self._are_files:
+            return self.digest()
+        digest = hashlib.sha256(repr(list(map(astuple, self.specs))).encode())
+        for file in self._files:
+            digest.update(file.size.to_bytes(8) + read_start(file, _FINGERPRINT_BYTES))
+        return self._finish(digest)
+
+    def _take(self, rows: Tensor | slice) -> Tensor:
+        if self._kept is not None or self.is_small:
+            return self.pixels[rows]
+        distinct, inverse = torch.arange(len(self))[rows].unique(return_inverse=True)
+        return self[distinct].decode()[inverse]
+
+    def decode(
+        self, progress: Callable[[float], None] = lambda done: None, notes: list[str] | None = None
+    ) -> Tensor:
+        """Return the pixels, without keeping them."""
+        if self._kept is not None:
+            return self._kept
+        # A torch data set need not be safe for threads.
+        threaded = self._are_files and any(file.size >= _THREADED_BYTES for file in self._files)
+        threads = min(torch.get_num_threads(), len(self)) if threaded else 1
+
+        def each_resized() -> Iterator[Pixels]:
+            for start in range(0, len(self), _AT_ONCE):
+                pictures = self.pictures[start : start + _AT_ONCE]
+                yield from (pool.map if threads > 1 else map)(partial(self._resized, notes=notes), pictures)
+                progress((start + len(pictures)) / len(self))
+
+        # The warnings are Pillow's, and a thread cannot safely silence them itself.
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
+            return stacked(each_resized(), len(self), self.shape)
+
+    def _resized(self, picture: LazyImage, notes: list[str] | None) -> Pixels:
+        specs = self.specs or (ResizeSpec(self.shape),)
+        decoded = picture.pixels(specs[0].needed_side)
+        pixels = without_alpha(decoded, (specs[0].shape or self.shape).channels)
+        if notes is not None and pixels is not decoded and as_floats(decoded[:, -1].min(axis=1)).min() < 1:
+            notes.append("Images with transparent parts were laid on white.")
+        for spec in specs:
+            pixels = spec.resized(pixels)
+        return pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,8 +293,8 @@ class Dataset:
     @cached_property
     def pictures(self) -> list[LazyImage]:
         """The images that still have their own sizes. Arrays and resized images are not among them."""
-        stores = [images.lazy for images in self.splits.values()]
-        return [image for lazy in stores if lazy and not lazy.specs for image in lazy.images]
+        lazy = [images for images in self.splits.values() if isinstance(images, LazyImages)]
+        return [picture for images in lazy if not images.specs for picture in images.pictures]
 
     @cached_property
     def image_shapes(self) -> list[ImageShape]:
@@ -209,7 +302,7 @@ class Dataset:
         if not self.pictures:
             return [images.shape for images in self.splits.values()]
         sample = shapes_of(evenly_spaced(self.pictures, _MEASURED))
-        is_small = len(self.pictures) * max(shape.size for shape in sample) <= SMALL_BYTES
+        is_small = len(self.pictures) * max(shape.size for shape in sample) <= _SMALL_BYTES
         return shapes_of(self.pictures) if is_small and len(self.pictures) > len(sample) else sample
 
     def with_splits(self, splits: Mapping[str, Any]) -> "Dataset":
@@ -236,8 +329,8 @@ def evenly_spaced(items: Sequence[T], count: int) -> Sequence[T]:
     return items if len(items) <= count else [items[place * len(items) // count] for place in range(count)]
 
 
-def _downscaled(image: LazyImage, side: int) -> Tensor:
-    pixels = image.pixels(side)
+def _downscaled(picture: LazyImage, side: int) -> Pixels:
+    pixels = picture.pixels(side)
     if min(pixels.shape[2:]) <= side:
         return pixels
-    return ResizeSpec(resize=side).apply(without_alpha(pixels, 3))
+    return ResizeSpec(resize=side).resized(without_alpha(pixels, 3))

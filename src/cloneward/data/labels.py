@@ -5,7 +5,7 @@ import re
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -13,57 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cloneward.data.readers.raw import RawDataset, RawSplit, Split
+from cloneward.data.readers.parts import Part, Source, Split
 from cloneward.errors import InputError, listed
 from cloneward.limits import MAX_CLASSES, check_classes
 
 Label = int | str
+Names = tuple[str, ...] | None
+UNLABELLED = -1
 _SPREADSHEET_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|N/A|SPILL!|ERROR!)|Err:\d{3}")
 _SAYS_UNLABELLED = re.compile(r"unlabell?ed|unsorted|no[ _]label", re.IGNORECASE)
 _IF_MEANT = "If it is a class, list all the classes in classes.txt or class_names."
-UNLABELLED = -1
-
-
-def number_labels(
-    raw: RawDataset, source_name: str, checked: bool = True
-) -> tuple[dict[Split, Tensor], tuple[str, ...] | None]:
-    """Return the class numbers of each labelled split, which may include UNLABELLED, and any names."""
-    columns = label_columns(raw, source_name)
-    names = None if raw.class_names is None else tuple(map(as_text, raw.class_names))
-    if not columns:
-        if checked and raw.has_labels:
-            raw.notes.append("Every label is -1, which means unlabelled.")
-        return {}, names
-    present = set[Label]().union(*columns.values())
-    numbers = {label: number for label in present if (number := as_number(label)) is not None}
-    unlabelled = {label for label, number in numbers.items() if number == UNLABELLED} - set(names or ())
-    if {numbers.get(label) for label in present} == {-1, 1} and (names is None or len(names) == 2):
-        unlabelled = set()
-    present -= unlabelled
-    numbers = {label: number for label, number in numbers.items() if label in present}
-    uses = _LabelUses(raw, columns, source_name)
-    if names is None and checked:  # a pool's labels are never used
-        _check_strays(present, numbers, uses)
-    index, names = _index(present, numbers, raw, names, uses)
-    check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {source_name}")
-    index |= dict.fromkeys(unlabelled, UNLABELLED)
-    return {s: torch.tensor([index[label] for label in column]) for s, column in columns.items()}, names
-
-
-def label_columns(raw: RawDataset, source_name: str) -> dict[Split, list[Label]]:
-    """Return the labels of each split that has some. Hugging Face writes -1 for those that it withholds."""
-    columns = {
-        key: _column(split, source_name) for key, split in raw.splits.items() if split.labels is not None
-    }
-    return {split: column for split, column in columns.items() if {*map(as_number, set(column))} != {-1}}
-
-
-def renumber(labels: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
-    """Renumber labels from the order of `names` to that of `wanted`, if that has all the names."""
-    numbers = {name: number for number, name in enumerate(wanted)}
-    if tuple(names) == tuple(wanted) or not numbers.keys() >= set(names):
-        return labels
-    return torch.tensor([numbers[name] for name in names])[labels]
 
 
 def as_number(label: Label) -> int | None:
@@ -82,166 +41,149 @@ def as_text(value: object) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _column(split: RawSplit, source_name: str) -> list[Label]:
+def plain_labels(part: Part, source: Source) -> list[Label]:
+    """Return a whole number or a name for each image, from a row, a column or one-hot rows."""
+    count, advice = len(part.images), "Give one class an image, as a whole number or a name."
     try:
-        labels = np.asarray(split.labels)
+        labels = np.asarray(part.labels)
     except ValueError:
-        raise InputError(f"The labels in {source_name} differ in length. Give one class an image.") from None
-    count = len(split.images)
-    if labels.size == count and count in labels.shape:
-        labels = labels.reshape(count)
-    elif labels.ndim == 2 and len(labels) == count and labels.dtype.kind in "buif":
+        raise InputError(f"The labels in {source.name} differ in length. {advice}") from None
+    if labels.size != count and labels.shape[:-1] == (count,) and labels.dtype.kind in "buif":
         tops = (labels == labels.max(1, keepdims=True)).sum(1)
         wrong = (tops != 1) | (labels.min(1) < 0) | ~np.isclose(labels.sum(1), 1, atol=0.01)
         if wrong.any():
-            raise InputError(
-                f"Row {wrong.argmax()} of the labels in {source_name} is not one-hot. "
-                "Give one class an image."
-            )
+            raise InputError(f"Row {wrong.argmax()} of the labels in {source.name} is not one-hot. {advice}")
         labels = labels.argmax(1)
-    else:
-        raise InputError(
-            f"There are {count:,} images, but labels of shape {labels.shape}, in {source_name}. "
-            "Give one an image."
-        )
-    return [_label(value, row, source_name) for row, value in enumerate(labels.tolist())]
+    if labels.size != count or count not in labels.shape:
+        raise InputError(f"{source.name} has {count:,} images, but labels of shape {labels.shape}. {advice}")
+
+    def plain(row: int, value: Any) -> Label:
+        if isinstance(value, str | bytes) and value:
+            return as_text(value)
+        if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+            return int(value)
+        raise InputError(f"Label {row} in {source.name} is {value!r}. {advice}")
+
+    return [plain(row, value) for row, value in enumerate(labels.ravel().tolist())]
 
 
-def _label(value: Any, row: int, source_name: str) -> Label:
-    if isinstance(value, str | bytes) and value:
-        return as_text(value)
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return int(value)
-    raise InputError(
-        f"Label {row} in {source_name} is {value!r}. Give a whole number or a name for each image."
-    )
+def number_labels(source: Source, checked: bool = True) -> tuple[dict[Split, Tensor], Names]:
+    """Return the class numbers of each labelled split, which may include UNLABELLED, and any names."""
+    names = None if source.class_names is None else tuple(map(as_text, source.class_names))
+    columns = {split: part.labels for split, part in source.splits.items() if part.labels}
+    if not columns:
+        return {}, names
+    labels = _Labels(source, columns, names)
+    if names is None and checked:  # a pool's labels are never used
+        labels.check_strays()
+    index, names = labels.in_order() if names is None else (labels.as_listed(names), names)
+    check_classes(max(max(index.values()) + 1, len(names or ())), f"The list of labels in {source.name}")
+    return {s: torch.tensor([index.get(x, UNLABELLED) for x in own]) for s, own in columns.items()}, names
 
 
-class _LabelUses:
-    """How often each label is used, and where."""
+class _Labels:
+    """The labels that occur in a source, other than those that mean unlabelled."""
 
-    def __init__(self, raw: RawDataset, columns: Mapping[Split, list[Label]], source_name: str) -> None:
-        self._raw, self._columns, self._source_name = raw, columns, source_name
-        self.note = raw.notes.append
+    def __init__(self, source: Source, columns: dict[Split, list[Label]], names: Names) -> None:
+        self.source, self.note = source, source.notes.append
         self.by_split = {split: Counter(column) for split, column in columns.items()}
         self.counts = sum(self.by_split.values(), Counter())
-        self._typical = statistics.median_high(self.counts.values())
-
-    def is_rare(self, label: Label) -> bool:
-        return self.counts[label] <= min(3, self._typical / 3)
+        typical = statistics.median_high(self.counts.values())
+        self.rare = {label for label, count in self.counts.items() if count <= min(3, typical / 3)}
+        numbers = {label: as_number(label) for label in self.counts}
+        if set(numbers.values()) != {-1, 1} or (names is not None and len(names) != 2):
+            numbers = {label: n for label, n in numbers.items() if n != UNLABELLED or label in (names or ())}
+        self.all = sorted(numbers, key=str)
+        self.numbers = {label: number for label, number in numbers.items() if number is not None}
+        self.words = [str(label) for label in self.all if label not in self.numbers]
 
     def show(self, label: Label) -> str:
         """The label, and the first place that has it."""
         split = next(split for split, counts in self.by_split.items() if label in counts)
-        row, source = self._columns[split].index(label), self._raw.splits[split]
-        if source.places:
-            return f"{label!r} in {source.places[row]}"
-        if isinstance(source.images, list) and (file := source.images[row].file):
-            return f"{label!r} in {file.name}"
-        part = "" if split == "all" else f"the {split} split of "
-        return f"{label!r} in row {row} of {part}{self._source_name}"
+        part = self.source.splits[split]
+        row = part.labels.index(label)
+        if part.places:
+            return f"{label!r} in {part.places[row]}"
+        within = "" if split == "all" else f"the {split} split of "
+        return f"{label!r} in row {row} of {within}{self.source.name}"
 
-    def show_some(self, labels: Collection[Label]) -> str:
-        """Only the first few are shown, so only those are looked for."""
-        return listed((self.show(label) if n < 3 else "" for n, label in enumerate(labels)), 3)
-
-
-def _index(
-    present: set[Label],
-    numbers: dict[Label, int],
-    raw: RawDataset,
-    names: tuple[str, ...] | None,
-    uses: _LabelUses,
-) -> tuple[dict[Label, int], tuple[str, ...] | None]:
-    numbered = len(numbers) == len(present)
-    if names is not None:
-        position = {name: place for place, name in enumerate(names)}
-        if all(label in position for label in present):
-            return {label: position[str(label)] for label in present}, names
-        if numbered and all(0 <= number < len(names) for number in numbers.values()):
-            return numbers, names
-        unknown = [label for label in present if label not in position]
-        unknown = [label for label in unknown if not 0 <= numbers.get(label, -1) < len(names)] or unknown
-        raise InputError(
-            f"The label {uses.show(min(unknown, key=str))} is not among the {len(names):,} listed classes. "
-            "Correct the label or the list."
-        )
-    if not numbered:
-        if raw.other_labels:
-            raw.notes.append(f"Empty folders count as classes: {listed(raw.other_labels)}.")
-        ordered = sorted({*map(str, present), *raw.other_labels})
-        return {name: number for number, name in enumerate(ordered)}, tuple(ordered)
-    values = sorted(set(numbers.values()))
-    if values[0] >= 0 and values[-1] < MAX_CLASSES:
-        return numbers, None
-    if values[0] < 0 and values != [-1, 1]:
-        raise InputError(
-            f"There is the label {uses.show(min(numbers, key=numbers.__getitem__))}. "
-            "Number classes from 0, and mark unlabelled images with -1."
-        )
-    raw.notes.append(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
-    rank = {value: place for place, value in enumerate(values)}
-    return {label: rank[number] for label, number in numbers.items()}, tuple(map(str, values))
-
-
-def _check_strays(labels: Collection[Label], numbers: Mapping[Label, int], uses: _LabelUses) -> None:
-    """Raises for what is plainly a slip, and notes what may be meant. `numbers` has the numeric labels."""
-    names = sorted(str(label) for label in labels if label not in numbers)
-    if broken := next(filter(_SPREADSHEET_ERROR.fullmatch, names), None):
-        raise InputError(f"The label {uses.show(broken)} is a spreadsheet's error. Correct it or remove it.")
-    if names:
-        _check_spellings(names, uses)
-        _check_names_among_numbers(names, numbers, uses)
-        if unlabelled := next(filter(_SAYS_UNLABELLED.fullmatch, names), None):
-            uses.note(f"The label {uses.show(unlabelled)} counts as a class. If it is none, rename it -1.")
-        if rare := [name for name in names if uses.is_rare(name)]:
-            uses.note(
-                f"These labels have very few images, and are classes all the same: {uses.show_some(rare)}."
+    def as_listed(self, names: Sequence[str]) -> dict[Label, int]:
+        position: dict[Label, int] = {name: place for place, name in enumerate(names)}
+        unnamed = [label for label in self.all if label not in position]
+        unnumbered = [label for label in self.all if not 0 <= self.numbers.get(label, -1) < len(names)]
+        if unnamed and unnumbered:
+            label = next((label for label in unnamed if label in unnumbered), unnamed[0])
+            raise InputError(
+                f"The label {self.show(label)} is not among the {len(names):,} listed classes. "
+                "Correct the label or the list."
             )
-    else:
-        _check_gaps(numbers, uses)
-    trained = {numbers.get(label, label) for label in uses.by_split.get("train", ())}
-    unseen = sorted((label for label in labels if numbers.get(label, label) not in trained), key=str)
-    if trained and 0 < len(unseen) <= len(trained):
-        uses.note(
-            f"No training image has these labels, which are classes all the same: {uses.show_some(unseen)}."
-        )
+        return self.numbers if unnamed else position
 
+    def in_order(self) -> tuple[dict[Label, int], Names]:
+        if self.words:
+            if empty := sorted(self.source.empty_classes):
+                self.note(f"Empty folders count as classes: {listed(empty)}.")
+            names = tuple(sorted({*map(str, self.all), *empty}))
+            position = {name: number for number, name in enumerate(names)}
+            return {label: position[str(label)] for label in self.all}, names
+        values = sorted(set(self.numbers.values()))
+        if values[0] >= 0 and values[-1] < MAX_CLASSES:
+            return self.numbers, None
+        if values[0] < 0 and values != [-1, 1]:
+            raise InputError(
+                f"There is the label {self.show(min(self.numbers, key=self.numbers.__getitem__))}. "
+                "Number classes from 0, and mark unlabelled images with -1."
+            )
+        self.note(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
+        rank = {value: place for place, value in enumerate(values)}
+        return {label: rank[number] for label, number in self.numbers.items()}, tuple(map(str, values))
 
-def _check_spellings(names: list[str], uses: _LabelUses) -> None:
-    def plain(name: str) -> str:
-        return re.sub(r"[\s_]|-(?=.)", "", name.casefold()) or name  # `A-` is a grade
+    def check_strays(self) -> None:
+        """Refuse what is plainly a slip, and note what may be meant."""
+        words, numbers = self.words, self.numbers
+        if broken := next(filter(_SPREADSHEET_ERROR.fullmatch, words), None):
+            raise InputError(f"The label {self.show(broken)} is a spreadsheet's error. Correct or remove it.")
+        self._check_spellings()
+        if not words:
+            self._check_gaps()
+        elif len(numbers) > len(words):
+            said = f"The label {self.show(words[0])} is not a number, as most others are."
+            if self.rare.issuperset(words):
+                raise InputError(f"{said} Correct it. {_IF_MEANT}")
+            self.note(f"{said} All labels are sorted as text.")
+        if unlabelled := next(filter(_SAYS_UNLABELLED.fullmatch, words), None):
+            self.note(f"The label {self.show(unlabelled)} counts as a class. If it is none, rename it -1.")
+        self._note_classes("Very few images have", [word for word in words if word in self.rare])
+        trained = {numbers.get(label, label) for label in self.by_split.get("train", ())}
+        unseen = [label for label in self.all if numbers.get(label, label) not in trained]
+        if len(unseen) <= len(trained):
+            self._note_classes("No training image has", unseen)
 
-    for _, group in itertools.groupby(sorted(names, key=plain), plain):
-        usual, *others = sorted(group, key=lambda name: -uses.counts[name])
-        for other in others:
-            together = any(usual in counts and other in counts for counts in uses.by_split.values())
-            said = f"The labels {uses.show(other)} and {uses.show(usual)} differ only in spelling."
-            if uses.is_rare(other) or not together:
-                raise InputError(f"{said} Spell them alike. {_IF_MEANT}")
-            if len(other) > 1:  # `A` and `a` are classes in sets of letters
-                uses.note(f"{said} They are two classes.")
+    def _note_classes(self, doubt: str, labels: Sequence[Label]) -> None:
+        if labels:
+            shown = listed([*map(self.show, labels[:3]), *labels[3:]], 3)
+            self.note(f"{doubt} these labels, which are classes all the same: {shown}.")
 
+    def _check_spellings(self) -> None:
+        def plain(name: str) -> str:
+            return re.sub(r"[\s_]|-(?=.)", "", name.casefold()) or name  # `A-` is a grade
 
-def _check_names_among_numbers(names: list[str], numbers: Mapping[Label, int], uses: _LabelUses) -> None:
-    if len(numbers) <= len(names):
-        return
-    if all(map(uses.is_rare, names)):
-        raise InputError(
-            f"The label {uses.show(names[0])} is not a number, as nearly all others are. "
-            f"Correct it. {_IF_MEANT}"
-        )
-    uses.note(f"The label {uses.show(names[0])} is not a number, so all labels are sorted as text.")
+        for _, group in itertools.groupby(sorted(self.words, key=plain), plain):
+            usual, *others = sorted(group, key=lambda name: -self.counts[name])
+            for other in others:
+                together = any(usual in counts and other in counts for counts in self.by_split.values())
+                said = f"The labels {self.show(other)} and {self.show(usual)} differ only in spelling."
+                if other in self.rare or not together:
+                    raise InputError(f"{said} Spell them alike. {_IF_MEANT}")
+                if len(other) > 1:  # `A` and `a` are classes in sets of letters
+                    self.note(f"{said} They are two classes.")
 
-
-def _check_gaps(numbers: Mapping[Label, int], uses: _LabelUses) -> None:
-    labels = sorted((label for label in numbers if numbers[label] >= 0), key=numbers.__getitem__)
-    values = [numbers[label] for label in labels]
-    start = next((n for n in range(2, len(values)) if values[n] > 2 * values[n - 1] + 2), None)
-    if start is None:
-        return
-    last, stray = values[start - 1], labels[start]
-    said = f"The labels jump from {last} to {uses.show(stray)}."
-    if numbers[stray] > 10 * last and len(labels) < 2 * start and all(map(uses.is_rare, labels[start:])):
-        raise InputError(f"{said} Correct it, or mark the image as unlabelled with -1.")
-    uses.note(f"{said} It counts as a class, as do the numbers between.")
+    def _check_gaps(self) -> None:
+        labels = sorted((x for x in self.numbers if self.numbers[x] >= 0), key=self.numbers.__getitem__)
+        values = [self.numbers[label] for label in labels]
+        if start := next((n for n in range(2, len(values)) if values[n] > 2 * values[n - 1] + 2), None):
+            last, beyond = values[start - 1], labels[start:]
+            said = f"The labels jump from {last} to {self.show(beyond[0])}."
+            if values[start] > 10 * last and len(beyond) < start and self.rare.issuperset(beyond):
+                raise InputError(f"{said} Correct it, or mark the image as unlabelled with -1.")
+            self.note(f"{said} It counts as a class, as do the numbers between.")

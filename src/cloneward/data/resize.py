@@ -1,8 +1,9 @@
 """The runtime's resizing, for batches of tensors and for the options that ask for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,21 +60,24 @@ def as_floats(pixels: Tensor) -> Tensor:
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
 
-def join_pixels(batches: Sequence[Tensor]) -> Tensor:
-    """Concatenate batches of pixels, which stay uint8 unless one of them holds floats."""
-    if len(batches) == 1:
-        return batches[0]
-    same_type = len({batch.dtype for batch in batches}) == 1
-    return torch.cat([batch if same_type else as_floats(batch) for batch in batches])
-
-
-def check_pixel_memory(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> None:
+def check_pixel_memory(count: int, shape: ImageShape, value_bytes: int = 1) -> None:
     """Refuse a batch of images that the machine's memory cannot hold."""
-    needed = count * shape.size * dtype.itemsize
+    needed = count * shape.size * value_bytes
     check_memory(needed, f"{count:,} images of {shape}", "Give fewer images, or smaller ones.")
 
 
-def allocate(count: int, shape: ImageShape, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Make room for a batch of images, if the machine's memory can hold it."""
-    check_pixel_memory(count, shape, dtype)
-    return torch.empty(count, *shape, dtype=dtype)
+def stacked(batches: Iterable[Pixels], count: int, shape: ImageShape) -> Tensor:
+    """Copy batches of `count` images in all into one, which is uint8 unless some batch holds floats."""
+    check_pixel_memory(count, shape)
+    stack, done = torch.empty(count, *shape, dtype=torch.uint8), 0
+    for batch in batches:
+        if batch.dtype != np.uint8 and stack.dtype == torch.uint8:
+            check_pixel_memory(count, shape, 4)
+            earlier, stack = stack[:done], torch.empty(count, *shape, dtype=torch.float32)
+            stack[:done].copy_(earlier).div_(255)
+        # numpy copies on one thread. torch would wake its own, which then spin beside any decoders.
+        stack.numpy()[done : done + len(batch)] = batch
+        if batch.dtype == np.uint8 and stack.is_floating_point():
+            stack.numpy()[done : done + len(batch)] /= 255
+        done += len(batch)
+    return stack

@@ -46,10 +46,6 @@ def jpeg(images: Tensor, rng: torch.Generator, quality: int = 50) -> Tensor:
     return (pixels.permute(0, 3, 1, 2).contiguous() if colour else pixels.view(images.shape)).to(images) / 255
 
 
-def _dim(images: Tensor, rng: torch.Generator) -> Tensor:
-    return images * 0.6
-
-
 def move(images: Tensor, rng: torch.Generator) -> Tensor:
     """Move each image by up to a sixteenth of its side, each way."""
     matrices = torch.eye(2, 3).repeat(len(images), 1, 1)
@@ -101,11 +97,6 @@ def salt_and_pepper(images: Tensor, rng: torch.Generator, share: float = 0.01) -
     return images.masked_fill(draws < share / 2, 0.0).masked_fill(draws > 1 - share / 2, 1.0)
 
 
-def _haze(images: Tensor, rng: torch.Generator) -> Tensor:
-    """A gamma of 0.8 under a thin white veil."""
-    return 0.9 * images**0.8 + 0.1
-
-
 def _shear(images: Tensor, rng: torch.Generator) -> Tensor:
     """Rows slide sideways, with a slope of up to 0.2."""
     matrices = torch.eye(2, 3).repeat(len(images), 1, 1)
@@ -129,14 +120,14 @@ CORRUPTIONS: Mapping[str, Corruption] = {
     "blur": blur,
     "noise": noise,
     "jpeg": jpeg,
-    "dim": _dim,
+    "dim": lambda images, rng: images * 0.6,
     "move": move,
     "rotate": rotate,
     "salt-and-pepper": salt_and_pepper,
     "camera": camera,
     "pixelate": _pixelate,
     "occlude": _occlude,
-    "haze": _haze,
+    "haze": lambda images, rng: 0.9 * images**0.8 + 0.1,  # a gamma of 0.8 under a thin white veil
     "shear": _shear,
 }
 

@@ -181,7 +181,7 @@ def test_a_folder_of_one_npz_of_two_or_of_npy_files(tmp_path):
     for folder in ("one", "two", "loose"):
         assert_split_as_given(open_data(tmp_path / folder))
     np.savez(tmp_path / "one/b.npz", **NAMED)
-    with pytest.raises(InputError, match=r"several data sets \(a.npz, b.npz\)"):
+    with pytest.raises(InputError, match=r"several data sets: both a.npz/x_\w+ and b.npz/x_"):
         open_data(tmp_path / "one")
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cloneward.data.load import open_data
-from cloneward.data.readers.published import read_cifar_files
+from cloneward.data.readers.named_arrays import read_cifar_files
+from cloneward.data.readers.parts import Source
 from cloneward.errors import InputError
 
 ROWS = np.random.default_rng(0).integers(0, 256, (6, 3072), np.uint8)
@@ -89,7 +90,7 @@ def test_batches_saved_again_by_any_protocol_in_any_order(labels, protocol, orde
     rows = ROWS[: len(labels)].copy()
     fields = [(b"data", rows), (b"fine_labels", labels), (b"coarse_labels", [7]), (b"filenames", [b"a.png"])]
     content = pickle.dumps(dict(fields[place] for place in order), protocol)
-    split = read_cifar_files([in_memory("train", content)], "it").splits["train"]
+    (split,) = read_cifar_files([in_memory("train", content)], Source("it"))
     assert np.array_equal(split.images.reshape(rows.shape), rows)
     assert list(split.labels) == labels
 
@@ -99,7 +100,7 @@ def test_a_damaged_batch_is_named(name, cut, junk):
     whole = (VERSIONS["cifar-10-batches-py"] | VERSIONS["cifar-10-batches-bin"])[name]
     for content in (whole[:-cut], junk):
         with pytest.raises(InputError, match=name):
-            read_cifar_files([in_memory(name, content)], "it")
+            list(read_cifar_files([in_memory(name, content)], Source("it")))
 
 
 def test_code_in_a_pickle_never_runs(tmp_path):

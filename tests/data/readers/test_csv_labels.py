@@ -8,21 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cloneward.data.load import open_data, open_images
-from cloneward.data.readers.csv_labels import read_label_table
+from cloneward.data.readers.filesystem import Tree
+from cloneward.data.readers.image_folder import read_image_files
+from cloneward.data.readers.parts import Source
 from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError
 
-FILES = {"a.png", "b.png", "c.png", "a", "b", "c"}
+TREE = Tree("pets", [in_memory(f"{name}.png", b"") for name in "abc"])
 CLEAN = "file,label\na.png,cat\nb.png,café\nc.png,cat\n"
 
 
-def records(content):
+def parts(content):
     file = in_memory("t.csv", content if isinstance(content, bytes) else content.encode())
-    return read_label_table(read_text(file, []), file.name, FILES.__contains__).records
+    return read_image_files([file], TREE, Source("pets"), explicit=True)
 
 
 def labels(content):
-    return [(record.file[0], record.label) for record in records(content)]
+    (part,) = parts(content)
+    return [(image.name[0], label) for image, label in zip(part.images, part.labels, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,7 @@ def test_round_trip(names, delimiter, ending, quoting, encoding, above):
 )
 def test_any_bytes_are_refused_or_name_only_files_that_exist(pieces):
     with contextlib.suppress(InputError):
-        assert {record.file for record in records(b"".join(pieces))} <= FILES
+        assert all(image in TREE.files for part in parts(b"".join(pieces)) for image in part.images)
 
 
 @pytest.fixture
@@ -163,7 +166,7 @@ def test_a_table_in_each_split_folder(tmp_path):
 
 def test_two_labels_for_one_image_are_refused(folder):
     (folder / "labels.csv").write_text("0.png,cat\n1.png,dog\n0.png,dog\n")
-    with pytest.raises(InputError, match=r"Line 3 .* also listed as 'cat'"):
+    with pytest.raises(InputError, match=r"line 3 .* also listed as 'cat'"):
         open_data(folder)
 
 
@@ -201,4 +204,4 @@ def test_labels_in_another_encoding_are_refused(folder, names, encoding):
 def test_skipped_lines_and_images_are_named(folder):
     (folder / "t.csv").write_text("file,label\n0.png,cat\n1.png,dog\n2.pgn,cat\n")
     said = " ".join(open_data(folder).notes)
-    assert "were skipped: 4." in said and "leave out 10 images: images/10.png" in said
+    assert "were skipped: 4." in said and "not used, 10 in all: images/10.png" in said

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from cloneward.data.load import open_data
-from cloneward.data.readers.published import read_idx
+from cloneward.data.readers.named_arrays import read_idx
 from cloneward.errors import InputError
 
 ARRAYS = arrays(st.sampled_from(["u1", "i1", "i2", "i4", "f4", "f8"]), array_shapes(max_dims=4, max_side=3))

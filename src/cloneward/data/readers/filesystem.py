@@ -20,13 +20,13 @@ from cloneward import limits
 from cloneward.errors import InputError
 from cloneward_runtime.errors import REPLACE, unreadable
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"}
     | {".heif", ".hif", ".jp2", ".j2k", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"}
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _UNPACK = "Unpack it and give the folder."
+_Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
 _IO_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
@@ -45,11 +45,11 @@ class File:
     """Set where the name does not tell."""
 
     @classmethod
-    def on_disk(cls, path: Path, relative: PurePosixPath | None = None) -> "File":
+    def on_disk(cls, path: Path) -> "File":
         with wrap_io_errors(str(path)):
             size = path.stat().st_size
-        relative = relative or PurePosixPath(_normalise_name(path.name))
-        return cls(relative, str(path), size, partial(_open_path, path.absolute()))
+        name = PurePosixPath(_normalise_name(path.name))
+        return cls(name, str(path), size, partial(_open, path.absolute()))
 
     @classmethod
     def from_bytes(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
@@ -88,6 +88,8 @@ def wrap_io_errors(name: str, *kinds: type[Exception], fix: str = REPLACE) -> It
     caught: tuple[type[Exception], ...] = _IO_ERRORS + kinds
     try:
         yield
+    except InputError:
+        raise
     except caught as error:
         raise unreadable(name, error, fix) from error
 
@@ -97,7 +99,7 @@ def has_image_suffix(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
-def _open_path(path: str | Path) -> IO[bytes]:
+def _open(path: str | Path) -> IO[bytes]:
     return open(path, "rb")  # noqa: PTH123 - a Path for each of many files is slow
 
 
@@ -106,7 +108,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def folder_tree(root: Path, is_hidden: Callable[[str], bool] = _is_hidden) -> Tree:
-    """List the files under a folder in the order of their names, following links."""
+    """List the files under a folder in the order of their names, following links unless they lead back up."""
     tree = Tree(str(root), root=root)
 
     def visit(folder: Path, relative: PurePosixPath, above: frozenset[Path]) -> None:
@@ -114,15 +116,12 @@ def folder_tree(root: Path, is_hidden: Callable[[str], bool] = _is_hidden) -> Tr
             entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda e: e.name)
         shown = str(folder / "_")[:-1]
         for entry in entries:
-            inside = relative / _normalise_name(entry.name)
-            if entry.is_file(follow_symlinks=False):  # nearly all, and Path is slow
-                with wrap_io_errors(shown + entry.name):
-                    size = entry.stat().st_size
-                tree.files.append(File(inside, shown + entry.name, size, partial(_open_path, entry.path)))
-            elif not (child := folder / entry.name).is_dir():
-                if child.is_file() or (has_image_suffix(entry.name) and not child.exists()):
-                    tree.files.append(File.on_disk(child, inside))
-            elif child.resolve() not in above:  # a link may lead back up
+            inside, name = relative / _normalise_name(entry.name), shown + entry.name
+            is_broken_image = entry.is_symlink() and has_image_suffix(name) and not Path(entry).exists()
+            if entry.is_file(follow_symlinks=False) or Path(entry).is_file() or is_broken_image:
+                with wrap_io_errors(name):
+                    tree.files.append(File(inside, name, entry.stat().st_size, partial(_open, entry.path)))
+            elif (child := folder / entry.name).is_dir() and child.resolve() not in above:
                 tree.folders.append(inside)
                 visit(child, inside, above | {child.resolve()})
 
@@ -132,15 +131,15 @@ def folder_tree(root: Path, is_hidden: Callable[[str], bool] = _is_hidden) -> Tr
 
 def archive_tree(archive: File) -> Tree:
     """List the content of a zip or tar file."""
+    tree = Tree(archive.name)
     with archive.open() as stream:
         is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
         stream.seek(0)
         if not is_zip and archive.path.suffix.lower() in (".zip", ".npz"):
             raise zipfile.BadZipFile("it is cut short, or not a zip archive")
-        tree = Tree(archive.name)
-        for name, size, content in _zip_entries(archive) if is_zip else _tar_entries(archive, stream):
+        for name, size, content in _SharedZip(archive).entries() if is_zip else _tar_entries(archive, stream):
             path = PurePosixPath(_normalise_name(name))
-            if any(_is_hidden(part) for part in path.parts):
+            if any(map(_is_hidden, path.parts)):
                 continue
             if content is None:
                 tree.folders.append(path)
@@ -148,11 +147,8 @@ def archive_tree(archive: File) -> Tree:
                 tree.files.append(File.from_bytes(path, f"{path} in {archive.name}", content))
             else:
                 tree.files.append(File(path, f"{path} in {archive.name}", size, content))
-        tree.files.sort(key=lambda file: file.path.parts)
-        return tree
-
-
-_Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
+    tree.files.sort(key=lambda file: file.path.parts)
+    return tree
 
 
 class _SharedZip:
@@ -168,37 +164,23 @@ class _SharedZip:
     def _opened(self) -> zipfile.ZipFile:
         stream = self._archive.opener()
         weakref.finalize(self, stream.close)
-        try:
+        with wrap_io_errors(self._archive.name, NotImplementedError, UnicodeError):
             return zipfile.ZipFile(stream)
-        except (NotImplementedError, UnicodeError) as error:
-            raise zipfile.BadZipFile("its table of contents is damaged") from error
 
-    def entries(self) -> list[zipfile.ZipInfo]:
-        return self._opened.infolist()
+    def entries(self) -> Iterator[_Entry]:
+        entries = self._opened.infolist()
+        _check_archive(self._archive, len(entries), sum(entry.file_size for entry in entries))
+        for number, entry in enumerate(entries):
+            name = entry.filename
+            with suppress(UnicodeError):  # many tools write UTF-8 names without the flag that says so
+                name = name if entry.flag_bits & 0x800 else name.encode("cp437").decode()
+            yield name, entry.file_size, None if entry.is_dir() else partial(self.open, number)
 
     def open(self, number: int) -> IO[bytes]:
-        try:
-            with self._lock:
-                return self._opened.open(self.entries()[number])
-        except IndexError:
-            raise zipfile.BadZipFile("the archive has changed") from None
-        except (RuntimeError, UnicodeError) as error:  # a password, or a compression that Python lacks
-            raise unreadable(self._archive.name, error, _UNPACK) from error
-
-
-def _zip_entries(archive: File) -> Iterator[_Entry]:
-    opened = _SharedZip(archive)
-    entries = opened.entries()
-    _check_archive(archive, len(entries), sum(entry.file_size for entry in entries))
-    for number, entry in enumerate(entries):
-        yield _zip_name(entry), entry.file_size, None if entry.is_dir() else partial(opened.open, number)
-
-
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 names without the flag that says so, and an archive may mix both kinds."""
-    with suppress(UnicodeError):
-        return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
-    return entry.filename
+        # The archive may have changed, have a password, or use a compression that Python lacks.
+        explained = wrap_io_errors(self._archive.name, IndexError, RuntimeError, UnicodeError, fix=_UNPACK)
+        with self._lock, explained:
+            return self._opened.open(self._opened.infolist()[number])
 
 
 def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
@@ -232,9 +214,7 @@ def _open_member(archive: File, start: int, size: int) -> IO[bytes]:
 def _check_archive(archive: File, files: int, unpacked: int) -> None:
     limits.check_expansion(archive.size, unpacked, archive.name)
     if files > limits.MAX_ARCHIVE_FILES:
-        raise InputError(
-            f"{archive.name} holds more than {limits.MAX_ARCHIVE_FILES:,} files. Give a part of the data."
-        )
+        raise InputError(f"{archive.name} holds over {limits.MAX_ARCHIVE_FILES:,} files. Give fewer.")
 
 
 def _normalise_name(name: str) -> str:

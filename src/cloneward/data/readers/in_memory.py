@@ -1,69 +1,60 @@
 """Data that is already in Python: arrays, tensors, pairs, mappings and torch data sets."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from cloneward.data.arrays import channels_first, infer_pixel_max, lazy_array
-from cloneward.data.decode import LazyImage, pillow_pixels, pillow_shape
+from cloneward.data.arrays import channels_first, infer_pixel_max, lazy_arrays
+from cloneward.data.decode import LazyImage
 from cloneward.data.images import Images
-from cloneward.data.readers.named_arrays import IMAGE_KEYS, LABEL_KEYS, key_role, plain_key, read_named_arrays
-from cloneward.data.readers.raw import RawDataset, RawSplit
-from cloneward.data.splits import Part, is_split_like, join_parts
+from cloneward.data.readers.named_arrays import (
+    IMAGE_KEYS,
+    LABEL_KEYS,
+    ROLES,
+    Array,
+    first_key,
+    parse_key,
+    read_named_arrays,
+)
+from cloneward.data.readers.parts import Part, Source, is_split_like
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_memory
 from cloneward.randomness import generator, seeded
+from cloneward_runtime.decode import pillow_pixels, pillow_shape
+from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.shape import ImageShape
 
-SOURCE_NAME = "the data"
 
-
-def read_object(source: Any) -> RawDataset:
+def read_object(data: Any, source: Source) -> list[Part]:
     """Read the data set in a Python object."""
-    if isinstance(source, Mapping):
-        values = {str(key): value for key, value in source.items()}
-        roles = {key_role(key) for key in values}
-        if any(map(is_split_like, values)) and roles <= {None, "names"}:
-            return _read_splits(values)
-        raw = read_named_arrays(values, values.__getitem__, SOURCE_NAME)
-        raw.splits = {
-            name: replace(_read_split((split.images, split.labels)), origin=split.origin)
-            for name, split in raw.splits.items()
-        }
-        return raw
-    if isinstance(source, tuple) and len(source) == 2 and all(map(_is_split, source)):
-        return read_object({"train": source[0], "test": source[1]})
-    return RawDataset({"all": _read_split(source)}, _class_names(source))
 
+    def part(name: str, origin: str, value: Any, class_names: Any = None) -> Part:
+        return Part(name, origin, *_read_split(value, source), (), class_names or _class_names(value))
 
-def _read_splits(values: dict[str, Any]) -> RawDataset:
-    """A mapping such as `{"train": ..., "test": ...}`."""
+    if _is_pair(data) and all(map(_is_split, data)):
+        data = {"train": data[0], "test": data[1]}
+    if not isinstance(data, Mapping):
+        return [part("all", "", data)]
+    values = {str(key): value for key, value in data.items()}
+    roles = {key: ROLES.get(parse_key(key)[1]) for key in values}
     kinds = {type(value) for key, value in values.items() if is_split_like(key)}
-    names = next((key for key in values if key_role(key) == "names"), None)
-    keys = [
-        key for key, value in values.items() if key != names and (type(value) in kinds or _is_split(value))
-    ]
-    parts = [Part(key, repr(key), _read_split(values[key]), _class_names(values[key])) for key in keys]
-    raw = join_parts(parts, SOURCE_NAME)
-    if names:
-        raw.class_names = np.ravel(values[names]).tolist()
-    if unused := [key for key in values if key not in (*keys, names)]:
-        raw.notes.append(f"These keys of {SOURCE_NAME} are not used: {listed(unused)}.")
-    return raw
+    if not kinds or {"images", "labels"} & set(roles.values()):
+        found = read_named_arrays([Array(key, partial(values.get, key), key) for key in values], source)
+        return [part(each.name, each.origin, (each.images, each.labels), each.class_names) for each in found]
+    if names := next(filter(roles.get, values), None):
+        source.class_names = np.ravel(values.pop(names)).tolist()
+    if unused := [key for key, value in values.items() if type(value) not in kinds and not _is_split(value)]:
+        source.notes.append(f"These keys of {source.name} are not used: {listed(unused)}.")
+    return [part(key, key, value) for key, value in values.items() if key not in unused]
 
 
 def _is_split(value: object) -> bool:
-    return isinstance(value, Images | torch.utils.data.Dataset) or (
-        isinstance(value, tuple) and len(value) == 2
-    )
+    return isinstance(value, Images | Dataset) or _is_pair(value)
 
 
 def _is_pair(value: object) -> bool:
@@ -73,91 +64,75 @@ def _is_pair(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2
 
 
-def _class_names(source: Any) -> list[str] | None:
+def _class_names(data: Any) -> list[str] | None:
     """torchvision's data sets list their classes, and Hugging Face's describe their label column."""
-    features = getattr(source, "features", None)
+    features = getattr(data, "features", None)
     label = features.get("label") if isinstance(features, Mapping) else None
-    names = getattr(source, "classes", getattr(label, "names", None))
+    names = getattr(data, "classes", getattr(label, "names", None))
     return list(names) if isinstance(names, list | tuple) else None
 
 
-def _read_split(source: Any) -> RawSplit:
-    if isinstance(source, Images):
-        return RawSplit(_array(source.pixels), _without_tensors(source.labels))
-    if _is_pair(source):
-        return RawSplit(_read_split(source[0]).images, _without_tensors(source[1]))
-    if isinstance(source, DataLoader):
-        raise InputError("The data is a DataLoader. Give its .dataset instead.")
-    if hasattr(source, "__array__"):
-        array = _array(source)
-        if array.ndim == 0:
-            raise InputError("The data is a single number. Give an array of images.")
-        return _items(array) if array.dtype == object else RawSplit(array)
-    if isinstance(source, IterableDataset):
-        return _items(list(source))
-    if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | bytes):
-        return _items(source)
-    raise InputError(
-        f"Cannot read images from an object of type {type(source).__name__}. "
-        "Give an array, a pair (images, labels) or a torch Dataset."
+def _read_split(data: Any, source: Source) -> tuple[Any, Any]:
+    """The images, and any labels."""
+    if isinstance(data, Images):
+        data = data.pixels, data.labels
+    if _is_pair(data):
+        return _read_split(data[0], source)[0], _without_tensors(data[1])
+    if hasattr(data, "__array__") and (array := np.asarray(_without_tensors(data))).ndim:
+        return _read_items(array, source) if array.dtype == object else (array, None)
+    if isinstance(data, IterableDataset):
+        return _read_items(list(data), source)
+    is_sequence = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if is_sequence and not isinstance(data, str | bytes) and not hasattr(data, "__array__"):
+        return _read_items(data, source)
+    advice = (
+        "its .dataset" if isinstance(data, DataLoader) else "an array, a pair (images, labels) or a Dataset"
     )
+    raise InputError(f"Cannot read images from this {type(data).__name__}. Give {advice}.")
 
 
-def _array(value: Any) -> NDArray[Any]:
-    if isinstance(value, Tensor):
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_without_tensors, value))
+    if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
+    return value
 
 
-def _without_tensors(labels: Any) -> Any:
-    if isinstance(labels, list | tuple):
-        return [_without_tensors(label) for label in labels]
-    return _array(labels) if isinstance(labels, Tensor) else labels
-
-
-def _items(items: Any) -> RawSplit:
+def _read_items(items: Any, source: Source) -> tuple[Any, Any]:
     """A sequence of images, of (image, label) pairs or of records."""
-    arrays: list[NDArray[Any]] = []
-    lazy_images, labels = [], []
+    arrays, pictures, labels = [], [], []
     for row in range(len(items)):
         image, label = _unpack(items[row])
         labels.append(_without_tensors(label))
         if isinstance(image, Image.Image):
             shape = partial(ImageShape, *pillow_shape(image))
             key = getattr(image, "filename", None) or hash(image.tobytes())
-            lazy_images.append(LazyImage(shape, partial(_item_pixels, items, row), content_key=key))
+            pictures.append(LazyImage(shape, partial(_item_pixels, items, row), content_key=key))
         else:
-            arrays.append(_array(image))
+            arrays.append(np.asarray(_without_tensors(image) if torch.is_tensor(image) else image))
             if row == 0:
                 check_memory(2 * len(items) * arrays[0].nbytes, "The data")
-    known = labels if any(label is not None for label in labels) else None
-    if len({array.shape for array in arrays}) == 1 and not lazy_images:
-        return RawSplit(np.stack(arrays), known)
-    if arrays and lazy_images:
+    if arrays and pictures:
         raise InputError("The data mixes Pillow images with arrays. Give one kind.")
-    return RawSplit(lazy_images or _lazy_arrays(arrays), known)
+    if len({array.shape for array in arrays}) > 1:
+        views = [channels_first(array[None], None, source) for array in arrays]
+        pixel_max = infer_pixel_max(views, source)
+        pictures = [picture for view in views for picture in lazy_arrays(view, pixel_max, source)]
+    images = np.stack(arrays) if arrays and not pictures else pictures
+    return images, labels if any(label is not None for label in labels) else None
 
 
 def _unpack(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        values = {plain_key(key): value for key, value in item.items()}
-        image, label = (
-            next((values[k] for k in keys if k in values), None) for keys in (IMAGE_KEYS, LABEL_KEYS)
-        )
-        if image is None:
+        if (image := item.get(first_key(item, IMAGE_KEYS))) is None:
             raise InputError(f"The data's items have the keys {list(item)}. Name them 'image' and 'label'.")
-        return image, label
+        return image, item.get(first_key(item, LABEL_KEYS))
     if isinstance(item, tuple) or (isinstance(item, list) and len(item) == 2 and np.ndim(item[0]) > 1):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
 
 
-def _item_pixels(items: Any, row: int, side: int | None) -> Tensor:
+def _item_pixels(items: Any, row: int, side: int | None) -> Pixels:
     with seeded(generator("data", row)):  # a random transform must give the same image each time
         return pillow_pixels(_unpack(items[row])[0])
-
-
-def _lazy_arrays(arrays: list[NDArray[Any]]) -> list[LazyImage]:
-    views = [channels_first(array[None], None, SOURCE_NAME, []) for array in arrays]
-    pixel_max = infer_pixel_max(views, SOURCE_NAME, []) if views else 1
-    return [lazy_array(view[0], pixel_max, SOURCE_NAME) for view in views]

@@ -1,156 +1,149 @@
-"""Named arrays: in a mapping, an .npz file, a folder of .npy files or an HDF5 file."""
+"""Arrays of images and of labels: in a mapping, in .npz, .npy, HDF5 or IDX files, or in CIFAR's batches."""
 
+import gzip
+import io
+import math
+import pickle
 import posixpath
 import re
 import tokenize
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cloneward.data.labels import as_text
 from cloneward.data.readers.filesystem import File, archive_tree, wrap_io_errors
-from cloneward.data.readers.raw import SPLIT_WORDS, RawDataset, RawSplit, Split, several_data_sets
-from cloneward.data.splits import choose_splits, known_splits, part_name
+from cloneward.data.readers.parts import (
+    SPLIT_WORDS,
+    Part,
+    Source,
+    choose_splits,
+    known_splits,
+    part_name,
+    split_named,
+)
+from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_expansion, check_memory
+from cloneward_runtime.shape import ImageShape
 
 IMAGE_KEYS = ("x", "images", "image", "imgs", "img", "data", "inputs", "features", "pixels", "pixelvalues")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target", "finelabels", "finelabel", "class", "category")
-_NAME_KEYS = ("classnames", "labelnames", "targetnames", "classes")
-_HELD_OUT = re.compile("holdout|heldout|evaluation|eval")
-_ROLES = {
+ROLES = {
     **dict.fromkeys((*IMAGE_KEYS, "xs", "arr0"), "images"),
     **dict.fromkeys((*LABEL_KEYS, "ys", "arr1"), "labels"),
-    **dict.fromkeys(_NAME_KEYS, "names"),
+    **dict.fromkeys(("classnames", "labelnames", "targetnames", "classes"), "class names"),
 }
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+_SPLIT = "|".join([*SPLIT_WORDS, "holdout", "heldout", "evaluation", "eval"])
+IDX_NAME = r"[-._](idx\d?([-._](ubyte|byte|short|int|float|double))?|ubyte)(\.gz)?$"
+CIFAR_NAME = (
+    r"^((data_batch_\d+|test_batch|train|test)(\.bin)?|meta|batches\.meta(\.txt)?|fine_label_names\.txt)$"
+)
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_AGAIN = "It may be cut short. Download or copy it again."
+_CIFAR = ImageShape(3, 32, 32)
+_ALLOWED = {
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
+    ("collections", "OrderedDict"): OrderedDict,
+}
 
 
-def read_named_arrays(keys: Iterable[str], get: Callable[[str], Any], source_name: str) -> RawDataset:
-    """Find the images, labels and class names among some keys. `get` is called only for those."""
-    keys = list(keys)
+class Array(NamedTuple):
+    """An array that is read only if it is used."""
+
+    key: str
+    read: Callable[[], Any]
+    name: str
+    """How a message names it."""
+    within: str = ""
+    """The name of its file or folder, which tells its split if its key does not."""
+
+
+def read_named_arrays(arrays: Sequence[Array], source: Source) -> list[Part]:
+    """Pair the images among some arrays with their labels and class names."""
+    keys = [array.key for array in arrays]
+    advice = "Name them x and y, or x_train, y_train, x_test and y_test."
     if "arr_2" in keys:
-        raise InputError(
-            f"The arrays in {source_name} have no names, and with more than two their order is no guide. "
-            "Save them as x_train, y_train, x_test and y_test."
-        )
-    parsed = {key: _parse_key(key) for key in keys}
-    if {split for split, role in parsed.values() if role == "images"} in ({"train"}, {"train", "validation"}):
-        parsed = {key: _parse_key(_HELD_OUT.sub("test", plain_key(key))) for key in keys}
-    chosen: dict[tuple[Split, str], str] = {}
-    for key, (split, role) in parsed.items():
-        if role and chosen.setdefault((split, role), key) != key:
-            raise InputError(
-                f"Both {chosen[split, role]!r} and {key!r} in {source_name} are {role}. Keep one."
-            )
-    if not chosen and len(keys) == 1:
-        chosen["all", "images"] = keys[0]
-    splits, used = {}, set()
-    for (split, role), key in chosen.items():
+        raise InputError(f"The arrays in {source.name} have no names, and their order is no guide. {advice}")
+    splits = choose_splits(array.within for array in arrays)
+    chosen: dict[tuple[str, str], Array] = {}
+    for array in arrays:
+        split, rest = parse_key(array.key)
+        if array.within in splits and (role := ROLES.get(rest or "x") or (len(arrays) == 1 and "images")):
+            earlier = chosen.setdefault((split or splits[array.within], role), array)
+            if earlier is not array:
+                raise InputError(
+                    f"{source.name} holds several data sets: both {earlier.name} and {array.name} are "
+                    f"{role}. Keep one, or give the path of one."
+                )
+    parts, unused = [], list(arrays)
+
+    def read(array: Array | None) -> Any:
+        unused[:] = [other for other in unused if other is not array]
+        return array and array.read()
+
+    for (split, role), images in chosen.items():
         if role == "images":
-            labels = chosen.get((split, "labels"))
-            splits[split] = RawSplit(get(key), get(labels) if labels else None, origin=key)
-            used |= {key, labels}
-    if not splits:
-        raise InputError(
-            f"Found no images in {source_name} among its keys ({', '.join(keys[:12]) or 'none'}). "
-            "Name them x and y, or x_train, y_train, x_test and y_test."
-        )
-    raw = RawDataset(splits)
-    name_keys = [chosen[split, "names"] for split in ("all", "train", "test") if (split, "names") in chosen]
-    lists = [np.ravel(get(key)).tolist() for key in name_keys]
-    if any(names != lists[0] for names in lists):
-        raise InputError(f"{listed(name_keys)} in {source_name} list different classes. Give one list.")
-    raw.class_names = lists[0] if lists else None
-    if unused := [key for key in keys if key not in {*used, *name_keys}]:
-        advice = "" if raw.has_labels else " If one holds the labels, name it y."
-        raw.notes.append(f"These arrays in {source_name} are not used: {listed(unused, 12)}.{advice}")
-    return raw
+            names = read(chosen.get((split, "class names")) or chosen.get(("all", "class names")))
+            names = None if names is None else np.ravel(names).tolist()
+            parts.append(
+                Part(split, images.name, read(images), read(chosen.get((split, "labels"))), (), names)
+            )
+    if not parts:
+        raise InputError(f"Found no images in {source.name} among its keys ({listed(keys, 12)}). {advice}")
+    if unused:
+        advice = " If one holds the labels, name it y." if all(p.labels is None for p in parts) else ""
+        shown = listed((array.name for array in unused), 12)
+        source.notes.append(f"These arrays in {source.name} are not used: {shown}.{advice}")
+    return parts
 
 
-def read_npy_files(files: Sequence[File], source_name: str) -> RawDataset:
-    """Read .npy files, each named by its key, with any split named by their folder."""
-    notes: list[str] = []
-    folders = {file: part_name(file.path.parent / "arrays") for file in files}
-    splits = choose_splits(folders.values(), source_name, notes)
-    used = [file for file in files if folders[file] in splits]
-    by_key = {_key_in_split(file.path.stem, splits[folders[file]]): file for file in used}
-    if len(by_key) < len(used):
-        raise InputError(f"{source_name} holds several sets of arrays. Give the folder of one.")
-    raw = read_named_arrays(by_key, lambda key: _read_npy(by_key[key]), source_name)
-    for split, own in raw.splits.items():
-        raw.splits[split] = replace(own, origin=str(by_key[own.origin].path))
-    raw.notes += notes
-    return raw
+def parse_key(key: str) -> tuple[str, str]:
+    """Return a key's split, if it has one, and the rest. `X_train` and `train_set_x` give train and x."""
+    if match := re.fullmatch(f"({_SPLIT})(?:set)?(.*)|(.*?)({_SPLIT})", _plain(key)):
+        word = match[1] or match[4]
+        return SPLIT_WORDS.get(word, word), match[2] or match[3] or ""
+    return "", _plain(key) or key
 
 
-def read_npz_files(files: Sequence[File], source_name: str) -> RawDataset:
-    """Read one .npz file, or one for each split."""
-    merged = RawDataset({})
-    known = known_splits([file.path.stem for file in files])
-    for file in files:
-        raw = read_npy_files(archive_tree(file).files, file.name)
-        if len(files) > 1 and set(raw.splits) == {"all"}:
-            raw.splits = {known.get(file.path.stem, "all"): replace(raw.splits["all"], origin=str(file.path))}
-        if len(files) > 1 and ("all" in raw.splits or raw.splits.keys() & merged.splits.keys()):
-            raise several_data_sets(source_name, (file.path for file in files))
-        if merged.class_names and raw.class_names and raw.class_names != merged.class_names:
-            raise InputError(f"{file.name} lists other classes than {files[0].name}. Give both one list.")
-        merged.splits |= raw.splits
-        merged.class_names = merged.class_names or raw.class_names
-        merged.notes += raw.notes
-    return merged
+def first_key(keys: Iterable[Any], usual: Sequence[str]) -> Any:
+    """Return the key that comes first among the usual ones, in any spelling, or else None."""
+    spellings = {_plain(key): key for key in keys}
+    return next((spellings[key] for key in usual if key in spellings), None)
 
 
-def read_hdf5_files(files: Sequence[File], source_name: str) -> RawDataset:
-    """Read one HDF5 file, or one for each split."""
-    try:
-        import h5py
-    except ImportError:
-        raise InputError(f"{source_name} is HDF5. To read it: pip install 'cloneward[hdf5]'.") from None
-    splits = known_splits([part_name(file.path) for file in files]) if len(files) > 1 else {}
-    arrays: dict[str, tuple[File, Any]] = {}
-    with ExitStack() as stack:
-        for file in files:
-            stream, name, found = stack.enter_context(file.open()), part_name(file.path), dict[str, Any]()
-            with _reading_hdf5(file):
-                stack.enter_context(h5py.File(stream)).visititems(found.__setitem__)
-            found = {path: item for path, item in found.items() if isinstance(item, h5py.Dataset)}
-            # Those of a file that is no split get keys that mean nothing, and are listed as unused.
-            is_spare = splits and name not in splits
-            for key, array in _without_wrapper(found).items():
-                own = f"{name}/{key}" if is_spare else _key_in_split(key, splits.get(name, "all"))
-                if arrays.setdefault(own, (file, array))[0] is not file:
-                    raise several_data_sets(source_name, (arrays[own][0].path, file.path))
-        return read_named_arrays(arrays, lambda key: _read_array(*arrays[key]), source_name)
-
-
-def plain_key(key: object) -> str:
-    """Reduce a key to its letters and digits, in lower case."""
+def _plain(key: object) -> str:
     return re.sub(r"[^a-z0-9]", "", str(key).lower())
 
 
-def key_role(key: str) -> str | None:
-    """Return what a key says that it holds, as `x_train` does and `train` does not."""
-    plain = _HELD_OUT.sub("test", plain_key(key))
-    return None if plain.removesuffix("set") in SPLIT_WORDS else _parse_key(plain)[1]
+def read_npy_files(files: Sequence[File], source: Source) -> list[Part]:
+    """Read .npy files, each named by its key, with any split named by their folder."""
+    arrays = [
+        Array(file.path.stem, partial(_read_npy, file), str(file.path), part_name(file.path.parent / "x"))
+        for file in files
+    ]
+    return read_named_arrays(arrays, source)
 
 
-def _parse_key(key: str) -> tuple[Split, str | None]:
-    """`X_train`, `trainX` and `train_set_images` all mean the training images."""
-    plain = plain_key(key)
-    for word, split in SPLIT_WORDS.items():
-        if match := re.fullmatch(f"{word}(?:set)?(.*)|(.*){word}", plain):
-            return split, _ROLES.get(match[1] or match[2] or "x")
-    return "all", _ROLES.get(plain)
+def read_array_files(files: Sequence[File], source: Source) -> list[Part]:
+    """Read one .npz or HDF5 file, or one for each split."""
+    arrays = []
+    for file in files:
+        inside = _npz_arrays(file) if file.path.suffix.lower() == ".npz" else _hdf5_arrays(file)
+        prefix, within = (f"{file.path}/", part_name(file.path)) if len(files) > 1 else ("", "")
+        arrays += [Array(key, read, prefix + key, within) for key, read in inside.items()]
+    return read_named_arrays(arrays, source)
 
 
-def _key_in_split(key: str, split: Split) -> str:
-    """An array's key with the split of its file or folder, unless it names its own."""
-    return f"{key}_{split}" if _parse_key(key)[0] == "all" != split else key
+def _npz_arrays(archive: File) -> dict[str, Callable[[], Any]]:
+    return {
+        str(file.path).removesuffix(".npy"): partial(_read_npy, file) for file in archive_tree(archive).files
+    }
 
 
 def _read_npy(file: File) -> NDArray[Any]:
@@ -168,22 +161,121 @@ def _read_npy(file: File) -> NDArray[Any]:
             raise InputError(f"{file.name} is cut short, or not a numpy array. Save it again.") from error
 
 
-def _without_wrapper(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Drops a group that holds everything, as in `mnist/train/x`."""
-    common = posixpath.commonpath([posixpath.dirname(path) for path in arrays] or [""])
+def _hdf5_arrays(file: File) -> dict[str, Callable[[], Any]]:
+    with _opened_hdf5(file) as opened:
+        opened.visititems((items := dict[str, Any]()).__setitem__)
+        paths = [path for path, item in items.items() if hasattr(item, "nbytes")]
+    # A group may hold everything, as in `mnist/train/x`.
+    common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or [""])
     start = len(common) + 1 if common and not known_splits([common]) else 0
-    return {path[start:]: array for path, array in arrays.items()}
+    return {path[start:]: partial(_read_hdf5, file, path) for path in paths}
 
 
-def _read_array(file: File, array: Any) -> Any:
-    if array.external or array.is_virtual:
-        raise InputError(f"{array.name} in {file.name} is kept in other files. Save it within the HDF5 file.")
-    check_expansion(file.size, array.nbytes, file.name)
-    check_memory(2 * array.nbytes, f"{array.name} in {file.name}")
-    with _reading_hdf5(file):
+def _read_hdf5(file: File, path: str) -> NDArray[Any]:
+    with _opened_hdf5(file) as opened:
+        array = opened[path]
+        if array.external or array.is_virtual:
+            raise InputError(f"{path} in {file.name} is kept in other files. Save it within the HDF5 file.")
+        check_expansion(file.size, array.nbytes, file.name)
+        check_memory(2 * array.nbytes, f"{path} in {file.name}")
         return np.atleast_1d(array[()])
 
 
-def _reading_hdf5(file: File) -> AbstractContextManager[None]:
-    """h5py raises many kinds of error."""
-    return wrap_io_errors(f"{file.name} as HDF5", Exception, fix="Download or save it again.")
+@contextmanager
+def _opened_hdf5(file: File) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError:
+        raise InputError(f"{file.name} is HDF5. To read it: pip install 'cloneward[hdf5]'.") from None
+    explained = wrap_io_errors(f"{file.name} as HDF5", Exception, fix="Download or save it again.")
+    with file.open() as stream, explained, h5py.File(stream) as opened:  # h5py raises many kinds of error
+        yield opened
+
+
+def read_idx_files(files: Sequence[File], source: Source) -> list[Part]:
+    """Read the IDX files of images and of labels, a pair for each split."""
+    arrays: dict[tuple[str, ...], Array] = {}
+    for file in files:
+        name, split = file.path.name.lower(), split_named(*file.path.parts[::-1])
+        key = f"{'y' if 'label' in name or 'idx1' in name else 'x'} {'' if split == 'all' else split}"
+        # There may be copies: torchvision keeps a file unpacked too, and Kaggle in a folder of its name.
+        folders = [folder for folder in file.path.parent.parts if not re.search(IDX_NAME, folder.lower())]
+        original = *folders, re.sub(r"\W", "", name.removesuffix(".gz"))
+        arrays.setdefault(original, Array(key, partial(read_idx, file), str(file.path)))
+    return read_named_arrays(list(arrays.values()), source)
+
+
+def read_idx(file: File) -> NDArray[Any]:
+    """Read the array in one IDX file, which may be gzipped."""
+    with file.open() as raw:
+        packed = raw.read(2) == b"\x1f\x8b"
+        raw.seek(0)
+        stream = gzip.GzipFile(fileobj=raw) if packed else raw
+        magic = stream.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+            raise InputError(f"{file.name} does not start as an IDX file does. Replace it or remove it.")
+        shape = [int.from_bytes(stream.read(4)) for _ in range(magic[3])]
+        dtype = np.dtype(_TYPES[magic[2]])
+        size = math.prod(shape) * dtype.itemsize
+        if packed:
+            check_expansion(file.size, size, file.name)
+        check_memory(size if packed else min(size, file.size), file.name)
+        content = stream.read(size + 1 if packed else -1)
+    if len(content) != size or not size:
+        raise InputError(f"{file.name} does not hold as many values as its header promises. {_AGAIN}")
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def read_cifar_files(files: Sequence[File], source: Source) -> Iterator[Part]:
+    """Read the batches and the class names of CIFAR-10 or CIFAR-100, binary or pickled."""
+    if len(folders := sorted({str(file.path.parent) for file in files})) > 1:
+        raise InputError(f"{source.name} holds several data sets ({listed(folders)}). Give the path of one.")
+    for file in files:
+        name = file.path.name.lower()
+        # A damaged pickle raises many kinds of error.
+        damage_explained = wrap_io_errors(f"{file.name} as CIFAR", Exception, fix=_AGAIN)
+        if name.endswith(".txt"):
+            source.class_names = read_text(file, source.notes).split()
+        elif name.endswith("meta"):
+            with damage_explained:
+                fields = _unpickled(file)
+                source.class_names = list(fields.get("fine_label_names") or fields["label_names"])
+        else:
+            with damage_explained:
+                content, labels = _binary_batch(file) if name.endswith(".bin") else _pickled_batch(file)
+                images = content.reshape(max(1, len(labels)), *_CIFAR)
+            yield Part("test" if name.startswith("test") else "train", file.path.name, images, labels)
+
+
+def _binary_batch(file: File) -> tuple[NDArray[Any], Any]:
+    # CIFAR-100's records start with a coarse label, before the fine one.
+    labels = 1 if "batch" in file.path.name.lower() else 2
+    records = np.frombuffer(file.read(), np.uint8).reshape(-1, labels + _CIFAR.size)
+    return records[:, labels:], records[:, labels - 1]
+
+
+def _pickled_batch(file: File) -> tuple[NDArray[Any], Any]:
+    fields = _unpickled(file)
+    state = getattr(fields["data"], "state", [fields["data"]])
+    (content,) = (value for value in state if isinstance(value, bytes | bytearray))
+    return np.frombuffer(content, np.uint8), list(map(int, fields.get("fine_labels") or fields["labels"]))
+
+
+class _Placeholder:
+    """Stands for all that is not allowed. That includes numpy's arrays, which can hold raw pointers."""
+
+    def __init__(self, *state: Any) -> None:
+        self.state = state
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle._Unpickler):  # the one in C allocates gigabytes for a damaged memo index
+    def find_class(self, module: str, name: str) -> Any:
+        return _ALLOWED.get((module, name), _Placeholder)
+
+
+def _unpickled(file: File) -> dict[str, Any]:
+    fields = _Unpickler(io.BytesIO(file.read()), encoding="bytes").load()
+    return {as_text(key): value for key, value in fields.items()}

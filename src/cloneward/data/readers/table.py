@@ -1,16 +1,17 @@
-"""Text and tables as spreadsheets save them, and what their columns hold."""
+"""Text and tables as spreadsheets save them, and which of their columns hold the splits and the labels."""
 
 import csv
 import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cloneward.data.labels import as_number
 from cloneward.data.readers.filesystem import File
+from cloneward.data.readers.parts import Part, is_split_like, part_name, split_named
 from cloneward.errors import InputError, listed
 
 DELIMITERS = ",;\t|"
@@ -19,6 +20,7 @@ LABEL = r"(label|class|category|target|y)(s|id|idx|index|name)?"
 SPLIT = r"split|set|subset|partition|usage"
 REMARK = r"(note|remark|comment|description)s?"
 ROW_NUMBER = r"index|idx|row|unnamed0|indexlevel0"
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "\\N"}
 _FLAGS = {"": 0, "false": 0, "true": 1}
 _OTHERWISE = "If these columns are not one-hot, head the right one 'label'."
 
@@ -28,6 +30,9 @@ class Row(NamedTuple):
 
     line: int
     cells: list[str]
+
+    def cleaned(self) -> "Row":
+        return Row(self.line, list(map(clean, self.cells)))
 
 
 def read_text(file: File, notes: list[str]) -> str:
@@ -46,40 +51,42 @@ def read_text(file: File, notes: list[str]) -> str:
         return text
 
 
-def check_legible(labels: Mapping[str, int], file: File) -> None:
-    """Refuse labels, each given with its line, that Windows-1252 has made nonsense of."""
-    foreign = [label for label in labels if not label.isascii()]
+def read_lines(file: File, notes: list[str]) -> list[str]:
+    """Read the lines of a list of labels, without those that are empty."""
+    lines = [line.strip() for line in read_text(file, notes).splitlines()]
+    _check_legible({line: number for number, line in enumerate(lines, 1)}, file)
+    return [line for line in lines if line]
+
+
+def _check_legible(labels: Mapping[str, int], file: File) -> None:
+    """Refuse labels, each given with its line, that were read in the wrong encoding."""
+    foreign, legacy = [label for label in labels if not label.isascii()], list[str]()
     text = "".join(foreign)
-    garbled = "\ufffd" in text or sum(not char.isascii() for char in text) >= max(3, len(text) / 2)
-    if garbled and is_legacy_text(file):
+    if sum(not char.isascii() for char in text) >= max(3, len(text) / 2):
+        read_text(file, legacy)
+    if wrong := [labels[label] for label in foreign if legacy or "\ufffd" in label]:
         raise InputError(
-            f"Line {labels[foreign[0]]} of {file.name} has a label in an unknown encoding. "
-            "Save the file as UTF-8."
+            f"Line {min(wrong)} of {file.name} has a label in an unknown encoding. Save the file as UTF-8."
         )
 
 
-def is_legacy_text(file: File) -> bool:
-    """Say whether a file had to be read as Windows-1252."""
-    notes: list[str] = []
-    read_text(file, notes)
-    return bool(notes)
-
-
-def read_rows(text: str, delimiter: str, source_name: str) -> list[Row]:
-    """Parse a table into the rows that are not empty, padded to one width."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+def read_rows(text: str, delimiter: str, source_name: str) -> Iterator[Row]:
+    """Parse a table's rows one by one, without those that are empty."""
+    lines = io.TextIOWrapper(
+        io.BytesIO(text.encode()), "utf-8", newline=""
+    )  # StringIO takes 4 bytes a letter
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            rows.append(Row(line, [_clean(cell) for cell in cells]))
+            if any(map(clean, cells)):
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"Cannot read line {line} of {source_name}: {error}. Check its quotes.") from error
-    width = max((len(row.cells) for row in rows), default=0)
-    return [Row(line, cells + [""] * (width - len(cells))) for line, cells in rows if any(cells)]
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
+    """Return a cell without what a spreadsheet does not show."""
     cell = unicodedata.normalize("NFC", cell).strip().strip("\ufeff\u200b\x1a\0")
     return cell[2:-1] if re.fullmatch('=".*"', cell) else cell  # how Excel is told to keep leading zeros
 
@@ -89,55 +96,107 @@ def says(header: str, *kinds: str) -> bool:
     return bool(re.fullmatch("|".join(kinds), re.sub(r"[\W_]", "", header.lower())))
 
 
-def unclear_label(columns: Iterable[int], header: Sequence[str], source_name: str) -> InputError:
-    """Refuse a table in which any of these columns could be the label."""
-    names = listed((header[n] or f"column {n + 1}" for n in columns), 8)
-    return InputError(
-        f"Cannot tell which column of {source_name} is the class: {names}. Head that one 'label'."
-    )
+class Table:
+    """The splits and the labels in the columns that stand beside a table's images."""
 
+    def __init__(self, file: File, header: list[str], rows: Sequence[Row], notes: list[str]) -> None:
+        self.file, self._header, self.lines = file, header, [row.line for row in rows]
+        columns = enumerate(zip(*(row.cells for row in rows), strict=True))
+        self._columns = {n: cells for n, cells in columns if any(cells)}
+        self._unused = set(self._columns)
+        self._name, self._splits = part_name(file.path), self._read_splits()
+        named = self._headed(LABEL)
+        classes = [] if named else self._one_hot_columns()
+        self.says_label = bool(named or classes)
+        self.class_names = [header[n] for n in classes] or None
+        labels = self._one_hot_labels(classes) if classes else self._read_labels(named)
+        self.labels: Any = None if _MISSING.issuperset(labels) else labels
+        if self.labels:
+            if missing := [row for row, label in enumerate(labels) if label in _MISSING]:
+                raise self.fault(missing[0], "has no label. Give it one or remove the line.")
+            _check_legible(dict(zip(labels, self.lines, strict=True)), file)
+        if unused := [header[n] or n + 1 for n in sorted(self._unused)]:
+            notes.append(f"These columns of {file.path} are not used: {listed(unused)}.")
 
-def one_hot_columns(columns: Mapping[int, list[str]], header: Sequence[str]) -> list[int]:
-    """Find the one-hot columns of the classes, unless another column could be the label."""
-    named = {n: cells for n, cells in columns.items() if not says(header[n], "(id)?", ROW_NUMBER, REMARK)}
-    flags = {n: list(map(_flag, cells)) for n, cells in named.items()}
-    classes = [n for n, own in flags.items() if _is_flags(own, named[n])]
-    rivals = [cells for n, cells in named.items() if n not in classes and all(cells)]
-    if len(classes) < 2 or any(1 < len(set(cells)) <= len(cells) / 2 for cells in rivals):
-        return []
-    # Copies of one column are a label written twice.
-    return classes if len({tuple(flags[n]) for n in classes}) > 1 else []
+    def parts(self, images: Any) -> list[Part]:
+        places = [f"line {line} of {self.file.name}" for line in self.lines]
+        whole = Part(self._name, str(self.file.path), images, self.labels, places, self.class_names)
+        return whole.divided(self._splits)
 
+    def part_of(self, row: int) -> str:
+        return self._splits[row] if self._splits else self._name
 
-def one_hot_labels(
-    columns: Sequence[tuple[str, list[str]]], rows: Sequence[Row], source_name: str
-) -> list[str]:
-    """Name each row's class from one-hot columns, each given with its header. An empty cell is a 0."""
-    names, labels = [name for name, _ in columns], []
-    if len(set(names)) < len(names):
-        raise InputError(f"Two columns of {source_name} have the same header. Head each with its class.")
-    for (line, _), cells in zip(rows, zip(*(cells for _, cells in columns), strict=True), strict=True):
-        flags, where = list(map(_flag, cells)), f"Line {line} of {source_name}"
-        if None in flags:
-            column = flags.index(None)
-            raise InputError(
-                f"{where} has {cells[column]!r} under {names[column]!r}. Write 0 or 1. {_OTHERWISE}"
-            )
-        if flags.count(1) != 1:
-            raise InputError(
-                f"{where} has a 1 under {flags.count(1)} of its classes. Give each image one class. "
-                + _OTHERWISE
-            )
-        labels.append(names[flags.index(1)])
-    return labels
+    def fault(self, row: int, problem: str) -> InputError:
+        return InputError(f"Line {self.lines[row]} of {self.file.name} {problem}")
+
+    def _headed(self, kind: str) -> list[int]:
+        return [n for n in self._columns if says(self._header[n], kind)]
+
+    def _not_headed(self, *kinds: str) -> list[int]:
+        return [n for n in self._columns if not says(self._header[n], *kinds)]
+
+    def _read_splits(self) -> Sequence[str]:
+        """From the column with such a header, or else from one that holds nothing but names of splits."""
+        named = {n: set(map(split_named, set(self._columns[n]))) for n in self._not_headed(LABEL)}
+        found = self._headed(SPLIT) or [n for n, own in named.items() if len(own) > 1 and "all" not in own]
+        cells = self._columns.pop(found[0]) if found else ()
+        known = set(filter(is_split_like, set(cells)))
+        if not known:
+            return ()
+        for row, cell in enumerate(cells):
+            if cell not in known:
+                raise self.fault(row, f"has the split {cell!r}. Write train, val or test.")
+        self._unused.remove(found[0])
+        return cells
+
+    def _read_labels(self, named: list[int]) -> Sequence[str]:
+        found = named or list(self._columns)
+        if not named and any(self._header):  # row numbers have no header, or one like `id`
+            found = self._not_headed(IMAGE, REMARK) or self._not_headed(IMAGE)
+        combinations = len(set(zip(*(self._columns[n] for n in found), strict=True)))
+        # The same classes may be there as numbers and as names. Numbers say more: they fix the order.
+        if any(len(set(self._columns[n])) != combinations for n in found):
+            names = listed((self._header[n] or f"column {n + 1}" for n in found), 8)
+            if not (found := self._headed("label")[:1]):
+                raise InputError(
+                    f"Cannot tell which column of {self.file.name} is the class: {names}. "
+                    "Head that one 'label'."
+                )
+        self._unused -= set(found)
+        return max(
+            (self._columns[n] for n in found), key=lambda own: all(map(str.isdecimal, own)), default=()
+        )
+
+    def _one_hot_columns(self) -> list[int]:
+        """None if another column could be the label."""
+        columns = {n: self._columns[n] for n in self._not_headed("(id)?", ROW_NUMBER, REMARK)}
+        flags = {n: tuple(map(_flag, cells)) for n, cells in columns.items()}
+        # Most of its filled cells are enough, so that a slip is reported and does not hide the class.
+        classes = [n for n, cells in columns.items() if flags[n].count(None) < sum(map(bool, cells)) / 2]
+        rivals = [cells for n, cells in columns.items() if n not in classes and all(cells)]
+        if any(1 < len(set(cells)) <= len(cells) / 2 for cells in rivals):
+            return []
+        return classes if len({flags[n] for n in classes}) > 1 else []  # copies are a label written twice
+
+    def _one_hot_labels(self, classes: list[int]) -> list[str]:
+        names, labels = [self._header[n] for n in classes], []
+        if len(set(names)) < len(names):
+            raise InputError(f"Two columns of {self.file.name} have one header. Head each with its class.")
+        for row, cells in enumerate(zip(*(self._columns[n] for n in classes), strict=True)):
+            flags = list(map(_flag, cells))
+            if None in flags:
+                n = flags.index(None)
+                raise self.fault(row, f"has {cells[n]!r} under {names[n]!r}. Write 0 or 1. {_OTHERWISE}")
+            if flags.count(1) != 1:
+                raise self.fault(
+                    row, f"has a 1 under {flags.count(1)} of its classes. Give one. {_OTHERWISE}"
+                )
+            labels.append(names[flags.index(1)])
+        self._unused -= set(classes)
+        return labels
 
 
 @lru_cache
 def _flag(cell: str) -> int | None:
     number = as_number(cell)
     return number if number in (0, 1) else _FLAGS.get(cell.lower())
-
-
-def _is_flags(flags: list[int | None], cells: list[str]) -> bool:
-    """Most of its filled cells, so that a slip is reported and does not hide the class."""
-    return flags.count(None) < sum(map(bool, cells)) / 2
