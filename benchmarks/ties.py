@@ -135,7 +135,7 @@ class Field:
             [regression_targets(F.one_hot(each, self.classes).float()) for each in labels.T], 1
         )
         centre, bias = seen.features.mean(0), targets.mean(0)
-        weights = fit_ridge(seen.features - centre, targets - bias, self.widths)
+        weights, _ = fit_ridge(seen.features - centre, targets - bias, self.widths)
         return lambda asked: ((asked.features - centre) @ weights + bias).unflatten(1, (-1, self.classes))
 
     def logistic(self, seen, labels, decay=1.0, start=None):

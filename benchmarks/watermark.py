@@ -103,7 +103,7 @@ class Thefts:
     def head(self, seen, answers):
         """As the audit's thieves fit it: by ridge regression on the logits."""
         targets, centre = regression_targets(answers), seen.features.mean(0)
-        weights = fit_ridge(seen.features - centre, targets - targets.mean(0), self.embedder.widths)
+        weights, _ = fit_ridge(seen.features - centre, targets - targets.mean(0), self.embedder.widths)
         return Head(weights, targets.mean(0) - centre @ weights)
 
     @torch.enable_grad()

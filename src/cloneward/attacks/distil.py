@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Generator, Tensor
 
 from cloneward.attacks.base import Attack, Attacker, Step
 from cloneward.attacks.common.head import HeadTrainer
@@ -24,6 +24,8 @@ from cloneward.transforms.augmentations import augment
 from cloneward_runtime.shape import ImageShape
 
 Source = TypeVar("Source")
+Asked = tuple[Tensor, Tensor]
+"""Images, and the answers to them."""
 
 _FIRST_ROUND = 200
 _FIRST_HEAD = 30
@@ -81,9 +83,7 @@ class Distillation(Attack, Generic[Source]):
         return cast(Source, None)
 
     @abstractmethod
-    def ask(
-        self, state: Progress[Source], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[Source], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         """Spend `count` queries, and give the images and answers to keep: all of them, or fewer."""
 
     def measures(self, state: Progress[Source]) -> Mapping[str, float]:
@@ -114,6 +114,7 @@ class Distillation(Attack, Generic[Source]):
             rounds, chunk = plan_rounds(oracle.budget, oracle.budget, first=_FIRST_HEAD), EMBEDDING_CHUNK
         else:
             rounds, chunk = self.plan(oracle), 2 * batch_size_for(oracle.shape, attacker.device)
+        total = rounds[-1].steps
         for goal in [goal for goal in rounds if goal.queries > oracle.used]:
             while count := min(chunk, goal.queries - oracle.used):
                 images, answers = self.ask(state, count, oracle, attacker)
@@ -123,14 +124,10 @@ class Distillation(Attack, Generic[Source]):
                 state.student.train()
             elif len(state.replay):
                 with seeded(attacker.rng):  # for dropout
-                    self.train(
-                        state.student, cast(Replay, state.replay), goal.steps, rounds[-1].steps, attacker.rng
-                    )
-            yield Step(state.student.clone, goal.steps / rounds[-1].steps, self.measures(state))
+                    self.train(state.student, cast(Replay, state.replay), goal.steps, total, attacker.rng)
+            yield Step(state.student.clone, goal.steps / total, self.measures(state))
 
-    def train(
-        self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: torch.Generator
-    ) -> None:
+    def train(self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: Generator) -> None:
         """Bring the student to `goal` of the run's `total` steps."""
         labels_only = bool((replay.answers.amax(1) == 1).all())
         for rows in batches(row_weights(replay.answers), goal - student.steps, self.batch_size, rng):
@@ -151,18 +148,31 @@ def own_images(attacker: Attacker) -> Images:
     return attacker.images
 
 
+class InOrder(Distillation[Tensor]):
+    """This sends the thief's images in a random order, and goes round again with whatever `vary` makes."""
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
+        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
+
+    def ask(self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        return ask_in_order(state.source, count, oracle, attacker, self.vary)
+
+    def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
+        return images
+
+
 def ask_in_order(
-    order: Tensor, count: int, oracle: Oracle, attacker: Attacker, vary: Callable[[Tensor], Tensor] | None
-) -> tuple[Tensor, Tensor]:
+    order: Tensor, count: int, oracle: Oracle, attacker: Attacker, vary: Callable[[Tensor, Attacker], Tensor]
+) -> Asked:
     """Send the thief's next images, going round and round in `order`. `vary` changes those sent before."""
     positions = oracle.used + torch.arange(count)
     images = own_images(attacker).floats(order[positions % len(order)])
-    if vary and (again := positions >= len(order)).any():
-        images[again] = vary(images[again])
+    if (again := positions >= len(order)).any():
+        images[again] = vary(images[again], attacker)
     return query(oracle, images.to(attacker.device))
 
 
-def query(oracle: Oracle, images: Tensor) -> tuple[Tensor, Tensor]:
+def query(oracle: Oracle, images: Tensor) -> Asked:
     """Ask about the images as the replay will keep them, at 8 bits, so that each answer fits its image."""
     images = images.clamp(0, 1).mul_(255).round_().div_(255)
     return images, oracle.query(images)
@@ -173,7 +183,7 @@ def row_weights(answers: Tensor) -> Tensor:
     return answers @ (answers.mean(0) + 0.02 / answers.shape[1]).rsqrt()
 
 
-def batches(weights: Tensor, steps: int, size: int, rng: torch.Generator) -> Iterator[Tensor]:
+def batches(weights: Tensor, steps: int, size: int, rng: Generator) -> Iterator[Tensor]:
     """Yield shuffled batches of row numbers, each row as often as its weight earns it, to within one."""
     edges = weights.cpu().double().cumsum(0)
     for first in range(0, steps, 10_000):

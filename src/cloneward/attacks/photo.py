@@ -1,4 +1,4 @@
-"""The three standard attacks on a photo model, for a thief with no data, with a pool and with real images."""
+"""The standard attacks on a photo model: with no data, a pool, a few real images, and many unlabelled ones."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Knowledge
 from cloneward.attacks.common.steering import STEPS, is_ready, steer
-from cloneward.attacks.distil import Distillation, Progress, own_images, query
+from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, own_images, query
 from cloneward.data.images import Images, batch_size_for
 from cloneward.targets.oracle import Oracle
 from cloneward.transforms.augmentations import random_crop, recolour, splice
@@ -21,9 +21,7 @@ class Scenes(Distillation[None]):
     name = "scenes"
     for_backbones = True
 
-    def ask(
-        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         scenes = attacker.scenes.take(range(oracle.used, oracle.used + count), oracle.shape)
         return query(oracle, scenes.to(attacker.device))
 
@@ -56,9 +54,7 @@ class Collage(Distillation[PhotoOrder]):
     def open(self, oracle: Oracle, attacker: Attacker) -> PhotoOrder:
         return PhotoOrder(torch.randperm(len(own_images(attacker)), generator=attacker.rng))
 
-    def ask(
-        self, state: Progress[PhotoOrder], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[PhotoOrder], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         photos, order, rng = own_images(attacker), state.source, attacker.rng
         unsent = order.rows[order.sent :]
         generated = round(self.generated * (max(0, count - len(unsent)) if self.photos_first else count))
@@ -101,3 +97,11 @@ class Remix(Collage):
     """The share of the later queries that are generated scenes."""
     steps: int = Field(0, ge=0, le=100)
     """The steps of MEGA's generator on each later scene, for a thief with backbones and probabilities."""
+
+
+class FieldImages(InOrder):
+    """Unlabelled images of your field, each sent once and unchanged, as a customer would."""
+
+    name = "field"
+    knowledge = "field-images"
+    for_backbones = True

@@ -5,7 +5,6 @@ Partial Bayes and D-DAE+ are from Tang et al., "ModelGuard", USENIX Security 202
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -38,13 +37,10 @@ def with_filter(
     `top-label` and `told` need no filter, since the oracle itself is asked for them. `robust` changes
     the training.
     """
-    if treatment in ("bayes", "ddae") and imitate is not None:
-        recover = (
-            partial(partial_bayes, imitate)
-            if treatment == "bayes"
-            else train_ddae(imitate, oracle.classes, seed)
-        )
-        return _Filtered(oracle, partial(_recovered, oracle, recover, seed))
+    if treatment == "bayes" and imitate is not None:
+        return _Filtered(oracle, partial(_recovered, oracle, partial(partial_bayes, imitate), seed))
+    if treatment == "ddae" and imitate is not None:
+        return _Filtered(oracle, partial(_recovered, oracle, train_ddae(imitate, oracle.classes, seed), seed))
     if treatment == "average":
         repeats = min(_REPEATS, oracle.budget)
         return _Filtered(oracle, partial(_averaged, oracle, repeats), cost=repeats)
@@ -126,7 +122,7 @@ def train_ddae(imitate: Conversion, classes: int, seed: int) -> Conversion:
     defended = torch.cat([imitate(rows, rng) for rows in true.split(1024)])
     ranked, order = defended.sort(dim=1, descending=True, stable=True)
     true = true.gather(1, order)
-    trainer = Trainer(_perceptron([2 * classes, _HIDDEN, _HIDDEN, classes], rng), _RECIPE)
+    trainer = Trainer(_perceptron(classes, rng), _RECIPE)
     for step in range(_STEPS):
         rows = torch.randint(len(true), (_BATCH,), generator=rng)
         logits = _ddae_logits(trainer.network, ranked[rows])
@@ -147,13 +143,12 @@ def _ddae_logits(network: nn.Module, ranked: Tensor) -> Tensor:
     return given + 5 * network(torch.cat([4 * ranked, given / 5], 1))
 
 
-def _perceptron(widths: list[int], rng: torch.Generator) -> nn.Module:
+def _perceptron(classes: int, rng: torch.Generator) -> nn.Module:
     """Drawn from `rng` alone, since runs on threads share the global generator. It starts by giving zeros."""
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(widths):
+    for inputs, outputs, gain in ((2 * classes, _HIDDEN, 1), (_HIDDEN, _HIDDEN, 1), (_HIDDEN, classes, 0)):
         layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
-        last = len(layers) == 2 * (len(widths) - 2)
-        nn.init.normal_(layer.weight, std=0 if last else inputs**-0.5, generator=rng)
+        nn.init.normal_(layer.weight, std=gain * inputs**-0.5, generator=rng)
         nn.init.zeros_(layer.bias)
         layers += [layer, nn.LeakyReLU(0.2)]
     return nn.Sequential(*layers[:-1])

@@ -2,6 +2,7 @@
 
 import time
 import timeit
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line, logger
 from cloneward.exporting.graph import strip_metadata
 from cloneward.exporting.outputs import answer_outputs
-from cloneward.exporting.pipeline import Pipeline, own_graph
+from cloneward.exporting.pipeline import VERDICT, Pipeline, own_graph
 from cloneward.exporting.runtime import is_for_runtime, manifest_of
 from cloneward.files import write_atomically
 from cloneward.loading.detect.quirks import check_output_survives, quirks
@@ -37,10 +38,12 @@ SQUASHED = (
     "Give the --resize and --crop that its audit found."
 )
 
-_VERDICT = "rejected"
 _SLOW_SECONDS = 0.06
 """Beside so slow a model, a guard in torch costs little, and writing a graph would delay the start."""
 _USE_SERVE = "Deploy it with `cloneward serve` instead."
+
+_Written = tuple[bytes, float, list[str]]
+"""A file's content, the largest difference that its self-check found, and notes."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,8 @@ def export_model(target: Target, path: Path, *, verdict: bool = False, runtime: 
     except Exception as error:
         if cause := seen.get("answers-depend-on-batch") or seen.get("answers-at-random"):
             raise InputError(f"An export of {target.name} cannot be verified. {cause}") from error
-        raise InputError(
-            f"{target.name} cannot be written as ONNX: {_reason(error)}. {_USE_SERVE}"
-        ) from error
+        reason = _reason(error)
+        raise InputError(f"{target.name} cannot be written as ONNX: {reason}. {_USE_SERVE}") from error
     if isinstance(original, WrappedTarget):
         notes += [*original.backend.notes, *seen.values(), *original.notes]
     holds_key = hardened is not None and (hardened.keyed or hardened.guard.noise_size > 0)
@@ -106,7 +108,7 @@ def graph_to_serve(target: Target) -> Graph | None:
     if not _is_worth_a_graph(target):
         return None
     try:
-        return Graph(_joined(target, runtime=True, quick=True)[0], target.name, threads)
+        return Graph(_joined(target, verdict=False, runtime=True, quick=True)[0], target.name, threads)
     except Exception:
         logger.debug("%s is served without a graph.", target.name, exc_info=True)
         return None
@@ -140,10 +142,10 @@ def _needs_no_change(target: WrappedTarget, source: ModelProto) -> bool:
     if target.threshold in (None, target.backend.stated.threshold):
         return True
     answers = answer_outputs(source, target, probe_images(target.shape), target.threshold)
-    return all(output.output_spec.kind != "labels" for output in answers)
+    return all(output.spec.kind != "labels" for output in answers)
 
 
-def _as_it_is(target: WrappedTarget, source: ModelProto) -> tuple[bytes, float, list[str]]:
+def _as_it_is(target: WrappedTarget, source: ModelProto) -> _Written:
     _describe(source, target, drop_in=True)
     content, images = strip_metadata(source).SerializeToString(), probe_images(target.shape)
     copied = target.changed(backend=OnnxBackend(content, target.name), taps=())
@@ -152,20 +154,16 @@ def _as_it_is(target: WrappedTarget, source: ModelProto) -> tuple[bytes, float, 
     return content, difference, ["It was ONNX already: the file has the same graph, with all weights inside."]
 
 
-def _joined(
-    target: Target, verdict: bool = False, runtime: bool = False, quick: bool = False
-) -> tuple[bytes, float, list[str]]:
+def _joined(target: Target, verdict: bool, runtime: bool, quick: bool = False) -> _Written:
     own, hardened = target.undefended, target if isinstance(target, Hardened) else None
     wide = own.widened() if isinstance(own, WrappedTarget) else own
     pipeline = Pipeline(wide, None if hardened is None else hardened.guard, target.threshold, runtime)
     difference, on_an_edge = pipeline.check(quick)
-    notes = _runtime_notes(target) if runtime else _notes(pipeline, verdict)
+    notes = list(_runtime_notes(target) if runtime else _notes(pipeline, verdict))
     if wide is not own:
         images = probe_images(own.shape)
         moved = float((wide(images) - own(images)).abs().max())
-        notes.append(
-            f"It computes in float32, not in half precision, which moved a probability by {moved:.2g}."
-        )
+        notes.append(f"It computes in float32, not half precision, which moved a probability by {moved:.2g}.")
     if warning := assumption(target):
         notes.append(warning)
     if hardened is not None and getattr(hardened.defense, "mode", None) == "count":
@@ -176,7 +174,7 @@ def _joined(
         )
     if on_an_edge:
         notes.append("One test image lay on a step in the defense's answers, and the self-check left it out.")
-    model = pipeline.export(_VERDICT if verdict else None)
+    model = pipeline.export(verdict)
     _describe(model, target, pipeline.drop_in)
     if runtime:
         model.metadata_props.add(key=MANIFEST_KEY, value=manifest_of(target).to_json())
@@ -189,7 +187,7 @@ def _describe(model: ModelProto, target: Target, drop_in: bool) -> None:
     values: dict[str, Any] = {"input_shape": target.shape}
     scale: dict[str, Any] = {"pixel_range": (0, 1)}
     names = target.class_names if len(target.class_names or ()) == target.classes else None
-    held = {entry.key: entry.value for entry in model.metadata_props}
+    held = {entry.key: entry.value for entry in model.metadata_props if entry.key != MANIFEST_KEY}
     if drop_in:
         assert isinstance(original, WrappedTarget) and isinstance(original.backend, OnnxBackend)
         values["input_shape"] = original.preprocessing.shape
@@ -212,51 +210,43 @@ def _scores_each_class_alone(model: WrappedTarget) -> bool:
     return are_independent(spec.rows(model.backend.run(model.preprocessing(images))[spec.output]))
 
 
-def _runtime_notes(target: Target) -> list[str]:
-    notes = ["Open it with cloneward_runtime.Shield, which keeps its other outputs from callers."]
+def _runtime_notes(target: Target) -> Iterator[str]:
+    yield "Open it with cloneward_runtime.Shield, which keeps its other outputs from callers."
     if target.shape.is_photo and target.resizing is None:
-        notes.append(SQUASHED.format(target.shape))
+        yield SQUASHED.format(target.shape)
     if (monitor := monitor_of(target)) is None:
-        notes.append(NO_MONITOR.format(target.name))
+        yield NO_MONITOR.format(target.name)
     elif not monitor.notices_variations:
-        notes.append(NO_SKETCHES.format(target.name))
-    return notes
+        yield NO_SKETCHES.format(target.name)
 
 
-def _notes(pipeline: Pipeline, verdict: bool) -> list[str]:
-    original, kinds = pipeline.model, {output_spec.kind for output_spec in pipeline.output_specs}
+def _notes(pipeline: Pipeline, verdict: bool) -> Iterator[str]:
+    original, guard = pipeline.model, pipeline.guard
+    specs = {output.spec.output: output.spec for output in pipeline.answers if pipeline.drop_in}
     if not pipeline.drop_in:
-        as_original = pipeline.guard is None and assumption(original)
-        scale = "on the original's own scale" if as_original else "in 0..1"
-        notes = [f"It takes `images`, float32 Nx{original.shape} {scale}, and gives `probabilities`."]
-    elif pipeline.guard is None:
-        return [f"It has the original's signature, and decides its labels at {pipeline.threshold:g}."]
+        scale = "on the original's own scale" if guard is None and assumption(original) else "in 0..1"
+        yield f"It takes `images`, float32 Nx{original.shape} {scale}, and gives `probabilities`."
+    elif guard is None:
+        yield f"It has the original's signature, and decides its labels at {pipeline.threshold:g}."
+        return
     else:
-        notes = [f"It has the original's signature, and {original.description}."]
-        kept = {output_spec.output for output_spec in pipeline.output_specs}
-        if dropped := [
-            repr(output.name) for output in pipeline.source.graph.output if output.name not in kept
-        ]:
-            notes.append(f"Left out, as they would bypass the defense: the outputs {', '.join(dropped)}.")
-        logits = [spec for spec in pipeline.output_specs if spec.kind == "logits"]
+        yield f"It has the original's signature, and {original.description}."
+        if dropped := [repr(value.name) for value in pipeline.source.graph.output if value.name not in specs]:
+            yield f"Left out, as they would bypass the defense: the outputs {', '.join(dropped)}."
+        logits = [spec for spec in specs.values() if spec.kind == "logits"]
         if any(not spec.single for spec in logits):
-            notes.append(
+            yield (
                 "Its logits are the logarithms of the defended probabilities. They suit a softmax, and not a "
                 "multi-label model's sigmoid or a threshold."
             )
         elif logits:
-            notes.append(
-                "Its logit is that of the defended probability, so your sigmoid and threshold still apply."
-            )
-        notes.append("In onnxruntime it fails on pixels of another scale, even if the original took them.")
+            yield "Its logit is that of the defended probability, so your sigmoid and threshold still apply."
+        yield "In onnxruntime it fails on pixels of another scale, even if the original took them."
         if original.shape != original.preprocessing.shape or None in (original.backend.spec.dims or (None,)):
-            notes.append(f"It was hardened on {original.shape} images, and scales every input to that size.")
+            yield f"It was hardened on {original.shape} images, and scales every input to that size."
     if _scores_each_class_alone(original):
-        notes.append(
-            "The original scores each class on its own, but the file's scores are rescaled to sum to 1."
-        )
+        yield "The original scores each class on its own, but the file's scores are rescaled to sum to 1."
     if verdict:
-        notes.append(f"Keep the output `{_VERDICT}` from callers: it tells a cloner which answers to drop.")
-    elif pipeline.guard is not None and pipeline.guard.abstains and "labels" in kinds:
-        notes.append("A label cannot show an abstention, so it names the first class. Add --verdict to tell.")
-    return notes
+        yield f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop."
+    elif guard is not None and guard.abstains and any(spec.kind == "labels" for spec in specs.values()):
+        yield "A label cannot show an abstention, so it names the first class. Add --verdict to tell."

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.compose
 import onnx.defs
 import onnx.inliner
 import onnx.version_converter
@@ -28,6 +29,9 @@ _RETIRED = {
 }
 """Operator set 10 dropped these. Each is a chain of ordinary ones, some with a setting as their operand."""
 
+Shown = tuple[ValueInfoProto, str]
+"""An output as the file declares it, and the value that it gives."""
+
 
 class GraphBuilder:
     """This is a graph under construction. A value is its name, and every name made here is unique."""
@@ -38,35 +42,38 @@ class GraphBuilder:
         self._names = (f"cloneward/{number}" for number in itertools.count(1))
 
     def include(self, part: ModelProto, feeds: Mapping[str, str]) -> dict[str, str]:
-        """Add a model whose inputs, by name, are fed these values. Gives its outputs' values by name."""
-        part = onnx.inliner.inline_local_functions(part) if part.functions else copy.deepcopy(part)
+        """Add a model, which is used up, and feed its inputs by name. Gives its outputs' values by name."""
+        part = onnx.inliner.inline_local_functions(part) if part.functions else part
         if opset_of(part) not in (0, self._opsets[""]):
             part = _converted(part, self._opsets[""])
         for imported in part.opset_import:
             if imported.domain not in ("", "ai.onnx"):
                 self._opsets.setdefault(imported.domain, imported.version)
         prefix, outputs = next(self._names) + "/", [output.name for output in part.graph.output]
-        _rename(part.graph, prefix, {value.name: feeds[value.name] for value in image_inputs(part)})
+        for value in image_inputs(part):
+            self._graph.node.append(helper.make_node("Identity", [feeds[value.name]], [prefix + value.name]))
+        # Unless it is told of them, it misses the weights that a subgraph takes from the graph around it.
+        weights = {tensor.name: prefix + tensor.name for tensor in part.graph.initializer}
+        onnx.compose.add_prefix_graph(part.graph, prefix, inplace=True, name_map=weights)
         self._graph.node.extend(part.graph.node)
         self._graph.initializer.extend(part.graph.initializer)
         self._graph.sparse_initializer.extend(part.graph.sparse_initializer)
-        return {name: output.name for name, output in zip(outputs, part.graph.output, strict=True)}
+        return {name: prefix + name for name in outputs}
 
-    def node(self, operator: str, *inputs: str, output: int = 0, **attributes: Any) -> str:
-        """Gives the output in that place."""
+    def node(self, operator: str, *inputs: Any, output: int = 0, **attributes: Any) -> str:
+        """Gives the output in that place. An input is a value's name, or the numbers of a constant."""
         self._opsets.setdefault(attributes.get("domain", ""), 1)
+        names = [given if isinstance(given, str) else self._constant(np.array(given)) for given in inputs]
         outputs = [next(self._names) for _ in range(output + 1)]
-        self._graph.node.append(helper.make_node(operator, inputs, outputs, **attributes))
+        self._graph.node.append(helper.make_node(operator, names, outputs, **attributes))
         return outputs[output]
 
-    def constant(self, values: Any, dtype: Any = np.int64) -> str:
-        name = next(self._names)
-        self._graph.initializer.append(numpy_helper.from_array(np.array(values, dtype), name))
+    def _constant(self, array: Any) -> str:
+        array, name = array.astype(np.float32) if array.dtype == np.float64 else array, next(self._names)
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def model(
-        self, inputs: Sequence[ValueInfoProto], outputs: Sequence[tuple[ValueInfoProto, str]]
-    ) -> ModelProto:
+    def model(self, taken: ValueInfoProto, outputs: Sequence[Shown]) -> ModelProto:
         """What it takes to compute these values as these outputs."""
         graph = copy.deepcopy(self._graph)
         for shown, value in outputs:
@@ -74,13 +81,12 @@ class GraphBuilder:
                 graph.node.append(helper.make_node("Identity", [value], [shown.name]))
             else:  # Identity takes no sequence of maps
                 next(node for node in graph.node if node.output[0] == value).output[0] = shown.name
-        graph.input.extend(inputs)
+        graph.input.append(taken)
         graph.output.extend(shown for shown, _ in outputs)
         _prune(graph)
         opsets = [helper.make_opsetid(domain, opset) for domain, opset in self._opsets.items()]
-        model = helper.make_model(
-            graph, opset_imports=opsets, producer_name="cloneward", producer_version=version("cloneward")
-        )
+        model = helper.make_model(graph, opset_imports=opsets, producer_name="cloneward")
+        model.producer_version = version("cloneward")
         model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
         return strip_metadata(model)
 
@@ -101,23 +107,6 @@ def strip_metadata(model: ModelProto) -> ModelProto:
     return model
 
 
-def _rename(outermost: GraphProto, prefix: str, feeds: Mapping[str, str]) -> None:
-    """onnx.compose.add_prefix misses the weights that a subgraph takes from the graph around it."""
-
-    def renamed(name: str) -> str:
-        return name and feeds.get(name, prefix + name)  # an empty name is an input left out
-
-    for graph in graphs(outermost):
-        sparse = [tensor.values for tensor in graph.sparse_initializer]
-        named: list[Any] = [*graph.input, *graph.output, *graph.initializer, *sparse]
-        for value in named:
-            value.name = renamed(value.name)
-        del graph.value_info[:]
-        for node in graph.node:
-            node.name = node.name and prefix + node.name
-            node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
-
-
 def _prune(graph: GraphProto) -> None:
     needed, kept = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
@@ -135,9 +124,8 @@ def _converted(model: ModelProto, wanted: int) -> ModelProto:
     opset = opset_of(model)
     for graph in graphs(model.graph):
         nodes = [step for node in graph.node for step in _without_retired(node)]
-        if len(nodes) > len(graph.node):
-            del graph.node[:]
-            graph.node.extend(nodes)
+        del graph.node[:]
+        graph.node.extend(nodes)
         for node in graph.node:
             # onnxruntime had some operators, such as LayerNormalization, before onnx did.
             if not node.domain and not onnx.defs.has(node.op_type, opset):
@@ -165,9 +153,8 @@ def _without_retired(node: NodeProto) -> Iterator[NodeProto]:
             operand = operand.reshape(-1, 1, 1) if setting == "bias" else operand
             inputs.append(f"{value}/{setting}")
             yield helper.make_node("Constant", [], inputs[1:], value=numpy_helper.from_array(operand))
-        yield helper.make_node(
-            operator, inputs, [value], **(_window(settings) if operator == "Slice" else {})
-        )
+        window = _window(settings) if operator == "Slice" else {}
+        yield helper.make_node(operator, inputs, [value], **window)
     yield helper.make_node("Identity", [value], node.output)
 
 

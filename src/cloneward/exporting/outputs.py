@@ -30,51 +30,32 @@ class Output:
     """This is one of the original's outputs that holds its answer in some form."""
 
     declared: ValueInfoProto
-    output_spec: OutputSpec
+    elem_type: int
+    spec: OutputSpec
     total: float
     """What its probabilities sum to: 1, 100 or 255, once any quantisation is undone."""
     zip_map: NodeProto | None
     """The node that packs it as one dictionary an image."""
     threshold: float | None
     """For a label of two classes: the probability of the second above which it is named."""
-    listed_labels: tuple[str, ...] | None
+    names: tuple[str, ...] | None
     """What a scikit-learn model answers with, in place of the classes' positions."""
 
     @property
     def tensor(self) -> str:
         return self.zip_map.input[0] if self.zip_map else self.declared.name
 
-    @property
-    def elem_type(self) -> int:
-        return TensorProto.FLOAT if self.zip_map else self.declared.type.tensor_type.elem_type
-
-    @property
-    def _names(self) -> tuple[str, ...] | None:
-        return (
-            self.listed_labels
-            if self.output_spec.kind == "labels" and self.elem_type not in _FLOATS
-            else None
-        )
-
     def read(self, graph: GraphBuilder, value: str) -> str:
         """The output as `OutputSpec.probabilities` takes it: floats, with classes by position."""
-        if self._names:
-            if self.elem_type != TensorProto.STRING:
-                value = graph.node("Cast", value, to=TensorProto.STRING)
-            names, places = self._names, range(len(self._names))
-            value = graph.node(
-                "CategoryMapper", value, domain=_ML_DOMAIN, cats_strings=names, cats_int64s=places
-            )
-        width = (
-            1 if self.output_spec.single or self.output_spec.kind == "labels" else self.output_spec.classes
-        )
-        return graph.node(
-            "Reshape", graph.node("Cast", value, to=TensorProto.FLOAT), graph.constant([-1, width])
-        )
+        if self.names:
+            value = graph.node("Cast", value, to=TensorProto.STRING)
+            table = {"cats_strings": self.names, "cats_int64s": range(len(self.names))}
+            value = graph.node("CategoryMapper", value, domain=_ML_DOMAIN, **table)
+        return graph.node("Cast", value, to=TensorProto.FLOAT)
 
     def numbers(self, probabilities: Tensor) -> Tensor:
         """The labels or the scores by which this output would give these probabilities."""
-        spec = self.output_spec
+        spec = self.spec
         if spec.kind == "labels":
             return decide(probabilities, self.threshold)
         if spec.kind == "probabilities":
@@ -100,11 +81,9 @@ class Output:
 
     def write(self, graph: GraphBuilder, value: str, like: str) -> str:
         """What `numbers` gave, in the type and the shape of this output's undefended value, `like`."""
-        if self._names:
-            names = graph.constant(self._names, object if self.elem_type == TensorProto.STRING else np.int64)
-            value = graph.node("Gather", names, value)
-        if self.elem_type != TensorProto.STRING:
-            value = graph.node("Cast", value, to=self.elem_type)
+        if self.names:
+            value = graph.node("Gather", np.array(self.names, object), value)
+        value = graph.node("Cast", value, to=self.elem_type)
         value = graph.node("Reshape", value, graph.node("Shape", like))
         if self.zip_map is None:
             return value
@@ -116,64 +95,52 @@ def answer_outputs(
     model: ModelProto, target: WrappedTarget, images: Tensor, threshold: float | None
 ) -> list[Output]:
     """Return the outputs that are seen, on these images, to say what the chosen one says."""
-    seen, expected = target.backend.run(target.preprocessing(images)), target(images)
-    found, names = [], class_names(model)
+    seen, expected, found = target.backend.run(target.preprocessing(images)), target(images), []
     for declared in model.graph.output:
-        if (values := seen.get(declared.name)) is None:
+        name = declared.name
+        if name not in seen or not (spec := _reading(target, name, seen[name], expected)):
             continue
-        single = values.numel() == len(images) and target.classes == 2
-        stated = target.backend.quantised.get(declared.name)
-        output_specs = [
-            OutputSpec(
-                output=declared.name,
-                kind=kind,
-                classes=target.classes,
-                single=single and kind != "labels",
-                quantisation=stated,
-                cut=bool(stated) and kind == "probabilities",
-            )
-            for kind in _KINDS
-            if kind != "probabilities" or (stated or Quantisation()).undo(values).double().min() >= -SLACK
-        ]
-        fitting = [spec for spec in output_specs if _fits(spec, values, expected)]
-        if not fitting and declared.name != target.output_spec.output:
-            continue
-        output_spec = target.output_spec if declared.name == target.output_spec.output else fitting[0]
-        mean_sum = float(values.double().sum()) / len(images)
+        mean_sum = 0 if spec.quantisation else float(seen[name].double().sum()) / len(images)
         total = next((total for total in (100, 255) if abs(mean_sum / total - 1) < SLACK), 1)
-        total = 1 if output_spec.quantisation else total
-        found.append(Output(declared, output_spec, total, _zip_map(model, declared.name), threshold, names))
+        zip_map = _zip_map(model, name)
+        elem_type = TensorProto.FLOAT if zip_map else declared.type.tensor_type.elem_type
+        names = class_names(model) if spec.kind == "labels" and elem_type not in _FLOATS else None
+        found.append(Output(declared, elem_type, spec, total, zip_map, threshold, names))
     return found
 
 
-def difference(
-    output_spec: OutputSpec, values: Tensor, probabilities: Tensor, threshold: float | None = None
-) -> float:
+def _reading(target: WrappedTarget, name: str, values: Tensor, expected: Tensor) -> OutputSpec | None:
+    """The first way to read an output that gives the expected probabilities."""
+    if name == target.output_spec.output:
+        return target.output_spec
+    stated, classes = target.backend.quantised.get(name), target.classes
+    is_signed = (stated or Quantisation()).undo(values).double().min() < -SLACK
+    for kind in (kind for kind in _KINDS if kind != "probabilities" or not is_signed):
+        single = kind != "labels" and classes == 2 and values.numel() == len(expected)
+        cut = kind == "probabilities" and bool(stated)
+        spec = OutputSpec(
+            output=name, kind=kind, classes=classes, single=single, quantisation=stated, cut=cut
+        )
+        # A label of two classes may have been decided at any threshold.
+        thresholds = [None, *expected[:, 1].tolist()] if kind == "labels" and classes == 2 else [None]
+        if any(difference(spec, values, expected, threshold) <= SLACK for threshold in thresholds):
+            return spec
+    return None
+
+
+def difference(spec: OutputSpec, values: Tensor, probabilities: Tensor, threshold: float | None) -> float:
     """Return how far an output, read in this way, lies from these probabilities."""
-    count = len(probabilities)
-    if output_spec.kind == "labels":
-        labels = values.flatten().long()
-        if (
-            len(labels) != count
-            or (labels != values.flatten()).any()
-            or not 0 <= labels.min() <= labels.max() < output_spec.classes
-        ):
-            return 1.0
-        margins = probabilities.amax(1) - probabilities[torch.arange(count), labels]
-        if threshold is not None:
-            margins = (probabilities[:, 1] - threshold).abs() * (labels != decide(probabilities, threshold))
-        return float(margins.max())
-    if values.numel() != count * (1 if output_spec.single else output_spec.classes):
+    count, values = len(probabilities), values.flatten()
+    if len(values) != count * (1 if spec.single or spec.kind == "labels" else spec.classes):
         return 1.0
-    return float((output_spec.probabilities(values) - probabilities).abs().nan_to_num(1).max())
-
-
-def _fits(output_spec: OutputSpec, values: Tensor, expected: Tensor) -> bool:
-    """A label of two classes may have been decided at any threshold."""
-    thresholds: list[float | None] = [None]
-    if output_spec.kind == "labels" and output_spec.classes == 2:
-        thresholds += expected[:, 1].tolist()
-    return any(difference(output_spec, values, expected, threshold) <= SLACK for threshold in thresholds)
+    if spec.kind != "labels":
+        return float((spec.probabilities(values) - probabilities).abs().nan_to_num(1).max())
+    if (values != (labels := values.long())).any() or not 0 <= labels.min() <= labels.max() < spec.classes:
+        return 1.0
+    if threshold is None:
+        return float((probabilities.amax(1) - probabilities[torch.arange(count), labels]).max())
+    wrong = labels != decide(probabilities, threshold)
+    return float(((probabilities[:, 1] - threshold).abs() * wrong).max())
 
 
 def _zip_map(model: ModelProto, name: str) -> NodeProto | None:

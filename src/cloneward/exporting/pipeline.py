@@ -14,7 +14,7 @@ from torch import Tensor
 from cloneward.data.resize import scale_to
 from cloneward.defenses.base import Guard, WholeModel
 from cloneward.defenses.watermark import Marked
-from cloneward.exporting.graph import GraphBuilder, opset_of
+from cloneward.exporting.graph import GraphBuilder, Shown, opset_of
 from cloneward.exporting.outputs import SLACK, answer_outputs, difference
 from cloneward.loading.formats.onnx_snapshot import TOLERANCE, guard_to_onnx, snapshot_model, to_onnx
 from cloneward.models.features import FEATURES
@@ -22,9 +22,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend, with_features
 from cloneward.targets.onnx_graph import class_names, image_inputs, parse_graph, with_free_batch
-from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.torch import ModuleBackend
-from cloneward_runtime.exported import MANIFEST_KEY
 
 _BATCHES = [1, 7, 8, 8, 8]
 """The sizes in which the self-check sends its images."""
@@ -32,14 +30,13 @@ _STRAY = 0.01
 """The share of its pixels that an image may have far out of range, and still be clipped."""
 _TABLE = 4096
 _SALT_BITS = 12
-_COLUMNS = {
-    "true_replies": ("true_replies", TensorProto.FLOAT),
-    "truth": ("undefended", TensorProto.FLOAT),
-    "flagged": ("rejected", TensorProto.BOOL),
-    "scores": ("scores", TensorProto.FLOAT),
-    "sketches": ("sketches", TensorProto.INT8),
-}
-"""For each value of the graph, the name and the type of the engine's column."""
+_CHECKED = ("truth", "probabilities", "true_replies", "flagged", "noise")
+_COLUMNS = ("true_replies", "undefended", "flagged", "scores", "sketches")
+_TYPES = {"flagged": TensorProto.BOOL, "sketches": TensorProto.INT8}
+VERDICT = "rejected"
+"""The output that gives `flagged`."""
+
+_Step = Callable[[Tensor], Tensor]
 
 
 def own_graph(target: Target) -> ModelProto | None:
@@ -58,56 +55,51 @@ class Pipeline:
     A graph for the `runtime` gives the engine's columns, and trusts its input to lie in 0..1.
     """
 
-    def __init__(
-        self, original: Target, guard: Guard | None, threshold: float | None, runtime: bool = False
-    ) -> None:
+    def __init__(self, original: Target, guard: Guard | None, threshold: float | None, runtime: bool) -> None:
         self.original, self.guard, self.threshold = original, guard, threshold
         self.drop_in = not runtime and own_graph(original) is not None
-        self.model, self.source = _as_onnx(original)
-        backend = self.model.backend
-        assert isinstance(backend, OnnxBackend)
+        self.model, backend = _as_onnx(original)
+        self.source = parse_graph(backend.graph)
         self._batch = backend.spec.batch if self.drop_in else backend.fixed_batch
         if backend.spec.batch and not self._batch:
             self.source = with_free_batch(self.source, backend.spec.batch)
-        self._input = _tensor("images", TensorProto.FLOAT, self._batch or "batch", *original.shape)
-        self._given: Callable[[Tensor], Tensor] = torch.clone
-        """From images in 0..1 to what the file takes. `_undo` goes back."""
-        self._undo: Callable[[Tensor], Tensor] = torch.clone
         self._graph = GraphBuilder(opset_of(self.source))
         self._examples = probe_images(original.shape, 11 if self.drop_in else 5)
-        self._answers = answer_outputs(self.source, self.model, self._examples, threshold)
-        self.output_specs = [
-            OutputSpec(output="probabilities", kind="probabilities", classes=original.classes)
-        ]
+        self.answers = answer_outputs(self.source, self.model, self._examples, threshold)
+        self._input = _tensor("images", TensorProto.FLOAT, self._batch or "batch", *original.shape)
+        self._given: _Step = torch.clone
+        """From images in 0..1 to what the file takes. `_undo` goes back."""
+        self._undo: _Step = torch.clone
         if self.drop_in:
             self._input = image_inputs(self.source)[0]
             self._given, self._undo = self.model.preprocessing, _inverse_preprocessing(self.model)
-            self.output_specs = [output.output_spec for output in self._answers]
 
         # The model is fed from the guard's images, so it never sees what a gate has not.
         images = self._input.name if runtime else self._add_input()
         undefended = self._add_model(images)
-        self._values = {"images": images, "truth": self._add_truth(undefended)}
+        truth = self._add_truth(undefended)
+        self._values = {"images": images, "truth": truth, "probabilities": truth}
         """By the names that a guard's graph has for them."""
-        self._values["probabilities"] = self._values["truth"]
-        self._asks_model = False
         if guard is not None:
-            self._add_guard(guard, undefended.get(FEATURES))
-        self._outputs = self._add_outputs(undefended) + (self._columns() if runtime else [])
+            self._add_guard(guard, undefended.get(FEATURES, ""))
+        self._outputs = self._add_outputs(undefended)
+        if runtime:
+            self._outputs += [self._shown(name) for name in _COLUMNS if name in self._values]
 
-    def export(self, verdict: str | None) -> ModelProto:
-        """`verdict` names one more output, which says whether the gate rejected each image."""
+    def export(self, verdict: bool) -> ModelProto:
+        """`verdict` adds an output that says whether the gate rejected each image."""
         outputs = list(self._outputs)
-        if verdict and "flagged" in self._values:
-            batch = next(iter(self._input.type.tensor_type.shape.dim), None)
-            size = None if batch is None else self._batch or batch.dim_param or None
-            outputs.append((_tensor(verdict, TensorProto.BOOL, size), self._values["flagged"]))
-        model = self._graph.model([self._input], outputs)
+        if verdict:
+            axes = self._input.type.tensor_type.shape.dim
+            outputs.append(self._shown("flagged", self._batch or (axes and axes[0].dim_param) or None))
+        model = self._graph.model(self._input, outputs)
         if self.drop_in:
-            model.metadata_props.extend(
-                kept for kept in self.source.metadata_props if kept.key != MANIFEST_KEY
-            )
+            model.metadata_props.extend(self.source.metadata_props)
         return model
+
+    def _shown(self, name: str, *shape: int | str | None, prefix: str = "") -> Shown:
+        shown = prefix + name if prefix or name != "flagged" else VERDICT
+        return _tensor(shown, _TYPES.get(name, TensorProto.FLOAT), *shape), self._values[name]
 
     @torch.no_grad()
     def check(self, quick: bool = False) -> tuple[float, bool]:
@@ -116,17 +108,13 @@ class Pipeline:
         It returns the largest difference, and whether one image was left out, as rounding put it on the other
         side of one of the guard's steps. A gate rejects most of these images, so the truth is compared too.
         """
-        shown = [
-            (_tensor(f"check/{name}", TensorProto.BOOL if name == "flagged" else TensorProto.FLOAT), value)
-            for name, value in self._values.items()
-            if name in ("truth", "probabilities", "true_replies", "flagged", "noise")
-        ]
-        graph = self._graph.model([self._input], [*self._outputs, *shown])
+        shown = [self._shown(name, prefix="check/") for name in _CHECKED if name in self._values]
+        graph = self._graph.model(self._input, self._outputs + shown)
         backend = OnnxBackend(graph.SerializeToString(), "the export")
         backend.listed_labels = class_names(self.source)
         sizes = _BATCHES[:2] if quick else _BATCHES
         count = sum(sizes) + -sum(sizes) % (self._batch or 1)
-        of_model, of_guard, of_outputs = [], [], []
+        of_model, of_guard, of_outputs = [], [], [0.0]
         for batch in self._given(probe_images(self.original.shape, count)).split(self._batch or sizes):
             got, images = backend.run(batch), self._seen(batch)
             expected, answer = self.original.answer(images), got["check/probabilities"]
@@ -139,9 +127,8 @@ class Pipeline:
                 distances = distances.maximum(_distances(got["check/true_replies"], expected.true_replies))
             misjudged = 0 if expected.flagged is None else got["check/flagged"].flatten() != expected.flagged
             of_guard.append(distances + misjudged)
-            of_outputs += [
-                difference(spec, got[spec.output], answer, self.threshold) for spec in self.output_specs
-            ]
+            for spec in (output.spec for output in self.answers if self.drop_in):
+                of_outputs.append(difference(spec, got[spec.output], answer, self.threshold))
         largest, second = torch.cat(of_guard).topk(2).values.tolist()
         leeway = 0 if self.guard is None else self.guard.leeway
         on_an_edge = self.guard is not None and largest > TOLERANCE + leeway
@@ -165,17 +152,12 @@ class Pipeline:
         takes = steps.describe() if self.drop_in else "pixels in 0..1"
         eight_bit = self.drop_in and min(map(abs, steps.affine()[0])) > 100
         example, value = self._given(self._examples).float(), graph.node("Cast", value, to=TensorProto.FLOAT)
-        count = self._stage(
-            lambda given: _count_misscaled(given, self._undo(given), eight_bit), example, value
-        )
+        count = self._stage(lambda given: _misscaled(given, self._undo(given), eight_bit), example, value)
         # ONNX has no assertion. An index out of bounds is an error, and onnxruntime quotes the node's name.
         name = f"The pixels are on another scale. This model takes {takes}"
-        value = graph.node(
-            "Add", value, graph.node("Gather", graph.constant([0], np.float32), count, name=name)
-        )
-        return (
-            self._stage(self._seen, example, value, antialias=True) if self.drop_in or self.guard else value
-        )
+        value = graph.node("Add", value, graph.node("Gather", [0.0], count, name=name))
+        is_used_as_given = self.guard is None and not self.drop_in
+        return value if is_used_as_given else self._stage(self._seen, example, value, antialias=True)
 
     def _add_model(self, images: str) -> dict[str, str]:
         """Its outputs by name, with any features and the tensor behind each ZipMap."""
@@ -183,27 +165,28 @@ class Pipeline:
         if self.guard is not None or not self.drop_in:
             taken = self._stage(model.preprocessing, self._examples, images)
         part = with_features(self.source, model.taps) if model.taps else copy.deepcopy(self.source)
-        hidden = {output.tensor for output in self._answers} - {value.name for value in part.graph.output}
+        hidden = {output.tensor for output in self.answers} - {value.name for value in part.graph.output}
         part.graph.output.extend(_tensor(name, TensorProto.FLOAT) for name in hidden)
         return self._graph.include(part, {image_inputs(part)[0].name: taken})
 
     def _add_truth(self, undefended: dict[str, str]) -> str:
         model, spec = self.model, self.model.output_spec
-        chosen = next(output for output in self._answers if output.output_spec == spec)
+        chosen = next(output for output in self.answers if output.spec == spec)
         example = model.backend.run(model.preprocessing(self._examples))[spec.output]
         rows = chosen.read(self._graph, undefended[chosen.tensor])
         return self._stage(spec.probabilities, example.reshape(len(self._examples), -1).float(), rows)
 
-    def _add_guard(self, guard: Guard, features: str | None) -> None:
+    def _add_guard(self, guard: Guard, features: str) -> None:
         values = self._values
         if features:
             values["features"] = features
         if guard.noise_size:
             values["noise"] = _add_noise(self._graph, self._input.name, guard.noise_size)
         steps = guard.steps if isinstance(guard, Marked) else [guard]
-        for step in steps:
-            part = onnx.load_model_from_string(guard_to_onnx(step, self.original))
-            self._asks_model |= step is steps[0] and any(value.name == "truth" for value in part.graph.input)
+        parts = [onnx.load_model_from_string(guard_to_onnx(step, self.original)) for step in steps]
+        if any(value.name == "truth" for value in parts[0].graph.input):  # else it has a network of its own
+            values["undefended"] = values["truth"]
+        for part in parts:
             if "true_replies" in values:
                 self._mark_both(part)
             else:
@@ -211,52 +194,39 @@ class Pipeline:
 
     def _mark_both(self, mark: ModelProto) -> None:
         """The replies and the true replies go through the mark as one batch, which halves its steps."""
-        graph, values, both = self._graph, self._values, ("probabilities", "true_replies")
+        graph, values = self._graph, self._values
         feeds = {name: graph.node("Concat", value, value, axis=0) for name, value in values.items()}
-        feeds["truth"] = graph.node("Concat", *map(values.__getitem__, both), axis=0)
+        feeds["truth"] = graph.node("Concat", values["probabilities"], values["true_replies"], axis=0)
         marked = graph.include(mark, feeds)["probabilities"]
-        halves = graph.node("Reshape", marked, graph.constant([2, -1, self.original.classes]))
-        for half, name in enumerate(both):
-            values[name] = graph.node("Gather", halves, graph.constant(half))
+        halves = graph.node("Reshape", marked, [2, -1, self.original.classes])
+        values["probabilities"], values["true_replies"] = (graph.node("Gather", halves, at) for at in (0, 1))
 
-    def _columns(self) -> list[tuple[ValueInfoProto, str]]:
-        """What the engine reads besides the reply. A guard with a network of its own needs no second one."""
-        values = self._values | {"truth": self._values["truth"] if self._asks_model else ""}
-        return [(_tensor(*column), values[name]) for name, column in _COLUMNS.items() if values.get(name)]
-
-    def _add_outputs(self, undefended: dict[str, str]) -> list[tuple[ValueInfoProto, str]]:
-        answer = self._values["probabilities"]
+    def _add_outputs(self, undefended: dict[str, str]) -> list[Shown]:
         if not self.drop_in:
-            sizes = self._batch or "batch", self.original.classes
-            return [(_tensor("probabilities", TensorProto.FLOAT, *sizes), answer)]
-        answers, outputs = {output.declared.name: output for output in self._answers}, []
+            return [self._shown("probabilities", self._batch or "batch", self.original.classes)]
+        answers, outputs = {output.declared.name: output for output in self.answers}, []
         example = self.model(self._examples)
         for declared in self.source.graph.output:
             output = answers.get(declared.name)
-            if output and (self.guard is not None or output.output_spec.kind == "labels"):
-                numbers = self._stage(output.numbers, example, answer)
+            if output and (self.guard is not None or output.spec.kind == "labels"):
+                numbers = self._stage(output.numbers, example, self._values["probabilities"])
                 outputs.append((declared, output.write(self._graph, numbers, undefended[output.tensor])))
             elif self.guard is None:
                 outputs.append((declared, undefended[declared.name]))
         return outputs
 
-    def _stage(
-        self, function: Callable[[Tensor], Tensor], example: Tensor, value: str, antialias: bool = False
-    ) -> str:
+    def _stage(self, function: _Step, example: Tensor, value: str, antialias: bool = False) -> str:
         """The result of a torch function of one value."""
-        part = onnx.load_model_from_string(
-            to_onnx(lambda x: [function(x)], {"x": example}, ["y"], self.original.name)
-        )
+        traced = to_onnx(lambda x: [function(x)], {"x": example}, ["y"], self.original.name)
+        part = onnx.load_model_from_string(traced)
         for node in part.graph.node:
             # As `scale_to` does it. A trace at the model's own size has not seen that branch.
             if antialias and node.op_type == "Resize":
-                node.attribute.extend(
-                    helper.make_attribute(name, 1) for name in ("antialias", "exclude_outside")
-                )
+                node.attribute.extend(helper.make_attribute(on, 1) for on in ("antialias", "exclude_outside"))
         return self._graph.include(part, {"x": value})["y"]
 
 
-def _as_onnx(target: Target) -> tuple[WrappedTarget, ModelProto]:
+def _as_onnx(target: Target) -> tuple[WrappedTarget, OnnxBackend]:
     """A torch model becomes the graph that its model file would hold."""
     if not isinstance(target, WrappedTarget) and (network := target.network()) is not None:
         target = WrappedTarget.of_network(network, target.name, target.shape, target.classes)
@@ -264,7 +234,7 @@ def _as_onnx(target: Target) -> tuple[WrappedTarget, ModelProto]:
         target = snapshot_model(target, target.backend)
     if not (isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend)):
         raise ValueError("it is neither a torch module nor an ONNX graph")
-    return target, parse_graph(target.backend.graph)
+    return target, target.backend
 
 
 def _tensor(name: str, elem_type: int, *shape: int | str | None) -> ValueInfoProto:
@@ -277,7 +247,7 @@ def _distances(got: Tensor, expected: Tensor) -> Tensor:
     return (got - expected).abs().nan_to_num(1).amax(1)
 
 
-def _count_misscaled(given: Tensor, images: Tensor, eight_bit: bool) -> Tensor:
+def _misscaled(given: Tensor, images: Tensor, eight_bit: bool) -> Tensor:
     """How many of the images were sent on another scale than the file's. `images` are `given` in 0..1.
 
     Only an input that is `eight_bit`, with white some 255 above black, can be seen to be too faint.
@@ -290,7 +260,7 @@ def _count_misscaled(given: Tensor, images: Tensor, eight_bit: bool) -> Tensor:
     return wrong.long().sum(0, keepdim=True)
 
 
-def _inverse_preprocessing(target: WrappedTarget) -> Callable[[Tensor], Tensor]:
+def _inverse_preprocessing(target: WrappedTarget) -> _Step:
     """The inverse of its preprocessing: from the model's own input, as floats, to images in 0..1."""
     steps = target.preprocessing
     channels, height, width = steps.shape
@@ -324,25 +294,15 @@ def _add_noise(graph: GraphBuilder, batch: str, size: int) -> str:
 
     onnxruntime's own come from 31 bits of state, and two sessions in one process draw the same ones.
     """
-    count = graph.node("Shape", batch, end=1)
-
-    def zeros(*sizes: int) -> str:
-        return graph.node("ConstantOfShape", graph.node("Concat", count, graph.constant(sizes), axis=0))
-
-    def number(value: float) -> str:
-        return graph.constant(value, np.float32)
-
+    node, secret = graph.node, np.random.default_rng(secrets.randbits(256))
+    count = node("Shape", batch, end=1)
+    zeros = node("ConstantOfShape", node("Concat", count, [size], axis=0))
+    bits = node("ConstantOfShape", node("Concat", count, [size, _SALT_BITS], axis=0))
     # Dropout is the one operator that takes a new seed for each call, from a counter that sessions share.
-    mask = graph.node("Dropout", zeros(size, _SALT_BITS), number(0.5), graph.constant(True, bool), output=1)
-    powers = graph.constant(2.0 ** np.arange(_SALT_BITS), np.float32)
-    salt = graph.node("MatMul", graph.node("Cast", mask, to=TensorProto.FLOAT), powers)
-    total = graph.node("RandomUniformLike", zeros(size))
-    secret = np.random.default_rng(secrets.randbits(256))
+    mask = node("Cast", node("Dropout", bits, 0.5, True, output=1), to=TensorProto.FLOAT)
+    salt, total = node("MatMul", mask, 2.0 ** np.arange(_SALT_BITS)), node("RandomUniformLike", zeros)
     for _ in range(2):
-        drawn = graph.node("Mul", graph.node("RandomUniformLike", zeros(size)), number(_TABLE))
-        place = graph.node("Cast", graph.node("Add", drawn, salt), to=TensorProto.INT64)
-        table = graph.constant(secret.random(_TABLE), np.float32)
-        total = graph.node(
-            "Add", total, graph.node("Gather", table, graph.node("Mod", place, graph.constant(_TABLE)))
-        )
-    return graph.node("Sub", total, graph.node("Floor", total))
+        drawn = node("Add", node("Mul", node("RandomUniformLike", zeros), float(_TABLE)), salt)
+        place = node("Mod", node("Cast", drawn, to=TensorProto.INT64), _TABLE)
+        total = node("Add", total, node("Gather", secret.random(_TABLE), place))
+    return node("Sub", total, node("Floor", total))

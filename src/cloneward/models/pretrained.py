@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from cloneward.data.resize import scale_to
 from cloneward.errors import InputError
 from cloneward.files import file_digest
-from cloneward.limits import check_image_shape, check_memory
-from cloneward.models.libraries.adapters import has_adapter
+from cloneward.limits import check_classes, check_image_shape, check_memory
 from cloneward.models.libraries.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate, weight_files
 from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
-from cloneward.models.libraries.network_spec import NetworkSpec, misfits, summary
+from cloneward.models.libraries.network_spec import NetworkSpec, misfits, names_network, summary
 from cloneward.models.libraries.repository import Repository, UsualInput, usual_input
 from cloneward.settings import suggest
 from cloneward.storage.weights import read_safetensors, read_tensors
@@ -31,9 +30,9 @@ _RESNETS = (
     *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2"),
 )
 """The networks that bare weights are tried in."""
-_WITH_CONFIG = "Give a folder that holds them beside their config.json, hf:ORG/NAME or timm:NAME."
 
 _Tensors = Mapping[str, Tensor]
+_Zoo = Mapping[str, Callable[[ImageShape, int], nn.Module]]
 
 
 class Adapted(nn.Module):
@@ -65,8 +64,14 @@ def working_size(shape: ImageShape) -> tuple[int, int]:
     return max(shape.height, _SMALLEST_SIDE), max(shape.width, _SMALLEST_SIDE)
 
 
-def build_adapted(header: Mapping[str, Any], classes: int) -> Adapted:
-    """Build the library's network that a model file describes, with fresh weights."""
+def stored_network(header: Mapping[str, Any], shape: ImageShape, classes: int, zoo: _Zoo) -> nn.Module:
+    """Build the network that a model file names, with fresh weights. A name never leads to a file."""
+    check_image_shape(shape, "The network")
+    check_classes(classes, "The network")
+    if "blueprint" not in header:
+        if (name := str(header.get("architecture"))) not in zoo:
+            raise InputError(f"There is no architecture {name!r}. {suggest(name, zoo)}")
+        return zoo[name](shape, classes).to(memory_format=torch.channels_last)
     try:
         spec = NetworkSpec.model_validate(header["blueprint"]).with_classes(classes)
         height, width = map(int, header["size"])
@@ -78,51 +83,30 @@ def build_adapted(header: Mapping[str, Any], classes: int) -> Adapted:
     return Adapted(spec.build(), (height, width), spec)
 
 
-def build_pretrained(
-    source: str, shape: ImageShape, classes: int, zoo: Mapping[str, Callable[[ImageShape, int], nn.Module]]
-) -> tuple[nn.Module, str]:
+def build_pretrained(source: str, shape: ImageShape, classes: int, zoo: _Zoo) -> tuple[nn.Module, str]:
     """Build a network from a file, a folder, `hf:ORG/NAME` or `timm:NAME`, and name its architecture.
 
     A library's network gets a new head. One that cloneward saved keeps every layer that fits.
     """
-    if not (_is_folder(source) or source.lower().endswith(_SUFFIXES)):
-        raise InputError(f"There is no architecture {source!r}. {suggest(source, zoo)}")
-    files, header = _files(source), None
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        header, part = (
-            read_safetensors(file) if file.suffix.lower() == ".safetensors" else (None, read_tensors(file))
-        )
-        tensors |= {key.removeprefix("module.").removeprefix("timm_model."): part[key] for key in part}
-    if header is None:
-        adapted = _with_new_head(source, *_recognised(source, files[0].parent, tensors), shape, classes)
-        return adapted, str(adapted.blueprint)
-    if header.get("kind") != "network":
-        raise InputError(
-            f"{source} is a hardened or wrapped model. Give a clone, or a file from `cloneward train`."
-        )
-    name = str(header.get("architecture"))
-    if "blueprint" not in header and name not in zoo:
-        raise InputError(f"{source} has the unknown architecture {name!r}. Upgrade cloneward.")
-    network = build_adapted(header, classes) if "blueprint" in header else zoo[name](shape, classes)
-    return _load_what_fits(network, tensors), name
-
-
-def weights_digest(source: str) -> str:
-    """Return a SHA-256 of the files that `build_pretrained` reads."""
-    first, *others = map(file_digest, _files(source))
-    return hashlib.sha256(" ".join([first, *others]).encode()).hexdigest() if others else first
-
-
-def _with_new_head(
-    source: str, spec: NetworkSpec, tensors: _Tensors, usual: UsualInput, shape: ImageShape, classes: int
-) -> Adapted:
-    spec = spec.with_classes(classes)
-    if spec.library == "transformers":
-        body = {key: tensor for key, tensor in tensors.items() if "classifier" not in key}
-        network, _ = spec.load_transformers(body, source, may_lack="classifier|pooler")
+    files, config = _files(source, zoo), {}
+    with suppress(InputError):  # the config beside a file may be anything
+        config = read_json(files[0].parent / CONFIG)
+    if not Path(source).is_file() and names_network(config):
+        repository = Repository.open(source)
+        specs, tensors, usual = [repository.spec], repository.tensors(), repository.usual_input()
     else:
-        network = _load_what_fits(spec.build(), tensors)
+        is_safe = files[0].suffix.lower() == ".safetensors"
+        header, tensors = read_safetensors(files[0]) if is_safe else (None, read_tensors(files[0]))
+        if header is not None:
+            if header.get("kind") != "network":
+                raise InputError(f"{source} is a hardened or wrapped model. Give a file from `train`.")
+            network = stored_network(header, shape, classes, zoo)
+            return _load_what_fits(network, tensors), header["architecture"]
+        specs = [NetworkSpec(library="torchvision", name=name) for name in _RESNETS]
+        tensors = {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
+        usual = usual_input(files[0].parent, config) if "pretrained_cfg" in config else UsualInput()
+        usual = usual._replace(fixed_size=False)
+    spec, network = _with_new_head(source, [spec.with_classes(classes) for spec in specs], tensors)
     native = usual.shape.height, usual.shape.width
     adapted = Adapted(network, native if usual.fixed_size else working_size(shape), spec)
     if adapted.size != native:
@@ -133,90 +117,64 @@ def _with_new_head(
             adapted.size = native
     adapted.mean[:], adapted.std[:] = torch.tensor(usual.mean), torch.tensor(usual.std)
     adapted.base = public_name(full_name(source))
-    return adapted
+    return adapted, str(spec)
 
 
-def _load_what_fits(network: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+def weights_digest(source: str) -> str:
+    """Return a SHA-256 of the files that `build_pretrained` reads."""
+    first, *others = map(file_digest, _files(source))
+    return hashlib.sha256(" ".join([first, *others]).encode()).hexdigest() if others else first
+
+
+def _with_new_head(source: str, specs: list[NetworkSpec], tensors: _Tensors) -> tuple[NetworkSpec, nn.Module]:
+    """The first of these networks that has a place for exactly these weights, but for its head."""
+    nearest: list[str] = []
+    for spec in specs:
+        if spec.library == "transformers":
+            body = {key: tensor for key, tensor in tensors.items() if "classifier" not in key}
+            return spec, spec.load_transformers(body, source, may_lack="classifier|pooler")[0]
+        spec = spec.with_config(in_chans=3) if "in_chans" in spec.config else spec
+        wanted, head = spec.weights_and_head()
+        layers = tuple({key.rpartition(".")[0] + "." for key in head})
+        wanted = {key: tensor for key, tensor in wanted.items() if not key.startswith(layers)}
+        body = _fitted({key: tensor for key, tensor in tensors.items() if not key.startswith(layers)}, wanted)
+        if not (problems := misfits(wanted, body)):
+            return spec, _load_what_fits(spec.build(), body)
+        nearest = min(nearest or problems, problems, key=len)
+    raise InputError(
+        f"{source} holds no network that cloneward has, or a variant of ResNet: {summary(nearest)}. "
+        "Give a folder that holds the weights beside their own config.json, hf:ORG/NAME or timm:NAME."
+    )
+
+
+def _load_what_fits(network: nn.Module, tensors: _Tensors) -> nn.Module:
     """Fill the network with the tensors. A layer that is sized for other images or classes stays fresh."""
     fresh = network.state_dict()
-    fitted = {name: _fitted(tensor, fresh[name]) for name, tensor in tensors.items() if name in fresh}
-    kept = {name: tensor for name, tensor in fitted.items() if tensor.shape == fresh[name].shape}
+    fitted = _fitted(tensors, fresh)
+    kept = {key: fitted[key] for key in fresh if key in fitted and fitted[key].shape == fresh[key].shape}
     network.load_state_dict(kept, strict=False)
     return network
 
 
-def _fitted(saved: Tensor, fresh: Tensor) -> Tensor:
-    """A first layer for the other channel count, which answers grey images as the saved one does."""
-    if saved.ndim == fresh.ndim == 4 and {saved.shape[1], fresh.shape[1]} == {1, 3}:
-        return saved.sum(1, keepdim=True).repeat(1, fresh.shape[1], 1, 1) / fresh.shape[1]
-    return saved
+def _fitted(tensors: _Tensors, wanted: _Tensors) -> dict[str, Tensor]:
+    """A first layer for the other channel count is changed, and then answers grey images as it did."""
+    fitted = dict(tensors)
+    for key in tensors.keys() & wanted.keys():
+        saved, fresh = tensors[key], wanted[key]
+        if saved.ndim == fresh.ndim == 4 and {saved.shape[1], fresh.shape[1]} == {1, 3}:
+            fitted[key] = saved.sum(1, keepdim=True).repeat(1, fresh.shape[1], 1, 1) / fresh.shape[1]
+    return fitted
 
 
-def _recognised(source: str, folder: Path, tensors: _Tensors) -> tuple[NetworkSpec, _Tensors, UsualInput]:
-    """The network that the config in `folder` names, or else a ResNet, with the weights for it."""
-    try:
-        repository = Repository.open(source, folder)
-        spec, body = repository.spec, tensors
-        if has_adapter(folder) and not Path(source).is_file():
-            body = repository.tensors()
-        if spec.library == "timm":
-            spec = spec.changed(
-                config={key: value for key, value in spec.config.items() if key != "in_chans"}
-            )
-            body, problems = _body(spec, body)
-            spec.refuse(source, problems)
-        elif "conv1.weight" in body:
-            raise InputError(f"{source} does not fit the {CONFIG} beside it. {_WITH_CONFIG}")
-        return spec, body, repository.usual_input()
-    except InputError:
-        # The config beside a file may be absent, or another model's.
-        if "layer4.1.conv2.weight" in tensors:
-            return _as_resnet(source, folder, tensors)
-        if (folder / CONFIG).is_file():
-            raise
-    raise InputError(f"The weights in {source} are of no network that cloneward has. {_WITH_CONFIG}")
-
-
-def _as_resnet(source: str, folder: Path, tensors: _Tensors) -> tuple[NetworkSpec, _Tensors, UsualInput]:
-    usual, closest = UsualInput(), None
-    with suppress(InputError):
-        if "pretrained_cfg" in (config := read_json(folder / CONFIG)):
-            usual = usual_input(folder, config)._replace(fixed_size=False)
-    for name in _RESNETS:
-        spec = NetworkSpec(library="torchvision", name=name)
-        body, problems = _body(spec, tensors)
-        if not problems:
-            return spec, body, usual
-        closest = min(closest or problems, problems, key=len)
-    raise InputError(f"{source} is a variant of ResNet: {summary(closest or [''])}. {_WITH_CONFIG}")
-
-
-def _body(spec: NetworkSpec, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
-    """The weights without the head, and how they differ from the network's."""
-    wanted, head = spec.weights_and_head()
-    layers = tuple({key.rpartition(".")[0] + "." for key in head})
-    wanted = {key: value for key, value in wanted.items() if not key.startswith(layers)}
-    body = {
-        key: _fitted(tensor, wanted.get(key, tensor))
-        for key, tensor in tensors.items()
-        if not key.startswith(layers)
-    }
-    return body, misfits(wanted, body)
-
-
-def _is_folder(source: str) -> bool:
-    return source.startswith((HUB_PREFIX, TIMM_PREFIX)) or os.path.isdir(source)  # noqa: PTH112
-
-
-def _files(source: str) -> list[Path]:
-    if not _is_folder(source):
-        if not Path(source).is_file():
-            raise InputError(f"There is no file {source}. Check the path of the pretrained weights.")
-        return [Path(source)]
-    folder = locate(source)
-    if files := weight_files(folder):
-        return files
-    files = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES]
-    if len(files) != 1:
-        raise InputError(f"{source} holds {len(files)} files of weights. Give the path of one such file.")
-    return files
+def _files(source: str, architectures: Iterable[str] = ()) -> list[Path]:
+    if source.startswith((HUB_PREFIX, TIMM_PREFIX)) or os.path.isdir(source):  # noqa: PTH112
+        folder = locate(source)
+        lone = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES]
+        if not weight_files(folder) and len(lone) != 1:
+            raise InputError(f"{source} holds {len(lone)} files of weights. Give the path of one such file.")
+        return weight_files(folder) or lone
+    if not source.lower().endswith(_SUFFIXES):
+        raise InputError(f"There is no architecture {source!r}. {suggest(source, architectures)}")
+    if not Path(source).is_file():
+        raise InputError(f"There is no file {source}. Check the path of the pretrained weights.")
+    return [Path(source)]

@@ -1,7 +1,6 @@
 """Ridge regression on features that come in groups, each with a penalty of its own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,32 +12,19 @@ _LEAST_NOISE = 0.01
 """As a share of the groups' total variance. It keeps the system well conditioned in float32."""
 
 
-class Prior(NamedTuple):
-    """A prior says how large the weights of each group of features may be, beside the targets' noise."""
-
-    scale: Tensor
-    """For each feature. It is 0 in a group that explains nothing."""
-    noise: float
-    explained: float
-    """The share of the targets' variance that is predicted for rows that are left out."""
-
-    def fit(self, features: Tensor, targets: Tensor) -> Tensor:
-        used = self.scale > 0
-        scale, weights = self.scale[used], features.new_zeros(features.shape[1], targets.shape[1])
-        weights[used] = scale[:, None] * solve_ridge(features[:, used].mul_(scale), targets, self.noise)
-        return weights
-
-
-def fit_ridge(features: Tensor, targets: Tensor, widths: Sequence[int]) -> Tensor:
-    """Fit weights from centred features to centred targets, with a penalty for each group of `widths`."""
-    return likeliest_prior(features, targets, widths).fit(features, targets)
-
-
-def likeliest_prior(features: Tensor, targets: Tensor, widths: Sequence[int]) -> Prior:
-    """Choose each group's share of the signal, and the noise, by the marginal likelihood (MacKay, 1992).
+def fit_ridge(features: Tensor, targets: Tensor, widths: Sequence[int]) -> tuple[Tensor, float]:
+    """Return weights from centred features to centred targets, and the variance that they explain unseen.
 
     A group that does not explain the targets fades out, so a poor backbone does no harm beside a good one.
     """
+    scale, noise, explained = _likeliest_prior(features, targets, widths)
+    used, weights = scale > 0, features.new_zeros(features.shape[1], targets.shape[1])
+    weights[used] = scale[used, None] * solve_ridge(features[:, used].mul_(scale[used]), targets, noise)
+    return weights, explained
+
+
+def _likeliest_prior(features: Tensor, targets: Tensor, widths: Sequence[int]) -> tuple[Tensor, float, float]:
+    """Each feature's scale and the noise by the marginal likelihood (MacKay, 1992), and what they explain."""
     sizes = group_sizes(features, widths)
     rows = slice(None, None, -(-len(features) // _ROWS_FOR_PENALTIES))
     features, targets = features[rows], targets[rows]
@@ -56,14 +42,13 @@ def likeliest_prior(features: Tensor, targets: Tensor, widths: Sequence[int]) ->
         variances[-1].clamp_(_LEAST_NOISE, 100)
     shares = variances[:-1].where(variances[:-1] > _LEAST_VARIANCE, 0)
     missed = (duals / inverse.diagonal()[:, None]).square().sum() / targets.square().sum().clamp_min(1e-20)
-    return Prior(per_feature((shares / sizes).sqrt(), widths), float(variances[-1]), 1 - float(missed))
+    return per_feature((shares / sizes).sqrt(), widths), float(variances[-1]), 1 - float(missed)
 
 
 def group_sizes(features: Tensor, widths: Sequence[int]) -> Tensor:
     """Return the mean squared length of each group of features."""
-    return (
-        torch.stack([group.norm() ** 2 for group in features.split(list(widths), 1)]) / len(features) + 1e-8
-    )
+    squares = torch.stack([group.norm() ** 2 for group in features.split(list(widths), 1)])
+    return squares / len(features) + 1e-8
 
 
 def per_feature(values: Tensor, widths: Sequence[int]) -> Tensor:

@@ -73,33 +73,19 @@ def upgrade_result(stored: Any) -> Any:
     return stored
 
 
-def may_lack_checksum(header: Mapping[str, Any]) -> bool:
-    """Return whether a model file is of a format that was also written without a checksum."""
-    return header["format"] <= 2
-
-
-def upgrade_model_file(
-    header: dict[str, Any], tensors: Mapping[str, T]
-) -> tuple[dict[str, Any], dict[str, T]]:
-    """Bring a model file's header and the names of its networks' tensors to the present format."""
+def upgrade_model_file(header: dict[str, Any], tensors: Mapping[str, T]) -> dict[str, T]:
+    """Bring a model file's header to the present format, and return its tensors under their present names."""
     names = renamed_network_keys(tensors) if header["format"] < 5 else {}
     prefix = "original." if "original" in header else ""
-
-    def layer_name(old: str) -> str:
-        key = f"{prefix}{old}.weight"
-        return names.get(key, key).removeprefix(prefix).removesuffix(".weight")
-
-    def upgraded(part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        part = dict(part)
+    part: Any = header
+    while isinstance(part, dict):
         if "remark" in part:
             part.setdefault("assumed", str(part["remark"]).startswith("assumed"))
-        if names and "taps" in part:
-            part["taps"] = [[layer_name(name), *rest] for name, *rest in part["taps"]]
-        return part | ({"original": upgraded(part["original"])} if "original" in part else {})
-
-    return upgraded(header), {names.get(key, key): tensor for key, tensor in tensors.items()}
+        for tap in part.get("taps", ()) if names else ():
+            key = f"{prefix}{tap[0]}.weight"
+            tap[0] = names.get(key, key).removeprefix(prefix).removesuffix(".weight")
+        part = part.get("original")
+    return {names.get(key, key): tensor for key, tensor in tensors.items()}
 
 
 def renamed_network_keys(keys: Iterable[str]) -> dict[str, str]:
@@ -142,11 +128,6 @@ def upgrade_guard_state(state: Mapping[str, T]) -> dict[str, T]:
     """Give a guard's stored tensors the names that its attributes have now."""
     old = re.compile(rf"^({'|'.join(map(re.escape, _RENAMED_TENSORS))})\b")
     return {old.sub(lambda name: _RENAMED_TENSORS[name[0]], key): value for key, value in state.items()}
-
-
-def is_first_decoy(defense: str, state: Mapping[str, Any]) -> bool:
-    """Return whether this is the first release's decoy, whose answers only `old_decoy.py` can give."""
-    return defense == "decoy" and "scaler.gain" not in state
 
 
 def upgrade_ledger(database: sqlite3.Connection) -> None:

@@ -15,27 +15,29 @@ from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import Marked, Watermark, without_mark
+from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line
 from cloneward.files import file_digest
 from cloneward.loading.formats.library_models import rebuilds
+from cloneward.loading.formats.onnx_snapshot import OnnxGuard, snapshot_model
 from cloneward.models.backbones import BackboneSpec, Embedder, HeadClone
 from cloneward.models.features import FeatureLayer
 from cloneward.models.libraries.metadata import public_name
 from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.models.pretrained import Adapted, build_adapted
-from cloneward.models.zoo import ARCHITECTURES, build_network
+from cloneward.models.pretrained import Adapted, stored_network
+from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded
-from cloneward.settings import suggest
-from cloneward.storage.migrations import is_first_decoy, upgrade_guard_state
+from cloneward.storage.migrations import upgrade_guard_state
 from cloneward.storage.old_decoy import FirstDecoyGuard
 from cloneward.storage.weights import write_weights
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
+from cloneward.targets.onnx import OnnxBackend
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
-from cloneward.targets.torch import FunctionBackend, ModuleBackend
+from cloneward.targets.torch import ModuleBackend
 from cloneward_runtime.shape import ImageShape
 from cloneward_runtime.ties import TieBreaks
 
@@ -56,12 +58,8 @@ def save_model(
     `test` describes the test that `verify` will make.
     """
     header, tensors = pack_model(target)
-    write_weights(
-        Path(path),
-        header | {name: value for name, value in (("command", command), ("test", test)) if value},
-        tensors,
-        private=private or isinstance(target, Hardened),
-    )
+    header |= {name: value for name, value in (("command", command), ("test", test)) if value}
+    write_weights(Path(path), header, tensors, private=private or isinstance(target, Hardened))
 
 
 def check_savable(target: Target, defense: Defense) -> None:
@@ -73,13 +71,15 @@ def check_savable(target: Target, defense: Defense) -> None:
         )
     header, _ = pack_model(target)
     if defense.needs_weights and _is_graph(header) and target.network() is not None:
-        pack_model(Hardened(target, defense, _new_guard(defense, target)))
+        with seeded(generator(0)):
+            pack_model(Hardened(target, defense, defense.build(target)))
 
 
 def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     """Build the model that a file's header and tensors describe, and see that it answers."""
     try:
-        target = _unpack(header, tensors)
+        with seeded(generator(0)):  # layers draw their first weights as they are built
+            target = _unpack(header, tensors)
         target.answer(probe_images(target.shape, 2), generator("probe"))  # damage shows now, not mid-audit
     except InputError as error:
         raise InputError(f"Cannot open {path}. {error}") from error
@@ -96,7 +96,7 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
 
 def pack_model(target: Target) -> tuple[Header, Tensors]:
     """Return the header and the tensors that a model's file holds."""
-    header, tensors = _pack_kind(target)
+    header, tensors = _pack_hardened(target) if isinstance(target, Hardened) else _pack_plain(target)
     known = {
         "taps": header.get("taps", target.taps),  # a snapshot has its own
         "fit": target.resizing and target.resizing.options(),
@@ -110,35 +110,25 @@ def pack_model(target: Target) -> tuple[Header, Tensors]:
     return header | {key: value for key, value in known.items() if value and value != inner.get(key)}, tensors
 
 
-def _pack_kind(target: Target) -> tuple[Header, Tensors]:
-    sizes = {"shape": target.shape, "classes": target.classes}
-    if isinstance(target, Hardened):
-        return _pack_hardened(target)
-    if target.architecture:
-        network, header = target.network(), {"kind": "network", "architecture": target.architecture, **sizes}
-        assert network is not None
+def _pack_plain(target: Target) -> tuple[Header, Tensors]:
+    if target.architecture and (network := target.network()) is not None:
+        header: Header = {"kind": "network", "architecture": target.architecture}
+        header |= {"shape": target.shape, "classes": target.classes}
         if isinstance(network, Adapted) and network.blueprint:
-            built = {"blueprint": network.blueprint.model_dump(mode="json"), "size": network.size}
-            return header | built, network.state_dict()
-        if isinstance(network, HeadClone):
-            return header | {"backbones": list(map(asdict, network.embedder.backbones))}, network.state_dict()
-        if target.architecture in ARCHITECTURES:
-            return header, network.state_dict()
-        backend = ModuleBackend(network, target.name).with_taps(target.taps)
-        return pack_model(target.changed(architecture=None, backend=backend))
-    if target.remote or not isinstance(target, WrappedTarget) or isinstance(target.backend, FunctionBackend):
+            header |= {"blueprint": network.blueprint.model_dump(mode="json"), "size": network.size}
+        elif isinstance(network, HeadClone):
+            header["backbones"] = list(map(asdict, network.embedder.backbones))
+        elif target.architecture not in ARCHITECTURES:
+            module = ModuleBackend(network, target.name).with_taps(target.taps)
+            return pack_model(target.changed(architecture=None, backend=module))
+        return header, network.state_dict()
+    target = target.on(CPU)
+    if not (isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend | ModuleBackend)):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
         raise InputError(
             f"{target.name} is {kind}, so it cannot be saved in a file. "
             "Give the model itself, as ONNX or as a torch module."
         )
-    return _pack_wrapped(target.on(torch.device("cpu")))
-
-
-def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
-    from cloneward.loading.formats.onnx_snapshot import snapshot_model
-    from cloneward.targets.onnx import OnnxBackend
-
     header = {
         "kind": "adapted",
         "name": target.name,
@@ -151,8 +141,6 @@ def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
     backend = target.backend
     if isinstance(backend, OnnxBackend):
         return header, {"onnx": _as_tensor(backend.graph)}
-    if not isinstance(backend, ModuleBackend):
-        raise InputError(f"{target.name} cannot be saved in a file. Give it as ONNX or as a torch module.")
     if backend.architecture:
         return {**header, "architecture": backend.architecture}, backend.weights()
     if backend.blueprint and rebuilds(target, backend):
@@ -161,8 +149,6 @@ def _pack_wrapped(target: WrappedTarget) -> tuple[Header, Tensors]:
 
 
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
-    from cloneward.loading.formats.onnx_snapshot import OnnxGuard
-
     original, defense, guard = target.original, target.defense, without_mark(target.guard)
     inner, tensors = pack_model(original)
     header: Header = {
@@ -176,11 +162,8 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
         guard = OnnxGuard.of(guard, network, original)
     state = guard.state_dict()
     if isinstance(guard, OnnxGuard):
-        header["frozen"] = {
-            "strength": float(guard.strength),
-            "noise_size": guard.noise_size,
-            "abstains": guard.abstains,
-        }
+        strength = float(guard.strength)
+        header["frozen"] = {"strength": strength, "noise_size": guard.noise_size, "abstains": guard.abstains}
         state = {"onnx": _as_tensor(guard.graph)}
     tensors = _prefixed("original.", tensors) | _prefixed("guard.", state)
     if isinstance(target.guard, Marked):
@@ -192,7 +175,7 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
 
 
 def _unpack(header: Header, tensors: Tensors) -> Target:
-    target = _unpack_kind(header, tensors)
+    target = (_unpack_hardened if header["kind"] == "hardened" else _unpack_plain)(header, tensors)
     if "taps" in header:
         target = target.with_taps(TypeAdapter(tuple[FeatureLayer, ...]).validate_python(header["taps"]))
     if "fit" in header:
@@ -213,14 +196,11 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
     state = upgrade_guard_state(_under("guard.", tensors))
     guard: Guard
     if "frozen" in header:
-        from cloneward.loading.formats.onnx_snapshot import OnnxGuard
-
-        guard = OnnxGuard(_as_bytes(tensors["guard.onnx"]), **header["frozen"])
-    elif is_first_decoy(defense.name, state):
-        guard = FirstDecoyGuard.restore(defense, original, state)
+        guard = OnnxGuard(state["onnx"].numpy().tobytes(), **header["frozen"])
+    elif defense.name == "decoy" and "scaler.gain" not in state:
+        guard = FirstDecoyGuard(defense, original, state)
     else:
-        with seeded(generator(0)):
-            guard = defense.restore(original, state)
+        guard = defense.restore(original, state)
     if "watermark" in header:
         settings = Watermark.parse(header["watermark"], owner="watermark")
         mark = settings.build(original)
@@ -232,57 +212,34 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
     return hardened
 
 
-def _unpack_kind(header: Header, tensors: Tensors) -> Target:
-    if header["kind"] == "hardened":
-        return _unpack_hardened(header, tensors)
+def _unpack_plain(header: Header, tensors: Tensors) -> Target:
     shape = ImageShape(*header["shape"])
     limits.check_image_shape(shape, "The model in it")
     if header["kind"] == "network":
-        network: nn.Module
-        if "blueprint" in header:
-            with seeded(generator(0)):
-                network = build_adapted(header, header["classes"])
-            network.load_state_dict(tensors)
-        elif "backbones" in header:
-            backbones = TypeAdapter(tuple[BackboneSpec, ...]).validate_python(header["backbones"])
-            network = HeadClone(Embedder(backbones), header["classes"])
-            network.load_state_dict(tensors)
-        else:
-            network = _zoo_network(header["architecture"], shape, header["classes"], tensors)
+        network = _network(header, shape, header["classes"], tensors)
         return WrappedTarget.of_network(network, header["architecture"], shape, header["classes"])
-    preprocessing = Preprocessing.model_validate(header["preprocessing"])
-    output_spec = OutputSpec.model_validate(header["reading"])
+    steps, spec = Preprocessing.model_validate(header["preprocessing"]), OutputSpec(**header["reading"])
     backend: Backend
-    if architecture := header.get("architecture"):
-        network = _zoo_network(
-            architecture, preprocessing.shape, 1 if output_spec.single else output_spec.classes, tensors
-        )
-        backend = ModuleBackend.from_zoo(network, header["name"], architecture, preprocessing.shape)
+    if "architecture" in header:
+        network = _network(header, steps.shape, 1 if spec.single else spec.classes, tensors)
+        backend = ModuleBackend.from_zoo(network, header["name"], header["architecture"], steps.shape)
     elif "blueprint" in header:
         blueprint = NetworkSpec.model_validate(header["blueprint"])
         backend = ModuleBackend(blueprint.filled(tensors, "It"), header["name"])
         backend.blueprint = blueprint
     else:
-        from cloneward.targets.onnx import OnnxBackend
-
-        backend = OnnxBackend(_as_bytes(tensors["onnx"]), header["name"])
-    return WrappedTarget(
-        backend, preprocessing, output_spec, shape, header["remark"], bool(header["assumed"])
-    )
+        backend = OnnxBackend(tensors["onnx"].numpy().tobytes(), header["name"])
+    return WrappedTarget(backend, steps, spec, shape, header["remark"], bool(header["assumed"]))
 
 
-def _zoo_network(architecture: str, shape: ImageShape, classes: int, tensors: Tensors) -> nn.Module:
-    # A name from a file may only ever choose among our own networks.
-    if architecture not in ARCHITECTURES:
-        raise InputError(f"There is no architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
-    network = build_network(architecture, shape, classes, generator(0))
+def _network(header: Header, shape: ImageShape, classes: int, tensors: Tensors) -> nn.Module:
+    if "backbones" in header:
+        backbones = TypeAdapter(tuple[BackboneSpec, ...]).validate_python(header["backbones"])
+        network: nn.Module = HeadClone(Embedder(backbones), classes)
+    else:
+        network = stored_network(header, shape, classes, ARCHITECTURES)
     network.load_state_dict(tensors)
     return network
-
-
-def _new_guard(defense: Defense, original: Target) -> Guard:
-    with seeded(generator(0)):
-        return defense.build(original)
 
 
 def _is_graph(header: Header) -> bool:
@@ -300,7 +257,3 @@ def _under(prefix: str, tensors: Tensors) -> Tensors:
 
 def _as_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
-def _as_bytes(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()

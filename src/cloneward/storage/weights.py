@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cloneward.errors import InputError, first_line
 from cloneward.files import write_atomically
-from cloneward.storage.migrations import FORMATS, check_format, may_lack_checksum, upgrade_model_file
+from cloneward.storage.migrations import FORMATS, check_format, upgrade_model_file
 
 _KEY = "cloneward"
 
@@ -23,10 +23,8 @@ def write_weights(
 ) -> None:
     """Write tensors with a header, which gains the format's number and a checksum."""
     # Copies, since safetensors refuses tied and channels-last weights.
-    plain = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    layout = torch.contiguous_format
+    plain = {name: tensor.detach().cpu().clone(memory_format=layout) for name, tensor in tensors.items()}
     stored = json.loads(json.dumps({"format": FORMATS["model file"], **header}))  # as a reader will see it
     metadata = {_KEY: json.dumps(stored | {"checksum": content_digest(stored, plain)})}
     write_atomically(path, safetensors.torch.save(plain, metadata), private=private)
@@ -50,10 +48,10 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
     if not isinstance(header, dict) or not isinstance(header.get("format"), int) or header["format"] < 1:
         raise InputError(f"{path} is damaged: its header has no format number. Copy or write it again.")
     check_format("model file", header["format"], path)
-    checksum = header.pop("checksum", None)
-    if (checksum or not may_lack_checksum(header)) and checksum != content_digest(header, tensors):
+    checksum = header.pop("checksum", None)  # the first two formats were also written without one
+    if (checksum or header["format"] > 2) and checksum != content_digest(header, tensors):
         raise InputError(f"{path} is damaged: it does not match its checksum. Copy or write it again.")
-    return upgrade_model_file(header, tensors)
+    return header, upgrade_model_file(header, tensors)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

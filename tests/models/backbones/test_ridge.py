@@ -32,11 +32,11 @@ def test_a_group_that_explains_nothing_fades_out():
     def error(weights):
         return (features[60:] @ weights - targets[60:]).square().mean() / targets.var()
 
-    assert error(fit_ridge(features[:60], targets[:60], [10, 300])) < 0.02
-    assert error(fit_ridge(features[:60], targets[:60], [310])) > 0.5
+    assert error(fit_ridge(features[:60], targets[:60], [10, 300])[0]) < 0.02
+    assert error(fit_ridge(features[:60], targets[:60], [310])[0]) > 0.5
 
 
 @pytest.mark.parametrize("rows", [1, 2, 9])
 def test_answers_that_never_change_give_no_weights(rows):
     features = noise(rows, 8)
-    assert not fit_ridge(features - features.mean(0), torch.zeros(rows, 3), [4, 4]).any()
+    assert not fit_ridge(features - features.mean(0), torch.zeros(rows, 3), [4, 4])[0].any()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cloneward.data.images import Images
 from cloneward.models.backbones import Embedder, HeadClone
-from cloneward.models.ridge import group_sizes, leave_one_out, likeliest_prior, per_feature, solve_ridge
+from cloneward.models.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
 from cloneward.targets.scores import centred_logits
 
 _AXES, _ROWS_FOR_AXES = 384, 1000
@@ -52,8 +52,7 @@ class HeadTrainer:
         self.answers = torch.empty(0, classes)
         self.steps = 0
         """How many answers the head was last fitted on."""
-        self._embedder, self._device, self._real = embedder, device, real
-        self._robust = robust
+        self._embedder, self._device, self._real, self._robust = embedder, device, real, robust
         self._features = [torch.empty(0, sum(embedder.widths), dtype=torch.float16)]
 
     @staticmethod
@@ -95,26 +94,21 @@ class HeadTrainer:
             features, targets = features[rows], targets[rows]
         centre, skew = features.mean(0), targets.mean(0)
         features, targets = features.sub_(centre), targets - skew
-        prior = likeliest_prior(features, targets, self._embedder.widths)
-        weights = prior.fit(features, targets)
+        weights, explained = fit_ridge(features, targets, self._embedder.widths)
         if self._real is None and _are_labels(self.answers):  # their rare classes already count for more
             skew = _KEPT_OF_LABELS * skew
         elif self._real is None:
-            weights, skew = _evened(weights, skew, targets, prior.explained)
+            weights, skew = _evened(weights, skew, targets, explained)
         return torch.cat([weights, (skew - centre @ weights)[None]])
 
     @cached_property
     def _from_labels(self) -> _LabelHead | None:
-        classes, widths = self.answers.shape[1], self._embedder.widths
+        real, classes, widths = self._real, self.answers.shape[1], self._embedder.widths
         # An image of a class that the target lacks has nothing to teach.
-        if (
-            self._real is None
-            or self._real.labels is None
-            or not (usable := self._real.labels < classes).any()
-        ):
+        if real is None or real.labels is None or not (usable := real.labels < classes).any():
             return None
-        features = self._embedder.all(self._real, self._device)[usable].to(self._device, torch.float32)
-        labels = self._real.labels[usable].to(self._device)
+        features = self._embedder.all(real, self._device)[usable].to(self._device, torch.float32)
+        labels = real.labels[usable].to(self._device)
         targets, centre = F.one_hot(labels, classes).float(), features.mean(0)
         # So few labels cannot choose among the groups of features, so each has an equal say.
         scale = per_feature((len(widths) * group_sizes(features - centre, widths)).rsqrt(), widths)
@@ -122,9 +116,8 @@ class HeadTrainer:
         weights = scale[:, None] * solve_ridge(scaled, targets - targets.mean(0), _LABEL_PENALTY)
         weights = torch.cat([weights, (targets.mean(0) - centre @ weights)[None]])
         unseen = leave_one_out(scaled, targets, _LABEL_PENALTY)
-        return _LabelHead(
-            weights / _spread(unseen), float((unseen.argmax(1) == labels).float().mean()), features
-        )
+        accuracy = float((unseen.argmax(1) == labels).float().mean())
+        return _LabelHead(weights / _spread(unseen), accuracy, features)
 
 
 def regression_targets(answers: Tensor) -> Tensor:
@@ -172,9 +165,8 @@ def fitting_rows(features: Tensor, targets: Tensor) -> Tensor:
         return rows
     sample = centred[:: -(-len(rows) // _ROWS_FOR_AXES)]
     variances, directions = (part[..., -_AXES:] for part in torch.linalg.eigh(sample @ sample.T))
-    reduced = centred @ (
-        sample.T @ (directions / (variances.clamp_min(0) + 1e-6 * variances[-1] + 1e-12).sqrt())
-    )
+    lengths = (variances.clamp_min(0) + 1e-6 * variances[-1] + 1e-12).sqrt()
+    reduced = centred @ (sample.T @ (directions / lengths))
     reduced = F.pad(reduced / (reduced.square().sum(1).mean().sqrt() + 1e-12), (0, 1), value=3)
     targets = targets - targets.mean(0)
     best_fit, best_rows = -1.0, rows

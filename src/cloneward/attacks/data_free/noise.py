@@ -1,10 +1,9 @@
 """The floor: what uniform noise alone gives away."""
 
 import torch
-from torch import Tensor
 
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.attacks.distil import Asked, Distillation, Progress, query
 from cloneward.targets.oracle import Oracle
 
 
@@ -14,7 +13,5 @@ class Noise(Distillation[None]):
     name = "noise"
     usual_effort = 0.35
 
-    def ask(
-        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         return query(oracle, torch.rand(count, *oracle.shape, generator=attacker.rng).to(attacker.device))

@@ -1,4 +1,4 @@
-"""Generated images as queries, steered by the answers towards the styles that the target responds to."""
+"""Generated images as queries: plain noise, and styles that the answers steer towards what works."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.attacks.distil import Asked, Distillation, Progress, query
 from cloneward.synthetic.styles import (
     FAMILIES,
     TRAITS,
@@ -26,6 +26,16 @@ _PRIOR_TRIES = 30
 """An option starts as if it had been tried this often and found average."""
 
 
+class Noise(Distillation[None]):
+    """Uniform noise as queries: the floor that any real attack should beat."""
+
+    name = "noise"
+    usual_effort = 0.35
+
+    def ask(self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        return query(oracle, torch.rand(count, *oracle.shape, generator=attacker.rng).to(attacker.device))
+
+
 def information(answers: Tensor, usual: Tensor) -> Tensor:
     """Return each answer's KL divergence from the usual one, which is high if it is confident and rare.
 
@@ -40,9 +50,8 @@ class StyleBandit:
     state_names = ("gains", "tries", "answered")
 
     def __init__(self, classes: int) -> None:
-        self.gains, self.tries = (
-            [torch.zeros(len(options)) for options in TRAITS.values()] for _ in range(2)
-        )
+        self.gains = [torch.zeros(len(options)) for options in TRAITS.values()]
+        self.tries = [torch.zeros(len(options)) for options in TRAITS.values()]
         self.answered = torch.ones(classes)
         """The sum of all answers, on top of a little of each class."""
 
@@ -85,9 +94,7 @@ class Procedural(Distillation[StyleBandit]):
     def open(self, oracle: Oracle, attacker: Attacker) -> StyleBandit:
         return StyleBandit(oracle.classes)
 
-    def ask(
-        self, state: Progress[StyleBandit], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[StyleBandit], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         drawn = count * (self.candidates if state.student.steps >= _STEPS_BEFORE_CHOOSING else 1)
         styles = sample_styles(self.chances(state.source, oracle.shape), drawn, attacker.rng)
         images = render(styles, oracle.shape, attacker.rng).to(attacker.device)

@@ -104,10 +104,8 @@ class ZsdbRun(StagedRun[Zsdb3kd]):
     def __init__(self, attack: Zsdb3kd, oracle: Oracle, attacker: Attacker) -> None:
         super().__init__(attack, oracle, attacker)
         self.total = attack.training_images(oracle.classes, oracle.budget)
-        self.student, self.replay = (
-            CloneTrainer(attacker.new_clone(oracle)),
-            Replay(oracle, self.device, self.total),
-        )
+        self.student = CloneTrainer(attacker.new_clone(oracle))
+        self.replay = Replay(oracle, self.device, self.total)
         self.cohort = self._empty_cohort(0)
 
     def algorithm(self) -> Work:

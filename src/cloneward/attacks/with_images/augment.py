@@ -1,6 +1,7 @@
 """A few real images, warped and mixed into many queries."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import Distillation, Progress, ask_in_order, batches, own_images
+from cloneward.attacks.distil import InOrder, batches, own_images
 from cloneward.data.images import Images
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
@@ -21,7 +22,7 @@ from cloneward.transforms.random_fields import field, uniform_per_image
 _STEPS_WITHOUT_QUERIES = (150, 1000)
 
 
-class Augment(Distillation[Tensor]):
+class Augment(InOrder):
     """A few real images, warped and mixed into many queries."""
 
     name = "augment"
@@ -35,17 +36,9 @@ class Augment(Distillation[Tensor]):
     generated: float = Field(0.3, ge=0, le=1)
     """The share of those other images that are generated, not real."""
 
-    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
-        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
-
-    def ask(
-        self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
-        def vary(images: Tensor) -> Tensor:
-            changed = augment(images, "moderate", attacker.rng, self.strength)
-            return self.mix(changed, own_images(attacker), attacker.rng)
-
-        return ask_in_order(state.source, count, oracle, attacker, vary)
+    def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
+        changed = augment(images, "moderate", attacker.rng, self.strength)
+        return self.mix(changed, own_images(attacker), attacker.rng)
 
     def mix(self, images: Tensor, known: Images, rng: torch.Generator) -> Tensor:
         """Blend in a second image through a smooth random mask, anything from a fade to a cut."""
@@ -54,11 +47,10 @@ class Augment(Distillation[Tensor]):
         others = known.floats(torch.randint(len(known), (count,), generator=rng))
         others = augment(others, "moderate", rng, self.strength)
         others[torch.randperm(count, generator=rng)[:generated]] = draw(generated, known.shape, rng)
-        waves = field(count, known.shape._replace(channels=1), uniform_per_image(1, 4, count, rng), rng)
-        mask = (
-            uniform_per_image(-0.2, 0.5, count, rng) + waves * uniform_per_image(0, 1.5, count, rng)
-        ).clamp_(0, 1)
-        return images.lerp(others, mask * (uniform_per_image(0, 1, count, rng) < self.mixed))
+        between = partial(uniform_per_image, count=count, rng=rng)
+        waves = field(count, known.shape._replace(channels=1), between(1, 4), rng)
+        mask = (between(-0.2, 0.5) + waves * between(0, 1.5)).clamp_(0, 1)
+        return images.lerp(others, mask * (between(0, 1) < self.mixed))
 
     def without_queries(self, oracle: Oracle, attacker: Attacker) -> nn.Module:
         """The clone that the labelled images alone teach. It sends no query."""

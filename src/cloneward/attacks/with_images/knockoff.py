@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor
+from torch import Generator, Tensor
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.common.losses import cross_entropy
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import even_parts
 from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import Distillation, Progress, Round, ask_in_order, batches, own_images
+from cloneward.attacks.distil import (
+    Asked,
+    Distillation,
+    InOrder,
+    Progress,
+    Round,
+    ask_in_order,
+    batches,
+    own_images,
+)
 from cloneward.data.images import Images
 from cloneward.models.training.trainer import Recipe, drops, plain
 from cloneward.targets.oracle import Oracle
@@ -27,7 +35,7 @@ _PULLS_AN_UPDATE = 32
 _PUBLISHED = Recipe(plain(torch.optim.SGD, momentum=0.5), 0.01, drops(0.1, 0.6), "fastest", epochs=100)
 
 
-class Knockoff(Distillation[Tensor]):
+class Knockoff(InOrder):
     """Knockoff Nets: images from a public pool, in random order."""
 
     name = "knockoff"
@@ -39,14 +47,8 @@ class Knockoff(Distillation[Tensor]):
     training: Literal["fast", "paper"] = "fast"
     """`paper` sends every query first, then runs 100 epochs of SGD on the plain cross entropy."""
 
-    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
-        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
-
-    def ask(
-        self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
-        vary = partial(augment, preset="strong", rng=attacker.rng) if self.reuse == "warp" else None
-        return ask_in_order(state.source, count, oracle, attacker, vary)
+    def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
+        return _warped(images, attacker) if self.reuse == "warp" else images
 
     def recipe(self) -> Recipe | None:
         return _PUBLISHED if self.training == "paper" else None
@@ -57,14 +59,15 @@ class Knockoff(Distillation[Tensor]):
         steps = self.effort * _PUBLISHED.epochs * oracle.budget / self.batch_size
         return [Round(oracle.budget, math.ceil(steps))]
 
-    def train(
-        self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: torch.Generator
-    ) -> None:
+    def train(self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: Generator) -> None:
         if self.training == "fast":
-            super().train(student, replay, goal, total, rng)
-            return
+            return super().train(student, replay, goal, total, rng)
         for rows in batches(torch.ones(len(replay)), goal, self.batch_size, rng):
             student.learn(*replay[rows], student.steps / total, cross_entropy)
+
+
+def _warped(images: Tensor, attacker: Attacker) -> Tensor:
+    return augment(images, "strong", attacker.rng)
 
 
 class _PoolBandit:
@@ -72,7 +75,7 @@ class _PoolBandit:
 
     state_names = ("order", "rows", "taken", "preferences", "visits", "recent_answers")
 
-    def __init__(self, groups: Tensor, classes: int, rng: torch.Generator) -> None:
+    def __init__(self, groups: Tensor, classes: int, rng: Generator) -> None:
         self.order = torch.randperm(len(groups), generator=rng)
         """The rows in the order that the bandit has chosen, as far as it has come."""
         self.rows = self.order[groups[self.order].argsort(stable=True)]
@@ -85,7 +88,7 @@ class _PoolBandit:
     def policy(self) -> Tensor:
         return self.preferences.softmax(0)
 
-    def take(self, count: int, rng: torch.Generator) -> Tensor:
+    def take(self, count: int, rng: Generator) -> Tensor:
         """Extend `order` by unused rows of groups drawn from the policy, and give those groups."""
         starts, policy = self.sizes.cumsum(0) - self.sizes, self.policy + 1e-12
         groups = []
@@ -129,26 +132,24 @@ class AdaptiveKnockoff(Distillation[_PoolBandit]):
         labels = cluster(pool, self.clusters, attacker.rng) if pool.labels is None else pool.labels
         return _PoolBandit(labels, oracle.classes, attacker.rng)
 
-    def ask(
-        self, state: Progress[_PoolBandit], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
-        bandit, asked, warp = state.source, [], partial(augment, preset="strong", rng=attacker.rng)
+    def ask(self, state: Progress[_PoolBandit], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        bandit, asked = state.source, []
         chosen = min(count, max(0, len(bandit.order) - oracle.used))
         for part in even_parts(chosen, _PULLS_AN_UPDATE):
             groups = bandit.take(len(part), attacker.rng)
-            images, answers = ask_in_order(bandit.order, len(groups), oracle, attacker, None)
+            images, answers = ask_in_order(bandit.order, len(groups), oracle, attacker, _warped)
             rewards = bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
             bandit.update(groups, rewards, self.bandit_rate)
             asked.append((images, answers))
         if count > chosen:  # past the pool's end
-            asked.append(ask_in_order(bandit.order, count - chosen, oracle, attacker, warp))
+            asked.append(ask_in_order(bandit.order, count - chosen, oracle, attacker, _warped))
         return torch.cat([images for images, _ in asked]), torch.cat([answers for _, answers in asked])
 
     def measures(self, state: Progress[_PoolBandit]) -> Mapping[str, float]:
         return {"favourite_group_chance": float(state.source.policy.max())}
 
 
-def cluster(pool: Images, groups: int, rng: torch.Generator) -> Tensor:
+def cluster(pool: Images, groups: int, rng: Generator) -> Tensor:
     """Put each image in a group, by k-means on thumbnails."""
     points = torch.cat([F.adaptive_avg_pool2d(batch, 8).flatten(1) for batch in pool.batches()])
     centres = points[torch.randperm(len(points), generator=rng)[:groups]]

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 
 
 @contextmanager
@@ -19,13 +20,8 @@ def quiet(library: str) -> Iterator[None]:
                 bars.disable_progress_bar()
                 undo.callback(bars.enable_progress_bar)
         elif library == "huggingface_hub":
-            from huggingface_hub.utils.tqdm import (
-                are_progress_bars_disabled,
-                disable_progress_bars,
-                enable_progress_bars,
-            )
-
-            if not are_progress_bars_disabled():
-                disable_progress_bars()
-                undo.callback(enable_progress_bars)
+            hub = import_module("huggingface_hub.utils")
+            if not hub.are_progress_bars_disabled():
+                hub.disable_progress_bars()
+                undo.callback(hub.enable_progress_bars)
         yield

@@ -10,12 +10,9 @@ from cloneward.errors import InputError
 from cloneward.models.libraries.metadata import read_json
 from cloneward.storage.weights import read_tensors
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+MERGE_IT = "Load it with peft, save `model.merge_and_unload()` in a new folder, and give that."
 
-_MERGE = (
-    "Load it with peft, save `model.merge_and_unload()` with save_pretrained in a new folder, and give that."
-)
 _VARIANTS = (
     r"use_(?!rslora)\w+|(?!eva_|runtime_)\w+_config|\w+_(tokens|indices|replication|parameters)"
     r"|alpha_pattern|fan_in_fan_out"
@@ -30,12 +27,7 @@ _Tensors = dict[str, Tensor]
 
 def has_adapter(folder: Path) -> bool:
     """Return whether peft has saved an adapter in the folder, or a part of one."""
-    return any((folder / name).is_file() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
-
-
-def adapter_alone(name: str) -> InputError:
-    """Return the error for a folder or a repository that holds an adapter without its base."""
-    return InputError(f"{name} holds an adapter, without the weights of the model that it adapts. {_MERGE}")
+    return any((folder / name).is_file() for name in ADAPTER_FILES)
 
 
 def merge_adapter(folder: Path, owner: str, base: _Tensors, renamed: Callable[[], _Tensors]) -> _Tensors:
@@ -43,19 +35,22 @@ def merge_adapter(folder: Path, owner: str, base: _Tensors, renamed: Callable[[]
 
     `renamed` gives the base's weights under the names that they have in the library's network.
     """
-    config = read_json(folder / ADAPTER_CONFIG)
-    file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
+
+    def unmerged(cause: str) -> InputError:
+        return InputError(f"{owner} holds an adapter that cloneward cannot merge: {cause}. {MERGE_IT}")
+
+    config = read_json(folder / ADAPTER_FILES[0])
+    file = next((folder / name for name in ADAPTER_FILES[1:] if (folder / name).is_file()), None)
     if file is None or not config:
-        raise _unmerged(owner, f"{ADAPTER_WEIGHTS[0] if config else ADAPTER_CONFIG} is missing")
-    if config.get("peft_type") != "LORA":
-        raise _unmerged(owner, f"its type is {config.get('peft_type')}, and not LORA")
-    odd = [key for key, value in config.items() if value and re.fullmatch(_VARIANTS, key)]
-    if config.get("init_lora_weights", True) not in _KEEPS_BASE:
-        odd.append("init_lora_weights")
-    if not isinstance(config.get("lora_alpha"), int | float):
-        odd.append("lora_alpha")
-    if odd:
-        raise _unmerged(owner, f"it sets {odd[0]} to {config.get(odd[0])}")
+        raise unmerged(f"{ADAPTER_FILES[1 if config else 0]} is missing")
+    is_usual = {
+        "peft_type": config.get("peft_type") == "LORA",
+        "lora_alpha": isinstance(config.get("lora_alpha"), int | float),
+        "init_lora_weights": config.get("init_lora_weights", True) in _KEEPS_BASE,
+        **{key: not value for key, value in config.items() if re.fullmatch(_VARIANTS, key)},
+    }
+    if odd := [key for key in is_usual if not is_usual[key]]:
+        raise unmerged(f"it sets {odd[0]} to {config.get(odd[0])}")
     tensors = {
         re.sub(r"^(base_model\.model\.)?(timm_model\.)?|\.base_layer\b", "", key): tensor
         for key, tensor in read_tensors(file).items()
@@ -65,17 +60,16 @@ def merge_adapter(folder: Path, owner: str, base: _Tensors, renamed: Callable[[]
     weights = dict(base if targets <= base.keys() else renamed())
     for key in sorted(targets):
         if key not in weights or tensors.get(key, weights[key]).shape != weights[key].shape:
-            raise _unmerged(owner, f"the base has no place for its {key}")
+            raise unmerged(f"the base has no place for its {key}")
         weights[key] = weight = tensors.get(key, weights[key])
         down, up = (tensors.get(key.removesuffix(".weight") + end) for end in (_DOWN, _UP))
         if down is None and up is None:
             continue
         if down is None or up is None or not _fits(down, up, weight):
-            raise _unmerged(owner, f"its pair for {key} does not fit the base")
+            raise unmerged(f"its pair for {key} does not fit the base")
         gain = config["lora_alpha"] / max(len(down), 1) ** (0.5 if config.get("use_rslora") else 1)
-        weights[key] = (
-            weight.float() + (up.float().flatten(1) @ down.float().flatten(1)).view(weight.shape) * gain
-        )
+        change = up.float().flatten(1) @ down.float().flatten(1)
+        weights[key] = weight.float() + change.view(weight.shape) * gain
     return weights
 
 
@@ -83,7 +77,3 @@ def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
     if min(down.ndim, up.ndim, weight.ndim) < 2:
         return False
     return (len(up), up.shape[1:].numel(), *down.shape[1:]) == (len(weight), len(down), *weight.shape[1:])
-
-
-def _unmerged(owner: str, cause: str) -> InputError:
-    return InputError(f"{owner} holds an adapter that cloneward cannot merge: {cause}. {_MERGE}")

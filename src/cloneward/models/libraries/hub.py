@@ -3,14 +3,13 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from cloneward.errors import InputError, first_line
 from cloneward.models.libraries import quiet
-from cloneward.models.libraries.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_alone
+from cloneward.models.libraries.adapters import ADAPTER_FILES, MERGE_IT, has_adapter
 from cloneward.models.libraries.metadata import (
     CARD,
     CONFIG,
@@ -19,7 +18,7 @@ from cloneward.models.libraries.metadata import (
     is_timm_config,
     read_json,
 )
-from cloneward.models.libraries.network_spec import closest, refuse_remote_code
+from cloneward.models.libraries.network_spec import closest, names_network, needs_remote_code
 
 HUB_PREFIX = "hf:"
 TIMM_PREFIX = "timm:"
@@ -28,7 +27,7 @@ _PATIENCE = 5
 """Seconds to wait for the hub's first answer."""
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 """The first that is there is taken. Shards are found by their names, since an index could point anywhere."""
-_BESIDE_WEIGHTS = (CONFIG, *PROCESSORS, CARD, ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+_BESIDE_WEIGHTS = (CONFIG, *PROCESSORS, CARD, *ADAPTER_FILES)
 _IN_TIMM = {
     "mobilenet_v2": "mobilenetv2_100",
     "mobilenet_v3_large": "mobilenetv3_large_100",
@@ -44,11 +43,7 @@ _IN_TIMM = {
 """torchvision's networks that timm has under another name."""
 
 
-class _HubError(InputError):
-    """The hub did not give what was asked for."""
-
-
-class UnknownModelError(_HubError):
+class UnknownModelError(InputError):
     """The hub was reached, and has no such model for this user."""
 
 
@@ -61,12 +56,9 @@ def full_name(name: str) -> str:
     name = name.removeprefix(TIMM_PREFIX)
     if repository := timm_config(name).get("hf_hub_id"):
         return HUB_PREFIX + repository
-    import timm
+    from timm import list_pretrained
 
-    raise InputError(
-        f"timm has no pretrained weights called {name!r}. "
-        + closest(name, timm.list_models(pretrained=True), "timm.list_models(pretrained=True)")
-    )
+    raise InputError(f"timm has no pretrained weights called {name!r}. {closest(name, list_pretrained())}")
 
 
 def timm_config(name: str) -> dict[str, Any]:
@@ -93,30 +85,34 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
     name = full_name(name)
     if os.path.isdir(path := os.path.expanduser(name)):  # noqa: PTH111, PTH112 - Path's raise on odd names
         return Path(path)
-    if not name.startswith(HUB_PREFIX):
-        raise InputError(f"There is no folder {name}. Give a model's folder, hf:ORG/NAME or timm:NAME.")
-    repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
-    if not re.fullmatch(rf"{REPOSITORY}|\w[\w.-]*", repository) or ".." in revision:
+    if not re.fullmatch(rf"{HUB_PREFIX}({REPOSITORY}|\w[\w.-]*)(@.*)?", name) or ".." in name:
         raise InputError(
-            f"{name} is not the name of a repository. Write hf:ORG/NAME or hf:ORG/NAME@REVISION."
+            f"{name} is neither a folder nor the name of a repository. "
+            "Give a model's folder, hf:ORG/NAME, hf:ORG/NAME@REVISION or timm:NAME."
         )
-    folder = cached_folder(repository, revision)
-    if folder is None or not weight_files(folder):
-        return _download(repository, revision)
-    moves = (newest or revision) and revision != folder.name
-    # Another program may have fetched the weights and left the processor's config behind.
-    proofs = (*(folder / file for file in PROCESSORS), _receipt(folder))
-    if not moves and (any(map(Path.exists, proofs)) or is_timm_config(read_json(folder / CONFIG))):
-        return folder
+    repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
+    cached = cached_folder(repository, revision)
+    cached = cached if cached and weight_files(cached) else None
+    if cached and (revision == cached.name or not (newest or revision)):
+        # Another program may have fetched the weights and left the processor's config behind.
+        proofs = (*(cached / file for file in PROCESSORS), _receipt(cached))
+        if any(map(Path.exists, proofs)) or is_timm_config(read_json(cached / CONFIG)):
+            return cached
+        revision = cached.name
     try:
-        return _download(repository, revision if moves else folder.name)
-    except _HubError:
-        if moves and notes is not None:
-            notes.append(
-                f"Hugging Face did not say which commit of {repository} is the newest, so this is the one "
-                f"in the cache, {folder.name[:7]}."
-            )
-        return folder
+        with quiet("huggingface_hub"):
+            return _download(repository, revision)
+    except InputError:
+        raise
+    except Exception as error:  # the client's own errors, and its HTTP library's
+        if not cached:
+            raise _not_downloaded(repository, error) from error
+    if revision != cached.name and notes is not None:
+        notes.append(
+            f"Hugging Face did not say which commit of {repository} is the newest, so this is the one "
+            f"in the cache, {cached.name[:7]}."
+        )
+    return cached
 
 
 def cached_folder(repository: str, revision: str = "") -> Path | None:
@@ -140,6 +136,33 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def read_config(folder: Path, name: str, has_weights: bool) -> dict[str, Any]:
+    """Return the config of a model that timm or transformers can build, or raise with what is missing."""
+    config = read_json(folder / CONFIG)
+    if not (names_network(config) and has_weights):
+        if has_adapter(folder):
+            raise InputError(f"{name} holds an adapter, without the weights of its base. {MERGE_IT}")
+        _refuse_checkpoints(folder, name)
+        lack = "lacks model.safetensors, or a part of it" if names_network(config) else f"has no {CONFIG}"
+        raise InputError(f"{name} {lack}. Give a whole folder of transformers or timm, or the model's file.")
+    if needs_remote_code(config):
+        raise InputError(
+            f"{name} needs code from its repository, which cloneward never runs. "
+            "Export it to ONNX, or load it yourself and pass it from Python."
+        )
+    return config
+
+
+def _refuse_checkpoints(folder: Path, name: str) -> None:
+    """A trainer's output holds several models, and only their owner knows which one is deployed."""
+    if steps := [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]:
+        last = max(steps, key=lambda path: int(path.name.partition("-")[2]))
+        state = read_json(last / "trainer_state.json")
+        best = folder / PureWindowsPath(str(state.get("best_model_checkpoint"))).name  # with either slash
+        which = f"its best is {best}" if best in steps else f"its last is {last}"
+        raise InputError(f"{name} holds a trainer's checkpoints. Give the one that you deploy: {which}.")
+
+
 def _receipt(folder: Path) -> Path:
     """Marks a revision of which everything has been fetched, however little that was."""
     from huggingface_hub import constants
@@ -150,48 +173,25 @@ def _receipt(folder: Path) -> Path:
 def _download(repository: str, revision: str) -> Path:
     from huggingface_hub import model_info, snapshot_download
 
-    name = HUB_PREFIX + repository
-    with _asking(repository):
-        # Unlike a download, this is not retried for minutes when there is no network.
-        listing = model_info(repository, revision=revision or None, timeout=_PATIENCE)
-        files = [file.rfilename for file in listing.siblings or ()]
-        weights = next((pattern for pattern in _WEIGHTS if fnmatch.filter(files, pattern)), None)
-        if ADAPTER_CONFIG in files and not weights:
-            raise adapter_alone(name)
-        if CONFIG not in files or not weights:
-            raise InputError(
-                f"{name} has no {'model.safetensors' if CONFIG in files else CONFIG}, so it is not a model "
-                "of transformers or timm. Download its model file yourself, and give that."
-            )
-        folder = Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=[*_BESIDE_WEIGHTS])
-        )
-        refuse_remote_code(read_json(folder / CONFIG), name)  # before the long download
-        # By its commit, so that a push cannot come between the config and the weights.
-        snapshot_download(repository, revision=folder.name, allow_patterns=[weights])
+    # Unlike a download, this is not retried for minutes when there is no network.
+    listing = model_info(repository, revision=revision or None, timeout=_PATIENCE)
+    files = [file.rfilename for file in listing.siblings or ()]
+    weights = [pattern for pattern in _WEIGHTS if fnmatch.filter(files, pattern)]
+    folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=[*_BESIDE_WEIGHTS]))
+    read_config(folder, HUB_PREFIX + repository, bool(weights))  # before the long download
+    # By its commit, so that a push cannot come between the config and the weights.
+    snapshot_download(repository, revision=folder.name, allow_patterns=weights[:1])
     with suppress(OSError):
         _receipt(folder).mkdir(parents=True, exist_ok=True)
     return folder
 
 
-@contextmanager
-def _asking(repository: str) -> Iterator[None]:
-    """No logs or progress bars, and one error for whatever goes wrong."""
+def _not_downloaded(repository: str, error: Exception) -> InputError:
     from huggingface_hub.errors import HFValidationError
 
-    try:
-        with quiet("huggingface_hub"):
-            yield
-    except InputError:
-        raise
-    except Exception as error:  # the client's own errors, and its HTTP library's
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        unknown = status in (401, 403, 404) or isinstance(error, HFValidationError)
-        problem = (
-            "it has no such model or revision that you may read. Check the name, log in with `hf auth login`"
-            if unknown
-            else f"{first_line(error).rstrip('.')}. Check the connection"
-        )
-        raise (UnknownModelError if unknown else _HubError)(
-            f"Cannot download {repository} from Hugging Face: {problem}, or give the model's folder."
-        ) from error
+    start, end = f"Cannot download {repository} from Hugging Face:", "or give the model's folder."
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, HFValidationError):
+        fix = "Check the name, log in with `hf auth login`"
+        return UnknownModelError(f"{start} it has no such model or revision that you may read. {fix}, {end}")
+    return InputError(f"{start} {first_line(error).rstrip('.')}. Check the connection, {end}")

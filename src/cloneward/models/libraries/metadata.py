@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
-
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.image_folder import listed_classes
 from cloneward.errors import InputError
@@ -47,15 +45,11 @@ class ModelMetadata(Settings):
     @classmethod
     def of(cls, source: str, values: Mapping[str, Any], names: object = None, base: object = None) -> Self:
         """Configs are other people's work, so a group of values that makes no sense is left out."""
-        kept: dict[str, Any] = {}
+        options = ModelOptions()
         for group in (SIZE, SCALE, ("interpolation",), ("bgr",)):
             part = {name: values[name] for name in group if values.get(name) is not None}
-            try:
-                ModelOptions.model_validate(part)
-            except (ValidationError, TypeError):
-                continue
-            kept |= part
-        options = ModelOptions.model_validate(kept)
+            with suppress(ValueError, TypeError):
+                options = ModelOptions.model_validate(options.model_dump(exclude_unset=True) | part)
         return cls(source=source, options=options, class_names=class_names(names), base=public_name(base))
 
     def without(self, *names: str) -> Self:
@@ -138,11 +132,7 @@ def names_beside(model: Path) -> tuple[str, ...] | None:
     stems = (f"{model.stem}_labels", f"{model.stem}.labels", *_LISTS)
     for path in (folder / f"{stem}.{suffix}" for stem in stems for suffix in ("txt", "json")):
         with suppress(InputError, OSError, ValueError, RecursionError):  # absent, or no list of classes
-            if (
-                path.is_file()
-                and path.stat().st_size < _LARGEST_LIST
-                and (names := class_names(_read_names(path)))
-            ):
+            if 0 < path.stat().st_size < _LARGEST_LIST and (names := class_names(_read_names(path))):
                 return names
     return None
 

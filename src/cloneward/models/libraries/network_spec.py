@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any, Literal, Self
 
 import torch
@@ -53,18 +54,15 @@ class NetworkSpec(Settings):
         return self.changed(config=self.config | values)
 
     def with_classes(self, classes: int) -> Self:
-        return self.with_config(
-            **{"num_labels" if self.library == "transformers" else "num_classes": classes}
-        )
+        key = "num_labels" if self.library == "transformers" else "num_classes"
+        return self.with_config(**{key: classes})
 
     def check(self) -> None:
         """A name may only choose among the networks that come with the library."""
         with quiet(self.library):
-            names, listing = _names(self.library)
+            names = _names(self.library)
         if self.name not in names:
-            raise InputError(
-                f"{self.library} has no architecture {self.name!r}. {closest(self.name, names, listing)}"
-            )
+            raise InputError(f"{self.library} has no architecture {self.name!r}. {closest(self.name, names)}")
 
     def build(self) -> nn.Module:
         """With fresh weights, drawn from torch's global generator."""
@@ -140,13 +138,10 @@ class NetworkSpec(Settings):
 
     def _in_transformers(self, head: bool) -> tuple[Any, Any]:
         """Its class and its config."""
-        from transformers.models.auto import configuration_auto, modeling_auto
+        from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, MODEL_MAPPING
 
-        values = structure(self.config) | {"model_type": self.name}
-        config = configuration_auto.CONFIG_MAPPING[self.name].from_dict(values)
-        mapping = (
-            modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if head else modeling_auto.MODEL_MAPPING
-        )
+        config = CONFIG_MAPPING[self.name].from_dict(structure(self.config) | {"model_type": self.name})
+        mapping = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if head else MODEL_MAPPING
         if type(config) not in mapping:
             raise InputError(
                 f"transformers has no image {'classifier' if head else 'encoder'} of the type {self.name!r}. "
@@ -154,9 +149,8 @@ class NetworkSpec(Settings):
             )
         found: Any = mapping[type(config)]
         kinds = found if isinstance(found, tuple | list) else [found]
-        return next(
-            (kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0]
-        ), config
+        named = [kind for kind in kinds if kind.__name__ in (config.architectures or ())]
+        return (named or kinds)[0], config
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -173,21 +167,21 @@ class NetworkSpec(Settings):
             ) from error
 
 
-def refuse_remote_code(config: Mapping[str, Any], name: str) -> None:
-    """Raise if only the repository's own code builds the model. Some still offer code that is not needed."""
+def names_network(config: Mapping[str, Any]) -> bool:
+    """Return whether a config.json is one of timm or transformers."""
+    return is_timm_config(config) or isinstance(config.get("model_type"), str)
+
+
+def needs_remote_code(config: Mapping[str, Any]) -> bool:
+    """Return whether only the repository's own code builds the model. Some offer code that is not needed."""
     if "auto_map" not in config:
-        return
-    with quiet("transformers"), suppress(InputError, KeyError, ValueError):
+        return False
+    with quiet("transformers"):
         import transformers
 
-        NetworkSpec.of(config).check()
-        kinds = config["architectures"]
-        if kinds and isinstance(kinds, list) and all(hasattr(transformers, str(kind)) for kind in kinds):
-            return
-    raise InputError(
-        f"{name} needs code from its repository, which cloneward never runs. "
-        "Export it to ONNX, or load it yourself and pass it from Python."
-    )
+        spec, kinds = NetworkSpec.of(config), config.get("architectures")
+        known = isinstance(kinds, list) and kinds and all(hasattr(transformers, str(kind)) for kind in kinds)
+        return not known or spec.name not in _names(spec.library)
 
 
 def structure(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -225,25 +219,18 @@ def summary(problems: list[str]) -> str:
     return problems[0] + (f", and {len(problems) - 1} more" if len(problems) > 1 else "")
 
 
-def closest(name: str, names: list[str], listing: str) -> str:
+def closest(name: str, names: list[str]) -> str:
     """Suggest the nearest of more names than a message can list."""
     close = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"{listing} lists them."
+    return f"Did you mean {close[0]!r}?" if close else "Its documentation lists them."
 
 
-def _names(library: str) -> tuple[list[str], str]:
-    if library == "timm":
-        import timm
-
-        return timm.list_models(), "timm.list_models()"
-    if library == "torchvision":
-        from torchvision import models
-
-        return models.list_models(models), "torchvision.models.list_models()"
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-
-    # These two pass their config on to timm, which would take a repository for a name.
-    return [name for name in CONFIG_MAPPING if not name.startswith("timm_")], "Its documentation"
+def _names(library: str) -> list[str]:
+    module = import_module(library)
+    if library == "transformers":
+        # These two pass their config on to timm, which would take a repository for a name.
+        return [name for name in module.CONFIG_MAPPING if not name.startswith("timm_")]
+    return module.list_models() if library == "timm" else module.models.list_models(module.models)
 
 
 def _build_torchvision(name: str, config: dict[str, Any]) -> nn.Module:

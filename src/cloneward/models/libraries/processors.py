@@ -1,6 +1,6 @@
 """An image processor of transformers, as the options that are seen to do the same to a photo."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,29 +24,26 @@ _SAME = 1 / 255
 """The mean difference that rounding explains. A crop that is one pixel off differs far more."""
 _FLAGS = "--resize-steps, --resize and --crop, or --squash"
 
+_Options = dict[str, Any]
+_Undo = Callable[[Tensor], Tensor]
+
 
 def read_processor(folder: Path, fixed_size: bool) -> ModelMetadata | None:
     """Return what the processor in `folder` does, if there is one. `fixed_size` is said of its model."""
-    configs = {name: read_json(folder / name) for name in PROCESSORS}
-    # A processor_config.json may be about a tokeniser alone.
-    files = [
-        name
-        for name in PROCESSORS
-        if configs[name] and (name == PROCESSORS[1] or "image_processor" in configs[name])
-    ]
-    if not files:
+    joint, own = (folder / name for name in PROCESSORS)
+    file = joint if "image_processor" in read_json(joint) else own  # the first may be a tokeniser's alone
+    if not read_json(file):
         return None
-    source = f"its {files[0]}"
     try:
         with quiet("transformers"):
             processor = _open(folder)
-            scale = _scale(processor)
-            framing, problem = _framing(processor, scale, fixed_size)
+            scale, as_pixels = _scale(processor)
+            framing, problem = _framing(processor, as_pixels, fixed_size)
     except Exception as error:  # transformers raises many kinds
         problem = f"transformers cannot run it: {first_line(error).rstrip('.')}. Give {_FLAGS}"
         scale, framing = {}, {}
-    unmatched = f"The image processor in {folder / files[0]} cannot be copied: {problem}." if problem else ""
-    return ModelMetadata.of(source, scale | framing).changed(unmatched=unmatched)
+    unmatched = problem and f"The image processor in {file} cannot be copied: {problem}."
+    return ModelMetadata.of(f"its {file.name}", scale | framing).changed(unmatched=unmatched)
 
 
 def _open(folder: Path) -> Any:
@@ -62,70 +59,68 @@ def _open(folder: Path) -> Any:
 
 
 def _run(processor: Any, photo: Image.Image) -> Tensor:
-    return processor(photo, return_tensors="pt")["pixel_values"].double()
+    return processor(photo, return_tensors="pt")["pixel_values"][0].double()
 
 
-def _scale(processor: Any) -> dict[str, Any]:
-    """The scaling and the order of the channels, from the centres of three plain images."""
-    images = (_run(processor, Image.new("RGB", (64, 64), name))[0] for name in ("black", "white", "red"))
+def _scale(processor: Any) -> tuple[_Options, _Undo]:
+    """The options for its scaling, and a way back to RGB in 0..1, from the centres of three plain images."""
+    images = (_run(processor, Image.new("RGB", (64, 64), name)) for name in ("black", "white", "red"))
     black, white, red = (image[:, image.shape[1] // 2, image.shape[2] // 2] for image in images)
-    values: dict[str, Any] = {"bgr": int(((red - black) / (white - black)).argmax()) == 2}
+    span = white - black
+    bgr = int(((red - black) / span).argmax()) == 2
     if not getattr(processor, "do_normalize", False) and len(black.unique()) == len(white.unique()) == 1:
-        return values | {"pixel_range": _rounded(torch.stack([black[0], white[0]]))}
-    count = 1 if np.size(processor.image_mean) == np.size(processor.image_std) == 1 else 3
-    mean, std = _rounded(-black / (white - black)), _rounded(1 / (white - black))
-    return values | {"pixel_range": (0, 1), "mean": mean[:count], "std": std[:count]}
+        options: _Options = {"pixel_range": _rounded(torch.stack([black[0], white[0]]))}
+    else:
+        count = 1 if np.size(processor.image_mean) == np.size(processor.image_std) == 1 else 3
+        mean, std = _rounded(-black / span), _rounded(1 / span)
+        options = {"pixel_range": (0, 1), "mean": mean[:count], "std": std[:count]}
+
+    def as_pixels(values: Tensor) -> Tensor:
+        pixels = (values - black.view(-1, 1, 1)) / span.view(-1, 1, 1)
+        return pixels.flip(0) if bgr else pixels
+
+    return options | {"bgr": bgr}, as_pixels
 
 
 def _rounded(values: Tensor) -> list[float]:
     return [float(f"{value:.6g}") + 0.0 for value in values.tolist()]  # the sum turns -0 into 0
 
 
-def _framing(processor: Any, scale: dict[str, Any], fixed_size: bool) -> tuple[dict[str, Any], str]:
+def _framing(processor: Any, as_pixels: _Undo, fixed_size: bool) -> tuple[_Options, str]:
     """The options that frame a photo as the processor does, or else what stands in the way."""
-    shapes = [_run(processor, Image.new("RGB", size)).shape[2:] for size in _SIZES[:2]]
-    if shapes == [size[::-1] for size in _SIZES[:2]]:
-        return {}, ""
-    if shapes[0] != shapes[1]:
-        if fixed_size:  # only photos of the model's own proportions ever reached it
-            return {"squash": True, "interpolation": _interpolations(processor)[0]}, ""
-        return {}, f"it gives each photo a size of its own, and cloneward needs one for all. Give {_FLAGS}"
-    shape = ImageShape(3, *shapes[0])
-    photos = [_photo(size, min(64, max(2, min(shapes[0]) // 3))) for size in _SIZES]
-    wanted = torch.cat([_unscaled(_run(processor, photo), scale) for photo in photos])
-    pixels = [torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None] for photo in photos]
-
-    def differences(values: dict[str, Any]) -> Iterator[float]:
-        spec = ResizeSpec.of(ModelOptions.model_validate(values), shape)
-        return (float((spec.apply(a) / 255 - b).abs().mean()) for a, b in zip(pixels, wanted, strict=True))
-
-    tried, filters = [], _interpolations(processor)
-    for interpolation in filters:
-        for steps in _candidates(processor, (shape.height, shape.width)):
-            values = {"input_shape": shape, "interpolation": interpolation, **steps}
-            values["crop_offset"] = None if "squash" in steps else "floor"
-            if (first := next((gap for gap in differences(values) if gap > _SAME), None)) is None:
-                # A like filter passes too, so the closest is taken.
-                alike = (values | {"interpolation": name} for name in filters)
-                return min(alike, key=lambda other: next(differences(other))), ""
-            tried.append((first, steps))
-    nearest = min(tried, key=lambda pair: pair[0])[1]
-    flags = " ".join(
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value!r}")
-        for name, value in nearest.items()
-    )
-    values = {"input_shape": shape, "interpolation": filters[0], "crop_offset": "floor"}
-    return values, f"it frames a photo in a way that cloneward lacks. To accept the nearest, give {flags}"
-
-
-def _interpolations(processor: Any) -> list[str]:
-    """The one that it names comes first. Some backends have no such filter, and use another."""
     named = getattr(processor, "resample", None)
-    name = Image.Resampling(named).name.lower() if isinstance(named, int) else "bilinear"
-    return sorted(get_args(Interpolation), key=lambda other: other != name)
+    named = Image.Resampling(named).name.lower() if isinstance(named, int) else "bilinear"
+    filters = sorted(get_args(Interpolation), key=lambda name: name != named)
+    window, other = (_run(processor, Image.new("RGB", size)).shape[1:] for size in _SIZES[:2])
+    if (window[::-1], other[::-1]) == _SIZES[:2]:
+        return {}, ""
+    if window != other:
+        if fixed_size:  # only photos of the model's own proportions ever reached it
+            return {"squash": True, "interpolation": filters[0]}, ""
+        return {}, f"it gives each photo a size of its own, and cloneward needs one for all. Give {_FLAGS}"
+    shape, detail = ImageShape(3, *window), min(64, max(2, min(window) // 3))
+    coarse = torch.rand(detail, detail, 3, generator=generator("processor")).mul(255).byte()
+    photos = [Image.fromarray(coarse.numpy()).resize(size, Image.Resampling.BICUBIC) for size in _SIZES]
+    wanted = torch.stack([as_pixels(_run(processor, photo)) for photo in photos])
+    pixels = [torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None] for photo in photos]
+    usual = {"input_shape": shape, "interpolation": filters[0], "crop_offset": "floor"}
+
+    def gap(options: _Options) -> float:
+        spec = ResizeSpec.of(ModelOptions.model_validate(usual | options), shape)
+        return float((torch.cat(list(map(spec.apply, pixels))) / 255 - wanted).abs().mean((1, 2, 3)).max())
+
+    candidates = list(_candidates(processor, (shape.height, shape.width)))
+    steps = next((steps for steps in candidates if gap(steps) <= _SAME), None) or min(candidates, key=gap)
+    # Some backends lack the filter that the processor names, and use another.
+    best = min((steps | {"interpolation": name} for name in filters), key=gap)
+    if gap(best) <= _SAME:
+        return usual | best | ({"crop_offset": None} if "squash" in steps else {}), ""
+    flags = " ".join(f"--{name.replace('_', '-')} {value!r}" for name, value in steps.items())
+    flags = flags.removesuffix(" True")
+    return usual, f"it frames a photo in a way that cloneward lacks. To accept the nearest, give {flags}"
 
 
-def _candidates(processor: Any, window: tuple[int, int]) -> Iterator[dict[str, Any]]:
+def _candidates(processor: Any, window: tuple[int, int]) -> Iterator[_Options]:
     """The framings that its sizes could stand for, the simplest first. Each class has rules of its own."""
     settings = processor.to_dict()
     boxes = [window]
@@ -142,18 +137,3 @@ def _candidates(processor: Any, window: tuple[int, int]) -> Iterator[dict[str, A
                 yield framing_values(ResizeSteps(mode, box, window))
     if window[0] == window[1]:
         yield {"crop": window[0]}
-
-
-def _photo(size: tuple[int, int], detail: int) -> Image.Image:
-    coarse = torch.rand(detail, detail, 3, generator=generator("processor")).mul(255).byte()
-    return Image.fromarray(coarse.numpy()).resize(size, Image.Resampling.BICUBIC)
-
-
-def _unscaled(values: Tensor, scale: dict[str, Any]) -> Tensor:
-    """A processor's output as red, green and blue in 0..1."""
-    mean, std = (
-        torch.tensor(scale.get(name, [plain])).view(-1, 1, 1) for name, plain in (("mean", 0), ("std", 1))
-    )
-    black, white = scale["pixel_range"]
-    pixels = (values * std + mean - black) / (white - black)
-    return pixels.flip(1) if scale["bgr"] else pixels

@@ -11,19 +11,18 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
-from cloneward.models.libraries.adapters import adapter_alone, has_adapter, merge_adapter
-from cloneward.models.libraries.hub import full_name, locate, timm_base, weight_files
+from cloneward.models.libraries.adapters import has_adapter, merge_adapter
+from cloneward.models.libraries.hub import full_name, locate, read_config, timm_base, weight_files
 from cloneward.models.libraries.metadata import (
     CARD,
     CONFIG,
     ModelMetadata,
     is_timm_config,
     public_name,
-    read_json,
     section,
     timm_values,
 )
-from cloneward.models.libraries.network_spec import NetworkSpec, refuse_remote_code
+from cloneward.models.libraries.network_spec import NetworkSpec
 from cloneward.models.libraries.processors import read_processor
 from cloneward.storage.weights import read_tensors
 from cloneward_runtime.shape import ImageShape
@@ -53,27 +52,14 @@ class Repository:
     def open(cls, name: str, folder: Path | None = None) -> Self:
         """`name` is `hf:ORG/NAME`, `ORG/NAME`, `timm:NAME` or a folder. `folder` saves locating it."""
         name, folder = full_name(name), folder or locate(name)
-        config = read_json(folder / CONFIG)
-        if has_adapter(folder) and not weight_files(folder):
-            raise adapter_alone(name)
-        if not is_timm_config(config) and not isinstance(config.get("model_type"), str):
-            _refuse_checkpoints(folder, name)
-            raise InputError(
-                f"{name} has no {CONFIG} of transformers or timm. "
-                "Give a folder from save_pretrained, or the model's own file."
-            )
-        refuse_remote_code(config, name)
+        config = read_config(folder, name, bool(weight_files(folder)))
         return cls(folder, name, config, NetworkSpec.of(config))
 
     def tensors(self) -> dict[str, Tensor]:
         """Its weights, with any adapter merged in, as transformers applies one that lies beside them."""
-        files = weight_files(self.folder)
-        if not files:
-            _refuse_checkpoints(self.folder, self.name)
-            raise InputError(f"{self.name} lacks model.safetensors, or a part of it. Copy or save it again.")
         tensors = {
             key.removeprefix("timm_model."): tensor
-            for file in files
+            for file in weight_files(self.folder)
             for key, tensor in read_tensors(file).items()
         }
         if not has_adapter(self.folder):
@@ -92,11 +78,10 @@ class Repository:
         if spec.library == "timm":
             spec = spec.sized_for(tensors)
             headed = spec.config["num_classes"] > 0
+        elif kinds := self.config.get("architectures"):
+            headed = "ForImageClassification" in str(kinds)
         else:
-            kinds = self.config.get("architectures")
-            headed = (
-                "ForImageClassification" in str(kinds) if kinds else any("classifier" in k for k in tensors)
-            )
+            headed = any("classifier" in key for key in tensors)
         if not headed:
             raise no_head(self.name)
         return spec, spec.filled(tensors, self.name)
@@ -184,17 +169,6 @@ def _stated_by_timm(config: Mapping[str, Any], source: str) -> ModelMetadata:
         values = resolve_data_config(pretrained_cfg=values | {"input_size": size})  # with timm's defaults
     stated = ModelMetadata.of(source, timm_values(values), names or config.get("id2label"))
     return stated.changed(inherited=True).with_channels(arguments.get("in_chans"))
-
-
-def _refuse_checkpoints(folder: Path, name: str) -> None:
-    """A trainer's output holds several models, and only their owner knows which one is deployed."""
-    steps = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    if not steps:
-        return
-    last = max(steps, key=lambda path: int(path.name.partition("-")[2]))
-    best = re.split(r"[/\\]", str(read_json(last / "trainer_state.json").get("best_model_checkpoint")))[-1]
-    which = f"its best is {folder / best}" if folder / best in steps else f"its last is {last}"
-    raise InputError(f"{name} holds a trainer's checkpoints. Give the one that you deploy: {which}.")
 
 
 def _card_base(folder: Path) -> object:
