@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from toy import accuracy, steal
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.data_free.noise import Noise
+from cloneward.attacks.data_free.procedural import Noise
 from cloneward.attacks.distil import batches, plan_rounds, row_weights
 from cloneward.attacks.with_images.augment import Augment
 from cloneward.attacks.with_images.knockoff import Knockoff

@@ -1,4 +1,4 @@
-"""The standard attacks on a photo model: with no data, a pool, a few real images, and many unlabelled ones."""
+"""The standard attacks on a photo model: with no data, a pool, a few real images, or many unlabelled."""
 
 from dataclasses import dataclass
 from typing import ClassVar

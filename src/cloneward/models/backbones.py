@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -61,27 +61,33 @@ class BackboneSpec:
         """
         name = full_name(name)
         name = name if name.startswith(HUB_PREFIX) else str(locate(name).resolve())
-        features = _load(name, CPU)
-        side = features.native_side
-        if largest or not features.fixed_size:
+        usual = Repository.open(name).usual_input()
+        side = usual.shape.height
+        if largest or not usual.fixed_size:
             side = min(max(*shape[1:], _SMALLEST_SIDE), largest or 2 * side)
-        converted = sum(weight.numel() for weight in features.parameters()) in _WORTH_CONVERTING
-        return cls(name, side, _weights_digest(name), tuple(features.widths(side)), converted)
+        network = _load(name, side, CPU)
+        converted = sum(weight.numel() for weight in network.parameters()) in _WORTH_CONVERTING
+        return cls(name, side, _weights_digest(name), network.widths, converted)
 
+    @torch.no_grad()
     def features(self, images: Tensor, device: torch.device) -> Tensor:
-        """With no gradients, and no cache."""
+        """With no cache."""
         network = self.network(device)
-        with torch.no_grad():
-            if device == CPU and (graph := _converted(self)):
-                return torch.stack(list(in_parallel(graph, network.prepared(images.cpu(), self.side))))
-            return padded(partial(network, side=self.side), images.to(device), inference_batch(device))
+        if device == CPU and (graph := self.graph()):
+            return torch.stack(list(in_parallel(graph, network.prepared(images.cpu()))))
+        return padded(network.embed, images.to(device), inference_batch(device))
+
+    def kept_features(self, images: Tensor, names: list[bytes], cache: RowCache) -> Tensor:
+        """In float16, computed on the CPU unless the cache has them under the images' digests."""
+        source = f"{self.identity()} {'graph' if self.graph() else 'torch'}"
+        return cache.rows(source, names, lambda rows: self.features(images[rows], CPU), torch.float16, 8)
 
     @torch.enable_grad()
     def gradient(self, images: Tensor, directions: Tensor) -> Tensor:
         """Of each image's features along its row of `directions`. A CPU takes two at a time, for memory."""
         network, size, gradients = self.network(images.device), 2 if images.device == CPU else len(images), []
         for part, along in zip(images.detach().split(size), directions.split(size), strict=True):
-            gradients += torch.autograd.grad(network(part.requires_grad_(), self.side), part, along)
+            gradients += torch.autograd.grad(network.embed(part.requires_grad_()), part, along)
         return torch.cat(gradients)
 
     def identity(self) -> str:
@@ -94,7 +100,12 @@ class BackboneSpec:
             raise InputError(
                 f"The weights of {self.name} are not those that the clone was made with. Audit again."
             )
-        return _load(self.name, device)
+        return _load(self.name, self.side, device)
+
+    def graph(self) -> Graph | None:
+        """Made once for each user, and opened once in each process."""
+        with _LOADING:
+            return _graph(self) if self.converted else None
 
 
 class PooledFeatures(nn.Module):
@@ -104,41 +115,31 @@ class PooledFeatures(nn.Module):
     output alone does. A layer's input also has its channels in a known place, whatever the architecture.
     """
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, name: str, side: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         repository = Repository.open(name)
-        network, usual = repository.backbone(), repository.usual_input()
-        self.name, self.fixed_size, self.native_side = name, usual.fixed_size, usual.shape.height
+        usual = repository.usual_input()
+        self.side, self.dtype, self._channels = side, dtype, usual.shape.channels
         self.config_digest = _files_digest(sorted(repository.folder.glob("*config.json")))
-        self.dtype, self._channels = dtype or fastest_dtype(device), usual.shape.channels
-        self.network = network.requires_grad_(False).to(device, self.dtype)
+        self.network = repository.backbone().requires_grad_(False).to(device, dtype)
         self.network.to(memory_format=torch.channels_last)
-        self._mean, self._std = (
-            torch.tensor(values, device=device).view(-1, 1, 1) for values in (usual.mean, usual.std)
-        )
-        self._tapped: list[FeatureLayer] = []
-        self._widths: list[int] = []
+        self._mean, self._std = torch.tensor([usual.mean, usual.std], device=device)[..., None, None]
+        blank = self.prepared(torch.zeros(2, 3, side, side, device=device))
+        try:
+            self._tapped = self._choose_layers(blank)
+            self.widths = tuple(part.shape[1] for part in self._pooled(blank))
+        except Exception as error:
+            raise InputError(
+                f"{name} gives no features for an image: {first_line(error)}. "
+                "Give --backbone an image model of transformers or timm."
+            ) from error
 
-    def forward(self, images: Tensor, side: int | None = None) -> Tensor:
-        """One row an image: a vector of length 1 for each depth. With no `side`, they are `prepared`."""
-        if side:
-            self.widths(side)
-            images = self.prepared(images, side)
-        return torch.cat(self._pooled(images), 1)
+    def embed(self, images: Tensor) -> Tensor:
+        return self(self.prepared(images))
 
-    def widths(self, side: int) -> list[int]:
-        """How many features each depth gives."""
-        if not self._widths:
-            blank = self.prepared(self._mean.new_zeros(2, 3, side, side), side)
-            try:
-                self._tapped = self._choose_layers(blank)
-                self._widths = [part.shape[1] for part in self._pooled(blank)]
-            except Exception as error:
-                raise InputError(
-                    f"{self.name} gives no features for an image: {first_line(error)}. "
-                    "Give --backbone an image model of transformers or timm."
-                ) from error
-        return self._widths
+    def forward(self, prepared: Tensor) -> Tensor:
+        """One row an image: a vector of length 1 for each depth."""
+        return torch.cat(self._pooled(prepared), 1)
 
     def _choose_layers(self, batch: Tensor) -> list[FeatureLayer]:
         inputs = layer_inputs(self.network, batch.to(self.dtype))
@@ -153,10 +154,10 @@ class PooledFeatures(nn.Module):
         parts = () if features is None else features.split([layer.width for layer in self._tapped], 1)
         return [F.normalize(part) for part in (*parts, *_summaries(output))]
 
-    def prepared(self, images: Tensor, side: int) -> Tensor:
+    def prepared(self, images: Tensor) -> Tensor:
         """At the size and in the scale that the network takes."""
-        if images.shape[2:] != (side, side):
-            images = F.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        if images.shape[2:] != (self.side, self.side):
+            images = F.interpolate(images, self.side, mode="bilinear", antialias=True)
         if self._channels == 1:
             images = images.mean(1, keepdim=True)
         return ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
@@ -182,20 +183,20 @@ def _weights_digest(name: str) -> str:
 _loaded = cache(PooledFeatures)
 
 
-def _load(name: str, device: torch.device) -> PooledFeatures:
+def _load(name: str, side: int, device: torch.device) -> PooledFeatures:
     """Once in each process, however many runs, clones and threads use it."""
     with _LOADING:
-        return _loaded(name, torch.empty(0, device=device).device)  # cuda and cuda:0 are one device
+        device = torch.empty(0, device=device).device  # cuda and cuda:0 are one device
+        return _loaded(name, side, device, fastest_dtype(device))
 
 
 @cache
 def _graph(spec: BackboneSpec) -> Graph | None:
     def convert(_: list[int]) -> list[bytes]:
-        network = PooledFeatures(spec.name, CPU, torch.float32).eval()
-        network.widths(spec.side)
+        network = PooledFeatures(spec.name, spec.side, CPU, torch.float32).eval()
         scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
         with one_thread():
-            graph = fastest_graph(network, network.prepared(scenes, spec.side))
+            graph = fastest_graph(network, network.prepared(scenes))
         del network
         gc.collect()  # the exporter leaves copies of the weights in cycles
         return [graph]
@@ -207,12 +208,6 @@ def _graph(spec: BackboneSpec) -> Graph | None:
     except Exception:  # its cause may pass, as a full disk does, so the next command tries again
         logger.debug("%s cannot be converted to ONNX.", spec.name, exc_info=True)
         return None
-
-
-def _converted(spec: BackboneSpec) -> Graph | None:
-    """Made once for each user, and opened once in each process."""
-    with _LOADING:
-        return _graph(spec) if spec.converted else None
 
 
 @dataclass(frozen=True)
@@ -236,10 +231,8 @@ class Embedder:
         features = torch.empty(len(images), sum(self.widths), dtype=torch.float16)
         for is_public in {name in PUBLIC for name in names}:
             rows = [row for row, name in enumerate(names) if (name in PUBLIC) == is_public]
-            cache = users_cache() if is_public else self.cache
-            features[rows] = torch.cat(
-                [_kept(spec, cache, images, names, rows) for spec in self.backbones], 1
-            )
+            asked = images[rows], [names[row] for row in rows], users_cache() if is_public else self.cache
+            features[rows] = torch.cat([spec.kept_features(*asked) for spec in self.backbones], 1)
         return features
 
     def all(self, images: Images, device: torch.device = CPU) -> Tensor:
@@ -248,14 +241,6 @@ class Embedder:
             rows = slice(start, start + EMBEDDING_CHUNK)
             features[rows] = self(images.floats(rows, device), device)
         return features
-
-
-def _kept(spec: BackboneSpec, cache: RowCache, images: Tensor, names: list[bytes], rows: list[int]) -> Tensor:
-    def compute(places: list[int]) -> Tensor:
-        return spec.features(images[[rows[place] for place in places]], CPU)
-
-    source = f"{spec.identity()} {'graph' if _converted(spec) else 'torch'}"
-    return cache.rows(source, [names[row] for row in rows], compute, torch.float16, 8)
 
 
 class HeadClone(nn.Module):
@@ -272,9 +257,8 @@ class HeadClone(nn.Module):
         device = self.head.weight.device
         if not images.requires_grad:
             return self.classify(self.embedder(images, device))
-        return self.classify(
-            torch.cat([spec.network(device)(images, spec.side) for spec in self.embedder.backbones], 1)
-        )
+        parts = [spec.network(device).embed(images) for spec in self.embedder.backbones]
+        return self.classify(torch.cat(parts, 1))
 
     def classify(self, features: Tensor) -> Tensor:
         return self.head(features.to(self.head.weight))

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.data.resize import scale_to
-from cloneward.errors import InputError
+from cloneward.errors import InputError, listed
 from cloneward.files import file_digest
 from cloneward.limits import check_classes, check_image_shape, check_memory
 from cloneward.models.libraries.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate, weight_files
 from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
-from cloneward.models.libraries.network_spec import NetworkSpec, misfits, names_network, summary
+from cloneward.models.libraries.network_spec import NetworkSpec, misfits, names_network
 from cloneward.models.libraries.repository import Repository, UsualInput, usual_input
 from cloneward.settings import suggest
 from cloneward.storage.weights import read_safetensors, read_tensors
@@ -142,7 +142,7 @@ def _with_new_head(source: str, specs: list[NetworkSpec], tensors: _Tensors) -> 
             return spec, _load_what_fits(spec.build(), body)
         nearest = min(nearest or problems, problems, key=len)
     raise InputError(
-        f"{source} holds no network that cloneward has, or a variant of ResNet: {summary(nearest)}. "
+        f"{source} holds no network that cloneward has, or a variant of ResNet: {listed(nearest, 1)}. "
         "Give a folder that holds the weights beside their own config.json, hf:ORG/NAME or timm:NAME."
     )
 

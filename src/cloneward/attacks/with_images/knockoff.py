@@ -61,7 +61,8 @@ class Knockoff(InOrder):
 
     def train(self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: Generator) -> None:
         if self.training == "fast":
-            return super().train(student, replay, goal, total, rng)
+            super().train(student, replay, goal, total, rng)
+            return
         for rows in batches(torch.ones(len(replay)), goal, self.batch_size, rng):
             student.learn(*replay[rows], student.steps / total, cross_entropy)
 

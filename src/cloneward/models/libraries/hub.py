@@ -9,19 +9,13 @@ from typing import Any
 
 from cloneward.errors import InputError, first_line
 from cloneward.models.libraries import quiet
-from cloneward.models.libraries.adapters import ADAPTER_FILES, MERGE_IT, has_adapter
-from cloneward.models.libraries.metadata import (
-    CARD,
-    CONFIG,
-    PROCESSORS,
-    REPOSITORY,
-    is_timm_config,
-    read_json,
-)
+from cloneward.models.libraries.metadata import CARD, CONFIG, PROCESSORS, REPOSITORY, read_json
 from cloneward.models.libraries.network_spec import closest, names_network, needs_remote_code
 
 HUB_PREFIX = "hf:"
 TIMM_PREFIX = "timm:"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+MERGE_IT = "Load it with peft, save `model.merge_and_unload()` in a new folder, and give that."
 
 _PATIENCE = 5
 """Seconds to wait for the hub's first answer."""
@@ -94,9 +88,9 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
     cached = cached_folder(repository, revision)
     cached = cached if cached and weight_files(cached) else None
     if cached and (revision == cached.name or not (newest or revision)):
-        # Another program may have fetched the weights and left the processor's config behind.
+        # Another program may have fetched the weights and left the processor's config. timm has none.
         proofs = (*(cached / file for file in PROCESSORS), _receipt(cached))
-        if any(map(Path.exists, proofs)) or is_timm_config(read_json(cached / CONFIG)):
+        if any(map(Path.exists, proofs)) or "architecture" in read_json(cached / CONFIG):
             return cached
         revision = cached.name
     try:
@@ -134,6 +128,11 @@ def weight_files(folder: Path) -> list[Path]:
         if counts == {str(len(files))}:
             return files
     return []
+
+
+def has_adapter(folder: Path) -> bool:
+    """Return whether peft has saved an adapter in the folder, or a part of one."""
+    return any((folder / name).is_file() for name in ADAPTER_FILES)
 
 
 def read_config(folder: Path, name: str, has_weights: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cloneward import limits
-from cloneward.errors import InputError, first_line
+from cloneward.errors import InputError, first_line, listed
 from cloneward.models.libraries import quiet
 from cloneward.models.libraries.metadata import is_timm_config, section
 from cloneward.randomness import generator, seeded
@@ -134,7 +134,7 @@ class NetworkSpec(Settings):
     def refuse(self, owner: str, problems: list[str]) -> None:
         """Raise if the weights of `owner` differ from the network's in any of these ways."""
         if problems:
-            raise InputError(f"{owner} does not fit {self}: {summary(problems)}. Copy or save it again.")
+            raise InputError(f"{owner} does not fit {self}: {listed(problems, 1)}. Copy or save it again.")
 
     def _in_transformers(self, head: bool) -> tuple[Any, Any]:
         """Its class and its config."""

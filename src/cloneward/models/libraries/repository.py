@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
-from cloneward.models.libraries.adapters import has_adapter, merge_adapter
-from cloneward.models.libraries.hub import full_name, locate, read_config, timm_base, weight_files
+from cloneward.models.libraries import hub
 from cloneward.models.libraries.metadata import (
     CARD,
     CONFIG,
     ModelMetadata,
     is_timm_config,
     public_name,
+    read_json,
     section,
     timm_values,
 )
@@ -26,6 +26,15 @@ from cloneward.models.libraries.network_spec import NetworkSpec
 from cloneward.models.libraries.processors import read_processor
 from cloneward.storage.weights import read_tensors
 from cloneward_runtime.shape import ImageShape
+
+_VARIANTS = (
+    r"use_(?!rslora)\w+|(?!eva_|runtime_)\w+_config|\w+_(tokens|indices|replication|parameters)"
+    r"|alpha_pattern|fan_in_fan_out"
+)
+"""An adapter's settings under which a layer is not its base plus one scaled product."""
+_KEEPS_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""The other ways to start an adapter, such as PiSSA, also change the base's weights."""
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 
 class UsualInput(NamedTuple):
@@ -51,27 +60,40 @@ class Repository:
     @classmethod
     def open(cls, name: str, folder: Path | None = None) -> Self:
         """`name` is `hf:ORG/NAME`, `ORG/NAME`, `timm:NAME` or a folder. `folder` saves locating it."""
-        name, folder = full_name(name), folder or locate(name)
-        config = read_config(folder, name, bool(weight_files(folder)))
+        name, folder = hub.full_name(name), folder or hub.locate(name)
+        config = hub.read_config(folder, name, bool(hub.weight_files(folder)))
         return cls(folder, name, config, NetworkSpec.of(config))
 
     def tensors(self) -> dict[str, Tensor]:
         """Its weights, with any adapter merged in, as transformers applies one that lies beside them."""
-        tensors = {
-            key.removeprefix("timm_model."): tensor
-            for file in weight_files(self.folder)
-            for key, tensor in read_tensors(file).items()
-        }
-        if not has_adapter(self.folder):
-            return tensors
-        return merge_adapter(self.folder, self.name, tensors, lambda: self._renamed(tensors))
+        weights = _read(hub.weight_files(self.folder), r"^timm_model\.")
+        try:
+            return self._merged(weights) if hub.has_adapter(self.folder) else weights
+        except ValueError as cause:
+            raise InputError(f"Cannot merge the adapter in {self.name}: {cause}. {hub.MERGE_IT}") from cause
 
-    def _renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """transformers saves some layers under older names than those that an adapter sees."""
-        if self.spec.library != "transformers":
-            return tensors
-        network, missing = self.spec.load_transformers(tensors, self.name, may_lack=".*")
-        return {key: value for key, value in network.state_dict().items() if key not in missing}
+    def _merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The weights with those of a LoRA adapter as peft saves it. Each of its tensors must fit."""
+        config, tensors = _read_adapter(self.folder)
+        # Beside its pairs of low rank, it may hold whole tensors, such as a new head's.
+        targets = {key.replace(_DOWN, ".weight").replace(_UP, ".weight") for key in tensors}
+        if self.spec.library == "transformers" and not targets <= weights.keys():
+            # It saves some layers under older names than those that an adapter sees.
+            network, missing = self.spec.load_transformers(weights, self.name, may_lack=".*")
+            weights = {key: value for key, value in network.state_dict().items() if key not in missing}
+        for key in sorted(targets):
+            if key not in weights or tensors.get(key, weights[key]).shape != weights[key].shape:
+                raise ValueError(f"the base has no place for its {key}")
+            weights[key] = weight = tensors.get(key, weights[key])
+            down, up = (tensors.get(key.removesuffix(".weight") + end) for end in (_DOWN, _UP))
+            if down is None and up is None:
+                continue
+            if down is None or up is None or not _fits(down, up, weight):
+                raise ValueError(f"its pair for {key} does not fit the base")
+            gain = config["lora_alpha"] / max(len(down), 1) ** (0.5 if config.get("use_rslora") else 1)
+            change = up.float().flatten(1) @ down.float().flatten(1)
+            weights[key] = weight.float() + change.view(weight.shape) * gain
+        return weights
 
     def classifier(self) -> tuple[NetworkSpec, nn.Module]:
         spec, tensors = self.spec, self.tensors()
@@ -108,6 +130,32 @@ class Repository:
 
     def usual_input(self) -> UsualInput:
         return usual_input(self.folder, self.config)
+
+
+def _read(files: list[Path], wrappers: str) -> dict[str, Tensor]:
+    return {re.sub(wrappers, "", key): value for file in files for key, value in read_tensors(file).items()}
+
+
+def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config = read_json(folder / hub.ADAPTER_FILES[0])
+    files = [folder / name for name in hub.ADAPTER_FILES[1:] if (folder / name).is_file()]
+    if not (config and files):
+        raise ValueError(f"{hub.ADAPTER_FILES[1 if config else 0]} is missing")
+    is_usual = {
+        "peft_type": config.get("peft_type") == "LORA",
+        "lora_alpha": isinstance(config.get("lora_alpha"), int | float),
+        "init_lora_weights": config.get("init_lora_weights", True) in _KEEPS_BASE,
+        **{key: not value for key, value in config.items() if re.fullmatch(_VARIANTS, key)},
+    }
+    if odd := [key for key in is_usual if not is_usual[key]]:
+        raise ValueError(f"it sets {odd[0]} to {config.get(odd[0])}")
+    return config, _read(files[:1], r"^(base_model\.model\.)?(timm_model\.)?|\.base_layer\b")
+
+
+def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
+    if min(down.ndim, up.ndim, weight.ndim) < 2:
+        return False
+    return (len(up), up.shape[1:].numel(), *down.shape[1:]) == (len(weight), len(down), *weight.shape[1:])
 
 
 def no_head(name: str) -> InputError:
@@ -155,7 +203,7 @@ def published_base(folder: Path | None, config: Mapping[str, Any], own: str = ""
     else:
         if is_timm_config(config):
             tag = _pretrained_cfg(config).get("tag")
-            base = timm_base(config["architecture"] + (f".{tag}" if tag else ""))
+            base = hub.timm_base(config["architecture"] + (f".{tag}" if tag else ""))
     is_itself = base and own.partition("@")[0].lower() == base.replace("timm:", "hf:timm/").lower()
     return None if is_itself else base
 
@@ -173,8 +221,6 @@ def _stated_by_timm(config: Mapping[str, Any], source: str) -> ModelMetadata:
 
 def _card_base(folder: Path) -> object:
     with suppress(Exception):  # no card, or one whose YAML is broken
-        if b"base_model" not in (folder / CARD).read_bytes():
-            return None
         from huggingface_hub import metadata_load
 
         card = metadata_load(folder / CARD) or {}
