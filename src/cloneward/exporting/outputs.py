@@ -1,6 +1,7 @@
 """Giving a hardened model the outputs of the ONNX model that it replaces."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class Output:
         """The output as `OutputSpec.probabilities` takes it: floats, with classes by position."""
         if self.names:
             value = graph.node("Cast", value, to=TensorProto.STRING)
-            table = {"cats_strings": self.names, "cats_int64s": range(len(self.names))}
+            table: Any = {"cats_strings": self.names, "cats_int64s": range(len(self.names))}
             value = graph.node("CategoryMapper", value, domain=_ML_DOMAIN, **table)
         return graph.node("Cast", value, to=TensorProto.FLOAT)
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard, Model
 from cloneward.defenses.common.features import coarse_responses, reduce
-from cloneward.defenses.common.probabilities import top_class
 from cloneward.defenses.decoy.gate import SHARES, PixelScore, is_below
 from cloneward.targets.base import Answers, Target
+from cloneward.targets.oracle import top_label
 
 _TABLES = (
     *("filters", "centre", "projection", "directions", "patch_biases", "rows", "columns"),
@@ -36,20 +36,17 @@ class FirstDecoyGuard(Guard):
             self.decoys.register_buffer(name, state[f"decoys.{name}"])
         self.load_state_dict(state)
 
-    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        undefended, reduced = model(images), reduce(images, self.shape)
+    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
+        truth, reduced = model(images), reduce(images, self.shape)
         rejected = is_below(self.gate.score(reduced), self.gate.get_buffer("thresholds"), self.strength)
         if self.mode == "count":
-            return undefended, rejected
-        if self.mode == "abstain":
-            return torch.where(rejected[:, None], 1 / undefended.shape[1], undefended), rejected
-        decoys = _decoys(self.decoys, images, reduced)
-        decoys = top_class(decoys) if self.labels_only else decoys
-        return torch.where(rejected[:, None], decoys, undefended), rejected
-
-    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
-        truth = model(images)
-        return Answers(*self(lambda asked: truth, images, noise), true_replies=truth)
+            instead = truth
+        elif self.mode == "abstain":
+            instead = torch.full_like(truth, 1 / truth.shape[1])
+        else:
+            decoys = _decoys(self.decoys, images, reduced)
+            instead = top_label(decoys) if self.labels_only else decoys
+        return Answers(torch.where(rejected[:, None], instead, truth), rejected, true_replies=truth)
 
 
 def _decoys(tables: Any, images: Tensor, reduced: Tensor) -> Tensor:

@@ -54,10 +54,10 @@ def test_only_configs_the_card_and_weights_are_fetched_and_only_once(hub):
 
 @pytest.mark.parametrize("name", ["hf:a/b", "hf:a/b@main"])
 def test_a_push_is_seen_and_the_cache_serves_offline_with_a_note(name, hub, monkeypatch):
-    assert open_repository(name).class_names == NAMES
+    assert open_repository(name).stated.class_names == NAMES
     save_folder(vit(id2label={0: "old", 1: "new"}), hub.remote)
     hub.commit = "b" * 40
-    assert open_repository(name).class_names == ("old", "new")
+    assert open_repository(name).stated.class_names == ("old", "new")
     monkeypatch.setattr(huggingface_hub, "model_info", offline)
     assert "in the cache, bbbbbbb" in open_repository(name).notes[0]
 
