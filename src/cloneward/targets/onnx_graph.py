@@ -151,8 +151,8 @@ def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
             f"{', '.join(map(helper.printable_value_info, inputs)) or 'nothing'}. "
             "Export it so, or wrap it in a function and name that as package.module:function."
         )
-    batch, *dims = [size if size > 0 else None for size in _sizes(inputs[0])] or [None]
-    return inputs[0].name, InputSpec(tuple(dims) or None, _dtype(inputs[0]), batch)
+    sizes, dtype = [size if size > 0 else None for size in _sizes(inputs[0])], _dtype(inputs[0])
+    return inputs[0].name, InputSpec(tuple(sizes[1:]), dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> str:

@@ -98,7 +98,8 @@ class OutputSpec(Settings):
     def describe(self) -> str:
         quantised = "quantised " if self.quantisation else ""
         if self.single:
-            return f"one {quantised}{self.kind.replace('ties', 'ty').removesuffix('s')} for two classes"
+            score = "logit" if self.kind == "logits" else self.kind.replace("ties", "ty")
+            return f"one {quantised}{score} for two classes"
         if self.multi_label:
             return f"multi-label scores for {self.classes} classes, read as a distribution over them"
         cut = ", with the small ones cut to 0" if self.cut and not quantised else ""
