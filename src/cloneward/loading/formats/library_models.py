@@ -13,8 +13,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
-from cloneward.models.libraries.adapters import has_adapter
-from cloneward.models.libraries.hub import HUB_PREFIX, cached_folder, locate, timm_base, weight_files
+from cloneward.models.libraries.hub import (
+    HUB_PREFIX,
+    cached_folder,
+    has_adapter,
+    locate,
+    timm_base,
+    weight_files,
+)
 from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, read_json
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
 from cloneward.models.libraries.repository import Repository, no_head, published_base, stated_in

@@ -13,7 +13,7 @@ from cloneward.loading.formats.library_models import open_module
 from cloneward.loading.formats.torch_files import call_factory, names_code
 from cloneward.models.libraries.hub import timm_base, timm_config
 from cloneward.models.libraries.metadata import ModelMetadata, timm_values
-from cloneward.models.libraries.network_spec import NetworkSpec, misfits, summary
+from cloneward.models.libraries.network_spec import NetworkSpec, misfits
 from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded
@@ -138,7 +138,7 @@ def _usual_for(spec: NetworkSpec, tagged: str) -> tuple[dict[str, Any], bool]:
 def _filled(network: nn.Module, tensors: Weights, name: str, arch: str) -> nn.Module:
     if problems := misfits(network.state_dict(), tensors):
         raise InputError(
-            f"{name} does not fit --arch {arch}: {summary(problems)}. Check --input-shape, "
+            f"{name} does not fit --arch {arch}: {listed(problems, 1)}. Check --input-shape, "
             "or name the code that builds this network with --arch package.module:factory."
         )
     network.load_state_dict(tensors, strict=False)
