@@ -108,13 +108,11 @@ def fetch(name: str, progress: ProgressCallback) -> list[Path]:
     return [folder / file for file in download.checksums]
 
 
-def _download(report: Callable[[float], None], url: str, target: str, _: object) -> None:
+def _download(report: Callable[[float], None], url: str, path: str, _: object) -> None:
+    """A downloader for pooch, whose own reports its progress only to tqdm."""
     import httpx
 
-    with (
-        httpx.stream("GET", url, follow_redirects=True, timeout=20) as reply,
-        Path(target).open("wb") as file,
-    ):
+    with httpx.stream("GET", url, follow_redirects=True, timeout=20) as reply, Path(path).open("wb") as file:
         total = int(reply.raise_for_status().headers.get("content-length", 0))
         for chunk in reply.iter_bytes(2**16):
             file.write(chunk)

@@ -269,9 +269,8 @@ class _Painter:
 
     def _patches(self, reach: float, sizes: Tensor) -> Iterator[Tensor]:
         """For each of `sizes`, one turned ellipse or box an image, up to `reach` from the middle."""
-        for some in sizes.split(
-            max(1, _CACHED_PIXELS // (self.count * self.shape.height * self.shape.width))
-        ):
+        at_once = max(1, _CACHED_PIXELS // (self.count * self.shape.height * self.shape.width))
+        for some in sizes.split(at_once):
             size = some.repeat_interleave(self.count).view(-1, 1, 1, 1)
             between = _Painter(len(size), self.shape, self.rng)._between
             y, x = self.y - between(-reach, reach), self.x - between(-reach, reach)

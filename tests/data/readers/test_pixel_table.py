@@ -28,13 +28,15 @@ def table(header="label," + HEADER, line="{label},{pixels}", rows=range(12)):
         table(None, "{pixels},{label}"),
         table(None, "{name},{pixels}"),
         table(None).replace(",", " "),
+        table(None, "  {label},{pixels} ").replace(",", " "),
+        table("emotion,pixels,note", '{label},{spaced},"two\nlines"'),
         table(f"id,{HEADER},animal", "{row},{pixels},{name}"),
         table("," + ",".join(map(str, range(26))), "{row},{label},{pixels}"),
         table("emotion,pixels", '{label},"{spaced}"'),
         "Digits, spring\n\n" + table().replace(",", ";").replace("\n", ";\r\n"),
         table().replace(",", "\t").replace("0\t", "0,0\t"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_forms(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)

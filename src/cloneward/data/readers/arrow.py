@@ -57,9 +57,8 @@ def _read_shard(table: Any, file: File, notes: list[str]) -> list[Part]:
     if unused := [name for name in names if name not in (*pixels, label, split)]:
         advice = "" if label else " If one holds the labels, name it 'label'."
         notes.append(f"These columns are not used: {listed(unused)}.{advice}")
-    return Part(part_name(file.path), str(file.path), images, labels, places, classes.get(label)).divided(
-        splits
-    )
+    whole = Part(part_name(file.path), str(file.path), images, labels, places, classes.get(label))
+    return whole.divided(splits)
 
 
 def _images(table: Any, file: File, places: list[str]) -> tuple[list[str], Any]:

@@ -12,15 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from cloneward.data.arrays import channels_first, infer_pixel_max, lazy_arrays
 from cloneward.data.decode import LazyImage
 from cloneward.data.images import Images
-from cloneward.data.readers.named_arrays import (
-    IMAGE_KEYS,
-    LABEL_KEYS,
-    ROLES,
-    Array,
-    first_key,
-    parse_key,
-    read_named_arrays,
-)
+from cloneward.data.readers import named_arrays
+from cloneward.data.readers.named_arrays import IMAGE_KEYS, LABEL_KEYS, Array, first_key, read_named_arrays
 from cloneward.data.readers.parts import Part, Source, is_split_like
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_memory
@@ -41,7 +34,7 @@ def read_object(data: Any, source: Source) -> list[Part]:
     if not isinstance(data, Mapping):
         return [part("all", "", data)]
     values = {str(key): value for key, value in data.items()}
-    roles = {key: ROLES.get(parse_key(key)[1]) for key in values}
+    roles = {key: named_arrays.ROLES.get(named_arrays.parse_key(key)[1]) for key in values}
     kinds = {type(value) for key, value in values.items() if is_split_like(key)}
     if not kinds or {"images", "labels"} & set(roles.values()):
         found = read_named_arrays([Array(key, partial(values.get, key), key) for key in values], source)
@@ -85,9 +78,7 @@ def _read_split(data: Any, source: Source) -> tuple[Any, Any]:
     is_sequence = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if is_sequence and not isinstance(data, str | bytes) and not hasattr(data, "__array__"):
         return _read_items(data, source)
-    advice = (
-        "its .dataset" if isinstance(data, DataLoader) else "an array, a pair (images, labels) or a Dataset"
-    )
+    advice = "its .dataset" if isinstance(data, DataLoader) else "an array, a pair (x, y) or a Dataset"
     raise InputError(f"Cannot read images from this {type(data).__name__}. Give {advice}.")
 
 

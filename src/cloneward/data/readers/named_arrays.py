@@ -18,15 +18,7 @@ from numpy.typing import NDArray
 
 from cloneward.data.labels import as_text
 from cloneward.data.readers.filesystem import File, archive_tree, wrap_io_errors
-from cloneward.data.readers.parts import (
-    SPLIT_WORDS,
-    Part,
-    Source,
-    choose_splits,
-    known_splits,
-    part_name,
-    split_named,
-)
+from cloneward.data.readers.parts import SPLIT_WORDS, Part, Source, choose_splits, part_name, split_named
 from cloneward.data.readers.table import read_text
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_expansion, check_memory
@@ -81,25 +73,19 @@ def read_named_arrays(arrays: Sequence[Array], source: Source) -> list[Part]:
                     f"{source.name} holds several data sets: both {earlier.name} and {array.name} are "
                     f"{role}. Keep one, or give the path of one."
                 )
-    parts, unused = [], list(arrays)
-
-    def read(array: Array | None) -> Any:
-        unused[:] = [other for other in unused if other is not array]
-        return array and array.read()
-
+    parts, used = [], set[Array | None]()
     for (split, role), images in chosen.items():
         if role == "images":
-            names = read(chosen.get((split, "class names")) or chosen.get(("all", "class names")))
-            names = None if names is None else np.ravel(names).tolist()
-            parts.append(
-                Part(split, images.name, read(images), read(chosen.get((split, "labels"))), (), names)
-            )
+            labels = chosen.get((split, "labels"))
+            names = chosen.get((split, "class names")) or chosen.get(("all", "class names"))
+            classes = np.ravel(names.read()).tolist() if names else None
+            parts.append(Part(split, images.name, images.read(), labels and labels.read(), (), classes))
+            used |= {images, labels, names}
     if not parts:
         raise InputError(f"Found no images in {source.name} among its keys ({listed(keys, 12)}). {advice}")
-    if unused:
+    if unused := [array.name for array in arrays if array not in used]:
         advice = " If one holds the labels, name it y." if all(p.labels is None for p in parts) else ""
-        shown = listed((array.name for array in unused), 12)
-        source.notes.append(f"These arrays in {source.name} are not used: {shown}.{advice}")
+        source.notes.append(f"These arrays in {source.name} are not used: {listed(unused, 12)}.{advice}")
     return parts
 
 
@@ -167,7 +153,7 @@ def _hdf5_arrays(file: File) -> dict[str, Callable[[], Any]]:
         paths = [path for path, item in items.items() if hasattr(item, "nbytes")]
     # A group may hold everything, as in `mnist/train/x`.
     common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or [""])
-    start = len(common) + 1 if common and not known_splits([common]) else 0
+    start = len(common) + 1 if common and split_named(common) == "all" else 0
     return {path[start:]: partial(_read_hdf5, file, path) for path in paths}
 
 

@@ -72,9 +72,7 @@ def _check_legible(labels: Mapping[str, int], file: File) -> None:
 
 def read_rows(text: str, delimiter: str, source_name: str) -> Iterator[Row]:
     """Parse a table's rows one by one, without those that are empty."""
-    lines = io.TextIOWrapper(
-        io.BytesIO(text.encode()), "utf-8", newline=""
-    )  # StringIO takes 4 bytes a letter
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO is 4 times as large
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
@@ -154,7 +152,6 @@ class Table:
         if not named and any(self._header):  # row numbers have no header, or one like `id`
             found = self._not_headed(IMAGE, REMARK) or self._not_headed(IMAGE)
         combinations = len(set(zip(*(self._columns[n] for n in found), strict=True)))
-        # The same classes may be there as numbers and as names. Numbers say more: they fix the order.
         if any(len(set(self._columns[n])) != combinations for n in found):
             names = listed((self._header[n] or f"column {n + 1}" for n in found), 8)
             if not (found := self._headed("label")[:1]):
@@ -163,9 +160,9 @@ class Table:
                     "Head that one 'label'."
                 )
         self._unused -= set(found)
-        return max(
-            (self._columns[n] for n in found), key=lambda own: all(map(str.isdecimal, own)), default=()
-        )
+        # The same classes may be there as numbers and as names. Numbers say more: they fix the order.
+        columns = [self._columns[n] for n in found]
+        return max(columns, key=lambda cells: all(map(str.isdecimal, cells)), default=())
 
     def _one_hot_columns(self) -> list[int]:
         """None if another column could be the label."""
@@ -187,10 +184,8 @@ class Table:
             if None in flags:
                 n = flags.index(None)
                 raise self.fault(row, f"has {cells[n]!r} under {names[n]!r}. Write 0 or 1. {_OTHERWISE}")
-            if flags.count(1) != 1:
-                raise self.fault(
-                    row, f"has a 1 under {flags.count(1)} of its classes. Give one. {_OTHERWISE}"
-                )
+            if (ones := flags.count(1)) != 1:
+                raise self.fault(row, f"has a 1 under {ones} of its classes. Give it one. {_OTHERWISE}")
             labels.append(names[flags.index(1)])
         self._unused -= set(classes)
         return labels
