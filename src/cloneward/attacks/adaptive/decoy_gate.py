@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Knowledge
 from cloneward.attacks.common.replay import rank_in_class
-from cloneward.attacks.distil import Distillation, Progress, Source, own_images, query
+from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, Source, own_images, query
 from cloneward.data.images import Images
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
@@ -56,9 +56,7 @@ class DecoySearch(_GateAttack[_Search]):
         order, none = torch.randperm(len(own_images(attacker)), generator=attacker.rng), torch.empty(0)
         return _Search(order, torch.empty(0, *oracle.shape, dtype=torch.uint8), none, none.long())
 
-    def ask(
-        self, state: Progress[_Search], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[_Search], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         search, pool, rng = state.source, own_images(attacker), attacker.rng
         surveying = not len(search.parents) or (oracle.spent < self.survey and search.sent < len(pool))
         photos = pool.floats(search.order[(search.sent + torch.arange(count)) % len(pool)])
@@ -126,9 +124,7 @@ class DecoyHide(_GateAttack[_Hiding]):
     def open(self, oracle: Oracle, attacker: Attacker) -> _Hiding:
         return _Hiding(torch.empty(0, oracle.classes))
 
-    def ask(
-        self, state: Progress[_Hiding], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[_Hiding], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         hiding, carriers, rng = state.source, self.usable_images(own_images(attacker)), attacker.rng
         if unasked := carriers[len(hiding.answers) :][:count]:
             images, answers = query(oracle, unasked.floats().to(attacker.device))
@@ -148,7 +144,7 @@ class DecoyHide(_GateAttack[_Hiding]):
         return images[passed], answers[passed]
 
 
-class DecoyCredit(_GateAttack[Tensor]):
+class DecoyCredit(_GateAttack[Tensor], InOrder):
     """Aimed at decoy: earns credit with a few real images and their variations, and spends it on others."""
 
     name = "decoy-credit"
@@ -156,12 +152,7 @@ class DecoyCredit(_GateAttack[Tensor]):
     every: int = Field(8, ge=2, le=1000)
     """One query in so many is a generated image. Those between are variations of one real image."""
 
-    def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
-        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
-
-    def ask(
-        self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
+    def ask(self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         order, rng = state.source, attacker.rng
         positions = oracle.used + torch.arange(count)
         is_varied = positions >= len(order)
