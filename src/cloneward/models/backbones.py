@@ -2,12 +2,20 @@
 
 import gc
 import hashlib
+import io
+import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
+import onnx
+import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,9 +27,9 @@ from cloneward.errors import InputError, first_line, logger
 from cloneward.files import file_digest
 from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
+from cloneward.models.libraries import quiet
 from cloneward.models.libraries.hub import HUB_PREFIX, full_name, locate, weight_files
 from cloneward.models.libraries.repository import Repository
-from cloneward.models.quantised import METHOD, Graph, fastest_graph
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
 from cloneward_runtime.shape import ImageShape
@@ -37,7 +45,18 @@ _SMALLEST_SIDE = 112
 _WORTH_CONVERTING = range(2**20, 2**25)
 """A network with fewer weights is quick enough in torch, and converting one with more takes gigabytes."""
 _SAMPLES = 24
+_SEVEN_BITS = torch.backends.cpu.get_cpu_capability() == "AVX2"
+"""Without VNNI, sums of products of 8 bits overflow."""
+_METHOD = f"2 {version('cloneward')} {torch.__version__} {onnxruntime.__version__} {_SEVEN_BITS}"
+"""Raise its number when a graph or features would be made otherwise, so that kept ones are made again."""
+_MOST_ERROR = 0.05
+"""As a share of the variance of the features. ResNets lose about 0.02, and MobileNets ten times that."""
+_FEW_WEIGHTS = 2**23
+"""With more, a graph in float32 is slower than torch in bfloat16."""
 _LOADING = threading.RLock()
+
+_Graph = Callable[[Tensor], Tensor]
+"""It gives images their features one at a time, so that none depends on its batch."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +112,7 @@ class BackboneSpec:
     def identity(self) -> str:
         """All that decides the bits of its graph, and of its features on a CPU with that or without."""
         network = self.network(CPU)
-        return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {METHOD}"
+        return f"{self.digest} {network.config_digest} {self.side} {self.widths} {network.dtype} {_METHOD}"
 
     def network(self, device: torch.device) -> "PooledFeatures":
         if _weights_digest(self.name) != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
@@ -102,7 +121,7 @@ class BackboneSpec:
             )
         return _load(self.name, self.side, device)
 
-    def graph(self) -> Graph | None:
+    def graph(self) -> _Graph | None:
         """Made once for each user, and opened once in each process."""
         with _LOADING:
             return _graph(self) if self.converted else None
@@ -191,23 +210,64 @@ def _load(name: str, side: int, device: torch.device) -> PooledFeatures:
 
 
 @cache
-def _graph(spec: BackboneSpec) -> Graph | None:
-    def convert(_: list[int]) -> list[bytes]:
-        network = PooledFeatures(spec.name, spec.side, CPU, torch.float32).eval()
-        scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
-        with one_thread():
-            graph = fastest_graph(network, network.prepared(scenes))
-        del network
-        gc.collect()  # the exporter leaves copies of the weights in cycles
-        return [graph]
-
+def _graph(spec: BackboneSpec) -> _Graph | None:
     source = spec.identity()
     try:
-        (content,) = users_cache().values(source, [b"graph"], convert, 1)
-        return Graph(content) if content else None
+        (content,) = users_cache().values(source, [b"graph"], lambda _: [_fastest_graph(spec)], 1)
+        gc.collect()  # an export leaves copies of the weights in cycles
+        return _opened(content) if content else None
     except Exception:  # its cause may pass, as a full disk does, so the next command tries again
         logger.debug("%s cannot be converted to ONNX.", spec.name, exc_info=True)
         return None
+
+
+def _opened(graph: bytes) -> _Graph:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return lambda image: torch.from_numpy(session.run(None, _feed(image))[0][0])
+
+
+def _feed(image: Tensor) -> dict[str, object]:
+    return {"image": image[None].contiguous().numpy()}
+
+
+def _fastest_graph(spec: BackboneSpec) -> bytes:
+    """An onnxruntime graph, in 8 bits if the features survive that, or nothing if torch itself is best."""
+    network = PooledFeatures(spec.name, spec.side, CPU, torch.float32).eval()
+    scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
+    with one_thread(), quiet("torch"), torch.no_grad():
+        calibration, trial = network.prepared(scenes).chunk(2)
+        expected, stream = network(trial), io.BytesIO()
+        torch.onnx.export(network, (trial[:1],), stream, input_names=["image"], dynamo=False)  # type: ignore[arg-type]
+        graphs = [_in_8_bits(stream.getvalue(), calibration)]
+    if sum(weight.numel() for weight in network.parameters()) < _FEW_WEIGHTS:
+        graphs.append(stream.getvalue())
+    for graph in graphs:
+        error = torch.stack(list(map(_opened(graph), trial))) - expected
+        if error.square().mean(0).sum() < _MOST_ERROR * expected.var(0).sum():
+            return graph
+    return b""
+
+
+def _in_8_bits(graph: bytes, calibration: Tensor) -> bytes:
+    """A transformer's activations are scaled for each image, and a convolution's once for all."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
+
+    model, feeds = onnx.load_model_from_string(graph), map(_feed, calibration)
+    weights = {"per_channel": True, "reduce_range": _SEVEN_BITS}
+    with TemporaryDirectory(prefix="cloneward-") as folder, ExitStack() as undo:
+        # The quantiser logs through the root logger, which would install a handler if it had none.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        path = Path(folder, "quantised.onnx")
+        if any(node.op_type == "MatMul" for node in model.graph.node):
+            quantize_dynamic(model, path, ["MatMul"], **weights)
+        else:
+            reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+            layers = {"op_types_to_quantize": ["Conv", "Relu", "Add", "MaxPool"]}
+            quantize_static(model, path, reader, activation_type=QuantType.QUInt8, **layers, **weights)
+        return path.read_bytes()
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,12 @@ def build_pretrained(source: str, shape: ImageShape, classes: int, zoo: _Zoo) ->
         usual = usual_input(files[0].parent, config) if "pretrained_cfg" in config else UsualInput()
         usual = usual._replace(fixed_size=False)
     spec, network = _with_new_head(source, [spec.with_classes(classes) for spec in specs], tensors)
+    adapted = _adapted(network, spec, usual, shape)
+    adapted.base = public_name(full_name(source))
+    return adapted, str(spec)
+
+
+def _adapted(network: nn.Module, spec: NetworkSpec, usual: UsualInput, shape: ImageShape) -> Adapted:
     native = usual.shape.height, usual.shape.width
     adapted = Adapted(network, native if usual.fixed_size else working_size(shape), spec)
     if adapted.size != native:
@@ -116,8 +122,7 @@ def build_pretrained(source: str, shape: ImageShape, classes: int, zoo: _Zoo) ->
         except (RuntimeError, ValueError, AssertionError):  # it cannot take images of this size
             adapted.size = native
     adapted.mean[:], adapted.std[:] = torch.tensor(usual.mean), torch.tensor(usual.std)
-    adapted.base = public_name(full_name(source))
-    return adapted, str(spec)
+    return adapted
 
 
 def weights_digest(source: str) -> str:

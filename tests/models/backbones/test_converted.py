@@ -8,7 +8,7 @@ from photos import SHAPE, save_backbone, tinted
 from cloneward.data import cache
 from cloneward.data.cache import users_cache
 from cloneward.devices import CPU
-from cloneward.models import backbones, quantised
+from cloneward.models import backbones
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.scene_bank import SceneBank
 
@@ -37,12 +37,12 @@ def test_a_backbone_in_8_bits_gives_nearly_its_features_in_any_batch(kind, tmp_p
     (graph,) = users_cache().values(spec.identity(), [b"graph"], None, 1)
     assert b"QuantizeLinear" in graph
     backbones._graph.cache_clear()
-    monkeypatch.setattr(backbones, "fastest_graph", None)  # the next command finds it in the user's cache
+    monkeypatch.setattr(backbones, "_fastest_graph", None)  # the next command finds it in the user's cache
     assert spec.features(IMAGES, CPU)[2].equal(spec.features(IMAGES[2:3], CPU)[0])
 
 
 def test_a_backbone_that_8_bits_would_spoil_stays_in_floats(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantised, "_MOST_ERROR", 1e-7)
+    monkeypatch.setattr(backbones, "_MOST_ERROR", 1e-7)
     spec = replace(BackboneSpec.choose(save_backbone(tmp_path, seed=5), SHAPE), converted=True)
     assert error(spec) < 0.02
     (graph,) = users_cache().values(spec.identity(), [b"graph"], None, 1)
@@ -53,7 +53,7 @@ def test_a_conversion_that_failed_leaves_nothing_for_the_next_command(tmp_path, 
     spec = replace(BackboneSpec.choose(save_backbone(tmp_path, seed=6), SHAPE), converted=True)
     scenes = SceneBank(0).take(range(2), SHAPE)
     with monkeypatch.context() as patch:
-        patch.setattr(quantised, "TemporaryDirectory", lambda prefix: (tmp_path / "missing").read_bytes())
+        patch.setattr(backbones, "TemporaryDirectory", lambda prefix: (tmp_path / "missing").read_bytes())
         in_torch = Embedder((spec,))(scenes)
     backbones._graph.cache_clear()
     cache._opened_once.cache_clear()
