@@ -13,7 +13,7 @@ from cloneward_runtime.monitor import Monitor
 
 def monitor_of(target: Target) -> Monitor | None:
     """Return the monitor of a model that has decoy's gate, or None for any other."""
-    if not (isinstance(target, Hardened) and without_mark(target.guard).has_gate):
+    if not (isinstance(target, Hardened) and target.defense.name == "decoy"):
         return None
     guard: Any = without_mark(target.guard)
     state = {name: part.cpu().contiguous().numpy() for name, part in guard.state_dict().items()}

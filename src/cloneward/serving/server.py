@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import HANDLED_SIGNALS
 
 from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
@@ -33,7 +34,6 @@ IDLE_SECONDS = 620  # a load balancer must be the one to close, and Google Cloud
 SHUTDOWN_SECONDS, LAST_UPLOAD_SECONDS = 20, 2
 _LONGEST_HEAD = 2**17
 _MOST_CONNECTIONS, _OTHER_FILES = 10_000, 128
-_STOPS = ("SIGINT", "SIGTERM", "SIGBREAK")  # the last is how one program stops another on Windows
 
 
 def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]) -> None:
@@ -43,15 +43,10 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
     app = create_app(target, options, None if options.mark_clients else graph_to_serve(target))
     server = uvicorn.Server(configure(app))
-
-    def stop(number: int, frame: object) -> None:
-        server.force_exit = server.should_exit and number == signal.SIGINT
-        server.should_exit = True
-
     with _listen(options) as listener, ExitStack() as restoring:
         if threading.current_thread() is threading.main_thread():  # no other can catch a signal
-            for number in (each for each in signal.Signals if each.name in _STOPS):
-                restoring.callback(signal.signal, number, signal.signal(number, stop))
+            for number in HANDLED_SIGNALS:
+                restoring.callback(signal.signal, number, signal.signal(number, server.handle_exit))
         for warning in _warnings(target, app.state.service, options):
             logging.getLogger(__name__).warning(warning)
         host = f"[{options.host}]" if ":" in options.host else options.host

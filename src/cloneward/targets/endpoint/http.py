@@ -63,14 +63,15 @@ class Connection:
         Gateways answer 403 for routes that they do not know, so an `optional` one may be forbidden.
         """
         reply = self._send("GET", path)
-        if not (optional and reply.status_code == 403):
-            self._check_access(reply)
+        if reply.status_code == 401 or (reply.status_code == 403 and not optional):
+            raise self._refusal(reply)
         with suppress(ValueError):
             return reply.json() if reply.is_success else None
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str], images: int) -> httpx.Response:
         reply = self._send("POST", path, body, headers, images)
-        self._check_access(reply)
+        if reply.status_code in (401, 403):
+            raise self._refusal(reply)
         if reply.next_request:
             raise InputError(
                 f"{self.name} redirects to {self.redacted(shown(reply.next_request.url))}, and no image or "
@@ -187,14 +188,13 @@ class Connection:
         with self.traffic() as traffic:
             traffic.paused_until = max(traffic.paused_until, time.time() + seconds)
 
-    def _check_access(self, reply: httpx.Response) -> None:
-        if reply.status_code in (401, 403):
-            advice = f"Put its token in {self.options.token_env}, or name another variable with --token-env."
-            if self._token:
-                advice = f"Check the token in {self.options.token_env}, and --token-header."
-            elif "token_env" in self.options.model_fields_set:  # it may be the token itself, given by mistake
-                advice = "The variable that --token-env names is empty. Give its name, and not the token."
-            raise FatalTargetError(f"{self.name} refused access with {self._describe(reply)}. {advice}")
+    def _refusal(self, reply: httpx.Response) -> FatalTargetError:
+        advice = f"Put its token in {self.options.token_env}, or name another variable with --token-env."
+        if self._token:
+            advice = f"Check the token in {self.options.token_env}, and --token-header."
+        elif "token_env" in self.options.model_fields_set:  # not repeated, as it may be the token by mistake
+            advice = "The variable that --token-env names is empty. Give its name there, and not the token."
+        return FatalTargetError(f"{self.name} refused access with {self._describe(reply)}. {advice}")
 
     def _describe(self, reply: httpx.Response) -> str:
         """The status, and the reason under any of the names that servers give it."""

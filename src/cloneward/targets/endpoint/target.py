@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import io
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,7 +45,7 @@ class EndpointTarget(Target):
     """With none, a probe comes before the first query."""
     position: int = 0
     """The images that its run has sent, those of a request that failed included."""
-    _run: str | None = None
+    _run: str = ""
     _known: KnownAnswers | None = None
 
     def __post_init__(self) -> None:
@@ -60,10 +59,11 @@ class EndpointTarget(Target):
     def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
         if not len(images):
             return Answers(images.new_zeros(0, self.classes))
-        output_spec, rows = self._probed_output_spec(), []
+        self._probed_output_spec()
+        rows = []
         for batch in images.detach().float().cpu().split(self.batch):
             start, self.position = self.position, self.position + len(batch)
-            rows.append(self._ask(batch, self._run, start, lambda outputs: output_spec)[1])
+            rows.append(self._ask(batch, self._run, start, self.classes)[1])
             if self._known and self._run and rechecks_by(self.position) > rechecks_by(start):
                 # Kept in the ledger, so a restart that replays spoilt answers meets the same change.
                 self._known.verify(self.for_run(f"{self._run}-recheck-{self.position}"))
@@ -71,12 +71,7 @@ class EndpointTarget(Target):
 
     def probe(self, classes: int | None) -> OutputSpec:
         """Learn how the answers are to be read, from the answers to a few fixed images."""
-
-        def choose(outputs: Outputs) -> OutputSpec:
-            seen = outputs, PROBE_IMAGES, self.options, self.name, classes
-            return choose_top_k(*seen) or choose_output_spec(*seen)
-
-        return self._ask(probe_images(self.shape, PROBE_IMAGES), "probe", 0, choose)[0]
+        return self._ask(probe_images(self.shape, PROBE_IMAGES), "probe", 0, classes)[0]
 
     def digest(self) -> str:
         told = f"{self._digest_of(b'')} {self.classes} {self.options.output} {self.options.output_kind}"
@@ -122,15 +117,14 @@ class EndpointTarget(Target):
         digest.update(pixels)
         return digest.hexdigest()
 
-    def _ask(
-        self, images: Tensor, run: str | None, position: int, choose: Callable[[Outputs], OutputSpec]
-    ) -> tuple[OutputSpec, Tensor]:
+    def _ask(self, images: Tensor, run: str, position: int, classes: int | None) -> tuple[OutputSpec, Tensor]:
         """Ask the ledger or else the endpoint. An answer that cannot be read is not kept."""
         ledger = self.endpoint.ledger if run else None
-        entry = Entry(run or "", position, self._digest_of(images.contiguous().numpy().data))
+        entry = Entry(run, position, self._digest_of(images.contiguous().numpy().data))
         kept = ledger and ledger.lookup(entry)
         outputs = kept or self._predict(images)
-        output_spec = choose(outputs)
+        seen = outputs, len(images), self.options, self.name, classes
+        output_spec = self.output_spec or choose_top_k(*seen) or choose_output_spec(*seen)
         probabilities = _read(output_spec, outputs, len(images), self.name)
         if ledger and not kept:
             ledger.record(entry, outputs)
