@@ -13,14 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
-from cloneward.models.libraries.hub import (
-    HUB_PREFIX,
-    cached_folder,
-    has_adapter,
-    locate,
-    timm_base,
-    weight_files,
-)
+from cloneward.models.libraries import hub
 from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, read_json
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
 from cloneward.models.libraries.repository import Repository, no_head, published_base, stated_in
@@ -31,9 +24,9 @@ from cloneward.targets.torch import ModuleBackend
 def open_repository(name: str) -> ModuleBackend:
     """Open the classifier in a folder, or the one that `hf:ORG/NAME` or `timm:NAME` names."""
     notes: list[str] = []
-    folder = locate(name, notes, newest=name.startswith(HUB_PREFIX))
+    folder = hub.locate(name, notes, newest=name.startswith(hub.HUB_PREFIX))
     repository = Repository.open(name, folder)
-    if has_adapter(folder):
+    if hub.has_adapter(folder):
         notes.append("The LoRA adapter beside its weights was merged into them.")
     spec, network = repository.classifier()
     base = published_base(folder, repository.config, repository.name)
@@ -58,7 +51,7 @@ def open_module(module: nn.Module, name: str) -> ModuleBackend:
         spec = _spec_of(module, config)
     folder, base = _origin(config)
     if spec and spec.library == "torchvision":
-        base = timm_base(spec.name)
+        base = hub.timm_base(spec.name)
     return _described(module, name, config, folder, base).changed(blueprint=spec)
 
 
@@ -153,12 +146,14 @@ def _origin(config: Mapping[str, Any]) -> tuple[Path | None, str | None]:
         return None, base
     if os.path.isdir(origin):  # noqa: PTH112 - Path.is_dir raises on a long name
         folder = Path(origin)
-    elif re.fullmatch(REPOSITORY, origin) and (folder := cached_folder(origin)) and weight_files(folder):
-        locate(HUB_PREFIX + origin)  # loading a model does not fetch its processor's config
+    elif re.fullmatch(REPOSITORY, origin):
+        folder = hub.cached_folder(origin)
+        if folder and hub.weight_files(folder):
+            hub.locate(hub.HUB_PREFIX + origin)  # loading a model does not fetch its processor's config
     if folder:
         saved = read_json(folder / CONFIG)
         # With the same classes it was loaded from the owner's own weights, and not fine-tuned from these.
         same = len(saved.get("id2label") or range(2)) == len(config.get("id2label") or ())
         if not base or (same and "Classification" in str(saved.get("architectures"))):
-            base = published_base(folder, saved, HUB_PREFIX + origin)
+            base = published_base(folder, saved, hub.HUB_PREFIX + origin)
     return folder, base
