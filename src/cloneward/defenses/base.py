@@ -51,14 +51,13 @@ class Guard(nn.Module):
     """How many uniform random numbers one answer takes."""
     abstains: bool = False
     """Whether a caller is told that an image was rejected. Its row is then uniform."""
-    has_gate: bool = False
-    """Whether it has decoy's gate, whose strength is the share of honest images that it may reject."""
     useful_strength: float = 0.0
     """Below this, fitting found that its gate lets even generated images through. It is not stored."""
+    strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
         super().__init__()
-        self.strength: Tensor = nn.Buffer(torch.tensor(float(strength)))
+        self.strength = nn.Buffer(torch.tensor(float(strength)))
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
         """A buffer that was registered as None is optional, and takes its shape from the state."""

@@ -45,7 +45,6 @@ class Sketcher(nn.Module):
 class DecoyGuard(FeatureGuard):
     """It serves the model's answer to an image that the gate accepts, and a decoy to any other."""
 
-    has_gate = True
     dither_size: Tensor | None
     """Where fitting found that the usual dither is too small for this model's arithmetic."""
     learnt_kinds: Tensor | None
