@@ -156,7 +156,7 @@ def test_without_its_backbones_the_audit_says_that_it_is_too_low(defaults, tmp_p
     assert result.runs[0].prior == "scratch"
     assert any(check.id == "backbones-missing" and "too low" in check.message for check in result.checks)
     assert "no-pretrained-thief" in [check.id for check in audit(backbone="none", **options).checks]
-    with pytest.raises(cloneward.InputError, match="no folder"):
+    with pytest.raises(cloneward.InputError, match="neither a folder"):
         audit(backbone=tmp_path / "unreachable")
 
 

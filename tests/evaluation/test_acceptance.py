@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 import cloneward
+from cloneward.cli.hardening import hardening_summary
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import Guard, watermark
 from cloneward.defenses.base import TunableDefense
 from cloneward.defenses.decoy import fitting
 from cloneward.defenses.decoy.disguise import telltale
 from cloneward.randomness import generator, seeded
-from cloneward.reporting.hardening import hardening_summary
 from cloneward.synthetic.styles import draw
 
 pytestmark = pytest.mark.slow
@@ -56,8 +56,7 @@ ENDINGS = {
 
 
 def said(hardened):
-    figures = hardened.before, hardened.after, hardened.class_names, hardened.notes
-    return " ".join(hardening_summary(*figures, False, hardened.cost, hardened.mark_p_value))
+    return " ".join(hardening_summary(hardened))
 
 
 def decoys_and_truths(hardened):

@@ -14,8 +14,8 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.errors import IncompleteError, LimitError
 from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.doubts import DIVERGED, OF_CHECKS, doubts, obstacles
-from cloneward.evaluation.limits import enforce_limit
 from cloneward.evaluation.result import Check, Invocation, Point, TargetResult
+from cloneward.evaluation.verdict import enforce_limit
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import plan_summary, summary
 from cloneward.reporting.verdict import verdict

@@ -1,7 +1,5 @@
 """The thief with unlabelled images of the field."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from loopback import serving
@@ -23,8 +21,7 @@ QUICK = {"attack": "field:effort=0.5", "answers": "label", "workers": 1}
 
 
 def given_to_the_thief(data, field=None, count=1000):
-    gathered = AttackerData.gather(data, None, None, field)
-    return replace(gathered, sample_size=count).images(ATTACKS.create("field"), 0)
+    return AttackerData(data, None, None, field, count).images(ATTACKS.create("field"), 0)
 
 
 def test_it_clones_from_the_training_split_and_stops_when_the_images_run_out(target, dataset):

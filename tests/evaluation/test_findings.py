@@ -7,8 +7,7 @@ import pytest
 from results import head_run, made_up_result, made_up_run, photo_result
 
 from cloneward.evaluation.doubts import doubts, obstacles
-from cloneward.evaluation.findings import findings
-from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.findings import findings, recommend
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
 from cloneward.evaluation.seed_groups import format_ratio, groups
 

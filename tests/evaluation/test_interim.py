@@ -3,7 +3,7 @@ from loopback import serving
 from photos import colour_data, colour_model, save_backbone
 
 import cloneward
-from cloneward.evaluation import audit, driver
+from cloneward.evaluation import audit
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ def options(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _pausing_at_once(monkeypatch):
-    monkeypatch.setattr(driver, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(audit, "_LONG_SECONDS", 0)
     monkeypatch.setattr(audit, "_FIRST_SECONDS", 0)
 
 

@@ -20,6 +20,8 @@ from cloneward.reporting.summary import summary
 
 pytestmark = pytest.mark.slow
 
+QUICK = {"budget": 20, "answers": "label", "clone": "lenet5-fifth", "workers": 1}
+
 
 class Idle(Attack):
     """Spends its budget on the owner's images, and gives a clone that only guesses."""
@@ -40,7 +42,7 @@ class Idle(Attack):
 @pytest.fixture
 def audit(dataset, monkeypatch):
     monkeypatch.setattr("cloneward.api.audit.write_result", lambda *args: None)
-    monkeypatch.setattr(run_attack, "_no_query_scores", lambda *args: {})
+    monkeypatch.setattr(run_attack.Attempt, "_no_query_scores", lambda *args: {})
     small = Dataset("toy", dataset.train[:40], dataset.test[:40])
     usual = {"attack": Idle(), "budget": 600, "answers": "probabilities", "workers": 1}
     return lambda model, out=None, **options: cloneward.audit(model, small, out, **usual | options)
@@ -89,6 +91,15 @@ def test_a_cap_with_no_room_to_ask_again_passes_no_limit(audit, target):
         assert "answers-not-rechecked" in [check.id for check in planned.checks]
         with pytest.raises(IncompleteError, match="answers-not-rechecked"):
             audit(server.model, **options)
+
+
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_an_endpoints_class_order_is_checked_on_the_evaluation_answers(target, dataset, is_rotated):
+    data = Dataset("toy", dataset.train[:40], dataset.test, class_names=("top", "bottom", "left", "right"))
+    with endpoint(target, range(99 * is_rotated)) as server:
+        result = cloneward.audit(server.model, data, attack="noise:effort=0.01", **QUICK)
+    said = [check.message for check in result.checks if check.id == "class-order"]
+    assert len(said) == is_rotated and all("--class-order right,top,bottom,left" in each for each in said)
 
 
 def test_a_function_that_changes_stops_the_audit(audit, target):

@@ -14,9 +14,8 @@ from cloneward.attacks.base import Step
 from cloneward.data.images import Dataset, Images
 from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.checks import check_eval_set
-from cloneward.evaluation.findings import findings
+from cloneward.evaluation.findings import findings, recommend
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
-from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, TargetResult
 from cloneward.randomness import generator
 from cloneward.reporting.page import render_report
@@ -100,7 +99,9 @@ def test_a_clone_is_never_scored_below_what_the_owners_threshold_gives_it():
     images.pixels[30:90] += 0.35  # the clone ranks these common images above the rare ones
     eval_set = EvalSet(images, images.labels, threshold=0.1)
     predicted, threshold = eval_set.decisions(detector())
-    assert threshold == 0.1 and eval_set.balanced_fidelity(predicted) == pytest.approx((1 + 910 / 970) / 2)
+    assert threshold == 0.1 and eval_set.scores(predicted)["balanced_fidelity"] == pytest.approx(
+        (1 + 910 / 970) / 2
+    )
 
 
 def test_keeping_the_top_label_heeds_the_threshold():

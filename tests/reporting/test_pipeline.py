@@ -10,8 +10,8 @@ from results import full_result, head_run, photo_result
 
 from cloneward.api.audit import record_invocation
 from cloneward.errors import IncompleteError, LimitError
-from cloneward.evaluation.limits import enforce_limit, standing
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
+from cloneward.evaluation.verdict import enforce_limit, standing
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import render_junit, render_markdown, summary
 from cloneward.reporting.tables.defenses import baseline_table

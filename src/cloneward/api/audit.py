@@ -1,15 +1,13 @@
 """`cloneward.audit` and `cloneward.compare`."""
 
 import csv
+import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 from cloneward.api.keywords import Kwargs, entry_point
@@ -17,13 +15,12 @@ from cloneward.api.types import AuditKwargs, CompareKwargs, DataSource
 from cloneward.defenses import DEFENSES, Defense
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
-from cloneward.errors import ClonewardError, InputError
-from cloneward.evaluation.audit import dry_run_result
-from cloneward.evaluation.driver import PlannedAudit, run_audits
-from cloneward.evaluation.limits import check_coverage, enforce_limit
+from cloneward.errors import InputError
+from cloneward.evaluation.audit import Audit, dry_run_result, run_audits
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Invocation, OptionValue, Result
-from cloneward.evaluation.runs import AttackerData, check_treatments
+from cloneward.evaluation.runs import check_treatments
+from cloneward.evaluation.verdict import enforce_limit
 from cloneward.execution.jobs import Workers
 from cloneward.hardening.fit import (
     CachedDefenseFit,
@@ -34,14 +31,13 @@ from cloneward.hardening.fit import (
     trial_key,
 )
 from cloneward.hardening.keys import obtain_key
-from cloneward.loading.inputs import Inputs, open_inputs
+from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource
-from cloneward.options.commands import AuditOptions
-from cloneward.options.harden import CompareOptions
+from cloneward.options.commands import AuditOptions, CompareOptions, as_tuple
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.output import write_for_pipeline, write_result
-from cloneward.storage.output_folder import AUDIT_PRODUCTS, OutputDir, open_output_dir
+from cloneward.reporting.page import write_for_pipeline, write_result
+from cloneward.storage.output_folder import OutputDir, open_output_dir
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 
@@ -117,102 +113,58 @@ def _audit(
     interim: Callable[[Result], None] | None,
 ) -> Result:
     settings, endpoint = given[AuditOptions], given[EndpointOptions]
-    device, baseline = choose_device(settings.device), _read_baseline(settings.baseline)
-    invocation = record_invocation(model, data, out, given.stated)
+    device, asked = choose_device(settings.device), dict[str, Any]()
+    asked["invocation"] = record_invocation(model, data, out, given.stated)
+    if path := settings.baseline:
+        asked["baseline"] = Result.read(path / "result.json" if path.is_dir() else path).as_baseline()
     inputs = open_inputs(model, data, given[ModelOptions], None if comparison else endpoint, progress)
-    target = inputs.target
+    target, notes = inputs.target, list[str]()
     if comparison:
         check_hardenable(target)
-    plan = _plan(inputs, settings, progress)
+    pool, field = (inputs.open_pool(source, progress, notes) for source in (settings.pool, settings.field))
+    plan = AuditPlan(inputs, settings, pool, field, progress)
+    plan.notes += notes
+    plan.add(target.defense.name if isinstance(target, Hardened) else "none", target)
     defenses = _Defenses(plan, comparison, progress) if comparison else None
-    compared = defenses.settings if defenses else {}
     workers = Workers(settings.workers or (None if target.shareable else 1), device)
-    planned = dry_run_result(plan, compared, invocation, workers.worker_count())
-    planned = planned.model_copy(update={"baseline": baseline})
-    check_coverage(planned)
+    planned = dry_run_result(plan, workers.worker_count()).model_copy(update=asked)
+    _check_coverage(settings, planned.settings["planned_thieves"])
     announce(planned)
     if settings.dry_run:
         return planned
 
-    if target.remote and endpoint.max_queries is not None:
-        _check_cap(plan.planned_queries, endpoint.max_queries, out if settings.overwrite else None)
+    if target.remote and (cap := endpoint.max_queries):
+        _check_cap(planned.settings["planned_queries"], cap, out if settings.overwrite else None)
     identity = plan.identity() | (defenses.identity() if defenses else {})
-    with open_output(out, identity, settings.overwrite, [model, data, *given.stated.values()]) as folder:
-        plan.rank_bases(folder.work, progress)
-        fits = defenses.fits(folder) if defenses else {}
-        ready = PlannedAudit(plan, folder, fits, plan.add, compared, given[ModelOptions].expect_accuracy)
-        (result,) = run_audits([ready], workers, progress, interim and partial(_show_early, interim))
-        result = result.model_copy(update={"invocation": invocation, "baseline": baseline})
+    sources = [model, data, *given.stated.values()]
+    with open_output_dir(out, identity, settings.overwrite, inputs=sources) as folder:
+        fits = defenses.fits(folder.work) if defenses else {}
+        audit = Audit(plan, folder, fits, plan.add, given[ModelOptions].expect_accuracy, interim)
+        result = run_audits([audit], workers, progress)[0].model_copy(update=asked)
         if out is not None:
             write_result(result, folder.path)
             write_for_pipeline(result, folder.path)
-        else:
-            result = _without_clone_files(result)
-    try:
-        enforce_limit(result)
-    except ClonewardError as error:
-        error.result = result
-        raise
+    enforce_limit(result)
     return result
 
 
-def _show_early(show: Callable[[Result], None], result: Result) -> None:
-    show(result.model_copy(update={"settings": result.settings | {"interim": True}}))
-
-
-def _read_baseline(path: Path | None) -> Result | None:
-    if path is None:
-        return None
-    return Result.read(path / "result.json" if path.is_dir() else path).as_baseline()
-
-
-def _plan(inputs: Inputs, settings: AuditOptions, progress: ProgressCallback) -> AuditPlan:
-    notes: list[str] = []
-    pool, target = inputs.open_pool(settings.pool, progress, notes), inputs.target
-    field = inputs.open_pool(settings.field, progress, notes)
-    images = AttackerData.gather(inputs.data, settings.known_images, pool, field)
-    plan = AuditPlan(inputs, settings, images, progress)
-    plan.notes += notes
-    plan.add(target.defense.name if isinstance(target, Hardened) else "none", target)
-    return plan
+def _check_coverage(settings: AuditOptions, thieves: list[str]) -> None:
+    if settings.fail_for and settings.fail_above is None and settings.fail_gain is None:
+        raise InputError("--fail-for chooses the thieves of a limit. Add --fail-gain or --fail-above.")
+    if absent := [kind for kind in settings.fail_for if kind not in thieves]:
+        raise InputError(
+            f"--fail-for names {absent[0]}, and this audit has no such thief. Give that thief's images and "
+            f"attacks, or choose from: {', '.join(thieves)}."
+        )
 
 
 def _check_cap(planned: int, cap: int, overwritten: str | Path | None) -> None:
     """This comes before any paid answer is discarded."""
+    said = f"This audit sends up to {planned:,} queries, and --max-queries is {cap:,}. Raise it, or"
     if planned > cap:
-        raise InputError(
-            f"This audit sends up to {planned:,} queries, and --max-queries is {cap:,}. "
-            "Raise it, or lower --budget or --evaluation-images."
-        )
+        raise InputError(f"{said} lower --budget or --evaluation-images.")
     if overwritten is not None and (sent := images_sent(OutputDir(Path(overwritten)).work)) + planned > cap:
-        raise InputError(
-            f"{sent:,} images have been sent for {overwritten}, and starting again sends up to {planned:,} "
-            f"more, which would pass --max-queries {cap:,}. Raise it, or leave out --overwrite to resume."
-        )
-
-
-@contextmanager
-def open_output(
-    out: str | Path | None,
-    identity: Mapping[str, Any],
-    overwrite: bool,
-    inputs: list[object],
-    products: tuple[str, ...] = AUDIT_PRODUCTS,
-) -> Iterator[OutputDir]:
-    """Claim the folder `out`, or a temporary one if the caller wants no files."""
-    if out is not None:
-        with open_output_dir(Path(out), identity, overwrite, products, inputs) as folder:
-            yield folder
-    else:
-        with TemporaryDirectory(prefix="cloneward-") as scratch:
-            yield OutputDir(Path(scratch))
-
-
-def _without_clone_files(result: Result) -> Result:
-    runs, bounds = (
-        [run.model_copy(update={"clone_file": None}) for run in runs] for runs in (result.runs, result.bounds)
-    )
-    return result.model_copy(update={"runs": runs, "bounds": bounds})
+        raise InputError(f"{sent:,} images have been sent for {overwritten}. {said} drop --overwrite.")
 
 
 class _Defenses:
@@ -230,19 +182,17 @@ class _Defenses:
         self._data = DefenseData.gather(inputs.data, validation, pool)
         plan.notes += self._data.notes
         labels = [defense.label for defense in self._defenses.values()]
-        self.settings = {"defense": labels, "max_accuracy_drop": options.max_accuracy_drop}
+        plan.recorded = {"defense": labels, "max_accuracy_drop": options.max_accuracy_drop}
 
     def identity(self) -> dict[str, Any]:
         pool = self._data.pool.fingerprint() if self._data.pool else None
-        return {**self.settings, "validation": self._data.validation.digest(), "defense pool": pool}
+        return {**self._plan.recorded, "validation": self._data.validation.digest(), "defense pool": pool}
 
-    def fits(self, folder: OutputDir) -> dict[str, CachedDefenseFit]:
-        model, seed, options = self._plan.inputs.target, self._plan.options.seed, self._options
-        key = trial_key(seed) if options.key_file is None else obtain_key(options.key_file)
+    def fits(self, work: Path) -> dict[str, CachedDefenseFit]:
+        model, seed, drop = self._plan.model, self._plan.options.seed, self._options.max_accuracy_drop
+        key = trial_key(seed) if self._options.key_file is None else obtain_key(self._options.key_file)
         return {
-            label: CachedDefenseFit(
-                model, defense, self._data, options.max_accuracy_drop, key, seed, folder.work
-            )
+            label: CachedDefenseFit(model, defense, self._data, drop, key, seed, work)
             for label, defense in self._defenses.items()
         }
 
@@ -259,32 +209,26 @@ def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) 
         notes.append(f"Left out, since the model has no trainable weights: {', '.join(left_out)}.")
     defenses = list(dict.fromkeys([*(defense for defense in added if defense.name not in left_out), *named]))
     names = [defense.name for defense in defenses]
-    return {
-        defense.name if names.count(defense.name) == 1 else defense.label: defense for defense in defenses
-    }
+    return {each.name if names.count(each.name) == 1 else each.label: each for each in defenses}
 
 
-def record_invocation(
-    model: Any, data: Any, out: str | Path | None, options: Mapping[str, Any]
-) -> Invocation:
+def record_invocation(model: Any, data: Any, out: Any, options: Mapping[str, Any]) -> Invocation:
     """Record a call, without its secrets, so that the report can write the commands to run next."""
-    given = {name: value for name, value in options.items() if not _is_absent(value)}
+    given = {name: value for name, value in options.items() if as_tuple(value)}
     # A name that no variable has may be the token itself, given by mistake.
     if str(given.get("token_env")) not in os.environ:
         given.pop("token_env", None)
     sources = [model, data, *(given.get(name) for name in _IMAGES)]
+    # Unlike Path.glob, this leaves a bad folder to be named when it is claimed.
+    beside = [] if out is None else glob.glob(f"{glob.escape(str(Path(out)))}-*")  # noqa: PTH207
     return Invocation(
         model=_typed(model),
         data=_typed(data),
         out=_typed(out),
         options={name: _option(name, value) for name, value in given.items()},
         url_shortened=any(isinstance(source, str) and _typed(source) != source for source in sources),
-        taken=[] if out is None else _neighbours(Path(out)),
+        taken=sorted(filter(_typed, (Path(path).name for path in beside))),
     )
-
-
-def _is_absent(value: object) -> bool:
-    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _typed(source: object) -> str | None:
@@ -320,9 +264,6 @@ def _comma_separated(words: list[str]) -> str:
     return line.getvalue()
 
 
-def _neighbours(out: Path) -> list[str]:
-    try:
-        names = [entry.name for entry in out.parent.iterdir() if entry.name.startswith(f"{out.name}-")]
-    except OSError:
-        return []
-    return sorted(name for name in names if _typed(name))
+def open_output(out: Any, identity: Any, overwrite: bool, inputs: Any, products: Any) -> Any:
+    """Until scan and verify call `open_output_dir`."""
+    return open_output_dir(out, identity, overwrite, products, inputs)

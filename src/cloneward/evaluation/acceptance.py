@@ -7,9 +7,8 @@ import torch
 from cloneward.data.images import Images
 from cloneward.defenses.decoy.disguise import telltale
 from cloneward.defenses.decoy.examples import generated
-from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.watermark import KEPT_SCORES, mark_of, without_mark
+from cloneward.defenses.watermark import KEPT_SCORES, without_mark
 from cloneward.devices import full_precision
 from cloneward.errors import InputError, LimitError
 from cloneward.evaluation.checks import check_eval_set
@@ -17,7 +16,7 @@ from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.hardening.calibration import Calibration, keeps_within, solve
 from cloneward.hardening.cost import CostMeter
 from cloneward.loading.inputs import Inputs
-from cloneward.options.verify import DEFAULT_PROBES
+from cloneward.options.commands import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator
 from cloneward.synthetic.styles import draw
@@ -59,10 +58,8 @@ def check_skill(eval_set: EvalSet, classes: int) -> None:
     """Refuse a model that guesses: every cost would be measured against answers that nobody gets."""
     for check in check_eval_set(eval_set, classes):
         if check.id == "target-near-chance" and eval_set.images.labels is not None:
-            raise InputError(
-                f"{check.message} If the model is really that weak, say so with --expect-accuracy. "
-                f"{_UNWRITTEN}"
-            )
+            fix = "If the model is really that weak, say so with --expect-accuracy."
+            raise InputError(f"{check.message} {fix} {_UNWRITTEN}")
 
 
 def confirm_cost(
@@ -90,20 +87,12 @@ def confirm_cost(
     keeps_decisions = not hardened.threshold or hardened.defense is hardened.watermark
     if hardened.defense.keeps_top_class and keeps_decisions and not flips:
         return calibration, StatedCost(0, 0, "")
-    stated = StatedCost(cost.bound, len(cost), "test")
+    of_the_rare = (int(rare.classes[0]), rare.bound, len(rare)) if rare else ()
+    stated = StatedCost(cost.bound, len(cost), "test", *of_the_rare)
     # A veto is placed by the validation images, so they cannot vouch for it.
-    has_vetoes = isinstance(guard, DecoyGuard) and guard.gate.vetoes is not None
-    if (
-        unseen
-        and not (flips or has_vetoes)
-        and strength == calibration.strength
-        and cost.drop <= calibration.bound
-    ):
-        stated = StatedCost(calibration.bound, unseen, "validation")
-    if rare:
-        stated = replace(
-            stated, rare_class=int(rare.classes[0]), rare_points=rare.bound, rare_images=len(rare)
-        )
+    can_vouch = unseen and not flips and not (hardened.decoy and hardened.decoy.gate.vetoes)
+    if can_vouch and strength == calibration.strength and cost.drop <= calibration.bound:
+        stated = StatedCost(calibration.bound, unseen, "validation", *of_the_rare)
     return replace(calibration, strength=strength), stated
 
 
@@ -166,7 +155,7 @@ def check_mark(hardened: Hardened, sources: ProbeSources, progress: ProgressCall
 
 def describe_limits(hardened: Hardened) -> list[str]:
     """Say what fitting did to the answers beyond what was asked, and where the stated cost holds."""
-    notes, keyed, mark = [], Keyed.of(hardened), mark_of(hardened.guard)
+    notes, keyed, mark = [], Keyed.of(hardened), hardened.mark
     if keyed and keyed.decoy and keyed.decoy.is_coarse:
         notes.append(
             "The model's scores have a pattern that decoys cannot copy. So every answer gives only its top "
@@ -180,9 +169,7 @@ def describe_limits(hardened: Hardened) -> list[str]:
     if hardened.threshold:
         notes.append(f"Decisions and their cost are counted at a threshold of {hardened.threshold:g}.")
     elif hardened.classes == 2 and not (hardened.defense is hardened.watermark and mark and mark.band):
-        notes.append(
-            "The cost is counted at a threshold of 0.5. If your callers use another, give --threshold."
-        )
+        notes.append("The cost is counted at a threshold of 0.5. If your callers' differs, give --threshold.")
     if getattr(hardened.defense, "mode", None) == "count":
         notes.append("In mode=count every image gets its true answer, so the gate defends nothing.")
     return notes

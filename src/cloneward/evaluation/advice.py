@@ -6,34 +6,27 @@ import math
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import count
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cloneward.evaluation.doubts import MISREAD, NEAR_CHANCE, Doubt, doubts
-from cloneward.evaluation.findings import Finding, audited, best_of, by_thief, foremost
-from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.findings import Finding, audited, best_of, by_thief, foremost, recommend
 from cloneward.evaluation.seed_groups import REAL_IMAGES, UNDEFENDED, Grade, groups, is_comparison
 from cloneward.evaluation.wording import percent, plain
-from cloneward.options.commands import AuditOptions
-from cloneward.options.harden import CompareOptions, HardenOptions
-from cloneward.options.model import EndpointOptions, ModelOptions, is_url
-from cloneward.settings import Settings, format_count, parse_count
+from cloneward.options.commands import as_tuple, options_of
+from cloneward.options.model import ModelOptions, is_url
+from cloneward.settings import format_count, parse_count
 
 if TYPE_CHECKING:
-    from cloneward.evaluation.result import Invocation, OptionValue, Result
-
-    _Options = Mapping[str, OptionValue | None]
+    from cloneward.evaluation.result import Result
 
 _MORE_QUERIES = 10
-_GROUPS: dict[str, tuple[type[Settings], ...]] = {
-    "audit": (AuditOptions, ModelOptions, EndpointOptions),
-    "compare": (CompareOptions, AuditOptions, ModelOptions),
-    "harden": (HardenOptions, ModelOptions),
-}
+_TAKE_THE_DATA = ("audit", "compare", "harden")
+"""The other commands take a hardened file, which holds all that they need."""
 _FOR_ONE_CALL = ("overwrite", "dry_run", "fail_above", "fail_gain", "fail_for", "baseline")
-_FOR_THE_DATA = ("class_order", "resize", "crop", "interpolation", "threshold")
+_IN_THE_FILE = {*ModelOptions.model_fields} - {"class_order", "resize", "crop", "interpolation", "threshold"}
 
 
 class Advice(NamedTuple):
@@ -46,37 +39,34 @@ class Advice(NamedTuple):
 def next_steps(result: Result) -> list[Advice]:
     """List what the owner should do. The first step answers the thief who matters most."""
     fixable = [doubt for doubt in doubts(result) if doubt.fix]
-    for doubt in fixable:
-        if doubt.id == NEAR_CHANCE:  # nothing else can be trusted yet
-            return [Advice(doubt.fix)]
+    if chance := [doubt for doubt in fixable if doubt.id == NEAR_CHANCE]:  # nothing else can be trusted yet
+        return [Advice(chance[0].fix)]
     urgent = _repairs(result, [doubt for doubt in fixable if doubt.blocks_a_pass])
-    minor = _repairs(result, [doubt for doubt in fixable if not doubt.blocks_a_pass])
+    last = [*_repairs(result, [doubt for doubt in fixable if doubt.minor]), _more_queries(result)]
     worst = foremost(by_thief(audited(result)))
-    if worst is None:
-        return [*urgent, *minor, _more_queries(result)]
-    defenses = [*_defenses(result, worst), *_labels_only(result, worst)]
-    is_misread = any(doubt.id in MISREAD for doubt in fixable)
+    defenses = [*_defenses(result, worst), *_labels_only(result, worst)] if worst else []
     # A fuller audit comes before a defense until a thief has won, and always before shipping one.
+    if worst is None or worst.grade is Grade.WEAK:
+        return urgent + last + defenses
+    is_misread = any(doubt.id in MISREAD for doubt in fixable)
     if worst.grade is Grade.USABLE and worst.defense == UNDEFENDED and not is_misread:
-        return [*defenses, *urgent, *minor, _more_queries(result)]
-    if worst.grade is not Grade.WEAK:
-        return [*urgent, *defenses, *minor, _more_queries(result)]
-    return [*urgent, *minor, _more_queries(result), *defenses]
+        return defenses + urgent + last
+    return urgent + defenses + last
 
 
 def commands_note(result: Result) -> str:
     """Say what the reader must know to run the advised commands, if there are any."""
-    if result.invocation is None or not any(step.commands for step in next_steps(result)):
+    if not any(step.commands for step in next_steps(result)):
         return ""
     note = "Run these from the folder in which the audit ran."
-    if _in_python(result.invocation):
+    if _in_python(result):
         note = "In these Python calls, a bare name stands for the object that you passed to the audit."
-    if result.invocation.url_shortened:
+    if result.typed.url_shortened:
         note += " The URL's user, password and query are left out, so add any that the server needs."
     return note
 
 
-def _repairs(result: Result, fixable: Sequence[Doubt]) -> list[Advice]:
+def _repairs(result: Result, fixable: list[Doubt]) -> list[Advice]:
     return [
         Advice(doubt.fix, () if doubt.rerun is None else _again(result, doubt.id, **doubt.rerun))
         for doubt in {doubt.fix: doubt for doubt in fixable}.values()
@@ -85,10 +75,8 @@ def _repairs(result: Result, fixable: Sequence[Doubt]) -> list[Advice]:
 
 def _defenses(result: Result, worst: Finding) -> Iterator[Advice]:
     if worst.needs_no_query:
-        yield Advice(
-            f"Keep your images and their labels private, since no defense in the API stops the thief with "
-            f"{worst.thief}."
-        )
+        text = "Keep your images and their labels private, since no defense in the API stops the thief"
+        yield Advice(f"{text} with {worst.thief}.")
     if worst.defense != UNDEFENDED:
         yield from _ship(result, worst)
     elif (choice := recommend(result)) and choice.defense is None:
@@ -124,19 +112,25 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
     if not _can_harden(result):
         yield Advice(text)
         return
-    given = result.invocation.options if result.invocation else {}
-    file, is_decoy = _path(result, "hardened", ".safetensors"), defense.startswith("decoy")
-    chosen = _as_compared(result, compared) if compared else {}
+    given, is_decoy = result.typed.options, defense.startswith("decoy")
+    chosen, again = dict[str, Any](), dict[str, Any](baseline=result.typed.out)
+    if compared:  # a target's name leaves out settings that tell it from no other
+        labels, drop = result.settings.get("defense", ()), result.settings.get("max_accuracy_drop")
+        alike = (label for label in labels if label.partition(":")[0] == defense)
+        label = defense if defense in labels else next(alike, defense)
+        chosen = {"defense": label, "max_accuracy_drop": None if drop is None else f"{drop:g}"}
     chosen["watermark"] = True if has_scores and is_decoy else None  # other defenses may hide it
     if "key_file" not in given:
         chosen["key_file"] = _path(result, "secret", ".key")
-    again: dict[str, OptionValue | None] = {"baseline": result.invocation.out if result.invocation else None}
     if "defense_pool" in given or not is_decoy:
         chosen["pool"] = given.get("defense_pool")
-    elif "pool" in given:
-        again |= _without_pool(result, given.get("attack"))
-    calls = _call(result, "harden", file, model=None, **chosen)
-    yield Advice(text, calls + _call(result, "audit", _path(result, "hardened"), model=file, **again))
+    elif "pool" in given:  # the gate will learn from it, and would be flattered by it
+        pooled = {run.attack for run in result.runs if run.knowledge == "similar-data"}
+        others = [name for name in as_tuple(given.get("attack")) if name.partition(":")[0] not in pooled]
+        again |= {"pool": None, "attack": others or None}
+    file = _path(result, "hardened", ".safetensors")
+    calls = _call(result, "harden", **chosen, out=file)
+    yield Advice(text, calls + _call(result, "audit", file, **again, out=_path(result, "hardened")))
     if "pool" in again:
         yield Advice(
             "The second audit lacks the thief with your pool, since the defense learns from it. To see "
@@ -144,14 +138,7 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
         )
     if not compared:
         text = "Or compare the defenses first, each at the same cost to honest users."
-        yield Advice(text, _call(result, "compare", _path(result, "compare")))
-
-
-def _without_pool(result: Result, attacks: OptionValue | None) -> dict[str, OptionValue | None]:
-    """The changes to an audit whose pool a gate has learnt from, and would be flattered by."""
-    pooled = {run.attack for run in result.runs if run.knowledge == "similar-data"}
-    named = attacks if isinstance(attacks, list) else [attacks] if isinstance(attacks, str) else []
-    return {"pool": None, "attack": [name for name in named if name.partition(":")[0] not in pooled] or None}
+        yield Advice(text, _call(result, "compare", out=_path(result, "compare")))
 
 
 def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
@@ -171,7 +158,7 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
         text = f"If what {target.defense} does stop is worth its cost to honest users, {serve}."
     # Evidence names a client, so the server must know its clients.
     clients, state = _path(result, "clients", ".json"), _path(result, "state")
-    calls = _call(result, "token", model="first-client", clients=clients)
+    calls = _call(result, "token", "first-client", clients=clients)
     calls += _call(result, "serve", clients=clients, state=state, keep_evidence=True if answers else None)
     yield Advice(text, calls)
     if not answers and result.settings.get("gives_probabilities"):
@@ -181,7 +168,7 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
         )
     if target.exportable:
         text = "Or export the hardened file for the runtime, to answer from a server of your own."
-        yield Advice(text, _call(result, "export", _path(result, "hardened", ".onnx"), runtime=True))
+        yield Advice(text, _call(result, "export", runtime=True, out=_path(result, "hardened", ".onnx")))
 
 
 def _serving(keeps_evidence: bool) -> str:
@@ -192,38 +179,25 @@ def _serving(keeps_evidence: bool) -> str:
 
 def _labels_only(result: Result, thief: Finding) -> Iterator[Advice]:
     """Only where the same thief was tried both ways, and labels taught clearly less."""
-    if thief.answers != "probabilities" or thief.needs_no_query:
-        return
     labels = best_of(f for f in audited(result) if f.knowledge == thief.knowledge and f.answers == "label")
     if labels is None or labels.inconclusive or any(not group.finished for group in labels.groups):
         return
-    if thief.reach - labels.reach <= math.hypot(thief.error, labels.error):
+    if thief.needs_no_query or thief.reach - labels.reach <= math.hypot(thief.error, labels.error):
         return
     text = (
         f"If your users can do without probabilities, answer with labels only, which at this budget takes "
         f"the thief with {thief.thief} from {percent(thief.reach)} to {percent(labels.reach)}."
     )
-    calls = _call(result, "harden", _path(result, "labels", ".safetensors"), defense="label-only", pool=None)
+    file = _path(result, "labels", ".safetensors")
+    calls = _call(result, "harden", defense="label-only", pool=None, out=file)
     yield Advice(text, calls if thief.defense == UNDEFENDED and _can_harden(result) else ())
-
-
-def _as_compared(result: Result, defense: str) -> dict[str, OptionValue | None]:
-    """A target's name leaves out settings that tell it from no other."""
-    labels = result.settings.get("defense", ())
-    label = next((label for label in labels if label.partition(":")[0] == defense), defense)
-    drop = result.settings.get("max_accuracy_drop")
-    return {
-        "defense": defense if defense in labels else label,
-        "max_accuracy_drop": None if drop is None else f"{drop:g}",
-    }
 
 
 def _more_queries(result: Result) -> Advice:
     budget = format_count(_MORE_QUERIES * max((run.budget for run in result.runs), default=1000))
     text = f"Set --budget to what one customer could send before you would notice, such as {budget}"
-    changes: dict[str, OptionValue | None] = {"budget": budget}
-    cap = parse_count(result.invocation.options.get("max_queries")) if result.invocation else None
-    if isinstance(cap, int):
+    changes: dict[str, Any] = {"budget": budget}
+    if isinstance(cap := parse_count(result.typed.options.get("max_queries")), int):
         changes["max_queries"] = format_count(_MORE_QUERIES * cap)
         text += f", which needs --max-queries {changes['max_queries']}, ten times what you allowed"
     elif not result.model.takes_photos and all(len(group.runs) == 1 for group in groups(result)):
@@ -231,69 +205,52 @@ def _more_queries(result: Result) -> Advice:
     return Advice(f"{text}.", _again(result, budget.replace(",", ""), **changes))
 
 
-def _again(result: Result, label: str, **changes: OptionValue | None) -> tuple[str, ...]:
-    verb = "compare" if is_comparison(result) else "audit"
-    return _call(result, verb, _path(result, label), model=None, **changes)
+def _again(result: Result, label: str, **changes: Any) -> tuple[str, ...]:
+    return _call(result, "compare" if is_comparison(result) else "audit", **changes, out=_path(result, label))
 
 
 def _path(result: Result, label: str, suffix: str = "") -> str:
     """A name beside the audit's folder that nothing had when the audit began."""
-    given = result.invocation
-    out, taken = PurePath((given and given.out) or "audit"), given.taken if given else []
+    out = PurePath(result.typed.out or "audit")
     out = out / "audit" if out.name in ("", "..") else out
-    stems = (f"{out.name}-{label}" + (f"-{number}" if number > 1 else "") for number in count(1))
-    return str(out.with_name(next(s + suffix for s in stems if s + suffix not in taken)))
+    names = (f"{out.name}-{label}{f'-{number}' if number > 1 else ''}{suffix}" for number in count(1))
+    return str(out.with_name(next(name for name in names if name not in result.typed.taken)))
 
 
-def _call(
-    result: Result,
-    verb: str,
-    out: str | None = None,
-    *,
-    model: str | None = None,
-    **changes: OptionValue | None,
-) -> tuple[str, ...]:
+def _call(result: Result, verb: str, model: str | None = None, /, **changes: Any) -> tuple[str, ...]:
     """The command, if the paths are known. `model` replaces the audited one, and None drops a flag."""
     if (given := result.invocation) is None:
         return ()
-    flags = _GROUPS.get(verb, ())  # the other verbs take a hardened file, which holds all that they need
-    fields = {name: field for group in flags for name, field in group.model_fields.items()}
-    options = {
-        name: value
-        for name, value in given.options.items()
-        if name in fields and name not in (*_FOR_ONE_CALL, *changes)
+    fields = options_of(verb) if verb in _TAKE_THE_DATA else {}
+    dropped = {*_FOR_ONE_CALL, *changes, *(_IN_THE_FILE if model else ())}
+    options: dict[str, Any] = {"data": given.data} if fields else {}
+    for name, value in given.options.items():
         # A switch that is off by default has no --no- form.
-        if not (value is False and fields[name].default is False)
-        if not (model and name in ModelOptions.model_fields and name not in _FOR_THE_DATA)
-    }
-    options |= {name: value for name, value in {**changes, "out": out}.items() if value is not None}
-    keywords = {"data": given.data, **options} if flags else options
-    write = _python if _in_python(given) else _shell
-    return (write(verb, model or given.model, keywords),)
+        if name in fields.keys() - dropped and not (value is False and fields[name].default is False):
+            options[name] = value
+    options |= {name: value for name, value in changes.items() if value is not None}
+    source = model or given.model
+    if not _in_python(result):
+        return (command_line([verb, f"./{source}" if str(source).startswith("-") else str(source)], options),)
+    arguments = [f"{name}={name if value is None else repr(value)}" for name, value in options.items()]
+    return (f"cloneward.{verb}({'model' if source is None else repr(source)}, {', '.join(arguments)})",)
 
 
-def _in_python(given: Invocation) -> bool:
-    return None in (given.model, given.data, *given.options.values())
+def _in_python(result: Result) -> bool:
+    return None in (result.typed.model, result.typed.data, *result.typed.options.values())
 
 
-def _python(verb: str, model: str | None, keywords: _Options) -> str:
-    arguments = ["model" if model is None else repr(model)]
-    arguments += [f"{name}={name if value is None else repr(value)}" for name, value in keywords.items()]
-    return f"cloneward.{verb}({', '.join(arguments)})"
-
-
-def _shell(verb: str, model: str | None, keywords: _Options) -> str:
-    words = ["cloneward", verb, f"./{model}" if str(model).startswith("-") else str(model)]
+def command_line(arguments: list[str], keywords: dict[str, Any]) -> str:
+    """Write a cloneward command for a shell, from its arguments and options as `Invocation` holds them."""
+    words = ["cloneward", *arguments]
     for name, value in keywords.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif not isinstance(value, list):
-            words += [f"--{flag}", str(value)]
         elif name == "pixel_range":
-            words += [f"--{flag}", *value]
+            words += [f"--{flag}", *as_tuple(value)]
         else:
-            words += [word for item in value for word in (f"--{flag}", item)]
+            words += [word for item in as_tuple(value) for word in (f"--{flag}", str(item))]
     return " ".join(map(_quote, words))
 
 

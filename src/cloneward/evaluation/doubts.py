@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cloneward.errors import counted
-from cloneward.evaluation.findings import KNOWLEDGE, Limit, findings, lost_thieves
-from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.findings import KNOWLEDGE, Finding, Limit, findings, lost_thieves, recommend
 from cloneward.evaluation.seed_groups import (
     REAL_IMAGES,
     UNDEFENDED,
@@ -32,7 +31,7 @@ MISREAD = ("class-order", "preprocessing-ambiguous", "multi-label")
 """The doubts under which `harden` refuses a model."""
 DIVERGED = "the clone's training diverged"
 POOL = "pool"
-_MOST_PHOTOS, _MOST_GENERATED = 0.05, 0.01
+_MOST, _MOST_GENERATED = {POOL: 0.05}, 0.01
 """The shares of foreign images that a gate may pass without a word."""
 _MEMORISED = 0.2
 """The share of its lead over guessing that a model may owe to having been trained on the test images."""
@@ -88,11 +87,7 @@ _OF_CHECKS = (
         "Audit again with the standard attacks and backbones, which is where a real thief starts.",
         rerun=dict.fromkeys(("attack", "backbone", "clone")),
     ),
-    Doubt(
-        "defense-saw-pool",
-        "The figures are too low: the defense was fitted on the thief's own pool.",
-        _OTHER_POOL,
-    ),
+    Doubt("defense-saw-pool", "The figures are too low: the defense learnt the thief's pool.", _OTHER_POOL),
     Doubt("run-failed", "A run failed.", _REPEAT),
     Doubt("measure-failed", "A measure that follows an attack failed.", _REPEAT),
     Doubt("answers-dropped", "A clone had to forget answers that it paid for.", "Lower --budget."),
@@ -115,11 +110,11 @@ def doubts(result: Result) -> list[Doubt]:
         found.append(Doubt("run-failed", f"{failed} of {counted(len(result.runs), 'run')} failed.", _REPEAT))
     if not result.is_plan:
         found += [*_of_the_model(result), *_of_the_defenses(result)]
-        for defense, part in _parts(result).items():
-            own = list(_of_the_runs(part))
-            if defense != UNDEFENDED:
-                own += dict.fromkeys(doubt for limit in _limits(part) for doubt in _of_the_limit(limit))
-            if defense not in (None, UNDEFENDED):
+        if not result.runs:
+            found.append(Doubt("no-attack", "No attack ran.", _STRONGER))
+        for defense in dict.fromkeys(run.defense for run in result.runs):
+            own = list(dict.fromkeys(_of_the_attacks(result, defense)))
+            if defense != UNDEFENDED and is_comparison(result):
                 own = [d._replace(reason=f"Against {defense}: {d.reason}", defense=defense) for d in own]
             found += own
     # What the figures show takes the place of its check. A check that this version lacks blocks a pass.
@@ -131,39 +126,31 @@ def doubts(result: Result) -> list[Doubt]:
 
 def obstacles(result: Result) -> list[Doubt]:
     """List the doubts that make an audit inconclusive if its clones are poor. One sound defense will do."""
-    part = judged(result)
-    names = {None, *(run.defense for run in (part.runs if part else ()))}
+    names = {None, *(finding.defense for finding in judged(result))}
     return [doubt for doubt in doubts(result) if doubt.blocks_a_pass and doubt.defense in names]
 
 
-def judged(result: Result) -> Result | None:
-    """Return what limits are held against. Of a comparison, that is the best affordable defense, if any."""
+def judged(result: Result) -> list[Finding]:
+    """List what limits are held against. Of a comparison, that is the best affordable defense, if any."""
+    found = findings(result)
     if not is_comparison(result):
-        return result
+        return found
     blocked = [doubt.defense for doubt in doubts(result) if doubt.blocks_a_pass]
-    parts = _parts(result)
 
-    def failings(name: str) -> tuple[bool, int, float]:
-        excess = max((limit.excess for limit in _limits(parts[name])), default=0.0)
-        return excess > 0, blocked.count(name), excess
+    def failings(own: list[Finding]) -> tuple[bool, int, float]:
+        excess = max((limit.excess for finding in own for limit in finding.limits), default=0.0)
+        return excess > 0, blocked.count(own[0].defense), excess
 
     affordable = [target.defense for target in result.targets[1:] if target.within_limit is not False]
-    attacked = [name for name in affordable if parts[name].runs]
-    return parts[min(attacked, key=failings)] if attacked else None
-
-
-def _limits(part: Result) -> list[Limit]:
-    return [limit for finding in findings(part) for limit in finding.limits]
+    behind = ([finding for finding in found if finding.defense == name] for name in affordable)
+    return min(filter(None, behind), key=failings, default=[])
 
 
 def leaking_source(target: TargetResult) -> tuple[str, float] | None:
     """Return the source of foreign images that passes a gate most often, and its share, if too often."""
-    shares = {
-        name: rate.share
-        for name, rate in target.foreign_passed.items()
-        if rate.share > (_MOST_PHOTOS if name == POOL else _MOST_GENERATED)
-    }
-    return max(shares.items(), key=lambda pair: pair[1], default=None)
+    shares = [(name, rate.share) for name, rate in target.foreign_passed.items()]
+    leaks = [(name, share) for name, share in shares if share > _MOST.get(name, _MOST_GENERATED)]
+    return max(leaks, key=lambda leak: leak[1], default=None)
 
 
 def source_name(name: str) -> str:
@@ -171,20 +158,10 @@ def source_name(name: str) -> str:
     return "the pool's held-back images" if name == POOL else f"generated {name}"
 
 
-def _parts(result: Result) -> dict[str | None, Result]:
-    """A comparison by its targets, each with its own runs. Any other result is one part."""
-    if not is_comparison(result):
-        return {None: result}
-    return {
-        name: result.model_copy(update={"runs": [run for run in result.runs if run.defense == name]})
-        for name in (target.defense for target in result.targets)
-    }
-
-
 def _of_the_thieves(result: Result) -> Iterator[Doubt]:
     photos = result.model.takes_photos
     tried = {run.knowledge for run in result.runs} or set(result.settings.get("planned_thieves", KNOWLEDGE))
-    given = result.invocation.options if result.invocation else {}
+    given = result.typed.options
     for kind in (kind for kind in KNOWLEDGE if kind not in tried):
         # A thief may be left out by the owner's choice, but not for want of images.
         reason = f"The audit leaves out the thief with {holdings(kind, photos)}."
@@ -219,9 +196,7 @@ def _of_the_model(result: Result) -> Iterator[Doubt]:
     if result.base and not result.base.name:
         yield OF_CHECKS["base-not-found"]
     if 4 * sampling_error(score, data.effective_images) > lead:
-        reason = (
-            "The test images are too few: sampling error is large beside your model's lead over guessing."
-        )
+        reason = "The test images are too few: sampling error is large beside the model's lead over guessing."
         yield Doubt("few-evaluation-images", reason, _MORE_IMAGES)
     if 4 * data.copied_share > lead:
         reason = f"{data.copied_share:.0%} of the test images are copies of training images."
@@ -241,29 +216,29 @@ def _of_the_defenses(result: Result) -> Iterator[Doubt]:
             yield Doubt("one-seed", f"The choice of {name} rests on one seed. Add --repeats 3 for more.")
 
 
-def _of_the_runs(part: Result) -> Iterator[Doubt]:
-    if not part.runs:
-        yield Doubt("no-attack", "No attack ran.", _STRONGER)
-    for attack in dict.fromkeys(run.attack for run in part.runs if run.reason == DIVERGED):
-        yield Doubt("attack-collapsed", f"The training of a clone of {attack} diverged.", _STRONGER)
-    for finding in findings(part):
+def _of_the_attacks(result: Result, defense: str) -> Iterator[Doubt]:
+    found = [finding for finding in findings(result) if finding.defense == defense]
+    for run in result.runs:
+        if run.defense == defense and run.reason == DIVERGED:
+            yield Doubt("attack-collapsed", f"The training of a clone of {run.attack} diverged.", _STRONGER)
+    for finding in found:
         working = [run for group in finding.groups for run in group.runs if run.status == "ok"]
         attacks = f"{'label-only ' if finding.answers == 'label' else ''}attack with {finding.thief}"
         if not working:
             yield Doubt("attack-collapsed", f"No {attacks} worked.", _STRONGER)
         elif all(run.queries < run.budget / 2 for run in working):
             yield Doubt("budget-unspent", f"Each {attacks} left most of its budget unspent.", _STRONGER)
-    halfway, attacked = (honest_score(part) + guessing_score(part)) / 2, {run.defense for run in part.runs}
-    for target in part.targets[1:]:
-        if target.defense in attacked and honest_score(part, target) < halfway:
-            reason = f"Behind {target.defense}, the model itself has lost most of its lead over guessing."
-            yield Doubt("defense-ruins-model", reason, "Harden it with a lower --max-accuracy-drop.")
+    halfway = (honest_score(result) + guessing_score(result)) / 2
+    if any(each.defense == defense and honest_score(result, each) < halfway for each in result.targets[1:]):
+        reason = f"Behind {defense}, the model itself has lost most of its lead over guessing."
+        yield Doubt("defense-ruins-model", reason, "Harden it with a lower --max-accuracy-drop.")
+    if defense != UNDEFENDED or not is_comparison(result):
+        for limit in (limit for finding in found for limit in finding.limits if limit.excess <= 0):
+            yield from _of_the_limit(limit)
 
 
 def _of_the_limit(limit: Limit) -> Iterator[Doubt]:
     """What could carry a clone that is under its limit across it."""
-    if limit.excess > 0:
-        return
     result, best, allowed = limit.finding.result, limit.reached, limit.allowed
     data, model = result.data, limit.finding.groups[0]
     if min(best + sampling_error(best, data.effective_images), 1) > allowed:

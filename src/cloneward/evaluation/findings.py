@@ -1,13 +1,13 @@
-"""What a result means: the worst case for each kind of thief, and how much of it came from the API."""
+"""What a result means: the worst case for each kind of thief, and the defense that holds it lowest."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from cloneward.errors import counted
 from cloneward.evaluation.seed_groups import (
@@ -15,22 +15,29 @@ from cloneward.evaluation.seed_groups import (
     Forecast,
     Grade,
     SeedGroup,
+    against,
     format_ratio,
     groups,
+    honest_score,
     is_comparison,
+    method_of,
     sampling_error,
+    shifted_scores,
     strongest,
+    telling_shifts,
 )
 from cloneward.options.commands import DEFAULT_LABEL_PRICE, Thief, split_price
 
 if TYPE_CHECKING:
-    from cloneward.evaluation.result import Result
+    from cloneward.evaluation.result import Result, TargetResult
 
-KNOWLEDGE: tuple[str, ...] = get_args(Thief)
-ANSWERS = ("probabilities", "label")
+KNOWLEDGE: tuple[Thief, ...] = get_args(Thief)
+ANSWERS: tuple[Literal["probabilities", "label"], ...] = ("probabilities", "label")
 MOST_OF_THE_GAIN = 0.9
 _SLIGHT_GAIN = 0.1
 """Of the model's lead over guessing."""
+_LEAST_GAIN = 0.05
+"""A defense helps if it takes at least this share of the model's score from the best clone."""
 
 
 class Limit(NamedTuple):
@@ -46,85 +53,46 @@ class Limit(NamedTuple):
         return round(self.reached - self.allowed, 9)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     """A finding is the worst case for one defense, kind of knowledge and answer mode."""
 
-    defense: str
-    knowledge: str
-    answers: str
     groups: tuple[SeedGroup, ...]
     result: Result
     own_labels: float | None
     """What this thief's labelled images teach with no query, if it has any."""
+    ratio: float | None = field(init=False)
+    no_query: float = field(init=False)
+    """The same thief's score with no query. Any thief can guess."""
+    gain: float | None = field(init=False)
+    """What the API adds to `no_query`. It is negative if the attack did worse than that."""
+
+    def __post_init__(self) -> None:
+        self.group = strongest(self.groups)
+        """None if every run failed."""
+        shown = self.group or self.groups[0]
+        run = shown.first
+        self.defense, self.knowledge, self.answers = run.defense, run.knowledge, run.answers
+        self.thief = _thief(shown)
+        self.name = self.thief + (", labels" if self.answers == "label" else "")
+        """The thief and what it sees, for a table."""
+
+        self.score, self.ratio = shown.score, shown.ratio
+        self.inconclusive = self.ratio is None or not any(group.ok for group in self.groups)
+        self.error = sampling_error(self.score or 0.0, shown.test_images)
+        self.no_query = max(self.own_labels or 0.0, shown.guessing)
+        self.guesses = self.no_query != self.own_labels
+        self.gain = None if self.score is None else self.score - self.no_query
+        self.needs_no_query = (
+            not self.guesses and self.gain is not None and self.gain < _SLIGHT_GAIN * shown.lead
+        )
+        """Whether the thief's own images give nearly all that the attack reached."""
+        self.reach = max(self.score or 0.0, self.no_query)
+        """The thief's best score, with queries or without."""
+        self.grade = shown.grade(self.reach)
 
     def __repr__(self) -> str:
         return f"Finding({self.sentence!r})"
-
-    @property
-    def group(self) -> SeedGroup | None:
-        """The strongest, or None if every run failed."""
-        return strongest(self.groups)
-
-    @property
-    def ratio(self) -> float | None:
-        return self.group.ratio if self.group else None
-
-    @property
-    def inconclusive(self) -> bool:
-        return self.ratio is None or not any(group.ok for group in self.groups)
-
-    @property
-    def thief(self) -> str:
-        """What the thief has, such as "100 real images"."""
-        group = self.group or self.groups[0]
-        count = group.first.attacker_images
-        if count and self.knowledge == "field-images":
-            return f"{counted(min(count, group.queries) or count, 'image')} of your field"
-        return counted(count, "real image") if count and self.knowledge == "few-images" else group.knows
-
-    @property
-    def name(self) -> str:
-        """The thief and what it sees, for a table."""
-        return self.thief + (", labels" if self.answers == "label" else "")
-
-    @property
-    def score(self) -> float | None:
-        return self.group.score if self.group else None
-
-    @property
-    def no_query(self) -> float:
-        """The same thief's score with no query. Any thief can guess."""
-        return max(self.own_labels or 0.0, self.groups[0].guessing)
-
-    @property
-    def guesses(self) -> bool:
-        """Whether `no_query` is only guessing."""
-        return self.no_query != self.own_labels
-
-    @property
-    def gain(self) -> float | None:
-        """What the API adds to `no_query`. It is negative if the attack did worse than that."""
-        return None if self.score is None else self.score - self.no_query
-
-    @property
-    def error(self) -> float:
-        """How far off the clone's score may be, given the number of test images."""
-        return sampling_error(self.score or 0.0, self.result.data.effective_images)
-
-    @property
-    def reach(self) -> float:
-        """The thief's best score, with queries or without."""
-        return max(self.score or 0.0, self.no_query)
-
-    @property
-    def grade(self) -> Grade:
-        return self.groups[0].grade(self.reach)
-
-    @property
-    def needs_no_query(self) -> bool:
-        """Whether the thief's own images give nearly all that the attack reached."""
-        return not self.guesses and self.gain is not None and self.gain < _SLIGHT_GAIN * self.groups[0].lead
 
     @property
     def queries_needed(self) -> int | None:
@@ -164,12 +132,16 @@ class Finding:
         return f"{100 * gain:.1f} points" + (" (within error)" if gain <= self.error else "")
 
     @property
+    def spent(self) -> str:
+        """The thief's queries in words, with any price."""
+        queries = self.group.queries if self.group else self.groups[0].first.budget
+        return priced(self.result, queries, "label-only queries" if self.answers == "label" else "queries")
+
+    @property
     def sentence(self) -> str:
         """What the thief has, spends and gets."""
-        queries = self.group.queries if self.group else self.groups[0].first.budget
-        spent = priced(self.result, queries, "label-only queries" if self.answers == "label" else "queries")
         opening = "With" if self.defense == UNDEFENDED else f"Against {self.defense}, with"
-        opening += f" {self.thief} and {spent},"
+        opening += f" {self.thief} and {self.spent},"
         if self.ratio is None:
             cause = "your model itself got no image right" if self.group else "every run failed"
             return f"{opening} the audit is inconclusive: {cause}."
@@ -183,23 +155,28 @@ class Finding:
         return f"{opening} a {clone}."
 
 
+def _thief(group: SeedGroup) -> str:
+    """What the thief has, such as "100 real images"."""
+    count, knowledge = group.first.attacker_images, group.first.knowledge
+    if count and knowledge == "field-images":
+        return f"{counted(min(count, group.queries) or count, 'image')} of your field"
+    return counted(count, "real image") if count and knowledge == "few-images" else group.knows
+
+
 def findings(result: Result) -> list[Finding]:
     """List a result's findings in the order of its targets, then from the least knowledge to the most."""
-    kinds: dict[tuple[str, str, str], list[SeedGroup]] = defaultdict(list)
-    everyone = groups(result)
-    for group in everyone:
-        kinds[group.first.defense, group.first.knowledge, group.first.answers].append(group)
     defenses = [target.defense for target in result.targets] + [run.defense for run in result.runs]
-    order = sorted(
-        kinds, key=lambda kind: (defenses.index(kind[0]), KNOWLEDGE.index(kind[1]), ANSWERS.index(kind[2]))
-    )
-    return [Finding(*kind, tuple(kinds[kind]), result, _own_labels(everyone, kind[1])) for kind in order]
-
-
-def _own_labels(everyone: Iterable[SeedGroup], knowledge: str) -> float | None:
-    """The best that any attack got from the images alone. Like a clone's score, it is a mean over seeds."""
-    tried = (group.no_query_scores for group in everyone if group.first.knowledge == knowledge)
-    return max((fmean(scores) for scores in tried if scores), default=None)
+    kinds, own_labels = defaultdict(list), defaultdict(list)
+    for group in groups(result):
+        run = group.first
+        place = defenses.index(run.defense), KNOWLEDGE.index(run.knowledge), ANSWERS.index(run.answers)
+        kinds[place].append(group)
+        if group.no_query_scores:  # like a clone's score, this is the best attack's mean over seeds
+            own_labels[run.knowledge].append(fmean(group.no_query_scores))
+    return [
+        Finding(tuple(alike), result, max(own_labels[alike[0].first.knowledge], default=None))
+        for _, alike in sorted(kinds.items())
+    ]
 
 
 def audited(result: Result) -> list[Finding]:
@@ -240,6 +217,69 @@ def foremost(thieves: list[Finding]) -> Finding | None:
     taught = [finding for finding in alike if not finding.needs_no_query] or alike
     best = max((finding.reach for finding in taught), default=0.0)
     return next((finding for finding in taught if finding.reach >= best - finding.error), None)
+
+
+class Recommendation(NamedTuple):
+    """A comparison recommends one defense, or None if nothing helps."""
+
+    defense: str | None
+    sentence: str
+    caveats: tuple[str, ...] = ()
+
+
+def recommend(result: Result) -> Recommendation | None:
+    """In a comparison, choose the affordable defense that holds thieves without real images lowest."""
+    if not is_comparison(result):
+        return None
+    plain = against(result, UNDEFENDED, real_images=False)
+    if (unhindered := strongest(plain)) is None or (before := unhindered.ratio) is None:
+        reason = "no attack without real images gave a score on the undefended model"
+        return Recommendation(None, f"No defense is recommended: {reason}.")
+
+    # A defense must not win because its best thief crashed, unless that attack is broken everywhere.
+    broken = {method_of(group.first) for group in plain if not group.finished}
+    helping, unproven = [], []
+    for target in result.targets[1:]:
+        tried = against(result, target.defense, real_images=False)
+        clone = strongest(tried)
+        if clone is None or not all(group.finished or method_of(group.first) in broken for group in tried):
+            unproven.append(target.defense)
+        elif clone.ratio is not None and clone.ratio <= before - _LEAST_GAIN:
+            helping.append((clone.ratio, target, clone))
+    helping.sort(key=lambda each: (each[0], -honest_score(result, each[1])))
+    after, best, clone = next(
+        (each for each in helping if each[1].within_limit is not False), (before, None, unhindered)
+    )
+
+    caveats = list(_drawbacks(result, best, clone)) if best else []
+    if dearer := [target.defense for ratio, target, _ in helping if ratio < after]:
+        caveats.append(f"Stronger, but over the accuracy limit: {', '.join(dearer)}.")
+    if unproven:
+        caveats.append(f"Not judged, because attacks on them failed or did not run: {', '.join(unproven)}.")
+    if best is None:
+        sentence = (
+            f"No defense is recommended: none within the accuracy limit lowers the best clone by "
+            f"{100 * _LEAST_GAIN:.0f} points from its {format_ratio(before)} of your model's score."
+        )
+        return Recommendation(None, sentence, tuple(caveats))
+    lost = honest_score(result) - honest_score(result, best)
+    cost = f"{100 * lost:.2f} points" if lost >= 5e-5 else "nothing"
+    reach = f"of your model's {result.data.measure}" if result.data.labelled else "agreement with your model"
+    sentence = (
+        f"Use {best.defense}: it takes the best thief without real images from {format_ratio(before)} to "
+        f"{format_ratio(after)} {reach}, and costs honest users {cost} on clean images."
+    )
+    return Recommendation(best.defense, sentence, tuple(caveats))
+
+
+def _drawbacks(result: Result, best: TargetResult, clone: SeedGroup) -> Iterator[str]:
+    if clone.grade(clone.score) is Grade.USABLE:
+        yield "That is still a usable clone: this defense hinders cloning and does not stop it."
+    before, after = (shifted_scores(t, result.data.balanced) for t in (result.targets[0], best))
+    losses = [(before[k] - after[k], k) for k in telling_shifts(result.targets[0]) if k in after]
+    worst, kind = max(losses, default=(0, ""))
+    if worst > 0.02:
+        yield f"On shifted images it costs honest users up to {100 * worst:.1f} points ({kind})."
 
 
 def money(result: Result, count: int, labels: bool = False) -> str | None:

@@ -1,59 +1,47 @@
 """An audit before its first query: the targets, the runs on them, and what those will cost."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.distil import Distillation
+from cloneward.data.images import Images
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.accuracy import evaluation_images
-from cloneward.evaluation.metrics.evidence import is_marked
 from cloneward.evaluation.metrics.transferability import transfer_queries
-from cloneward.evaluation.metrics.utility import shifted_images
-from cloneward.evaluation.priors import choose_priors, expects_backbones
-from cloneward.evaluation.run_attack import TRANSFER_IMAGES
-from cloneward.evaluation.runs import (
-    AttackerData,
-    Backbones,
-    RunSpec,
-    check_treatments,
-    makes_sense,
-)
+from cloneward.evaluation.priors import Priors
+from cloneward.evaluation.runs import AttackerData, Backbones, RunSpec, check_treatments, makes_sense
 from cloneward.evaluation.seed_groups import REAL_IMAGES
-from cloneward.evaluation.time_estimate import answering_seconds, run_seconds
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
 from cloneward.models.pretrained import weights_digest
 from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, check_architecture
 from cloneward.options.commands import AuditOptions, Treatment, split_price
-from cloneward.options.verify import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.source_digest import source_digest
 from cloneward.targets.base import Target
 from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 from cloneward.targets.oracle import AnswerMode
-from cloneward.verification.probes import candidates_for
 from cloneward.verification.ties import answers_needed
 
 _STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
 _PHOTO_SUITE = ("mega", "scenes", "collage", "remix", "field")
 """For thieves with backbones. In both suites, those that need images the audit does not have are left out."""
 _STANDARD_BUDGET, _PHOTO_BUDGET = 10_000, 1_500
-_WORKER_SECONDS = 5
 _FREE_TO_CHANGE = ("repeats", "fail_above", "fail_gain", "fail_for", "price", "currency", "label_price")
 """When a folder is resumed. Each run is named by its seed, so repeats can be added."""
+_UNRECORDED = {"attack", "pool", "field", "baseline", "cache", "workers", "overwrite", "dry_run", "device"}
 
 _Thief = tuple[Attack, Backbones]
+_Way = tuple[_Thief, AnswerMode, Treatment]
 
 
 class AuditPlan:
@@ -63,25 +51,26 @@ class AuditPlan:
         self,
         inputs: Inputs,
         options: AuditOptions,
-        attacker_data: AttackerData,
+        pool: Images | None,
+        field: Images | None = None,
         progress: ProgressCallback = silent,
     ) -> None:
-        model = inputs.target
-        budget = options.budget or (_PHOTO_BUDGET if expects_backbones(options, model) else _STANDARD_BUDGET)
-        self.inputs, self.options = inputs, options.changed(budget=budget)
-        self.attacker_data = replace(attacker_data, sample_size=budget)
-        self.device = choose_device(options.device)
-        if options.diagnose and model.remote:
+        pool, field = pool if isinstance(pool, tuple) else (pool, field)  # see AttackerData.gather
+        self.inputs, self.model, self.device = inputs, inputs.target.undefended, choose_device(options.device)
+        if options.diagnose and self.model.remote:
             raise InputError("--diagnose needs the undefended model, which an endpoint hides. Leave it out.")
-        self.undefended = model.undefended
+        self.priors = Priors(options, self.model)
+        budget = options.budget or (_PHOTO_BUDGET if self.priors.expected else _STANDARD_BUDGET)
+        self.options = options.changed(budget=budget)
+        self.attacker_data = AttackerData(inputs.data, options.known_images, pool, field, budget)
         self.images = evaluation_images(inputs.data.test, options.evaluation_images, progress)
-        self.priors = choose_priors(options, model, progress)
-        self.targets: dict[str, Target] = {"none": self.undefended}
+        if self.priors.expected:
+            self.priors.fetch(progress)
+        self.targets: dict[str, Target] = {"none": self.model}
         self.runs: dict[str, RunSpec] = {}
         self.notes = [*dict.fromkeys([*inputs.data.all_notes, *inputs.notes])]
-        self.bounds: set[str] = set()
-        """The ids of runs that the audit added to show what a thief who is told the verdicts would get."""
-        self.within_limit: dict[str, bool] = {}
+        self.recorded: dict[str, Any] = {}
+        """The settings of a comparison or a grid, for the result to record beside the plan's own."""
 
     def add(self, label: str, target: Target, options: AuditOptions | None = None) -> list[RunSpec]:
         """Plan the attacks on one target, with the plan's own options unless others are given."""
@@ -98,33 +87,26 @@ class AuditPlan:
             code = () if target.remote else tuple(map(source_digest, methods))
             how = attack, label, mode, treatment, HEAD if backbones else clone
             for seed in range(options.seed, options.seed + options.repeats):
-                budget, images = given.budget(attack, seed, options.budget), given.digest(attack, seed)
-                run = RunSpec(*how, budget, seed, digest, images, backbones, code)
+                images, budget = given.images(attack, seed), options.budget
+                if images and attack.knowledge == "field-images":  # a customer stops when they run out
+                    budget = min(budget, len(images))
+                run = RunSpec(*how, budget, seed, digest, given.digest(images), backbones, code)
                 planned[run.id] = run
         if not planned:
-            raise InputError(
-                "No chosen attack can use that --treatment with those --answers and backbones. "
-                "Leave one of them out."
-            )
+            raise InputError("No attack suits that --treatment with those --answers and backbones. Drop one.")
         self.targets[label] = target
         self.runs |= planned
-        if not options.treatment:
-            self.bounds |= {run.id for run in planned.values() if run.treatment == "told"}
         return list(planned.values())
 
     def rank_bases(self, work: Path, progress: ProgressCallback) -> None:
         """Find the likeliest base from some answers, if nothing else shows it, and plan again with it."""
-        if not self.priors.ranking_queries:
-            return
-        model = self.undefended.keeping_ledger(work).for_run("base")
-        self.priors = self.priors.ranked(model, self.device, progress)
-        labels, self.runs, self.bounds = dict.fromkeys(run.defense for run in self.runs.values()), {}, set()
-        for label in labels:
-            self.add(label, self.targets[label])
+        if self.priors.ranking_queries:
+            self.priors.rank(self.model.keeping_ledger(work).for_run("base"), self.device, progress)
+            labels, self.runs = dict.fromkeys(run.defense for run in self.runs.values()), {}
+            for label in labels:
+                self.add(label, self.targets[label])
 
-    def _treated(
-        self, target: Target, options: AuditOptions
-    ) -> Iterator[tuple[_Thief, AnswerMode, Treatment]]:
+    def _treated(self, target: Target, options: AuditOptions) -> Iterator[_Way]:
         """Each thief with each answer mode and treatment that it gets."""
         modes: list[AnswerMode] = ["probabilities", "label"] if target.gives_probabilities else ["label"]
         if options.answers is not None and options.answers not in modes:
@@ -143,14 +125,9 @@ class AuditPlan:
             return
         # The treatments that a defense invites go to the likeliest winner, and to attacks aimed at it.
         stoppable = [thief for thief in thieves + aimed if thief[0].knowledge not in REAL_IMAGES]
-        plain = [
-            (attack, backbones)
-            for attack, backbones in stoppable
-            if not attack.aimed_at and (backbones or isinstance(attack, Distillation))
-        ]
-        best = max(
-            plain, key=lambda thief: (bool(thief[1]), thief[0].knowledge == "similar-data"), default=None
-        )
+        unaimed = [thief for thief in stoppable if not thief[0].aimed_at]
+        plain = [(attack, prior) for attack, prior in unaimed if prior or isinstance(attack, Distillation)]
+        best = max(plain, key=lambda each: (bool(each[1]), each[0].knowledge == "similar-data"), default=None)
         for thief, treatment in product(stoppable, defense.invites):
             if thief == best or (thief[0].aimed_at and treatment in ("robust", "told")):
                 yield thief, modes[0], treatment
@@ -158,106 +135,54 @@ class AuditPlan:
     def _chosen_thieves(self, options: AuditOptions, with_probabilities: bool) -> Iterator[_Thief]:
         """An attack that the user named runs with each prior. Each suite keeps to its own."""
         priors = self.priors
-        suite = [(name, priors.backbones) for name in _PHOTO_SUITE if priors.backbones]
-        suite += [(name, ()) for name in _STANDARD_SUITE if priors.scratch]
-        for choice, backbones in [(named, ()) for named in options.attack] or suite:
-            attack = ATTACKS.create(choice)
-            if not isinstance(attack, Attack):
-                raise InputError(
-                    f"{choice!r} is not an attack. Give a name from `cloneward list`, or an Attack."
-                )
+        suite = [(name, [priors.backbones]) for name in _PHOTO_SUITE if priors.backbones]
+        suite += [(name, [()]) for name in _STANDARD_SUITE if priors.scratch]
+        for choice, own in [(named, []) for named in options.attack] or suite:
+            if not isinstance(attack := ATTACKS.create(choice), Attack):
+                raise InputError(f"{choice!r} is not an attack. Give an Attack, or see `cloneward list`.")
             problem = self.attacker_data.missing_for(attack)
             if attack.needs_probabilities and not with_probabilities:
                 problem = f"{attack.name} needs probabilities and gets labels only. Try procedural."
-            if options.attack and problem:
+            if not problem:
+                yield from product([attack], own or priors.of(attack))
+            elif options.attack:
                 raise InputError(problem)
-            if options.attack:
-                yield from product([attack], priors.of(attack))
-            elif problem is None:
-                yield attack, backbones
 
     def _aimed_thieves(self, defense: str) -> Iterator[_Thief]:
+        priors, missing_for = self.priors, self.attacker_data.missing_for
         for name in ATTACKS.names:
-            try:
-                attack = ATTACKS.create(name) if ATTACKS[name].aimed_at == defense else None
-            except InputError:  # a broken plug-in that nobody asked for must not stop an audit
-                continue
-            if attack is None or self.attacker_data.missing_for(attack):
-                continue
-            # Beside thieves with backbones, one who cannot use them would take longest and show nothing.
-            yield from ((attack, each) for each in self.priors.of(attack) if each or self.priors.scratch)
+            with suppress(InputError):  # a broken plug-in that nobody asked for must not stop an audit
+                if ATTACKS[name].aimed_at == defense and not missing_for(attack := ATTACKS.create(name)):
+                    # Beside thieves with backbones, one without would take longest and show nothing.
+                    yield from ((attack, each) for each in priors.of(attack) if each or priors.scratch)
 
     def _usual_treatments(self, target: Target) -> list[Treatment]:
         if not isinstance(target, Hardened):
             return ["none"]
-        treatments: list[Treatment] = ["none", "top-label"]
-        if target.guard.noise_size:
-            treatments.append("average")
-        served, true = (
-            model.answer_all(self.images[:64], generator("probe")).probabilities
-            for model in (target, target.original)
-        )
-        if torch.any((served == 0) & (true > 1e-12)):
-            treatments.append("floor")
-        return treatments
+        images, both = self.images[:64], (target, target.original)
+        served, true = (model.answer_all(images, generator("probe")).probabilities for model in both)
+        has_zeros = ((served == 0) & (true > 1e-12)).any()
+        suited: dict[Treatment, object] = {"average": target.guard.noise_size, "floor": has_zeros}
+        return ["none", "top-label", *(treatment for treatment in suited if suited[treatment])]
 
     @property
     def is_comparison(self) -> bool:
         return len(self.targets) > 1
 
-    @property
-    def planned_queries(self) -> int:
-        """The most images that a model will be sent, evaluation included, if it is an endpoint."""
-        return self._needed_queries + self.recheck_queries
-
-    @property
-    def recheck_queries(self) -> int:
-        """Those of known images. None if --max-queries leaves room for everything but them."""
-        if not self.undefended.remote:
-            return 0
-        runs, cap = self.distinct_runs, self.undefended.max_queries
-        on_the_way = sum(rechecks_by(run.budget) + rechecks_by(self._transfer_queries) for run in runs)
-        # Twice at the start, and once after the test images and after each run.
-        queries = KNOWN_IMAGES * (3 + len(runs) + rechecks_by(len(self.images)) + on_the_way)
-        return 0 if cap is not None and 0 <= cap - self._needed_queries < queries else queries
-
-    @property
-    def _needed_queries(self) -> int:
-        attacks = sum(run.budget + self._transfer_queries for run in self.distinct_runs)
-        return self.undefended.probe_queries + self.priors.ranking_queries + len(self.images) + attacks
-
-    @property
-    def _transfer_queries(self) -> int:
-        if not self.options.transfer:
-            return 0
-        return transfer_queries(min(TRANSFER_IMAGES, len(self.images)), white_box=not self.undefended.remote)
-
-    def planned_seconds(self, workers: int) -> float:
-        """From the start, with an endpoint's own time left out."""
-        seconds = list(self.seconds_by_run().values())
-        scoring = len(self.images) + len(self.targets) * shifted_images(self.images, self.is_comparison)
-        # The candidates for probes take about as long to make as to answer.
-        scoring += 2 * candidates_for(DEFAULT_PROBES) * sum(map(is_marked, self.targets.values()))
-        total = sum(seconds) + scoring * self.answer_seconds
-        workers = min(workers, len(seconds))
-        if self.priors.backbones and self.device.type != "cpu":
-            workers = min(workers, 2)  # threads that feed a GPU mostly wait for the interpreter
-        starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))
-        return starting + max(total / workers, 0 if self.priors.backbones else max(seconds))
-
-    @cached_property
-    def answer_seconds(self) -> float:
-        return answering_seconds(self.undefended, self.device)
-
-    def seconds_by_run(self) -> dict[str, float]:
-        scored = len(self.images) + DEFAULT_PROBES * any(map(is_marked, self.targets.values()))
-        return run_seconds(
-            self.distinct_runs, self.undefended.shape, self.answer_seconds, scored, self.device
-        )
+    def count_queries(self) -> tuple[int, int]:
+        """The most images that a model will be sent, and how many of them recheck an endpoint's answers."""
+        model, budgets, images = self.model, [run.budget for run in self.distinct_runs], len(self.images)
+        transfer = transfer_queries(images, white_box=not model.remote) if self.options.transfer else 0
+        stretches = [images, *budgets, *[transfer] * len(budgets)]
+        needed = model.probe_queries + self.priors.ranking_queries + sum(stretches)
+        # Twice at the start, once after the test images and after each run, and on the way.
+        rechecks = KNOWN_IMAGES * (3 + len(budgets) + sum(map(rechecks_by, stretches)))
+        is_cramped = needed <= (model.max_queries or 0) < needed + rechecks  # room for everything but them
+        return (needed + rechecks, rechecks) if model.remote and not is_cramped else (needed, 0)
 
     def identity(self) -> dict[str, Any]:
         """Whatever must be the same for a folder's earlier work to be resumed."""
-        field = None if self.options.field is None else self.attacker_data.unlabelled
+        field = None if self.options.field is None else self.attacker_data.field
         return {
             "cloneward version": version("cloneward"),
             "model": self.inputs.target.digest(),
@@ -265,7 +190,7 @@ class AuditPlan:
             "pool": self.attacker_data.pool_digest,
             "pretrained weights": [weights_digest(clone) for clone in self.pretrained_clones()],
             "device": self.device.type,
-            "threshold": self.undefended.threshold,
+            "threshold": self.model.threshold,
             **{name: value for name, value in self.settings().items() if name not in _FREE_TO_CHANGE},
             "field": field and field.fingerprint(),
             "backbone": [[spec.name, spec.digest] for spec in self.priors.backbones],
@@ -275,23 +200,12 @@ class AuditPlan:
         return sorted({run.clone for run in self.runs.values()} - {*ARCHITECTURES, HEAD})
 
     def settings(self) -> dict[str, Any]:
-        unrecorded = {
-            "attack",
-            "pool",
-            "field",
-            "baseline",
-            "cache",
-            "workers",
-            "overwrite",
-            "dry_run",
-            "device",
-        }
         price, currency = split_price(self.options.price) if self.options.price else (None, None)
         model = self.inputs.target
         ties = model.ties if isinstance(model, Hardened) else None
         return {
             "attack": list(dict.fromkeys(run.attack.label for run in self.runs.values())),
-            **self.options.model_dump(mode="json", exclude=unrecorded),
+            **self.options.model_dump(mode="json", exclude=_UNRECORDED),
             "known_images": self.attacker_data.known,
             "field": self.options.field is not None,
             "backbone": [spec.name for spec in self.priors.backbones],
@@ -304,10 +218,10 @@ class AuditPlan:
 
     @property
     def distinct_runs(self) -> list[RunSpec]:
-        return [run for run in self.runs.values() if self.equivalent_run(run) is None]
+        return [run for run in self.runs.values() if self.done_as(run) is run]
 
-    def equivalent_run(self, run: RunSpec) -> RunSpec | None:
+    def done_as(self, run: RunSpec) -> RunSpec:
         """Keeping only the top label is, step for step, the label-only run. That is done once."""
         if run.treatment != "top-label":
-            return None
-        return self.runs.get(replace(run, answers="label", treatment="none").id)
+            return run
+        return self.runs.get(replace(run, answers="label", treatment="none").id, run)

@@ -1,7 +1,7 @@
 """The public networks that an audit's thieves start from, and finding the model's own base among them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.common.head import regression_targets
 from cloneward.errors import InputError
+from cloneward.evaluation.checks import raised
 from cloneward.evaluation.result import BaseInfo, Check
 from cloneward.evaluation.runs import Backbones
 from cloneward.models.backbones import DEFAULT_BACKBONES, EMBEDDING_CHUNK, BackboneSpec, Embedder
@@ -38,29 +39,69 @@ _LEAST_EXPLAINED = 0.05
 """Below this share of the answers, the order of the candidates is chance."""
 
 
-@dataclass(frozen=True)
 class Priors:
     """Priors are the public backbones that an audit's thieves start from."""
 
-    backbones: Backbones = ()
-    named: bool = False
-    """Whether the user named the backbones, so that every attack that can use them does."""
-    scratch: bool = True
-    """Whether every attack also runs without them."""
-    checks: tuple[Check, ...] = ()
-    base: BaseInfo | None = None
-    """None if the base was not looked for."""
-    ranking_queries: int = 0
-    """What `ranked` sends, for a model that shows neither its weights nor its base."""
+    def __init__(self, options: AuditOptions, model: Target) -> None:
+        """This decides whether the thieves are to have any, and `fetch` then gets them."""
+        self._model, self._options = model, options
+        self._named = [name for name in options.backbone if name != _NO_BACKBONE]
+        suited = not options.attack or any(
+            isinstance(attack, Attack) and attack.takes_backbones(named=False)
+            for attack in map(ATTACKS.create, options.attack)
+        )
+        by_default = not options.backbone and options.clone is None and model.input_shape.is_photo and suited
+        self.expected = bool(self._named) or by_default
+        self.backbones: Backbones = ()
+        self.checks: list[Check] = []
+        self.base: BaseInfo | None = None
+        """None if the base was not looked for."""
+        self.ranking_queries = 0
+        """What `rank` sends, for a model that shows neither its weights nor its base."""
+
+    @property
+    def scratch(self) -> bool:
+        """Whether every attack also runs without backbones."""
+        return not self.backbones or _NO_BACKBONE in self._options.backbone or self._options.clone is not None
 
     def of(self, attack: Attack) -> list[Backbones]:
         """The backbones of each of the attack's runs. An empty tuple is a clone network of its own."""
-        if not (self.backbones and attack.takes_backbones(self.named)):
+        if not (self.backbones and attack.takes_backbones(named=bool(self._named))):
             return [()]
         return [self.backbones, ()] if self.scratch else [self.backbones]
 
-    def ranked(self, model: Target, device: torch.device, progress: ProgressCallback) -> "Priors":
-        """These priors, led by the candidate whose features best explain the model's answers to scenes."""
+    def fetch(self, progress: ProgressCallback) -> None:
+        """A backbone that the user named must load. A default one may be missing."""
+        progress("Loading backbones", 0)
+        model = self._model
+        layers = [] if self._named else _layers(model)
+        self.base = None if self._named else find_base(layers, model.base)
+        base = self.base.name if self.base else None
+        names, chosen = self._named or [*filter(None, [base]), *DEFAULT_BACKBONES], dict[str, BackboneSpec]()
+        for place, name in enumerate(names, 1):
+            is_base = base is not None and place == 1
+            try:
+                # The model's own base sees images at the model's size, whatever that costs.
+                largest = None if is_base else DEFAULT_BACKBONES.get(full_name(name))
+                spec = BackboneSpec.choose(name, model.input_shape, largest)
+                chosen.setdefault(spec.digest, spec)
+            except InputError as error:
+                if self._named:
+                    raise
+                is_local = is_base and isinstance(error, UnknownModelError)  # a config may name a path
+                kind = "base-not-found" if is_local else "backbones-missing"
+                self.checks.append(raised(kind, name=name, error=error))
+                if is_base:
+                    self.base = BaseInfo(not_compared=[name])
+            progress("Loading backbones", place / len(names))
+        self.backbones = tuple(chosen.values())
+        # Labels alone rank the candidates hardly better than chance.
+        has_scores = model.gives_probabilities and self._options.answers != "label"
+        if chosen and has_scores and not (self._named or layers or base):
+            self.ranking_queries = _RANKING_QUERIES
+
+    def rank(self, model: Target, device: torch.device, progress: ProgressCallback) -> None:
+        """Put the candidate first whose features best explain the model's answers to scenes."""
         batches = draw_scenes(self.ranking_queries, model.shape, generator("base")).split(EMBEDDING_CHUNK)
         targets = regression_targets(torch.cat([model.answer(batch).probabilities for batch in batches]))
         shares: dict[BackboneSpec, float] = {}
@@ -73,58 +114,10 @@ class Priors:
                 shares[spec] = explained_share(features, spec.widths, targets)
         progress("Ranking bases", 1)
         order = sorted(shares, key=shares.__getitem__, reverse=True)
-        base = BaseInfo(ranking={spec.name: shares[spec] for spec in order})
-        if not order or shares[order[0]] < _LEAST_EXPLAINED:
-            return replace(self, base=base)
-        others = [spec for spec in self.backbones if spec.digest != order[0].digest]
-        base = base.model_copy(update={"name": order[0].name, "source": "answers"})
-        return replace(self, backbones=(order[0], *others), base=base)
-
-
-def expects_backbones(options: AuditOptions, target: Target) -> bool:
-    """Tell, before any is fetched, whether an audit's thieves will have backbones."""
-    if options.backbone:
-        return set(options.backbone) != {_NO_BACKBONE}
-    chosen = [ATTACKS.create(choice) for choice in options.attack]
-    suited = not chosen or any(
-        isinstance(each, Attack) and each.takes_backbones(named=False) for each in chosen
-    )
-    return target.undefended.input_shape.is_photo and options.clone is None and suited
-
-
-def choose_priors(options: AuditOptions, target: Target, progress: ProgressCallback) -> Priors:
-    """Fetch the thieves' backbones. One that the user named must load; a default one may be missing."""
-    if not expects_backbones(options, target):
-        return Priors()
-    progress("Loading backbones", 0)
-    model, named = target.undefended, [name for name in options.backbone if name != _NO_BACKBONE]
-    layers = [] if named else _layers(model)
-    base = find_base(layers, target.base)
-    names = named or [*filter(None, [base.name]), *DEFAULT_BACKBONES]
-    chosen: dict[str, BackboneSpec] = {}
-    checks = []
-    for place, name in enumerate(names):
-        progress("Loading backbones", place / len(names))
-        is_base = base.name is not None and _same(name, base.name)
-        try:
-            # The model's own base sees images at the model's size, whatever that costs.
-            largest = None if is_base else DEFAULT_BACKBONES.get(full_name(name))
-            spec = BackboneSpec.choose(name, model.input_shape, largest)
-            chosen.setdefault(spec.digest, spec)
-        except InputError as error:
-            if named:
-                raise
-            checks.append(_missing(name, error, is_base))
-            if is_base:
-                base = BaseInfo(not_compared=[name])
-    progress("Loading backbones", 1)
-    scratch = _NO_BACKBONE in options.backbone or options.clone is not None or not chosen
-    priors = Priors(tuple(chosen.values()), bool(named), scratch, tuple(checks), None if named else base)
-    # Labels alone rank the candidates hardly better than chance.
-    has_scores = model.gives_probabilities and options.answers != "label"
-    if chosen and has_scores and not (named or layers or base.name):
-        return replace(priors, ranking_queries=_RANKING_QUERIES)
-    return priors
+        self.base = BaseInfo(ranking={spec.name: shares[spec] for spec in order})
+        if order and shares[best := order[0]] >= _LEAST_EXPLAINED:
+            self.backbones = best, *(spec for spec in self.backbones if spec.digest != best.digest)
+            self.base = self.base.model_copy(update={"name": best.name, "source": "answers"})
 
 
 def find_base(layers: list[Tensor], stated: str | None) -> BaseInfo:
@@ -156,21 +149,3 @@ def _layers(model: Target) -> list[Tensor]:
     if isinstance(backend, OnnxBackend):
         return [torch.from_numpy(layer) for layer in graph_weights(parse_graph(backend.graph))]
     return layer_weights(backend.weights()) if isinstance(backend, ModuleBackend) else []
-
-
-def _missing(name: str, error: InputError, is_base: bool) -> Check:
-    if is_base and isinstance(error, UnknownModelError):  # a config may give a local path as its base
-        message = (
-            f"The model names {name} as its base, and Hugging Face offers no such model. If its base is "
-            "public, the figures are too low: give it with --backbone."
-        )
-        return Check(id="base-not-found", message=message)
-    message = f"The audit ran without the public backbone {name}, which a thief would have, so its figures"
-    return Check(id="backbones-missing", message=f"{message} are too low. {error}")
-
-
-def _same(name: str, other: str) -> bool:
-    try:
-        return full_name(name) == full_name(other)
-    except InputError:
-        return False

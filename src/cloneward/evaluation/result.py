@@ -352,6 +352,11 @@ class Result(Record):
         return findings(self)
 
     @property
+    def typed(self) -> Invocation:
+        """The invocation, which is empty in a result that has none."""
+        return self.invocation or Invocation()
+
+    @property
     def is_plan(self) -> bool:
         """Whether it comes from a dry run, and so has no scores."""
         return "planned_runs" in self.settings

@@ -4,7 +4,7 @@ import base64
 import io
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,16 +30,17 @@ from cloneward.defenses.hardened import Hardened, imitation_of
 from cloneward.devices import choose_device
 from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.doubts import DIVERGED
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, frozen_copy, predict, share
+from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, predict, share
 from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
-from cloneward.evaluation.result import RunResult, Transfer
+from cloneward.evaluation.result import RunResult
 from cloneward.evaluation.runs import RunSpec
 from cloneward.evaluation.seed_groups import curve_images
 from cloneward.models.backbones import Embedder
 from cloneward.models.scene_bank import SceneBank
 from cloneward.monitoring.hardened import monitor_of
+from cloneward.options.commands import AuditOptions
 from cloneward.randomness import generator, seeded
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.targets.base import Target
@@ -53,96 +54,10 @@ CHECKPOINT_SECONDS = 20.0
 _WORK_PER_SAVE = 20
 """A large state is saved less often, so that saving takes a twentieth of the time at most."""
 _MAX_TRACE = 400
-TRANSFER_IMAGES = 300
 _PICTURES = 12
 _THUMBNAIL_SIDE = 64
 _STOPPING = (BrokenPipeError, CancelledError)
 """What reporting progress raises once the audit has been stopped."""
-
-_Fields = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ExtraMetrics:
-    """The owner may want these from each run besides its scores. None of them changes the clone."""
-
-    transfer_epsilon: float | None = None
-    show_images: bool = False
-    diagnose: bool = False
-    probes: Probes | None = None
-    """To look for the target's watermark with."""
-
-
-def run_attack(
-    run: RunSpec,
-    target: Target,
-    eval_set: EvalSet,
-    images: Images | None,
-    extras: ExtraMetrics,
-    device: str,
-    checkpoint: Path | None,
-    report: Callable[[float], None],
-    cache: RowCache | None = None,
-    known: KnownAnswers | None = None,
-    pause_after: float = math.inf,
-) -> tuple[RunResult, nn.Module | None]:
-    """Carry out one run, and return its result and final clone. An attack that breaks gives no clone.
-
-    Nor does one that is paused after some seconds of work. It is scored as it stands, and can be resumed.
-    """
-    cache = cache or RowCache()
-    embedder = Embedder(run.backbones, cache) if run.backbones else None
-    if images is not None and len(images) < run.budget:
-        images = images.loaded()  # they will be needed more than once
-    rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
-    attacker = Attacker(rng, run.clone, images, choose_device(device), embedder, robust, SceneBank(run.seed))
-    given, target = target, (target.for_thread() if embedder else target).on(attacker.device)
-    # Runs on backbones send many of the same images, so a local model answers each once.
-    asked = remembering(target, cache) if embedder else target
-    # Scoring comes after the attack, and so may a clone that is trained with no queries.
-    trains_again = run.attack.knowledge == "few-images" and not embedder
-    attacking = 0.99 - 0.1 * trains_again - 0.2 * (extras.transfer_epsilon is not None or extras.diagnose)
-    loop = None
-    try:
-        with seeded(generator(run.seed, "layers")):
-            loop = _AttackLoop(run, asked, attacker, SAMPLES if extras.diagnose else _PICTURES, checkpoint)
-            clone = loop.finish(eval_set, lambda done: report(attacking * done), pause_after)
-            if pause_after < math.inf:
-                unqueried = {} if trains_again else _no_query_scores(run, loop, attacker, eval_set)
-                return run.result(**_scores(loop, clone, eval_set, target), **unqueried), None
-            if known:
-                known.verify(target.undefended.for_run(f"{run.id}-recheck"))
-            sent = torch.stack(loop.meter.samples)
-            measures: dict[str, Callable[[], _Fields]] = {
-                "no query accuracy": partial(_no_query_scores, run, loop, attacker, eval_set)
-            }
-            if (epsilon := extras.transfer_epsilon) is not None:
-                measures["transfer"] = lambda: {"transfer": _transfer(run, clone, target, eval_set, epsilon)}
-            if extras.diagnose:
-                measures["diagnostics"] = lambda: {"diagnostics": diagnose(run, clone, target, sent)}
-            if (probes := extras.probes) is not None:
-                measures["watermark"] = lambda: {"watermark": find_mark(clone, given, probes)}
-            result = run.result(
-                **_scores(loop, clone, eval_set, target),
-                **_each_alone(measures),
-                attacker_images=0 if images is None else len(images),
-                sent_png=_strip(sent) if images is None or extras.show_images else None,
-            )
-    except (FatalTargetError, *_STOPPING):
-        raise
-    except Exception as error:
-        logger.debug("%s failed.", run.title, exc_info=True)
-        queries, seconds = (loop.sent, loop.log.seconds) if loop else (0, 0.0)
-        return run.result(queries=queries, seconds=seconds, status="failed", reason=explain(error)), None
-    return result, clone.cpu()
-
-
-def lost_run(run: RunSpec, error: BaseException, checkpoint: Path | None) -> RunResult:
-    """Return the result of a run whose worker died, and took the count of its queries along."""
-    saved = read_state(checkpoint) if checkpoint else None
-    reason = f"{explain(error)} Its queries are counted only up to its last checkpoint."
-    queries = saved["meter"]["queries"] if saved else 0
-    return run.result(queries=queries, seconds=0.0, status="failed", reason=reason)
 
 
 @dataclass
@@ -158,203 +73,247 @@ class _Log:
         last = self.curve[-1]["queries"] if self.curve else 0
         return queries >= budget / 500 and (queries == last or queries >= min(1.3 * last, last + budget / 8))
 
-    def add_point(self, queries: int, eval_set: EvalSet, predicted: torch.Tensor) -> None:
-        point = {"queries": queries, **eval_set.scores(predicted)}
-        self.curve = [*(kept for kept in self.curve if kept["queries"] < queries), point]
+    def add_point(self, queries: int, scores: Fields) -> None:
+        self.curve = [kept for kept in self.curve if kept["queries"] < queries] + [
+            {"queries": queries, **scores}
+        ]
 
-    def add_measures(self, queries: int, measures: dict[str, float]) -> None:
+    def add_measures(self, queries: int, measures: Mapping[str, float]) -> None:
         if len(self.trace) >= _MAX_TRACE:
             self.trace = self.trace[::2]
-        self.trace.append({"queries": queries, **measures})
+        self.trace.append({"queries": queries} | {name: float(value) for name, value in measures.items()})
 
 
-class _AttackLoop:
-    """A run in progress. If `checkpoint` holds an earlier attempt's state, it goes on from there."""
+@dataclass(eq=False)
+class Attempt:
+    """An attempt carries out one run. If `checkpoint` holds an earlier one's state, it goes on from there."""
 
-    def __init__(
-        self, run: RunSpec, target: Target, attacker: Attacker, samples_kept: int, checkpoint: Path | None
-    ) -> None:
+    run: RunSpec
+    target: Target
+    eval_set: EvalSet
+    images: Images | None
+    options: AuditOptions
+    """These give the device, and the measures that are wanted besides the scores."""
+    report: Callable[[float], None]
+    checkpoint: Path | None = None
+    cache: RowCache | None = None
+    known: KnownAnswers | None = None
+    probes: Probes | None = None
+    """To look for the target's watermark with."""
+    pause_after: float = math.inf
+    """After so many seconds of work, the run is scored as it stands, and can be resumed."""
+
+    def __post_init__(self) -> None:
+        run, cache, device = self.run, self.cache or RowCache(), choose_device(self.options.device)
+        embedder, images = Embedder(run.backbones, cache) if run.backbones else None, self.images
+        if images and len(images) < run.budget:
+            images = images.loaded()  # they will be needed more than once
+        rng, robust = generator(run.seed, run.attack.name), run.treatment == "robust"
+        self._attacker = Attacker(rng, run.clone, images, device, embedder, robust, SceneBank(run.seed))
+        self._placed = target = (self.target.for_thread() if embedder else self.target).on(device)
         if isinstance(target, Hardened) and run.treatment in target.defense.invites:
-            attacker = replace(attacker, may_steer=self._has_true_answers)
-        self._run, self._attacker, self._checkpoint = run, attacker, checkpoint
-        self.meter, self.log = Meter(target.classes, samples_kept), _Log()
-        self._report: Callable[[float], None] = lambda done: None
-        target_rng = generator(run.seed, "target")
-        saved = read_state(checkpoint) if checkpoint else None
-        position = saved["meter"]["queries"] if saved else 0
-        self._target = target.for_run(run.id, position)
-        self.detector = WatchedClient(monitor) if (monitor := monitor_of(target)) else None
+            self._attacker = replace(self._attacker, may_steer=self._has_true_answers)
+        # Scoring comes after the attack, and so may a clone that is trained with no queries.
+        self._trains_again = run.attack.knowledge == "few-images" and not embedder
+        self._share = 0.99 - 0.1 * self._trains_again - 0.2 * (self.options.transfer or self.options.diagnose)
+
+        self._saved = read_state(self.checkpoint) if self.checkpoint else None
+        # Runs on backbones send many of the same images, so a local model answers each once.
+        asked = remembering(target, cache) if embedder else target
+        self._asked = asked.for_run(run.id, self._saved["meter"]["queries"] if self._saved else 0)
+        self._meter, self._log = (
+            Meter(target.classes, SAMPLES if self.options.diagnose else _PICTURES),
+            _Log(),
+        )
+        self._detector = WatchedClient(monitor) if (monitor := monitor_of(asked)) else None
+        self._target_rng = generator(run.seed, "target")
         self._metered = MeteredOracle(
-            self._target,
+            self._asked,
             run.budget,
             "label" if run.treatment == "top-label" else run.answers,  # which heeds a threshold
-            target_rng,
-            self.meter,
+            self._target_rng,
+            self._meter,
             self._answered,
             run.treatment == "told",
-            self.detector.serve if self.detector else None,
+            self._detector.serve if self._detector else None,
         )
-        self.oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(target), run.seed)
-        self._parts: dict[str, Any] = {
-            "attack": run.attack.start(self.oracle, attacker),
-            "meter": self.meter,
-            "log": self.log,
-            # Layers such as dropout draw from the global generator.
-            "generators": [attacker.rng, target_rng, torch.default_generator],
-            "detector": self.detector,
-        }
-        if saved:
-            for name, part in self._parts.items():
-                self._parts[name] = restore(part, saved[name], attacker.device)
 
-    @property
-    def sent(self) -> int:
-        """The queries so far, answered or not. An endpoint may have failed in the middle of a batch."""
-        if isinstance(self._target, EndpointTarget):
-            return self._target.position
-        return self.meter.queries + self._metered.unanswered
-
-    @property
-    def dropped_answers(self) -> int:
-        parts = getattr(self._parts["attack"], "__dict__", {}).values()
-        return max((part.dropped for part in parts if isinstance(part, Replay)), default=0)
+    def outcome(self) -> tuple[RunResult, nn.Module | None]:
+        """Return the result and the final clone. An attack that breaks, or is paused, gives no clone."""
+        run = self.run
+        try:
+            with seeded(generator(run.seed, "layers")):
+                clone = self._attack()
+                if self.pause_after < math.inf:
+                    unqueried = {} if self._trains_again else self._no_query_scores()
+                    return run.result(**self._scores(clone), **unqueried), None
+                if self.known:
+                    self.known.verify(self._placed.undefended.for_run(f"{run.id}-recheck"))
+                return run.result(**self._scores(clone), **self._measures(clone)), clone.cpu()
+        except (FatalTargetError, *_STOPPING):
+            raise
+        except Exception as error:
+            logger.debug("%s failed.", run.title, exc_info=True)
+            sent = self._meter.queries + self._metered.unanswered
+            if isinstance(self._asked, EndpointTarget):  # it may have failed in the middle of a batch
+                sent = self._asked.position
+            return run.result(
+                queries=sent, seconds=self._log.seconds, status="failed", reason=explain(error)
+            ), None
 
     def _has_true_answers(self) -> bool:
         """Enough to steer by. Until then, the treatments of one attack share their queries and features."""
-        return self.meter.queries - self.meter.flagged >= opening(self.oracle.budget)
+        return self._meter.queries - self._meter.flagged >= opening(self._oracle.budget)
 
     def _answered(self) -> None:
-        if self._run.backbones:  # its time goes into queries, and its rounds are long
-            self._report(self.meter.queries / self._run.budget)
+        if self.run.backbones:  # its time goes into queries, and its rounds are long
+            self.report(self._share * self._meter.queries / self.run.budget)
 
-    def finish(self, eval_set: EvalSet, report: Callable[[float], None], pause_after: float) -> nn.Module:
-        """The final clone, or the first one after that many seconds."""
-        images = eval_set.images
-        use_all = bool(self._run.backbones) or eval_set.balanced
-        subset = eval_set.first(curve_images(len(images), images.shape.size, use_all))
-        self._report = report
-        step = None
-        started = time.perf_counter()
+    def _attack(self) -> nn.Module:
+        run, attacker, meter, log, images = (
+            self.run,
+            self._attacker,
+            self._meter,
+            self._log,
+            self.eval_set.images,
+        )
+        self._oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(self._asked), run.seed)
+        parts: dict[str, Any] = {
+            "attack": run.attack.start(self._oracle, attacker),
+            "meter": meter,
+            "log": log,
+            # Layers such as dropout draw from the global generator.
+            "generators": [attacker.rng, self._target_rng, torch.default_generator],
+            "detector": self._detector,
+        }
+        if saved := self._saved:
+            parts = {name: restore(part, saved[name], attacker.device) for name, part in parts.items()}
+        self._state, self._saved = parts["attack"], None
+        use_all = bool(run.backbones) or self.eval_set.balanced
+        subset = self.eval_set.first(curve_images(len(images), images.shape.size, use_all))
+        step, started = None, time.perf_counter()
         next_save = started + CHECKPOINT_SECONDS
-        for step in self._run.attack.run(self._parts["attack"], self.oracle, self._attacker):
-            self.log.seconds += time.perf_counter() - started
-            queries = self.meter.queries
+        for step in run.attack.run(self._state, self._oracle, attacker):
+            log.seconds += time.perf_counter() - started
             if step.measures:
-                self.log.add_measures(queries, {name: float(value) for name, value in step.measures.items()})
+                log.add_measures(meter.queries, step.measures)
             # The last point is the final score on the whole evaluation set, so it is not drawn here.
-            if self.oracle.remaining and self.log.wants_point(queries, self._run.budget):
-                self.log.add_point(queries, subset, subset.predict(frozen_copy(step.clone)))
+            if self._oracle.remaining and log.wants_point(meter.queries, run.budget):
+                log.add_point(meter.queries, subset.scores(subset.decisions(frozen_copy(step.clone))[0]))
             # A loop that has just ended might not yield again, so its last state is never saved.
-            pauses, now = self.log.seconds >= pause_after and queries > 0, time.perf_counter()
-            if self._checkpoint and step.done < 1 and (pauses or now >= next_save):
-                write_state(self._checkpoint, {name: snapshot(part) for name, part in self._parts.items()})
+            pauses, now = log.seconds >= self.pause_after and meter.queries > 0, time.perf_counter()
+            if self.checkpoint and step.done < 1 and (pauses or now >= next_save):
+                write_state(self.checkpoint, {name: snapshot(part) for name, part in parts.items()})
                 next_save = now + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (time.perf_counter() - now))
             if pauses:
                 break
-            report(min(step.done, 1))
+            self.report(self._share * min(step.done, 1))
             started = time.perf_counter()
-        if step is None or not self.meter.queries:
+        if step is None or not meter.queries:
             raise RuntimeError("the attack sent no query, or yielded no clone")
         return frozen_copy(step.clone)
 
+    def _scores(self, clone: nn.Module) -> Fields:
+        eval_set, meter, log, classes = self.eval_set, self._meter, self._log, self.target.classes
+        predicted, threshold = eval_set.decisions(clone)
+        scores, collapse = eval_set.scores(predicted), self._collapse(clone, predicted)
+        log.add_point(meter.queries, scores)
+        replays = (part for part in getattr(self._state, "__dict__", {}).values() if isinstance(part, Replay))
+        return scores | {
+            "queries": meter.queries,
+            "seconds": round(log.seconds, 3),
+            "status": "inconclusive" if collapse else "ok",
+            "reason": collapse,
+            "threshold": threshold,
+            "class_accuracy": by_class(predicted, eval_set.images.labels, classes),
+            "class_fidelity": by_class(predicted, eval_set.target_labels, classes),
+            "answered_classes": meter.class_counts.tolist(),
+            "rejected_queries": meter.flagged,
+            "detection": self._detector and self._detector.result(meter.queries),
+            "dropped_answers": max((replay.dropped for replay in replays), default=0),
+            "curve": log.curve,
+            "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],
+        }
 
-def _each_alone(measures: dict[str, Callable[[], _Fields]]) -> _Fields:
-    """The fields of a result that follow the attack. An error in one costs neither the clone nor the rest."""
-    fields: _Fields = {}
-    for name, measure in measures.items():
-        try:
-            fields |= measure()
-        except _STOPPING:
-            raise
-        except Exception as error:
-            logger.debug("Measuring %s failed.", name, exc_info=True)
-            fields.setdefault("unmeasured", f"measuring {name} failed: {explain(error)}")
-    return fields
-
-
-def _scores(loop: _AttackLoop, clone: nn.Module, eval_set: EvalSet, target: Target) -> _Fields:
-    meter, log, classes = loop.meter, loop.log, loop.oracle.classes
-    predicted, threshold = eval_set.decisions(clone)
-    log.add_point(meter.queries, eval_set, predicted)
-    collapse = _collapse(clone, predicted, eval_set, meter, target)
-    return {
-        "queries": meter.queries,
-        "seconds": round(log.seconds, 3),
-        "status": "inconclusive" if collapse else "ok",
-        "reason": collapse,
-        **eval_set.scores(predicted),
-        "threshold": threshold,
-        "class_accuracy": by_class(predicted, eval_set.images.labels, classes),
-        "class_fidelity": by_class(predicted, eval_set.target_labels, classes),
-        "answered_classes": meter.class_counts.tolist(),
-        "rejected_queries": meter.flagged,
-        "detection": loop.detector and loop.detector.result(meter.queries),
-        "dropped_answers": loop.dropped_answers,
-        "curve": log.curve,
-        "trace": [row for row in log.trace if torch.tensor(list(row.values())).isfinite().all()],
-    }
-
-
-def _collapse(
-    clone: nn.Module, predicted: Tensor, eval_set: EvalSet, meter: Meter, target: Target
-) -> str | None:
-    """Why a low score says more about the attack than about the model, if it does."""
-    if (predicted < 0).any():
-        return DIVERGED
-    fidelity = eval_set.balanced_fidelity if eval_set.balanced else eval_set.fidelity
-    guessing = fidelity(eval_set.target_labels.mode().values.expand_as(predicted))
-    if fidelity(predicted) > guessing + min(0.05, guessing, (1 - guessing) / 2):
+    def _collapse(self, clone: nn.Module, predicted: Tensor) -> str | None:
+        """Why a low score says more about the attack than about the model, if it does."""
+        meter, target, answers = self._meter, self._placed, self.eval_set.target_labels
+        if (predicted < 0).any():
+            return DIVERGED
+        guessing = self.eval_set.agreement(answers.mode().values.expand_as(predicted), answers)
+        if self.eval_set.agreement(predicted, answers) > guessing + min(0.05, guessing, (1 - guessing) / 2):
+            return None
+        # A defense can explain a useless clone, unless it leaves the labels alone.
+        sent, misleads = torch.stack(meter.samples), False
+        if isinstance(target, Hardened) and not target.defense.keeps_top_class:
+            if meter.flagged > meter.queries / 2:  # its gate has turned the attack away
+                return None
+            few, both = sent[:: max(1, len(sent) // _PICTURES)], (target, target.original)
+            served, true = (decide(model(few, generator("misleads")), target.threshold) for model in both)
+            misleads = share(served != true) >= 1 / 4
+        if meter.class_counts.max() >= 0.95 * meter.queries:
+            return "nearly every answer named the same class"
+        if not misleads:
+            return "the clone does no better than guessing"
+        if len(torch.cat([predict(clone, Images(sent)).clamp_min(0), predicted]).unique()) == 1:
+            return "the clone gives one class for everything"
         return None
-    defended = _misleads(target, meter)
-    # A useless clone is the expected end when a gate has turned the attack away.
-    if defended and meter.flagged > meter.queries / 2:
-        return None
-    if meter.class_counts.max() >= 0.95 * meter.queries:
-        return "nearly every answer named the same class"
-    if not defended:
-        return "the clone does no better than guessing"
-    on_own_queries = predict(clone, Images(torch.stack(meter.samples)))
-    if len(torch.cat([on_own_queries.clamp_min(0), predicted]).unique()) == 1:
-        return "the clone gives one class for everything"
-    return None
+
+    def _measures(self, clone: nn.Module) -> Fields:
+        """What follows the attack. An error in one measure costs neither the clone nor the others."""
+        sent, options = torch.stack(self._meter.samples), self.options
+        measures: dict[str, Callable[[], Fields]] = {"no query accuracy": self._no_query_scores}
+        if options.transfer:
+            measures["transfer"] = partial(self._transfer, clone)
+        if options.diagnose:
+            measures["diagnostics"] = lambda: {"diagnostics": diagnose(self.run, clone, self._placed, sent)}
+        if probes := self.probes:
+            measures["watermark"] = lambda: {"watermark": find_mark(clone, self.target, probes)}
+        fields: Fields = {"attacker_images": len(self.images or ())}
+        for name, measure in measures.items():
+            try:
+                fields |= measure()
+            except _STOPPING:
+                raise
+            except Exception as error:
+                logger.debug("Measuring %s failed.", name, exc_info=True)
+                fields.setdefault("unmeasured", f"measuring {name} failed: {explain(error)}")
+        return fields | {"sent_png": _strip(sent) if self.images is None or options.show_images else None}
+
+    def _no_query_scores(self) -> Fields:
+        attacker, images = self._attacker, self._attacker.images
+        if self.run.attack.knowledge != "few-images" or images is None or images.labels is None:
+            return {}
+        if attacker.embedder:
+            head = HeadTrainer(attacker.embedder, self.target.classes, attacker.device, images)
+            head.train()
+            clone: nn.Module = head.clone
+        else:
+            offline = Attacker(
+                generator(self.run.seed, "no queries"), attacker.clone, images, attacker.device
+            )
+            clone = frozen_copy(Augment().without_queries(self._oracle, offline))
+        scores = self.eval_set.scores(self.eval_set.decisions(clone)[0])
+        return {f"no_query_{name}": scores[name] for name in ("accuracy", "balanced_accuracy")}
+
+    def _transfer(self, clone: nn.Module) -> Fields:
+        target, rng = self._placed, generator(self.run.seed, "transfer")
+        epsilon = self.options.transfer_epsilon or (0.25 if target.shape.channels == 1 else 8 / 255)
+        asked = target.for_run(f"{self.run.id}-transfer")
+        return {"transfer": transfer_test(clone, asked, self.eval_set.images, epsilon, rng, target.network())}
 
 
-def _misleads(target: Target, meter: Meter) -> bool:
-    """Whether a defense can explain a useless clone. One that leaves the labels alone cannot."""
-    if not isinstance(target, Hardened) or target.defense.keeps_top_class:
-        return False
-    if meter.flagged > meter.queries / 2:
-        return True
-    sent = torch.stack(meter.samples[:: max(1, len(meter.samples) // _PICTURES)])
-    served, true = (
-        decide(model(sent, generator("misleads")), target.threshold) for model in (target, target.original)
-    )
-    return share(served != true) >= 1 / 4
+def attempt(**given: Any) -> tuple[RunResult, nn.Module | None]:
+    """Carry out the `Attempt` with these fields, as a job."""
+    return Attempt(**given).outcome()
 
 
-def _no_query_scores(run: RunSpec, loop: _AttackLoop, attacker: Attacker, eval_set: EvalSet) -> _Fields:
-    if run.attack.knowledge != "few-images" or attacker.images is None or attacker.images.labels is None:
-        return {}
-    if attacker.embedder:
-        head = HeadTrainer(attacker.embedder, loop.oracle.classes, attacker.device, attacker.images)
-        head.train()
-        predicted = eval_set.predict(head.clone)
-    else:
-        rng = generator(run.seed, "no queries")
-        offline = Attacker(rng, attacker.clone, attacker.images, attacker.device)
-        predicted = eval_set.predict(frozen_copy(Augment().without_queries(loop.oracle, offline)))
-    return {
-        "no_query_accuracy": eval_set.accuracy(predicted),
-        "no_query_balanced_accuracy": eval_set.balanced_accuracy(predicted),
-    }
-
-
-def _transfer(
-    run: RunSpec, clone: nn.Module, target: Target, eval_set: EvalSet, epsilon: float
-) -> list[Transfer]:
-    images = eval_set.first(TRANSFER_IMAGES).images
-    asked = target.for_run(f"{run.id}-transfer")
-    return transfer_test(clone, asked, images, epsilon, generator(run.seed, "transfer"), target.network())
+def lost_run(run: RunSpec, error: BaseException, checkpoint: Path | None) -> RunResult:
+    """Return the result of a run whose worker died, and took the count of its queries along."""
+    saved = read_state(checkpoint) if checkpoint else None
+    reason = f"{explain(error)} Its queries are counted only up to its last checkpoint."
+    queries = saved["meter"]["queries"] if saved else 0
+    return run.result(queries=queries, seconds=0.0, status="failed", reason=reason)
 
 
 def _strip(sent: Tensor) -> str:
@@ -367,3 +326,12 @@ def _strip(sent: Tensor) -> str:
     stream = io.BytesIO()
     Image.fromarray(row.mul(255).round().byte().permute(1, 2, 0).numpy()).save(stream, "PNG")
     return base64.b64encode(stream.getvalue()).decode()
+
+
+# Until tests/attacks/test_contract.py uses Attempt.
+ExtraMetrics = AuditOptions
+
+
+def run_attack(*given: Any) -> tuple[RunResult, nn.Module | None]:
+    run, target, eval_set, images, options, device, _, report = given
+    return Attempt(run, target, eval_set, images, options.changed(device=device), report).outcome()

@@ -1,7 +1,7 @@
 """A run, which is one attack on one target with one seed, and the images and backbones that it is given."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -79,93 +79,73 @@ class RunSpec:
         )
 
 
-@dataclass(frozen=True, eq=False)
 class AttackerData:
     """These are the images that thieves may be given. The test split is not among them."""
 
-    train: Images | None
-    known: int
-    pool: Images | None
-    unlabelled: Images | None = None
-    """Images of the owner's field, of which a thief gets a sample of `sample_size`."""
-    forbidden: Images | None = None
-    """The test split, if `unlabelled` may have copies of its images."""
-    sample_size: int = 0
-    _samples: dict[tuple[str, int], Images] = field(default_factory=dict, init=False, repr=False)
-
-    @classmethod
-    def gather(
-        cls, data: Dataset, known: int | None, pool: Images | None, unlabelled: Images | None = None
-    ) -> "AttackerData":
-        """Without `unlabelled`, the field's images are the training split, unless `known` is 0."""
-        available = 0 if data.train is None else len(data.train)
-        if known is not None and known > available:
+    def __init__(
+        self, data: Dataset, known: int | None, pool: Images | None, field: Images | None, sample_size: int
+    ) -> None:
+        """A thief gets `sample_size` images of the `field`, or of the training split if any are `known`."""
+        available = len(data.train or ())
+        self.known = min(_DEFAULT_KNOWN_IMAGES, available) if known is None else known
+        if self.known > available:
             raise InputError(
                 f"--known-images is {known:,}, and the data has {available:,} training images. "
                 "Lower it, or give data with a larger training split."
             )
-        known = min(_DEFAULT_KNOWN_IMAGES, available) if known is None else known
-        forbidden = data.test if unlabelled or data.overlap else None
-        unlabelled = unlabelled or (data.train if known else None)
-        return cls(data.train, known, pool, unlabelled and unlabelled.with_labels(None), forbidden)
+        self._train = data.train if self.known else None
+        self._forbidden = data.test if field or data.overlap else None
+        self._sample_size, self._samples = sample_size, dict[tuple[str, int], Images]()
+        self.pool, self.pool_digest = pool, pool.fingerprint() if pool else None
+        self.field = images.with_labels(None) if (images := field or self._train) else None
+
+    @staticmethod
+    def gather(*given: Any) -> Any:  # until experiments/runner.py gives the plan its pool and field
+        return given[2:]
 
     def missing_for(self, attack: Attack) -> str | None:
         if attack.knowledge == "similar-data" and self.pool is None:
             return f"{attack.name} draws its queries from other images. Give them with --pool."
         if attack.knowledge == "few-images" and not self.known:
-            return (
-                f"{attack.name} needs a few real images. Give data with a training split, and --known-images."
-            )
-        if attack.knowledge == "field-images" and self.unlabelled is None:
+            return f"{attack.name} needs a few real images. Give a training split, and --known-images."
+        if attack.knowledge == "field-images" and self.field is None:
             return f"{attack.name} needs unlabelled images of your field. Give them with --field."
         return None
 
     def images(self, attack: Attack, seed: int) -> Images | None:
         key = attack.knowledge, seed
-        if attack.knowledge == "few-images" and self.train is not None:
+        if attack.knowledge == "few-images" and self._train:
             if key not in self._samples:
-                self._samples[key] = self.train.sample(self.known, generator(seed, "known images")).loaded()
+                self._samples[key] = self._train.sample(self.known, generator(seed, "known images")).loaded()
             return attack.usable_images(self._samples[key])
-        if attack.knowledge == "field-images" and self.unlabelled is not None:
+        if attack.knowledge == "field-images" and self.field:
             if key not in self._samples:
-                self._samples[key] = self._field_sample(self.unlabelled, seed)
+                self._samples[key] = self._field_sample(self.field, seed)
             return self._samples[key]
         return self.pool if attack.knowledge == "similar-data" else None
+
+    def digest(self, images: Images | None) -> str | None:
+        return self.pool_digest if images is self.pool else images.fingerprint() if images else None
 
     def _field_sample(self, images: Images, seed: int) -> Images:
         """Only as many are looked at as the thief can send, since a field's folder may be huge."""
         order = torch.randperm(len(images), generator=generator(seed, "field images"))
-        if self.forbidden is None:
-            return images[order[: self.sample_size]]
-        test, kept = _thumbnails(self.forbidden), order[:0]
+        if self._forbidden is None:
+            return images[order[: self._sample_size]]
+        test, kept = _thumbnails(self._forbidden), order[:0]
         # The nearest of all is the image itself.
         gaps = torch.cdist(test[:_COMPARED_AT_ONCE], test).sort().values[:, :2].amax(1)
         radius = 1e-4 + _COPY_DISTANCE * gaps.mean()
         for rows in order.split(_COMPARED_AT_ONCE):
             kept = torch.cat([kept, rows[torch.cdist(_thumbnails(images[rows]), test).amin(1) > radius]])
-            if len(kept) >= self.sample_size:
+            if len(kept) >= self._sample_size:
                 break
         if not len(kept):
             raise InputError(
                 "Every image of the field is a copy of a test image, which no thief may have. "
                 "Give others with --field, or do without by --known-images 0 and no --field."
             )
-        return images[kept[: self.sample_size]]
-
-    def budget(self, attack: Attack, seed: int, allowed: int) -> int:
-        """A thief with the field's images stays a customer, and so stops when they run out."""
-        images = self.images(attack, seed)
-        return min(allowed, len(images)) if images and attack.knowledge == "field-images" else allowed
-
-    def digest(self, attack: Attack, seed: int) -> str | None:
-        images = self.images(attack, seed)
-        if images is None:
-            return None
-        return self.pool_digest if images is self.pool else images.fingerprint()
-
-    @cached_property
-    def pool_digest(self) -> str | None:
-        return None if self.pool is None else self.pool.fingerprint()
+        return images[kept[: self._sample_size]]
 
 
 def _thumbnails(images: Images) -> Tensor:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from cloneward.evaluation.result import Detection, MarkFound, Point, Result, RunResult, TargetResult
+    from cloneward.evaluation.result import Point, Result, RunResult, TargetResult
 
 UNDEFENDED = "none"
 REAL_IMAGES = ("few-images", "field-images")
@@ -99,7 +99,7 @@ class Forecast(NamedTuple):
         return f"{self.score:.{digits}%} ({100 * self.low:.{digits}f} to {100 * self.high:.{digits}f})"
 
 
-@dataclass(frozen=True)
+@dataclass
 class SeedGroup:
     """A group holds the runs that differ in their seed alone."""
 
@@ -114,58 +114,35 @@ class SeedGroup:
     """Channels x height x width."""
     balanced: bool = False
 
-    @property
-    def first(self) -> RunResult:
+    def __post_init__(self) -> None:
+        self.first = first = self.runs[0]
         """Stands for all in what they share, such as the attack and the defense."""
-        return self.runs[0]
+        self.knows = holdings(first.knowledge, self.photos)
+        self.trained_on = "label" if first.treatment == "top-label" else first.answers
+        self.lead = self.reference - self.guessing
+        """How far the model is above guessing, which is all that there is to steal."""
 
-    @property
-    def knows(self) -> str:
-        return holdings(self.first.knowledge, self.photos)
+        self.finished = [run for run in self.runs if run.status != "failed" and score_of(run) is not None]
+        self.ok = any(run.status == "ok" for run in self.finished)
+        self.queries = max(run.queries for run in self.finished or self.runs)
+        self.scores = [score_of(run, self.balanced) or 0.0 for run in self.finished]
+        self.score = fmean(self.scores) if self.scores else None
+        self.spread = spread_of(self.scores)
+        self.ratio = self.score / self.reference if self.score is not None and self.reference else None
 
-    @property
-    def finished(self) -> list[RunResult]:
-        return [run for run in self.runs if run.status != "failed" and score_of(run) is not None]
-
-    @property
-    def ok(self) -> bool:
-        return any(run.status == "ok" for run in self.finished)
-
-    @property
-    def scores(self) -> list[float]:
-        return [score for run in self.finished if (score := score_of(run, self.balanced)) is not None]
-
-    @property
-    def no_query_scores(self) -> list[float]:
-        """What each seed's labelled images teach with no query, if the thief has any."""
         alone = (r.no_query_balanced_accuracy if self.balanced else r.no_query_accuracy for r in self.runs)
-        return [score for score in alone if score is not None]
-
-    @property
-    def score(self) -> float | None:
-        return fmean(self.scores) if self.finished else None
-
-    @property
-    def spread(self) -> float | None:
-        """The standard deviation over seeds, if there are several."""
-        return spread_of(self.scores)
-
-    @property
-    def ratio(self) -> float | None:
-        return self.score / self.reference if self.score is not None and self.reference else None
-
-    @property
-    def queries(self) -> int:
-        return max(run.queries for run in self.finished or self.runs)
+        self.no_query_scores = [score for score in alone if score is not None]
+        """What each seed's labelled images teach with no query, if the thief has any."""
+        self.marks = [run.watermark for run in self.runs if run.watermark]
+        watched = [run.detection for run in self.runs if run.detection]
+        self.detection = max(watched, key=lambda each: each.noticed_after or math.inf, default=None)
+        """What the monitor made of the seed that it noticed last, if it watched any."""
 
     @property
     def curve(self) -> list[_CurvePoint]:
         """The mean over seeds. They may be scored at different counts, so the sparsest sets the grid."""
-        curves = [
-            {point.queries: score_of(point, self.balanced) or 0.0 for point in run.curve}
-            | {run.queries: final}
-            for run, final in zip(self.finished, self.scores, strict=True)
-        ]
+        scored: list[list[Point | RunResult]] = [[*run.curve, run] for run in self.finished]
+        curves = [{point.queries: score_of(point, self.balanced) or 0.0 for point in row} for row in scored]
         if not curves:
             return []
         start = max(min(curve) for curve in curves)
@@ -210,25 +187,6 @@ class SeedGroup:
             high += (1 - max(self.reference, high)) / 2
         error = sampling_error(now, self.test_images)
         return Forecast(min(likely, 1), max(now - error, 0), min(high + error, 1))
-
-    @property
-    def detection(self) -> Detection | None:
-        """What the monitor made of the seed that it noticed last, if it watched any."""
-        found = [run.detection for run in self.runs if run.detection]
-        return max(found, key=lambda each: each.noticed_after or math.inf, default=None)
-
-    @property
-    def marks(self) -> list[MarkFound]:
-        return [run.watermark for run in self.runs if run.watermark]
-
-    @property
-    def trained_on(self) -> str:
-        return "label" if self.first.treatment == "top-label" else self.first.answers
-
-    @property
-    def lead(self) -> float:
-        """How far the model is above guessing, which is all that there is to steal."""
-        return self.reference - self.guessing
 
     def grade(self, score: float | None) -> Grade:
         """Where guessing scores high, a high share of the model's score does not make a clone."""

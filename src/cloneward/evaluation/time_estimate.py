@@ -1,6 +1,6 @@
 """How long work will take on this machine, from a few timed images."""
 
-import time
+import timeit
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 
@@ -10,33 +10,54 @@ from torch import Tensor
 from cloneward.attacks.common.trainer import CloneTrainer
 from cloneward.defenses.decoy.defense import Decoy
 from cloneward.devices import CPU, inference_batch, one_thread
+from cloneward.evaluation.metrics.evidence import is_marked
+from cloneward.evaluation.metrics.utility import shifted_images
+from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.zoo import build_network
+from cloneward.options.commands import DEFAULT_PROBES
 from cloneward.randomness import generator
 from cloneward.synthetic.scenes import draw_scenes
-from cloneward.targets.base import Target
 from cloneward.transforms.augmentations import augment
+from cloneward.verification.probes import candidates_for
 from cloneward_runtime.shape import ImageShape
 
-_TRAINING_BATCH = 64
+_TRAINING_BATCH, _WORKER_SECONDS = 64, 5
 _OVERHEAD = 1.5
 """Making, looking up and fitting a query, as a multiple of the time that drawing a scene takes."""
 _STEERED = 0.85
 """The share of its scenes that a thief steers, four in one pass, if it steers any."""
 
 
-def _seconds_an_image(
-    work: Callable[[Tensor], Tensor], shape: ImageShape, count: int, device: torch.device
-) -> float:
+class Estimate:
+    """An estimate is a plan's time from the start. An endpoint is not timed, since its queries cost money."""
+
+    def __init__(self, plan: AuditPlan) -> None:
+        self._plan, model, device, images = plan, plan.model, plan.device, len(plan.images)
+        count = inference_batch(device) if model.shape.is_photo else 32
+        answering = 0.0 if model.remote else _timed(model.on(device), model.shape, count, device)
+        marked = sum(map(is_marked, plan.targets.values()))
+        scored = images + DEFAULT_PROBES * bool(marked)
+        self.runs = run_seconds(plan.distinct_runs, model.shape, answering, scored, device)
+        self.measuring = answering * shifted_images(plan.images, plan.is_comparison)
+        """What honest users get from one target."""
+        # The candidates for probes take about as long to make as to answer.
+        self._preparing = answering * (images + 2 * marked * candidates_for(DEFAULT_PROBES))
+
+    def total(self, workers: int) -> float:
+        plan, seconds, workers = self._plan, self.runs.values(), min(workers, len(self.runs))
+        if plan.priors.backbones and plan.device.type != "cpu":
+            workers = min(workers, 2)  # threads that feed a GPU mostly wait for the interpreter
+        shared = (self._preparing + len(plan.targets) * self.measuring + sum(seconds)) / workers
+        starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in plan.runs.values()))
+        return starting + max(shared, 0 if plan.priors.backbones else max(seconds))
+
+
+def _timed(work: Callable[[Tensor], Tensor], shape: ImageShape, count: int, device: torch.device) -> float:
     images = torch.rand(count, *shape, generator=generator("estimate")).to(device)
-    times = []
-    with one_thread():
-        for _ in range(3):  # the first is spent warming up
-            started = time.perf_counter()
-            work(images).sum().item()
-            times.append(time.perf_counter() - started)
-    return min(times) / count
+    with one_thread():  # the first of the three is spent warming up
+        return min(timeit.repeat(lambda: work(images).sum().item(), number=1, repeat=3)) / count
 
 
 @cache
@@ -59,37 +80,28 @@ def training_seconds(arch: str, shape: ImageShape, device: torch.device) -> floa
         return images  # reading them waits for the device
 
     if device.type == "cpu":
-        return _seconds_an_image(passes, shape, 4 if shape.is_photo else 32, device)
-    return _seconds_an_image(step, shape, _TRAINING_BATCH, device)
+        return _timed(passes, shape, 4 if shape.is_photo else 32, device)
+    return _timed(step, shape, _TRAINING_BATCH, device)
 
 
 @cache
 def embedding_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
     """Time a backbone's features of one image."""
-    embed = partial(Embedder((backbone,)), device=device)
-    return _seconds_an_image(embed, shape, inference_batch(device), CPU)
+    return _timed(partial(Embedder((backbone,)), device=device), shape, inference_batch(device), CPU)
 
 
 @cache
 def gradient_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
     """Time the gradient of a backbone's features at one image."""
     gradient = partial(backbone.gradient, directions=torch.ones(4, sum(backbone.widths), device=device))
-    return _seconds_an_image(gradient, shape, 4, device)
+    return _timed(gradient, shape, 4, device)
 
 
 @cache
 def drawing_seconds(shape: ImageShape) -> float:
     """Time the making of one query, which a GPU does not speed up."""
     rng = generator("estimate")
-    return _seconds_an_image(lambda images: draw_scenes(len(images), shape, rng), shape, 8, CPU)
-
-
-def answering_seconds(target: Target, device: torch.device) -> float:
-    """Time the answer to one image. An endpoint is not timed, since its queries cost money."""
-    if target.remote:
-        return 0.0
-    count = inference_batch(device) if target.shape.is_photo else 32
-    return _seconds_an_image(target.on(device), target.shape, count, device)
+    return _timed(lambda images: draw_scenes(len(images), shape, rng), shape, 8, CPU)
 
 
 def run_seconds(

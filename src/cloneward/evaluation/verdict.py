@@ -1,21 +1,32 @@
-"""The three sentences that a report opens with."""
+"""What a result comes to: the three sentences that open its report, and whether it passes its limits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from cloneward.errors import IncompleteError, LimitError
 from cloneward.evaluation.advice import next_steps
-from cloneward.evaluation.doubts import NEAR_CHANCE, doubts, obstacles
-from cloneward.evaluation.findings import Finding, audited, by_thief, foremost, lost_thieves, money, priced
-from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, holdings, is_comparison
+from cloneward.evaluation.doubts import NEAR_CHANCE, Doubt, doubts, judged, obstacles
+from cloneward.evaluation.findings import (
+    KNOWLEDGE,
+    Finding,
+    Limit,
+    audited,
+    by_thief,
+    foremost,
+    lost_thieves,
+    money,
+)
+from cloneward.evaluation.seed_groups import REAL_IMAGES, UNDEFENDED, Grade, holdings, is_comparison
 from cloneward.evaluation.wording import in_words, percent, plain
 
 if TYPE_CHECKING:
     from cloneward.evaluation.result import Result
 
 LOWER_BOUND = "This is a lower bound: another attack, or more queries, may do better."
+_FLAGS = {"fail_above": "--fail-above", "fail_gain": "--fail-gain"}
 
 Tone = Literal["high", "lower", "unknown"]
 
@@ -36,15 +47,20 @@ class Verdict:
 
     @classmethod
     def of(cls, result: Result) -> Verdict:
-        thieves = by_thief(audited(result))
-        worst = foremost(thieves)
+        thieves, raised = by_thief(audited(result)), doubts(result)
+        worst, why = foremost(thieves), "every run failed" if result.runs else "no attack ran"
+        if any(doubt.id == NEAR_CHANCE for doubt in raised):
+            worst, why = None, "your model scores near chance"
         if result.is_interim:
-            return cls(_so_far(result, thieves, worst), "unknown", ())
-        step, reasons = next_steps(result)[0], tuple(doubt.reason for doubt in doubts(result))
-        if worst is None or _is_near_chance(result):
-            headline = f"The audit is inconclusive: {_why_no_figure(result)}."
-            second = "It shows nothing about any thief, and the risk may be high."
-            return cls(headline, "unknown", (second, step.text), reasons, step.commands)
+            if worst is None:
+                return cls(f"So far the audit is inconclusive: {why}.", "unknown", ())
+            is_cloned = worst.grade is Grade.USABLE
+            opening = "Your model can be cloned already" if is_cloned else "It is too early to tell"
+            return cls(f"{opening}: so far {_gains(result, thieves)}, and the attacks go on.", "unknown", ())
+        step, reasons = next_steps(result)[0], tuple(doubt.reason for doubt in raised)
+        if worst is None:
+            paragraphs = "It shows nothing about any thief, and the risk may be high.", step.text
+            return cls(f"The audit is inconclusive: {why}.", "unknown", paragraphs, reasons, step.commands)
         conclusion, tone = _conclusion(result, worst)
         headline = f"{conclusion}: {_gains(result, thieves)}."
         return cls(headline, tone, (_who_matters(worst), step.text), reasons, step.commands)
@@ -56,23 +72,6 @@ class Verdict:
 
     def __str__(self) -> str:
         return "\n".join(map(plain, [*self.lines, *(f"- {doubt}" for doubt in self.doubts), LOWER_BOUND]))
-
-
-def _is_near_chance(result: Result) -> bool:
-    return any(doubt.id == NEAR_CHANCE for doubt in doubts(result))
-
-
-def _why_no_figure(result: Result) -> str:
-    if _is_near_chance(result):
-        return "your model scores near chance"
-    return "every run failed" if result.runs else "no attack ran"
-
-
-def _so_far(result: Result, thieves: Sequence[Finding], worst: Finding | None) -> str:
-    if worst is None or _is_near_chance(result):
-        return f"So far the audit is inconclusive: {_why_no_figure(result)}."
-    opening = "Your model can be cloned already" if worst.grade is Grade.USABLE else "It is too early to tell"
-    return f"{opening}: so far {_gains(result, thieves)}, and the attacks go on."
 
 
 def _conclusion(result: Result, worst: Finding) -> tuple[str, Tone]:
@@ -106,14 +105,11 @@ def _gains(result: Result, thieves: Sequence[Finding]) -> str:
 
 
 def _who_matters(worst: Finding) -> str:
-    result, group = worst.result, worst.group
-    assert group is not None
-    opening = f"The thief with {worst.thief} matters most"
+    opening, spent = f"The thief with {worst.thief} matters most", worst.spent
     if worst.needs_no_query:
         return f"{opening}: with no query, those give a model that {_scores(worst, worst.no_query)}."
-    spent = priced(result, group.queries, "label-only queries" if worst.answers == "label" else "queries")
-    if worst.knowledge == "field-images":
-        spent += f", in place of labels for about {money(result, group.queries, labels=True)},"
+    if worst.group and worst.knowledge == "field-images":
+        spent += f", in place of labels for about {money(worst.result, worst.group.queries, labels=True)},"
     said = f"{opening}: {spent} buy a clone that {_scores(worst, worst.score or 0.0)}"
     if forecast := worst.forecast:
         return f"{said}, and ten times as many would give about {forecast}."
@@ -130,3 +126,97 @@ def _scores(finding: Finding, score: float) -> str:
     if finding.grade is Grade.USABLE and errors >= 1.1:
         said += f", with {errors:.1f} times its errors"
     return said
+
+
+class Outcome(NamedTuple):
+    """An outcome is what the limits make of one kind of thief."""
+
+    knowledge: str
+    status: Literal["passed", "failed", "inconclusive", "skipped"]
+    message: str
+
+
+def limit_flags(result: Result) -> str:
+    """Write the limits that were set as they are typed, or nothing if there is none."""
+    given = {flag: result.settings.get(name) for name, flag in _FLAGS.items()}
+    return " and ".join(f"{flag} {value:g}" for flag, value in given.items() if value is not None)
+
+
+def outcomes(result: Result) -> list[Outcome]:
+    """Judge each kind of thief. In a comparison, they face the defense that does best."""
+    found, blocking = judged(result), obstacles(result)
+    if is_comparison(result) and limit_flags(result) and not found:
+        message = "No defense keeps within --max-accuracy-drop, so none can pass."
+        return [Outcome(kind, "failed", message) for kind in KNOWLEDGE]
+    return [_outcome(result, kind, [f for f in found if f.knowledge == kind], blocking) for kind in KNOWLEDGE]
+
+
+def _outcome(result: Result, kind: str, found: list[Finding], blocking: list[Doubt]) -> Outcome:
+    limits = [limit for finding in found for limit in finding.limits]
+    worst = max(limits, key=lambda limit: limit.excess, default=None)
+    # Near chance any score is noise, a high one too.
+    if worst and worst.excess > 0 and all(doubt.id != NEAR_CHANCE for doubt in blocking):
+        return Outcome(kind, "failed", _crossing(worst))
+    if blocking:
+        reasons = " ".join(f"{doubt.reason.removesuffix('.')} ({doubt.id})." for doubt in blocking)
+        return Outcome(kind, "inconclusive", f"The audit is inconclusive, so it cannot pass. {reasons}")
+    if not found:
+        thief = holdings(kind, result.model.takes_photos)
+        return Outcome(kind, "skipped", f"The thief with {thief} was not tried.")
+    (best,) = by_thief(found)
+    if worst:
+        return Outcome(kind, "passed", f"{best.sentence} The API adds {best.gain_text}.")
+    uncovered = f"No limit covers the thief with {best.thief}, who gains {best.gain_text}."
+    return Outcome(kind, "skipped", uncovered)
+
+
+def _crossing(limit: Limit) -> str:
+    finding, result = limit.finding, limit.finding.result
+    value = result.settings[limit.option]
+    if limit.option == "fail_gain":
+        said = f"the API adds {_above(100 * (limit.reached - finding.no_query), value, 1)} points"
+    else:
+        share = _above(limit.reached / finding.groups[0].reference, value, 3)
+        said = f"a clone reaches {share} of the model's {result.data.measure}"
+    opening = "For" if finding.defense == UNDEFENDED else f"Behind {finding.defense}, for"
+    return f"{opening} a thief with {finding.thief} {said}, above the {value:g} of {_FLAGS[limit.option]}."
+
+
+def _above(figure: float, limit: float, digits: int) -> str:
+    """With enough digits not to look equal to the limit."""
+    shown = next((more for more in range(digits, 12) if round(figure, more) > limit), 12)
+    return f"{figure:.{shown}f}"
+
+
+def standing(result: Result) -> Iterator[str]:
+    """Say whether the audit passed its limits, if it had any. A pass names the thieves that it leaves out."""
+    if not (flags := limit_flags(result)):
+        return
+    if failure := failure_of(result):
+        yield f"The audit did not pass {flags}. {failure}"
+        return
+    each, photos = outcomes(result), result.model.takes_photos
+    covered = [holdings(outcome.knowledge, photos) for outcome in each if outcome.status == "passed"]
+    behind = f" behind {judged(result)[0].defense}" if is_comparison(result) else ""
+    yield f"The audit passed {flags}{behind}, for a thief with {in_words(covered, 'or')}."
+    yield from (outcome.message for outcome in each if outcome.status == "skipped")
+
+
+def enforce_limit(result: Result) -> None:
+    """Raise unless the result passes its limits. In a comparison, the best defense must pass."""
+    if failure := failure_of(result):
+        failure.result = result
+        raise failure
+
+
+def failure_of(result: Result) -> LimitError | IncompleteError | None:
+    """Return the error that says why a result does not pass its limits, if it has any and does not."""
+    if not limit_flags(result):
+        return None
+    each = outcomes(result)
+    if failed := {outcome.knowledge: outcome.message for outcome in each if outcome.status == "failed"}:
+        said = list(dict.fromkeys(failed.values()))
+        if failed.keys() <= {*REAL_IMAGES} and not result.settings.get("fail_for"):
+            said.append("No defense stops a thief with real images. Use --fail-for to cover only the others.")
+        return LimitError(" ".join(said))
+    return next((IncompleteError(one.message) for one in each if one.status == "inconclusive"), None)

@@ -34,11 +34,6 @@ def p_value_text(p_value: float) -> str:
     return f"{p_value:.2g}" if p_value >= 1e-3 else f"{p_value:.0e}".replace("e-0", "e-")
 
 
-def points(difference: float) -> str:
-    """Write a difference of two shares in points, with its sign."""
-    return f"{100 * difference:+z.2f}"
-
-
 def mean_percent(shares: Iterable[float | None]) -> str:
     """Write the mean of the shares that exist and, if there are several, their standard deviation."""
     known = [share for share in shares if share is not None]

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from pickle import PicklingError
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import loky
 import psutil
@@ -71,6 +71,9 @@ class Job:
 Reporter = Callable[[Job, float], None]
 Outcomes = Generator[tuple[Job, Any]]
 """Each job as it ends, with its value or its ClonewardError."""
+_Reports = SimpleQueue[tuple[int, float]]
+"""The `id` of a job, and the fraction of it that is done."""
+_Pool = tuple[Callable[[Job], Future[Any]], _Reports]
 
 
 class Executor(Protocol):
@@ -158,26 +161,20 @@ def _do_here(job: Job, report: Reporter) -> Any:
     return call(job.function, job.arguments, partial(report, job))
 
 
-class _Pool(NamedTuple):
-    submit: Callable[[Job], Future[Any]]
-    reports: SimpleQueue[tuple[int, float]]
-    """The `id` of a job, and the fraction of it that is done."""
-
-
 def _run_on(pool: _Pool, count: int, waiting: deque[Job], report: Reporter) -> Outcomes:
     """Only `count` jobs are in the pool at a time, so a worker's death leaves the others waiting."""
-    running: dict[Future[Any], Job] = {}
+    (submit, reports), running = pool, dict[Future[Any], Job]()
     by_id = {id(job): job for job in waiting}
     while True:
         with suppress(BrokenExecutor):
             while waiting and len(running) < count:
-                future = pool.submit(waiting[0])
+                future = submit(waiting[0])
                 running[future] = waiting.popleft()
         if not running:
             return
         ended, _ = wait(running, timeout=0.1, return_when=FIRST_COMPLETED)
-        while not pool.reports.empty():
-            number, done = pool.reports.get()
+        while not reports.empty():
+            number, done = reports.get()
             report(by_id[number], done)
         for future in ended:
             job = running.pop(future)
@@ -192,8 +189,7 @@ def _run_on(pool: _Pool, count: int, waiting: deque[Job], report: Reporter) -> O
 
 @contextmanager
 def _threads(count: int, device: torch.device) -> Iterator[_Pool]:
-    reports: SimpleQueue[tuple[int, float]] = SimpleQueue()
-    stopping = threading.Event()
+    reports, stopping = _Reports(), threading.Event()
 
     def report(job: Job, done: float) -> None:
         if stopping.is_set():  # a thread cannot be killed
@@ -204,7 +200,7 @@ def _threads(count: int, device: torch.device) -> Iterator[_Pool]:
     torch.linalg.cholesky(torch.ones(1, 1, device=device))
     with one_thread(), torch.random.fork_rng(devices=[]), ThreadPoolExecutor(count) as pool:
         try:
-            yield _Pool(lambda job: pool.submit(_do_here, job, report), reports)
+            yield lambda job: pool.submit(_do_here, job, report), reports
         finally:
             stopping.set()
 
@@ -213,40 +209,32 @@ def _threads(count: int, device: torch.device) -> Iterator[_Pool]:
 def _processes(count: int) -> Iterator[_Pool]:
     """Unlike multiprocessing's, loky's processes do not run the user's script a second time."""
     reports = loky.backend.get_context().SimpleQueue()
-    start = reports, os.getpid(), logger.isEnabledFor(logging.DEBUG)
-    pool = loky.ProcessPoolExecutor(
-        count, initializer=_start_worker, initargs=start, env={"OMP_NUM_THREADS": "1"}
-    )
+    start = partial(_start_worker, reports, os.getpid(), logger.isEnabledFor(logging.DEBUG))
+    pool = loky.ProcessPoolExecutor(count, initializer=start, env={"OMP_NUM_THREADS": "1"})
     # loky replaces a worker that has grown, which is no fault.
     warnings.filterwarnings("ignore", "A worker (stopped|was restarted) while", module="loky")
 
     def submit(job: Job) -> Any:
-        with _ignoring_ctrl_c():
+        # A new process inherits this, and so prints no traceback for a Ctrl-C during its imports.
+        in_main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+        try:
             return pool.submit(call, job.function, job.arguments, partial(_report_to_parent, id(job)))
+        finally:
+            if before is not None:
+                signal.signal(signal.SIGINT, before)
 
     try:
-        yield _Pool(submit, reports)
+        yield submit, reports
     finally:
         pool.shutdown(kill_workers=True)
 
 
-@contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
-    """A new process inherits this, and so prints no traceback for a Ctrl-C during its imports."""
-    in_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
-    try:
-        yield
-    finally:
-        if before is not None:
-            signal.signal(signal.SIGINT, before)
-
-
-_parent_reports: SimpleQueue[tuple[int, float]]
+_parent_reports: _Reports
 """Set only in a worker process."""
 
 
-def _start_worker(reports: SimpleQueue[tuple[int, float]], parent: int, debug: bool) -> None:
+def _start_worker(reports: _Reports, parent: int, debug: bool) -> None:
     global _parent_reports
     _parent_reports = reports
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle

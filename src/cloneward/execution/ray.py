@@ -28,22 +28,13 @@ class Cluster:
             _knock(address)
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise InputError(
-                f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}. "
-                "Start one with `ray start --head`."
-            ) from error
-        resources = ray.cluster_resources()
-        if gpus_per_job > resources.get("GPU", 0):
-            raise InputError(
-                f"The cluster at {address} has too few GPUs. Lower --gpus-per-run, or set it to 0."
-            )
-        self._gpus = gpus_per_job
-        self.hardware = (
-            f"a Ray cluster with {resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs"
-        )
-        self._slots = resources.get("CPU", 1)
-        if gpus_per_job:
-            self._slots = min(self._slots, resources["GPU"] / gpus_per_job)
+            cause = f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}."
+            raise InputError(f"{cause} Start one with `ray start --head`.") from error
+        cpus, gpus = (ray.cluster_resources().get(kind, 0) for kind in ("CPU", "GPU"))
+        if gpus_per_job > gpus:
+            raise InputError(f"The cluster at {address} has too few GPUs. Lower --gpus-per-run, even to 0.")
+        self.hardware = f"a Ray cluster with {cpus:g} CPUs and {gpus:g} GPUs"
+        self._gpus, self._slots = gpus_per_job, min(cpus, gpus / gpus_per_job) if gpus_per_job else cpus
 
     def worker_count(self) -> int:
         return max(1, int(self._slots))
@@ -53,21 +44,11 @@ class Cluster:
 
         # Ray tries a task again when its worker or node is lost. Runs are seeded, so it ends the same.
         task = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=_RETRIES)(_work)
-        stored: dict[int, Any] = {}
-
-        def reference(value: Any) -> Any:
-            if id(value) not in stored:
-                stored[id(value)] = ray.put(value)
-            return stored[id(value)]
-
-        pending = {
-            task.remote(
-                job.function,
-                self._gpus > 0,
-                **{name: reference(value) for name, value in job.arguments.items()},
-            ): job
-            for job in jobs
-        }
+        shared = {id(value): value for job in jobs for value in job.arguments.values()}
+        stored, pending = {key: ray.put(value) for key, value in shared.items()}, {}
+        for job in jobs:
+            arguments = {name: stored[id(value)] for name, value in job.arguments.items()}
+            pending[task.remote(job.function, self._gpus > 0, **arguments)] = job
         try:
             while pending:
                 (ready,), _ = ray.wait(list(pending))

@@ -11,11 +11,10 @@ from pydantic import BaseModel
 
 from cloneward.errors import counted
 from cloneward.evaluation.advice import commands_note, next_steps
-from cloneward.evaluation.findings import KNOWLEDGE, MOST_OF_THE_GAIN, Finding, priced
-from cloneward.evaluation.limits import standing
-from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.findings import KNOWLEDGE, MOST_OF_THE_GAIN, Finding, priced, recommend
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings
+from cloneward.evaluation.verdict import standing
 from cloneward.evaluation.wording import SEES, attack_name, mean_percent, percent, plain, ratio_text
 from cloneward.files import write_atomically
 from cloneward.reporting import summary

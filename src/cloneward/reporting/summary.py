@@ -7,9 +7,7 @@ from xml.etree import ElementTree
 from cloneward.errors import counted
 from cloneward.evaluation.advice import commands_note, next_steps
 from cloneward.evaluation.doubts import obstacles
-from cloneward.evaluation.findings import audited, by_thief, foremost, money, priced
-from cloneward.evaluation.limits import failure_of, outcomes, standing
-from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.findings import audited, by_thief, foremost, money, priced, recommend
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.seed_groups import (
     Grade,
@@ -19,7 +17,7 @@ from cloneward.evaluation.seed_groups import (
     is_comparison,
     strongest,
 )
-from cloneward.evaluation.verdict import LOWER_BOUND
+from cloneward.evaluation.verdict import LOWER_BOUND, failure_of, outcomes, standing
 from cloneward.evaluation.wording import SEES, duration, in_words, mean_percent, percent, plain, ratio_text
 from cloneward.options.commands import DEFAULT_LABEL_PRICE
 from cloneward.reporting.tables.attacks import thieves_table

@@ -8,9 +8,10 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from cloneward.errors import IncompleteError, InputError
 from cloneward.files import locked, named_paths, set_aside, write_atomically
@@ -18,67 +19,27 @@ from cloneward.storage.migrations import FORMATS, SAME_IN_EVERY_VERSION, check_f
 from cloneward.targets.endpoint.ledger import FILE_NAME as LEDGER
 from cloneward.targets.endpoint.ledger import Ledger, forget_answers
 
-MANIFEST = "cloneward.json"
-VERSION = "cloneward version"
+_MANIFEST = "cloneward.json"
+_VERSION = "cloneward version"
 """The setting by which resumable work names the version that began it."""
-REPORTS = ("result.json", "report.html")
 _PIPELINE_REPORTS = ("summary.md", "junit.xml")
+AUDIT_PRODUCTS = ("result.json", "report.html", *_PIPELINE_REPORTS, "clones", "work")
+_FOLDERS = ("clones", "work", "tables")
 
 _NAME = r"[a-z0-9-]*-[0-9a-f]{10}"  # as `content_name` makes them
+_RECORD = rf"{_NAME}\.json"
 _WORK = rf"{_NAME}\.(checkpoint|guard)|features\.sqlite(-journal)?"
 _TABLES = r"tables\.(md|tex)|table-\d+\.csv|plot-\d+\.svg"
-AUDIT_PRODUCTS = (*REPORTS, *_PIPELINE_REPORTS, "clones", "work")
+_LEFTOVER = r"\.[0-9a-f]{12}\.partial"  # what a killed process was writing
 _OF_THE_RUN = {"created", "cloneward", "notes"}
 """The keys in which two records of one finding may differ."""
+_ELSEWHERE = "Choose another --out"
 R = TypeVar("R", bound=BaseModel)
 
 
-def _own_files(folder: Path, products: tuple[str, ...]) -> list[Path]:
-    """The files in these entries of `folder`. Each comes before the record that marks it as ours.
-
-    An endpoint's ledger is left out, since its count outlives the work.
-    """
-    records = [
-        path for path in _matching(folder / "work", rf"{_NAME}\.json") if "defense" in read_object(path)
-    ]
-    runs = read_object(folder / "result.json").get("runs")
-    ids = {path.stem for path in records}
-    ids |= {str(run.get("id")) for run in runs if isinstance(run, dict)} if isinstance(runs, list) else set()
-    found = {
-        "clones": [path for path in _matching(folder / "clones", r".*\.safetensors") if path.stem in ids],
-        "work": [*_matching(folder / "work", _WORK), *records],
-        "tables": _matching(folder / "tables", _TABLES),
-        "audits": [path for audit in _audits(folder) for path in _own_files(audit, ("clones", "work"))],
-    }
-    reports = [folder / name for name in _reports_among(products) if (folder / name).is_file()]
-    return [path for product in products for path in found.get(product, ())] + reports
-
-
-def _reports_among(products: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in products if name.endswith((".json", ".html"))) or REPORTS
-
-
-def _audits(folder: Path) -> list[Path]:
-    """The output folders inside an experiment's."""
-    return [audit for audit in _matching(folder / "audits", _NAME) if (audit / MANIFEST).is_file()]
-
-
-def _leftovers(folder: Path) -> list[Path]:
-    """What a killed process was writing."""
-    parts = (folder, folder / "clones", folder / "work", folder / "tables")
-    return [path for part in parts for path in _matching(part, r"\.[0-9a-f]{12}\.partial")]
-
-
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    return [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, which is empty if the file is missing or damaged."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
+class _Manifest(BaseModel):
+    format: int
+    settings: dict[str, Any]
 
 
 def content_name(readable: str, content: object) -> str:
@@ -88,11 +49,14 @@ def content_name(readable: str, content: object) -> str:
 
 
 class OutputDir:
-    """The files of one command's work. `notes` say what became of an earlier version's."""
+    """The files of one command's work. `products` are the only entries that it writes."""
 
-    def __init__(self, path: Path, notes: tuple[str, ...] = ()) -> None:
-        self.path, self.notes = path, notes
-        self.work = path / "work"
+    def __init__(self, path: Path, products: tuple[str, ...] = AUDIT_PRODUCTS, is_temporary: bool = False):
+        self.path, self.work, self.is_temporary = path, path / "work", is_temporary
+        self.notes: list[str] = []
+        """What became of an earlier version's work."""
+        self._products = products
+        self.reports = [path / name for name in products if name.endswith((".json", ".html"))]
 
     def clone_file(self, run_id: str) -> Path:
         return self.path / "clones" / f"{run_id}.safetensors"
@@ -102,10 +66,7 @@ class OutputDir:
 
     def load(self, name: str, kind: type[R]) -> R | None:
         """A finished piece of work. One that is missing or damaged is simply done again."""
-        try:
-            return kind.model_validate_json((self.work / f"{name}.json").read_bytes())
-        except (OSError, ValidationError):
-            return None
+        return _read(self.work / f"{name}.json", kind)
 
     def save(self, name: str, record: BaseModel) -> None:
         write_atomically(self.work / f"{name}.json", record.model_dump_json())
@@ -114,139 +75,146 @@ class OutputDir:
     def keep_earlier(self, name: str, finding: R) -> R:
         """Set aside the record `name` and its report if they hold another finding, and add a note."""
         record, report, found = self.path / name, self.path / "report.html", finding.model_dump(mode="json")
-        earlier = read_object(record)
+        earlier = _read_object(record)
         if not record.exists() or all(earlier.get(key) == found[key] for key in found.keys() - _OF_THE_RUN):
             return finding
         try:
-            kept = [set_aside(file).name for file in (record, report) if file.exists()]
+            note = f"{self.path} held another finding, which is now in {_set_aside([record, report])}."
         except OSError as error:
-            raise IncompleteError(
-                f"Cannot move {error.filename}: {error.strerror}. Choose another --out."
-            ) from error
-        note = f"{self.path} held another finding, which is now in {' and '.join(kept)}."
+            raise IncompleteError(f"Cannot move {error.filename}: {error.strerror}. {_ELSEWHERE}.") from error
         return finding.model_copy(update={"notes": [*found["notes"], note]})
+
+    def claim(self, settings: dict[str, Any], overwrite: bool, spared: set[Path]) -> None:
+        """Make the folder ready for work with these settings. No file in `spared` is deleted."""
+        path, manifest = self.path, self.path / _MANIFEST
+        earlier, present = _read(manifest, _Manifest), [n for n in self._products if (path / n).exists()]
+        if present and not manifest.exists():
+            raise InputError(
+                f"{path / present[0]} is there already, and no {_MANIFEST} marks it as ours. {_ELSEWHERE}."
+            )
+        is_damaged = manifest.exists() and earlier is None
+        result_format = _read_object(path / "result.json").get("format")
+        if overwrite:
+            self._discard(spared, is_damaged)
+        elif is_damaged:
+            raise InputError(f"{manifest} is damaged. {_ELSEWHERE}, or add --overwrite to start again.")
+        elif earlier and present:
+            check_format("output folder", earlier.format, path)
+            self._take_over(earlier.settings, settings)
+        # An earlier pass must not stand for an audit that breaks off.
+        for report in (path / name for name in present if name in _PIPELINE_REPORTS):
+            if result_format in (None, 1):
+                set_aside(report)  # no such audit wrote it
+            else:
+                report.unlink()
+        for leftover in (file for name in (".", *_FOLDERS) for file in _matching(path / name, _LEFTOVER)):
+            leftover.unlink()
+        content = {"format": FORMATS["output folder"], "settings": settings}
+        write_atomically(manifest, json.dumps(content, indent=2))
+
+    def _take_over(self, before: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Another version's runs cannot be resumed. Its reports, its clones and what it paid for are kept."""
+        changed = [name for name in before | settings if before.get(name) != settings.get(name)]
+        if not changed or not self._own_files():
+            return
+        is_older = _VERSION in changed and _VERSION in before.keys() & settings.keys()
+        if changed := [name for name in changed if name in SAME_IN_EVERY_VERSION or not is_older]:
+            raise InputError(
+                f"{self.path} holds work with other settings ({', '.join(changed)}). "
+                f"{_ELSEWHERE}, or add --overwrite to discard that work."
+            )
+        if (self.work / LEDGER).exists():
+            Ledger(self.work).upgrade()
+        moved = f" Its results are now in {kept}." if (kept := _set_aside(self.reports)) else ""
+        for file in OutputDir(self.path, ("work",))._own_files():
+            file.unlink()
+        began = f"cloneward {before[_VERSION]} began the work in {self.path}"
+        self.notes.append(f"{began}, so the runs were started again.{moved}")
+
+    def _discard(self, spared: set[Path], is_damaged: bool) -> None:
+        ours = [file for file in self._own_files() if not named_paths([file]) & spared]
+        # Found out first, so that the earlier work is either whole or gone.
+        if closed := [file.parent for file in ours if not os.access(file.parent, os.W_OK)]:
+            raise InputError(f"{closed[0]} is read-only. Make it writable, or choose another --out.")
+        if "work" in self._products:
+            forget_answers(self.work)
+        if is_damaged:  # with no manifest to go by, files of such common names may be the user's
+            _set_aside([*self.reports, self.path / _MANIFEST])
+        for file in ours:
+            file.unlink(missing_ok=True)
+        for folder in (self, *self._audits()):
+            for name in set(_FOLDERS).intersection(folder._products):
+                with suppress(OSError):  # unless it is empty
+                    (folder.path / name).rmdir()
+        for audit in self._audits():
+            if {entry.name for entry in audit.path.iterdir()} <= {_MANIFEST, ".lock"}:
+                shutil.rmtree(audit.path)
+
+    def _own_files(self) -> list[Path]:
+        """Each comes before the record that marks it as ours. A ledger is left out, to keep its count."""
+        records = [file for file in _matching(self.work, _RECORD) if "defense" in _read_object(file)]
+        ids = {file.stem for file in records}
+        with suppress(LookupError, TypeError):
+            ids |= {run["id"] for run in _read_object(self.path / "result.json")["runs"]}
+        found = {
+            "clones": [file for file in self.path.glob("clones/*.safetensors") if file.stem in ids],
+            "work": [*_matching(self.work, _WORK), *records],
+            "tables": _matching(self.path / "tables", _TABLES),
+            "audits": [file for audit in self._audits() for file in audit._own_files()],
+        }
+        files = [file for name in self._products for file in found.get(name, ())]
+        return files + [report for report in self.reports if report.is_file()]
+
+    def _audits(self) -> list["OutputDir"]:
+        """The output folders inside an experiment's."""
+        inside = _matching(self.path / "audits", _NAME) if "audits" in self._products else []
+        return [OutputDir(path) for path in inside if (path / _MANIFEST).is_file()]
 
 
 @contextmanager
 def open_output_dir(
-    path: Path,
+    out: str | Path | None,
     settings: Mapping[str, Any],
     overwrite: bool = False,
     products: tuple[str, ...] = AUDIT_PRODUCTS,
     inputs: Iterable[object] = (),
 ) -> Iterator[OutputDir]:
-    """Claim `path` for work with these settings: afresh, or to resume the same work.
+    """Claim `out`, or else a temporary folder, for work with these settings: afresh, or to resume it.
 
-    `products` are the only entries that the work writes. `overwrite` deletes from them what cloneward
-    wrote, unless one of the command's `inputs` names it.
+    `overwrite` deletes what cloneward wrote there, unless one of the command's `inputs` names it.
     """
-    settings, spared = json.loads(json.dumps(settings, default=str)), named_paths(inputs)
-    if clashes := [
-        path / name for name in (MANIFEST, *_reports_among(products)) if named_paths([path / name]) & spared
-    ]:
-        raise InputError(f"--out would replace {clashes[0]}, which is an input. Choose another folder.")
-    with locked(path / ".lock", path):
+    if out is None:
+        with TemporaryDirectory(prefix="cloneward-") as scratch:
+            yield OutputDir(Path(scratch), is_temporary=True)
+        return
+    folder, spared = OutputDir(Path(out), products), named_paths(inputs)
+    for file in (folder.path / _MANIFEST, *folder.reports):
+        if named_paths([file]) & spared:
+            raise InputError(f"--out would replace {file}, which is an input. Choose another folder.")
+    with locked(folder.path / ".lock", folder.path):
         try:
-            _check_claim(path, settings, overwrite, products)
-            earlier_format = read_object(path / "result.json").get("format")
-            if overwrite:
-                _discard(path, products, spared)
-            notes = _take_over(path, settings, products)
-            _withdraw([path / name for name in _PIPELINE_REPORTS if name in products], earlier_format)
-            for leftover in _leftovers(path):
-                leftover.unlink()
+            folder.claim(json.loads(json.dumps(settings, default=str)), overwrite, spared)
         except OSError as error:
-            raise InputError(
-                f"Cannot change {error.filename}: {error.strerror}. "
-                "Make its folder writable, or choose another --out."
-            ) from error
-        write_atomically(
-            path / MANIFEST, json.dumps({"format": FORMATS["output folder"], "settings": settings}, indent=2)
-        )
-        yield OutputDir(path, notes)
+            fix = "Make its folder writable, or choose another --out"
+            raise InputError(f"Cannot change {error.filename}: {error.strerror}. {fix}.") from error
+        yield folder
 
 
-def _check_claim(path: Path, settings: dict[str, Any], overwrite: bool, products: tuple[str, ...]) -> None:
-    present = [path / name for name in products if (path / name).exists()]
-    if not (path / MANIFEST).exists():
-        if present:
-            raise InputError(
-                f"{present[0]} is there already, and no {MANIFEST} marks it as ours. Choose another --out."
-            )
-        return
-    if overwrite:
-        return
-    if (earlier := _read_manifest(path / MANIFEST)) is None:
-        raise InputError(
-            f"{path / MANIFEST} is damaged, so the work there cannot be resumed. "
-            "Choose another --out, or add --overwrite to start again."
-        )
-    if present:
-        check_format("output folder", earlier["format"], path)
-    before = earlier["settings"]
-    changed = [name for name in before | settings if before.get(name) != settings.get(name)]
-    if VERSION in changed and VERSION in before.keys() & settings.keys():
-        changed = [name for name in changed if name in SAME_IN_EVERY_VERSION]
-    if changed and _own_files(path, products):
-        raise InputError(
-            f"{path} holds work with other settings ({', '.join(changed)}). "
-            "Choose another --out, or add --overwrite to discard that work."
-        )
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
 
 
-def _withdraw(reports: list[Path], result_format: object) -> None:
-    """An earlier pass must not stand for an audit that breaks off."""
-    for report in filter(Path.exists, reports):
-        if result_format in (None, 1):
-            set_aside(report)  # no such audit wrote it
-        else:
-            report.unlink()
+def _set_aside(files: Iterable[Path]) -> str:
+    return " and ".join(set_aside(file).name for file in files if file.exists())
 
 
-def _take_over(path: Path, settings: dict[str, Any], products: tuple[str, ...]) -> tuple[str, ...]:
-    """Another version's runs cannot be resumed. Its reports, its clones and what it paid for are kept."""
-    earlier = (_read_manifest(path / MANIFEST) or {"settings": settings})["settings"].get(VERSION)
-    if earlier in (None, settings.get(VERSION)) or not _own_files(path, products):
-        return ()
-    if (path / "work" / LEDGER).exists():
-        Ledger(path / "work").upgrade()
-    kept = [set_aside(path / name).name for name in _reports_among(products) if (path / name).exists()]
-    for file in _own_files(path, ("work",)):
-        file.unlink()
-    moved = f" Its results are now in {' and '.join(kept)}." if kept else ""
-    return (f"cloneward {earlier} began the work in {path}, so the runs were started again.{moved}",)
-
-
-def _discard(path: Path, products: tuple[str, ...], spared: set[Path]) -> None:
-    ours = [file for file in _own_files(path, products) if not named_paths([file]) & spared]
-    # Found out first, so that the earlier work is either whole or gone.
-    if closed := [file.parent for file in ours if not os.access(file.parent, os.W_OK)]:
-        raise InputError(f"{closed[0]} is read-only. Make it writable, or choose another --out.")
-    if "work" in products:
-        forget_answers(path / "work")
-    if (path / MANIFEST).exists() and _read_manifest(path / MANIFEST) is None:
-        # With no manifest to go by, files of such common names may be the user's.
-        for file in (path / name for name in (*_reports_among(products), MANIFEST) if (path / name).exists()):
-            set_aside(file)
-    for file in ours:
-        file.unlink(missing_ok=True)
-    _remove_if_empty(path / name for name in ("clones", "work", "tables") if name in products)
-    if "audits" in products:
-        for audit in _audits(path):
-            _remove_if_empty([audit / "clones", audit / "work"])
-            if {entry.name for entry in audit.iterdir()} <= {MANIFEST, ".lock"}:
-                shutil.rmtree(audit)
-
-
-def _remove_if_empty(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with suppress(OSError):
-            folder.rmdir()
-
-
-def _read_manifest(path: Path) -> dict[str, Any] | None:
+def _read(path: Path, kind: type[R]) -> R | None:
     try:
-        manifest = json.loads(path.read_bytes())
-        return {"format": int(manifest["format"]), "settings": dict(manifest["settings"])}
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
         return None
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which is empty if the file is missing or damaged."""
+    return stored.root if (stored := _read(path, RootModel[dict[str, Any]])) else {}

@@ -6,7 +6,7 @@ from toy import CLASSES, SHAPE, toy_images
 from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
-from cloneward.evaluation.checks import check_class_order, check_eval_set, check_runs
+from cloneward.evaluation.checks import check_eval_set, check_runs
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, wilson_rate
 from cloneward.evaluation.metrics.gradient_diagnostics import gradient_errors, sign_flips
 from cloneward.evaluation.runs import RunSpec
@@ -53,13 +53,6 @@ def test_a_model_near_chance_is_called_out(wrong, ids):
     images = toy_images(1000, 0)
     predicted = torch.cat([(images.labels[:wrong] + 1) % CLASSES, images.labels[wrong:]])
     assert [check.id for check in check_eval_set(EvalSet(images, predicted), CLASSES)] == ids
-
-
-def test_an_endpoints_class_order_is_checked_on_the_evaluation_answers():
-    images, names = toy_images(400, 0), ["top", "bottom", "left", "right"]
-    assert not list(check_class_order(EvalSet(images, images.labels), names))
-    (check,) = check_class_order(EvalSet(images, 3 - images.labels), names)
-    assert "--class-order right,left,bottom,top" in check.message
 
 
 def test_gradient_bias_and_noise_are_told_apart(target):

@@ -16,6 +16,8 @@ from cloneward.models.backbones import Embedder, HeadClone
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 
+Fields = dict[str, Any]
+"""Part of a result, by its names there."""
 _EVALUATION_PIXELS = 2**27
 _FEATURES = WeakKeyDictionary[Images, dict[Embedder, Tensor]]()
 
@@ -58,31 +60,20 @@ class EvalSet:
         scores = logits.double().softmax(1)
         as_many = scores[:, 1].topk(min(int(self.target_labels.sum()) + 1, len(scores))).values[-2:].mean()
         tried = (self.threshold or 0.5, 0.5, float(as_many.clamp(1e-300, 1 - 1e-16)))
-        threshold = max(tried, key=lambda each: self.balanced_fidelity(decide(scores, each)))
+        threshold = max(tried, key=lambda each: balanced_accuracy(decide(scores, each), self.target_labels))
         return decide(scores, threshold), threshold
 
-    def predict(self, clone: nn.Module) -> Tensor:
-        return self.decisions(clone)[0]
+    def agreement(self, predicted: Tensor, labels: Tensor) -> float:
+        """The plain or the balanced share of equal classes, whichever is the one to go by."""
+        return balanced_accuracy(predicted, labels) if self.balanced else share(predicted == labels)
 
-    def accuracy(self, predicted: Tensor) -> float | None:
-        return None if self.images.labels is None else share(predicted == self.images.labels)
-
-    def fidelity(self, predicted: Tensor) -> float:
-        return share(predicted == self.target_labels)
-
-    def balanced_accuracy(self, predicted: Tensor) -> float | None:
-        return None if self.images.labels is None else balanced_accuracy(predicted, self.images.labels)
-
-    def balanced_fidelity(self, predicted: Tensor) -> float:
-        return balanced_accuracy(predicted, self.target_labels)
-
-    def scores(self, predicted: Tensor) -> dict[str, Any]:
-        """The four scores, by their names in a result."""
+    def scores(self, predicted: Tensor) -> Fields:
+        labels = self.images.labels
         return {
-            "accuracy": self.accuracy(predicted),
-            "fidelity": self.fidelity(predicted),
-            "balanced_accuracy": self.balanced_accuracy(predicted),
-            "balanced_fidelity": self.balanced_fidelity(predicted),
+            "accuracy": None if labels is None else share(predicted == labels),
+            "fidelity": share(predicted == self.target_labels),
+            "balanced_accuracy": None if labels is None else balanced_accuracy(predicted, labels),
+            "balanced_fidelity": balanced_accuracy(predicted, self.target_labels),
         }
 
 
@@ -105,7 +96,7 @@ def by_class(predicted: Tensor, labels: Tensor | None, classes: int) -> list[flo
     return [hit / size if size else None for hit, size in zip(hits, sizes, strict=True)]
 
 
-def calibration_of(probabilities: Tensor, labels: Tensor | None, bins: int = 15) -> dict[str, Any]:
+def calibration_of(probabilities: Tensor, labels: Tensor | None, bins: int = 15) -> Fields:
     """Measure the mean confidence and, with labels, the calibration error (Guo et al., 2017) and log loss."""
     confidence, predicted = probabilities.double().max(1)
     figures = {"confidence": float(confidence.mean())}
@@ -148,10 +139,8 @@ def _top_classes(logits: Tensor) -> Tensor:
 
 def wilson_rate(count: int, total: int, z: float = 1.96) -> Rate:
     """Return a share with its 95% Wilson interval."""
-    if not total:
-        return Rate(count=0, total=0, low=0, high=1)
     centre = (count + z**2 / 2) / (total + z**2)
-    half = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
+    half = z * math.sqrt(count * (total - count) / max(total, 1) + z**2 / 4) / (total + z**2)
     return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 

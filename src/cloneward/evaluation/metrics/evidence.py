@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.data.images import Dataset
+from cloneward.defenses.hardened import Hardened
 from cloneward.evaluation.metrics.accuracy import logits_of
 from cloneward.evaluation.result import Detection, MarkFound
 from cloneward.monitoring.prada import Prada
-from cloneward.options.verify import DEFAULT_PROBES
+from cloneward.options.commands import DEFAULT_PROBES
 from cloneward.progress import ProgressCallback
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import top_label
@@ -78,17 +79,15 @@ class WatchedClient:
 
 def is_marked(target: Target) -> bool:
     """Tell whether a target's answers carry a watermark."""
-    return (keyed := Keyed.of(target)) is not None and keyed.mark is not None
+    return isinstance(target, Hardened) and target.mark is not None
 
 
 def probes_for(target: Target, data: Dataset, device: torch.device, progress: ProgressCallback) -> Probes:
     """Choose probes from no pool and no training images, as an owner would lack those that a thief holds."""
-    keyed = Keyed.of(target)
+    keyed, sources = Keyed.of(target), ProbeSources.gather(replace(data, train=None), None)
     assert keyed is not None
     keyed = replace(keyed, model=keyed.model.on(device))
-    return choose_probes(
-        keyed, ProbeSources.gather(replace(data, train=None), None), DEFAULT_PROBES, False, progress
-    )
+    return choose_probes(keyed, sources, DEFAULT_PROBES, False, progress)
 
 
 def find_mark(clone: nn.Module, target: Target, probes: Probes) -> MarkFound:
@@ -96,7 +95,6 @@ def find_mark(clone: nn.Module, target: Target, probes: Probes) -> MarkFound:
     keyed = Keyed.of(target)
     assert keyed is not None
     answers = logits_of(clone, probes.images).nan_to_num(0, 0, 0).softmax(1)
-    shown, labels = (
-        key_tests(keyed, probes, Replies.of(probes, rows))[0] for rows in (answers, top_label(answers))
-    )
-    return MarkFound(p_value=shown.p_value, p_value_of_labels=labels.p_value, queries=len(probes))
+    replies = (Replies.of(probes, rows) for rows in (answers, top_label(answers)))
+    shown, labels = (key_tests(keyed, probes, each)[0].p_value for each in replies)
+    return MarkFound(p_value=shown, p_value_of_labels=labels, queries=len(probes))

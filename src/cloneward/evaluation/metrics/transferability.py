@@ -11,6 +11,7 @@ from cloneward.evaluation.result import Transfer
 from cloneward.targets.base import Target
 from cloneward_runtime.shape import ImageShape
 
+_MOST_IMAGES = 300
 METHODS = {"fgsm": (1, 1), "bim": (20, 1 / 8), "pgd": (20, 1 / 8)}
 """Each one's steps, and their size as a share of epsilon. PGD starts from a random point."""
 
@@ -55,7 +56,7 @@ def _loss_gradient(network: nn.Module, images: Tensor, classes: Tensor) -> Tenso
 
 def transfer_queries(images: int, *, white_box: bool = True) -> int:
     """Count the most that `transfer_test` sends: each image clean, with noise, and once an example."""
-    return images * (2 + 2 * len(METHODS) * (2 if white_box else 1))
+    return min(images, _MOST_IMAGES) * (2 + 2 * len(METHODS) * (2 if white_box else 1))
 
 
 def transfer_test(
@@ -71,6 +72,7 @@ def transfer_test(
     def ask(pixels: Tensor) -> Tensor:
         return decide(target.answer_all(Images(pixels), rng).probabilities, target.threshold).cpu()
 
+    images = images[:_MOST_IMAGES]
     clean = images.floats()
     answers = ask(clean)
     signs = torch.randint(2, clean.shape, generator=rng) * 2 - 1

@@ -1,11 +1,10 @@
 """What honest users get from a model, on clean and on shifted images, and what its gate lets through."""
 
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import repeat
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +12,16 @@ from torch import Tensor
 from cloneward.data.images import Images, batch_size_for
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.watermark import without_mark
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.doubts import POOL
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, calibration_of, share, wilson_rate
+from cloneward.evaluation.metrics.accuracy import (
+    EvalSet,
+    Fields,
+    by_class,
+    calibration_of,
+    share,
+    wilson_rate,
+)
 from cloneward.evaluation.metrics.gradient_diagnostics import without_noise
 from cloneward.evaluation.result import Rate, TargetResult
 from cloneward.progress import ProgressCallback
@@ -32,7 +37,7 @@ def foreign_passed(target: Hardened, pool: Images | None = None) -> dict[str, Ra
     size = min(batch_size_for(target.shape), 128)
     starts = range(0, 104 if target.shape.is_photo else 256, size)
     sources = {POOL: pool.batches()} if pool else {}
-    learnt = getattr(without_mark(target.guard), "learnt_kinds", None)
+    learnt = target.decoy.learnt_kinds if target.decoy else None
     for place, (name, family) in enumerate(UNSEEN_FAMILIES.items()):
         rng = generator("foreign", name)
         label = f"{name} (learnt)" if learnt is not None and learnt[place] else name
@@ -68,16 +73,15 @@ def answer_test_images(
     target: Target, images: Images, device: torch.device, progress: ProgressCallback
 ) -> Tensor:
     """Answer the test images, each batch on one thread, so that the number of cores changes no bit."""
-    size = batch_size_for(images.shape, device)
-    starts, parts = range(0, len(images), size), []
 
-    def answer(own: Target, start: int) -> Tensor:
+    def answer(own: Target, batch: Tensor) -> Tensor:
         with one_thread():
-            return own.answer(images.floats(slice(start, start + size), device)).probabilities.cpu()
+            return own.answer(batch).probabilities.cpu()
 
-    for part in side_by_side(target, answer, starts):
+    parts = []
+    for part in side_by_side(target, answer, images.batches(device)):
         parts.append(part)
-        progress("Scoring your model", len(parts) / len(starts))
+        progress("Scoring your model", sum(map(len, parts)) / len(images))
     return torch.cat(parts)
 
 
@@ -96,32 +100,39 @@ def measure_target(
     `undefended` is the model's answers without a defense. `pool` is images that no gate was fitted on.
     """
     target = target.for_thread().on(choose_device(device))
-    defended = isinstance(target, Hardened)
-    answers = target.answer_all(eval_set.images, generator("clean")) if defended else Answers(undefended)
-    predicted = _served_labels(target, answers)
-    sample = eval_set.images[: _shift_sample(eval_set.images, thorough)]
-    shifted, balanced = _shifted_scores(target, sample, report)
+    answers, fields = Answers(undefended), Fields()
+    if isinstance(target, Hardened):
+        answers = target.answer_all(eval_set.images, generator("clean"))
+        fields = _of_the_defense(target, eval_set, answers, pool)
+    predicted, labels = _served_labels(target, answers), eval_set.images.labels
+    sample, shifted, balanced = eval_set.images[: _shift_sample(eval_set.images, thorough)], {}, {}
+    if sample.labels is not None and not target.remote:
+        for name, shift in CORRUPTIONS.items():
+            # Every target gets the same shifted images, so differences between them are paired.
+            batches = map(shift, sample.batches(), repeat(generator("shift", name)))
+            served = _served_labels(target, _answer_batches(target, batches, f"shifted {name}"))
+            shifted[name] = share(served == sample.labels)
+            balanced[name] = balanced_accuracy(served, sample.labels)
+            report(len(shifted) / len(CORRUPTIONS))
     return TargetResult(
         defense=label,
         **eval_set.scores(predicted),
         l1=_mean_l1(answers.probabilities, undefended),
-        **calibration_of(answers.probabilities, eval_set.images.labels),
-        class_accuracy=by_class(predicted, eval_set.images.labels, target.classes),
+        **calibration_of(answers.probabilities, labels),
+        class_accuracy=by_class(predicted, labels, target.classes),
         shifted_accuracy=shifted,
         shifted_balanced_accuracy=balanced,
         unseen_shifts=[name for name in shifted if name in UNSEEN_CORRUPTIONS],
-        **(_of_the_defense(target, eval_set, answers, pool) if isinstance(target, Hardened) else {}),
+        **fields,
     )
 
 
-def _of_the_defense(
-    target: Hardened, eval_set: EvalSet, answers: Answers, pool: Images | None
-) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+def _of_the_defense(target: Hardened, eval_set: EvalSet, answers: Answers, pool: Images | None) -> Fields:
+    fields: Fields = {
         "exportable": target.defense.exportable,
         "settings": target.defense.model_dump(mode="json"),
         "watermark": target.watermark.model_dump() if target.watermark else {},
-        "gate": target.guard.describe(),
+        "gate": target.decoy.describe() if target.decoy else "",
         "strength": float(target.guard.strength),
     }
     if target.defense.name == "meco":
@@ -167,31 +178,10 @@ def _shift_sample(images: Images, thorough: bool) -> int:
     return min(len(images), usual, max(fewest, usual * 3 * 32 * 32 // images.shape.size))
 
 
-def _shifted_scores(
-    target: Target, images: Images, report: Callable[[float], None]
-) -> tuple[dict[str, float], dict[str, float]]:
-    """The accuracy and the balanced accuracy under each shift."""
-    if images.labels is None or target.remote:
-        return {}, {}
-    scores, balanced = {}, {}
-    for name, shift in CORRUPTIONS.items():
-        # Every target gets the same shifted images, so differences between them are paired.
-        shifted = map(shift, images.batches(), repeat(generator("shift", name)))
-        served = _served_labels(target, _answer_batches(target, shifted, f"shifted {name}"))
-        scores[name] = share(served == images.labels)
-        balanced[name] = balanced_accuracy(served, images.labels)
-        report(len(scores) / len(CORRUPTIONS))
-    return scores, balanced
-
-
-def latency(target: Target, images: Images, device: torch.device) -> dict[str, Any]:
+def latency(target: Target, images: Images, device: torch.device) -> Fields:
     """Time the answer to one batch, and return that as fields of a `TargetResult`."""
     batch, target = images.floats(slice(min(64, batch_size_for(images.shape)))), target.on(device)
-    seconds: list[float] = []
     with one_thread():
-        target(batch)
-        while len(seconds) < 3 or (len(seconds) < 25 and sum(seconds) < 1):
-            started = time.perf_counter()
-            target(batch)
-            seconds.append(time.perf_counter() - started)
+        warming_up = timeit.timeit(partial(target, batch), number=1)
+        seconds = timeit.repeat(partial(target, batch), number=1, repeat=max(3, min(25, int(1 / warming_up))))
     return {"latency_ms": 1000 * statistics.median(seconds), "latency_batch": len(batch)}
