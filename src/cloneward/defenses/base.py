@@ -80,17 +80,9 @@ class Guard(nn.Module):
         """How far another runtime's arithmetic may move one of its probabilities, beyond the usual."""
         return 0.0
 
-    def describe(self) -> str:
-        """What its gate reads, in a few words, if fitting chose that."""
-        return ""
-
     def more_rejections(self) -> tuple[Tensor, Tensor]:
         """Whether its gate would now reject each honest image that fitting held out, and their classes."""
         return torch.zeros(0, dtype=torch.bool), torch.zeros(0, dtype=torch.long)
-
-    def has_seen(self, pool: Images) -> bool:
-        """Whether it is known to have been fitted on some of these images."""
-        return False
 
 
 @dataclass(frozen=True)

@@ -294,18 +294,7 @@ class Marked(Guard):
         true_replies = None if answers.true_replies is None else finished(answers.true_replies)
         return replace(answers, probabilities=finished(answers.probabilities), true_replies=true_replies)
 
-    def describe(self) -> str:
-        return self.inner.describe()
-
-    def has_seen(self, pool: Images) -> bool:
-        return self.inner.has_seen(pool)
-
 
 def without_mark(guard: Guard) -> Guard:
     """Return the guard of the defense that was named, without any mark on top of it."""
     return guard.inner if isinstance(guard, Marked) else guard
-
-
-def mark_of(guard: Guard) -> WatermarkGuard | None:
-    """Return a guard's watermark, whether that is the whole guard or was added to it."""
-    return guard.mark if isinstance(guard, Marked) else guard if isinstance(guard, WatermarkGuard) else None
