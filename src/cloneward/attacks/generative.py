@@ -2,6 +2,7 @@
 
 from typing import ClassVar, TypeVar
 
+import torch
 from pydantic import Field, field_validator
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class GenerativeAttack(StagedAttack):
     long_run_optimiser: ClassVar[OptimiserName] = "adam"
 
     generator: GeneratorName = "light"
-    """`light` is made for a CPU; `dfme` and `mega` are those papers' own."""
+    """`light` and, for small photos, `layers` are made for a CPU; `dfme` and `mega` are those papers' own."""
     pixel_range: str = "0..1"
     """The generator's darkest and brightest value, as `LOW..HIGH`. What lies outside 0..1 is clipped."""
     batch_size: int | None = Field(None, ge=2, le=4096)
@@ -85,6 +86,15 @@ class GenerativeRun(StagedRun[G]):
         """Return a batch of new images with their answers, or as much of one as the budget still holds."""
         images = generator.sample(min(self.batch, self.oracle.remaining), self.rng)
         return images, self.oracle.query(images)
+
+    def ask_batches(self, generator: ImageGenerator, count: int) -> list[tuple[Tensor, Tensor]]:
+        """Return up to `count` new batches with their answers. They are sent as one, so a GPU waits once."""
+        total = min(count * self.batch, self.oracle.remaining)
+        batches = [
+            generator.sample(min(self.batch, total - at), self.rng) for at in range(0, total, self.batch)
+        ]
+        answers = self.oracle.query(torch.cat(batches)).split(self.batch) if batches else ()
+        return list(zip(batches, answers, strict=True))
 
 
 def _bounds(pixel_range: str) -> tuple[float, float]:

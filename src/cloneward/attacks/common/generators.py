@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from cloneward.randomness import seeded
 from cloneward_runtime.shape import ImageShape
 
-GeneratorName = Literal["light", "dfme", "mega"]
+GeneratorName = Literal["light", "layers", "dfme", "mega"]
 _FULL_RANGE = (0.0, 1.0)
+_REGIONS, _WAVES = 4, 20
 
 
 class ImageGenerator(nn.Module):
@@ -77,14 +78,14 @@ def build_generator(
 ) -> ImageGenerator:
     """Build the named generator for images of this shape, with weights drawn from `rng`."""
     with seeded(rng):
-        generator = {"light": _light, "dfme": _dfme, "mega": _mega}[name](shape)
+        generator = {"light": _light, "layers": _layers, "dfme": _dfme, "mega": _mega}[name](shape)
     generator.pixel_range = pixel_range
     return generator.to(memory_format=torch.channels_last)
 
 
 def build_discriminator(name: GeneratorName, shape: ImageShape, rng: torch.Generator) -> nn.Module:
-    """Build a DCGAN's network from images to the logit of being real, narrow for the light generator."""
-    widths = [shape.channels, *((8, 16) if name == "light" else (64, 128, 256))]
+    """Build a DCGAN's network from images to the logit of being real, narrow for our own generators."""
+    widths = [shape.channels, *((64, 128, 256) if name in ("dfme", "mega") else (8, 16))]
     layers: list[nn.Module] = []
     with seeded(rng):
         for inputs, outputs in pairwise(widths):
@@ -130,6 +131,45 @@ def _light(shape: ImageShape) -> ImageGenerator:
         nn.BatchNorm2d(shape.channels, affine=False),
     ]
     return ImageGenerator(shape, 64, _quartered(shape, 16, longest=64), body, nn.Hardtanh(0, 1))
+
+
+class _Layers(nn.Module):
+    """Paints shaded regions over each other. Each shading and each outline is a sum of cosine waves."""
+
+    waves: Tensor
+    slopes: Tensor
+
+    def __init__(self, channels: int, side: int) -> None:
+        super().__init__()
+        self.channels = channels
+        places = math.pi * (torch.arange(side) + 0.5) / side
+        self.register_buffer("waves", torch.outer(places, torch.arange(_WAVES)).cos())
+        self.register_buffer(
+            "slopes", torch.tensor([0.65] * _REGIONS + [0.8] * (_REGIONS - 1)).view(-1, 1, 1)
+        )
+
+    def forward(self, grid: Tensor) -> Tensor:
+        amplitudes = grid[:, 1:]
+        styles = grid[:, 0, : 4 + self.channels, : amplitudes.shape[1], None, None]
+        stretch, slope, gain, grey = styles[:, :4].unbind(1)
+        # As in photos, amplitude falls with frequency. Each map has a slope and a stretch of its own.
+        squares, stretch = torch.arange(_WAVES, device=grid.device).square(), (1.3 * stretch - 0.2).exp()
+        envelope = (
+            (5 + squares[:, None] * stretch + squares / stretch).log() * (0.3 * slope - self.slopes)
+        ).exp()
+        envelope = envelope * envelope.square().sum((2, 3), keepdim=True).rsqrt()
+        maps = self.waves @ (amplitudes * envelope) @ self.waves.T
+        shadings = (1.6 * (0.6 * gain).exp() * maps + 0.9 * grey)[:, :_REGIONS, None]
+        image, *paints = (shadings + 0.55 * styles[:, 4:, :_REGIONS].transpose(1, 2)).unbind(1)
+        for paint, outline in zip(paints, maps[:, _REGIONS:].split(1, 1), strict=True):
+            image = image.lerp(paint, (30 * outline - 4).sigmoid())
+        return image
+
+
+def _layers(shape: ImageShape) -> ImageGenerator:
+    """Ours. It starts with the edges, spectrum and colours of photos, which the others take long to learn."""
+    body = [_Layers(shape.channels, min(max(shape[1:]), 64)), nn.BatchNorm2d(shape.channels, affine=False)]
+    return ImageGenerator(shape, 128, ImageShape(2 * _REGIONS, _WAVES, _WAVES), body, _tanh)
 
 
 def _dfme(

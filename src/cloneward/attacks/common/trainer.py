@@ -95,7 +95,8 @@ def named_recipe(optimiser: OptimiserName, rate: float, schedule: ScheduleName) 
     """Return the recipe that an attack's settings name."""
     # The published SGD rates can blow up on a defense's answers; a bounded step stays finite.
     bound = 10.0 if optimiser == "sgd" else None
-    return Recipe(_OPTIMISERS[optimiser], rate, _SCHEDULES[schedule], max_gradient_norm=bound)
+    precision: Literal["auto", "fastest"] = "fastest" if optimiser == "muon" else "auto"
+    return Recipe(_OPTIMISERS[optimiser], rate, _SCHEDULES[schedule], precision, bound)
 
 
 def _fast_recipe(network: nn.Module) -> Recipe:

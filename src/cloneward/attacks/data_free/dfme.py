@@ -16,6 +16,7 @@ from cloneward.attacks.common.losses import Loss, distillation_loss, kl_divergen
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import Work
 from cloneward.attacks.generative import LONG_RUN, GenerativeAttack, GenerativeRun
+from cloneward.devices import full_precision
 from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 
@@ -71,10 +72,10 @@ class DfmeRun(GenerativeRun[Dfme]):
         freezes = self.attack.clone_optimiser is None and self.oracle.budget > LONG_RUN
         while self.oracle.remaining:
             self.generator_step(distillation_loss)
-            for _ in range(self.attack.clone_steps):
-                images, answers = self.ask_fresh(self.generator.network)
-                frozen = freezes and self.done > _WARM_UP
-                self.student.learn(images, answers, self.done, distillation_loss, training=not frozen)
+            done = self.done
+            for images, answers in self.ask_batches(self.generator.network, self.attack.clone_steps):
+                frozen = freezes and done > _WARM_UP
+                self.student.learn(images, answers, done, distillation_loss, training=not frozen)
             yield None
 
     def generator_step(self, loss: Loss) -> tuple[Tensor, Tensor] | None:
@@ -85,14 +86,17 @@ class DfmeRun(GenerativeRun[Dfme]):
 
         def probe(moved: Tensor) -> Tensor:
             probes = generator.to_image(moved)
-            return loss(self.student.logits(probes), oracle.query(probes))
+            return loss(clone(probes), oracle.query(probes))
 
         points = generator.pre_activation(generator.codes(self.batch, self.rng))
-        with torch.no_grad():
-            images = generator.to_image(points)
+        # In TF32 or bfloat16, the clone's rounding would be larger than what a probe changes.
+        with torch.no_grad(), full_precision:
+            images, clone = generator.to_image(points), self.student.clone.eval()
             answers = oracle.query(images)
-            losses = loss(self.student.logits(images), answers)
-        gradient = estimate_gradient(probe, points, losses, attack.directions, attack.probe_step, self.rng)
+            losses = loss(clone(images), answers)
+            gradient = estimate_gradient(
+                probe, points, losses, attack.directions, attack.probe_step, self.rng
+            )
         # The gradient of this product at the points is the estimate, and autograd carries it on.
         self.generator.step(-(points * gradient).sum((1, 2, 3)), self.done)
         return images, answers
@@ -134,8 +138,7 @@ class MazeRun(DfmeRun):
         while self.oracle.remaining:
             probed = self.generator_step(kl_divergence)
             batches = [probed] if probed else []
-            while len(batches) < self.attack.clone_steps and self.oracle.remaining:
-                batches.append(self.ask_fresh(self.generator.network))
+            batches += self.ask_batches(self.generator.network, self.attack.clone_steps - len(batches))
             for batch in batches if self.attack.keep_all else batches[-1:]:
                 self.replay.add(*batch)
             batches += [self.replay.sample(self.batch, self.rng) for _ in range(self.attack.replay_steps)]
