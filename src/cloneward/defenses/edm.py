@@ -2,6 +2,7 @@
 ICLR 2021."""
 
 import copy
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import torch
@@ -13,6 +14,7 @@ from cloneward.data.images import Images
 from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.common.keyed_random import keyed_normal
 from cloneward.defenses.common.training import (
+    DEFAULT_RECIPE,
     endless_batches,
     fine_tuning_rate,
     minimise,
@@ -20,6 +22,8 @@ from cloneward.defenses.common.training import (
     soft_labels,
 )
 from cloneward.defenses.meco import Meco, PerturbationNetwork
+from cloneward.models.training.trainer import InBfloat16
+from cloneward.options.commands import Precision
 from cloneward.settings import Count
 from cloneward.targets.base import Target
 from cloneward_runtime.shape import ImageShape
@@ -105,6 +109,8 @@ class Edm(Defense):
     """Training steps, each of 32 real and 32 generated images a member."""
     learning_rate: float | None = Field(None, gt=0, le=1)
     """The members' peak rate. Unset, a hundredth of the mean weight."""
+    precision: Precision = "auto"
+    """auto takes bfloat16 for a large network on hardware that computes it natively."""
     meco: bool = False
     """Train MeCo first, build the ensemble from its network, and perturb every query."""
     meco_epochs: float = Field(1.0, ge=0, le=100_000)
@@ -137,6 +143,7 @@ class Edm(Defense):
         pool = outliers(model, self.steps * _BATCH, owner.rng)
         generated = endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
         guard.router.fit(owner.key, pool)
+        recipe = replace(DEFAULT_RECIPE, precision=self.precision)
 
         def loss() -> Tensor:
             outlier_images, _ = next(generated)
@@ -146,7 +153,8 @@ class Edm(Defense):
                 images, labels = next(real)
                 noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
                 images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
-                known, unknown = member(torch.cat([images, outlier_images])).chunk(2)
+                network = InBfloat16(member) if recipe.takes_bfloat16(member) else member
+                known, unknown = network(torch.cat([images, outlier_images])).chunk(2)
                 risks.append(F.cross_entropy(known, labels))
                 answers.append(unknown.softmax(1))
             return torch.stack(risks).mean() + self.diversity * coherence(torch.stack(answers, 1))

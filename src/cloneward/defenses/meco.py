@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from cloneward.defenses.base import Guard, Model, Owner, TunableDefense
+from cloneward.data.images import Images
+from cloneward.defenses.base import Guard, Model, Owner, TunableDefense, largest
 from cloneward.defenses.common.probabilities import TINY
 from cloneward.defenses.common.training import (
     DEFAULT_RECIPE,
@@ -24,7 +25,7 @@ from cloneward.defenses.common.training import (
     soft_labels,
 )
 from cloneward.models.training.supervised import PUBLISHED
-from cloneward.models.training.trainer import Recipe
+from cloneward.models.training.trainer import InBfloat16, Recipe
 from cloneward.options.commands import Augmentation, RecipeName
 from cloneward.randomness import generator
 from cloneward.targets.base import Target
@@ -37,6 +38,7 @@ _FINE_TUNING_EPOCHS = 1.5
 _GENERATOR_RATE = 0.1
 _SIZE_RATE = 0.01
 _STEERING = 6.0
+_ASCENT, _LARGEST_GAMMA = 30.0, 20.0
 _PHOTOS_A_STEP = 16
 """Each goes through the network two or three times, and 64 of them take 8 GB."""
 _BLOCKS, _MAPS, _DILATION = 2, 2, 2
@@ -47,16 +49,36 @@ _SMALLEST_SHARE = 0.05
 class MecoGuard(Guard):
     """MeCo's guard answers T(x + strength * h(x, noise)), where T is `network` and h is `generator`."""
 
+    gamma: Tensor | None
+    """What training solved for, if it was given a bound."""
+
     def __init__(self, strength: float, network: nn.Module, shape: ImageShape) -> None:
         super().__init__(strength)
         self.network, self.generator = network, PerturbationNetwork(shape)
         self.noise_size = self.generator.noise_size
+        self.register_buffer("gamma", None)
 
     def perturb(self, images: Tensor, noise: Tensor, share: Tensor | float = 1) -> Tensor:
         return images + share * self.strength * self.generator(images, noise)
 
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         return self.network(self.perturb(images, noise)).softmax(1), None
+
+    @torch.no_grad()
+    def share_within(self, tau: float, images: Images) -> float:
+        """Return the largest share of the strength at which these images keep equation 20's bound."""
+        device, rng = self.strength.device, generator("bound")
+        batches = [batch.to(device) for batch in images.batches()]
+        clean = [self.network(batch).softmax(1) for batch in batches]
+        noise = [torch.rand(len(batch), self.noise_size, generator=rng).to(device) for batch in batches]
+
+        def keeps_bound(share: float) -> bool:
+            served = [self.network(self.perturb(*pair, share)) for pair in zip(batches, noise, strict=True)]
+            distances = (torch.cat(served).softmax(1) - torch.cat(clean)).abs().sum(1)
+            # It is to hold on new images, at 90% confidence.
+            return bool(distances.mean() + 1.28 * distances.std(correction=0) / len(distances) ** 0.5 <= tau)
+
+        return 1.0 if keeps_bound(1) else largest(keeps_bound, 0, 1, 6)
 
 
 class Meco(TunableDefense):
@@ -89,6 +111,8 @@ class Meco(TunableDefense):
     """Trained with the classifier, as in the paper, or left random, as in its released code."""
     gamma: float = Field(0.5, ge=0)
     """The weight of the l1 distance between the clean and the perturbed answer."""
+    tau: float | None = Field(None, gt=0, le=2)
+    """The most that this distance may be on average. Training then solves for `gamma`."""
     size_reward: float = Field(0, ge=0)
     """Above 0, `h` also learns its size, up to `strength`, and the loss falls by this times its log."""
     flow_steps: int = Field(0, ge=0)
@@ -122,8 +146,14 @@ class Meco(TunableDefense):
         return MecoGuard(self.initial_strength, self.trainable_copy(model), model.shape)
 
     def fit(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
-        if self.epochs == 0:
-            return
+        if self.epochs != 0:
+            self._train(guard, model, owner)
+        if self.tau:  # training images are surer than new ones, so gamma alone cannot promise the bound
+            guard.strength = guard.strength * guard.eval().share_within(
+                self.tau, owner.validation or owner.train
+            )
+
+    def _train(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         if self.start == "scratch":
             reset_weights(guard.network)
         guard.generator.requires_grad_(self.generator == "learned")
@@ -131,12 +161,16 @@ class Meco(TunableDefense):
         batches = endless_batches(owner.train, soft_labels(model, owner), recipe.batch_size, owner)
         steps = math.ceil(recipe.epochs * len(owner.train) / recipe.batch_size)
 
+        guard.gamma = torch.tensor(self.gamma, device=owner.device) if self.tau else None
+
         def loss() -> Tensor:
             images, labels = next(batches)
             images, share = augment(images, recipe.augment, owner.rng), size()
-            value, drop = self.objective(guard, images, labels, owner.rng, share)
+            value, change = self.objective(guard, images, labels, owner.rng, share)
+            if self.tau and guard.gamma is not None:
+                guard.gamma = _ascended(guard.gamma, change.abs().sum(1).mean() / self.tau, steps)
             if self.strength is None:
-                guard.strength = self._steered(guard.strength, drop, steps)
+                guard.strength = self._steered(guard.strength, 100 * (change * labels).sum(1).mean(), steps)
             return value - size.reward(share)
 
         rates = {guard.network: recipe.learning_rate, guard.generator: _GENERATOR_RATE, size: _SIZE_RATE}
@@ -151,15 +185,18 @@ class Meco(TunableDefense):
         rng: torch.Generator,
         share: Tensor | float = 1,
     ) -> tuple[Tensor, Tensor]:
-        """Return equation 21 plus the clean loss, and the points that perturbing takes from the labels."""
-        moved = flow(guard.network, images, labels, self.flow_steps, self.flow_step_size)
+        """Return equation 21 plus the clean loss, and how the perturbation changes each answer."""
+        is_mixed = PUBLISHED.get(self.recipe, DEFAULT_RECIPE).takes_bfloat16(guard.network)
+        network = InBfloat16(guard.network) if is_mixed else guard.network
+        moved = flow(network, images, labels, self.flow_steps, self.flow_step_size)
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
         batches = [images, *([moved] if self.flow_steps else []), guard.perturb(moved, noise, share)]
-        logits = guard.network(torch.cat(batches)).chunk(len(batches))
+        logits = network(torch.cat(batches)).chunk(len(batches))
         clean, unperturbed, noisy = logits[0], logits[-2], logits[-1]
         change = unperturbed.softmax(1) - noisy.softmax(1)
         risk = F.cross_entropy(noisy, labels) + F.cross_entropy(clean, labels)
-        return risk + self.gamma * change.abs().sum(1).mean(), 100 * (change.detach() * labels).sum(1).mean()
+        gamma = self.gamma if guard.gamma is None else guard.gamma
+        return risk + gamma * change.abs().sum(1).mean(), change.detach()
 
     def _recipe(self, guard: MecoGuard) -> Recipe:
         recipe = PUBLISHED.get(self.recipe, DEFAULT_RECIPE)
@@ -178,6 +215,11 @@ class Meco(TunableDefense):
         """
         change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
         return (strength * change.exp()).clamp(0.01, self.strongest)
+
+
+def _ascended(gamma: Tensor, share_of_bound: Tensor, steps: int) -> Tensor:
+    """Take a step of dual ascent: equation 20's multiplier grows while its bound is broken."""
+    return (gamma + _ASCENT / max(steps, 100) * (share_of_bound - 1).clamp_max(1)).clamp(0, _LARGEST_GAMMA)
 
 
 def velocity(points: Tensor, gradients: Tensor) -> Tensor:

@@ -12,20 +12,20 @@ from cloneward_runtime.shape import ImageShape
 _WORKING_SIDE = 48
 
 
-def compact(shape: ImageShape, classes: int) -> nn.Module:
+def compact(shape: ImageShape, classes: int, width: int = 32) -> nn.Module:
     """Build the default clone, which is chosen for its accuracy per second of training."""
-    return _shallow(shape, classes) if shape.is_small_grayscale else _deep(shape, classes)
+    return (_shallow if shape.is_small_grayscale else _deep)(shape, classes, width)
 
 
-def _shallow(shape: ImageShape, classes: int) -> nn.Module:
+def _shallow(shape: ImageShape, classes: int, width: int) -> nn.Module:
     """Two convolutions and a dense layer, which keeps track of where things are."""
     side = max(shape.height, shape.width)
     stride, pool = (2 if side > 12 else 1), (2 if side > 4 else 1)
     cells = math.prod(math.ceil(length / (stride * pool * pool)) for length in shape[1:])
     return nn.Sequential(
         _Centre(),
-        _block(shape.channels, 32, kernel=5, stride=stride, pool=pool),
-        _block(32, 48, pool=pool),
+        _block(shape.channels, width, kernel=5, stride=stride, pool=pool),
+        _block(width, 48, pool=pool),
         nn.Flatten(),
         nn.Linear(48 * cells, 128),
         nn.SiLU(),
@@ -33,19 +33,19 @@ def _shallow(shape: ImageShape, classes: int) -> nn.Module:
     )
 
 
-def _deep(shape: ImageShape, classes: int) -> nn.Module:
+def _deep(shape: ImageShape, classes: int, width: int) -> nn.Module:
     """Three residual stages. The first stride brings large images down to the working size."""
     side = max(shape.height, shape.width)
     stride = math.ceil(side / _WORKING_SIDE)
     pools = [2 if side > least else 1 for least in (16, 8, 4)]
-    features = 128 if classes <= 64 else 256
+    features = 4 * width if classes <= 64 else 8 * width
     return nn.Sequential(
         _Centre(),
-        _block(shape.channels, 32, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0]),
-        _Residual(32),
-        _block(32, 64, pool=pools[1]),
-        _Residual(64),
-        _block(64, features, pool=pools[2]),
+        _block(shape.channels, width, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0]),
+        _Residual(width),
+        _block(width, 2 * width, pool=pools[1]),
+        _Residual(2 * width),
+        _block(2 * width, features, pool=pools[2]),
         _Residual(features),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),

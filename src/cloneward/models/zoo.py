@@ -83,6 +83,7 @@ def _initialised(outline: nn.Module) -> nn.Module:
 
 ARCHITECTURES: dict[str, Callable[[ImageShape, int], nn.Module]] = {
     "compact": compact,
+    "compact-half": partial(compact, width=16),
     "lenet5": partial(lenet, maps=(6, 16), hidden=(120, 84)),
     "lenet5-half": partial(lenet, maps=(3, 8), hidden=(60, 42)),
     "lenet5-fifth": partial(lenet, maps=(4, 10), hidden=(40,)),

@@ -13,7 +13,7 @@ from cloneward.options.serving import ServeOptions, StatePlace, TokenOptions
 from cloneward.settings import Count, Settings, UserPath, parse_count
 
 Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
-RecipeName = Literal["quick", "meco-mnist", "meco-cifar"]
+RecipeName = Literal["quick", "meco-mnist", "meco-cifar", "muon"]
 Augmentation = Literal["none", "shift", "shift-flip"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Thief = Literal["no-data", "similar-data", "few-images", "field-images"]

@@ -175,3 +175,15 @@ def test_photos_are_trained_on_in_small_batches(monkeypatch):
     monkeypatch.setattr(Meco, "objective", lambda *given: sizes.append(len(given[2])) or objective(*given))
     Hardened.fit(colour_model(), Meco(epochs=0.01), Owner(colour_data().train, generator(0), b"key"))
     assert sizes == [16]
+
+
+def test_a_stated_bound_is_kept_and_gamma_is_solved_for_it(target, dataset):
+    eval_set = EvalSet(dataset.test, dataset.test.labels)
+    loose, tight = (fit(target, dataset.train, f"strength=0.6,epochs=4,tau={tau}") for tau in (2, 0.02))
+    l1 = [
+        measure_target("meco", meco, eval_set, target(dataset.test.floats()), False, "cpu").perturbation_l1
+        for meco in (loose, tight)
+    ]
+    assert l1[1] < 0.03 < l1[0]
+    assert loose.guard.gamma == 0 and tight.guard.gamma > 1
+    assert loose.guard.strength == 0.6 > tight.guard.strength > 0

@@ -14,7 +14,15 @@ from torch import nn
 from cloneward.data.images import Dataset, Images, batch_size_for
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
-from cloneward.models.training.trainer import Recipe, Trainer, drops, is_large, one_cycle, plain
+from cloneward.models.training.trainer import (
+    Recipe,
+    Trainer,
+    drops,
+    is_large,
+    muon_with_adam,
+    one_cycle,
+    plain,
+)
 from cloneward.models.zoo import build_network
 from cloneward.options.commands import TrainOptions
 from cloneward.progress import ProgressCallback, silent
@@ -24,6 +32,7 @@ from cloneward.storage.migrations import FORMATS, renamed_network_keys
 from cloneward.transforms.augmentations import augment
 
 _LONGEST_GAP_SECONDS = 60
+_OPTIMISER_KEYS = ("optimiser", "second optimiser")
 
 PUBLISHED = {
     "meco-mnist": Recipe(plain(torch.optim.Adam), 1e-3, lambda progress, _: 1.0, epochs=10, batch_size=256),
@@ -35,8 +44,9 @@ PUBLISHED = {
         batch_size=128,
         augment="shift-flip",
     ),
+    "muon": Recipe(muon_with_adam, 3e-3, one_cycle(0.03), "fastest", None, 36, 256, "shift-flip"),
 }
-"""The recipes of MeCo's section 7.1."""
+"""The first two are those of MeCo's section 7.1. Muon needs far fewer epochs."""
 
 
 @dataclass
@@ -47,7 +57,7 @@ class Checkpoint:
     identity: dict[str, Any]
     """All that decides the weights, under the names that a message uses."""
     network: nn.Module
-    optimiser: torch.optim.Optimizer
+    optimisers: list[torch.optim.Optimizer]
     _saved_at: float = field(default_factory=time.monotonic)
     _saving_took: float = 0.0
 
@@ -63,7 +73,8 @@ class Checkpoint:
             if not different:
                 names = renamed_network_keys(weights := saved["network"])
                 self.network.load_state_dict({names.get(key, key): weights[key] for key in weights})
-                self.optimiser.load_state_dict(saved["optimiser"])
+                for optimiser, key in zip(self.optimisers, _OPTIMISER_KEYS, strict=False):
+                    optimiser.load_state_dict(saved[key])
                 return int(saved["steps"])
         except Exception as error:  # torch raises many kinds for a damaged file
             raise InputError(
@@ -81,7 +92,8 @@ class Checkpoint:
 
     def save(self, steps: int) -> None:
         start = time.monotonic()
-        state = {"network": self.network.state_dict(), "optimiser": self.optimiser.state_dict()}
+        parts = zip(("network", *_OPTIMISER_KEYS), (self.network, *self.optimisers), strict=False)
+        state = {key: part.state_dict() for key, part in parts}
         write_state(self.path, {"identity": self.identity, "steps": steps, **state})
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - start
@@ -102,7 +114,7 @@ def train_network(
     recipe = choose_recipe(options, images, network)
     identity = _identity(options, recipe, images, network) if checkpoint else {}
     trainer = Trainer(network.to(device), recipe)
-    saver = Checkpoint(checkpoint, identity, network, trainer.optimisers[0]) if checkpoint else None
+    saver = Checkpoint(checkpoint, identity, network, trainer.optimisers) if checkpoint else None
 
     # Batches of even size, and of two images at least, which batch norm needs.
     batches = min(math.ceil(len(images) / recipe.batch_size), len(images) // 2)
@@ -129,7 +141,8 @@ def train_network(
 def choose_recipe(options: TrainOptions, images: Images, network: nn.Module) -> Recipe:
     """Return the recipe that the options name, with whatever they set in its place."""
     recipe = PUBLISHED.get(options.recipe) or _quick_recipe(images, network)
-    return replace(recipe, precision=options.precision).overridden_by(options)
+    keeps_its_own = options.precision == "auto" and recipe.precision == "fastest"
+    return (recipe if keeps_its_own else replace(recipe, precision=options.precision)).overridden_by(options)
 
 
 def _quick_recipe(images: Images, network: nn.Module) -> Recipe:

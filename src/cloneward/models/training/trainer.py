@@ -34,6 +34,10 @@ class Recipe:
     batch_size: int = 64
     augment: Augmentation = "none"
 
+    def takes_bfloat16(self, network: nn.Module) -> bool:
+        fastest = self.precision == "fastest" or (self.precision == "auto" and is_large(network))
+        return self.precision == "bfloat16" or (fastest and has_bfloat16(next(network.parameters()).device))
+
     def overridden_by(self, settings: object) -> Self:
         """Return the recipe with each value that a user's settings give in place of its own."""
         given = {
@@ -55,19 +59,14 @@ class Trainer(Generic[Network]):
         parts = (rates or {network: recipe.learning_rate}).items()
         self.optimisers = [optimiser for part, rate in parts for optimiser in recipe.optimisers(part, rate)]
         self._peak_rates = [group["lr"] for group in self._groups()]
-        fastest = recipe.precision == "fastest" or (recipe.precision == "auto" and is_large(network))
-        device = next(network.parameters()).device
-        self._bfloat16 = recipe.precision == "bfloat16" or (fastest and has_bfloat16(device))
+        self._bfloat16 = recipe.takes_bfloat16(network)
 
     def forward(self, images: Tensor, network: nn.Module | None = None, training: bool = True) -> Tensor:
         """Run the network, or a copy of it, at the recipe's precision. The output is float32."""
         network = self.network if network is None else network
         if network.training != training:
             network.train(training)
-        if not self._bfloat16:
-            return network(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            return network(images).float()
+        return (InBfloat16(network) if self._bfloat16 else network)(images)
 
     def step(self, loss: Tensor, progress: float) -> None:
         """Lower the mean of `loss`, `progress` of the way through training. No other network learns."""
@@ -87,6 +86,18 @@ class Trainer(Generic[Network]):
         return [group for optimiser in self.optimisers for group in optimiser.param_groups]
 
 
+class InBfloat16(nn.Module):
+    """This runs a network in mixed precision, and gives its output as float32."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.training = network, network.training
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.network(images).float()
+
+
 def plain(optimiser: Callable[..., Optimizer], **settings: Any) -> Optimisers:
     """Give all of a network's weights to one torch optimiser with these settings."""
     return lambda network, rate: [optimiser(network.parameters(), rate, **settings)]
@@ -94,7 +105,7 @@ def plain(optimiser: Callable[..., Optimizer], **settings: Any) -> Optimisers:
 
 def muon_with_adam(network: nn.Module, rate: float) -> list[Optimizer]:
     """Give the hidden layers to Muon at ten times `rate`, and the other weights to AdamW at `rate`."""
-    *hidden, _ = (layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    hidden = [layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)][:-1]
     rest = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
     adam = torch.optim.AdamW(rest, rate, betas=(0.9, 0.99), fused=True)
     return [adam, Muon(hidden, 10 * rate, 0.1)] if hidden else [adam]
