@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shlex
 from pathlib import Path
 
 import fashion
@@ -7,8 +8,10 @@ import pytest
 import torch
 from loopback import serving
 from toy import toy_dataset
+from typer.main import get_command
 
 import cloneward
+from cloneward.cli.commands import app
 from cloneward.errors import InputError
 from cloneward.files import folder_digest
 from cloneward.reporting.page import render_report
@@ -145,3 +148,10 @@ def test_an_old_commitments_report_says_what_it_cannot_rule_out():
     file = FIXTURES / "release-0.1.0/watermark.safetensors"
     said = verification_summary(cloneward.verify(file, file, toy_dataset(), budget=200))
     assert "if the owner's records are honest" in said[0] and "cannot rule out" in " ".join(said)
+
+
+def test_the_command_that_repeats_a_test_has_only_flags_that_exist(owner):
+    found = cloneward.verify(owner[0], owner[1], DATA, budget=100, trust=False, squash=False)
+    words = shlex.split(found.command)
+    parsed = get_command(app).commands["verify"].make_context("verify", words[2:]).params
+    assert (parsed["budget"], parsed["data"]) == ("100", "DATA")

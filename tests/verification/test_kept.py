@@ -126,7 +126,7 @@ def test_an_endpoint_gets_no_more_than_the_budget_and_the_report_says_how_to_rep
     assert found.suspect_sha256 == again.suspect_sha256 and again.seal_checked
     assert shlex.split(found.command)[2:] == [
         *("january.safetensors", "SUSPECT", "--out", "DIR", "--budget", "200", "--state", "STATE"),
-        *("--seal", found.seal, "--commitment", str(january.commitment), "--pixel-range", "0.0", "1.0"),
+        *("--seal", found.seal, "--commitment", str(january.commitment), "--pixel-range", "0", "1"),
     ]
 
 

@@ -262,8 +262,3 @@ def _comma_separated(words: list[str]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(words)
     return line.getvalue()
-
-
-def open_output(out: Any, identity: Any, overwrite: bool, inputs: Any, products: Any) -> Any:
-    """Until scan and verify call `open_output_dir`."""
-    return open_output_dir(out, identity, overwrite, products, inputs)

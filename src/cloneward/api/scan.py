@@ -10,7 +10,6 @@ from typing import Unpack
 
 import torch
 
-from cloneward.api.audit import open_output
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.ship import load_local
 from cloneward.api.types import ScanKwargs
@@ -27,6 +26,7 @@ from cloneward.options.commands import ScanOptions
 from cloneward.progress import ProgressCallback, silent, within
 from cloneward.reporting.page import write_report
 from cloneward.reporting.scan import render_scan
+from cloneward.storage.output_folder import open_output_dir
 from cloneward.targets.base import Target
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
 from cloneward_runtime.watch import Watch
@@ -66,7 +66,7 @@ def scan(
     logged, asked = _by_client(Path(data).expanduser(), notes), target.on(choose_device(settings.device))
     total, done = sum(map(len, logged.values())), 0
     identity, products = {"scanned with": target.digest()}, ("scan.json", "report.html")
-    with open_output(out, identity, settings.overwrite, [hardened, data], products) as folder:
+    with open_output_dir(out, identity, settings.overwrite, products, [hardened, data]) as folder:
         shared, clients = Watch.new(monitor.gate), []
         for name, files in logged.items():
             part = within(progress, done / total, (done := done + len(files)) / total)

@@ -1,6 +1,5 @@
 """`cloneward.verify`."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Unpack
 
-from cloneward.api.audit import open_output
+from cloneward.api.audit import record_invocation
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import DataSource, VerifyKwargs
 from cloneward.data.images import Dataset
@@ -17,18 +16,20 @@ from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
+from cloneward.evaluation.advice import command_line
 from cloneward.exporting.runtime import manifest_of
 from cloneward.files import file_digest, folder_digest
 from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource
-from cloneward.options.commands import FEWEST_PROBES, VerifyOptions, as_tuple
+from cloneward.options.commands import FEWEST_PROBES, VerifyOptions
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.reporting.page import write_report
 from cloneward.reporting.verification import render_verification
 from cloneward.serving.clients import read_clients
+from cloneward.storage.output_folder import open_output_dir
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.verification.commitment import Release, find_releases, local_path
@@ -78,15 +79,13 @@ def verify(
         rival, scaling, about = _open_suspect(suspect, source, own, given, progress)
         count = min(settings.budget, endpoint.max_queries or settings.budget) - rival.probe_queries
         if count < FEWEST_PROBES // 4:
-            raise InputError(
-                f"That leaves {max(count, 0)} queries for the test. Raise --budget or --max-queries."
-            )
+            raise InputError(f"The test has {max(count, 0)} queries left. Raise --budget or --max-queries.")
 
         images, pool = case.sources.digests
         identity = {"model": case.hardened.digest(), "suspect": rival.digest(), "queries": count}
         identity |= {"data": None if data is None else images, "pool": pool}
         inputs = [hardened, suspect, data, *options.values()]
-        folder = stack.enter_context(open_output(out, identity, settings.overwrite, inputs, _PRODUCTS))
+        folder = stack.enter_context(open_output_dir(out, identity, settings.overwrite, _PRODUCTS, inputs))
         ready, before = rival.on(case.device).keeping_ledger(folder.work), images_sent(folder.work)
         interview = Interview(ready, count, case.hardened.threshold, scaling, progress, about)
         findings = examine(case, interview)
@@ -145,9 +144,7 @@ def _open_case(
         )
     clients = [client.name for client in read_clients(settings.clients)] if settings.clients else []
     if clients and keyed.mark is None:
-        raise InputError(
-            "Only a watermark can name a client, and this model has none. Leave the clients out."
-        )
+        raise InputError("Only a watermark can name a client, and this model has none. Leave out --clients.")
     clients += state.clients() if state and keyed.mark else []
 
     resizing = owned.resizing or ResizeSpec(owned.shape)
@@ -167,9 +164,7 @@ def _read_kept(
         if (kept := read_evidence(state, key, seal)).sources:
             if kept.other_releases:
                 others = counted(len(kept.other_releases), "release")
-                notes.append(
-                    f"The state also has evidence from {others} under another key. It was not tested."
-                )
+                notes.append(f"The state's evidence from {others} under another key was not tested.")
             return state, kept, key
     return None
 
@@ -191,20 +186,12 @@ def _identify(source: ModelSource, interview: Interview) -> dict[str, Any]:
 def _command(case: Case, budget: int, given: Kwargs) -> str:
     """An endpoint's options are left out, since they may hold secrets."""
     files = [release.name if local_path(release.source) else "HARDENED" for release in case.releases]
-    words = ["cloneward", "verify", *files, "SUSPECT", "--out", "DIR", "--budget", str(budget)]
-    words += ["--data", "DATA"] if case.has_data else []
-    for name in sorted(given.stated.keys() & {"pool", "clients", "state"}):
-        words += [f"--{name}", name.upper()]
-    words += ["--seal", case.kept.kept.seal] if case.kept else []
-    words += [
-        word for each in case.releases if each.commitment for word in ("--commitment", str(each.commitment))
-    ]
-    for name, value in given[ModelOptions].model_dump(mode="json", exclude_unset=True).items():
-        flag = name.replace("_", "-")
-        words.append(f"--no-{flag}" if value is False else f"--{flag}")
-        if not isinstance(value, bool) and (parts := list(map(str, as_tuple(value)))):
-            words += parts if name == "pixel_range" else [",".join(parts)]
-    return shlex.join(words)
+    flags = {"out": "DIR", "budget": budget, "data": "DATA" if case.has_data else None}
+    flags |= {name: name.upper() for name in ("clients", "pool", "state") if name in given.stated}
+    commitments = [str(release.commitment) for release in case.releases if release.commitment]
+    hashes = {"seal": case.kept.kept.seal if case.kept else None, "commitment": commitments}
+    model = record_invocation(None, None, None, given[ModelOptions].model_dump(exclude_defaults=True))
+    return command_line(["verify", *files, "SUSPECT"], flags | hashes | model.options)
 
 
 def _open_suspect(

@@ -1,1 +1,0 @@
-from cloneward.options.commands import DEFAULT_PROBES as DEFAULT_PROBES
