@@ -12,9 +12,10 @@ from cloneward.attacks import ATTACKS, Attacker
 from cloneward.attacks.common.resume import restore, snapshot
 from cloneward.data.images import Images
 from cloneward.evaluation.metrics.accuracy import EvalSet
-from cloneward.evaluation.run_attack import ExtraMetrics, run_attack
+from cloneward.evaluation.run_attack import Attempt
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.zoo import build_network
+from cloneward.options.commands import AuditOptions
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.local import WrappedTarget
@@ -68,9 +69,8 @@ def attempt(name, target, mode, budget=BUDGET, eval_seed=1):
     labels = torch.arange(len(images)) % target.classes
     eval_set = EvalSet(Images(images.pixels, labels), labels)
     run = RunSpec(attack, "none", mode, "none", CLONE, budget, 0, "toy")
-    result, clone = run_attack(
-        run, target, eval_set, attacker_data(attack, target.shape), ExtraMetrics(), "cpu", None, float
-    )
+    given = attacker_data(attack, target.shape)
+    result, clone = Attempt(run, target, eval_set, given, AuditOptions(device="cpu"), float).outcome()
     assert result.status != "failed", result.reason
     return result, clone
 

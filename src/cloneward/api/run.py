@@ -11,16 +11,17 @@ from cloneward.api.types import RunKwargs
 from cloneward.data.downloads import cache_folder
 from cloneward.devices import choose_device, describe_hardware
 from cloneward.errors import InputError
-from cloneward.evaluation.driver import run_audits
+from cloneward.evaluation.audit import run_audits
 from cloneward.execution.jobs import Workers
 from cloneward.execution.ray import Cluster
+from cloneward.experiments.records import observe_effects
 from cloneward.experiments.result import PRODUCTS, Outcome, pivot_charts, pivot_table, write_outcome
 from cloneward.experiments.runner import TargetCache, describe_plan, prepare_audits
 from cloneward.experiments.spec import Experiment, read_experiment
 from cloneward.experiments.timing import observe_timing
 from cloneward.options.commands import RunOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.output import write_result
+from cloneward.reporting.page import write_result
 from cloneward.storage.output_folder import open_output_dir
 
 
@@ -84,10 +85,11 @@ def run(
             for audit, result in results.items()
             for name, seen in audit.observe(result)
         }
-        observations = list(named.values())
+        placed = (each for audit, result in results.items() for each in audit.placed_runs(result))
+        runs = list({(run.seed, *place.items()): (place, run) for place, run in placed}.values())
+        observations = [*named.values(), *observe_effects(runs)]
         if experiment.timing:
             observations += observe_timing(experiment.timing, settings.device, progress)
-        runs = [placed for audit, result in results.items() for placed in audit.placed_runs(result)]
         tables = [pivot_table(table, observations, experiment.published) for table in experiment.tables]
         outcome = Outcome(
             experiment,

@@ -52,10 +52,9 @@ class AuditPlan:
         inputs: Inputs,
         options: AuditOptions,
         pool: Images | None,
-        field: Images | None = None,
+        field: Images | None,
         progress: ProgressCallback = silent,
     ) -> None:
-        pool, field = pool if isinstance(pool, tuple) else (pool, field)  # see AttackerData.gather
         self.inputs, self.model, self.device = inputs, inputs.target.undefended, choose_device(options.device)
         if options.diagnose and self.model.remote:
             raise InputError("--diagnose needs the undefended model, which an endpoint hides. Leave it out.")

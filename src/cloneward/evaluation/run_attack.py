@@ -326,12 +326,3 @@ def _strip(sent: Tensor) -> str:
     stream = io.BytesIO()
     Image.fromarray(row.mul(255).round().byte().permute(1, 2, 0).numpy()).save(stream, "PNG")
     return base64.b64encode(stream.getvalue()).decode()
-
-
-# Until tests/attacks/test_contract.py uses Attempt.
-ExtraMetrics = AuditOptions
-
-
-def run_attack(*given: Any) -> tuple[RunResult, nn.Module | None]:
-    run, target, eval_set, images, options, device, _, report = given
-    return Attempt(run, target, eval_set, images, options.changed(device=device), report).outcome()

@@ -99,10 +99,6 @@ class AttackerData:
         self.pool, self.pool_digest = pool, pool.fingerprint() if pool else None
         self.field = images.with_labels(None) if (images := field or self._train) else None
 
-    @staticmethod
-    def gather(*given: Any) -> Any:  # until experiments/runner.py gives the plan its pool and field
-        return given[2:]
-
     def missing_for(self, attack: Attack) -> str | None:
         if attack.knowledge == "similar-data" and self.pool is None:
             return f"{attack.name} draws its queries from other images. Give them with --pool."

@@ -1,12 +1,16 @@
 """An experiment's findings in long form: one figure, and where in the grid it was taken."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from cloneward.evaluation.result import RunResult, TargetResult
-from cloneward.evaluation.seed_groups import score_of
+from cloneward.evaluation.seed_groups import SeedGroup, score_of
+from cloneward.settings import format_count
 
 Axis = Literal[
     "data",
@@ -21,6 +25,7 @@ Axis = Literal[
     "example",
     "shift",
     "round",
+    "queries",
 ]
 Place = Mapping[str, str]
 
@@ -33,6 +38,9 @@ class _Measure(NamedTuple):
 
 MEASURES = {
     "accuracy": _Measure("clone accuracy, %"),
+    "accuracy_so_far": _Measure("clone accuracy, %"),
+    "points_taken": _Measure("points taken"),
+    "query_factor": _Measure("factor in queries", 1, 1),
     "fidelity": _Measure("fidelity, %"),
     "seconds": _Measure("seconds", 1, 0),
     "queries": _Measure("queries", 1, 0),
@@ -64,6 +72,7 @@ MEASURES = {
     "training_seconds": _Measure("seconds", 1, 1),
     "training_ratio": _Measure("times plain training", 1, 2),
 }
+_CURVE_PARTS = (16, 8, 4, 2, 1)
 _TRACED = ("noise_set_loss", "image_movement", "target_confidence", "labels_changed")
 
 
@@ -98,6 +107,12 @@ def observe_run(place: Place, run: RunResult) -> Iterator[Observation]:
         "largest_fall": _largest_fall(run),
     }
     yield from _observe(place, others | run.diagnostics)
+    curve = [(point.queries, score_of(point) or 0) for point in run.curve]
+    for queries in (run.budget // part for part in _CURVE_PARTS if curve):
+        score = float(
+            np.interp(np.log(queries + 1), np.log([at + 1 for at, _ in curve]), [y for _, y in curve])
+        )
+        yield Observation({**place, "queries": format_count(queries)}, "accuracy_so_far", score)
     for at, measures in enumerate(run.trace, 1):
         traced = {name: value for name, value in measures.items() if name in _TRACED}
         yield from _observe({**place, "round": str(at)}, traced)
@@ -109,6 +124,29 @@ def observe_run(place: Place, run: RunResult) -> Iterator[Observation]:
             "transfer_white_box": test.white_box_success,
         }
         yield from _observe({**place, "example": example}, rates)
+
+
+def observe_effects(runs: Sequence[tuple[Place, RunResult]]) -> Iterator[Observation]:
+    """Yield the points that each defense takes from a clone, and the factor by which it raises its queries.
+
+    A clone improves as its learning rate falls, so whole runs with smaller budgets are the fair
+    comparison. Below the smallest budget only its curve is left, which makes the factor a little low.
+    """
+    finished = [(place, run) for place, run in runs if run.status != "failed"]
+    for place, run in finished:
+        budgets = defaultdict(list)
+        for other, plain in finished:
+            if other == {**place, "defense": "none", "budget": other["budget"]}:
+                budgets[plain.budget].append(plain)
+        if place["defense"] == "none" or run.budget not in budgets:
+            continue
+        groups = {budget: SeedGroup(tuple(budgets[budget]), 1) for budget in sorted(budgets)}
+        smallest, *larger = groups.values()
+        points = [*smallest.curve, *(group.curve[-1] for group in larger)]
+        scores, score = np.maximum.accumulate([point.score for point in points]), score_of(run) or 0
+        needed = np.exp(np.interp(score, scores, np.log([point.queries for point in points])))
+        taken = (groups[run.budget].score or 0) - score
+        yield from _observe(place, {"points_taken": taken, "query_factor": run.queries / float(needed)})
 
 
 def _largest_fall(run: RunResult) -> float | None:

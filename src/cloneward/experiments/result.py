@@ -16,7 +16,7 @@ from cloneward.experiments.records import MEASURES, Axis, Observation, Place
 from cloneward.experiments.spec import Experiment, PlotSpec, Published, TableSpec
 from cloneward.files import write_atomically
 from cloneward.reporting.charts import Chart, Series, line_chart
-from cloneward.reporting.rendering import render
+from cloneward.reporting.page import render
 from cloneward.reporting.tables.table import Table, to_csv, to_latex, to_markdown
 from cloneward.settings import format_count
 from cloneward.storage.migrations import FORMATS

@@ -11,10 +11,10 @@ from cloneward.data.load import open_data, open_images
 from cloneward.data.resize import ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
-from cloneward.evaluation.driver import PlannedAudit
+from cloneward.evaluation.audit import Audit
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Result, RunResult
-from cloneward.evaluation.runs import AttackerData, check_treatments
+from cloneward.evaluation.runs import check_treatments
 from cloneward.evaluation.time_estimate import images_trained_on, training_seconds
 from cloneward.evaluation.train_target import train_target
 from cloneward.evaluation.wording import duration
@@ -109,8 +109,8 @@ class GridAudit:
         )
         shared = grid.model_dump(include={"known_images", "evaluation_images", "transfer", "diagnose"})
         options = AuditOptions(**shared, device=device, defense_aware=False, backbone=("none",))
-        images = AttackerData.gather(inputs.data, grid.known_images, pool, field)
-        self.plan = AuditPlan(inputs, options.changed(budget=max(grid.budget), field=grid.field), images)
+        self.plan = AuditPlan(inputs, options.changed(budget=max(grid.budget), field=grid.field), pool, field)
+        self.plan.recorded = grid.model_dump(mode="json", exclude={"data", "target"})
         self._run_places: dict[str, Place] = {}
         self._fits: dict[str, CachedDefenseFit] = {}
         self._defended: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -132,12 +132,11 @@ class GridAudit:
                 self._fits[name] = fit
 
     @contextmanager
-    def planned(self, path: Path) -> Iterator[PlannedAudit]:
+    def planned(self, path: Path) -> Iterator[Audit]:
         # The runs on defenses are not planned yet, so the plan may not know the clones.
         weights = [weights_digest(clone) for clone in sorted({*self.grid.clone} - {*ARCHITECTURES})]
         with open_output_dir(path, self.plan.identity() | {"pretrained weights": weights}) as folder:
-            settings = self.grid.model_dump(mode="json", exclude={"data", "target"})
-            yield PlannedAudit(self.plan, folder, self._fits, self._plan_runs, settings)
+            yield Audit(self.plan, folder, self._fits, self._plan_runs)
 
     def _plan_runs(self, name: str, target: Target) -> None:
         label, seeds = self._defended[name]

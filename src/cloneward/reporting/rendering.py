@@ -1,1 +1,0 @@
-from cloneward.reporting.page import render as render
