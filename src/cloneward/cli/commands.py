@@ -215,7 +215,10 @@ def verify(
     hardened: Annotated[list[str], Argument(metavar="HARDENED...", help="Hardened files, or their folder.")],
     suspect: Annotated[str, Argument(metavar="SUSPECT", help="Any model. The model flags describe it.")],
     out: OutFolder,
-    data: Annotated[str | None, Option("--data", metavar="DATA", help="The data that harden had.")] = None,
+    data: Annotated[
+        str | None,
+        Option("--data", metavar="DATA", help="The data that harden had. Kept evidence needs none."),
+    ] = None,
     **options: Any,
 ) -> None:
     """Test whether another model was trained on the answers of your hardened one."""
