@@ -31,7 +31,7 @@ _STRAY = 0.01
 _TABLE = 4096
 _SALT_BITS = 12
 _CHECKED = ("truth", "probabilities", "true_replies", "flagged", "noise")
-_COLUMNS = ("true_replies", "undefended", "flagged", "scores", "sketches")
+_COLUMNS = ("true_replies", "undefended", "flagged", "sketches")
 _TYPES = {"flagged": TensorProto.BOOL, "sketches": TensorProto.INT8}
 VERDICT = "rejected"
 """The output that gives `flagged`."""

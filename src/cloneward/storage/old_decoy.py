@@ -23,8 +23,6 @@ _TABLES = (
 class FirstDecoyGuard(Guard):
     """A gate on the pixels alone, and decoys from a bank of logits."""
 
-    has_gate, sketcher = True, None
-
     def __init__(self, defense: Any, model: Target, state: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.shape, self.mode, self.abstains = model.shape, defense.mode, defense.mode == "abstain"

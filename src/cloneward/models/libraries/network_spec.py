@@ -214,11 +214,6 @@ def misfits(wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list
     ]
 
 
-def summary(problems: list[str]) -> str:
-    """Return the first problem, and how many more there are."""
-    return problems[0] + (f", and {len(problems) - 1} more" if len(problems) > 1 else "")
-
-
 def closest(name: str, names: list[str]) -> str:
     """Suggest the nearest of more names than a message can list."""
     close = difflib.get_close_matches(name, names, n=1)
