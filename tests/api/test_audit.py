@@ -114,6 +114,15 @@ def test_takes_a_module_and_arrays_and_alters_neither(target, dataset):
     assert (arrays[0] == dataset.test.pixels.numpy()).all() and torch.equal(torch.get_rng_state(), before[0])
 
 
+def test_with_no_folder_a_finished_run_leaves_no_checkpoint_behind(target, dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("cloneward.evaluation.run_attack.CHECKPOINT_SECONDS", 0)
+    seen = []
+    options = QUICK | {"attack": "noise:effort=0.05", "budget": 100}
+    cloneward.audit(target, dataset, **options, progress=lambda *_: seen.append([*tmp_path.rglob("*point")]))
+    assert any(seen) and not seen[-1]
+
+
 def test_a_function_is_called_in_this_process_once_a_query(target, dataset):
     sizes = []
 

@@ -110,7 +110,7 @@ def test_a_cache_never_serves_another_models_answers(backbone, tmp_path):
 
 def test_a_model_that_answers_at_random_stays_off_threads(backbone, monkeypatch):
     threaded = []
-    monkeypatch.setattr("cloneward.execution.jobs.ThreadPoolExecutor", threaded.append)
+    monkeypatch.setattr("cloneward.execution.jobs._threads", lambda *given: threaded.append(given))
     assert fidelities(Altered(noise=1), backbone=backbone) and not threaded
 
 

@@ -247,7 +247,8 @@ def _option(name: str, value: Any) -> OptionValue | None:
         value = getattr(ModelOptions.parse({name: value}), name)
         if isinstance(value, tuple):
             words = [str(part).removesuffix(".0") if isinstance(part, float) else str(part) for part in value]
-            return words if name == "pixel_range" else _comma_separated(words)
+            csv.writer(line := io.StringIO(), lineterminator="").writerow(words)
+            return words if name == "pixel_range" else line.getvalue()
     if isinstance(value, bool):
         return value
     if isinstance(value, Real):
@@ -256,9 +257,3 @@ def _option(name: str, value: Any) -> OptionValue | None:
         named = [word for item in value if (word := _typed(item)) is not None]
         return named if len(named) == len(value) else None
     return _typed(value)
-
-
-def _comma_separated(words: list[str]) -> str:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(words)
-    return line.getvalue()

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from cloneward.evaluation.result import Result
 
 _MORE_QUERIES = 10
+_WITH_EVIDENCE = "with --keep-evidence, by which verify can expose a customer's clone"
+_WITH_QUOTAS = "to named clients, whom quotas can limit"
 _TAKE_THE_DATA = ("audit", "compare", "harden")
 """The other commands take a hardened file, which holds all that they need."""
 _FOR_ONE_CALL = ("overwrite", "dry_run", "fail_above", "fail_gain", "fail_for", "baseline")
@@ -104,7 +106,7 @@ def _harden(result: Result, worst: Finding, compared: str | None) -> Iterator[Ad
         harden = "give cloneward harden the model's own file and its training images"
     # A watermark and a tie-break are both made of probabilities.
     has_scores = result.settings.get("gives_probabilities", True)
-    steps = f"audit it again, and serve it {_serving(has_scores)}"
+    steps = f"audit it again, and serve it {_WITH_EVIDENCE if has_scores else _WITH_QUOTAS}"
     if worst.knowledge in REAL_IMAGES:
         text = f"No defense stops a thief with real images, so {harden} against the others, {steps}."
     else:
@@ -150,8 +152,8 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
             "the plain model to cloneward compare to look for a better defense."
         )
     answers = result.settings.get("answers_for_evidence")
-    serve = f"serve the hardened file {_serving(bool(answers))}"
-    serve += f" if it learnt from about {answers:,} answers or more" if answers else ""
+    how = f"{_WITH_EVIDENCE} if it learnt from about {answers:,} answers or more" if answers else _WITH_QUOTAS
+    serve = f"serve the hardened file {how}"
     if worst.knowledge in REAL_IMAGES:
         text = f"No defense stops a thief with real images, so {serve}."
     else:
@@ -169,12 +171,6 @@ def _ship(result: Result, worst: Finding) -> Iterator[Advice]:
     if target.exportable:
         text = "Or export the hardened file for the runtime, to answer from a server of your own."
         yield Advice(text, _call(result, "export", runtime=True, out=_path(result, "hardened", ".onnx")))
-
-
-def _serving(keeps_evidence: bool) -> str:
-    if keeps_evidence:
-        return "with --keep-evidence, by which verify can expose a customer's clone"
-    return "to named clients, whom quotas can limit"
 
 
 def _labels_only(result: Result, thief: Finding) -> Iterator[Advice]:

@@ -149,13 +149,8 @@ class Audit:
             timed = latency(target, plan.images, plan.device) if is_due else {}
             timed["within_limit"] = self._within_limit.get(label)
             targets.append(self._measured[label].model_copy(update=timed))
-        return result.model_copy(
-            update={"targets": targets, "runs": runs, "bounds": bounds, "checks": checks}
-        )
-
-    def show_interim(self) -> None:
-        if self.interim:
-            self.interim(self.result(interim=True))
+        found = {"targets": targets, "runs": runs, "bounds": bounds, "checks": checks}
+        return result.model_copy(update=found)
 
     def _remembering(self, target: Target) -> Target:
         return remembering(target, self._cache) if self._cache else target
@@ -221,17 +216,17 @@ class Audit:
         if clone is None and result.status != "failed":
             self._paused[run.id] = result
             return
-        # A failed run is not saved, so the same command tries it again.
         if clone is not None and not self.folder.is_temporary:
             path, kind = self.folder.clone_file(run.id), HEAD if run.backbones else stored_name(run.clone)
             stored = WrappedTarget.of_network(clone, kind, model.shape, model.classes)
             stored.resizing, stored.class_names = model.resizing, model.class_names
             save_model(stored.changed(threshold=result.threshold), path, private=True)
             result = result.model_copy(update={"clone_file": path.relative_to(self.folder.path).as_posix()})
+        if clone is not None:  # a failed run is not saved, so the same command tries it again
             self.folder.save(run.id, result)
         self._finished[run.id] = result
-        if run.id in self._paused and self.seconds_left:
-            self.show_interim()
+        if self.interim and run.id in self._paused and self.seconds_left:
+            self.interim(self.result(interim=True))
 
 
 def run_audits(audits: Sequence[Audit], executor: Executor, progress: ProgressCallback) -> list[Result]:
@@ -245,7 +240,7 @@ def run_audits(audits: Sequence[Audit], executor: Executor, progress: ProgressCa
         audit.resume()
         if audit.interim and not audit.fits and audit.seconds_left > _LONG_SECONDS:
             run_jobs("Making first clones", audit.jobs(first_clones=True), executor, progress)
-            audit.show_interim()
+            audit.interim(audit.result(interim=True))
     jobs = [job for audit in audits for job in audit.jobs(executor.shares_files)]
     run_jobs("Attacking", jobs, executor, progress)
     return [audit.result() for audit in audits]

@@ -83,9 +83,8 @@ class Finding:
         self.no_query = max(self.own_labels or 0.0, shown.guessing)
         self.guesses = self.no_query != self.own_labels
         self.gain = None if self.score is None else self.score - self.no_query
-        self.needs_no_query = (
-            not self.guesses and self.gain is not None and self.gain < _SLIGHT_GAIN * shown.lead
-        )
+        is_slight = self.gain is not None and self.gain < _SLIGHT_GAIN * shown.lead
+        self.needs_no_query = is_slight and not self.guesses
         """Whether the thief's own images give nearly all that the attack reached."""
         self.reach = max(self.score or 0.0, self.no_query)
         """The thief's best score, with queries or without."""
@@ -247,9 +246,8 @@ def recommend(result: Result) -> Recommendation | None:
         elif clone.ratio is not None and clone.ratio <= before - _LEAST_GAIN:
             helping.append((clone.ratio, target, clone))
     helping.sort(key=lambda each: (each[0], -honest_score(result, each[1])))
-    after, best, clone = next(
-        (each for each in helping if each[1].within_limit is not False), (before, None, unhindered)
-    )
+    affordable = (each for each in helping if each[1].within_limit is not False)
+    after, best, clone = next(affordable, (before, None, unhindered))
 
     caveats = list(_drawbacks(result, best, clone)) if best else []
     if dearer := [target.defense for ratio, target, _ in helping if ratio < after]:
@@ -302,7 +300,5 @@ def money(result: Result, count: int, labels: bool = False) -> str | None:
 
 def priced(result: Result, queries: int, noun: str = "queries") -> str:
     """Write a count of queries, with their cost if that is known."""
-    cost = money(result, queries)
-    if cost is None:
-        return f"{queries:,} {noun}"
-    return f"{queries:,} {noun} ({cost if result.settings.get('currency') else f'costing {cost}'})"
+    cost, word = money(result, queries), "" if result.settings.get("currency") else "costing "
+    return f"{queries:,} {noun}" + (f" ({word}{cost})" if cost else "")

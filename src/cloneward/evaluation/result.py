@@ -68,17 +68,14 @@ class BaseInfo(Record):
 
     @property
     def sentence(self) -> str:
-        if self.source == "weights":
-            return (
-                f"The weights show that the model was fine-tuned from {self.name}, so the thieves have that."
-            )
-        if self.source == "stated":
-            return f"The model names {self.name} as its base, so the thieves have that."
-        if self.source == "answers":
-            return (
-                f"Of {len(self.ranking)} public networks, {self.name} explains the answers best, so the "
-                "thieves have that. If you know the base, give it with --backbone."
-            )
+        known = {
+            "weights": f"The weights show that the model was fine-tuned from {self.name}",
+            "stated": f"The model names {self.name} as its base",
+            "answers": f"Of {len(self.ranking)} public networks, {self.name} explains the answers best",
+        }
+        if self.source in known:
+            guessed = " If you know the base, give it with --backbone." if self.source == "answers" else ""
+            return f"{known[self.source]}, so the thieves have that.{guessed}"
         unfetched = f", and {', '.join(self.not_compared)} could not be fetched" if self.not_compared else ""
         return (
             f"The model's base is unknown{unfetched}. If it was fine-tuned from a public network, a thief "
@@ -361,11 +358,6 @@ class Result(Record):
         """Whether it comes from a dry run, and so has no scores."""
         return "planned_runs" in self.settings
 
-    @property
-    def is_interim(self) -> bool:
-        """Whether it was taken while the audit ran, and so has unfinished runs."""
-        return "interim" in self.settings
-
     def as_baseline(self) -> "Result":
         """Return as much of it as a later audit needs to set beside its own."""
         runs = [run.model_copy(update={"curve": [], "trace": [], "sent_png": None}) for run in self.runs]
@@ -382,10 +374,8 @@ class Result(Record):
     def _repr_html_(self) -> str:
         """What a notebook shows. The classes stop it from reading a dollar sign as a formula."""
         first, *rest = map(html.escape, repr(self).splitlines())
-        paragraphs = "".join(
-            f"<pre>{line.strip()}</pre>" if line[0] == " " else f"<p>{line}</p>" for line in rest
-        )
-        return f'<div class="tex2jax_ignore mathjax_ignore"><h4>{first}</h4>{paragraphs}</div>'
+        parts = (f"<pre>{line.strip()}</pre>" if line[0] == " " else f"<p>{line}</p>" for line in rest)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><h4>{first}</h4>{"".join(parts)}</div>'
 
     @classmethod
     def read(cls, path: str | Path) -> "Result":
@@ -393,6 +383,5 @@ class Result(Record):
         try:
             return cls.model_validate(upgrade_result(read_json("result", Path(path))))
         except (OSError, UnicodeDecodeError, json.JSONDecodeError, ValidationError) as error:
-            raise InputError(
-                f"Cannot read {path} as a result: {first_line(error)}. Give an audit's result.json."
-            ) from error
+            message = f"Cannot read {path} as a result: {first_line(error)}. Give an audit's result.json."
+            raise InputError(message) from error

@@ -74,9 +74,8 @@ class _Log:
         return queries >= budget / 500 and (queries == last or queries >= min(1.3 * last, last + budget / 8))
 
     def add_point(self, queries: int, scores: Fields) -> None:
-        self.curve = [kept for kept in self.curve if kept["queries"] < queries] + [
-            {"queries": queries, **scores}
-        ]
+        earlier = [point for point in self.curve if point["queries"] < queries]
+        self.curve = [*earlier, {"queries": queries, **scores}]
 
     def add_measures(self, queries: int, measures: Mapping[str, float]) -> None:
         if len(self.trace) >= _MAX_TRACE:
@@ -121,12 +120,9 @@ class Attempt:
         # Runs on backbones send many of the same images, so a local model answers each once.
         asked = remembering(target, cache) if embedder else target
         self._asked = asked.for_run(run.id, self._saved["meter"]["queries"] if self._saved else 0)
-        self._meter, self._log = (
-            Meter(target.classes, SAMPLES if self.options.diagnose else _PICTURES),
-            _Log(),
-        )
+        self._meter = Meter(target.classes, SAMPLES if self.options.diagnose else _PICTURES)
         self._detector = WatchedClient(monitor) if (monitor := monitor_of(asked)) else None
-        self._target_rng = generator(run.seed, "target")
+        self._target_rng, self._log = generator(run.seed, "target"), _Log()
         self._metered = MeteredOracle(
             self._asked,
             run.budget,
@@ -157,9 +153,8 @@ class Attempt:
             sent = self._meter.queries + self._metered.unanswered
             if isinstance(self._asked, EndpointTarget):  # it may have failed in the middle of a batch
                 sent = self._asked.position
-            return run.result(
-                queries=sent, seconds=self._log.seconds, status="failed", reason=explain(error)
-            ), None
+            seconds = self._log.seconds
+            return run.result(queries=sent, seconds=seconds, status="failed", reason=explain(error)), None
 
     def _has_true_answers(self) -> bool:
         """Enough to steer by. Until then, the treatments of one attack share their queries and features."""
@@ -170,13 +165,7 @@ class Attempt:
             self.report(self._share * self._meter.queries / self.run.budget)
 
     def _attack(self) -> nn.Module:
-        run, attacker, meter, log, images = (
-            self.run,
-            self._attacker,
-            self._meter,
-            self._log,
-            self.eval_set.images,
-        )
+        run, attacker, meter, log = self.run, self._attacker, self._meter, self._log
         self._oracle: Oracle = with_filter(self._metered, run.treatment, imitation_of(self._asked), run.seed)
         parts: dict[str, Any] = {
             "attack": run.attack.start(self._oracle, attacker),
@@ -189,7 +178,7 @@ class Attempt:
         if saved := self._saved:
             parts = {name: restore(part, saved[name], attacker.device) for name, part in parts.items()}
         self._state, self._saved = parts["attack"], None
-        use_all = bool(run.backbones) or self.eval_set.balanced
+        images, use_all = self.eval_set.images, bool(run.backbones) or self.eval_set.balanced
         subset = self.eval_set.first(curve_images(len(images), images.shape.size, use_all))
         step, started = None, time.perf_counter()
         next_save = started + CHECKPOINT_SECONDS
@@ -289,9 +278,8 @@ class Attempt:
             head.train()
             clone: nn.Module = head.clone
         else:
-            offline = Attacker(
-                generator(self.run.seed, "no queries"), attacker.clone, images, attacker.device
-            )
+            rng = generator(self.run.seed, "no queries")
+            offline = Attacker(rng, attacker.clone, images, attacker.device)
             clone = frozen_copy(Augment().without_queries(self._oracle, offline))
         scores = self.eval_set.scores(self.eval_set.decisions(clone)[0])
         return {f"no_query_{name}": scores[name] for name in ("accuracy", "balanced_accuracy")}

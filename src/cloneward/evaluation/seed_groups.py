@@ -148,9 +148,7 @@ class SeedGroup:
         start = max(min(curve) for curve in curves)
         grid = sorted({at for at in min(curves, key=len) if at >= start} | {self.queries})
         rows = [np.interp(grid, *np.transpose(sorted(curve.items()))).tolist() for curve in curves]
-        return [
-            _CurvePoint(at, fmean(scores), spread_of(scores)) for at, *scores in zip(grid, *rows, strict=True)
-        ]
+        return [_CurvePoint(at, fmean(each), spread_of(each)) for at, *each in zip(grid, *rows, strict=True)]
 
     def queries_to_hold(self, score: float) -> int | None:
         """The first scored count from which the mean clone never falls below `score` again, if any.

@@ -100,8 +100,7 @@ def gradient_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.de
 @cache
 def drawing_seconds(shape: ImageShape) -> float:
     """Time the making of one query, which a GPU does not speed up."""
-    rng = generator("estimate")
-    return _timed(lambda images: draw_scenes(len(images), shape, rng), shape, 8, CPU)
+    return _timed(lambda images: draw_scenes(len(images), shape, generator("estimate")), shape, 8, CPU)
 
 
 def run_seconds(

@@ -51,7 +51,7 @@ class Verdict:
         worst, why = foremost(thieves), "every run failed" if result.runs else "no attack ran"
         if any(doubt.id == NEAR_CHANCE for doubt in raised):
             worst, why = None, "your model scores near chance"
-        if result.is_interim:
+        if result.settings.get("interim"):  # it was taken while the audit ran
             if worst is None:
                 return cls(f"So far the audit is inconclusive: {why}.", "unknown", ())
             is_cloned = worst.grade is Grade.USABLE

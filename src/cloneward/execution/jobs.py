@@ -8,14 +8,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    CancelledError,
-    Future,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -73,7 +66,7 @@ Outcomes = Generator[tuple[Job, Any]]
 """Each job as it ends, with its value or its ClonewardError."""
 _Reports = SimpleQueue[tuple[int, float]]
 """The `id` of a job, and the fraction of it that is done."""
-_Pool = tuple[Callable[[Job], Future[Any]], _Reports]
+_Pool = tuple[Callable[[Job], futures.Future[Any]], _Reports]
 
 
 class Executor(Protocol):
@@ -163,16 +156,16 @@ def _do_here(job: Job, report: Reporter) -> Any:
 
 def _run_on(pool: _Pool, count: int, waiting: deque[Job], report: Reporter) -> Outcomes:
     """Only `count` jobs are in the pool at a time, so a worker's death leaves the others waiting."""
-    (submit, reports), running = pool, dict[Future[Any], Job]()
+    (submit, reports), running = pool, dict[futures.Future[Any], Job]()
     by_id = {id(job): job for job in waiting}
     while True:
-        with suppress(BrokenExecutor):
+        with suppress(futures.BrokenExecutor):
             while waiting and len(running) < count:
                 future = submit(waiting[0])
                 running[future] = waiting.popleft()
         if not running:
             return
-        ended, _ = wait(running, timeout=0.1, return_when=FIRST_COMPLETED)
+        ended, _ = futures.wait(running, timeout=0.1, return_when=futures.FIRST_COMPLETED)
         while not reports.empty():
             number, done = reports.get()
             report(by_id[number], done)
@@ -180,7 +173,7 @@ def _run_on(pool: _Pool, count: int, waiting: deque[Job], report: Reporter) -> O
             job = running.pop(future)
             try:
                 outcome = future.result()
-            except BrokenExecutor:
+            except futures.BrokenExecutor:
                 outcome = IncompleteError(_DIED)
             except PicklingError:  # such as a lock inside a user's module, which cannot leave this process
                 outcome = _do_here(job, report)
@@ -193,12 +186,12 @@ def _threads(count: int, device: torch.device) -> Iterator[_Pool]:
 
     def report(job: Job, done: float) -> None:
         if stopping.is_set():  # a thread cannot be killed
-            raise CancelledError
+            raise futures.CancelledError
         reports.put((id(job), done))
 
     # torch loads a GPU's solvers on first use, and fails if two threads get there together.
     torch.linalg.cholesky(torch.ones(1, 1, device=device))
-    with one_thread(), torch.random.fork_rng(devices=[]), ThreadPoolExecutor(count) as pool:
+    with one_thread(), torch.random.fork_rng(devices=[]), futures.ThreadPoolExecutor(count) as pool:
         try:
             yield lambda job: pool.submit(_do_here, job, report), reports
         finally:
