@@ -118,8 +118,7 @@ def test_with_no_folder_a_finished_run_leaves_no_checkpoint_behind(target, datas
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("cloneward.evaluation.run_attack.CHECKPOINT_SECONDS", 0)
     seen = []
-    options = QUICK | {"attack": "noise:effort=0.05", "budget": 100}
-    cloneward.audit(target, dataset, **options, progress=lambda *_: seen.append([*tmp_path.rglob("*point")]))
+    cloneward.audit(target, dataset, **QUICK, progress=lambda *_: seen.append([*tmp_path.rglob("*point")]))
     assert any(seen) and not seen[-1]
 
 
