@@ -15,6 +15,8 @@ from cloneward.models.training.trainer import Network, Trainer
 from cloneward.targets.oracle import Oracle
 
 LONG_RUN = 20_000
+SMALL_PHOTOS = {"generator": "layers", "batch_size": 64, "clone_optimiser": "muon", "clone_rate": 6e-3}
+"""With these settings, a CPU makes a useful clone of a CIFAR-10 model in minutes."""
 
 
 class GenerativeAttack(StagedAttack):

@@ -130,7 +130,7 @@ def observe_effects(runs: Sequence[tuple[Place, RunResult]]) -> Iterator[Observa
     """Yield the points that each defense takes from a clone, and the factor by which it raises its queries.
 
     A clone improves as its learning rate falls, so whole runs with smaller budgets are the fair
-    comparison. Below the smallest budget only its curve is left, which makes the factor a little low.
+    comparison. Below the smallest budget only its curve is left, which is rougher.
     """
     finished = [(place, run) for place, run in runs if run.status != "failed"]
     for place, run in finished:

@@ -15,7 +15,7 @@ from cloneward.attacks.boundary import coarse_noise, per_row, unit
 from cloneward.attacks.common.losses import Loss, distillation_loss, kl_divergence
 from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import Work
-from cloneward.attacks.generative import LONG_RUN, GenerativeAttack, GenerativeRun
+from cloneward.attacks.generative import LONG_RUN, SMALL_PHOTOS, GenerativeAttack, GenerativeRun
 from cloneward.devices import full_precision
 from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
@@ -45,6 +45,7 @@ class Dfme(GenerativeAttack):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {**_DFME_PAPER, "pixel_range": _CIFAR_RANGE},
         "paper-mnist": {**_DFME_PAPER, "pixel_range": _MNIST_RANGE},
+        "cpu-cifar": {**SMALL_PHOTOS, "pixel_range": _CIFAR_RANGE},
     }
 
     generator_rate: float = Field(3e-4, gt=0, le=1)
@@ -109,6 +110,7 @@ class Maze(Dfme):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {**_MAZE_PAPER, "pixel_range": _CIFAR_RANGE},
         "paper-mnist": {**_MAZE_PAPER, "pixel_range": _MNIST_RANGE},
+        "cpu-cifar": {**SMALL_PHOTOS, "pixel_range": _CIFAR_RANGE},
     }
 
     directions: int = Field(10, ge=1)

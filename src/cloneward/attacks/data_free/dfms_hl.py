@@ -16,7 +16,7 @@ from cloneward.attacks.common.replay import Replay
 from cloneward.attacks.common.resume import Work
 from cloneward.attacks.common.trainer import OptimiserName
 from cloneward.attacks.distil import own_images
-from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
+from cloneward.attacks.generative import SMALL_PHOTOS, GenerativeAttack, GenerativeRun
 from cloneward.data.images import Images, batch_size_for
 from cloneward.randomness import draw_seed, generator
 from cloneward.targets.oracle import Oracle
@@ -47,7 +47,8 @@ class DfmsHl(GenerativeAttack):
             "diversity": 500,
             "replay_steps": 0,
             "clone_steps": 1,
-        }
+        },
+        "cpu-cifar": SMALL_PHOTOS,
     }
 
     proxy: Literal["shapes", "pool"] = "shapes"
