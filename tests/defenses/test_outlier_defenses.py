@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.common.training import outliers
 from cloneward.defenses.edm import HashRouter, coherence
@@ -49,6 +50,14 @@ def test_edms_members_agree_on_real_images_only(edm, target, dataset, strange):
     first, second, _ = edm.guard.members
     assert agreement(edm(dataset.test.floats()), target(dataset.test.floats())) > 0.97
     assert agreement(first(strange.floats()), second(strange.floats())) < 0.4
+
+
+def test_edm_learns_to_disagree_on_the_owners_pool(edm, target, dataset):
+    pool = Images(dataset.train.floats().roll(4, 2))
+    pooled = Hardened.fit(target, edm.defense, Owner(dataset.train, generator(0), b"key", pool=pool))
+    unseen = dataset.test.floats().roll(4, 2)
+    with_pool, without = (agreement(*(m(unseen) for m in each.guard.members[:2])) for each in (pooled, edm))
+    assert with_pool < without - 0.2
 
 
 def test_edm_serves_the_chosen_members_answer(edm, strange):

@@ -4,12 +4,17 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 from results import made_up_run
 
 import cloneward
+from cloneward.devices import CPU
 from cloneward.evaluation.result import Point
-from cloneward.experiments.records import observe_run
+from cloneward.execution.jobs import Workers
+from cloneward.experiments.records import observe_effects, observe_run
+from cloneward.experiments.runner import TargetCache, prepare_audits
 from cloneward.experiments.spec import read_experiment
+from cloneward.progress import silent
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +87,46 @@ def test_the_largest_fall_is_taken_in_the_second_half_of_a_run():
     curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
     figures = {seen.measure: seen.value for seen in observe_run({}, made_up_run(curve=curve))}
     assert figures["largest_fall"] == pytest.approx(0.1)
+
+
+def placed(defense, budget, *curve):
+    points = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in curve]
+    run = made_up_run().model_copy(
+        update={"budget": budget, "queries": budget, "curve": points, "accuracy": curve[-1][1]}
+    )
+    return {"defense": defense, "attack": "dfme", "budget": str(budget)}, run
+
+
+def test_the_curve_is_read_at_shares_of_the_budget():
+    seen = observe_run(*placed("none", 1600, (100, 0.2), (400, 0.4), (1600, 0.8)))
+    curve = {each.place["queries"]: each.value for each in seen if each.measure == "accuracy_so_far"}
+    assert list(curve.values()) == pytest.approx([0.2, 0.3, 0.4, 0.6, 0.8], abs=1e-3)
+    assert list(curve)[:4] == ["100", "200", "400", "800"]
+
+
+@pytest.mark.parametrize(("score", "factor"), [(0.9, 1), (0.7, 2), (0.6, 4), (0.4, 8)])
+def test_a_defenses_factor_is_read_from_whole_runs_and_then_from_the_smallest_curve(score, factor):
+    runs = [
+        placed("none", 400, (100, 0.2), (400, 0.6)),
+        placed("none", 1600, (400, 0.1), (1600, 0.8)),
+        placed("noisy", 1600, (1600, score)),
+        placed("noisy", 50, (50, 0.1)),  # no undefended run has this budget
+    ]
+    effects = {seen.measure: seen.value for seen in observe_effects(runs)}
+    assert effects == pytest.approx({"points_taken": 0.8 - score, "query_factor": factor})
+
+
+def test_a_shared_pool_gives_the_defense_and_the_thief_different_images(ran, tmp_path):
+    _, options, _, _ = ran
+    (tmp_path / "grid.toml").write_text(
+        '[grid]\ndata = "toy"\ntarget = "lenet5"\npool = "toy"\nshare_pool = true\ndefense = "edm"'
+    )
+    cache = TargetCache([options["data_dir"]], options["cache"], silent)
+    experiment = read_experiment(tmp_path / "grid.toml", "cpu")
+    (audit,) = prepare_audits(experiment, cache, Workers(1, CPU), "cpu", silent)
+    owners, thiefs = audit.defense_data.pool, audit.plan.attacker_data.pool
+    assert len(owners) + len(thiefs) == len(cache.data("toy").train)
+    assert torch.cdist(owners.floats().flatten(1), thiefs.floats().flatten(1)).min() > 0.1
 
 
 def test_resumes_and_reuses_what_was_trained(ran):

@@ -23,9 +23,10 @@ from cloneward.defenses.common.training import (
 )
 from cloneward.defenses.meco import Meco, PerturbationNetwork
 from cloneward.models.training.trainer import InBfloat16
-from cloneward.options.commands import Precision
+from cloneward.options.commands import Augmentation, Precision
 from cloneward.settings import Count
 from cloneward.targets.base import Target
+from cloneward.transforms.augmentations import augment
 from cloneward_runtime.shape import ImageShape
 
 _BATCH = 32
@@ -100,13 +101,16 @@ class Edm(Defense):
     name: ClassVar[str] = "edm"
     needs_weights: ClassVar[bool] = True
     keyed: ClassVar[bool] = True
+    uses_pool = True
 
     members: int = Field(5, ge=2, le=32)
     """How many copies of the model are trained and stored."""
     diversity: float = Field(0.15, ge=0)
     """The weight of the members' agreement on outliers in the loss."""
     steps: Count = 600
-    """Training steps, each of 32 real and 32 generated images a member."""
+    """Training steps, each of 32 real images a member, and 32 from the pool, or else generated ones."""
+    augment: Augmentation = "none"
+    """Random shifts and mirroring of both kinds."""
     learning_rate: float | None = Field(None, gt=0, le=1)
     """The members' peak rate. Unset, a hundredth of the mean weight."""
     precision: Precision = "auto"
@@ -140,17 +144,18 @@ class Edm(Defense):
         if self.meco:
             self._start_from_meco(guard, model, owner)
         real = endless_batches(owner.train, soft_labels(model, owner), _BATCH, owner)
-        pool = outliers(model, self.steps * _BATCH, owner.rng)
-        generated = endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
+        pool = owner.pool or outliers(model, self.steps * _BATCH, owner.rng)
+        unrelated = endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
         guard.router.fit(owner.key, pool)
         recipe = replace(DEFAULT_RECIPE, precision=self.precision)
 
         def loss() -> Tensor:
-            outlier_images, _ = next(generated)
+            outlier_images = augment(next(unrelated)[0], self.augment, owner.rng)
             risks, answers = [], []
             for member in guard.members:
                 # Each member has its own real batch, which is what first sets the copies apart.
                 images, labels = next(real)
+                images = augment(images, self.augment, owner.rng)
                 noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
                 images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
                 network = InBfloat16(member) if recipe.takes_bfloat16(member) else member

@@ -30,6 +30,7 @@ from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE
 from cloneward.options.commands import AuditOptions, TrainOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback
+from cloneward.randomness import generator
 from cloneward.settings import format_count
 from cloneward.source_digest import source_digest
 from cloneward.storage.model_file import save_model
@@ -107,6 +108,9 @@ class GridAudit:
             None if name is None else open_images(cache.locate(name), inputs.resizing).loaded()
             for name in (grid.pool, grid.field)
         )
+        owners_pool = None
+        if pool and grid.share_pool:
+            owners_pool, pool = pool.split(len(pool) // 2, generator("shared pool"))
         shared = grid.model_dump(include={"known_images", "evaluation_images", "transfer", "diagnose"})
         options = AuditOptions(**shared, device=device, defense_aware=False, backbone=("none",))
         self.plan = AuditPlan(inputs, options.changed(budget=max(grid.budget), field=grid.field), pool, field)
@@ -115,7 +119,7 @@ class GridAudit:
         self._fits: dict[str, CachedDefenseFit] = {}
         self._defended: dict[str, tuple[str, tuple[int, ...]]] = {}
         """By each target's name in the plan: the label of its defense, and the seeds that attack it."""
-        defense_data = None
+        self.defense_data: DefenseData | None = None
         for label, defense in grid.defenses().items():
             if defense is None:
                 self._defended["none"] = label, grid.seed
@@ -123,12 +127,14 @@ class GridAudit:
                 continue
             check_fits(inputs.target, defense)
             check_treatments(grid.treatment, defense)
-            defense_data = defense_data or DefenseData.gather(inputs.data, None)
+            self.defense_data = self.defense_data or DefenseData.gather(inputs.data, None, owners_pool)
             for seed in grid.seed if grid.refit else (0,):
                 name = f"{label}, fit {seed}" if grid.refit else label
                 self._defended[name] = label, (seed,) if grid.refit else grid.seed
                 key, drop = trial_key(seed), grid.max_accuracy_drop
-                fit = CachedDefenseFit(inputs.target, defense, defense_data, drop, key, seed, cache.folder)
+                fit = CachedDefenseFit(
+                    inputs.target, defense, self.defense_data, drop, key, seed, cache.folder
+                )
                 self._fits[name] = fit
 
     @contextmanager

@@ -51,6 +51,8 @@ class Grid(Settings):
     treatment: Several[Treatment] = Field(("none",), min_length=1)
     seed: Several[int] = Field((0,), min_length=1)
     pool: str | None = None
+    share_pool: bool = False
+    """Give half of the pool to the defenses that learn from one, and the other half to the thieves."""
     field: str | None = None
     known_images: Count | None = None
     evaluation_images: Count | None = None
@@ -103,7 +105,10 @@ class Grid(Settings):
             for label, target in self.targets().items():
                 yield ("target", label, data), (target, self.evaluation_images)
             for label, defense in self.defenses().items():
-                yield ("defense", label, data), defense and (defense, self.max_accuracy_drop)
+                yield (
+                    ("defense", label, data),
+                    defense and (defense, self.max_accuracy_drop, self.share_pool and self.pool),
+                )
             for cell in cells:
                 images = {
                     "similar-data": self.pool,
