@@ -52,12 +52,12 @@ def test_edms_members_agree_on_real_images_only(edm, target, dataset, strange):
     assert agreement(first(strange.floats()), second(strange.floats())) < 0.4
 
 
-def test_edm_learns_to_disagree_on_the_owners_pool(edm, target, dataset):
-    pool = Images(dataset.train.floats().roll(4, 2))
-    pooled = Hardened.fit(target, edm.defense, Owner(dataset.train, generator(0), b"key", pool=pool))
-    unseen = dataset.test.floats().roll(4, 2)
-    with_pool, without = (agreement(*(m(unseen) for m in each.guard.members[:2])) for each in (pooled, edm))
-    assert with_pool < without - 0.2
+def test_edm_learns_to_disagree_on_the_owners_pool(edm, target, dataset, monkeypatch):
+    monkeypatch.setattr("cloneward.defenses.edm.outliers", None)
+    owner = Owner(dataset.train, generator(0), b"key", pool=Images(1 - dataset.train.floats()))
+    first, second, _ = Hardened.fit(target, edm.defense, owner).guard.members
+    unseen = 1 - dataset.test.floats()
+    assert agreement(first(unseen), second(unseen)) < 0.2
 
 
 def test_edm_serves_the_chosen_members_answer(edm, strange):
