@@ -18,13 +18,13 @@ from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images
 from cloneward.errors import InputError
 from cloneward.evaluation.wording import MISSING, p_value_text
-from cloneward.exporting.runtime import manifest_of
+from cloneward.exporting.export import manifest_of
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.ridge import solve_ridge
 from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.storage.model_file import save_model
 from cloneward.storage.weights import read_safetensors
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 from cloneward.verification.probes import Keyed, ProbeSources, as_bytes, choose_probes
 from cloneward.verification.record import is_strong
 from cloneward.verification.statistics import Replies, mark_direction

@@ -24,8 +24,7 @@ from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.ridge import fit_ridge
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers
-from cloneward.targets.oracle import MeteredOracle, top_label
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import MeteredOracle, centred_logits, top_label
 from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
 from cloneward.verification.statistics import Replies, key_tests, mark_direction, normal_tail
 

@@ -57,7 +57,7 @@ def test_work_in_progress_is_whole_or_done_again(tmp_path):
 
 def test_a_damaged_training_checkpoint_is_refused(tmp_path):
     network, path = torch.nn.Linear(100, 100), tmp_path / "checkpoint"
-    checkpoint = Checkpoint(path, {}, network, torch.optim.SGD(network.parameters()))
+    checkpoint = Checkpoint(path, {}, network, [torch.optim.SGD(network.parameters())])
     checkpoint.save(5)
     assert checkpoint.resume() == 5
     path.write_bytes(path.read_bytes()[:20_000] + bytes(4096) + path.read_bytes()[24_096:])

@@ -26,7 +26,7 @@ import cloneward
 from cloneward.attacks import ATTACKS
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES
-from cloneward.exporting.runtime import manifest_of
+from cloneward.exporting.export import manifest_of
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.targets.local import WrappedTarget

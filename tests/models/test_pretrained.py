@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from toy import CLASSES, SHAPE
 
 from cloneward.errors import InputError
-from cloneward.models.zoo import build_network, check_architecture, stored_name
+from cloneward.models.zoo import build_network, stored_name
 from cloneward.randomness import generator
 from cloneward.storage.model_file import restore_model, save_model
 from cloneward.storage.weights import read_safetensors
@@ -126,5 +126,5 @@ def test_unusable_weights_are_refused_early(resnet, tmp_path):
         "": "holds 3 files of weights",
     }.items():
         with pytest.raises(InputError, match=message):
-            check_architecture(str(tmp_path / name))
+            stored_name(str(tmp_path / name))
     assert not (tmp_path / "ran").exists()

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import cloneward
 from cloneward.errors import InputError
 from cloneward.models.training.supervised import Checkpoint
-from cloneward.models.zoo import ARCHITECTURES, build_network, check_architecture
+from cloneward.models.zoo import ARCHITECTURES, build_network, stored_name
 from cloneward.randomness import generator, seeded
 from cloneward_runtime.shape import ImageShape
 
@@ -66,7 +66,7 @@ def test_any_shape_gives_logits_that_depend_on_the_image(name, shape):
 
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'resnet18-8x'"):
-        check_architecture("resnet18_8x")
+        stored_name("resnet18_8x")
 
 
 @pytest.mark.parametrize("name", RELEASED)
@@ -113,5 +113,5 @@ def test_a_training_checkpoint_with_the_keys_of_the_first_release_resumes(tmp_pa
     optimiser = torch.optim.SGD(network.parameters())
     state = {"format": 1, "identity": {}, "steps": 7, "network": old, "optimiser": optimiser.state_dict()}
     torch.save(state, path := tmp_path / "checkpoint")
-    assert Checkpoint(path, {}, network, optimiser).resume() == 7
+    assert Checkpoint(path, {}, network, [optimiser]).resume() == 7
     torch.testing.assert_close(network.state_dict(), saved.state_dict(), rtol=0, atol=0)

@@ -3,8 +3,7 @@ from pathlib import Path
 import torch
 
 import cloneward
-from cloneward.targets.cached import CachedTarget
-from cloneward.targets.local import probe_images, with_features
+from cloneward.targets.local import CachedTarget, probe_images, with_features
 
 STORED = Path(__file__).parents[1] / "fixtures" / "release-0.1.0"
 

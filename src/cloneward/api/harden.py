@@ -42,7 +42,7 @@ from cloneward.hardening.fit import (
 )
 from cloneward.hardening.keys import obtain_key
 from cloneward.hardening.ties import solve_ties
-from cloneward.loading.detect.quirks import check_output_survives
+from cloneward.loading.detect.probing import check_output_survives
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.harden import HardenOptions
@@ -51,7 +51,7 @@ from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.storage.model_file import Header, check_savable, save_model
 from cloneward.storage.output_file import open_output_file
-from cloneward.targets.cached import CachedTarget
+from cloneward.targets.local import CachedTarget
 from cloneward.verification.commitment import Commitment, draw_mark
 from cloneward.verification.probes import Keyed, ProbeSources
 from cloneward_runtime.outputs import Outputs

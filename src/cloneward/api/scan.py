@@ -18,7 +18,7 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffix, wrap_io_errors
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
-from cloneward.exporting.runtime import is_for_runtime
+from cloneward.exporting.export import is_for_runtime
 from cloneward.loading.load import ModelSource
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.record import ScannedClient, ScanResult

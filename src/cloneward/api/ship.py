@@ -8,8 +8,7 @@ from typing import Unpack
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import LoadKwargs, ModelKwargs, ServeKwargs
 from cloneward.errors import InputError
-from cloneward.exporting.export import Exported, export_model
-from cloneward.exporting.runtime import is_for_runtime
+from cloneward.exporting.export import Exported, export_model, is_for_runtime
 from cloneward.loading.load import ModelSource, load_model, refuse_guess, resizing_with_flags
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
 from cloneward.options.serving import ServeOptions

@@ -17,7 +17,7 @@ from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.evaluation.advice import command_line
-from cloneward.exporting.runtime import manifest_of
+from cloneward.exporting.export import manifest_of
 from cloneward.files import file_digest, folder_digest
 from cloneward.hardening.keys import read_key
 from cloneward.loading.detect.class_order import TooFewClassesError

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from cloneward.models.training.trainer import Recipe, Trainer, plain
 from cloneward.options.commands import Treatment
 from cloneward.randomness import draw_seed, generator
-from cloneward.targets.oracle import Oracle, abstained, top_label
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import Oracle, abstained, centred_logits, top_label
 
 _REPEATS = 4
 _CONCENTRATION = 8

@@ -24,8 +24,7 @@ from cloneward.defenses.common.training import (
     reset_weights,
     soft_labels,
 )
-from cloneward.models.training.supervised import PUBLISHED
-from cloneward.models.training.trainer import InBfloat16, Recipe
+from cloneward.models.training.trainer import RECIPES, InBfloat16, Recipe
 from cloneward.options.commands import Augmentation, RecipeName
 from cloneward.randomness import generator
 from cloneward.targets.base import Target
@@ -186,7 +185,7 @@ class Meco(TunableDefense):
         share: Tensor | float = 1,
     ) -> tuple[Tensor, Tensor]:
         """Return equation 21 plus the clean loss, and how the perturbation changes each answer."""
-        is_mixed = PUBLISHED.get(self.recipe, DEFAULT_RECIPE).takes_bfloat16(guard.network)
+        is_mixed = RECIPES.get(self.recipe, DEFAULT_RECIPE).takes_bfloat16(guard.network)
         network = InBfloat16(guard.network) if is_mixed else guard.network
         moved = flow(network, images, labels, self.flow_steps, self.flow_step_size)
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
@@ -199,7 +198,7 @@ class Meco(TunableDefense):
         return risk + gamma * change.abs().sum(1).mean(), change.detach()
 
     def _recipe(self, guard: MecoGuard) -> Recipe:
-        recipe = PUBLISHED.get(self.recipe, DEFAULT_RECIPE)
+        recipe = RECIPES.get(self.recipe, DEFAULT_RECIPE)
         if self.start == "fine-tune":
             recipe = replace(
                 recipe, epochs=_FINE_TUNING_EPOCHS, learning_rate=fine_tuning_rate(guard.network)

@@ -27,7 +27,7 @@ from cloneward.evaluation.time_estimate import Estimate
 from cloneward.execution.jobs import Executor, Job, run_jobs
 from cloneward.hardening.fit import CachedDefenseFit
 from cloneward.loading.detect.class_order import order_warning
-from cloneward.loading.detect.quirks import MULTI_LABEL
+from cloneward.loading.detect.probing import MULTI_LABEL
 from cloneward.models.backbones import HEAD, Embedder
 from cloneward.models.zoo import ARCHITECTURES, stored_name
 from cloneward.progress import ProgressCallback
@@ -35,11 +35,10 @@ from cloneward.source_digest import source_digest
 from cloneward.storage.model_file import save_model
 from cloneward.storage.output_folder import OutputDir, content_name
 from cloneward.targets.base import Target
-from cloneward.targets.cached import answers_at_random, remembering
 from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KNOWN_IMAGES, KnownAnswers
-from cloneward.targets.local import WrappedTarget
+from cloneward.targets.local import WrappedTarget, answers_at_random, remembering
 from cloneward.verification.probes import Probes
 
 _LONG_SECONDS = 60

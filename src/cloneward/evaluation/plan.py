@@ -22,7 +22,7 @@ from cloneward.evaluation.seed_groups import REAL_IMAGES
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
 from cloneward.models.pretrained import weights_digest
-from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, check_architecture
+from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, stored_name
 from cloneward.options.commands import AuditOptions, Treatment, split_price
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
@@ -75,7 +75,7 @@ class AuditPlan:
         """Plan the attacks on one target, with the plan's own options unless others are given."""
         options = options or self.options
         clone, digest = options.clone or DEFAULT_CLONE, target.digest()
-        check_architecture(clone)
+        stored_name(clone)  # refuses a wrong name before any work
         assert options.budget is not None
         planned, given = {}, self.attacker_data
         for (attack, backbones), mode, treatment in self._treated(target, options):

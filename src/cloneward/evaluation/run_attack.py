@@ -44,9 +44,9 @@ from cloneward.options.commands import AuditOptions
 from cloneward.randomness import generator, seeded
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.targets.base import Target
-from cloneward.targets.cached import remembering
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KnownAnswers
+from cloneward.targets.local import remembering
 from cloneward.targets.oracle import Meter, MeteredOracle, Oracle
 from cloneward.verification.probes import Probes
 

@@ -25,7 +25,7 @@ from cloneward.experiments.timing import SHAPE
 from cloneward.hardening.fit import CachedDefenseFit, DefenseData, check_fits, check_hardenable, trial_key
 from cloneward.loading.inputs import open_inputs
 from cloneward.models.pretrained import weights_digest
-from cloneward.models.training.supervised import PUBLISHED
+from cloneward.models.training.trainer import RECIPES
 from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE
 from cloneward.options.commands import AuditOptions, TrainOptions
 from cloneward.options.model import ModelOptions
@@ -37,7 +37,7 @@ from cloneward.storage.model_file import save_model
 from cloneward.storage.output_folder import content_name, open_output_dir
 from cloneward.targets.base import Target
 
-_USUAL_EPOCHS = {"quick": 12} | {name: recipe.epochs for name, recipe in PUBLISHED.items()}
+_USUAL_EPOCHS = {"quick": 12} | {name: recipe.epochs for name, recipe in RECIPES.items()}
 _FITTING_EPOCHS = 4
 """Fitting a defense that retrains costs about as much as this many plain epochs."""
 

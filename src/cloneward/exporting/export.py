@@ -2,6 +2,7 @@
 
 import time
 import timeit
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,15 +12,15 @@ from typing import Any
 import torch
 from onnx import ModelProto, helper
 
+from cloneward.data.decode import for_callers
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line, logger
 from cloneward.exporting.graph import strip_metadata
 from cloneward.exporting.outputs import answer_outputs
 from cloneward.exporting.pipeline import VERDICT, Pipeline, own_graph
-from cloneward.exporting.runtime import is_for_runtime, manifest_of
 from cloneward.files import write_atomically
-from cloneward.loading.detect.quirks import check_output_survives, quirks
+from cloneward.loading.detect.probing import check_output_survives, quirks
 from cloneward.loading.formats.onnx_snapshot import TOLERANCE
 from cloneward.loading.load import assumption
 from cloneward.models.libraries.metadata import FRAMING, ModelMetadata
@@ -27,10 +28,10 @@ from cloneward.monitoring.hardened import monitor_of
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend
-from cloneward.targets.onnx_metadata import as_metadata
-from cloneward.targets.scores import are_independent
+from cloneward.targets.onnx_graph import as_metadata
+from cloneward.targets.outputs import are_independent
 from cloneward.targets.torch import ModuleBackend
-from cloneward_runtime.exported import MANIFEST_KEY, Graph
+from cloneward_runtime.exported import MANIFEST_KEY, Graph, Manifest
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
 
 SQUASHED = (
@@ -250,3 +251,30 @@ def _notes(pipeline: Pipeline, verdict: bool) -> Iterator[str]:
         yield f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop."
     elif guard is not None and guard.abstains and any(spec.kind == "labels" for spec in specs.values()):
         yield "A label cannot show an abstention, so it names the first class. Add --verdict to tell."
+
+
+def manifest_of(target: Target) -> Manifest:
+    """Describe a target to the runtime."""
+    return Manifest(
+        name=target.name,
+        resizing=for_callers(target.shape, target.resizing),
+        class_names=_distinct_names(target),
+        threshold=target.threshold,
+        abstains=isinstance(target, Hardened) and target.guard.abstains,
+        monitor=monitor_of(target),
+        ties=target.ties if isinstance(target, Hardened) else None,
+    )
+
+
+def is_for_runtime(target: Target) -> bool:
+    """Say whether a target was opened from an export for the runtime."""
+    source = own_graph(target)
+    return source is not None and any(entry.key == MANIFEST_KEY for entry in source.metadata_props)
+
+
+def _distinct_names(target: Target) -> tuple[str, ...]:
+    """As keys of one object. ImageNet, for one, has two classes called crane."""
+    texts = [name.encode(errors="backslashreplace").decode() for name in target.class_names or ()]
+    texts = texts if len(texts) == target.classes else list(map(str, range(target.classes)))
+    counts = Counter(texts)
+    return tuple(text if counts[text] == 1 else f"{text} ({number})" for number, text in enumerate(texts))

@@ -13,8 +13,7 @@ from cloneward.exporting.graph import GraphBuilder
 from cloneward.options.model import OutputKind
 from cloneward.targets.local import WrappedTarget
 from cloneward.targets.onnx_graph import class_names
-from cloneward.targets.outputs import OutputSpec
-from cloneward.targets.scores import Quantisation
+from cloneward.targets.outputs import OutputSpec, Quantisation
 
 _ML_DOMAIN = "ai.onnx.ml"
 SLACK = 0.02

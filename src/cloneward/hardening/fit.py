@@ -22,8 +22,7 @@ from cloneward.source_digest import source_digest
 from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.storage.output_folder import content_name
 from cloneward.targets.base import Target
-from cloneward.targets.cached import remembering
-from cloneward.targets.local import WrappedTarget, with_features
+from cloneward.targets.local import WrappedTarget, remembering, with_features
 from cloneward.targets.torch import ModuleBackend
 
 _HELD_BACK = 5000

@@ -7,7 +7,7 @@ import numpy as np
 from cloneward import limits
 from cloneward.data.images import batch_size_for
 from cloneward.errors import InputError
-from cloneward.loading.detect.input_layout import input_forms
+from cloneward.loading.detect.probing import input_forms
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.settings import suggest
 from cloneward.targets.backend import InputSpec

@@ -11,7 +11,7 @@ from cloneward.data.load import open_images, resize_data, scan_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.loading.detect.candidates import FEWEST_IMAGES, Candidate, list_candidates, training_splits
 from cloneward.loading.detect.class_order import ClassMapping, order_warning
-from cloneward.loading.detect.quirks import Warnings, quirks
+from cloneward.loading.detect.probing import Warnings, quirks
 from cloneward.loading.detect.search import Search, SearchOutcome
 from cloneward.loading.load import OpenedModel, describe_resizing, open_model, with_threshold
 from cloneward.loading.remembered import remember_preprocessing

@@ -14,8 +14,7 @@ from cloneward.data.decode import common_shape
 from cloneward.data.images import Dataset
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.loading.detect.input_layout import adapt, expected_shape, stated_shape, with_stated_scale
-from cloneward.loading.detect.quirks import quirks
+from cloneward.loading.detect.probing import adapt, expected_shape, quirks, stated_shape, with_stated_scale
 from cloneward.loading.formats.library_models import open_module, open_repository
 from cloneward.loading.formats.other_formats import refuse_other_format
 from cloneward.loading.formats.state_dicts import open_checkpoint

@@ -1,6 +1,7 @@
 """Networks by name. Each takes images in 0..1 and gives logits.
 
-ResNet, DenseNet, MobileNetV2 and GoogLeNet are torchvision's, with the first layers of MeCo's released code.
+ResNet, DenseNet, MobileNetV2 and GoogLeNet are torchvision's, with the first layers of MeCo's released code,
+and LeNet-5 has its sizes. The small networks pool before they normalise and activate, which is quicker.
 """
 
 import math
@@ -9,11 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cloneward.limits import check_classes, check_image_shape
 from cloneward.models.pretrained import Adapted, build_pretrained, working_size
-from cloneward.models.small import compact, lenet
 from cloneward.randomness import generator, seeded
 from cloneward_runtime.shape import ImageShape
 
@@ -21,6 +21,92 @@ DEFAULT_CLONE = "compact"
 
 _LARGEST_FULL_SIZE = 96
 """MiniImageNet's. A larger image gets a first stride of up to 3, at which a 3x3 kernel misses no pixel."""
+_WORKING_SIDE = 48
+
+
+def compact(shape: ImageShape, classes: int, width: int = 32) -> nn.Module:
+    """Build the default clone, which is chosen for its accuracy per second of training."""
+    return (_shallow if shape.is_small_grayscale else _deep)(shape, classes, width)
+
+
+def _shallow(shape: ImageShape, classes: int, width: int) -> nn.Module:
+    """Two convolutions and a dense layer, which keeps track of where things are."""
+    side = max(shape.height, shape.width)
+    stride, pool = (2 if side > 12 else 1), (2 if side > 4 else 1)
+    cells = math.prod(math.ceil(length / (stride * pool * pool)) for length in shape[1:])
+    return nn.Sequential(
+        _Centre(),
+        _block(shape.channels, width, kernel=5, stride=stride, pool=pool),
+        _block(width, 48, pool=pool),
+        nn.Flatten(),
+        nn.Linear(48 * cells, 128),
+        nn.SiLU(),
+        nn.Linear(128, classes),
+    )
+
+
+def _deep(shape: ImageShape, classes: int, width: int) -> nn.Module:
+    """Three residual stages. The first stride brings large images down to the working size."""
+    side = max(shape.height, shape.width)
+    stride = math.ceil(side / _WORKING_SIDE)
+    pools = [2 if side > least else 1 for least in (16, 8, 4)]
+    features = 4 * width if classes <= 64 else 8 * width
+    return nn.Sequential(
+        _Centre(),
+        _block(shape.channels, width, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0]),
+        _Residual(width),
+        _block(width, 2 * width, pool=pools[1]),
+        _Residual(2 * width),
+        _block(2 * width, features, pool=pools[2]),
+        _Residual(features),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(features, classes),
+    )
+
+
+def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+        nn.MaxPool2d(pool, ceil_mode=True) if pool > 1 else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.SiLU(),
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.block = _block(width, width)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + self.block(maps)
+
+
+class _Centre(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return 2 * images - 0.8
+
+
+def lenet(shape: ImageShape, classes: int, maps: tuple[int, int], hidden: tuple[int, ...]) -> nn.Module:
+    """Build a LeNet-5 with these numbers of feature maps and of hidden units."""
+    # The network is drawn for 32x32: smaller images are padded to that, larger ones pooled down later.
+    padding = [max(0, 33 - side) // 2 for side in (shape.height, shape.width)]
+    layers: list[nn.Module] = [
+        nn.Conv2d(shape.channels, maps[0], 5, padding=(padding[0], padding[1])),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(maps[0], maps[1], 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(5) if max(shape.height, shape.width) > 32 else nn.Identity(),
+        nn.Flatten(),
+    ]
+    width = maps[1] * 5 * 5
+    for size in hidden:
+        layers += [nn.Linear(width, size), nn.ReLU()]
+        width = size
+    return nn.Sequential(*layers, nn.Linear(width, classes))
 
 
 def _resnet(name: str, shape: ImageShape, classes: int, small_stem: bool = False) -> nn.Module:
@@ -114,13 +200,8 @@ def build_network(name: str, shape: ImageShape, classes: int, rng: torch.Generat
     return network.to(memory_format=torch.channels_last)
 
 
-def check_architecture(name: str) -> None:
-    """Raise now what `build_network` would raise later, and download what it would download."""
-    stored_name(name)
-
-
 def stored_name(name: str) -> str:
-    """Return the architecture of a network that is built from `name`, as its model file will state it."""
+    """Return the architecture that a model file will state. It downloads and refuses as building does."""
     if name in ARCHITECTURES:
         return name
     with seeded(generator(0)):

@@ -19,7 +19,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from cloneward.errors import InputError
-from cloneward.exporting.runtime import manifest_of
+from cloneward.exporting.export import manifest_of
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import Access
 from cloneward.serving.clients import Client

@@ -14,10 +14,8 @@ from cloneward.errors import InputError, is_out_of_memory, with_place
 from cloneward.models.features import FeatureLayer, LayerInputs
 from cloneward.models.libraries.metadata import ModelMetadata
 from cloneward.randomness import generator
-from cloneward.targets.scores import Quantisation
+from cloneward.targets.outputs import Outputs, Quantisation
 
-Outputs = dict[str, Tensor]
-"""By name, or by position for outputs that have none."""
 K = TypeVar("K")
 
 

@@ -1,16 +1,18 @@
-"""A model on this machine as a Target, whether it is a user's or one of cloneward's own."""
+"""A model on this machine as a Target, and ways to ask it sooner: from a cache, or on several threads."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from threading import get_ident
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cloneward.data.cache import RowCache, image_digests, padded
 from cloneward.data.images import batch_size_for
 from cloneward.devices import CPU, in_parallel, inference_batch
 from cloneward.errors import InputError
@@ -21,9 +23,8 @@ from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Answers, Target
-from cloneward.targets.outputs import OutputSpec, TopKOutput
+from cloneward.targets.outputs import SLACK, OutputSpec, TopKOutput
 from cloneward.targets.preprocessing import Preprocessing
-from cloneward.targets.scores import SLACK
 from cloneward.targets.torch import ModuleBackend, weights_digest
 from cloneward_runtime.shape import ImageShape
 
@@ -32,6 +33,10 @@ _LARGE = 2**17
 
 T = TypeVar("T")
 R = TypeVar("R")
+_SHOWN = (
+    *("name", "description", "shape", "classes", "class_names", "resizing", "base"),
+    *("threshold", "gives_probabilities", "taps", "device", "shareable"),
+)
 
 
 class WrappedTarget(Target):
@@ -204,3 +209,71 @@ def probe_images(shape: ImageShape, count: int = 11) -> Tensor:
         field = torch.rand(1, shape.channels, side, side, generator=rng)
         images.append(F.interpolate(field, shape[1:], mode="bilinear") ** (0.3, 1, 4)[index % 3])
     return torch.cat(images)
+
+
+class CachedTarget(Target):
+    """A cache of answers stands behind the Oracle and any defense, so queries are counted and defended."""
+
+    def __init__(self, target: Target, cache: RowCache | None = None) -> None:
+        """With a `cache`, processes share the answer to each image. With none, this and its copies do."""
+        self._target, self._cache = target, cache
+        # A digest misses changes to a module's code, so no later audit is given these answers.
+        self._key = f"{cache.opening} {target.digest()} {target.taps}" if cache else ""
+        self._kept: dict[bytes, bytes] = {}
+        vars(self).update({name: getattr(target, name) for name in _SHOWN})
+
+    @property
+    def undefended(self) -> Target:
+        """The model itself, which remembers nothing."""
+        return self._target
+
+    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+        if self.device != CPU or not len(images):  # a GPU answers sooner than the CPU could look it up
+            return self._target.answer(images, rng)
+        names, compute, batch = image_digests(images), partial(self._rows, rng=rng), inference_batch(CPU)
+        if self._cache:
+            rows = self._cache.rows(
+                self._key, names, lambda new: padded(compute, images[new], batch), torch.float32, 2 * batch
+            )
+        else:
+            if new := [row for row, name in enumerate(names) if name not in self._kept]:
+                computed = zip(new, compute(images[new]).cpu().numpy(), strict=True)
+                self._kept.update({names[row]: values.tobytes() for row, values in computed})
+            content = bytearray().join(self._kept[name] for name in names)
+            rows = torch.frombuffer(content, dtype=torch.float32).view(len(names), -1)
+        rows = rows.to(images.device)
+        return Answers(rows[:, : self.classes], features=rows[:, self.classes :] if self.taps else None)
+
+    def _rows(self, images: Tensor, rng: torch.Generator | None) -> Tensor:
+        answers = self._target.answer(images, rng)
+        return torch.cat([part for part in (answers.probabilities, answers.features) if part is not None], 1)
+
+    def digest(self) -> str:
+        return self._target.digest()
+
+    def network(self) -> nn.Module | None:
+        return self._target.network()
+
+    def on(self, device: torch.device) -> "CachedTarget":
+        moved = self._target.on(device)
+        return self.changed(_target=moved, device=moved.device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CachedTarget":
+        return self.changed(_target=copy.deepcopy(self._target, memo))
+
+
+def remembering(target: Target, cache: RowCache | None = None) -> Target:
+    """Return the target with a cache of the model's answers behind any defense, if one would be right."""
+    model = target.undefended
+    # Nothing is known of a function, which may count its callers.
+    if model.remote or not model.shareable or answers_at_random(model):
+        return target
+    cached = CachedTarget(model, cache)
+    return cached if model is target else target.changed(original=cached)
+
+
+def answers_at_random(target: Target) -> bool:
+    """Tell whether a local model, behind any defense, answers one image in two ways."""
+    model, images = target.undefended, probe_images(target.shape, 2)
+    with torch.random.fork_rng(devices=[]):
+        return not target.remote and not model(images).equal(model(images))

@@ -17,8 +17,8 @@ from torch import Tensor
 from cloneward.errors import InputError, first_line
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, pool
 from cloneward.targets import onnx_graph
-from cloneward.targets.backend import Backend, Outputs, in_batches_of, outputs_match
-from cloneward.targets.onnx_metadata import read_metadata, with_configs_beside
+from cloneward.targets.backend import Backend, in_batches_of, outputs_match
+from cloneward.targets.outputs import Outputs
 
 _PROVIDERS = ["CPUExecutionProvider"]
 _FLOAT = TensorProto.FLOAT
@@ -71,7 +71,9 @@ class OnnxBackend(Backend):
         self.input, self.spec = onnx_graph.input_spec(model, name)
         self.listed_labels = onnx_graph.class_names(model)
         """The labels that a scikit-learn model answers with."""
-        stated = read_metadata({entry.key: entry.value for entry in model.metadata_props}, self.spec)
+        stated = onnx_graph.read_metadata(
+            {entry.key: entry.value for entry in model.metadata_props}, self.spec
+        )
         self.stated = stated.changed(class_names=stated.class_names or self.listed_labels)
         self.quantised = onnx_graph.quantised_outputs(model)
         self.random_by_design = model.producer_name == "cloneward"
@@ -87,7 +89,7 @@ class OnnxBackend(Backend):
         """`given` are values for its inputs besides the images."""
         graph, notes = onnx_graph.read_graph(path, given)
         backend = cls(graph, path.name)
-        stated = with_configs_beside(backend.stated, path, backend.input, backend.spec)
+        stated = onnx_graph.with_configs_beside(backend.stated, path, backend.input, backend.spec)
         return backend.changed(stated=stated, notes=notes)
 
     def digest(self) -> str:

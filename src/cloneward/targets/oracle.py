@@ -53,6 +53,13 @@ def abstained(answers: Tensor) -> Tensor:
     return answers.amax(1) == answers.amin(1)
 
 
+def centred_logits(probabilities: Tensor) -> Tensor:
+    """Return logits with a mean of 0. A zero counts as a probability somewhat below the smallest other."""
+    smallest = probabilities.where(probabilities > 0, 1).amin(1, keepdim=True).clamp(1e-30, 0.01)
+    logs = probabilities.where(probabilities > 0, smallest / 10).log()
+    return logs - logs.mean(1, keepdim=True)
+
+
 class Meter:
     """A meter is the owner's record of one run's traffic."""
 

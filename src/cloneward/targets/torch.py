@@ -18,7 +18,8 @@ from cloneward.devices import CPU, full_precision
 from cloneward.errors import InputError, with_place
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, layer_inputs, pool, run_tapped
 from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.targets.backend import Backend, InputSpec, Outputs, in_batches_of
+from cloneward.targets.backend import Backend, InputSpec, in_batches_of
+from cloneward.targets.outputs import Outputs
 from cloneward_runtime.shape import ImageShape
 
 

@@ -18,7 +18,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
 from cloneward.models.backbones import DEFAULT_BACKBONES, BackboneSpec, Embedder
 from cloneward.randomness import generator
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 from cloneward.transforms.augmentations import random_crop, warp
 from cloneward.verification.probes import Keyed, Probes, as_bytes, hardest, read_probes
 from cloneward.verification.record import KeyTest

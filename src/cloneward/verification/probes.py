@@ -21,7 +21,7 @@ from cloneward.randomness import generator
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
 from cloneward.targets.base import Target
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 
 SOURCES = ("own", "edited", "pool", "generated")
 """A clone has the mark most clearly on images like those that it was trained on, which nobody knows."""

@@ -15,8 +15,7 @@ from torch import Tensor
 from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.models.ridge import solve_ridge
 from cloneward.randomness import generator
-from cloneward.targets.oracle import top_label
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits, top_label
 from cloneward.verification.probes import Keyed, Probes
 from cloneward.verification.record import SMALLEST_P, KeyTest
 

@@ -13,8 +13,7 @@ from cloneward.data.images import Images
 from cloneward.defenses.output.modelguard import most_misleading
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
-from cloneward.targets.oracle import MeteredOracle
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import MeteredOracle, centred_logits
 
 pytestmark = pytest.mark.slow
 

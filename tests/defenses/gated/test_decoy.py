@@ -30,7 +30,7 @@ from cloneward.storage.weights import read_safetensors
 from cloneward.synthetic import styles as families
 from cloneward.synthetic.unseen import UNSEEN_FAMILIES
 from cloneward.targets.local import WrappedTarget, with_features
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 from cloneward.transforms.corruptions import CORRUPTIONS, UNSEEN_CORRUPTIONS
 from cloneward_runtime.shape import ImageShape
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from cloneward.data.images import Dataset, Images
 from cloneward.errors import InputError
-from cloneward.loading.detect.input_layout import input_forms
+from cloneward.loading.detect.probing import input_forms
 from cloneward.options.model import ModelOptions
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.onnx import Session

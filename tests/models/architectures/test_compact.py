@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cloneward.models.small import compact
+from cloneward.models.zoo import compact
 from cloneward_runtime.shape import ImageShape
 
 

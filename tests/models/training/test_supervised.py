@@ -66,9 +66,12 @@ def test_the_published_recipes(dataset):
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
 
 
-@pytest.mark.parametrize("recipe", ["quick", "meco-cifar"])
-def test_resuming_in_mid_epoch_gives_the_same_weights(dataset, tmp_path, monkeypatch, recipe):
-    options, path, asked = TINY.changed(recipe=recipe), tmp_path / "checkpoint", itertools.count(1)
+@pytest.mark.parametrize(
+    ("recipe", "arch"), [("quick", "tiny"), ("meco-cifar", "tiny"), ("muon", "lenet5-fifth")]
+)
+def test_resuming_in_mid_epoch_gives_the_same_weights(dataset, tmp_path, monkeypatch, recipe, arch):
+    """Muon has a state of its own beside AdamW's, in a network that has hidden layers."""
+    options, path, asked = TINY.changed(recipe=recipe, arch=arch), tmp_path / "checkpoint", itertools.count(1)
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda self, epoch_ended: next(asked) == 11)
     with pytest.raises(KeyboardInterrupt):
         train_network(dataset, options, path, interrupt_at(0.6))

@@ -14,8 +14,7 @@ from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, Sou
 from cloneward.data.images import Images
 from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
-from cloneward.targets.oracle import Oracle, abstained
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import Oracle, abstained, centred_logits
 from cloneward.transforms.augmentations import augment, random_crop, recolour, smuggle
 
 _PARENTS = 96

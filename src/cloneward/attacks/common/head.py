@@ -10,7 +10,7 @@ from torch import Tensor
 from cloneward.data.images import Images
 from cloneward.models.backbones import Embedder, HeadClone
 from cloneward.models.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 
 _AXES, _ROWS_FOR_AXES = 384, 1000
 _SHRINKING = 0.7

@@ -17,8 +17,8 @@ from cloneward.defenses.base import Owner
 from cloneward.defenses.common.features import main_axes, reduce, reduced_shape, standardise
 from cloneward.defenses.common.training import minimise
 from cloneward.defenses.decoy.examples import mine, sample, splice_outliers
-from cloneward.models.small import compact
 from cloneward.models.training.trainer import Recipe, Trainer, muon_with_adam
+from cloneward.models.zoo import compact
 from cloneward.synthetic.styles import Family
 from cloneward.transforms.augmentations import augment
 from cloneward_runtime.shape import ImageShape

@@ -21,7 +21,7 @@ from cloneward.defenses.common.features import steadiest_axes, unit
 from cloneward.defenses.common.keyed_random import keyed_normal, keyed_uniform
 from cloneward.defenses.common.probabilities import TINY
 from cloneward.defenses.decoy.disguise import UNDERFLOW
-from cloneward.targets.scores import centred_logits
+from cloneward.targets.oracle import centred_logits
 
 SOURCES = ("pool", "scenes", "families", "noise", "borderline")
 """Kinds of foreign image. The model answers each in its own way, and so do the decoys."""

@@ -12,7 +12,7 @@ from cloneward.data.decode import LARGEST_COMMON_SIDE, common_shape
 from cloneward.data.images import Dataset, Images
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.loading.detect.input_layout import adapt, expected_shape, probed
+from cloneward.loading.detect.probing import adapt, expected_shape, probed
 from cloneward.loading.load import OpenedModel, describe_resizing, resizing_with_flags, with_threshold
 from cloneward.models.libraries.metadata import SCALE
 from cloneward.options.model import ModelOptions

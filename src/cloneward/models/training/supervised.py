@@ -14,15 +14,7 @@ from torch import nn
 from cloneward.data.images import Dataset, Images, batch_size_for
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
-from cloneward.models.training.trainer import (
-    Recipe,
-    Trainer,
-    drops,
-    is_large,
-    muon_with_adam,
-    one_cycle,
-    plain,
-)
+from cloneward.models.training.trainer import RECIPES, Recipe, Trainer, is_large, one_cycle, plain
 from cloneward.models.zoo import build_network
 from cloneward.options.commands import TrainOptions
 from cloneward.progress import ProgressCallback, silent
@@ -33,20 +25,6 @@ from cloneward.transforms.augmentations import augment
 
 _LONGEST_GAP_SECONDS = 60
 _OPTIMISER_KEYS = ("optimiser", "second optimiser")
-
-PUBLISHED = {
-    "meco-mnist": Recipe(plain(torch.optim.Adam), 1e-3, lambda progress, _: 1.0, epochs=10, batch_size=256),
-    "meco-cifar": Recipe(
-        plain(torch.optim.SGD, momentum=0.9, weight_decay=5e-4),
-        learning_rate=0.1,
-        schedule=drops(0.1, 80 / 200, 120 / 200),
-        epochs=200,
-        batch_size=128,
-        augment="shift-flip",
-    ),
-    "muon": Recipe(muon_with_adam, 3e-3, one_cycle(0.03), "fastest", None, 36, 256, "shift-flip"),
-}
-"""The first two are those of MeCo's section 7.1. Muon needs far fewer epochs."""
 
 
 @dataclass
@@ -92,8 +70,8 @@ class Checkpoint:
 
     def save(self, steps: int) -> None:
         start = time.monotonic()
-        parts = zip(("network", *_OPTIMISER_KEYS), (self.network, *self.optimisers), strict=False)
-        state = {key: part.state_dict() for key, part in parts}
+        parts = {"network": self.network} | dict(zip(_OPTIMISER_KEYS, self.optimisers, strict=False))
+        state = {key: part.state_dict() for key, part in parts.items()}
         write_state(self.path, {"identity": self.identity, "steps": steps, **state})
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - start
@@ -140,7 +118,7 @@ def train_network(
 
 def choose_recipe(options: TrainOptions, images: Images, network: nn.Module) -> Recipe:
     """Return the recipe that the options name, with whatever they set in its place."""
-    recipe = PUBLISHED.get(options.recipe) or _quick_recipe(images, network)
+    recipe = RECIPES.get(options.recipe) or _quick_recipe(images, network)
     keeps_its_own = options.precision == "auto" and recipe.precision == "fastest"
     return (recipe if keeps_its_own else replace(recipe, precision=options.precision)).overridden_by(options)
 

@@ -121,6 +121,21 @@ def drops(factor: float, *shares: float) -> Schedule:
     return lambda progress, _: factor ** sum(progress >= share for share in shares)
 
 
+RECIPES = {
+    "meco-mnist": Recipe(plain(torch.optim.Adam), 1e-3, lambda progress, _: 1.0, epochs=10, batch_size=256),
+    "meco-cifar": Recipe(
+        plain(torch.optim.SGD, momentum=0.9, weight_decay=5e-4),
+        learning_rate=0.1,
+        schedule=drops(0.1, 80 / 200, 120 / 200),
+        epochs=200,
+        batch_size=128,
+        augment="shift-flip",
+    ),
+    "muon": Recipe(muon_with_adam, 3e-3, one_cycle(0.03), "fastest", None, 36, 256, "shift-flip"),
+}
+"""The first two are those of MeCo's section 7.1. Muon needs far fewer epochs."""
+
+
 def is_large(network: nn.Module) -> bool:
     """Tell whether a network is large enough to train faster in bfloat16."""
     return sum(weights.numel() for weights in network.parameters()) >= _LARGE_NETWORK

@@ -15,7 +15,7 @@ import torch
 
 from cloneward.errors import FatalTargetError
 from cloneward.storage.migrations import EARLIER_RUN, FORMATS, check_format, upgrade_ledger
-from cloneward.targets.backend import Outputs
+from cloneward.targets.outputs import Outputs
 
 FILE_NAME = "ledger.sqlite"
 

@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from cloneward.errors import ClonewardError, InputError, first_line
 from cloneward.options.model import EndpointOptions
-from cloneward.targets.backend import Outputs
 from cloneward.targets.endpoint.http import Connection, path_of, shown
-from cloneward.targets.outputs import NO_CLASS
+from cloneward.targets.outputs import NO_CLASS, Outputs
 
 Columns = dict[str, NDArray[Any]]
 Payload = NDArray[Any] | list[bytes]

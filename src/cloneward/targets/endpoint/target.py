@@ -15,13 +15,13 @@ from torch import Tensor
 
 from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions
-from cloneward.targets.backend import Outputs, in_batches_of
+from cloneward.targets.backend import in_batches_of
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.endpoint.ledger import Entry, Ledger
 from cloneward.targets.endpoint.protocols import Endpoint
 from cloneward.targets.known_answers import KnownAnswers, rechecks_by
 from cloneward.targets.local import probe_images
-from cloneward.targets.outputs import OutputSpec, TopKOutput, choose_output_spec, choose_top_k
+from cloneward.targets.outputs import Outputs, OutputSpec, TopKOutput, choose_output_spec, choose_top_k
 from cloneward.targets.preprocessing import Preprocessing
 
 PROBE_IMAGES = 11
