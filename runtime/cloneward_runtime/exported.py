@@ -27,6 +27,7 @@ from cloneward_runtime.ties import TieBreaks
 FORMAT = 1
 MANIFEST_KEY = "cloneward_runtime"
 _EXPORT = "Write one with `cloneward export MODEL --runtime --out FILE.onnx`."
+_UPGRADE = "Export the model again, or upgrade onnxruntime."
 _SESSIONS: WeakSet[Any] = WeakSet()
 
 
@@ -84,17 +85,7 @@ class Graph:
     """An exported graph as the engine's `Model`. Any number of threads may call it at once."""
 
     def __init__(self, source: bytes | str, name: str, threads: int | None = None) -> None:
-        """`source` is the graph or its path. With no `threads`, onnxruntime takes one for each core."""
-        onnxruntime.disable_telemetry_events()  # the metadata holds secrets
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
-        options.log_severity_level = 4  # errors are raised, so they need not be printed too
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        except Exception as error:
-            raise InputError(f"onnxruntime cannot open {name}: {first_line(error)} {_EXPORT}") from error
-        _SESSIONS.add(self._session)
+        self._session = open_session(source, name, threads, _EXPORT)
         if (stored := self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)) is None:
             raise InputError(f"{name} was not exported for the runtime, so it cannot be watched. {_EXPORT}")
         self.manifest = Manifest.from_json(stored, name)
@@ -123,6 +114,20 @@ class Graph:
         if not math.isfinite(outputs.undefended.sum()):
             raise InputError(f"{self.manifest.name} answered with NaN. Check the model's weights.")
         return outputs
+
+
+def open_session(source: bytes | str, name: str, threads: int | None, fix: str = _UPGRADE) -> Any:
+    """Open a graph or its path on the CPU. With no `threads`, onnxruntime takes one for each core."""
+    onnxruntime.disable_telemetry_events()  # the metadata holds secrets
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 4  # errors are raised, so they need not be printed too
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        _SESSIONS.add(session := onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]))
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot open {name}: {first_line(error).rstrip('.')}. {fix}") from error
+    return session
 
 
 def _abandon_sessions() -> None:

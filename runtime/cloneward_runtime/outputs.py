@@ -28,14 +28,8 @@ class Outputs(NamedTuple):
     @classmethod
     def of(cls, replies: Rows, **others: NDArray[Any]) -> "Outputs":
         """The record of a model that gives only some of the columns."""
-        count = len(replies)
-        lacking: dict[str, Any] = {
-            "true_replies": replies,
-            "undefended": replies,
-            "rejected": np.zeros(count, bool),
-            "sketches": np.zeros((count, 0), np.int8),
-        }
-        return cls(replies, **lacking | others)
+        rejected, sketches = np.zeros(len(replies), bool), np.zeros((len(replies), 0), np.int8)
+        return cls(replies, replies, replies, rejected, sketches)._replace(**others)
 
     @classmethod
     def joined(cls, parts: Sequence["Outputs"]) -> "Outputs":

@@ -132,8 +132,7 @@ def within_cpu_quota() -> AbstractContextManager[None]:
 class _Heap:
     """glibc cannot reuse a freed batch that lies beside a small tensor, so a loop grows by gigabytes."""
 
-    def __init__(self) -> None:
-        self._is_glibc, self._settled = platform.libc_ver()[0] == "glibc", 0
+    _is_glibc, _settled = platform.libc_ver()[0] == "glibc", 0
 
     def trim(self) -> None:
         """Give free pages back to the system, if the process has grown much since the last time."""

@@ -293,13 +293,20 @@ def test_a_very_sure_models_logits_carry_the_mark(tmp_path):
     assert ((logits[0] - logits[1]).abs().amax(1) > 0.01).all()
 
 
-def test_a_subgraph_keeps_the_weights_that_it_takes_from_around_it(tmp_path):
-    tail = """
-        always = Constant <value = bool {1}> ()
-        y = If(always) <
-            then_branch = yes () => (float[n,3] a) { a = MatMul(flat, weights) },
-            else_branch = no () => (float[n,3] b) { b = Neg(scores) }
-        >"""
+BRANCH = "yes () => (float[n,3] a) { a = MatMul(flat, weights) }"
+NESTED = """yes () => (float[n,3] a) <float[3] gains = {1, 2, 3}> {
+    a = If(always) <
+        then_branch = inner () => (float[n,3] c) { c = Mul(scores, gains) },
+        else_branch = never () => (float[n,3] d) { d = Neg(scores) }
+    > }"""
+
+
+@pytest.mark.parametrize("branch", [BRANCH, NESTED], ids=["one deep", "two deep"])
+def test_a_subgraph_keeps_the_weights_that_it_takes_from_around_it(tmp_path, branch):
+    tail = f"""
+        always = Constant <value = bool {{1}}> ()
+        y = If(always) <then_branch = {branch}, else_branch = no () => (float[n,3] b) {{ b = Neg(scores) }}>
+    """
     plain = original(tmp_path / "a.onnx", "(float[n,3,4,6] x) => (float[n,3] y)", tail, 13, {})
     export_model(hardened := Hardened(plain, DEFENSES.create("round"), Mirror()), tmp_path / "b.onnx")
     assert torch.allclose(read_back(tmp_path / "b.onnx", plain)[1](IMAGES), hardened(IMAGES), atol=1e-4)

@@ -1,5 +1,6 @@
 """A plain or hardened model as one ONNX file, which is run and compared with it before it is written."""
 
+import json
 import time
 import timeit
 from collections import Counter
@@ -28,8 +29,7 @@ from cloneward.monitoring.hardened import monitor_of
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend
-from cloneward.targets.onnx_graph import as_metadata
-from cloneward.targets.outputs import are_independent
+from cloneward.targets.outputs import why_not_one
 from cloneward.targets.torch import ModuleBackend
 from cloneward_runtime.exported import MANIFEST_KEY, Graph, Manifest
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
@@ -102,33 +102,24 @@ def export_model(target: Target, path: Path, *, verdict: bool = False, runtime: 
 
 def graph_to_serve(target: Target) -> Graph | None:
     """Return the graph that `Shield` would run, unless the target is better served as it is."""
-    threads = torch.get_num_threads()
-    if is_for_runtime(target):
-        assert isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend)
-        return Graph(target.backend.graph, target.name, threads)
-    if not _is_worth_a_graph(target):
+    threads, model = torch.get_num_threads(), target.undefended
+    if not isinstance(model, WrappedTarget) or target.device != CPU or model.gives_top_only:
+        return None
+    if isinstance(backend := model.backend, OnnxBackend):
+        if is_for_runtime(target):
+            return Graph(backend.graph, target.name, threads)
+    elif not (isinstance(backend, ModuleBackend) and (backend.architecture or backend.blueprint)):
+        return None  # a user's own code may branch on the pixels, which a trace would hide
+    if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
+        return None  # a random guard's noise should come from the operating system
+    ask = partial(model.answer, probe_images(model.shape, 1))
+    if min(timeit.repeat(ask, timer=time.process_time, number=1, repeat=2)) >= _SLOW_SECONDS:
         return None
     try:
         return Graph(_joined(target, verdict=False, runtime=True, quick=True)[0], target.name, threads)
     except Exception:
         logger.debug("%s is served without a graph.", target.name, exc_info=True)
         return None
-
-
-def _is_worth_a_graph(target: Target) -> bool:
-    model = target.undefended
-    if target.device != CPU or not isinstance(model, WrappedTarget) or model.gives_top_only:
-        return False
-    # A random guard's noise should come from the operating system.
-    if isinstance(target, Hardened) and (target.guard.noise_size or not target.defense.exportable):
-        return False
-    # A user's own code may branch on the pixels, which a trace would hide.
-    backend = model.backend
-    is_known = isinstance(backend, ModuleBackend) and (backend.architecture or backend.blueprint)
-    if not (is_known or isinstance(backend, OnnxBackend)):
-        return False
-    ask = partial(model.answer, probe_images(model.shape, 1))
-    return min(timeit.repeat(ask, timer=time.process_time, number=1, repeat=2)) < _SLOW_SECONDS
 
 
 def _reason(error: BaseException) -> str:
@@ -183,7 +174,7 @@ def _joined(target: Target, verdict: bool, runtime: bool, quick: bool = False) -
 
 
 def _describe(model: ModelProto, target: Target, drop_in: bool) -> None:
-    """Add to the model's metadata. A `drop_in` takes the original's input, and any other pixels in 0..1."""
+    """Add what `read_metadata` reads. A `drop_in` takes the original's input, and any other takes 0..1."""
     original, resizing = target.undefended, target.resizing
     values: dict[str, Any] = {"input_shape": target.shape}
     scale: dict[str, Any] = {"pixel_range": (0, 1)}
@@ -199,16 +190,13 @@ def _describe(model: ModelProto, target: Target, drop_in: bool) -> None:
     if resizing:
         values |= resizing.options()
         held = {key: text for key, text in held.items() if key not in FRAMING}
-    stated = ModelMetadata.of("", values, names, target.base).changed(threshold=target.threshold)
-    helper.set_model_props(model, held | as_metadata(stated))
-
-
-def _scores_each_class_alone(model: WrappedTarget) -> bool:
-    """From its values, since a model file does not record it."""
-    spec, images = model.output_spec, probe_images(model.shape, 5)
-    if spec.kind != "probabilities" or spec.single:
-        return False
-    return are_independent(spec.rows(model.backend.run(model.preprocessing(images))[spec.output]))
+    stated = ModelMetadata.of("", values, names, target.base)
+    values = stated.options.model_dump(exclude_defaults=True)
+    values |= {"class_names": stated.class_names, "base_model": stated.base, "threshold": target.threshold}
+    for key, value in values.items():
+        if value is not None:
+            held[key] = value if isinstance(value, str) else json.dumps(value)
+    helper.set_model_props(model, held)
 
 
 def _runtime_notes(target: Target) -> Iterator[str]:
@@ -245,8 +233,10 @@ def _notes(pipeline: Pipeline, verdict: bool) -> Iterator[str]:
         yield "In onnxruntime it fails on pixels of another scale, even if the original took them."
         if original.shape != original.preprocessing.shape or None in (original.backend.spec.dims or (None,)):
             yield f"It was hardened on {original.shape} images, and scales every input to that size."
-    if _scores_each_class_alone(original):
-        yield "The original scores each class on its own, but the file's scores are rescaled to sum to 1."
+    if (read := original.output_spec).kind == "probabilities" and not read.single:
+        outputs = original.backend.run(original.preprocessing(probe_images(original.shape, 5)))
+        if why_not_one(read.rows(outputs[read.output])) == "multi-label":  # a model file does not record it
+            yield "The original scores each class on its own, but the file's scores are rescaled to sum to 1."
     if verdict:
         yield f"Keep the output `{VERDICT}` from callers: it tells a cloner which answers to drop."
     elif guard is not None and guard.abstains and any(spec.kind == "labels" for spec in specs.values()):
@@ -255,10 +245,13 @@ def _notes(pipeline: Pipeline, verdict: bool) -> Iterator[str]:
 
 def manifest_of(target: Target) -> Manifest:
     """Describe a target to the runtime."""
+    names = [name.encode(errors="backslashreplace").decode() for name in target.class_names or ()]
+    names = names if len(names) == target.classes else list(map(str, range(target.classes)))
+    counts = Counter(names)  # they become the keys of one object, and ImageNet has two classes called crane
     return Manifest(
         name=target.name,
         resizing=for_callers(target.shape, target.resizing),
-        class_names=_distinct_names(target),
+        class_names=tuple(name if counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)),
         threshold=target.threshold,
         abstains=isinstance(target, Hardened) and target.guard.abstains,
         monitor=monitor_of(target),
@@ -268,13 +261,5 @@ def manifest_of(target: Target) -> Manifest:
 
 def is_for_runtime(target: Target) -> bool:
     """Say whether a target was opened from an export for the runtime."""
-    source = own_graph(target)
-    return source is not None and any(entry.key == MANIFEST_KEY for entry in source.metadata_props)
-
-
-def _distinct_names(target: Target) -> tuple[str, ...]:
-    """As keys of one object. ImageNet, for one, has two classes called crane."""
-    texts = [name.encode(errors="backslashreplace").decode() for name in target.class_names or ()]
-    texts = texts if len(texts) == target.classes else list(map(str, range(target.classes)))
-    counts = Counter(texts)
-    return tuple(text if counts[text] == 1 else f"{text} ({number})" for number, text in enumerate(texts))
+    backend = target.backend if isinstance(target, WrappedTarget) else None
+    return isinstance(backend, OnnxBackend) and MANIFEST_KEY in backend.metadata

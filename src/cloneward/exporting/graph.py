@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.compose
-import onnx.defs
 import onnx.inliner
-import onnx.version_converter
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from cloneward.loading.formats.onnx_snapshot import OPSET
-from cloneward.targets.onnx_graph import graphs, image_inputs, values_read
+from cloneward.targets.onnx_graph import add_constant, image_inputs, nested, values_read
 
 _END = 2**31 - 1
 _UNKNOWN = "cloneward.unknown"
@@ -37,7 +34,9 @@ class GraphBuilder:
     """This is a graph under construction. A value is its name, and every name made here is unique."""
 
     def __init__(self, opset: int) -> None:
-        self._graph = GraphProto(name="cloneward")
+        self._model = ModelProto(producer_name="cloneward", producer_version=version("cloneward"))
+        self._graph = self._model.graph
+        self._graph.name = "cloneward"
         self._opsets = {"": max(opset, OPSET)}
         self._names = (f"cloneward/{number}" for number in itertools.count(1))
 
@@ -53,7 +52,7 @@ class GraphBuilder:
         for value in image_inputs(part):
             self._graph.node.append(helper.make_node("Identity", [feeds[value.name]], [prefix + value.name]))
         # Unless it is told of them, it misses the weights that a subgraph takes from the graph around it.
-        weights = {tensor.name: prefix + tensor.name for tensor in part.graph.initializer}
+        weights = {tensor.name: prefix + tensor.name for tensor in nested(part, TensorProto) if tensor.name}
         onnx.compose.add_prefix_graph(part.graph, prefix, inplace=True, name_map=weights)
         self._graph.node.extend(part.graph.node)
         self._graph.initializer.extend(part.graph.initializer)
@@ -69,13 +68,13 @@ class GraphBuilder:
         return outputs[output]
 
     def _constant(self, array: Any) -> str:
-        array, name = array.astype(np.float32) if array.dtype == np.float64 else array, next(self._names)
-        self._graph.initializer.append(numpy_helper.from_array(array, name))
-        return name
+        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        return add_constant(self._model, next(self._names), array)
 
     def model(self, taken: ValueInfoProto, outputs: Sequence[Shown]) -> ModelProto:
         """What it takes to compute these values as these outputs."""
-        graph = copy.deepcopy(self._graph)
+        model = copy.deepcopy(self._model)
+        graph = model.graph
         for shown, value in outputs:
             if shown.type.HasField("tensor_type"):
                 graph.node.append(helper.make_node("Identity", [value], [shown.name]))
@@ -84,10 +83,8 @@ class GraphBuilder:
         graph.input.append(taken)
         graph.output.extend(shown for shown, _ in outputs)
         _prune(graph)
-        opsets = [helper.make_opsetid(domain, opset) for domain, opset in self._opsets.items()]
-        model = helper.make_model(graph, opset_imports=opsets, producer_name="cloneward")
-        model.producer_version = version("cloneward")
-        model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+        model.opset_import.extend(itertools.starmap(helper.make_opsetid, self._opsets.items()))
+        model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
         return strip_metadata(model)
 
 
@@ -98,10 +95,7 @@ def opset_of(model: ModelProto) -> int:
 
 def strip_metadata(model: ModelProto) -> ModelProto:
     """Remove the stack traces and paths that exporters leave on nodes and values, and return the model."""
-    parts: list[Any] = [part for function in model.functions for part in (function, *function.node)]
-    for graph in graphs(model.graph):
-        parts += [graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    for part in parts:
+    for part in nested(model, (FunctionProto, GraphProto, NodeProto, ValueInfoProto, TensorProto)):
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
     return model
@@ -121,21 +115,19 @@ def _prune(graph: GraphProto) -> None:
 
 def _converted(model: ModelProto, wanted: int) -> ModelProto:
     """The model, which is used up, in the `wanted` operator set."""
-    opset = opset_of(model)
-    for graph in graphs(model.graph):
+    for graph in nested(model, GraphProto):
         nodes = [step for node in graph.node for step in _without_retired(node)]
         del graph.node[:]
         graph.node.extend(nodes)
-        for node in graph.node:
-            # onnxruntime had some operators, such as LayerNormalization, before onnx did.
-            if not node.domain and not onnx.defs.has(node.op_type, opset):
-                node.domain = _UNKNOWN  # which the converter leaves alone
+    # onnxruntime had some operators, such as LayerNormalization, before onnx did.
+    for node in nested(model, NodeProto):
+        if not node.domain and not onnx.defs.has(node.op_type, opset_of(model)):
+            node.domain = _UNKNOWN  # which the converter leaves alone
     model.opset_import.add(domain=_UNKNOWN, version=1)
     model = onnx.version_converter.convert_version(model, wanted)
     model.opset_import.remove(helper.make_opsetid(_UNKNOWN, 1))
-    for graph in graphs(model.graph):
-        for node in graph.node:
-            node.domain = node.domain.removeprefix(_UNKNOWN)
+    for node in nested(model, NodeProto):
+        node.domain = node.domain.removeprefix(_UNKNOWN)
     return model
 
 
@@ -152,7 +144,7 @@ def _without_retired(node: NodeProto) -> Iterator[NodeProto]:
             operand = np.array(settings.get(setting, 1 if operator == "Mul" else 0), np.float32)
             operand = operand.reshape(-1, 1, 1) if setting == "bias" else operand
             inputs.append(f"{value}/{setting}")
-            yield helper.make_node("Constant", [], inputs[1:], value=numpy_helper.from_array(operand))
+            yield helper.make_node("Constant", [], inputs[1:], value=onnx.numpy_helper.from_array(operand))
         window = _window(settings) if operator == "Slice" else {}
         yield helper.make_node(operator, inputs, [value], **window)
     yield helper.make_node("Identity", [value], node.output)

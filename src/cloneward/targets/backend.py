@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cloneward.devices import full_precision
 from cloneward.errors import InputError, is_out_of_memory, with_place
@@ -78,10 +78,6 @@ class Backend(ABC):
     @abstractmethod
     def digest(self) -> str: ...
 
-    def module(self) -> nn.Module | None:
-        """A differentiable copy that does what `run` does, if there is one."""
-        return None
-
     def layer_inputs(self, batch: Tensor) -> LayerInputs:
         """Everywhere that features could be read. Empty if its layers are out of sight."""
         return {}
@@ -128,13 +124,11 @@ def outputs_match(fixed: Backend, freed: Backend) -> bool:
         expected, got = fixed.run(batch), freed.run(batch)
     except InputError:
         return False
+    for name, rows in expected.items():
+        if name not in got or (got[name].shape[:1], got[name].numel()) != (rows.shape[:1], rows.numel()):
+            return False
+        error = (got[name].reshape(rows.shape).double() - rows.double()).abs()
+        if not (error <= 1e-4 * rows.double().abs().amax(1, keepdim=True)).all():
+            return False
     # Rows that are all alike would hide a graph that mixes them.
-    varied = any(len(rows.unique(dim=0)) > 2 for rows in expected.values())
-    return varied and all(name in got and _same(got[name], rows.double()) for name, rows in expected.items())
-
-
-def _same(got: Tensor, expected: Tensor) -> bool:
-    if got.shape[:1] != expected.shape[:1] or got.numel() != expected.numel():
-        return False
-    error = (got.reshape(expected.shape).double() - expected).abs()
-    return bool((error <= 1e-4 * expected.abs().amax(1, keepdim=True)).all())
+    return any(len(rows.unique(dim=0)) > 2 for rows in expected.values())

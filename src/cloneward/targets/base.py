@@ -37,7 +37,6 @@ class Answers:
     true_replies: Tensor | None = None
     """This and the rest are the engine's columns of the same names, where a guard gives them."""
     undefended: Tensor | None = None
-    scores: Tensor | None = None
     sketches: Tensor | None = None
 
     def outputs(self) -> Outputs:

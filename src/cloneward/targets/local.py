@@ -28,15 +28,10 @@ from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import ModuleBackend, weights_digest
 from cloneward_runtime.shape import ImageShape
 
-_HALF = ("float16", "bfloat16")
 _LARGE = 2**17
 
 T = TypeVar("T")
 R = TypeVar("R")
-_SHOWN = (
-    *("name", "description", "shape", "classes", "class_names", "resizing", "base"),
-    *("threshold", "gives_probabilities", "taps", "device", "shareable"),
-)
 
 
 class WrappedTarget(Target):
@@ -97,13 +92,13 @@ class WrappedTarget(Target):
             none = images.new_zeros(0, sum(tap.width for tap in self.taps)) if self.taps else None
             return Answers(images.new_zeros(0, self.classes), features=none)
         rows, features = [], []
-        shape, device = self.preprocessing.shape, images.device
+        shape, device = self.input_shape, images.device
         size = inference_batch(device) if shape.size > _LARGE else batch_size_for(shape, device)
         for batch in images.detach().split(size):
             outputs = self.backend.run(self.preprocessing(batch))
             rows.append(self.output_spec.read(outputs, len(batch), self.name))
-            features += [outputs[FEATURES].to(images.device)] if self.taps else []
-        return Answers(torch.cat(rows).to(images.device), features=torch.cat(features) if features else None)
+            features += [outputs[FEATURES].to(device)] if self.taps else []
+        return Answers(torch.cat(rows).to(device), features=torch.cat(features) if features else None)
 
     def layer_inputs(self, images: Tensor) -> LayerInputs:
         """Everywhere that features could be read. Empty if its layers are out of sight."""
@@ -131,21 +126,24 @@ class WrappedTarget(Target):
         return digest.hexdigest()
 
     def network(self) -> nn.Module | None:
-        if self.architecture and isinstance(self.backend, ModuleBackend):
-            return self.backend.user_module()
-        if not self.gives_probabilities or "float" not in self.preprocessing.dtype:
-            return None
         # Half precision loses an optimiser's small steps, and a guard's own layers are float32.
         target = self.widened()
-        module = target.backend.module()
-        if module is None or target.preprocessing.dtype in _HALF or self.gives_top_only:
+        if not isinstance(target.backend, ModuleBackend) or not self.gives_probabilities:
             return None
+        if self.architecture:
+            return target.backend.user_module()
+        if target.preprocessing.dtype not in ("float32", "float64") or self.gives_top_only:
+            return None
+        module = target.backend.module()
         weights = [weight.requires_grad_() for weight in module.parameters() if weight.is_floating_point()]
         return _Pipeline(target.preprocessing, module, self.output_spec).eval() if weights else None
 
     def widened(self) -> "WrappedTarget":
         """A torch module in half precision as one in float32, unless its code names the precision."""
-        if not isinstance(self.backend, ModuleBackend) or self.preprocessing.dtype not in _HALF:
+        if not isinstance(self.backend, ModuleBackend) or self.preprocessing.dtype not in (
+            "float16",
+            "bfloat16",
+        ):
             return self
         steps = self.preprocessing.changed(dtype="float32")
         wide = WrappedTarget(self.backend.in_float32(), steps, self.output_spec, self.shape, self.remark)
@@ -220,7 +218,7 @@ class CachedTarget(Target):
         # A digest misses changes to a module's code, so no later audit is given these answers.
         self._key = f"{cache.opening} {target.digest()} {target.taps}" if cache else ""
         self._kept: dict[bytes, bytes] = {}
-        vars(self).update({name: getattr(target, name) for name in _SHOWN})
+        vars(self).update({name: getattr(target, name) for name in Target.__annotations__})
 
     @property
     def undefended(self) -> Target:

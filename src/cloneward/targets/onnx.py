@@ -3,24 +3,22 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper
 from torch import Tensor
 
-from cloneward.errors import InputError, first_line
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, pool
 from cloneward.targets import onnx_graph
 from cloneward.targets.backend import Backend, in_batches_of, outputs_match
 from cloneward.targets.outputs import Outputs
+from cloneward_runtime.exported import open_session
 
-_PROVIDERS = ["CPUExecutionProvider"]
 _FLOAT = TensorProto.FLOAT
 _float_value = partial(helper.make_tensor_value_info, elem_type=_FLOAT, shape=None)
 
@@ -30,35 +28,19 @@ class Session:
 
     def __init__(self, graph: bytes, name: str) -> None:
         self.graph, self.name = graph, name
-        self._open: dict[int, Any] = {}
+        self._on_threads = cache(partial(open_session, graph, name))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (self.graph, self.name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """Threads can share a session, and each one would hold the weights again."""
         return self
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> list[Any]:
-        session = self._session()
+        session = self._on_threads(torch.get_num_threads())
         # An exporter drops an input that the graph does not use.
         return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
-
-    def _session(self) -> Any:
-        threads = torch.get_num_threads()
-        if threads not in self._open:
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = threads
-            options.log_severity_level = 4  # errors are raised, so they need not be printed too
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            try:
-                self._open[threads] = onnxruntime.InferenceSession(self.graph, options, _PROVIDERS)
-            except Exception as error:
-                raise InputError(
-                    f"onnxruntime cannot open {self.name}: {first_line(error)}. "
-                    "Export the model again, or upgrade onnxruntime."
-                ) from error
-        return self._open[threads]
 
 
 class OnnxBackend(Backend):
@@ -71,9 +53,8 @@ class OnnxBackend(Backend):
         self.input, self.spec = onnx_graph.input_spec(model, name)
         self.listed_labels = onnx_graph.class_names(model)
         """The labels that a scikit-learn model answers with."""
-        stated = onnx_graph.read_metadata(
-            {entry.key: entry.value for entry in model.metadata_props}, self.spec
-        )
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        stated = onnx_graph.read_metadata(self.metadata, self.spec)
         self.stated = stated.changed(class_names=stated.class_names or self.listed_labels)
         self.quantised = onnx_graph.quantised_outputs(model)
         self.random_by_design = model.producer_name == "cloneward"

@@ -70,7 +70,7 @@ def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, tuple[str
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise ValueError("it holds no graph")
-        for tensor in _nested(model, TensorProto):
+        for tensor in nested(model, TensorProto):
             if tensor.data_location == TensorProto.EXTERNAL:
                 _load_weights(tensor, path)
     except Exception as error:
@@ -87,18 +87,18 @@ def read_graph(path: Path, given: Mapping[str, float]) -> tuple[bytes, tuple[str
 
 def has_side_files(graph: bytes) -> bool:
     """Tell whether a graph keeps any weights in another file."""
-    tensors = _nested(onnx.load_model_from_string(graph), TensorProto)
+    tensors = nested(onnx.load_model_from_string(graph), TensorProto)
     return any(tensor.data_location == TensorProto.EXTERNAL for tensor in tensors)
 
 
-def _nested(message: Any, kind: type) -> Iterator[Any]:
-    """Every message of this kind in a protobuf, at any depth, and the outer ones first."""
+def nested(message: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
+    """Yield every message of this kind in a protobuf, at any depth, and the outer ones first."""
     if isinstance(message, kind):
         yield message
     for field, value in () if isinstance(message, TensorProto) else message.ListFields():
         if field.message_type:
             for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _nested(part, kind)
+                yield from nested(part, kind)
 
 
 def _load_weights(tensor: TensorProto, model: Path) -> None:
@@ -128,24 +128,16 @@ def _side_file(model: Path, location: str) -> Path:
     return found
 
 
-def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """Yield a graph, and all the graphs inside its nodes, such as the branches of an If."""
-    return _nested(graph, GraphProto)
-
-
 def values_read(node: NodeProto) -> set[str]:
     """Return the values that a node needs, with those that its subgraphs take from around them."""
-    names = set(node.input)
-    for graph in _nested(node, GraphProto):
-        names.update(name for inner in graph.node for name in inner.input)
-        names.update(output.name for output in graph.output)
-    return names - {""}
+    returned = {output.name for graph in nested(node, GraphProto) for output in graph.output}
+    return returned.union(*(inner.input for inner in nested(node, NodeProto))) - {""}
 
 
 def parse_graph(content: bytes) -> onnx.ModelProto:
     """Parse a model, and put its nodes in an order in which they can run, which some converters do not."""
     model = onnx.load_model_from_string(content)
-    for graph in graphs(model.graph):
+    for graph in nested(model.graph, GraphProto):
         makers = {name: place for place, node in enumerate(graph.node) for name in node.output}
         needs = {
             place: sorted({makers[name] for name in values_read(node) if name in makers} - {place})
@@ -345,14 +337,6 @@ def with_configs_beside(own: ModelMetadata, path: Path, input_name: str, spec: I
                     names = first.class_names or second.class_names
                     return first.changed(class_names=names, base=own.base, threshold=own.threshold)
     return own
-
-
-def as_metadata(stated: ModelMetadata) -> dict[str, str]:
-    """Return the ONNX metadata that `read_metadata` reads back as `stated`."""
-    values = stated.options.model_dump(exclude_defaults=True)
-    values |= {"class_names": stated.class_names, "base_model": stated.base, "threshold": stated.threshold}
-    given = {key: value for key, value in values.items() if value is not None}
-    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in given.items()}
 
 
 def _parsed(text: str) -> Any:

@@ -1,7 +1,7 @@
 """From a model's outputs to probabilities. How to read them is decided once, from a probe."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ class Quantisation(NamedTuple):
     zero: int = 0
 
     def undo(self, values: Tensor) -> Tensor:
-        return values if self == Quantisation() else (values.float() - self.zero) * self.scale
+        return (values.float() - self.zero) * self.scale
 
 
 class OutputSpec(Settings):
@@ -60,8 +60,11 @@ class OutputSpec(Settings):
         scores = self.rows(values).clamp(min=0)
         if self.single:
             return torch.cat([1 - scores, scores], 1).clamp(0, 1)
-        if self.cut:
-            scores = _filled(scores)
+        if self.cut:  # scaling the rest up instead would make a top score of 0.3 look like certainty
+            unscored, left = scores == 0, (1 - scores.sum(1, keepdim=True)).clamp(min=0)
+            share = left / unscored.sum(1, keepdim=True).clamp(min=1)
+            smallest = (scores + unscored).amin(1, keepdim=True)
+            scores = torch.where(unscored, share.minimum(0.99 * smallest), scores)
         total = scores.sum(1, keepdim=True)
         # Rows that sum to 1 but for rounding keep their bits, so an endpoint scores as its model does.
         total = torch.where((total - 1).abs() < 1e-6, 1.0, total)
@@ -80,10 +83,10 @@ class OutputSpec(Settings):
     def read(self, outputs: Outputs, count: int, model: str) -> Tensor:
         """The probabilities of `count` images, once the output is seen to be what the probe found."""
         values = outputs.get(self.output)
-        if values is None or values.numel() != count * self._width:
+        if values is None or values.numel() != count * self.width:
             got = "nothing" if values is None else f"shape {tuple(values.shape)}"
             raise InputError(
-                f"{model} answered {count} images with {got}, not {count}x{self._width}. "
+                f"{model} answered {count} images with {got}, not {count}x{self.width}. "
                 "It must give one row an image, at any batch size."
             )
         low, high = (float(bound) for bound in self.rows(values).aminmax())
@@ -113,12 +116,12 @@ class OutputSpec(Settings):
         return f"{quantised}{self.kind} for {self.classes} classes{cut}"
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
         return 1 if self.single or self.kind == "labels" else self.classes
 
     def rows(self, values: Tensor) -> Tensor:
         """The output as one row of floats an image, with any quantisation undone."""
-        rows = values.reshape(-1, self._width).float()
+        rows = values.reshape(-1, self.width).float()
         return self.quantisation.undo(rows) if self.quantisation else rows
 
 
@@ -149,14 +152,6 @@ class TopKOutput(OutputSpec):
 
     def describe(self) -> str:
         return f"its top classes of {self.classes}, with their {self.kind}"
-
-
-def _filled(scores: Tensor) -> Tensor:
-    """Scaling the rest up instead would make a top score of 0.3 look like certainty."""
-    unscored = scores == 0
-    share = (1 - scores.sum(1, keepdim=True)).clamp(min=0) / unscored.sum(1, keepdim=True).clamp(min=1)
-    smallest = (scores + unscored).amin(1, keepdim=True)
-    return torch.where(unscored, share.minimum(0.99 * smallest), scores)
 
 
 def _nan_error(model: str) -> InputError:
@@ -202,7 +197,7 @@ def choose_output_spec(
     spec, width = specs[name], rows[name].shape[1]
     kind = options.output_kind or spec.kind
     in_doubt = not options.output_kind and (kind == "logits" or classes) and rows[name].float().max() > 1
-    if in_doubt and are_class_numbers(rows[name], classes):
+    if in_doubt and _are_class_numbers(rows[name], classes):
         raise InputError(
             f"{model} seems to give the numbers of its top {width} classes, and no scores. Give the model "
             "without that last step. If they are scores, say so with --output-kind."
@@ -237,7 +232,7 @@ def choose_top_k(
     whole = [n for n in rows if not rows[n].is_floating_point() and outputs[n].shape == outputs[output].shape]
     if local:
         is_sorted = (scores.diff() <= 0).all()
-        lists = (n for n in whole if are_class_numbers(rows[n], None))
+        lists = (n for n in whole if _are_class_numbers(rows[n], None))
         whole = [n for n in lists if is_sorted or rows[n].max() >= width]
     if not whole:
         return None
@@ -249,23 +244,22 @@ def choose_top_k(
     scores = scores[labels != NO_CLASS]
     if classes == 2 and width == 1 and (scores < 0.5).any():  # class 1's score, not the label's
         return None
-    kind = options.output_kind or ("probabilities" if in_unit(scores) else "logits")
+    kind = options.output_kind or ("probabilities" if _in_unit(scores) else "logits")
     return TopKOutput(output=output, labels=whole[0], kind=kind, classes=classes)
 
 
 def _spec_of(name: str, rows: Tensor, classes: int | None, stated: Quantisation | None) -> OutputSpec:
     width = rows.shape[1]
-    quantisation = stated or quantisation_of(rows, classes)
-    kind = kind_of(quantisation.undo(rows) if quantisation else rows, classes)
+    quantisation = stated or _quantisation_of(rows, classes)
+    kind = _kind_of(quantisation.undo(rows) if quantisation else rows, classes)
     if kind == "probabilities" and width <= _FEW_CLASSES and row_total(rows) > 1:
         quantisation = None  # scaling each row to 1 does as well
     single, classes = width == 1, max(width, 2)
     spec = OutputSpec(output=name, kind=kind, classes=classes, single=single, quantisation=quantisation)
     if kind != "probabilities" or spec.single:
         return spec
-    scores = spec.rows(rows)
-    multi_label = are_independent(scores)
-    return spec.changed(multi_label=multi_label, cut=not multi_label and bool(quantisation or is_cut(scores)))
+    cause = why_not_one(spec.rows(rows)) or (quantisation and "cut")
+    return spec.changed(multi_label=cause == "multi-label", cut=cause == "cut")
 
 
 def _pick(
@@ -294,10 +288,9 @@ def _pick(
     return names[0]
 
 
-def kind_of(rows: Tensor, classes: int | None) -> OutputKind:
-    """Tell from an output's values whether they are labels, probabilities, their logarithms or logits."""
+def _kind_of(rows: Tensor, classes: int | None) -> OutputKind:
     values = rows.double()
-    unit = in_unit(values)
+    unit = _in_unit(values)
     if rows.shape[1] == 1:
         whole = bool(((values == values.round()) & (values >= 0) & (values < (classes or 2**15))).all())
         if not rows.is_floating_point() or (whole and not (unit and classes in (None, 2))):
@@ -315,13 +308,13 @@ def row_total(rows: Tensor) -> int:
     return next(fitting, 1) if (rows >= 0).all() else 1
 
 
-def quantisation_of(rows: Tensor, classes: int | None) -> Quantisation | None:
-    """Find the scale of probabilities that were rounded to whole numbers, by up to a step each."""
+def _quantisation_of(rows: Tensor, classes: int | None) -> Quantisation | None:
+    """The scale of probabilities that were rounded to whole numbers, by up to a step each."""
     values, width = rows.double(), rows.shape[1]
     if width == 1:
         is_score = rows.dtype in (torch.uint8, torch.int8) and classes == 2 and values.abs().max() > 9
         return Quantisation(1 / 256, torch.iinfo(rows.dtype).min) if is_score else None
-    if (values != values.round()).any() or (in_unit(values) and (values.sum(1) <= 1).all()):
+    if (values != values.round()).any() or (_in_unit(values) and (values.sum(1) <= 1).all()):
         return None
     for total, zero in _FULL_SCALES:
         steps = values - zero
@@ -331,44 +324,31 @@ def quantisation_of(rows: Tensor, classes: int | None) -> Quantisation | None:
     return None
 
 
-def are_class_numbers(rows: Tensor, classes: int | None) -> bool:
-    """Tell whether each row lists several different classes, as the indices of a top-k do."""
+def _are_class_numbers(rows: Tensor, classes: int | None) -> bool:
+    """Whether each row lists several different classes, as the indices of a top-k do."""
     if rows.dtype not in (torch.int32, torch.int64) or rows.shape[1] < 2 or rows.min() < 0:
         return False
     return bool((rows.sort(1).values.diff() > 0).all()) and (classes is None or int(rows.max()) < classes)
 
 
-def is_cut(rows: Tensor) -> bool:
-    """Tell whether probabilities fall short of 1 by no more than the classes at zero could have held."""
-    if not in_unit(rows) or not rows.any():
-        return False
+def why_not_one(rows: Tensor) -> Literal["cut", "multi-label"] | None:
+    """Tell why scores in 0..1 do not sum to 1: the small ones come as 0, or each class has its own."""
+    if not _in_unit(rows) or len(levels := rows.double().unique()) == 1:
+        return None
+    step = float(levels.diff().min())
+    is_rounded = step > 9e-4 and ((levels / step - (levels / step).round()).abs() < 0.05).all()
+    step = min(step, _COARSEST) if is_rounded else 0
     missing, scored = 1 - rows.double().sum(1), rows > 0
-    smallest = rows.where(scored, rows.max()).amin(1)
-    short = missing > (2 * SLACK if _step(rows) else SLACK / 10)
-    explained = ~scored.all(1) & (missing <= rows.shape[1] * smallest)
-    return bool(short.any() and explained[short].all()) and not _exceeds_one(rows)
+    if (-missing > 2 * SLACK + scored.sum(1) * step / 2).any():
+        return "multi-label"
+    short = missing > (2 * SLACK if step else SLACK / 10)
+    # A class at zero held less than the smallest score that is left.
+    explained = ~scored.all(1) & (missing <= rows.shape[1] * rows.where(scored, rows.max()).amin(1))
+    if short.any() and explained[short].all():
+        return "cut"
+    return "multi-label" if (missing > 2 * SLACK + rows.shape[1] * step).any() else None
 
 
-def are_independent(rows: Tensor) -> bool:
-    """Tell whether scores in 0..1 are no distribution, as with one sigmoid a class."""
-    if not in_unit(rows) or rows.min() == rows.max() or is_cut(rows):
-        return False
-    missing = 1 - rows.double().sum(1)
-    return _exceeds_one(rows) or bool((missing > 2 * SLACK + rows.shape[1] * _step(rows)).any())
-
-
-def in_unit(rows: Tensor) -> bool:
-    """Tell whether every value lies in 0..1, but for rounding."""
+def _in_unit(rows: Tensor) -> bool:
+    """Whether every value lies in 0..1, but for rounding."""
     return bool(((rows >= 0) & (rows <= 1 + SLACK)).all())
-
-
-def _exceeds_one(rows: Tensor) -> bool:
-    return bool((rows.double().sum(1) - 1 > 2 * SLACK + (rows > 0).sum(1) * _step(rows) / 2).any())
-
-
-def _step(rows: Tensor) -> float:
-    """What the scores were rounded to, or 0 if that is too fine to matter."""
-    levels = rows.double().unique()
-    step = float(levels.diff().min()) if len(levels) > 1 else 0
-    on_grid = step > 9e-4 and bool(((levels / step - (levels / step).round()).abs() < 0.05).all())
-    return min(step, _COARSEST) if on_grid else 0

@@ -33,9 +33,9 @@ class Preprocessing(Settings):
             images = scale_to(images, (height, width))
         if self.bgr and channels == 3:
             images = images.flip(1)
-        gain, offset = self.affine()
-        if any(value != 1 for value in gain) or any(offset):
-            images = images * _per_channel(gain, images) + _per_channel(offset, images)
+        if self.pixel_range != (0, 1) or self.standardises:
+            gain, offset = (torch.tensor(values).to(images) for values in self.affine())
+            images = images * gain.view(1, -1, 1, 1) + offset.view(1, -1, 1, 1)
         if self.layout == "nhwc":
             images = images.permute(0, 2, 3, 1)
         if self.form != "image":
@@ -62,12 +62,8 @@ class Preprocessing(Settings):
     @property
     def flags(self) -> str:
         """What to type to get this scaling and channel order."""
-        flags = [f"--pixel-range {_listed(self.pixel_range, ' ')}"]
-        if self.standardises:
-            flags.append(f"--mean {_listed(self.mean)} --std {_listed(self.std)}")
-        if self.bgr:
-            flags.append("--bgr")
-        return " ".join(flags)
+        statistics = f" --mean {_listed(self.mean)} --std {_listed(self.std)}" if self.standardises else ""
+        return f"--pixel-range {_listed(self.pixel_range, ' ')}{statistics}{' --bgr' if self.bgr else ''}"
 
     @property
     def standardises(self) -> bool:
@@ -90,10 +86,6 @@ class Preprocessing(Settings):
         if self.dtype != "float32":
             words.append(f"as {self.dtype}")
         return ", ".join(words)
-
-
-def _per_channel(values: list[float], images: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=images.dtype, device=images.device).view(1, -1, 1, 1)
 
 
 def _listed(values: tuple[float, ...], separator: str = ",") -> str:

@@ -65,6 +65,7 @@ class ModuleBackend(Backend):
         return weights_digest(" ".join(type(part).__name__ for part in self._module.modules()), self._module)
 
     def module(self) -> nn.Module:
+        """A differentiable copy that does what `run` does."""
         return _copied(self._module)
 
     def user_module(self) -> nn.Module:

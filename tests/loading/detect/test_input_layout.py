@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from handmade import Problem, assert_close, channels_last, node, save_graph, score
 from onnx import TensorProto, helper
+from onnxruntime import InferenceSession
 from PIL import Image
 from torch import nn
 
@@ -155,10 +156,17 @@ def test_the_digest_follows_weights_and_preprocessing(problem, path, load):
 
 
 def test_threads_follow_torch(problem, path, load, monkeypatch):
-    session = load(problem.onnx(path)).backend._session
+    target, run, used = load(problem.onnx(path)), InferenceSession.run, []
+
+    def noting(session, *given):
+        used.append(session.get_session_options().intra_op_num_threads)
+        return run(session, *given)
+
+    monkeypatch.setattr(InferenceSession, "run", noting)
     for threads in (1, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        assert session._session().get_session_options().intra_op_num_threads == threads
+        target(problem.batch)
+    assert used == [1, 2]
 
 
 def test_two_inputs_are_named(path, load):

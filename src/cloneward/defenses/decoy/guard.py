@@ -75,7 +75,7 @@ class DecoyGuard(FeatureGuard):
         if_rejected, if_accepted = self.both_replies(truth.probabilities, scaled, scores)
         served = torch.where(rejected[:, None], if_rejected, if_accepted)
         sketches = None if self.sketcher is None else self.sketcher(scaled)
-        return Answers(served, rejected, true_replies=if_accepted, scores=scores, sketches=sketches)
+        return Answers(served, rejected, true_replies=if_accepted, sketches=sketches)
 
     def both_replies(self, truths: Tensor, scaled: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The replies to some images if all were rejected, and if all were accepted."""

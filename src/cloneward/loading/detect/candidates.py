@@ -24,30 +24,24 @@ from cloneward.targets.preprocessing import Preprocessing
 from cloneward_runtime.shape import ImageShape
 
 
-class _Normalisation(NamedTuple):
+class _Scaling(NamedTuple):
     pixel_range: tuple[float, float] = (0.0, 1.0)
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
 
-_RANGES = {
-    "0..1": _Normalisation(),
-    "0..255": _Normalisation((0.0, 255.0)),
-    "-1..1": _Normalisation((-1.0, 1.0)),
-}
+_RANGES = {"0..1": _Scaling(), "0..255": _Scaling((0.0, 255.0)), "-1..1": _Scaling((-1.0, 1.0))}
 _GREY = {
-    "the MNIST statistics": _Normalisation(mean=(0.1307,), std=(0.3081,)),
-    "the Fashion-MNIST statistics": _Normalisation(mean=(0.286,), std=(0.353,)),
+    "the MNIST statistics": _Scaling(mean=(0.1307,), std=(0.3081,)),
+    "the Fashion-MNIST statistics": _Scaling(mean=(0.286,), std=(0.353,)),
 }
 _COLOUR = {
-    "the ImageNet statistics": _Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-    "the CIFAR-10 statistics": _Normalisation(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616)),
+    "the ImageNet statistics": _Scaling(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "the CIFAR-10 statistics": _Scaling(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616)),
     # Not the data's true deviations, but copied into a great many training scripts.
-    "the narrow CIFAR-10 statistics": _Normalisation(
-        mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.201)
-    ),
-    "the CIFAR-100 statistics": _Normalisation(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
-    "Caffe's ImageNet mean": _Normalisation((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
+    "the narrow CIFAR-10 statistics": _Scaling(mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.201)),
+    "the CIFAR-100 statistics": _Scaling(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
+    "Caffe's ImageNet mean": _Scaling((0.0, 255.0), mean=(123.68, 116.779, 103.939)),
 }
 _OWN_STATISTICS = "the data's own statistics"
 _FOR_PHOTOS = ("the ImageNet statistics", "-1..1", "0..1", "0..255", "Caffe's ImageNet mean")
@@ -65,7 +59,7 @@ _MARGIN = 224 / 256
 FEWEST_IMAGES = 8
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Candidate:
     """A candidate is one way of feeding the model: a size, a crop, a scaling and a bit depth."""
 
@@ -82,26 +76,13 @@ class Candidate:
     is_stated: bool = False
     """Whether the model or a flag states its scaling. Only one that makes fewer errors can replace it."""
 
-    @property
-    def framing(self) -> tuple[int, int]:
-        return self.place[:2]
-
-    @property
-    def is_large(self) -> bool:
-        return min(self.target.shape[1:]) >= _PHOTO_SIDE
-
-    @property
-    def for_photos(self) -> bool:
-        return bool(self.data.pictures) and self.is_large
-
-    @property
-    def is_rare(self) -> bool:
-        return self.preprocessing.bgr or self.name.startswith(_OWN_STATISTICS)
-
-    @property
-    def gain(self) -> float:
+    def __post_init__(self) -> None:
+        self.framing = self.place[:2]
+        self.is_large = min(self.target.shape[1:]) >= _PHOTO_SIDE
+        self.for_photos = bool(self.data.pictures) and self.is_large
+        self.is_rare = self.preprocessing.bgr or self.name.startswith(_OWN_STATISTICS)
+        self.gain = abs(sum(self.preprocessing.affine()[0]))
         """How strong an input it makes of the same image."""
-        return abs(sum(self.preprocessing.affine()[0]))
 
     def is_near(self, other: "Candidate") -> bool:
         """Whether they differ in one respect at most. Small images are cheap, so there all are near."""
@@ -199,7 +180,7 @@ def scalings(
     colour = plain.shape.channels == 3
     conventions = {**_RANGES, **(_COLOUR if colour else _GREY)}
     if "float" not in plain.dtype:
-        conventions = {"{:g}..{:g}".format(*plain.pixel_range): _Normalisation(plain.pixel_range)}
+        conventions = {"{:g}..{:g}".format(*plain.pixel_range): _Scaling(plain.pixel_range)}
     else:
         if photos and colour:
             conventions = {name: conventions[name] for name in _FOR_PHOTOS}
@@ -212,13 +193,13 @@ def scalings(
             yield f"{name}, blue first" if bgr else name, scaled
 
 
-def _own_statistics(images: Images, known: list[_Normalisation]) -> _Normalisation | None:
+def _own_statistics(images: Images, known: list[_Scaling]) -> _Scaling | None:
     std, mean = torch.std_mean(images.floats(), dim=(0, 2, 3), correction=0)
     gaps = (torch.cat([mean - torch.tensor(each.mean), std - torch.tensor(each.std)]) for each in known)
     if any(gap.abs().max() < _SAME_STATISTICS for gap in gaps) or std.min() < _SAME_STATISTICS:
         return None
     means, stds = (tuple(round(value, 3) for value in values.tolist()) for values in (mean, std))
-    return _Normalisation(mean=means, std=stds)
+    return _Scaling(mean=means, std=stds)
 
 
 def _forms_and_framings(

@@ -94,6 +94,7 @@ class _Score:
         centred = logits - self.weights @ logits
         self.is_flat = float(self.weights @ (centred.amax(1) - centred.amin(1))) < _FLAT
         self._margin = float(self.weights @ margins)
+        self.is_promising = (self.accuracy >= 0.5 and self.loss < self._guessing_loss) or self.has_skill()
 
     def has_skill(self, doubt: float = 0) -> bool:
         """Whether it beats guessing by a wide margin, as the best of many wrong candidates keeps some skill.
@@ -110,10 +111,6 @@ class _Score:
         natural = self.weights * self._shares
         gain, gain_error = _mean(-self._shares.log() - self._losses, natural / natural.sum())
         return self.accuracy >= min(0.95, needed) or gain > max(2 * gain_error, 0.05)
-
-    @property
-    def is_promising(self) -> bool:
-        return (self.accuracy >= 0.5 and self.loss < self._guessing_loss) or self.has_skill()
 
     def beats(self, other: "_Score", accuracy: float = 2.5, loss: float = 2.5) -> bool:
         """Whether it leads by so many standard errors in `accuracy`, or else in the `loss`."""

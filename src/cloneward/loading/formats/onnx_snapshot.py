@@ -27,7 +27,7 @@ TOLERANCE = 2e-3
 OPSET = 18
 """Every graph is written in this set, since newer operators, such as Gelu, cannot be converted down."""
 
-COLUMNS = ("probabilities", "flagged", "true_replies", "scores", "sketches")
+COLUMNS = ("probabilities", "flagged", "true_replies", "sketches")
 """The fields of `Answers` that a guard's graph may give. A guard that lacks one lacks all later ones."""
 
 _Function = Callable[..., Sequence[Tensor | None]]

@@ -40,9 +40,8 @@ class Recipe:
 
     def overridden_by(self, settings: object) -> Self:
         """Return the recipe with each value that a user's settings give in place of its own."""
-        given = {
-            name: getattr(settings, name) for name in ("learning_rate", "epochs", "batch_size", "augment")
-        }
+        names = ("learning_rate", "epochs", "batch_size", "augment")
+        given = {name: getattr(settings, name) for name in names}
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
@@ -131,7 +130,9 @@ RECIPES = {
         batch_size=128,
         augment="shift-flip",
     ),
-    "muon": Recipe(muon_with_adam, 3e-3, one_cycle(0.03), "fastest", None, 36, 256, "shift-flip"),
+    "muon": Recipe(
+        muon_with_adam, 3e-3, one_cycle(0.03), "fastest", epochs=36, batch_size=256, augment="shift-flip"
+    ),
 }
 """The first two are those of MeCo's section 7.1. Muon needs far fewer epochs."""
 
@@ -186,9 +187,8 @@ class Muon(Optimizer):
                 if not (state := self.state[weight]):
                     state["velocity"] = torch.zeros_like(gradient)
                 velocity = state["velocity"].lerp_(gradient, 1 - group["momentum"])
-                update = orthogonalise(
-                    gradient.lerp(velocity, group["momentum"]).to(fastest_dtype(weight.device))
-                )
+                ahead = gradient.lerp(velocity, group["momentum"])
+                update = orthogonalise(ahead.to(fastest_dtype(weight.device)))
                 rate = group["lr"] * max(1, update.shape[0] / update.shape[1]) ** 0.5
                 kernel = weight.mul_(1 - group["lr"] * group["weight_decay"]).movedim(1, -1)
                 kernel.sub_(update.reshape(kernel.shape), alpha=rate)
