@@ -18,7 +18,7 @@ import cloneward
 from cloneward.data.load import open_images
 from cloneward.errors import ClonewardError
 from cloneward.models.libraries import quiet
-from cloneward.models.libraries.hub import locate
+from cloneward.models.libraries.repository import locate
 
 MODELS = ("hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")

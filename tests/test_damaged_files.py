@@ -8,8 +8,7 @@ import torch
 
 import cloneward
 from cloneward.models.training.supervised import Checkpoint
-from cloneward.storage.checkpoint import read_state, write_state
-from cloneward.storage.weights import read_safetensors, write_weights
+from cloneward.storage.weights import read_safetensors, read_state, write_state, write_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

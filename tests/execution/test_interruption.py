@@ -15,7 +15,7 @@ from cloneward.evaluation import run_attack as attempt
 from cloneward.evaluation.result import RunResult
 from cloneward.execution.jobs import Job, Workers, run_jobs
 from cloneward.progress import silent
-from cloneward.storage import checkpoint as state_io
+from cloneward.storage import weights as state_io
 from cloneward.storage.output_folder import open_output_dir
 
 pytestmark = pytest.mark.slow

@@ -23,8 +23,8 @@ from cloneward.randomness import generator
 from cloneward.reporting.page import render_report
 from cloneward.reporting.scan import render_scan
 from cloneward.reporting.summary import summary
-from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.storage.migrations import FORMATS
+from cloneward.storage.weights import read_state, write_state
 from cloneward.synthetic.styles import draw
 from cloneward.transforms import corruptions
 from cloneward_runtime.watch import Watch

@@ -21,8 +21,7 @@ from cloneward.models.bases import (
     likeness,
     same_architecture,
 )
-from cloneward.models.libraries.hub import UnknownModelError, full_name
-from cloneward.models.libraries.repository import Repository
+from cloneward.models.libraries.repository import Repository, UnknownModelError, full_name
 from cloneward.options.commands import AuditOptions
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator

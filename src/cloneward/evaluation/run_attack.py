@@ -42,7 +42,7 @@ from cloneward.models.scene_bank import SceneBank
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.options.commands import AuditOptions
 from cloneward.randomness import generator, seeded
-from cloneward.storage.checkpoint import read_state, write_state
+from cloneward.storage.weights import read_state, write_state
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.known_answers import KnownAnswers

@@ -19,8 +19,8 @@ from cloneward.hardening.calibration import Calibration, calibrate
 from cloneward.options.harden import HardenOptions
 from cloneward.randomness import generator, seeded
 from cloneward.source_digest import source_digest
-from cloneward.storage.checkpoint import read_state, write_state
 from cloneward.storage.output_folder import content_name
+from cloneward.storage.weights import read_state, write_state
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, remembering, with_features
 from cloneward.targets.torch import ModuleBackend

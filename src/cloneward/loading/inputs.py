@@ -14,7 +14,7 @@ from cloneward.loading.detect.class_order import ClassMapping, order_warning
 from cloneward.loading.detect.probing import Warnings, quirks
 from cloneward.loading.detect.search import Search, SearchOutcome
 from cloneward.loading.load import OpenedModel, describe_resizing, open_model, with_threshold
-from cloneward.loading.remembered import remember_preprocessing
+from cloneward.loading.remembered import Settled, remember
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
@@ -105,8 +105,8 @@ def _detect(opened: OpenedModel, data: Dataset, progress: ProgressCallback) -> I
             notes.append(f"The model does clearly worse with the scaling in {model.stated.source}.")
         model, flags = _described(chosen, left_open, opened, how, bool(doubt)), _open_flags(left_open)
         notes.append(f"The model {model.description}." + (f" {flags} override this." if flags else ""))
-        if flags:
-            remember_preprocessing(model, resizing, opened.flags, is_doubtful=bool(warnings))
+        if flags:  # for the commands that have no data. A doubt revokes what was found before.
+            remember(model, opened.flags, None if warnings else Settled.of(model, resizing))
     if outcome.alike and not doubt:
         low, high = candidates[outcome.alike[0]].preprocessing.pixel_range
         notes.append(

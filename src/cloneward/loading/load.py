@@ -16,10 +16,9 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.loading.detect.probing import adapt, expected_shape, quirks, stated_shape, with_stated_scale
 from cloneward.loading.formats.library_models import open_module, open_repository
-from cloneward.loading.formats.other_formats import refuse_other_format
 from cloneward.loading.formats.state_dicts import open_checkpoint
 from cloneward.loading.formats.torch_files import call_factory, names_code, open_torch_file
-from cloneward.loading.remembered import recall_preprocessing
+from cloneward.loading.remembered import Settled, recall
 from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, SCALE, ModelMetadata, names_beside
 from cloneward.models.zoo import ARCHITECTURES
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
@@ -38,6 +37,36 @@ _FORMS = (
     "Give an .onnx file, a .safetensors file, a torch file, a folder from save_pretrained, hf:ORG/NAME, "
     "package.module:factory, or a URL; from Python, also a torch module or a function."
 )
+_SERVE = "Give the model that it was built from as ONNX, or serve it and give its URL."
+_TF = "Convert it with `python -m tf2onnx.convert {} --output model.onnx`.".format
+_KERAS = 'Load it in Keras, and convert it with `model.export("model.onnx", format="onnx")`.'
+_JOIN = "Join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
+_OTHER_FORMATS = {
+    "a TensorFlow Lite (LiteRT) model": (b".{4}TFL3", r".*\.tflite", _TF("--tflite FILE")),
+    "a Keras model in HDF5": (rb"\x89HDF", r".*\.(h5|hdf5)", _KERAS),
+    "a Keras model": (b"", r".*\.keras", _KERAS),
+    "a TensorFlow SavedModel": (b"", r"saved_model\.pb(txt)?", _TF("--saved-model FOLDER")),
+    "a TensorFlow graph": (b"", r".*\.pb", _TF("--graphdef FILE --inputs IN:0 --outputs OUT:0")),
+    "a TensorFlow checkpoint": (b"", r".*\.(index|data-\d+-of-\d+)", _KERAS),
+    "a Core ML model": (b"", r".*\.(mlmodel|mlpackage|mlmodelc)", _SERVE),
+    "a TensorRT engine": (b"ftrt|ptrt", r".*\.(engine|plan|trt)", _SERVE),
+    "an OpenVINO model": (rb"(<\?xml[^>]*>)?\s*<net ", "", _SERVE),
+    "a model in onnxruntime's ORT format": (b".{4}ORTM", "", _SERVE),
+    "an ExecuTorch program": (rb".{4}ET\d\d", "", _SERVE),
+    "a GGUF model": (b"GGUF", "", _SERVE),
+    "an ncnn model": (b"7767517", "", _SERVE),
+    "a Caffe model": (b"", r".*\.(caffemodel|prototxt)", _SERVE),
+    "a PaddlePaddle model": (b"", r".*\.pd(model|i?params)", "Convert it with paddle2onnx."),
+    "a pickled scikit-learn model": (rb"\x80.*sklearn\.", r".*\.(joblib|skops)", "Convert it with skl2onnx."),
+    "a Flax checkpoint": (b"", r".*\.msgpack|_checkpoint_metadata", "Convert the model with jax2onnx."),
+    "a TorchServe archive": (b"", r".*\.mar", "Unzip it, and give the model's own file."),
+    "an MLflow model": (b"", "mlmodel", "Give the model's own file from inside it, or serve it."),
+    "a sharded torch checkpoint": (b"", r".*\.distcp", _JOIN),
+    "a DeepSpeed checkpoint": (b"", r"zero_to_fp32\.py", "Join it with the zero_to_fp32.py inside it."),
+}
+"""For each: any pattern for the start of a file, any for its name or one in its folder, and the cure."""
+_LOOKALIKES = r".*\.(keras|mar|skops|joblib|mlmodel|pdi?params|pdmodel|distcp)|saved_model\.pb"
+"""These start as a torch file or an ONNX model does. No other name counts against such a start."""
 
 
 class OpenedModel(NamedTuple):
@@ -59,8 +88,15 @@ def open_model(source: Any, flags: ModelOptions, endpoint: EndpointOptions | Non
     given = ImageShape(*flags.input_shape) if flags.input_shape else None
     if is_url(source):
         return OpenedModel(partial(_connect, source, flags, endpoint), flags, flags, given, given)
-    name, model = _resolve(source, flags)
-    _refuse_idle_flags(name, model, flags)
+    path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else None  # noqa: PTH111
+    name, model = getattr(source, "__name__", type(source).__name__), source
+    if path is not None:
+        name, model = _resolve(path, flags)
+    if flags.input_values and (isinstance(model, ModuleBackend) or not isinstance(model, Backend)):
+        raise InputError(f"--input-values is for an ONNX file, and {name} is not one. Leave it out.")
+    if (flags.arch or flags.weights) and not isinstance(model, Mapping):
+        flag = "--arch" if flags.arch else "--weights"
+        raise InputError(f"{flag} is for a checkpoint, and {name} is a whole model. Leave it out.")
     if isinstance(model, WrappedTarget) and model.unchecked:
         earlier = model.unchecked.changed(threshold=model.threshold)
         model, flags = model.backend, earlier.changed(**flags.model_dump(exclude_defaults=True))
@@ -68,15 +104,16 @@ def open_model(source: Any, flags: ModelOptions, endpoint: EndpointOptions | Non
         if not model.remote:
             _refuse_contradictions(model.undefended, flags)
         return OpenedModel(lambda data: model, flags, flags, model.shape, model.shape)
-    if isinstance(model, Mapping) and flags.arch in ARCHITECTURES:
 
-        def build(data: Dataset | None) -> Backend:
-            return _backend(open_checkpoint(model, name, flags, _resized_shape(data, flags)), name, source)
+    def build(data: Dataset | None) -> Backend:
+        backend = _backend(model, name, flags, _resized_shape(data, flags))
+        if not backend.stated.class_names and path and os.path.exists(path):  # noqa: PTH110
+            backend.stated = backend.stated.changed(class_names=names_beside(Path(path)))
+        return backend
 
+    if flags.arch in ARCHITECTURES:
         return OpenedModel(build, flags, flags, given, expected_shape(given, flags))
-    if isinstance(model, Mapping):
-        model = open_checkpoint(model, name, flags)
-    backend = _backend(model, name, source)
+    backend = build(None)
     options = backend.stated.overridden_by(flags)
     taken = stated_shape(backend, options)
     return OpenedModel(lambda data: backend, options, flags, taken, expected_shape(taken, options))
@@ -97,7 +134,7 @@ def load_model(
 
 
 def _without_data(backend: Backend, stated: ModelOptions, flags: ModelOptions) -> WrappedTarget:
-    if earlier := recall_preprocessing(backend, flags):
+    if earlier := recall(backend, flags, Settled):
         stated = stated.changed(**flags.model_dump(include=set(SCALE)))  # the data outranks a config
         stated = ModelMetadata(options=earlier.options).overridden_by(stated)
         stated = stated.changed(layout=stated.layout or earlier.options.layout)
@@ -199,28 +236,24 @@ def _resized_shape(data: Dataset | None, flags: ModelOptions) -> ImageShape | No
     return common_shape([resizing.result(shape) for shape in data.image_shapes], []) if data else None
 
 
-def _backend(model: Any, name: str, source: Any) -> Backend:
+def _backend(model: Any, name: str, flags: ModelOptions, images: ImageShape | None) -> Backend:
+    if isinstance(model, Mapping):
+        return open_checkpoint(model, name, flags, images)
     if isinstance(model, nn.Module):
-        model = open_module(model, name)
-    elif callable(model) and not isinstance(model, type):
-        model = FunctionBackend(model, name)
-    elif not isinstance(model, Backend):
+        return open_module(model, name)
+    if callable(model) and not isinstance(model, type):
+        return FunctionBackend(model, name)
+    if not isinstance(model, Backend):
         raise InputError(f"{name} is not a model: its type is {type(model).__name__}. {_FORMS}")
-    path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""  # noqa: PTH111
-    if not model.stated.class_names and os.path.exists(path):  # noqa: PTH110
-        model.stated = model.stated.changed(class_names=names_beside(Path(path)))
     return model
 
 
-def _resolve(source: Any, options: ModelOptions) -> tuple[str, Any]:
+def _resolve(text: str, options: ModelOptions) -> tuple[str, Any]:
     """The model's name, and the object behind a path or a factory."""
-    if not isinstance(source, str | os.PathLike):
-        return getattr(source, "__name__", type(source).__name__), source
-    text = os.path.expanduser(source)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
     if os.path.isdir(text) or (not exists and re.match(r"hf:.*/|timm:(?!//)", text)):  # noqa: PTH112
         if exists and not os.path.exists(Path(text, CONFIG)):  # noqa: PTH110
-            refuse_other_format(Path(text))
+            _refuse_other_format(Path(text))
         backend = open_repository(text)
         return backend.name, backend
     if not exists and names_code(text):
@@ -243,7 +276,7 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
         raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     suffix = path.suffix.lower()
     if not (is_safetensors := start[8:10] == b'{"'):
-        refuse_other_format(path, start)
+        _refuse_other_format(path, start)
     if is_safetensors or suffix == ".safetensors":
         header, tensors = read_safetensors(path)
         return tensors if header is None else restore_model(header, tensors, path)
@@ -257,12 +290,17 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
     raise InputError(f"{path} is {what}. {_FORMS}")
 
 
-def _refuse_idle_flags(name: str, model: Any, flags: ModelOptions) -> None:
-    if flags.input_values and (isinstance(model, ModuleBackend) or not isinstance(model, Backend)):
-        raise InputError(f"--input-values is for an ONNX file, and {name} is not one. Leave it out.")
-    if (flags.arch or flags.weights) and not isinstance(model, Mapping):
-        flag = "--arch" if flags.arch else "--weights"
-        raise InputError(f"{flag} is for a checkpoint, and {name} is a whole model. Leave it out.")
+def _refuse_other_format(path: Path, start: bytes = b"") -> None:
+    """Raise if a folder, or a file with this start, is a model of another format."""
+    names = [file.name.lower() for file in (path, *path.glob("*")) if file.name]
+    if start.startswith((b"\x08", b"PK", b"\x80")) and not re.fullmatch(_LOOKALIKES, names[0]):
+        names = []
+    formats = _OTHER_FORMATS.items()
+    found = [(kind, fix) for kind, (first, _, fix) in formats if first and re.match(first, start, re.DOTALL)]
+    found += [(kind, fix) for kind, (_, named, fix) in formats if any(re.fullmatch(named, n) for n in names)]
+    if found:
+        verb, (kind, fix) = "holds" if path.is_dir() else "is", found[0]
+        raise InputError(f"{path} {verb} {kind}, not a kind of model that cloneward reads. {fix}")
 
 
 def _refuse_contradictions(target: Target, options: ModelOptions) -> None:

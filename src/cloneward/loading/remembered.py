@@ -3,7 +3,7 @@
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.preprocessing import Preprocessing
 
 _FORMAT = 1
-
 T = TypeVar("T", bound=Settings)
 
 
@@ -31,6 +30,12 @@ class Settled(Settings):
     white: int
     dim: bool
 
+    @classmethod
+    def of(cls, target: WrappedTarget, resizing: ResizeSpec) -> Self:
+        scale = target.preprocessing.model_dump(include={"pixel_range", "mean", "std", "bgr", "layout"})
+        options = ModelOptions(input_shape=target.input_shape, **scale, **resizing.options())
+        return cls(options=options, white=resizing.white, dim=resizing.dim)
+
 
 class _Entry(Settings):
     value: str
@@ -39,22 +44,7 @@ class _Entry(Settings):
     """For a probe, since two torch modules may have the same weights and other code."""
 
 
-def remember_preprocessing(
-    target: WrappedTarget, resizing: ResizeSpec, flags: ModelOptions, is_doubtful: bool
-) -> None:
-    """Keep what was detected for this model, for the commands that have no data. A doubt revokes that."""
-    scale = target.preprocessing.model_dump(include={"pixel_range", "mean", "std", "bgr", "layout"})
-    options = ModelOptions(input_shape=target.input_shape, **scale, **resizing.options())
-    settled = Settled(options=options, white=resizing.white, dim=resizing.dim)
-    remember(target, _question(flags), None if is_doubtful else settled)
-
-
-def recall_preprocessing(backend: Backend, flags: ModelOptions) -> Settled | None:
-    """Return what the latest search under these flags settled for this model, if anything."""
-    return recall(backend, _question(flags), Settled)
-
-
-def remember(target: WrappedTarget, question: str, value: Settings | None) -> None:
+def remember(target: WrappedTarget, question: str | ModelOptions, value: Settings | None) -> None:
     """Keep the answer to a question about a model, or with None drop it. The cache may be unwritable."""
     backend, steps = target.backend, target.preprocessing
     with suppress(OSError, ClonewardError, RuntimeError):
@@ -68,7 +58,7 @@ def remember(target: WrappedTarget, question: str, value: Settings | None) -> No
             write_atomically(path, f"{_digest(path.name + text)}\n{text}")
 
 
-def recall(backend: Backend, question: str, kind: type[T]) -> T | None:
+def recall(backend: Backend, question: str | ModelOptions, kind: type[T]) -> T | None:
     """Return the answer that was kept, unless it is missing or damaged or the model has changed."""
     with suppress(OSError, ValueError, ClonewardError, RuntimeError):  # the last: a user with no home folder
         path = _path(backend, question)
@@ -81,12 +71,9 @@ def recall(backend: Backend, question: str, kind: type[T]) -> T | None:
     return None
 
 
-def _question(flags: ModelOptions) -> str:
-    """What was found under a flag that changes the model's answers must not outlive that flag."""
-    return flags.model_dump_json(exclude={"class_order", "threshold", "trust", "expect_accuracy"})
-
-
-def _path(backend: Backend, question: str) -> Path:
+def _path(backend: Backend, question: str | ModelOptions) -> Path:
+    if not isinstance(question, str):  # what was found under a flag that changes answers must not outlive it
+        question = question.model_dump_json(exclude={"class_order", "threshold", "trust", "expect_accuracy"})
     return results_folder() / "preprocessing" / _digest(f"{_FORMAT} {backend.digest()} {question}")
 
 

@@ -28,8 +28,7 @@ from cloneward.files import file_digest
 from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
 from cloneward.models.libraries import quiet
-from cloneward.models.libraries.hub import HUB_PREFIX, full_name, locate, weight_files
-from cloneward.models.libraries.repository import Repository
+from cloneward.models.libraries.repository import HUB_PREFIX, Repository, full_name, locate, weight_files
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
 from cloneward_runtime.shape import ImageShape

@@ -11,7 +11,7 @@ from statistics import median
 import torch.nn.functional as F
 from torch import Tensor
 
-from cloneward.models.libraries.hub import HUB_PREFIX
+from cloneward.models.libraries.repository import HUB_PREFIX
 from cloneward.models.ridge import group_sizes, leave_one_out, per_feature
 
 RELATED = 0.3

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.data.resize import scale_to
-from cloneward.errors import InputError, listed
+from cloneward.errors import InputError
 from cloneward.files import file_digest
 from cloneward.limits import check_classes, check_image_shape, check_memory
-from cloneward.models.libraries.hub import HUB_PREFIX, TIMM_PREFIX, full_name, locate, weight_files
+from cloneward.models.libraries import repository as hub
 from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
-from cloneward.models.libraries.network_spec import NetworkSpec, misfits, names_network
-from cloneward.models.libraries.repository import Repository, UsualInput, usual_input
+from cloneward.models.libraries.network_spec import NetworkSpec, misfits
+from cloneward.models.libraries.repository import Repository, UsualInput
 from cloneward.settings import suggest
-from cloneward.storage.weights import read_safetensors, read_tensors
+from cloneward.storage.weights import read_weights
 from cloneward_runtime.shape import ImageShape
 
 # Most shrink their maps 32 times, so a smaller image would leave the last stage a single pixel.
@@ -88,31 +88,55 @@ def build_pretrained(source: str, shape: ImageShape, classes: int, zoo: _Zoo) ->
 
     A library's network gets a new head. One that cloneward saved keeps every layer that fits.
     """
-    files, config = _files(source, zoo), {}
-    with suppress(InputError):  # the config beside a file may be anything
-        config = read_json(files[0].parent / CONFIG)
-    if not Path(source).is_file() and names_network(config):
-        repository = Repository.open(source)
-        specs, tensors, usual = [repository.spec], repository.tensors(), repository.usual_input()
+    files = _files(source, zoo)
+    folder, (header, tensors) = files[0].parent, read_weights(files, r"^(module\.)?(timm_model\.)?")
+    if header is not None:
+        if header.get("kind") != "network":
+            raise InputError(f"{source} is a hardened or wrapped model. Give a file from `train`.")
+        network = stored_network(header, shape, classes, zoo)
+        fresh = network.state_dict()  # a layer that is sized for other images or classes stays so
+        kept = {k: v for k, v in _fitted(tensors, fresh).items() if k in fresh and v.shape == fresh[k].shape}
+        network.load_state_dict(fresh | kept)
+        return network, header["architecture"]
+    try:
+        repository = Repository.open(source, folder, has_weights=True)
+        return _with_new_head(repository, repository.tensors(tensors), shape, classes)
+    except InputError:  # the config beside a ResNet may be absent, or another model's
+        if hub.has_adapter(folder) or (
+            (folder / CONFIG).is_file() and "layer4.1.conv2.weight" not in tensors
+        ):
+            raise
+    config = {"pretrained_cfg": None}
+    with suppress(InputError):
+        config["pretrained_cfg"] = read_json(folder / CONFIG).get("pretrained_cfg")
+    for spec in (NetworkSpec(library="torchvision", name=name) for name in _RESNETS):
+        with suppress(InputError):
+            return _with_new_head(
+                Repository(folder, hub.full_name(source), config, spec), tensors, shape, classes
+            )
+    raise InputError(
+        f"{source} holds no network that cloneward has, or a variant of ResNet. "
+        "Put the weights beside their own config.json, or give hf:ORG/NAME or timm:NAME."
+    )
+
+
+def _with_new_head(
+    source: Repository, tensors: _Tensors, shape: ImageShape, classes: int
+) -> tuple[Adapted, str]:
+    """The network must have a place for exactly these weights, but for its head."""
+    spec, usual = source.spec.with_classes(classes), source.usual_input()
+    if spec.library == "transformers":
+        body = {key: tensor for key, tensor in tensors.items() if "classifier" not in key}
+        network, _ = spec.load_transformers(body, source.name, may_lack="classifier|pooler")
     else:
-        is_safe = files[0].suffix.lower() == ".safetensors"
-        header, tensors = read_safetensors(files[0]) if is_safe else (None, read_tensors(files[0]))
-        if header is not None:
-            if header.get("kind") != "network":
-                raise InputError(f"{source} is a hardened or wrapped model. Give a file from `train`.")
-            network = stored_network(header, shape, classes, zoo)
-            return _load_what_fits(network, tensors), header["architecture"]
-        specs = [NetworkSpec(library="torchvision", name=name) for name in _RESNETS]
-        tensors = {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
-        usual = usual_input(files[0].parent, config) if "pretrained_cfg" in config else UsualInput()
-        usual = usual._replace(fixed_size=False)
-    spec, network = _with_new_head(source, [spec.with_classes(classes) for spec in specs], tensors)
-    adapted = _adapted(network, spec, usual, shape)
-    adapted.base = public_name(full_name(source))
-    return adapted, str(spec)
-
-
-def _adapted(network: nn.Module, spec: NetworkSpec, usual: UsualInput, shape: ImageShape) -> Adapted:
+        spec = spec.with_config(in_chans=3) if "in_chans" in spec.config else spec
+        wanted, head = spec.weights_and_head()
+        layers = tuple(key.rpartition(".")[0] + "." for key in head)
+        wanted = {key: tensor for key, tensor in wanted.items() if not key.startswith(layers)}
+        body = _fitted({key: tensor for key, tensor in tensors.items() if not key.startswith(layers)}, wanted)
+        spec.refuse(source.name, misfits(wanted, body))
+        network = spec.build()
+        network.load_state_dict(body, strict=False)
     native = usual.shape.height, usual.shape.width
     adapted = Adapted(network, native if usual.fixed_size else working_size(shape), spec)
     if adapted.size != native:
@@ -122,43 +146,14 @@ def _adapted(network: nn.Module, spec: NetworkSpec, usual: UsualInput, shape: Im
         except (RuntimeError, ValueError, AssertionError):  # it cannot take images of this size
             adapted.size = native
     adapted.mean[:], adapted.std[:] = torch.tensor(usual.mean), torch.tensor(usual.std)
-    return adapted
+    adapted.base = public_name(source.name)
+    return adapted, str(spec)
 
 
 def weights_digest(source: str) -> str:
     """Return a SHA-256 of the files that `build_pretrained` reads."""
     first, *others = map(file_digest, _files(source))
     return hashlib.sha256(" ".join([first, *others]).encode()).hexdigest() if others else first
-
-
-def _with_new_head(source: str, specs: list[NetworkSpec], tensors: _Tensors) -> tuple[NetworkSpec, nn.Module]:
-    """The first of these networks that has a place for exactly these weights, but for its head."""
-    nearest: list[str] = []
-    for spec in specs:
-        if spec.library == "transformers":
-            body = {key: tensor for key, tensor in tensors.items() if "classifier" not in key}
-            return spec, spec.load_transformers(body, source, may_lack="classifier|pooler")[0]
-        spec = spec.with_config(in_chans=3) if "in_chans" in spec.config else spec
-        wanted, head = spec.weights_and_head()
-        layers = tuple({key.rpartition(".")[0] + "." for key in head})
-        wanted = {key: tensor for key, tensor in wanted.items() if not key.startswith(layers)}
-        body = _fitted({key: tensor for key, tensor in tensors.items() if not key.startswith(layers)}, wanted)
-        if not (problems := misfits(wanted, body)):
-            return spec, _load_what_fits(spec.build(), body)
-        nearest = min(nearest or problems, problems, key=len)
-    raise InputError(
-        f"{source} holds no network that cloneward has, or a variant of ResNet: {listed(nearest, 1)}. "
-        "Give a folder that holds the weights beside their own config.json, hf:ORG/NAME or timm:NAME."
-    )
-
-
-def _load_what_fits(network: nn.Module, tensors: _Tensors) -> nn.Module:
-    """Fill the network with the tensors. A layer that is sized for other images or classes stays fresh."""
-    fresh = network.state_dict()
-    fitted = _fitted(tensors, fresh)
-    kept = {key: fitted[key] for key in fresh if key in fitted and fitted[key].shape == fresh[key].shape}
-    network.load_state_dict(kept, strict=False)
-    return network
 
 
 def _fitted(tensors: _Tensors, wanted: _Tensors) -> dict[str, Tensor]:
@@ -172,12 +167,12 @@ def _fitted(tensors: _Tensors, wanted: _Tensors) -> dict[str, Tensor]:
 
 
 def _files(source: str, architectures: Iterable[str] = ()) -> list[Path]:
-    if source.startswith((HUB_PREFIX, TIMM_PREFIX)) or os.path.isdir(source):  # noqa: PTH112
-        folder = locate(source)
+    if source.startswith((hub.HUB_PREFIX, hub.TIMM_PREFIX)) or os.path.isdir(source):  # noqa: PTH112
+        folder = hub.locate(source)
         lone = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES]
-        if not weight_files(folder) and len(lone) != 1:
+        if not hub.weight_files(folder) and len(lone) != 1:
             raise InputError(f"{source} holds {len(lone)} files of weights. Give the path of one such file.")
-        return weight_files(folder) or lone
+        return hub.weight_files(folder) or lone
     if not source.lower().endswith(_SUFFIXES):
         raise InputError(f"There is no architecture {source!r}. {suggest(source, architectures)}")
     if not Path(source).is_file():

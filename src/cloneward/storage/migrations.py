@@ -1,6 +1,6 @@
 """The number of each stored format, and the upgrade of older files as they are read.
 
-It imports no torch, since a result opens without it.
+It imports no torch at the start, since a result opens without it.
 """
 
 import json
@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cloneward.errors import InputError
 from cloneward_runtime.shape import ImageShape
@@ -39,8 +39,12 @@ _RENAMED_TENSORS = {
     "decoys.habits": "decoys.sensitivities",
     "decoys.head_starts": "decoys.patch_biases",
 }
-
-T = TypeVar("T")
+_ONCE_NUMBERED = {
+    "4.branch.5.weight": "densenet121",
+    "1.branch.1.0.weight": "mobilenetv2",
+    "1.branches.0.0.weight": "googlenet",
+}
+"""By a key that only their old form has. Its layers were numbered in the order that they still have."""
 
 
 def check_format(kind: str, found: object, path: Path | str) -> None:
@@ -73,7 +77,7 @@ def upgrade_result(stored: Any) -> Any:
     return stored
 
 
-def upgrade_model_file(header: dict[str, Any], tensors: Mapping[str, T]) -> dict[str, T]:
+def upgrade_model_file(header: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Bring a model file's header to the present format, and return its tensors under their present names."""
     names = renamed_network_keys(tensors) if header["format"] < 5 else {}
     prefix = "original." if "original" in header else ""
@@ -91,12 +95,17 @@ def upgrade_model_file(header: dict[str, Any], tensors: Mapping[str, T]) -> dict
 def renamed_network_keys(keys: Iterable[str]) -> dict[str, str]:
     """Return the present name of each key that belongs to a network of release 0.1.0, under any prefix."""
     keys, layers = set(keys), dict[str, str]()
-    for sign, names in _numbered_layers().items():
+    for sign, architecture in _ONCE_NUMBERED.items():
         for prefix in (key.removesuffix(sign) for key in keys if f".{key}".endswith(f".{sign}")):
+            from cloneward.models.zoo import build_network
+            from cloneward.randomness import generator
+
+            present = build_network(architecture, ImageShape(3, 32, 32), 2, generator(0)).state_dict()
+            names = [key.removesuffix("weight") for key in present if key.endswith(".weight")]
             numbered = re.compile(rf"{re.escape(prefix)}\d+(\.(\d+|branch|branches))*\.weight")
             old = [key.removesuffix("weight") for key in filter(numbered.fullmatch, keys)]
             old.sort(key=lambda layer: [int(number) for number in re.findall(r"\d+", layer)])
-            layers |= {layer: f"{prefix}{name}." for layer, name in zip(old, names, strict=False)}
+            layers |= {layer: prefix + name for layer, name in zip(old, names, strict=False)}
     for prefix in (key.removesuffix("mean") for key in keys if f".{key}".endswith(".mean")):
         if f"{prefix}resnet.conv1.weight" in keys:
             old = [key.removesuffix("weight") for key in keys if key.startswith(f"{prefix}resnet.")]
@@ -105,26 +114,7 @@ def renamed_network_keys(keys: Iterable[str]) -> dict[str, str]:
     return {key: layers[layer] + key.removeprefix(layer) for layer, key in split if layer in layers}
 
 
-def _numbered_layers() -> dict[str, list[str]]:
-    """The layers of the networks that were once numbered, by a key that only their old form has."""
-    densenet = ["conv0", "norm0"]
-    for block, count in enumerate((6, 12, 24, 16), 1):
-        parts = ("norm1", "conv1", "norm2", "conv2")
-        densenet += [f"denseblock{block}.denselayer{n + 1}.{part}" for n in range(count) for part in parts]
-        densenet += [f"transition{block}.norm", f"transition{block}.conv"] if block < 4 else ["norm5"]
-    mobilenet = ["0.0", "0.1", "1.conv.0.0", "1.conv.0.1", "1.conv.1", "1.conv.2"]
-    mobilenet += [f"{n}.conv.{part}" for n in range(2, 18) for part in ("0.0", "0.1", "1.0", "1.1", "2", "3")]
-    blocks, branches = ("3a", "3b", "4a", "4b", "4c", "4d", "4e", "5a", "5b"), (1, 2.0, 2.1, 3.0, 3.1, 4.1)
-    googlenet = ["conv1", *(f"inception{block}.branch{branch}" for block in blocks for branch in branches)]
-    return {
-        "4.branch.5.weight": [f"features.{layer}" for layer in densenet] + ["classifier"],
-        "1.branch.1.0.weight": [f"features.{layer}" for layer in (*mobilenet, "18.0", "18.1")]
-        + ["classifier.1"],
-        "1.branches.0.0.weight": [f"{unit}.{part}" for unit in googlenet for part in ("conv", "bn")] + ["fc"],
-    }
-
-
-def upgrade_guard_state(state: Mapping[str, T]) -> dict[str, T]:
+def upgrade_guard_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Give a guard's stored tensors the names that its attributes have now."""
     old = re.compile(rf"^({'|'.join(map(re.escape, _RENAMED_TENSORS))})\b")
     return {old.sub(lambda name: _RENAMED_TENSORS[name[0]], key): value for key, value in state.items()}

@@ -1,10 +1,12 @@
-"""The container of cloneward's model files: safetensors, with a JSON header that says what is inside."""
+"""Files of tensors that load without running code: safetensors with a JSON header, and work in progress."""
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import safetensors
 import safetensors.torch
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cloneward.errors import InputError, first_line
-from cloneward.files import write_atomically
+from cloneward.files import atomic_writer, write_atomically
 from cloneward.storage.migrations import FORMATS, check_format, upgrade_model_file
 
 _KEY = "cloneward"
@@ -54,15 +56,20 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
     return header, upgrade_model_file(header, tensors)
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Read anybody's weights, with torch's restricted loader, which takes tensors and refuses code."""
-    if path.suffix.lower() == ".safetensors":
-        return read_safetensors(path)[1]
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        return {str(name): tensor.detach() for name, tensor in saved.get("state_dict", saved).items()}
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise InputError(f"{path} is not a plain state dict. Save the weights as .safetensors.") from error
+def read_weights(files: list[Path], wrappers: str) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+    """Read anybody's weights from their shards, and cut what the pattern `wrappers` finds from their keys."""
+    header, weights = None, dict[str, Tensor]()
+    for path in files:
+        if path.suffix.lower() == ".safetensors":
+            header, tensors = read_safetensors(path)
+        else:
+            try:
+                saved = torch.load(path, map_location="cpu", weights_only=True)  # which refuses code
+                tensors = {str(key): value.detach() for key, value in saved.get("state_dict", saved).items()}
+            except Exception as error:  # torch raises many kinds for a damaged file
+                raise InputError(f"{path} is not a plain state dict. Save it as .safetensors.") from error
+        weights |= {re.sub(wrappers, "", key): tensor for key, tensor in tensors.items()}
+    return header, weights
 
 
 def content_digest(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
@@ -72,3 +79,30 @@ def content_digest(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
         digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    """Save tensors and numbers, for the owner's eyes only."""
+    with atomic_writer(path, private=True) as stream:
+        try:
+            torch.save({"format": FORMATS["checkpoint"], **state}, stream)
+        except RuntimeError as error:  # torch's word for a write that failed
+            raise OSError("the disk may be full") from error
+
+
+def load_state(path: Path) -> Any:
+    """Load saved work, or raise if it is damaged. torch stores a CRC-32 of each part, but checks none."""
+    with ZipFile(path) as archive:
+        # torch leaves a tensor unread if damage has marked its part as a folder.
+        if archive.testzip() or any(part.external_attr for part in archive.infolist()):
+            raise BadZipFile(f"{path} does not match its checksums")
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def read_state(path: Path) -> dict[str, Any] | None:
+    """Load saved work, or return None if it is missing or damaged, since seeded work can be done again."""
+    try:
+        saved = load_state(path)
+    except Exception:  # a damaged file raises many kinds
+        return None
+    return saved if isinstance(saved, dict) and saved.get("format") == FORMATS["checkpoint"] else None

@@ -9,8 +9,7 @@ from library_models import NAMES, save_folder, timm_model, vit
 
 from cloneward.errors import InputError
 from cloneward.loading.formats.library_models import open_repository
-from cloneward.models.libraries.hub import full_name, locate, weight_files
-from cloneward.models.libraries.repository import Repository
+from cloneward.models.libraries.repository import Repository, full_name, locate, weight_files
 
 COMMIT = "a" * 40
 

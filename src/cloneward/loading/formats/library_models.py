@@ -5,34 +5,44 @@ An object is first described by the config that its library would save, so both 
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from torch import Tensor, nn
 
 from cloneward.errors import InputError
-from cloneward.models.libraries import hub
-from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, read_json
+from cloneward.models.libraries import metadata
+from cloneward.models.libraries import repository as hub
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
-from cloneward.models.libraries.repository import Repository, no_head, published_base, stated_in
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.torch import ModuleBackend
+
+_NO_HEAD = "has no head for image classification. Give a classifier, such as one that was fine-tuned from it."
 
 
 def open_repository(name: str) -> ModuleBackend:
     """Open the classifier in a folder, or the one that `hf:ORG/NAME` or `timm:NAME` names."""
     notes: list[str] = []
     folder = hub.locate(name, notes, newest=name.startswith(hub.HUB_PREFIX))
-    repository = Repository.open(name, folder)
+    repository = hub.Repository.open(name, folder)
     if hub.has_adapter(folder):
         notes.append("The LoRA adapter beside its weights was merged into them.")
-    spec, network = repository.classifier()
-    base = published_base(folder, repository.config, repository.name)
+    spec, config, tensors = repository.spec, repository.config, repository.tensors()
+    if spec.library == "timm":
+        spec = spec.sized_for(tensors)
+        has_head = spec.config["num_classes"] > 0
+    elif kinds := config.get("architectures"):
+        has_head = "ForImageClassification" in str(kinds)
+    else:
+        has_head = any("classifier" in key for key in tensors)
+    if not has_head:
+        raise InputError(f"{repository.name} {_NO_HEAD}")
+    network, base = spec.filled(tensors, repository.name), _published_base(folder, config, repository.name)
     title = folder.resolve().name if folder == Path(name) else name
-    backend = _described(network, title, repository.config, folder, base)
-    return backend.changed(blueprint=spec, notes=tuple(notes))
+    return _described(network, title, config, folder, base).changed(blueprint=spec, notes=tuple(notes))
 
 
 def open_module(module: nn.Module, name: str) -> ModuleBackend:
@@ -42,16 +52,21 @@ def open_module(module: nn.Module, name: str) -> ModuleBackend:
     if _library(module) == "transformers" and config.get("model_type") == "timm_wrapper":
         module = module.get_submodule("timm_model")
     config |= _timm_config_of(module, config)
-    if (_library(module) == "timm" and getattr(module, "num_classes", None) == 0) or (
-        _library(module) == "transformers" and "Classification" not in type(module).__name__
-    ):
-        raise no_head(name)
-    spec = None
-    with suppress(InputError, TypeError, ValueError, LookupError):  # it is then saved as ONNX
-        spec = _spec_of(module, config)
+    library, kind, spec = _library(module), type(module).__name__, None
+    is_headless_timm = library == "timm" and getattr(module, "num_classes", None) == 0
+    if is_headless_timm or (library == "transformers" and "Classification" not in kind):
+        raise InputError(f"{name} {_NO_HEAD}")
+    # The spec is a guess, which `rebuilds` checks before a file relies on it. With none, it is saved as ONNX.
+    with suppress(InputError, TypeError, ValueError, LookupError):
+        if library == "torchvision":
+            spec = _torchvision_spec(module, module.state_dict())
+        elif library in ("timm", "transformers") and (
+            found := NetworkSpec.of(config | {"architectures": [kind]})
+        ):
+            found = found.sized_for(module.state_dict()) if library == "timm" else found
+            spec = NetworkSpec.model_validate_json(found.model_dump_json())
     folder, base = _origin(config)
-    if spec and spec.library == "torchvision":
-        base = hub.timm_base(spec.name)
+    base = hub.timm_base(spec.name) if spec and library == "torchvision" else base
     return _described(module, name, config, folder, base).changed(blueprint=spec)
 
 
@@ -75,7 +90,7 @@ def _described(
     module: nn.Module, name: str, config: Mapping[str, Any], folder: Path | None, base: str | None
 ) -> ModuleBackend:
     channels = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    stated = stated_in(folder, config).with_channels(channels).changed(base=base)
+    stated = metadata.stated_in(folder, config).with_channels(channels).changed(base=base)
     multi_label = config.get("problem_type") == "multi_label_classification"
     return ModuleBackend(module, name).changed(stated=stated, multi_label=multi_label)
 
@@ -110,19 +125,7 @@ def _timm_config_of(module: nn.Module, config: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def _spec_of(module: nn.Module, config: Mapping[str, Any]) -> NetworkSpec | None:
-    """A guess, which `rebuilds` checks before a file relies on it."""
-    found = None
-    if _library(module) == "transformers":
-        found = NetworkSpec.of({**config, "architectures": [type(module).__name__]})
-    elif _library(module) == "timm":
-        found = NetworkSpec.of(config).sized_for(module.state_dict())
-    elif _library(module) == "torchvision":
-        found = next(_torchvision_specs(module, module.state_dict()), None)
-    return found and NetworkSpec.model_validate_json(found.model_dump_json())
-
-
-def _torchvision_specs(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[NetworkSpec]:
+def _torchvision_spec(module: nn.Module, tensors: Mapping[str, Tensor]) -> NetworkSpec | None:
     """Its networks do not know their names, so those of its family that are nearest in size are tried."""
     from torchvision import models
 
@@ -136,24 +139,51 @@ def _torchvision_specs(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iter
     for name in family[:2]:
         spec = NetworkSpec(library="torchvision", name=name, config=settings).sized_for(tensors)
         if not misfits(spec.outline().state_dict(), tensors):
-            yield spec
+            return spec
+    return None
 
 
 def _origin(config: Mapping[str, Any]) -> tuple[Path | None, str | None]:
     """The folder that transformers loaded a module from, and the public model that it was fine-tuned from."""
-    origin, folder, base = str(config.get("_name_or_path") or ""), None, published_base(None, config)
+    origin, folder, base = str(config.get("_name_or_path") or ""), None, _published_base(None, config)
     if "pretrained_cfg" in config:
         return None, base
     if os.path.isdir(origin):  # noqa: PTH112 - Path.is_dir raises on a long name
         folder = Path(origin)
-    elif re.fullmatch(REPOSITORY, origin):
+    elif re.fullmatch(metadata.REPOSITORY, origin):
         folder = hub.cached_folder(origin)
         if folder and hub.weight_files(folder):
             hub.locate(hub.HUB_PREFIX + origin)  # loading a model does not fetch its processor's config
     if folder:
-        saved = read_json(folder / CONFIG)
+        saved = metadata.read_json(folder / metadata.CONFIG)
         # With the same classes it was loaded from the owner's own weights, and not fine-tuned from these.
         same = len(saved.get("id2label") or range(2)) == len(config.get("id2label") or ())
         if not base or (same and "Classification" in str(saved.get("architectures"))):
-            base = published_base(folder, saved, hub.HUB_PREFIX + origin)
+            base = _published_base(folder, saved, hub.HUB_PREFIX + origin)
     return folder, base
+
+
+def _published_base(folder: Path | None, config: Mapping[str, Any], own: str = "") -> str | None:
+    """The public model from which the one called `own` was fine-tuned, by its card or its config."""
+    base = None
+    for name in (folder and _card_base(folder), config.get("_name_or_path")):
+        # A path such as out/checkpoint-500 looks like a repository.
+        if metadata.public_name(f"hf:{name}") and not re.search(r"/checkpoint-\d+$", str(name)):
+            base = None if os.path.exists(str(name)) else f"hf:{name}"  # noqa: PTH110 - as in full_name
+            break
+    else:
+        if metadata.is_timm_config(config):
+            tag = (metadata.section(config, "pretrained_cfg") or config).get("tag")
+            base = hub.timm_base(config["architecture"] + (f".{tag}" if tag else ""))
+    is_itself = base and own.partition("@")[0].lower() == base.replace("timm:", "hf:timm/").lower()
+    return None if is_itself else base
+
+
+def _card_base(folder: Path) -> object:
+    with suppress(Exception):  # no card, or one whose YAML is broken
+        card = huggingface_hub.metadata_load(folder / hub.CARD) or {}
+        # The base of a quantised or merged model is the owner's own.
+        if card.get("base_model_relation") in (None, "finetune", "adapter"):
+            base = card.get("base_model")
+            return base[0] if isinstance(base, list) and len(base) == 1 else base
+    return None

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from cloneward.errors import InputError, listed
 from cloneward.loading.formats.library_models import open_module
 from cloneward.loading.formats.torch_files import call_factory, names_code
-from cloneward.models.libraries.hub import timm_base, timm_config
 from cloneward.models.libraries.metadata import ModelMetadata, timm_values
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
+from cloneward.models.libraries.repository import timm_base, timm_config
 from cloneward.models.zoo import ARCHITECTURES, build_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded

@@ -3,20 +3,30 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
 from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.image_folder import listed_classes
-from cloneward.errors import InputError
-from cloneward.options.model import ModelOptions, ResizeSteps
+from cloneward.data.resize import ResizeSpec
+from cloneward.errors import InputError, first_line
+from cloneward.limits import check_resized_side
+from cloneward.models.libraries import quiet
+from cloneward.options.model import Interpolation, ModelOptions, ResizeSteps
+from cloneward.randomness import generator
 from cloneward.settings import Settings
+from cloneward_runtime.shape import ImageShape
 
 CONFIG = "config.json"
 PROCESSORS = ("processor_config.json", "preprocessor_config.json")
-CARD = "README.md"
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
 FRAMING = ("resize", "crop", "crop_offset", "squash", "resize_steps")
@@ -25,6 +35,14 @@ SCALE = ("pixel_range", "mean", "std")
 
 _LISTS = ("labels", "classes", "class_names", "index_to_name", "id2label", "class_indices", "class_to_idx")
 _LARGEST_LIST = 2**24
+_SIZES = ((427, 301), (263, 389), (250, 333), (373, 251))
+"""The widths and heights of the photos on which a processor is compared."""
+_SAME = 1 / 255
+"""The mean difference that rounding explains. A crop that is one pixel off differs far more."""
+_FLAGS = "--resize-steps, --resize and --crop, or --squash"
+
+_Options = dict[str, Any]
+_Undo = Callable[[Tensor], Tensor]
 
 
 class ModelMetadata(Settings):
@@ -39,6 +57,8 @@ class ModelMetadata(Settings):
     """For two classes: the score of the second above which it is the answer."""
     inherited: bool = False
     """Whether the options may be those of its base, as timm keeps them through fine-tuning."""
+    fixed_size: bool = False
+    """Whether it takes no other size, or works far worse at one."""
     unmatched: str = ""
     """Why its framing of a photo cannot be copied, and what to give instead."""
 
@@ -62,9 +82,8 @@ class ModelMetadata(Settings):
         if channels not in (1, 3):
             return self
         stated = self.changed(options=options.changed(input_shape=shape and (channels, *shape[1:])))
-        if max(len(options.mean or ()), len(options.std or ())) > channels:
-            return stated.without(*SCALE)
-        return stated
+        is_for_colour = max(len(options.mean or ()), len(options.std or ())) > channels
+        return stated.without(*SCALE) if is_for_colour else stated
 
     def overridden_by(self, flags: ModelOptions) -> ModelOptions:
         """The flags, with what they leave unsaid filled in. Fine-tuning may have changed any of it."""
@@ -160,7 +179,7 @@ def is_timm_config(config: Mapping[str, Any]) -> bool:
     return isinstance(config.get("architecture"), str) and config.get("model_type") in (None, "timm_wrapper")
 
 
-def framing_values(steps: ResizeSteps) -> dict[str, Any]:
+def _framing_values(steps: ResizeSteps) -> dict[str, Any]:
     """Return the simplest options that ask for these steps."""
     (side, other), (height, width) = steps.box, steps.window
     if steps.mode == "stretch" and steps.box == steps.window:
@@ -183,5 +202,144 @@ def timm_values(config: Mapping[str, Any]) -> dict[str, Any]:
         elif config.get("crop_mode") == "border":
             fill = [round(255 * value) for value in config["mean"]]
             steps = steps._replace(mode="contain", fill=tuple(fill * (3 // len(fill))))
-        values |= framing_values(ResizeSteps.parse(str(steps)))
+        values |= _framing_values(ResizeSteps.parse(str(steps)))
     return values
+
+
+def stated_in(folder: Path | None, config: Mapping[str, Any]) -> ModelMetadata:
+    """Return what a config of timm or transformers says, with the processor's config in `folder`."""
+    if is_timm_config(config) or "pretrained_cfg" in config:
+        return _stated_by_timm(config, f"its {CONFIG}" if folder else "its pretrained_cfg")
+    vision = section(config, "vision_config") or config
+    attends = "num_attention_heads" in vision or "num_heads" in vision
+    # Convolutional networks give a mere default here, and DINOv2 the size of its position embeddings.
+    side = vision.get("image_size") if attends and vision.get("image_size") != 518 else None
+    source, values, unmatched = (folder and _read_processor(folder, bool(side))) or (CONFIG, {}, "")
+    stated = ModelMetadata.of(
+        f"its {source}", {"input_shape": _colour(side)} | values, config.get("id2label")
+    )
+    return stated.changed(unmatched=unmatched, fixed_size=attends).with_channels(vision.get("num_channels"))
+
+
+def _stated_by_timm(config: Mapping[str, Any], source: str) -> ModelMetadata:
+    values = dict(section(config, "pretrained_cfg") or config)  # older configs have it at the top
+    arguments, fixed_size = section(config, "model_args"), bool(values.get("fixed_input_size"))
+    names = config.get("label_names") or values.get("label_names") or values.get("labels")
+    if size := _colour(arguments.get("img_size")) or values.get("input_size"):
+        from timm.data.config import resolve_data_config
+
+        values = resolve_data_config(pretrained_cfg=values | {"input_size": size})  # with timm's defaults
+    stated = ModelMetadata.of(source, timm_values(values), names or config.get("id2label"))
+    return stated.changed(inherited=True, fixed_size=fixed_size).with_channels(arguments.get("in_chans"))
+
+
+def _colour(side: Any) -> tuple[Any, ...] | None:
+    """The shape of a colour image, from one side or both."""
+    return (3, *side) if isinstance(side, list | tuple) else (3, side, side) if side else None
+
+
+def _read_processor(folder: Path, fixed_size: bool) -> tuple[str, _Options, str] | None:
+    """An image processor's file, the options that are seen to do the same to a photo, and any obstacle."""
+    joint, own = (folder / name for name in PROCESSORS)
+    file = joint if "image_processor" in read_json(joint) else own  # the first may be a tokeniser's alone
+    if not read_json(file):
+        return None
+    try:
+        with quiet("transformers"):
+            load = import_module("transformers").AutoImageProcessor.from_pretrained
+            processor = load(folder, local_files_only=True, trust_remote_code=False)
+            for name, value in processor.to_dict().items():  # it is about to allocate whatever these ask for
+                for side in value.values() if isinstance(value, dict) else [value]:
+                    if isinstance(side, int):
+                        check_resized_side(side, name)
+            scale, as_pixels = _scale(processor)
+            framing, problem = _framing(processor, as_pixels, fixed_size)
+    except Exception as error:  # transformers raises many kinds
+        problem = f"transformers cannot run it: {first_line(error).rstrip('.')}. Give {_FLAGS}"
+        scale, framing = {}, {}
+    return (
+        file.name,
+        scale | framing,
+        problem and f"The image processor in {file} cannot be copied: {problem}.",
+    )
+
+
+def _run(processor: Any, photo: Image.Image) -> Tensor:
+    return processor(photo, return_tensors="pt")["pixel_values"][0].double()
+
+
+def _scale(processor: Any) -> tuple[_Options, _Undo]:
+    """The options for its scaling, and a way back to RGB in 0..1, from the centres of three plain images."""
+    images = (_run(processor, Image.new("RGB", (64, 64), name)) for name in ("black", "white", "red"))
+    black, white, red = (image[:, image.shape[1] // 2, image.shape[2] // 2] for image in images)
+    span = white - black
+    bgr = int(((red - black) / span).argmax()) == 2
+    if not getattr(processor, "do_normalize", False) and len(black.unique()) == len(white.unique()) == 1:
+        options: _Options = {"pixel_range": _rounded(torch.stack([black[0], white[0]]))}
+    else:
+        count = 1 if np.size(processor.image_mean) == np.size(processor.image_std) == 1 else 3
+        mean, std = _rounded(-black / span), _rounded(1 / span)
+        options = {"pixel_range": (0, 1), "mean": mean[:count], "std": std[:count]}
+
+    def as_pixels(values: Tensor) -> Tensor:
+        pixels = (values - black.view(-1, 1, 1)) / span.view(-1, 1, 1)
+        return pixels.flip(0) if bgr else pixels
+
+    return options | {"bgr": bgr}, as_pixels
+
+
+def _rounded(values: Tensor) -> list[float]:
+    return [float(f"{value:.6g}") + 0.0 for value in values.tolist()]  # the sum turns -0 into 0
+
+
+def _framing(processor: Any, as_pixels: _Undo, fixed_size: bool) -> tuple[_Options, str]:
+    """The options that frame a photo as the processor does, or else what stands in the way."""
+    named = getattr(processor, "resample", None)
+    named = Image.Resampling(named).name.lower() if isinstance(named, int) else "bilinear"
+    filters = sorted(get_args(Interpolation), key=lambda name: name != named)
+    window, other = (_run(processor, Image.new("RGB", size)).shape[1:] for size in _SIZES[:2])
+    if (window[::-1], other[::-1]) == _SIZES[:2]:
+        return {}, ""
+    if window != other:
+        if fixed_size:  # only photos of the model's own proportions ever reached it
+            return {"squash": True, "interpolation": filters[0]}, ""
+        return {}, f"it gives each photo a size of its own, and cloneward needs one for all. Give {_FLAGS}"
+    shape, detail = ImageShape(3, *window), min(64, max(2, min(window) // 3))
+    coarse = torch.rand(detail, detail, 3, generator=generator("processor")).mul(255).byte()
+    photos = [Image.fromarray(coarse.numpy()).resize(size, Image.Resampling.BICUBIC) for size in _SIZES]
+    wanted = torch.stack([as_pixels(_run(processor, photo)) for photo in photos])
+    pixels = [torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None] for photo in photos]
+    usual = {"input_shape": shape, "interpolation": filters[0], "crop_offset": "floor"}
+
+    def gap(options: _Options) -> float:
+        spec = ResizeSpec.of(ModelOptions.model_validate(usual | options), shape)
+        return float((torch.cat(list(map(spec.apply, pixels))) / 255 - wanted).abs().mean((1, 2, 3)).max())
+
+    candidates = list(_candidates(processor, (shape.height, shape.width)))
+    steps = next((steps for steps in candidates if gap(steps) <= _SAME), None) or min(candidates, key=gap)
+    # Some backends lack the filter that the processor names, and use another.
+    best = min((steps | {"interpolation": name} for name in filters), key=gap)
+    if gap(best) <= _SAME:
+        return usual | best | ({"crop_offset": None} if "squash" in steps else {}), ""
+    flags = " ".join(f"--{name.replace('_', '-')} {value!r}" for name, value in steps.items())
+    flags = flags.removesuffix(" True")
+    return usual, f"it frames a photo in a way that cloneward lacks. To accept the nearest, give {flags}"
+
+
+def _candidates(processor: Any, window: tuple[int, int]) -> Iterator[_Options]:
+    """The framings that its sizes could stand for, the simplest first. Each class has rules of its own."""
+    settings = processor.to_dict()
+    boxes = [window]
+    for size in (settings.get(name) for name in ("size", "resize_short", "crop_size")):
+        sides = size if isinstance(size, dict) else {"shortest_edge": size}
+        height, width = (sides.get(name) or sides.get("shortest_edge") for name in ("height", "width"))
+        if height and width:
+            share = settings.get("crop_pct") or 224 / 256
+            boxes += [(height, width), (int(height / share), int(width / share))]
+    modes = ("stretch", "shorter", "cover", "trim", "contain")
+    for mode in ("cover", *modes) if settings.get("resize_short") else modes:  # PP-LCNet rounds as cover does
+        for box in dict.fromkeys(boxes):
+            if mode != "trim" or (box[0] >= window[0] and box[1] >= window[1]):
+                yield _framing_values(ResizeSteps(mode, box, window))
+    if window[0] == window[1]:
+        yield {"crop": window[0]}

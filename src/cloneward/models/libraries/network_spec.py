@@ -38,11 +38,13 @@ class NetworkSpec(Settings):
     config: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        """The network that a config.json of timm or transformers describes."""
+    def of(cls, config: Mapping[str, Any]) -> Self | None:
+        """The network that a config.json describes, if it is one of timm or transformers."""
         if is_timm_config(config):
             name = config["architecture"].partition(".")[0]
             return cls(library="timm", name=name, config=structure(section(config, "model_args")))
+        if not isinstance(config.get("model_type"), str):
+            return None
         spec = cls(library="transformers", name=config["model_type"], config=structure(config))
         labels = config.get("id2label")
         return spec.with_classes(len(labels)) if isinstance(labels, Mapping) else spec
@@ -63,6 +65,15 @@ class NetworkSpec(Settings):
             names = _names(self.library)
         if self.name not in names:
             raise InputError(f"{self.library} has no architecture {self.name!r}. {closest(self.name, names)}")
+
+    def is_built_in(self) -> bool:
+        """Whether the library has its classes, so that any code which its repository offers is not needed."""
+        with quiet(self.library):
+            kinds, library = self.config.get("architectures"), import_module(self.library)
+            is_named = (
+                isinstance(kinds, list) and kinds and all(hasattr(library, str(kind)) for kind in kinds)
+            )
+            return bool(is_named) and self.name in _names(self.library)
 
     def build(self) -> nn.Module:
         """With fresh weights, drawn from torch's global generator."""
@@ -165,23 +176,6 @@ class NetworkSpec(Settings):
                 f"{self.library} cannot build {self.name} from this config: {first_line(error).rstrip('.')}. "
                 f"Upgrade {self.library}, or give the model as ONNX."
             ) from error
-
-
-def names_network(config: Mapping[str, Any]) -> bool:
-    """Return whether a config.json is one of timm or transformers."""
-    return is_timm_config(config) or isinstance(config.get("model_type"), str)
-
-
-def needs_remote_code(config: Mapping[str, Any]) -> bool:
-    """Return whether only the repository's own code builds the model. Some offer code that is not needed."""
-    if "auto_map" not in config:
-        return False
-    with quiet("transformers"):
-        import transformers
-
-        spec, kinds = NetworkSpec.of(config), config.get("architectures")
-        known = isinstance(kinds, list) and kinds and all(hasattr(transformers, str(kind)) for kind in kinds)
-        return not known or spec.name not in _names(spec.library)
 
 
 def structure(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,32 +1,35 @@
-"""A folder as transformers' `save_pretrained` or timm's hub writes it, and what its configs say."""
+"""From a model's name to its folder, as transformers or timm writes it, and to the network in that."""
 
+import fnmatch
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import import_module
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
+import huggingface_hub as hub
 from torch import Tensor, nn
 
-from cloneward.errors import InputError
-from cloneward.models.libraries import hub
-from cloneward.models.libraries.metadata import (
-    CARD,
-    CONFIG,
-    ModelMetadata,
-    is_timm_config,
-    public_name,
-    read_json,
-    section,
-    timm_values,
-)
-from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.models.libraries.processors import read_processor
-from cloneward.storage.weights import read_tensors
+from cloneward.errors import InputError, first_line
+from cloneward.models.libraries import quiet
+from cloneward.models.libraries.metadata import CONFIG, PROCESSORS, REPOSITORY, read_json, stated_in
+from cloneward.models.libraries.network_spec import NetworkSpec, closest
+from cloneward.storage.weights import read_weights
 from cloneward_runtime.shape import ImageShape
 
+HUB_PREFIX = "hf:"
+TIMM_PREFIX = "timm:"
+CARD = "README.md"
+
+_PATIENCE = 5
+"""Seconds to wait for the hub's first answer."""
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+"""The first that is there is taken. Shards are found by their names, since an index could point anywhere."""
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_UNKNOWN = "it has no such model or revision that you may read. Check the name, log in with `hf auth login`"
+_MERGE_IT = "Load it with peft, save `model.merge_and_unload()` in a new folder, and give that."
 _VARIANTS = (
     r"use_(?!rslora)\w+|(?!eva_|runtime_)\w+_config|\w+_(tokens|indices|replication|parameters)"
     r"|alpha_pattern|fan_in_fan_out"
@@ -45,12 +48,11 @@ class UsualInput(NamedTuple):
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     shape: ImageShape = ImageShape(3, 224, 224)
     fixed_size: bool = False
-    """Whether it takes no other size, or works far worse at one."""
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A model's folder gives its classifier, or its network without the head."""
+    """A model's folder gives its weights, its network without the head, and the images that it takes."""
 
     folder: Path
     name: str
@@ -58,19 +60,35 @@ class Repository:
     spec: NetworkSpec
 
     @classmethod
-    def open(cls, name: str, folder: Path | None = None) -> Self:
-        """`name` is `hf:ORG/NAME`, `ORG/NAME`, `timm:NAME` or a folder. `folder` saves locating it."""
-        name, folder = hub.full_name(name), folder or hub.locate(name)
-        config = hub.read_config(folder, name, bool(hub.weight_files(folder)))
-        return cls(folder, name, config, NetworkSpec.of(config))
+    def open(cls, name: str, folder: Path | None = None, has_weights: bool = False) -> Self:
+        """`name` is `hf:ORG/NAME`, `ORG/NAME`, `timm:NAME` or a folder. `folder` saves locating it.
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Its weights, with any adapter merged in, as transformers applies one that lies beside them."""
-        weights = _read(hub.weight_files(self.folder), r"^timm_model\.")
+        `has_weights` vouches for weights that have another name, or are not fetched yet.
+        """
+        name, folder = full_name(name), folder or locate(name)
+        spec = NetworkSpec.of(config := read_json(folder / CONFIG))
+        if not (spec and (has_weights or weight_files(folder))):
+            if has_adapter(folder):
+                raise InputError(f"{name} holds an adapter, without the weights of its base. {_MERGE_IT}")
+            _refuse_checkpoints(folder, name)
+            lack = "lacks model.safetensors, or a part of it" if spec else f"has no {CONFIG}"
+            raise InputError(
+                f"{name} {lack}. Give a whole folder of transformers or timm, or a model's file."
+            )
+        if "auto_map" in config and not spec.is_built_in():
+            raise InputError(
+                f"{name} needs code from its repository, which cloneward never runs. "
+                "Export it to ONNX, or load it yourself and pass it from Python."
+            )
+        return cls(folder, name, config, spec)
+
+    def tensors(self, weights: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Its weights or these, with any adapter merged in, as transformers applies one that lies there."""
+        weights = weights or read_weights(weight_files(self.folder), r"^timm_model\.")[1]
         try:
-            return self._merged(weights) if hub.has_adapter(self.folder) else weights
+            return self._merged(weights) if has_adapter(self.folder) else weights
         except ValueError as cause:
-            raise InputError(f"Cannot merge the adapter in {self.name}: {cause}. {hub.MERGE_IT}") from cause
+            raise InputError(f"Cannot merge the adapter in {self.name}: {cause}. {_MERGE_IT}") from cause
 
     def _merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The weights with those of a LoRA adapter as peft saves it. Each of its tensors must fit."""
@@ -95,19 +113,6 @@ class Repository:
             weights[key] = weight.float() + change.view(weight.shape) * gain
         return weights
 
-    def classifier(self) -> tuple[NetworkSpec, nn.Module]:
-        spec, tensors = self.spec, self.tensors()
-        if spec.library == "timm":
-            spec = spec.sized_for(tensors)
-            headed = spec.config["num_classes"] > 0
-        elif kinds := self.config.get("architectures"):
-            headed = "ForImageClassification" in str(kinds)
-        else:
-            headed = any("classifier" in key for key in tensors)
-        if not headed:
-            raise no_head(self.name)
-        return spec, spec.filled(tensors, self.name)
-
     def backbone(self) -> nn.Module:
         """On the CPU, in float32 and evaluation mode.
 
@@ -129,18 +134,27 @@ class Repository:
         return network
 
     def usual_input(self) -> UsualInput:
-        return usual_input(self.folder, self.config)
-
-
-def _read(files: list[Path], wrappers: str) -> dict[str, Tensor]:
-    return {re.sub(wrappers, "", key): value for file in files for key, value in read_tensors(file).items()}
+        """The images that it says it takes, with ImageNet's conventions where it is silent."""
+        stated, usual = stated_in(self.folder, self.config), UsualInput()
+        options, (black, white) = stated.options, stated.options.pixel_range or (0, 1)
+        shape = ImageShape(*options.input_shape) if options.input_shape else usual.shape
+        if not options.states_scale:
+            return usual._replace(shape=shape, fixed_size=stated.fixed_size)
+        mean, std = (
+            values * (3 // len(values)) for values in (options.mean or (0.0,), options.std or (1.0,))
+        )
+        mean, std = (
+            tuple((m - black) / (white - black) for m in mean),
+            tuple(s / (white - black) for s in std),
+        )
+        return UsualInput(mean, std, shape, stated.fixed_size)
 
 
 def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    config = read_json(folder / hub.ADAPTER_FILES[0])
-    files = [folder / name for name in hub.ADAPTER_FILES[1:] if (folder / name).is_file()]
+    config = read_json(folder / _ADAPTER[0])
+    files = [folder / name for name in _ADAPTER[1:] if (folder / name).is_file()]
     if not (config and files):
-        raise ValueError(f"{hub.ADAPTER_FILES[1 if config else 0]} is missing")
+        raise ValueError(f"{_ADAPTER[1 if config else 0]} is missing")
     is_usual = {
         "peft_type": config.get("peft_type") == "LORA",
         "lora_alpha": isinstance(config.get("lora_alpha"), int | float),
@@ -149,7 +163,7 @@ def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     }
     if odd := [key for key in is_usual if not is_usual[key]]:
         raise ValueError(f"it sets {odd[0]} to {config.get(odd[0])}")
-    return config, _read(files[:1], r"^(base_model\.model\.)?(timm_model\.)?|\.base_layer\b")
+    return config, read_weights(files[:1], r"^(base_model\.model\.)?(timm_model\.)?|\.base_layer\b")[1]
 
 
 def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
@@ -158,92 +172,126 @@ def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
     return (len(up), up.shape[1:].numel(), *down.shape[1:]) == (len(weight), len(down), *weight.shape[1:])
 
 
-def no_head(name: str) -> InputError:
-    """Return the error for a network that is given as a classifier, and is none."""
-    return InputError(
-        f"{name} has no head for image classification, so it gives no classes. "
-        "Give a classifier, such as one that was fine-tuned from it."
-    )
+def _refuse_checkpoints(folder: Path, name: str) -> None:
+    """A trainer's output holds several models, and only their owner knows which one is deployed."""
+    if steps := [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]:
+        last = max(steps, key=lambda path: int(path.name.partition("-")[2]))
+        state = read_json(last / "trainer_state.json")
+        best = folder / PureWindowsPath(str(state.get("best_model_checkpoint"))).name  # with either slash
+        which = f"its best is {best}" if best in steps else f"its last is {last}"
+        raise InputError(f"{name} holds a trainer's checkpoints. Give the one that you deploy: {which}.")
 
 
-def usual_input(folder: Path, config: Mapping[str, Any]) -> UsualInput:
-    """Return the images that a model says it takes, with ImageNet's conventions where it is silent."""
-    options, usual = stated_in(folder, config).options, UsualInput()
-    shape = ImageShape(*options.input_shape) if options.input_shape else usual.shape
-    fixed = bool(_pretrained_cfg(config).get("fixed_input_size")) or _attends(_vision(config))
-    if not options.states_scale:
-        return usual._replace(shape=shape, fixed_size=fixed)
-    black, white = options.pixel_range or (0, 1)
-    mean, std = (values * (3 // len(values)) for values in (options.mean or (0.0,), options.std or (1.0,)))
-    span = white - black
-    return UsualInput(tuple((m - black) / span for m in mean), tuple(s / span for s in std), shape, fixed)
+class UnknownModelError(InputError):
+    """The hub was reached, and has no such model for this user."""
 
 
-def stated_in(folder: Path | None, config: Mapping[str, Any]) -> ModelMetadata:
-    """Return what a config of timm or transformers says, with the processor's config in `folder`."""
-    if is_timm_config(config) or "pretrained_cfg" in config:
-        return _stated_by_timm(config, f"its {CONFIG}" if folder else "its pretrained_cfg")
-    vision = _vision(config)
-    # Convolutional networks give a mere default here, and DINOv2 the size of its position embeddings.
-    side = vision.get("image_size") if _attends(vision) and vision.get("image_size") != 518 else None
-    stated = (folder and read_processor(folder, bool(side))) or ModelMetadata(source=f"its {CONFIG}")
-    values = {"input_shape": _colour(side)} | stated.options.model_dump(exclude_defaults=True)
-    whole = ModelMetadata.of(stated.source, values, config.get("id2label"))
-    return whole.changed(unmatched=stated.unmatched).with_channels(vision.get("num_channels"))
+def full_name(name: str) -> str:
+    """Return `hf:ORG/NAME` for each way of naming a repository, and a folder's name as it is."""
+    if os.path.exists(name):  # noqa: PTH110 - Path.exists raises on a long name
+        return name
+    if not name.startswith(TIMM_PREFIX):
+        return HUB_PREFIX + name if re.fullmatch(rf"{REPOSITORY}(@.+)?", name) else name
+    name = name.removeprefix(TIMM_PREFIX)
+    if repository := timm_config(name).get("hf_hub_id"):
+        return HUB_PREFIX + repository
+    known = import_module("timm").list_pretrained()
+    raise InputError(f"timm has no pretrained weights called {name!r}. {closest(name, known)}")
 
 
-def published_base(folder: Path | None, config: Mapping[str, Any], own: str = "") -> str | None:
-    """Return the public model from which the one called `own` was fine-tuned, by its card or its config."""
-    base = None
-    for name in (_card_base(folder) if folder else None, config.get("_name_or_path")):
-        # A path such as out/checkpoint-500 looks like a repository.
-        if public_name(f"hf:{name}") and not re.search(r"/checkpoint-\d+$", str(name)):
-            base = None if os.path.exists(str(name)) else f"hf:{name}"  # noqa: PTH110 - as in full_name
-            break
-    else:
-        if is_timm_config(config):
-            tag = _pretrained_cfg(config).get("tag")
-            base = hub.timm_base(config["architecture"] + (f".{tag}" if tag else ""))
-    is_itself = base and own.partition("@")[0].lower() == base.replace("timm:", "hf:timm/").lower()
-    return None if is_itself else base
+def timm_config(name: str) -> dict[str, Any]:
+    """Return timm's `pretrained_cfg` for `resnet18` or `resnet18.a1_in1k`, which is empty if it has none."""
+    with quiet("timm"), suppress(RuntimeError):  # an unknown tag
+        from timm.models import get_pretrained_cfg
+
+        if config := get_pretrained_cfg(name):
+            return vars(config)
+    return {}
 
 
-def _stated_by_timm(config: Mapping[str, Any], source: str) -> ModelMetadata:
-    values, arguments = dict(_pretrained_cfg(config)), section(config, "model_args")
-    names = config.get("label_names") or values.get("label_names") or values.get("labels")
-    if size := _colour(arguments.get("img_size")) or values.get("input_size"):
-        from timm.data.config import resolve_data_config
-
-        values = resolve_data_config(pretrained_cfg=values | {"input_size": size})  # with timm's defaults
-    stated = ModelMetadata.of(source, timm_values(values), names or config.get("id2label"))
-    return stated.changed(inherited=True).with_channels(arguments.get("in_chans"))
+def timm_base(name: str) -> str | None:
+    """Return `timm:NAME` if timm has weights for this network, with this tag or else with its usual one."""
+    names = (name, name.partition(".")[0])
+    return next((TIMM_PREFIX + name for name in names if timm_config(name).get("hf_hub_id")), None)
 
 
-def _card_base(folder: Path) -> object:
-    with suppress(Exception):  # no card, or one whose YAML is broken
-        from huggingface_hub import metadata_load
+def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> Path:
+    """Return the folder with a model's configs and weights.
 
-        card = metadata_load(folder / CARD) or {}
-        # The base of a quantised or merged model is the owner's own.
-        if card.get("base_model_relation") in (None, "finetune", "adapter"):
-            base = card.get("base_model")
-            return base[0] if isinstance(base, list) and len(base) == 1 else base
+    What is in the cache costs no request, unless `newest` is set or the name has a branch or a tag.
+    """
+    name = full_name(name)
+    if os.path.isdir(path := os.path.expanduser(name)):  # noqa: PTH111, PTH112 - Path's raise on odd names
+        return Path(path)
+    if not re.fullmatch(rf"{HUB_PREFIX}({REPOSITORY}|\w[\w.-]*)(@.*)?", name) or ".." in name:
+        raise InputError(
+            f"{name} is neither a folder nor the name of a repository. "
+            "Give a model's folder, hf:ORG/NAME, hf:ORG/NAME@REVISION or timm:NAME."
+        )
+    repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
+    cached = cached_folder(repository, revision)
+    cached = cached if cached and weight_files(cached) else None
+    if cached and (revision == cached.name or not (newest or revision)):
+        # A library may have fetched the weights, and left the card and the processor's config. timm has none.
+        is_whole = any((cached / file).exists() for file in (CARD, *PROCESSORS))
+        if is_whole or "architecture" in read_json(cached / CONFIG):
+            return cached
+        revision = cached.name
+    try:
+        with quiet("huggingface_hub"):
+            return _download(repository, revision or None)
+    except InputError:
+        raise
+    except Exception as error:  # the client's own errors, and its HTTP library's
+        if not cached:
+            start, end = f"Cannot download {repository} from Hugging Face:", "or give the model's folder."
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, hub.errors.HFValidationError):
+                raise UnknownModelError(f"{start} {_UNKNOWN}, {end}") from error
+            raise InputError(
+                f"{start} {first_line(error).rstrip('.')}. Check the connection, {end}"
+            ) from error
+    if revision != cached.name and notes is not None:
+        notes.append(
+            f"Hugging Face did not say which commit of {repository} is the newest, so this is the one "
+            f"in the cache, {cached.name[:7]}."
+        )
+    return cached
+
+
+def cached_folder(repository: str, revision: str = "") -> Path | None:
+    """Return the repository's folder in the cache, if its config is there."""
+    with suppress(ValueError):  # not a name that the hub allows, which the download will say
+        if isinstance(
+            config := hub.try_to_load_from_cache(repository, CONFIG, revision=revision or None), str
+        ):
+            return Path(config).parent
     return None
 
 
-def _pretrained_cfg(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """timm's older configs have it at the top."""
-    return section(config, "pretrained_cfg") or config
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files with a model's weights, or none unless all of them are there."""
+    for pattern in _WEIGHTS:
+        files = sorted(filter(Path.is_file, folder.glob(pattern)))
+        counts = {(file.stem.partition("-of-")[2] or "1").lstrip("0") for file in files}
+        if counts == {str(len(files))}:
+            return files
+    return []
 
 
-def _vision(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return section(config, "vision_config") or config
+def has_adapter(folder: Path) -> bool:
+    """Return whether peft has saved an adapter in the folder, or a part of one."""
+    return any((folder / name).is_file() for name in _ADAPTER)
 
 
-def _attends(config: Mapping[str, Any]) -> bool:
-    return "num_attention_heads" in config or "num_heads" in config
-
-
-def _colour(side: Any) -> tuple[Any, ...] | None:
-    """The shape of a colour image, from one side or both."""
-    return (3, *side) if isinstance(side, list | tuple) else (3, side, side) if side else None
+def _download(repository: str, revision: str | None) -> Path:
+    # Unlike a download, this is not retried for minutes when there is no network.
+    listing = hub.model_info(repository, revision=revision, timeout=_PATIENCE)
+    files = [file.rfilename for file in listing.siblings or ()]
+    weights = [pattern for pattern in _WEIGHTS if fnmatch.filter(files, pattern)]
+    configs = [CONFIG, *PROCESSORS, CARD, *_ADAPTER]
+    folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=configs))
+    Repository.open(HUB_PREFIX + repository, folder, bool(weights))  # it may refuse before the long download
+    # By its commit, so that a push cannot come between the config and the weights.
+    hub.snapshot_download(repository, revision=folder.name, allow_patterns=weights[:1])
+    return folder

@@ -19,8 +19,8 @@ from cloneward.models.zoo import build_network
 from cloneward.options.commands import TrainOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator, seeded
-from cloneward.storage.checkpoint import load_state, write_state
 from cloneward.storage.migrations import FORMATS, renamed_network_keys
+from cloneward.storage.weights import load_state, write_state
 from cloneward.transforms.augmentations import augment
 
 _LONGEST_GAP_SECONDS = 60
