@@ -106,6 +106,22 @@ def test_any_architecture_keeps_its_body_and_opens_without_its_source(make, stor
     assert build_network(str(path), SHAPE, 2, generator(1))(images).shape == (2, 2)
 
 
+@pytest.mark.parametrize(("make", "stored"), [(timm_model, "timm:test_resnet"), (vit, "transformers:vit")])
+def test_a_lone_file_is_the_network_that_the_config_beside_it_names(make, stored, resnet, tmp_path):
+    source = make()
+    folder = save_folder(source, tmp_path)
+    file = (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    for name in (str(file), str(folder)):
+        assert stored_name(name) == stored
+        clone = build_network(name, SHAPE, CLASSES, generator(0))
+        assert torch.equal(next(clone.parameters()), next(source.parameters()))
+    save_file(plain(resnet), folder / "stranger.safetensors")
+    assert stored_name(str(folder / "stranger.safetensors")) == "torchvision:resnet18"
+    save_file({"blocks.0.weight": torch.ones(1)}, file)
+    with pytest.raises(InputError, match=f"does not fit {stored}"):
+        stored_name(str(file))
+
+
 class Toucher:
     def __init__(self, path):
         self.path = path

@@ -9,8 +9,7 @@ from cloneward.data.images import Dataset
 from cloneward.data.load import open_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.evaluation.train_target import Trained, train_target
-from cloneward.models.pretrained import weights_digest
-from cloneward.models.zoo import ARCHITECTURES
+from cloneward.models.zoo import ARCHITECTURES, weights_digest
 from cloneward.options.commands import TrainOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.storage.model_file import save_model

@@ -21,8 +21,7 @@ from cloneward.evaluation.runs import AttackerData, Backbones, RunSpec, check_tr
 from cloneward.evaluation.seed_groups import REAL_IMAGES
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
-from cloneward.models.pretrained import weights_digest
-from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, stored_name
+from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, stored_name, weights_digest
 from cloneward.options.commands import AuditOptions, Treatment, split_price
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator

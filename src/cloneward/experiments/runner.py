@@ -24,9 +24,8 @@ from cloneward.experiments.spec import Experiment, Grid
 from cloneward.experiments.timing import SHAPE
 from cloneward.hardening.fit import CachedDefenseFit, DefenseData, check_fits, check_hardenable, trial_key
 from cloneward.loading.inputs import open_inputs
-from cloneward.models.pretrained import weights_digest
 from cloneward.models.training.trainer import RECIPES
-from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE
+from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, weights_digest
 from cloneward.options.commands import AuditOptions, TrainOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback

@@ -16,8 +16,7 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
 from cloneward.loading.detect.probing import adapt, expected_shape, quirks, stated_shape, with_stated_scale
 from cloneward.loading.formats.library_models import open_module, open_repository
-from cloneward.loading.formats.state_dicts import open_checkpoint
-from cloneward.loading.formats.torch_files import call_factory, names_code, open_torch_file
+from cloneward.loading.formats.torch_files import call_factory, names_code, open_checkpoint, open_torch_file
 from cloneward.loading.remembered import Settled, recall
 from cloneward.models.libraries.metadata import CONFIG, REPOSITORY, SCALE, ModelMetadata, names_beside
 from cloneward.models.zoo import ARCHITECTURES
@@ -111,7 +110,7 @@ def open_model(source: Any, flags: ModelOptions, endpoint: EndpointOptions | Non
             backend.stated = backend.stated.changed(class_names=names_beside(Path(path)))
         return backend
 
-    if flags.arch in ARCHITECTURES:
+    if isinstance(model, Mapping) and flags.arch in ARCHITECTURES:
         return OpenedModel(build, flags, flags, given, expected_shape(given, flags))
     backend = build(None)
     options = backend.stated.overridden_by(flags)

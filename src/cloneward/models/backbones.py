@@ -6,13 +6,13 @@ import io
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import onnx
 import onnxruntime
@@ -170,7 +170,12 @@ class PooledFeatures(nn.Module):
         batch = batch.to(self.dtype, memory_format=torch.channels_last)
         output, features = run_tapped(self.network, batch, self._tapped)
         parts = () if features is None else features.split([layer.width for layer in self._tapped], 1)
-        return [F.normalize(part) for part in (*parts, *_summaries(output))]
+        if isinstance(output, Tensor):  # timm gives one vector
+            summaries = [output.flatten(1).float()]
+        else:  # transformers gives maps, or tokens of which the first may be a summary
+            last = output.last_hidden_state.float()
+            summaries = [last.mean((2, 3))] if last.ndim == 4 else [last[:, 0], last.mean(1)]
+        return [F.normalize(part) for part in (*parts, *summaries)]
 
     def prepared(self, images: Tensor) -> Tensor:
         """At the size and in the scale that the network takes."""
@@ -179,14 +184,6 @@ class PooledFeatures(nn.Module):
         if self._channels == 1:
             images = images.mean(1, keepdim=True)
         return ((images - self._mean) / self._std).expand(-1, self._channels, -1, -1)
-
-
-def _summaries(output: object) -> list[Tensor]:
-    """timm gives one vector. transformers gives maps, or tokens of which the first may be a summary."""
-    if isinstance(output, Tensor):
-        return [output.flatten(1).float()]
-    last = output.last_hidden_state.float()  # type: ignore[attr-defined]
-    return [last.mean((2, 3))] if last.ndim == 4 else [last[:, 0], last.mean(1)]
 
 
 def _files_digest(files: Iterable[Path]) -> str:
@@ -255,10 +252,9 @@ def _in_8_bits(graph: bytes, calibration: Tensor) -> bytes:
 
     model, feeds = onnx.load_model_from_string(graph), map(_feed, calibration)
     weights = {"per_channel": True, "reduce_range": _SEVEN_BITS}
-    with TemporaryDirectory(prefix="cloneward-") as folder, ExitStack() as undo:
-        # The quantiser logs through the root logger, which would install a handler if it had none.
-        logging.root.addHandler(placeholder := logging.NullHandler())
-        undo.callback(logging.root.removeHandler, placeholder)
+    # The quantiser logs through the root logger, which would install a handler if it had none.
+    placeholder = patch.object(logging.root, "handlers", [logging.NullHandler()])
+    with TemporaryDirectory(prefix="cloneward-") as folder, placeholder:
         path = Path(folder, "quantised.onnx")
         if any(node.op_type == "MatMul" for node in model.graph.node):
             quantize_dynamic(model, path, ["MatMul"], **weights)
@@ -309,8 +305,7 @@ class HeadClone(nn.Module):
         super().__init__()
         self.embedder = embedder
         self.head = nn.utils.skip_init(nn.Linear, sum(embedder.widths), classes).requires_grad_(False)
-        for weights in self.head.parameters():
-            weights.zero_()
+        self.head.weight[:], self.head.bias[:] = 0, 0
 
     def forward(self, images: Tensor) -> Tensor:
         device = self.head.weight.device

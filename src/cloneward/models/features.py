@@ -42,13 +42,9 @@ def choose_taps(together: LayerInputs, reversed_order: LayerInputs) -> tuple[Fea
     later = usable[min(len(usable) // 2, max(len(usable) - _DEPTHS, 0)) :]
     places = torch.linspace(0, len(later) - 1, min(_DEPTHS, len(later))).round().long()
     taps = tuple(later[place] for place in places)
-    if _width(taps) < _ENOUGH_FEATURES:  # a narrow network says little at any one depth
+    if sum(tap.width for tap in taps) < _ENOUGH_FEATURES:  # a narrow network says little at any one depth
         taps = tuple(usable[-_MOST_DEPTHS:])
-    return taps if _width(taps) >= _FEWEST_FEATURES else ()
-
-
-def _width(taps: Sequence[FeatureLayer]) -> int:
-    return sum(tap.width for tap in taps)
+    return taps if sum(tap.width for tap in taps) >= _FEWEST_FEATURES else ()
 
 
 def _follows(rows: Tensor, again: Tensor) -> bool:

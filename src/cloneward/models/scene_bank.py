@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 import PIL
 import torch
@@ -37,14 +36,10 @@ class SceneBank:
             return torch.cat(scenes).mul_(255).round_().flatten(1)
 
         is_kept = max(wanted) * shape.size < _KEPT_BYTES
-        source, names = f"{_painter()} {self.name!r} {shape}", [b"%d" % number for number in wanted]
+        source = f"{source_digest(draw_scenes)} {PIL.__version__} {self.name!r} {shape}"
+        names = [b"%d" % number for number in wanted]
         pixels = (users_cache() if is_kept else RowCache()).rows(source, names, draw, torch.uint8, 8)
         scenes = pixels.view(-1, *shape) / 255
         if is_kept:
             PUBLIC.update(image_digests(scenes))
         return scenes
-
-
-@cache
-def _painter() -> str:
-    return f"{source_digest(draw_scenes)} {PIL.__version__}"

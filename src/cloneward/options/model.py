@@ -78,6 +78,7 @@ _ByChannel = requiring(lambda values: len(values) in (1, 3), "give one value, or
 _Named = requiring(
     _assignment, "write each input's name and a number, true or false, as in keep_prob=1,training=false"
 )
+_Assignments = Annotated[tuple[Annotated[str, _Named], ...] | None, BeforeValidator(_as_assignments)]
 _Steps = Annotated[str, AfterValidator(lambda text: text and str(ResizeSteps.parse(text)))]
 
 
@@ -108,9 +109,7 @@ class ModelOptions(Settings):
     """In place of --resize and --crop, any other framing, such as 'stretch 256x256, crop 224x224'."""
     interpolation: Interpolation | None = None
     """How images are scaled. Default: what the model says, or else bilinear."""
-    input_values: Annotated[tuple[Annotated[str, _Named], ...] | None, BeforeValidator(_as_assignments)] = (
-        None
-    )
+    input_values: _Assignments = None
     """What an ONNX model's inputs besides the images are given, such as keep_prob=1,training=false."""
     output: str | None = Field(None, coerce_numbers_to_str=True)
     """Which of several outputs holds the answer, by name or by position from 0."""

@@ -1,18 +1,21 @@
 """A plain or hardened model as one file, which opens without running any code from it."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from cloneward import limits
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.defenses import DEFENSES, Defense, Guard
+from cloneward.defenses.base import Model
+from cloneward.defenses.common.features import coarse_responses, reduce
+from cloneward.defenses.decoy.gate import SHARES, PixelScore, is_below
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import Marked, Watermark, without_mark
 from cloneward.devices import CPU
@@ -24,17 +27,16 @@ from cloneward.models.backbones import BackboneSpec, Embedder, HeadClone
 from cloneward.models.features import FeatureLayer
 from cloneward.models.libraries.metadata import public_name
 from cloneward.models.libraries.network_spec import NetworkSpec
-from cloneward.models.pretrained import Adapted, stored_network
-from cloneward.models.zoo import ARCHITECTURES
+from cloneward.models.zoo import ARCHITECTURES, Adapted, stored_network
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator, seeded
 from cloneward.storage.migrations import upgrade_guard_state
-from cloneward.storage.old_decoy import FirstDecoyGuard
 from cloneward.storage.weights import write_weights
 from cloneward.targets.backend import Backend
-from cloneward.targets.base import Target
+from cloneward.targets.base import Answers, Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend
+from cloneward.targets.oracle import top_label
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import ModuleBackend
@@ -44,21 +46,17 @@ from cloneward_runtime.ties import TieBreaks
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 
+_FIRST_DECOY = (
+    *("filters", "centre", "projection", "directions", "patch_biases", "rows", "columns"),
+    *("sensitivities", "classifiers", "bank", "anchors", "usual_contrast"),
+)
+"""Its tables, in the order that the model's digest takes them in."""
 
-def save_model(
-    target: Target,
-    path: str | os.PathLike[str],
-    private: bool = False,
-    command: str | None = None,
-    test: Header | None = None,
-) -> None:
-    """Write a model as one file. Only its owner can read a hardened one, which holds the original.
 
-    `command` is a digest of what made the model, by which the same command knows its own file.
-    `test` describes the test that `verify` will make.
-    """
+def save_model(target: Target, path: str | Path, private: bool = False, **extra: object) -> None:
+    """Write a model as one file, with `extra` in its header. Only its owner can read a hardened one."""
     header, tensors = pack_model(target)
-    header |= {name: value for name, value in (("command", command), ("test", test)) if value}
+    header |= {name: value for name, value in extra.items() if value}
     write_weights(Path(path), header, tensors, private=private or isinstance(target, Hardened))
 
 
@@ -160,15 +158,15 @@ def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     # Such a guard could only be built again from the user's code.
     if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
         guard = OnnxGuard.of(guard, network, original)
-    state = guard.state_dict()
+    state = guard.state_dict(prefix="guard.")
     if isinstance(guard, OnnxGuard):
         strength = float(guard.strength)
         header["frozen"] = {"strength": strength, "noise_size": guard.noise_size, "abstains": guard.abstains}
-        state = {"onnx": _as_tensor(guard.graph)}
-    tensors = _prefixed("original.", tensors) | _prefixed("guard.", state)
+        state = {"guard.onnx": _as_tensor(guard.graph)}
+    tensors = {f"original.{name}": tensor for name, tensor in tensors.items()} | state
     if isinstance(target.guard, Marked):
         header["watermark"] = target.guard.settings.model_dump(mode="json")
-        tensors |= _prefixed("watermark.", target.guard.mark.state_dict())
+        tensors |= target.guard.mark.state_dict(prefix="watermark.")
     if target.ties:
         header["ties"] = asdict(target.ties) | {"key": target.ties.key.hex(), "release": ""}
     return header, tensors
@@ -198,7 +196,7 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
     if "frozen" in header:
         guard = OnnxGuard(state["onnx"].numpy().tobytes(), **header["frozen"])
     elif defense.name == "decoy" and "scaler.gain" not in state:
-        guard = FirstDecoyGuard(defense, original, state)
+        guard = _FirstDecoyGuard(defense, original, state)
     else:
         guard = defense.restore(original, state)
     if "watermark" in header:
@@ -237,7 +235,7 @@ def _network(header: Header, shape: ImageShape, classes: int, tensors: Tensors) 
         backbones = TypeAdapter(tuple[BackboneSpec, ...]).validate_python(header["backbones"])
         network: nn.Module = HeadClone(Embedder(backbones), classes)
     else:
-        network = stored_network(header, shape, classes, ARCHITECTURES)
+        network = stored_network(header, shape, classes)
     network.load_state_dict(tensors)
     return network
 
@@ -247,13 +245,50 @@ def _is_graph(header: Header) -> bool:
     return not header.keys() & {"architecture", "blueprint"}
 
 
-def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
 def _under(prefix: str, tensors: Tensors) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _as_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+class _FirstDecoyGuard(Guard):
+    """The first release's decoy answers as it did then, with a gate on the pixels alone. Nothing fits one."""
+
+    def __init__(self, defense: Any, model: Target, state: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.shape, self.mode, self.abstains = model.shape, defense.mode, defense.mode == "abstain"
+        self.labels_only = not model.gives_probabilities
+        self.gate = PixelScore(model.shape, model.classes)
+        self.gate.register_buffer("thresholds", torch.zeros(SHARES + 1))
+        self.decoys = nn.Module()
+        for name in _FIRST_DECOY:
+            self.decoys.register_buffer(name, state[f"decoys.{name}"])
+        self.load_state_dict(state)
+
+    def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
+        truth, reduced = model(images), reduce(images, self.shape)
+        rejected = is_below(self.gate.score(reduced), self.gate.get_buffer("thresholds"), self.strength)
+        if self.mode == "count":
+            instead = truth
+        elif self.mode == "abstain":
+            instead = torch.full_like(truth, 1 / truth.shape[1])
+        else:
+            decoys = _decoys(self.decoys, images, reduced)
+            instead = top_label(decoys) if self.labels_only else decoys
+        return Answers(torch.where(rejected[:, None], instead, truth), rejected, true_replies=truth)
+
+
+def _decoys(tables: Any, images: Tensor, reduced: Tensor) -> Tensor:
+    """A short code of the image picks a patch, whose classifier blends 16 rows of a bank of logits."""
+    fine = ((tables.rows @ images.flatten(1, 2)) * tables.columns).sum(2)
+    contrast = (reduced - reduced.mean((1, 2, 3), keepdim=True)).abs().mean((1, 2, 3))[:, None] + 1e-3
+    contrast = (contrast / tables.usual_contrast).clamp(0.1, 2.0)
+    code = F.normalize((coarse_responses(reduced, tables.filters) - tables.centre) @ tables.projection)
+    patch = (code @ tables.directions + tables.patch_biases).argmax(1)
+    to_fine, to_contrast = tables.sensitivities[patch].split(1, 1)
+    votes = (tables.classifiers[patch] * (code + to_fine * fine)[:, None]).sum(2)
+    weights = (3 * votes).softmax(1) + 1.5 * (votes - votes.mean(1, keepdim=True)) / 16
+    logits = (weights[:, :, None] * tables.bank[tables.anchors[patch]]).sum(1) * contrast**to_contrast
+    return logits.softmax(1)

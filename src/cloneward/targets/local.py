@@ -18,7 +18,7 @@ from cloneward.devices import CPU, in_parallel, inference_batch
 from cloneward.errors import InputError
 from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, choose_taps
 from cloneward.models.libraries.metadata import ModelMetadata
-from cloneward.models.pretrained import Adapted
+from cloneward.models.zoo import Adapted
 from cloneward.options.model import ModelOptions
 from cloneward.randomness import generator
 from cloneward.targets.backend import Backend

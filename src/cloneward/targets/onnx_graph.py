@@ -18,8 +18,15 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from cloneward.errors import InputError, first_line
-from cloneward.models.libraries.metadata import CONFIG, SCALE, SIZE, ModelMetadata, read_json, timm_values
-from cloneward.models.libraries.metadata import stated_in
+from cloneward.models.libraries.metadata import (
+    CONFIG,
+    SCALE,
+    SIZE,
+    ModelMetadata,
+    read_json,
+    stated_in,
+    timm_values,
+)
 from cloneward.settings import suggest
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.outputs import Quantisation

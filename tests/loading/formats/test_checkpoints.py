@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cloneward.errors import InputError
-from cloneward.loading.formats.state_dicts import choose_weights, entries
+from cloneward.loading.formats.torch_files import choose_weights, entries
 from cloneward.models.libraries.network_spec import misfits
 
 

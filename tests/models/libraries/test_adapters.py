@@ -57,6 +57,7 @@ PAIR = {"classifier.lora_A.weight": noise(2, 8), "classifier.lora_B.weight": noi
         (PAIR, {"init_lora_weights": "pissa"}, "pissa"),
         (PAIR, {"peft_type": "IA3"}, "IA3"),
         (PAIR | {"classifier.lora_B.weight": noise(5, 2)}, {}, "does not fit"),
+        (PAIR | {"classifier.lora_B.weight": noise(3, 4)}, {}, "shapes"),
         ({"classifier.lora_A.weight": noise(2, 8)}, {}, "does not fit"),
         ({"classifier.weight": noise(5, 8)}, {}, "no place"),
         (PAIR | {"classifier.lora_B.bias": noise(3)}, {}, "no place"),

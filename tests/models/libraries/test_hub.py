@@ -38,7 +38,6 @@ def hub(tmp_path, monkeypatch):
 
     hub = SimpleNamespace(remote=remote, asked=asked, commit=COMMIT)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(huggingface_hub, "model_info", listing)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return hub
@@ -74,6 +73,13 @@ def test_a_repository_without_a_processor_is_not_asked_again(hub):
     (hub.remote / "preprocessor_config.json").unlink()
     assert locate("hf:a/b") == locate("hf:a/b")
     assert hub.asked.count("listing") == 1
+
+
+def test_weights_that_a_library_fetched_alone_gain_their_processor(hub):
+    folder = locate("hf:a/b")
+    for name in ("preprocessor_config.json", "README.md"):
+        (folder / name).unlink()
+    assert (locate("hf:a/b") / "preprocessor_config.json").exists()
 
 
 def test_remote_code_is_refused_before_the_weights_are_fetched(hub):

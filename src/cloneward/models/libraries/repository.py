@@ -87,7 +87,7 @@ class Repository:
         weights = weights or read_weights(weight_files(self.folder), r"^timm_model\.")[1]
         try:
             return self._merged(weights) if has_adapter(self.folder) else weights
-        except ValueError as cause:
+        except (ValueError, TypeError, IndexError, RuntimeError) as cause:  # torch's, for other odd shapes
             raise InputError(f"Cannot merge the adapter in {self.name}: {cause}. {_MERGE_IT}") from cause
 
     def _merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -106,7 +106,7 @@ class Repository:
             down, up = (tensors.get(key.removesuffix(".weight") + end) for end in (_DOWN, _UP))
             if down is None and up is None:
                 continue
-            if down is None or up is None or not _fits(down, up, weight):
+            if down is None or up is None or (len(up), *down.shape[1:]) != weight.shape:
                 raise ValueError(f"its pair for {key} does not fit the base")
             gain = config["lora_alpha"] / max(len(down), 1) ** (0.5 if config.get("use_rslora") else 1)
             change = up.float().flatten(1) @ down.float().flatten(1)
@@ -164,12 +164,6 @@ def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if odd := [key for key in is_usual if not is_usual[key]]:
         raise ValueError(f"it sets {odd[0]} to {config.get(odd[0])}")
     return config, read_weights(files[:1], r"^(base_model\.model\.)?(timm_model\.)?|\.base_layer\b")[1]
-
-
-def _fits(down: Tensor, up: Tensor, weight: Tensor) -> bool:
-    if min(down.ndim, up.ndim, weight.ndim) < 2:
-        return False
-    return (len(up), up.shape[1:].numel(), *down.shape[1:]) == (len(weight), len(down), *weight.shape[1:])
 
 
 def _refuse_checkpoints(folder: Path, name: str) -> None:
