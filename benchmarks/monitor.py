@@ -51,7 +51,7 @@ class Task:
         self.sent = {kind: traffic.kept(self.folder / f"{kind}.npz", make) for kind, make in recipes.items()}
 
     def watched(self, sent, shared=None):
-        self.monitor.observe(watch := Watch.new(self.monitor.gate), shared, *sent)
+        self.monitor.observe(watch := Watch(self.monitor.gate), shared, *sent)
         return watch
 
 
@@ -108,7 +108,7 @@ def honest_clients(task, rng):
 def lifetime(monitor, one_pass, upgrading):
     """Whether a client is accused, and once it is established, its rejected images and false answers."""
     monitors = [monitor, replace(monitor, gate="another file")] if upgrading else [monitor]
-    watch, accused, verdicts = Watch.new(monitor.gate), False, []
+    watch, accused, verdicts = Watch(monitor.gate), False, []
     while watch.images < LENGTH:
         sent = one_pass().take(slice(LENGTH - watch.images))
         size = 25 if upgrading else LENGTH
@@ -117,7 +117,7 @@ def lifetime(monitor, one_pass, upgrading):
             watch = Watch.from_bytes(watch.to_bytes(), serving.gate)
             verdicts.append([part.outputs.rejected, ~serving.observe(watch, None, *part)])
             accused |= watch.alarm is not None
-        for each in filter(None, (watch.seen, watch.other)):
+        for each in filter(None, (watch, watch.other)):
             each.memory = b""  # so that the next pass stands for new images
     return accused, *np.concatenate(verdicts, 1)[:, ESTABLISHED:].mean(1)
 
@@ -156,7 +156,7 @@ def thieves(task, rng):
         return "{:.0f} ({:.0f})".format(*np.quantile(counts, [0.5, 0.95], method="higher"))
 
     def in_accounts(honest_between):
-        shared, queries = Watch.new(task.monitor.gate), 0
+        shared, queries = Watch(task.monitor.gate), 0
         while not shared.alarm and queries < LENGTH:
             for kind in ["pool", *["plain"] * honest_between]:
                 task.watched(sent[kind].take(rng.choice(len(sent[kind].pixels), 5, False)), shared)

@@ -11,14 +11,14 @@ import httpx
 import uvicorn
 
 from cloneward.options.serving import ServeOptions
-from cloneward.serving.app import create_app
+from cloneward.serving.app import Service
 from cloneward.serving.server import configure
 
 
 @contextmanager
 def serving(target, **options):
     """A client of cloneward's own server."""
-    server = uvicorn.Server(configure(create_app(target, ServeOptions(**options))))
+    server = uvicorn.Server(configure(Service(target, ServeOptions(**options))))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -16,7 +16,7 @@ from cloneward.monitoring.record import ScanResult
 from cloneward.randomness import generator
 from cloneward.reporting.page import render_report
 from cloneward.reporting.verification import render_verification
-from cloneward.targets.endpoint.ledger import Entry, Ledger, images_sent
+from cloneward.targets.endpoint.ledger import Ledger, images_sent
 from cloneward.verification.record import Verification
 
 STORED = Path(__file__).parent / "fixtures" / "release-0.1.0"
@@ -79,7 +79,7 @@ def test_a_verification_names_its_client_and_keeps_what_was_paid_for(tmp_path):
     assert "the client “ann”" in render_verification(Verification.read(folder / "verification.json"))
     with closing(sqlite3.connect(folder / "work/ledger.sqlite")) as database:
         entries = database.execute("SELECT run, position, query FROM answers").fetchall()
-    answers = [rows for entry in entries for rows in Ledger(folder / "work").lookup(Entry(*entry)).values()]
+    answers = [rows for entry in entries for rows in Ledger(folder / "work").lookup(entry).values()]
     assert sum(map(len, answers)) == images_sent(folder / "work") == 60
 
 

@@ -3,18 +3,19 @@
 import logging
 import math
 import time
+from calendar import monthrange
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cloneward_runtime.alarms import Alarm, Webhook
-from cloneward_runtime.errors import InputError, RequestError, check_positive, unavailable
+from cloneward_runtime.database import StateError
+from cloneward_runtime.errors import InputError, RequestError
 from cloneward_runtime.evidence import DAYS, MEGABYTES, Evidence
 from cloneward_runtime.exported import Manifest
 from cloneward_runtime.monitor import NO_MONITOR
@@ -23,6 +24,7 @@ from cloneward_runtime.state import UNNAMED, Account, Place, State, check_name
 from cloneward_runtime.watch import Alarm as Accusation
 from cloneward_runtime.watch import Watch
 
+NEEDS_STATE = "A restart would reset every quota and alarm, and lose any evidence. Give --state, a folder."
 _THROTTLED_RATE, _BURST_SECONDS = 0.1, 1
 _MOST_REFUSED = 10_000
 _DAY = 86_400
@@ -43,15 +45,6 @@ class Rules:
     keep_evidence: bool = False
     evidence_mb: float = MEGABYTES
     evidence_days: float = DAYS
-
-    def __post_init__(self) -> None:
-        for flag, limit in (("--rate-limit", self.rate_limit), ("--quota", self.quota)):
-            if limit is not None:
-                check_positive(flag, limit)
-        if self.quota_period not in ("day", "month"):
-            raise InputError(f"--quota-period cannot be {self.quota_period!r}. Choose day or month.")
-        if self.on_alarm not in ("log", "throttle", "block"):
-            raise InputError(f"--on-alarm cannot be {self.on_alarm!r}. Choose log, throttle or block.")
 
 
 class Ticket(NamedTuple):
@@ -85,11 +78,17 @@ class Engine:
         if self.monitor is None and rules.on_alarm != "log":
             reason = NO_MONITOR.format(manifest.name)
             raise InputError(f"--on-alarm {rules.on_alarm} would never act. {reason}")
-        if place is None and (rules.quota or rules.on_alarm != "log"):
-            raise InputError("A restart would reset every quota and alarm. Give --state, a folder for them.")
+        if rules.keep_evidence and manifest.ties is None:
+            raise InputError(
+                "--keep-evidence needs tie-breaks, and this model has none. Harden it with this version of "
+                "cloneward, with the same --key-file if it has one, and see what harden says of them."
+            )
+        if place is None and (rules.quota or rules.on_alarm != "log" or rules.keep_evidence):
+            raise InputError(NEEDS_STATE)
         self.state, self._gate = State(place), self.monitor.gate if self.monitor else ""
-        keeping = manifest.ties, manifest.class_names, rules.evidence_mb, rules.evidence_days
-        self._evidence = Evidence(self.state, *keeping) if rules.keep_evidence else None
+        ties = manifest.ties if rules.keep_evidence else None
+        keeping = manifest.class_names, rules.evidence_mb, rules.evidence_days
+        self._evidence = ties and Evidence(self.state, ties, *keeping)
         self._webhook = Webhook(rules.alarm_webhook, self.state) if rules.alarm_webhook else None
         self._refused: set[str] = set()
 
@@ -104,8 +103,7 @@ class Engine:
         check_name(name)
         ticket = Ticket(name, images, rate or self.rules.rate_limit, quota := quota or self.rules.quota)
         if quota and not self.state.is_kept:
-            _log.error("%r has a quota now, which needs --state.", name)
-            raise unavailable("The server cannot count requests now.")
+            raise StateError(f"{name!r} has a quota now, which needs --state")
         if quota and images > quota:
             raise RequestError(f"Expected at most your quota of {quota:,} images, not {images:,}.", 413)
         if self.admits_at_once(name, rate):
@@ -150,12 +148,12 @@ class Engine:
 
     def used(self, account: Account) -> int:
         """Bring its counts to the present day and month, and return that of the quota's period."""
-        today = time.time() // _DAY
+        today = datetime.fromtimestamp(time.time(), UTC).date().isoformat()
         # Only a later period starts the count again, and not a clock that was set back.
-        if (month := _period(today, "month")[0]) > account.month:
-            account.month, account.this_month = month, 0
-        if (day := _period(today, "day")[0]) > account.day:
-            account.day, account.this_day = day, 0
+        if today[:7] > account.month:
+            account.month, account.this_month = today[:7], 0
+        if today > account.day:
+            account.day, account.this_day = today, 0
         return account.this_day if self.rules.quota_period == "day" else account.this_month
 
     def clear_alarm(self, name: str | None) -> bool:
@@ -219,7 +217,9 @@ class Engine:
             raise RequestError(_SUSPENDED, 403)
         if quota and used + max(ticket.images, 1) > quota:
             left = f"{max(quota - used, 0):,} of your {quota:,} images are left this {length}"
-            raise _too_many(f"That would pass your quota: {left}.", _period(now // _DAY, length)[1] - now)
+            date = datetime.fromtimestamp(now, UTC)
+            days = 1 if length == "day" else 1 + monthrange(date.year, date.month)[1] - date.day
+            raise _too_many(f"That would pass your quota: {left}.", days * _DAY - now % _DAY)
         if action == "throttle":
             rate = min(rate or math.inf, _THROTTLED_RATE)
             if ticket.images > 1:
@@ -240,7 +240,7 @@ class Engine:
     def _watching(self, account: Account, client: str | None = None) -> Iterator[Watch]:
         """Open the monitor's record in an account, which with no `client` is that of all new ones."""
         gate, words = self._gate or account.gate, self.alarm(account)
-        watch = Watch.new(gate, account.images, Accusation(account.alarm_after, words) if words else None)
+        watch = Watch(gate, alarm=Accusation(account.alarm_after, words) if words else None)
         try:
             watch = Watch.from_bytes(account.record, gate) if account.record else watch
         except ValueError:
@@ -261,15 +261,6 @@ class Engine:
             self._raised.append(Alarm(client, account.alarm, account.alarm_after, self.action(account), when))
             if self._webhook:
                 self._webhook.queue(self._raised[-1])
-
-
-@lru_cache(4)
-def _period(days: float, length: str) -> tuple[str, float]:
-    """Its name, and when it ends."""
-    day = datetime.fromtimestamp(days * _DAY, UTC)
-    if length == "day":
-        return f"{day:%Y-%m-%d}", (day + timedelta(1)).timestamp()
-    return f"{day:%Y-%m}", (day.replace(day=1) + timedelta(32)).replace(day=1).timestamp()
 
 
 def _too_many(message: str, seconds: float) -> RequestError:

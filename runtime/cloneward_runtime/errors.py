@@ -1,6 +1,5 @@
 """The errors that the runtime shares with cloneward. Each message names the cause and the fix."""
 
-import math
 from typing import Any
 
 REPLACE = "Replace it or remove it."
@@ -29,17 +28,6 @@ class RequestError(ClonewardError):
 
 class ImageError(RequestError, InputError):
     """A caller's photo cannot be read, or cannot be answered without a guess."""
-
-
-def check_positive(setting: str, value: object) -> None:
-    """Refuse a setting that is not a finite number above 0."""
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise InputError(f"{setting} cannot be {value!r}. Give a number above 0.")
-
-
-def unavailable(message: str) -> RequestError:
-    """Refuse a request for a fault that the owner must mend, whose cause goes only to the log."""
-    return RequestError(message, 503, {"Retry-After": "10"})
 
 
 def first_line(error: BaseException) -> str:

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cloneward_runtime.database import is_url
-from cloneward_runtime.errors import InputError, check_positive
+from cloneward_runtime.errors import InputError
 from cloneward_runtime.outputs import Outputs, Pixels, Rows
-from cloneward_runtime.state import State
+from cloneward_runtime.state import UNNAMED, State, check_name
 from cloneward_runtime.ties import TieBreaks, cells_of, cosines, fingerprint_of, tilted, winner
 
 MEGABYTES, DAYS = 2048.0, 365.0
@@ -50,24 +50,10 @@ class Evidence:
     """It breaks the ties of one release, and keeps their images within a size and an age."""
 
     def __init__(
-        self,
-        state: State,
-        ties: TieBreaks | None,
-        class_names: Sequence[str],
-        megabytes: float = MEGABYTES,
-        days: float = DAYS,
+        self, state: State, ties: TieBreaks, names: Sequence[str], mb: float = MEGABYTES, days: float = DAYS
     ) -> None:
-        if ties is None:
-            raise InputError(
-                "--keep-evidence needs tie-breaks, and this model has none. Harden it with this version of "
-                "cloneward, with the same --key-file if it has one, and see what harden says of them."
-            )
-        if not state.is_kept:
-            raise InputError("A restart would lose the evidence. Give --state, a folder to keep it in.")
-        check_positive("--evidence-mb", megabytes)
-        check_positive("--evidence-days", days)
-        self._state, self._ties, self._names = state, ties, class_names
-        self._most_bytes, self._most_seconds = min(int(megabytes * 2**20), 2**62), days * _DAY
+        self._state, self._ties, self._names = state, ties, names
+        self._most_bytes, self._most_seconds = min(int(mb * 2**20), 2**62), days * _DAY
         with state.transaction():
             self._trim()
 
@@ -194,8 +180,10 @@ def seal_of(state: State) -> str:
     return _end(state)[2]
 
 
-def erase(state: State, client: str) -> int:
+def erase(state: State, client: str | None) -> int:
     """Erase a client's images, and return their number. Only hashes stay, to show that some are gone."""
+    if client != UNNAMED:
+        check_name(client)
     with state.transaction():
         state.pool()
         count = len(state.execute("SELECT 1 FROM cloneward_evidence WHERE client = ?", [client]))

@@ -1,10 +1,11 @@
 """`Shield`, which answers photos inside an owner's own server."""
 
+import math
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 
 from PIL import Image
@@ -13,7 +14,7 @@ from cloneward_runtime.alarms import Alarm as Alarm
 from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Photo, decode_photo
 from cloneward_runtime.engine import Engine, Rules
-from cloneward_runtime.errors import InputError, RequestError, check_positive
+from cloneward_runtime.errors import InputError, RequestError
 from cloneward_runtime.evidence import erase
 from cloneward_runtime.exported import Graph
 from cloneward_runtime.outputs import Outputs
@@ -21,6 +22,7 @@ from cloneward_runtime.resize import join_pixels
 from cloneward_runtime.state import UNNAMED, Place, check_name
 
 _VALUES_AT_ONCE = 2**20
+_OPTIONAL = ("quota", "rate_limit", "threads")
 _FLAG = re.compile(r"--((?:state|quota|rate|on|alarm|keep|evidence)\b[a-z-]*)")
 
 
@@ -53,13 +55,18 @@ class Shield(Rules, AbstractContextManager["Shield"]):
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        check_positive("`max_megapixels`", self.max_megapixels)
-        if self.threads is not None:
-            check_positive("`threads`", self.threads)
+        for keyword in ("max_megapixels", "evidence_mb", "evidence_days", *_OPTIONAL):
+            _check_positive(keyword, getattr(self, keyword))
+        if self.quota_period not in ("day", "month"):
+            raise InputError(f"`quota_period` cannot be {self.quota_period!r}. Choose day or month.")
+        if self.on_alarm not in ("log", "throttle", "block"):
+            raise InputError(f"`on_alarm` cannot be {self.on_alarm!r}. Choose log, throttle or block.")
         self._opening = threading.Lock()
-        with _naming_keywords():
-            super().__post_init__()
+        try:
             self._open()
+        except InputError as error:  # the messages that `serve` shares name its flags
+            error.args = (_FLAG.sub(lambda flag: f"`{flag[1].replace('-', '_')}`", str(error)),)
+            raise
         self.class_names = self._graph.manifest.class_names
 
     def predict(
@@ -91,11 +98,10 @@ class Shield(Rules, AbstractContextManager["Shield"]):
         """Answer several photos of one client as `predict` does, and charge for all of them or for none."""
         if isinstance(photos, bytes | str | os.PathLike | Image.Image):
             raise InputError("predict_many takes a list of photos. Give one photo to predict.")
-        if has_own_limits := quota is not None or rate_limit is not None:
-            with _naming_keywords():
-                Rules(quota=quota, rate_limit=rate_limit)  # which checks them
-        # A caller with no name would escape every limit.
-        if client is not None or has_own_limits or self.quota or self.rate_limit or self.on_alarm != "log":
+        _check_positive("quota", quota)
+        _check_positive("rate_limit", rate_limit)
+        is_limited = quota or rate_limit or self.quota or self.rate_limit or self.on_alarm != "log"
+        if client is not None or is_limited:  # a caller with no name would escape every limit
             check_name(client)
         if not (photos := list(photos)):
             return []
@@ -146,11 +152,7 @@ class Shield(Rules, AbstractContextManager["Shield"]):
         return self._engine
 
 
-@contextmanager
-def _naming_keywords() -> Iterator[None]:
-    """The messages that `serve` shares name its flags."""
-    try:
-        yield
-    except InputError as error:
-        error.args = (_FLAG.sub(lambda flag: f"`{flag[1].replace('-', '_')}`", str(error)),)
-        raise
+def _check_positive(keyword: str, value: object) -> None:
+    is_left_out = value is None and keyword in _OPTIONAL
+    if not (is_left_out or (isinstance(value, int | float) and 0 < value < math.inf)):
+        raise InputError(f"`{keyword}` cannot be {value!r}. Give a number above 0.")

@@ -54,22 +54,10 @@ class Stretch:
 
 
 @dataclass
-class Evidence:
-    """What one gate has made of a client. It means nothing to another gate."""
-
-    gate: str
-    alarm: Alarm | None = None
-    latest: int = 0
-    """The number of the last image that this gate saw."""
-    stretches: defaultdict[str, Stretch] = field(default_factory=lambda: defaultdict(Stretch))
-    memory: bytes = field(default=b"", repr=False)
-
-
-@dataclass
 class Watch:
     """The record of one client, or the one that all new accounts share, as one gate's server sees it."""
 
-    seen: Evidence
+    gate: str
     images: int = 0
     rejected: int = 0
     bought: int = 0
@@ -80,16 +68,12 @@ class Watch:
     """The share of the owner's images on which a clone of its answers could agree with the model."""
     contrast: float = 0.0
     """The usual contrast of its accepted images."""
-    other: Evidence | None = None
-    """That of the file before or after this one, which shares the state during a rolling upgrade."""
-
-    @classmethod
-    def new(cls, gate: str, images: int = 0, alarm: Alarm | None = None) -> "Watch":
-        return cls(Evidence(gate, alarm, images), images)
-
-    @property
-    def alarm(self) -> Alarm | None:
-        return self.seen.alarm
+    alarm: Alarm | None = None
+    """This and the next two are what its gate has made of the client, and mean nothing to another gate."""
+    stretches: defaultdict[str, Stretch] = field(default_factory=lambda: defaultdict(Stretch))
+    memory: bytes = field(default=b"", repr=False)
+    other: "Watch | None" = None
+    """As the file before or after this one left it, which shares the state during a rolling upgrade."""
 
     @property
     def credit(self) -> int:
@@ -102,18 +86,18 @@ class Watch:
 
     def clear(self) -> None:
         """End any alarm, and start the evidence again from nothing."""
-        self.seen = Evidence(self.seen.gate, latest=self.images, memory=self.seen.memory)
-        self.balance, self.other = max(self.balance, 0), None
+        self.balance, self.alarm, self.other = max(self.balance, 0), None, None
+        self.stretches.clear()
 
     def to_bytes(self) -> bytes:
-        gates = [self.seen]
-        if self.other and self.images - self.other.latest < _OTHER_GATE_KEPT_FOR:
+        gates = [self]
+        if self.other and self.images - self.other.images < _OTHER_GATE_KEPT_FOR:
             gates.append(self.other)
         counts = [self.images, self.rejected, self.bought, self.balance, self.exposure, self.contrast]
         heads = []
         for each in gates:
             stretches = {kind: vars(stretch) for kind, stretch in each.stretches.items()}
-            heads.append([each.gate, each.alarm, each.latest, stretches, len(each.memory)])
+            heads.append([each.gate, each.alarm, each.images, stretches, len(each.memory)])
         head = json.dumps([FORMAT, counts, heads]).encode()
         # SQLite rewrites a whole row whose length has changed, and that time would tell the gate's verdict.
         body = b"".join([*(each.memory for each in gates), b"\n", head, b" " * (-len(head) % _HEAD_BYTES)])
@@ -128,14 +112,13 @@ class Watch:
         version, counts, heads = json.loads(head.rstrip().decode())
         if version != FORMAT:
             raise ValueError(f"it is in format {version}")
-        watch = cls(Evidence(gate), *counts)
-        for name, alarm, latest, stretches, size in heads:
-            each = Evidence(name, alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2])), latest)
-            each.stretches.update({kind: Stretch(**stretch) for kind, stretch in stretches.items()})
-            each.memory, memories = memories[:size], memories[size:]
+        watch = cls(gate, *counts)
+        for name, alarm, images, stretches, size in heads:
             # The first release named a gate by what is now the first half of its name.
-            if gate.startswith(name):
-                watch.seen, each.gate = each, gate
-            else:
+            each = watch if gate.startswith(name) else cls(name, images)
+            each.alarm = alarm and Alarm(alarm[0], alarm[1], tuple(alarm[2]))
+            each.stretches = defaultdict(Stretch, {kind: Stretch(**run) for kind, run in stretches.items()})
+            each.memory, memories = memories[:size], memories[size:]
+            if each is not watch:
                 watch.other = watch.other or each
         return watch

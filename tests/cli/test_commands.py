@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from cloneward.cli.main import main
-from cloneward.serving.app import create_app
+from cloneward.serving.app import Service
 from cloneward.storage.model_file import save_model
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_the_advised_commands_run_as_pasted(command, tmp_path, monkeypatch):
     np.savez("p*l.npz", x=np.random.default_rng(0).integers(0, 256, (100, 16, 16), np.uint8))
     attacks = ["--attack", "knockoff:effort=0.1", "--attack", "field:effort=0.5", "--no-defense-aware"]
     options = [*attacks, *QUICK[2:], "--pool", "p*l.npz", "--out", f"{folder.name}/o"]
-    monkeypatch.setattr("cloneward.serving.server.serve", lambda target, given, _: create_app(target, given))
+    monkeypatch.setattr("cloneward.serving.server.serve", lambda target, given, _: Service(target, given))
 
     def follow(*words):
         """Run a command, and return the commands that any verdict in its output advises."""

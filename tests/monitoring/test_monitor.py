@@ -46,7 +46,7 @@ def monitor():
 
 
 def watched(images):
-    watch, pixels = Watch.new(monitor().gate), images.numpy()
+    watch, pixels = Watch(monitor().gate), images.numpy()
     monitor().observe(watch, None, pixels, gated().outputs(pixels))
     return watch
 
@@ -78,7 +78,7 @@ def test_exposure_follows_a_clone_of_the_answers():
 
 def test_a_file_with_no_sketches_is_watched_for_foreign_images_only():
     old = cloneward.load(FIXTURES / "decoy-1.safetensors")
-    watch, pixels = Watch.new("old"), torch.rand(40, *old.shape, generator=generator(0)).numpy()
+    watch, pixels = Watch("old"), torch.rand(40, *old.shape, generator=generator(0)).numpy()
     monitor_of(old).observe(watch, None, pixels, old.outputs(pixels)._replace(rejected=np.ones(40, bool)))
     assert watch.alarm.after <= 30 and not monitor_of(old).notices_variations
     assert monitor_of(fashion.model()) is None and monitor().notices_variations
@@ -120,7 +120,7 @@ def test_a_watched_run_goes_on_from_its_checkpoint(tmp_path):
 
 def test_a_run_gets_the_replies_that_the_engine_would_serve():
     images = torch.cat([HONEST[:60], FOREIGN[:60], HONEST[60:100], FOREIGN[60:70]])
-    answers, watch = gated().answer(images), Watch.new(monitor().gate)
+    answers, watch = gated().answer(images), Watch(monitor().gate)
     is_true = monitor().observe(watch, None, images.numpy(), answers.outputs())
     served = WatchedClient(monitor()).serve(images, answers)
     assert np.array_equal(served.probabilities, answers.outputs().chosen(is_true))

@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,7 +42,7 @@ def observe(watch, shared, pixels, outputs, earns):
     for record in filter(None, records.values()):
         record.images += 1
     if pixels:
-        records[pixels].seen.alarm = Alarm(6, "Why.")
+        records[pixels].alarm = Alarm(6, "Why.")
     return ~outputs.rejected
 
 
@@ -162,6 +163,36 @@ def test_a_state_of_format_3_opens_whole(tmp_path):
         assert state.account("ann").this_month == 7 and state.account("bob").blocked
         (ties,) = read_evidence(state, TIES.key).sources
         assert (image_of(state, ties[1]) == photos(2, side=16)[1]).all() and state.pooled().alarm == "Pooled."
+
+
+def test_what_cannot_keep_evidence_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Harden it with this version"):
+        opened(tmp_path, keep_evidence=True)
+    with pytest.raises(InputError, match="Give --state"):
+        Engine(SimpleNamespace(monitor=None, ties=TIES), None, Rules(keep_evidence=True))
+
+
+def test_a_quota_that_appears_where_nothing_is_kept_admits_nobody():
+    with opened(None) as engine, pytest.raises(StateError) as refusal:
+        engine.admit("ann", 1, quota=5)
+    assert refusal.value.status == 503 and "needs --state" in refusal.value.reason
+
+
+@pytest.mark.parametrize(
+    ("now", "period", "hours"),
+    [("2028-02-28 18:00Z", "month", 30), ("2027-12-31 23:00Z", "month", 1), ("2028-02-01 06:00Z", "day", 18)],
+)
+def test_a_quota_starts_again_when_its_period_ends(tmp_path, monkeypatch, now, period, hours):
+    clock = SimpleNamespace(time=datetime.fromisoformat(now).timestamp)
+    monkeypatch.setattr("cloneward_runtime.engine.time", clock)
+    with opened(tmp_path, quota=1, quota_period=period) as engine:
+        assert [ask(engine, "ann") for _ in range(2)] == [1, 0]
+        with pytest.raises(RequestError) as refusal:
+            engine.admit("ann", 1)
+        assert refusal.value.headers == {"Retry-After": str(hours * 3600)}
+        for early, answered in [(1, 0), (0, 1)]:
+            clock.time = (datetime.fromisoformat(now) + timedelta(hours=hours, seconds=-early)).timestamp
+            assert ask(engine, "ann") == answered
 
 
 def test_a_state_that_is_missing_or_newer_is_refused(place):

@@ -93,8 +93,8 @@ def test_at_a_threshold_a_score_is_mirrored_there(local):
 
 
 def test_the_oldest_images_go_at_the_limits_of_size_and_age(state, monkeypatch):
-    send(state, photos(20), "ann", megabytes=0.2)
-    send(state, photos(20, seed=1), "bob", megabytes=0.2)
+    send(state, photos(20), "ann", mb=0.2)
+    send(state, photos(20, seed=1), "bob", mb=0.2)
     assert 0.19 < sum(size for _, size in usage(state).values()) / 2**20 <= 0.2
     assert usage(state)["ann"][0] < usage(state)["bob"][0] == 20
     assert len(kept_ties(state)) > 20
@@ -171,12 +171,3 @@ def test_edited_evidence_is_refused(local, edit):
     local.execute(f"{edit} WHERE position = ?", [kept_ties(local)[2].position])
     with pytest.raises(InputError, match="edited or damaged"):
         [image_of(local, tie) for tie in kept_ties(local)]
-
-
-def test_what_cannot_keep_evidence_is_refused(local):
-    with pytest.raises(InputError, match="Harden it with this version"):
-        Evidence(local, None, NAMES)
-    with pytest.raises(InputError, match="Give --state"), closing(State(None)) as temporary:
-        Evidence(temporary, TIES, NAMES)
-    with pytest.raises(InputError, match="--evidence-days cannot be nan"):
-        Evidence(local, TIES, NAMES, days=float("nan"))

@@ -117,7 +117,8 @@ def test_each_refusal_has_a_status_and_costs_nothing(exported, tmp_path):
 
 
 def test_the_owner_is_told_of_a_bad_setting_and_of_why_the_state_has_failed(exported, tmp_path, caplog):
-    for keyword, value in {"max_megapixels": None, "threads": "2", "state": ""}.items():
+    numbers = {"max_megapixels": None, "threads": "2", "evidence_days": float("nan"), "rate_limit": 0}
+    for keyword, value in (numbers | {"state": "", "on_alarm": "warn", "quota_period": "week"}).items():
         with pytest.raises(InputError, match=f"`{keyword}` (cannot be|is empty)"):
             Shield(exported, **{keyword: value})
     with pytest.raises(InputError, match="not its export"):

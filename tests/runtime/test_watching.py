@@ -30,7 +30,7 @@ def traffic(scenes, rejected=False, *, change=0.0, gaps=3.0, light=1.0, pieces=F
 
 def watched(*parts, earns=True):
     """The client's record, and which images of the last part got true answers."""
-    watch = Watch.new("old")
+    watch = Watch("old")
     return watch, [MONITOR.observe(watch, None, *part, earns=earns) for part in parts][-1]
 
 
@@ -129,28 +129,28 @@ def test_no_credit_goes_to_a_mostly_foreign_an_accused_or_an_unnamed_client():
 
 
 def test_the_pooled_alarm_notices_small_accounts_among_honest_newcomers():
-    shared, thief = Watch.new("old"), traffic(range(5), True)
+    shared, thief = Watch("old"), traffic(range(5), True)
     for account in range(300):  # every fourth newcomer first tries an unrelated photo
-        MONITOR.observe(Watch.new("old"), shared, *traffic(range(2), [account % 4 == 0, False]))
+        MONITOR.observe(Watch("old"), shared, *traffic(range(2), [account % 4 == 0, False]))
     assert shared.alarm is None
     for _ in range(40):
-        MONITOR.observe(watch := Watch.new("old"), shared, *thief)
+        MONITOR.observe(watch := Watch("old"), shared, *thief)
         for _ in range(3):
-            MONITOR.observe(Watch.new("old"), shared, *traffic(range(2)))
+            MONITOR.observe(Watch("old"), shared, *traffic(range(2)))
     assert "accuses no single client" in shared.alarm.evidence and watch.alarm is None
 
 
 def test_newcomers_who_only_start_badly_raise_no_pooled_alarm():
-    shared, newcomer = Watch.new("old"), traffic(range(8), NUMBERS[:8] < 2)
+    shared, newcomer = Watch("old"), traffic(range(8), NUMBERS[:8] < 2)
     for _ in range(100):
-        MONITOR.observe(Watch.new("old"), shared, *newcomer)
+        MONITOR.observe(Watch("old"), shared, *newcomer)
     assert shared.alarm is None
 
 
 def test_one_image_at_a_time_through_bytes_is_as_one_batch():
     pixels, outputs = traffic(NUMBERS % 230, NUMBERS % 7 == 0, change=0.1)
     whole, is_true = watched((pixels, outputs))
-    stored, sizes = Watch.new("old").to_bytes(), set()
+    stored, sizes = Watch("old").to_bytes(), set()
     for row in range(len(pixels)):
         watch, rows = Watch.from_bytes(stored, "old"), slice(row, row + 1)
         assert MONITOR.observe(watch, None, pixels[rows], outputs.rows(rows)) == is_true[row]
@@ -165,7 +165,7 @@ def served(stored, monitor, sent):
 
 
 def test_retries_during_a_rolling_upgrade_count_once_for_each_file():
-    stored = Watch.new("old").to_bytes()
+    stored = Watch("old").to_bytes()
     for turn in range(100):
         stored = served(stored, (MONITOR, HARDENED_AGAIN)[turn % 2], traffic([0], True))
     assert not any(Watch.from_bytes(stored, gate).alarm for gate in ("old", "new"))
@@ -179,7 +179,7 @@ def test_an_alarm_stays_with_its_gate_and_credit_with_its_client():
 
 
 def test_the_first_releases_alarm_stays_with_its_file():
-    stored = Watch.new("axes", 9, Alarm(7, "words")).to_bytes()
+    stored = Watch("axes", 9, alarm=Alarm(7, "words")).to_bytes()
     assert Watch.from_bytes(stored, "axes and more").alarm == Alarm(7, "words")
     assert Watch.from_bytes(stored, "other axes").alarm is None
 

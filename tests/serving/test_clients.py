@@ -16,7 +16,7 @@ import cloneward
 from cloneward.errors import InputError
 from cloneward.options.serving import ServeOptions
 from cloneward.randomness import generator
-from cloneward.serving.app import create_app
+from cloneward.serving.app import Service
 from cloneward.serving.clients import read_clients
 from cloneward_runtime import engine
 from cloneward_runtime.state import State
@@ -276,4 +276,4 @@ def test_a_wrong_file_of_clients_is_refused_and_left_alone(tmp_path, stored, mes
 )
 def test_a_flag_that_could_not_act_is_refused(target, options, message):
     with pytest.raises(InputError, match=message):
-        create_app(target, ServeOptions.parse(options))
+        Service(target, ServeOptions.parse(options))

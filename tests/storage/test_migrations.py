@@ -13,7 +13,7 @@ from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_logits, v2_pages
 import cloneward
 from cloneward.defenses import DEFENSES
 from cloneward.storage.migrations import upgrade_guard_state
-from cloneward.targets.endpoint.ledger import Entry, Ledger
+from cloneward.targets.endpoint.ledger import Ledger
 
 pytestmark = pytest.mark.slow
 
@@ -55,10 +55,10 @@ def test_an_older_ledger_answers_a_run_with_a_new_id(tmp_path):
     with closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as database, database:
         database.execute("UPDATE answers SET run = 'noise-none-label-0-0123456789'")
         position, query = database.execute("SELECT position, query FROM answers").fetchone()
-    ledger, renamed = Ledger(tmp_path), Entry("noise-none-label-0-abcdef0123", position, query)
+    ledger, renamed = Ledger(tmp_path), ("noise-none-label-0-abcdef0123", position, query)
     assert ledger.lookup(renamed) is None
     ledger.upgrade()
-    assert ledger.lookup(renamed) and ledger.lookup(renamed._replace(query="another")) is None
+    assert ledger.lookup(renamed) and ledger.lookup((*renamed[:2], "another")) is None
 
 
 def test_an_older_audit_of_an_endpoint_does_not_pay_for_its_queries_again(target, dataset, tmp_path):

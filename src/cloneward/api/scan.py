@@ -67,7 +67,7 @@ def scan(
     total, done = sum(map(len, logged.values())), 0
     identity, products = {"scanned with": target.digest()}, ("scan.json", "report.html")
     with open_output_dir(out, identity, settings.overwrite, products, [hardened, data]) as folder:
-        shared, clients = Watch.new(monitor.gate), []
+        shared, clients = Watch(monitor.gate), []
         for name, files in logged.items():
             part = within(progress, done / total, (done := done + len(files)) / total)
             clients.append(_scan_client(name, files, asked, monitor, shared, part))
@@ -112,7 +112,7 @@ def _by_client(folder: Path, notes: list[str]) -> dict[str, list[File]]:
 def _scan_client(
     name: str, files: list[File], target: Target, monitor: Monitor, shared: Watch, progress: ProgressCallback
 ) -> ScannedClient:
-    watch, size = Watch.new(monitor.gate), batch_size_for(target.shape)
+    watch, size = Watch(monitor.gate), batch_size_for(target.shape)
     read: list[str] = []
     for start in range(0, len(files), size):
         decoded = []

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from cloneward.errors import InputError
 from cloneward.settings import Count, Settings, UserPath
 from cloneward_runtime.database import is_url
 from cloneward_runtime.evidence import DAYS, MEGABYTES
@@ -104,3 +105,11 @@ class TokenOptions(Settings):
     """The images that this client may send in each period. Default: as before, or the server's."""
     revoke: bool = False
     """Withdraw the client's token, and give no new one. Its name stays in the file, for `verify`."""
+
+
+def token_in(variable: str) -> str:
+    """Return the token in an environment variable, which is empty if there is none."""
+    token = os.environ.get(variable, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError(f"{variable} cannot be sent in a header. Use printable ASCII characters.")
+    return token

@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 import logging
-import os
 import secrets
 import threading
 import time
@@ -13,9 +12,9 @@ from pathlib import Path
 from starlette.datastructures import Headers
 
 from cloneward.errors import InputError
-from cloneward.options.serving import OWNER_TOKEN_VARIABLE, TOKEN_VARIABLE, ServeOptions
+from cloneward.options.serving import OWNER_TOKEN_VARIABLE, TOKEN_VARIABLE, ServeOptions, token_in
 from cloneward.serving.clients import Client, read_clients, token_hash
-from cloneward_runtime.errors import RequestError, unavailable
+from cloneward_runtime.errors import RequestError
 from cloneward_runtime.state import LONGEST_NAME
 
 SESSION_SECONDS, _RETRY_SECONDS = 12 * 3600, 1
@@ -26,7 +25,7 @@ class Access:
     """The check of each caller. Clients hold tokens of their own, or a gateway names them, or nobody does."""
 
     def __init__(self, options: ServeOptions) -> None:
-        self._shared, self._header = _from_environment(TOKEN_VARIABLE), options.client_header
+        self._shared, self._header = token_in(TOKEN_VARIABLE), options.client_header
         if not (self._shared or options.clients or options.allow_no_token or _is_loopback(options.host)):
             raise InputError(
                 f"On {options.host}, others could query the model. Put a bearer token in {TOKEN_VARIABLE}, "
@@ -34,11 +33,11 @@ class Access:
             )
         self._file = options.clients and _WatchedFile(options.clients)
         self.is_open = not (self._shared or options.names_clients)
-        chosen = _from_environment(OWNER_TOKEN_VARIABLE)
+        chosen = token_in(OWNER_TOKEN_VARIABLE)
         if chosen and chosen == self._shared and not options.names_clients:
             raise InputError(f"All callers hold {TOKEN_VARIABLE}. Give {OWNER_TOKEN_VARIABLE} another value.")
         # Where callers have no names, each of them holds the shared token, so it cannot be the owner's.
-        chosen = chosen or (self._shared if options.names_clients else None)
+        chosen = chosen or (self._shared if options.names_clients else "")
         self._owner = chosen or secrets.token_hex(32)
         self.made_token = None if chosen else self._owner
         """The owner's token, if the owner has set none."""
@@ -102,7 +101,7 @@ class _WatchedFile:
 
     def holder_of(self, token: str) -> Client | None:
         if not self.is_readable():
-            raise unavailable("The server cannot check tokens now.")
+            raise RequestError("The server cannot check tokens now.", 503, {"Retry-After": "10"})
         return self._by_hash.get(token_hash(token))
 
     def is_readable(self) -> bool:
@@ -136,20 +135,13 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return ()
 
 
-def _from_environment(variable: str) -> str | None:
-    token = os.environ.get(variable, "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise InputError(f"{variable} cannot be sent in a header. Use printable ASCII characters.")
-    return token or None
-
-
 def _bearer(headers: Headers) -> str:
     scheme, _, presented = headers.get("authorization", "").partition(" ")
     return presented.strip() if scheme.lower() == "bearer" else ""
 
 
-def _matches(presented: str, token: str | None) -> bool:
-    return token is not None and hmac.compare_digest(presented.encode(), token.encode())
+def _matches(presented: str, token: str) -> bool:
+    return bool(token) and hmac.compare_digest(presented.encode(), token.encode())
 
 
 def _unauthorised(presented: str, whose: str) -> RequestError:

@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import fields
 from functools import partial
 from importlib.metadata import version
@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 import loky
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from cloneward.errors import InputError
@@ -29,7 +30,7 @@ from cloneward.serving.protocols import VERSION, Protocol, Protocols, check_body
 from cloneward.targets.base import Target
 from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Upload, decode_photo
-from cloneward_runtime.engine import Answered, Engine, Rules, Ticket
+from cloneward_runtime.engine import NEEDS_STATE, Answered, Engine, Rules, Ticket
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.exported import Graph
 from cloneward_runtime.resize import join_pixels
@@ -45,94 +46,21 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 T = TypeVar("T")
 
 
-class _App(FastAPI):
-    """Images go straight to their handler. The middleware and the router take as long as a small model."""
-
-    inference: dict[str, Callable[[Request], Awaitable[Response]]]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self.inference.get(scope["path"]) if scope.get("method") == "POST" else None
-        application = await handler(Request(scope, receive)) if handler else super().__call__
-        await application(scope, receive, send)
-
-
-def create_app(target: Target, options: ServeOptions, graph: Graph | None = None) -> FastAPI:
-    """Build the web application that serves one model. Any `graph` answers in its place."""
-    service, name = Service(target, options, graph), options.name
-    owner = Owner(service.access, service.engine, options)
-
-    async def no_route(request: Request, error: Any) -> Response:
-        shown = name if service.access.is_open else "NAME"
-        routes = f"/predictions/{shown}, /v2/models/{shown}/infer or /v1/models/{shown}:predict"
-        messages = {
-            404: f"No such model, version or route. Expected {routes}. The only version is {VERSION}.",
-            405: "Expected POST for inference, PUT or DELETE to change a client, else GET.",
-        }
-        return json_reply({"error": messages[error.status_code]}, error.status_code, error.headers)
-
-    async def describe(document: object, request: Request) -> Response:
-        service.access.caller(request.headers)
-        return json_reply(document)
-
-    async def health(document: Callable[[bool], object], request: Request) -> Response:
-        ready = await service.is_ready()
-        return json_reply(document(ready), 200 if ready else 503)
-
-    async def model_health(request: Request) -> Response:
-        service.access.caller(request.headers)
-        return await health(lambda ready: {"name": name, "ready": ready}, request)
-
-    async def live(request: Request) -> Response:
-        return json_reply({"live": True})
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with closing(service):
-            yield
-
-    app = _App(
-        openapi_url=None,
-        lifespan=lifespan,
-        exception_handlers={404: no_route, 405: no_route, RequestError: service.refuse},
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-    )
-    app.state.service, app.inference = service, {}
-    # Plain routes: FastAPI's own would validate each pixel as a Python object.
-    for number in ("", f"/{VERSION}", f"/{VERSION}.0"):  # TorchServe's first version is 1.0
-        model = f"{name}/versions{number}" if number else name
-        app.inference[f"/predictions/{name}{number}"] = partial(service.answer, "files")
-        app.inference[f"/v2/models/{model}/infer"] = partial(service.answer, "v2")
-        app.inference[f"/v1/models/{model}:predict"] = partial(service.answer, "v1")
-        app.add_route(f"/v2/models/{model}", partial(describe, service.protocols.metadata))
-        app.add_route(f"/v2/models/{model}/ready", model_health)
-        app.add_route(f"/v1/models/{model}", model_health)
-    for path, handler in app.inference.items():
-        app.add_route(path, handler, ["POST", "PUT"] if path.startswith("/predictions") else ["POST"])
-    about = {"name": "cloneward", "version": version("cloneward"), "extensions": ["binary_tensor_data"]}
-    app.add_route("/v2", partial(describe, about))
-    app.add_route("/v1/models", partial(describe, {"models": [name]}))
-    app.add_route("/metrics", owner.only(service.metrics.page))
-    app.add_route("/clients", owner.only(owner.clients))
-    app.add_route("/alarms", owner.only(owner.alarms), ["GET", "DELETE"])
-    app.add_route("/blocks", owner.only(owner.blocks), ["PUT", "DELETE"])
-    app.add_route("/evidence", owner.only(owner.erase), ["DELETE"])
-    app.add_route("/dashboard", owner.dashboard, ["GET", "POST"])
-    # An orchestrator's probes carry no token.
-    app.add_route("/v2/health/live", live)
-    app.add_route("/v2/health/ready", partial(health, lambda ready: {"ready": ready}))
-    app.add_route("/ping", partial(health, lambda ready: {"status": "Healthy" if ready else "Unhealthy"}))
-    return app
-
-
-class Service:
-    """The parts of one server, and the order in which a request passes through them."""
+class Service(FastAPI):
+    """The web application that serves one model, and the order in which a request passes its parts."""
 
     def __init__(self, target: Target, options: ServeOptions, graph: Graph | None = None) -> None:
         """Any `graph` answers in the target's place."""
+        super().__init__(
+            openapi_url=None,
+            lifespan=Service._closing,
+            exception_handlers={404: self._no_route, 405: self._no_route, RequestError: self._refuse},
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        )
         self._manifest, self._options = graph.manifest if graph else manifest_of(target), options
         self.access, self.protocols = Access(options), Protocols(self._manifest, options)
         if options.state_place is None and any(client.quota for client in self.access.listed()):
-            raise InputError("A restart would reset every quota. Give --state, a folder to keep them in.")
+            raise InputError(NEEDS_STATE)
         self._places = Shares(queue := options.max_queue, f"The queue of {queue} requests is full.")
         self._bytes = Shares(queue * self.protocols.max_body, "Too many bodies are on their way.")
         self.metrics = _Metrics(self._places)
@@ -146,14 +74,48 @@ class Service:
         self._decoding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._decoded_batches = asyncio.Semaphore(self._threads)
         self._has_failed, self._checking, self._next_check = False, asyncio.Lock(), 0.0
+        self._predicting: dict[str, Callable[[Request], Awaitable[Response]]] = {}
+        self._add_routes(options.name, Owner(self.access, self.engine, options))
 
-    async def answer(self, protocol: Protocol, request: Request) -> Response:
+    def _add_routes(self, name: str, owner: Owner) -> None:
+        """Plain routes: FastAPI's own would validate each pixel as a Python object."""
+        for number in ("", f"/{VERSION}", f"/{VERSION}.0"):  # TorchServe's first version is 1.0
+            model = f"{name}/versions{number}" if number else name
+            self._predicting[f"/predictions/{name}{number}"] = partial(self._predict, "files")
+            self._predicting[f"/v2/models/{model}/infer"] = partial(self._predict, "v2")
+            self._predicting[f"/v1/models/{model}:predict"] = partial(self._predict, "v1")
+            self.add_route(f"/v2/models/{model}", partial(self._describe, self.protocols.metadata))
+            self.add_route(f"/v2/models/{model}/ready", self._model_health)
+            self.add_route(f"/v1/models/{model}", self._model_health)
+        for path, handler in self._predicting.items():
+            self.add_route(path, handler, ["POST", "PUT"] if path.startswith("/predictions") else ["POST"])
+        about = {"name": "cloneward", "version": version("cloneward"), "extensions": ["binary_tensor_data"]}
+        self.add_route("/v2", partial(self._describe, about))
+        self.add_route("/v1/models", partial(self._describe, {"models": [name]}))
+        self.add_route("/metrics", owner.only(self.metrics.page))
+        self.add_route("/clients", owner.only(owner.clients))
+        self.add_route("/alarms", owner.only(owner.alarms), ["GET", "DELETE"])
+        self.add_route("/blocks", owner.only(owner.blocks), ["PUT", "DELETE"])
+        self.add_route("/evidence", owner.only(owner.erase), ["DELETE"])
+        self.add_route("/dashboard", owner.dashboard, ["GET", "POST"])
+        # An orchestrator's probes carry no token.
+        self.router.routes.append(Route("/v2/health/live", json_reply({"live": True}), methods=["GET"]))
+        self.add_route("/v2/health/ready", partial(self._health, {"ready": True}, {"ready": False}))
+        self.add_route("/ping", partial(self._health, {"status": "Healthy"}, {"status": "Unhealthy"}))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Images go straight to their handler. Middleware and the router take as long as a small model."""
+        handler = self._predicting.get(scope["path"]) if scope.get("method") == "POST" else None
+        application = await handler(Request(scope, receive)) if handler else super().__call__
+        await application(scope, receive, send)
+
+    async def _predict(self, protocol: Protocol, request: Request) -> Response:
         start = time.perf_counter()
         try:
             response = await self._answer(protocol, request)
             self.metrics.seconds.observe(time.perf_counter() - start)
         except Exception as error:
-            response = await self.refuse(request, error)
+            response = await self._refuse(request, error)
         self.metrics.requests.labels(protocol, response.status_code).inc()
         return response
 
@@ -182,11 +144,9 @@ class Service:
         return reply(answered)
 
     async def _admit(self, client: Client | None, images: int) -> Ticket:
-        if client is None:
-            return self.engine.admit(UNNAMED, images)
-        admit = partial(self.engine.admit, client.name, images, client.rate_limit, client.quota)
-        is_quick = self.engine.admits_at_once(client.name, client.rate_limit)
-        return admit() if is_quick else await asyncio.to_thread(admit)
+        name, rate, quota = (client.name, client.rate_limit, client.quota) if client else (UNNAMED, 0, 0)
+        admit = partial(self.engine.admit, name, images, rate, quota)
+        return admit() if self.engine.admits_at_once(name, rate) else await asyncio.to_thread(admit)
 
     async def _read(self, request: Request, caller: Hashable) -> bytes:
         check_body_size(int(request.headers.get("content-length", 0)), self.protocols.max_body)
@@ -228,7 +188,7 @@ class Service:
         async with self._turns.setdefault(caller, asyncio.Semaphore(self._threads - 1)):
             return await asyncio.wrap_future(self._pool.submit(work, *arguments))
 
-    async def refuse(self, request: Request, error: Exception) -> Response:
+    async def _refuse(self, request: Request, error: Exception) -> Response:
         """After a fault of its own, which it logs, the server is not ready again until a check has passed."""
         if isinstance(error, StateError):
             error.log()
@@ -241,7 +201,25 @@ class Service:
             await asyncio.sleep(_REFUSAL_SECONDS)
         return json_reply({"error": str(error)}, error.status, error.headers)
 
-    async def is_ready(self) -> bool:
+    async def _no_route(self, request: Request, error: Any) -> Response:
+        shown = self._options.name if self.access.is_open else "NAME"
+        routes = f"/predictions/{shown}, /v2/models/{shown}/infer or /v1/models/{shown}:predict"
+        messages = {
+            404: f"No such model, version or route. Expected {routes}. The only version is {VERSION}.",
+            405: "Expected POST for inference, PUT or DELETE to change a client, else GET.",
+        }
+        return json_reply({"error": messages[error.status_code]}, error.status_code, error.headers)
+
+    async def _describe(self, document: object, request: Request) -> Response:
+        self.access.caller(request.headers)
+        return json_reply(document)
+
+    async def _model_health(self, request: Request) -> Response:
+        self.access.caller(request.headers)
+        name = self._options.name
+        return await self._health({"name": name, "ready": True}, {"name": name, "ready": False}, request)
+
+    async def _health(self, well: object, unwell: object, request: Request) -> Response:
         """A load balancer sends nothing to a server that is not ready, so it must try itself out."""
         async with self._checking:
             if self._has_failed and time.monotonic() >= self._next_check:
@@ -251,9 +229,12 @@ class Service:
                     self._has_failed = False
                 except Exception:
                     self._next_check = time.monotonic() + _RECHECK_SECONDS
-            return self.access.is_ready() and not self._has_failed
+        is_ready = self.access.is_ready() and not self._has_failed
+        return json_reply(well) if is_ready else json_reply(unwell, 503)
 
-    def close(self) -> None:
+    @asynccontextmanager
+    async def _closing(self) -> AsyncIterator[None]:
+        yield
         self._inference.close()
         self._pool.shutdown(cancel_futures=True)
         self.engine.close()

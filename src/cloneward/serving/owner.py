@@ -29,7 +29,7 @@ from cloneward.targets.endpoint.protocols import to_json
 from cloneward_runtime import evidence
 from cloneward_runtime.engine import Engine
 from cloneward_runtime.errors import RequestError
-from cloneward_runtime.state import UNNAMED, Account, check_name
+from cloneward_runtime.state import UNNAMED, Account
 
 _ROWS, _LONGEST_FORM, _FORM_SECONDS = 50, 2**14, 10
 _NOT_OURS = "Expected a form from the owner's page. Open /dashboard again."
@@ -76,6 +76,12 @@ class Owner:
     def __init__(self, access: Access, engine: Engine, options: ServeOptions) -> None:
         self._access, self._engine, self._state, self._options = access, engine, engine.state, options
         self._has_exposure = bool(engine.monitor and engine.monitor.notices_variations)
+        self._actions: dict[str | None, Callable[[Any], object]] = {
+            "clear": engine.clear_alarm,
+            "block": engine.block,
+            "unblock": partial(engine.block, blocked=False),
+            "erase": partial(evidence.erase, engine.state),
+        }
 
     def only(self, route: Callable[[Request], Response]) -> Callable[[Request], Awaitable[Response]]:
         """Keep a route to the owner. It runs in a thread, since it may have to wait for the state."""
@@ -119,9 +125,8 @@ class Owner:
         return json_reply({"name": name, "blocked": blocked})
 
     def erase(self, request: Request) -> Response:
-        if (name := request.query_params.get("client")) != UNNAMED:
-            check_name(name)
-        return json_reply({"name": name, "erased": evidence.erase(self._state, str(name))})
+        name = request.query_params.get("client")
+        return json_reply({"name": name, "erased": evidence.erase(self._state, name)})
 
     async def dashboard(self, request: Request) -> Response:
         """The owner's token opens it, or the cookie that signing in with that token has set."""
@@ -148,19 +153,11 @@ class Owner:
             raise RequestError(_NOT_OURS, 403)
         if action == "sign-out":
             set_cookie(max_age=0)
-        else:
-            await run_in_threadpool(self._act, action, unquote(form["client"]) if "client" in form else None)
-        return back
-
-    def _act(self, action: str | None, name: str | None) -> None:
-        if action == "clear":
-            self._engine.clear_alarm(name)
-        elif action in ("block", "unblock") and name:
-            self._engine.block(name, action == "block")
-        elif action == "erase" and name is not None:
-            evidence.erase(self._state, name)
+        elif act := self._actions.get(action):
+            await run_in_threadpool(act, unquote(form["client"]) if "client" in form else None)
         else:
             raise RequestError(_NOT_OURS)
+        return back
 
     def _page(self, query: Mapping[str, str], proof: str) -> str:
         """Total all the clients, and show the page of them that the query asks for."""

@@ -18,14 +18,12 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import HANDLED_SIGNALS
 
-from cloneward.defenses.decoy.defense import Decoy
-from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import IncompleteError, InputError
 from cloneward.exporting.export import SQUASHED, graph_to_serve
 from cloneward.loading.load import assumption
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, ServeOptions
-from cloneward.serving.app import Service, create_app
+from cloneward.serving.app import Service
 from cloneward.targets.base import Target
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
 
@@ -41,13 +39,13 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
     if (moved := target.on(choose_device(options.device))).device != target.device:
         target = moved  # a guard stays beside a model that cannot move
     target.answer(torch.zeros(1, *target.shape))  # a model that cannot answer fails here, not on a caller
-    app = create_app(target, options, None if options.mark_clients else graph_to_serve(target))
+    app = Service(target, options, None if options.mark_clients else graph_to_serve(target))
     server = uvicorn.Server(configure(app))
     with _listen(options) as listener, ExitStack() as restoring:
         if threading.current_thread() is threading.main_thread():  # no other can catch a signal
             for number in HANDLED_SIGNALS:
                 restoring.callback(signal.signal, number, signal.signal(number, server.handle_exit))
-        for warning in _warnings(target, app.state.service, options):
+        for warning in _warnings(target, app, options):
             logging.getLogger(__name__).warning(warning)
         host = f"[{options.host}]" if ":" in options.host else options.host
         on_ready(f"http://{host}:{listener.getsockname()[1]}/v2/models/{options.name}")
@@ -65,14 +63,14 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
 
 def _warnings(target: Target, service: Service, options: ServeOptions) -> Iterator[str]:
     yield from filter(None, (assumption(target), *target.notes))
-    if isinstance(target, Hardened) and isinstance(target.defense, Decoy) and target.defense.mode == "count":
+    if (monitor := service.engine.monitor) and not monitor.withholds:
         yield (
             f"{target.name} was hardened with decoy:mode=count, so nothing is defended: the gate only "
             "counts, and the images that it rejects are answered like any others."
         )
     if target.shape.is_photo and target.resizing is None:
         yield SQUASHED.format(target.shape)
-    if (monitor := service.engine.monitor) is None:
+    if monitor is None:
         if options.names_clients:
             yield NO_MONITOR.format(target.name)
     elif not options.names_clients:

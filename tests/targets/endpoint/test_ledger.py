@@ -11,7 +11,7 @@ import torch
 from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_logits, v2_pages
 
 from cloneward.errors import FatalTargetError, InputError
-from cloneward.targets.endpoint.ledger import Entry, Ledger
+from cloneward.targets.endpoint.ledger import Ledger
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +94,7 @@ def test_one_workers_retry_after_pauses_the_others(connect, target, images, tmp_
 def test_the_stored_format_opens(tmp_path):
     shutil.copy(FIXTURE, tmp_path / "ledger.sqlite")
     ledger = Ledger(tmp_path)
-    assert ledger.lookup(Entry("evaluation", 64, "ab" * 32))["scores"].tolist() == [[0.25, 0.75]]
+    assert ledger.lookup(("evaluation", 64, "ab" * 32))["scores"].tolist() == [[0.25, 0.75]]
     with ledger.traffic() as traffic:
         assert traffic.sent == 65
 

@@ -34,7 +34,7 @@ class WatchedClient:
     """
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self._watch, self._prada = monitor, Watch.new(monitor.gate), Prada()
+        self._monitor, self._watch, self._prada = monitor, Watch(monitor.gate), Prada()
         self._found: dict[str, Any] = {"noticed_after": None, "evidence": None, "bought": 0}
         self._watched = self._alarms = 0
 
@@ -52,7 +52,7 @@ class WatchedClient:
                 if not self._alarms:
                     self._found |= {"noticed_after": alarm.after, "evidence": alarm.evidence}
                 count = alarm.after - before - 1
-                self._watch, self._alarms = Watch.new(self._monitor.gate), self._alarms + 1
+                self._watch, self._alarms = Watch(self._monitor.gate), self._alarms + 1
             start, self._watched = start + count, self._watched + count
         served, flagged = (torch.from_numpy(each) for each in (outputs.chosen(~withheld), withheld))
         self._prada.observe(images, served.argmax(1))

@@ -1,6 +1,5 @@
 """Requests to a URL that keep to its limits, outlast its failures, and never print a secret."""
 
-import os
 import time
 import weakref
 from base64 import b64encode
@@ -18,6 +17,7 @@ import httpx
 
 from cloneward.errors import FatalTargetError, IncompleteError, InputError, first_line, logger
 from cloneward.options.model import EndpointOptions
+from cloneward.options.serving import token_in
 from cloneward.targets.endpoint.ledger import Ledger, Traffic
 
 FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
@@ -44,7 +44,7 @@ class Connection:
     def __init__(self, url: httpx.URL, options: EndpointOptions) -> None:
         self.options, self.name, self.path, self._traffic = options, shown(url), path_of(url), Traffic()
         self._url = self._given_url = url
-        if url.userinfo and self._token and options.token_header.lower() == "authorization":
+        if url.userinfo and token_in(options.token_env) and options.token_header.lower() == "authorization":
             self._url = url.copy_with(userinfo=b"")  # they would take the header that the token needs
             logger.warning(
                 "The token in %s is sent, so the URL's user and password are not. To send those, unset it.",
@@ -87,25 +87,17 @@ class Connection:
         url = self._given_url
         values = [pair.split("=", 1)[-1] for pair in url.query.decode().split("&")]
         signed = b64encode(f"{url.username}:{url.password}".encode()).decode()
-        secrets = [self._token.rpartition(" ")[2], url.username, url.password, signed]
+        secrets = [token_in(self.options.token_env).rpartition(" ")[2], url.username, url.password, signed]
         for secret in sorted({*secrets, *values, *map(unquote, values)}, key=len, reverse=True):
             if len(secret) > 3:
                 text = text.replace(secret, "***")
         return " ".join("".join(c if c.isprintable() else " " for c in text[:2000]).split())[:300].rstrip(".")
 
-    @property
-    def _token(self) -> str:
-        """Read anew for each request, so that it is never pickled."""
-        token = os.environ.get(self.options.token_env, "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise InputError(f"{self.options.token_env} cannot be sent in a header. Use printable ASCII.")
-        return token
-
     def _send(
         self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = {}, images: int = 0
     ) -> httpx.Response:
         options, url = self.options, self._url.copy_with(path=path or "/", fragment=None)
-        if token := self._token:
+        if token := token_in(options.token_env):  # read anew for each request, so that it is never pickled
             is_bare = options.token_header.lower() == "authorization" and " " not in token
             headers = {**headers, options.token_header: f"Bearer {token}" if is_bare else token}
         started, attempts, wait = time.monotonic(), 0, FIRST_BACKOFF
@@ -190,7 +182,7 @@ class Connection:
 
     def _refusal(self, reply: httpx.Response) -> FatalTargetError:
         advice = f"Put its token in {self.options.token_env}, or name another variable with --token-env."
-        if self._token:
+        if token_in(self.options.token_env):
             advice = f"Check the token in {self.options.token_env}, and --token-header."
         elif "token_env" in self.options.model_fields_set:  # not repeated, as it may be the token by mistake
             advice = "The variable that --token-env names is empty. Give its name there, and not the token."

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -18,7 +17,8 @@ from cloneward.storage.migrations import EARLIER_RUN, FORMATS, check_format, upg
 from cloneward.targets.outputs import Outputs
 
 FILE_NAME = "ledger.sqlite"
-
+Entry = tuple[str, int, str]
+"""An answer's run, its position, and a digest of the endpoint and the images, so no other query gets it."""
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE traffic (sent INTEGER, last_request REAL, paused_until REAL);
@@ -39,15 +39,6 @@ class Traffic:
     """Images in every request so far, answered or not."""
     last_request: float = 0.0
     paused_until: float = 0.0
-
-
-class Entry(NamedTuple):
-    """The place of one request's answer in the ledger."""
-
-    run: str
-    position: int
-    query: str
-    """A digest of the endpoint and the images, so that another query never gets this answer."""
 
 
 class Ledger:

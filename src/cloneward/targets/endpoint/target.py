@@ -17,7 +17,7 @@ from cloneward.errors import InputError
 from cloneward.options.model import ModelOptions
 from cloneward.targets.backend import in_batches_of
 from cloneward.targets.base import Answers, Target
-from cloneward.targets.endpoint.ledger import Entry, Ledger
+from cloneward.targets.endpoint.ledger import Ledger
 from cloneward.targets.endpoint.protocols import Endpoint
 from cloneward.targets.known_answers import KnownAnswers, rechecks_by
 from cloneward.targets.local import probe_images
@@ -120,7 +120,7 @@ class EndpointTarget(Target):
     def _ask(self, images: Tensor, run: str, position: int, classes: int | None) -> tuple[OutputSpec, Tensor]:
         """Ask the ledger or else the endpoint. An answer that cannot be read is not kept."""
         ledger = self.endpoint.ledger if run else None
-        entry = Entry(run, position, self._digest_of(images.contiguous().numpy().data))
+        entry = run, position, self._digest_of(images.contiguous().numpy().data)
         kept = ledger and ledger.lookup(entry)
         outputs = kept or self._predict(images)
         seen = outputs, len(images), self.options, self.name, classes
