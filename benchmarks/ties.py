@@ -35,10 +35,9 @@ from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
 from cloneward.verification.record import is_strong
 from cloneward.verification.statistics import Replies, key_tests
 from cloneward.verification.ties import QUERIES, answers_needed, examine_ties
-from cloneward_runtime.evidence import Evidence, image_of, read_evidence
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import tilted, winner
+from cloneward_runtime.ties import Evidence, image_of, read_evidence, tilted, winner
 
 KEYS, INNOCENT_KEYS = 10, 200
 LIMIT, GATE_DROP = 0.5, 0.2

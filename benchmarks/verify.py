@@ -28,8 +28,8 @@ from cloneward.targets.oracle import centred_logits
 from cloneward.verification.probes import Keyed, ProbeSources, as_bytes, choose_probes
 from cloneward.verification.record import is_strong
 from cloneward.verification.statistics import Replies, mark_direction
-from cloneward_runtime.evidence import Evidence
 from cloneward_runtime.state import State
+from cloneward_runtime.ties import Evidence
 
 BUDGET, MOST_STOLEN, ACCOUNTS, HONEST = 200, 1900, 10, 2
 FINDINGS = {False: "trained", True: "reseller", None: "depends"}

@@ -3,9 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from cloneward_runtime.evidence import Evidence
 from cloneward_runtime.outputs import Outputs
-from cloneward_runtime.ties import TieBreaks
+from cloneward_runtime.ties import Evidence, TieBreaks
 
 NAMES = ("cat", "dog", "eel")
 TIES = TieBreaks(b"the key", width=0.5, share=0.05, drop=0.3, release="first")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from cloneward_runtime.errors import ClonewardError, ImageError, InputError, RequestError
 
 if TYPE_CHECKING:
-    from cloneward_runtime.alarms import Alarm
+    from cloneward_runtime.engine import Alarm
     from cloneward_runtime.shield import Shield
 
 __all__ = ["Alarm", "ClonewardError", "ImageError", "InputError", "RequestError", "Shield"]

@@ -166,9 +166,7 @@ class PostgreSQL(_Connection):
         try:
             import psycopg
         except ImportError as error:
-            raise InputError(
-                'A state in PostgreSQL needs psycopg. Install it with `pip install "psycopg[binary]"`.'
-            ) from error
+            raise InputError('A state in PostgreSQL needs `pip install "psycopg[binary]"`.') from error
         super().__init__(psycopg.Error)
         parts: dict[str, Any] = {}
         with suppress(psycopg.Error, ValueError):  # whose message would quote the password

@@ -11,14 +11,14 @@ misled. All noise has one sketch, and all X-rays have one layout.
 import math
 import zlib
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cloneward_runtime.outputs import Outputs, Pixels, Rows
-from cloneward_runtime.ties import tilted
+from cloneward_runtime.ties import cosine_waves, tilted
 from cloneward_runtime.watch import PRICE, Alarm, Allowance, Watch
 
 NO_MONITOR = (
@@ -214,8 +214,9 @@ class Monitor:
         memory, (sightings, sketches) = Memory(watch.memory), _describe(pixels, outputs.sketches, scores)
         is_true, owners = np.empty(len(pixels), bool), [2.0] * len(pixels)
         if self.notices_variations:
+            probes, _, _, _ = self._probes
             # The second nearest, since the nearest may be one that a thief has.
-            owners = np.partition(sketches @ self._probes[0], -2)[:, -2].tolist()
+            owners = np.partition(sketches @ probes, -2)[:, -2].tolist()
         for row, (image, rejected) in enumerate(zip(sightings, outputs.rejected.tolist(), strict=True)):
             is_new = watch.is_new
             number = watch.images = watch.images + 1
@@ -320,7 +321,8 @@ def _describe(pixels: Pixels, sketches: NDArray[np.int8], scores: Rows) -> tuple
     samples = pixels[:, :, down // 2 :: down, across // 2 :: across]
     grey = np.add.reduce(samples, 1, np.float32)
     grey *= 1 / (channels * (255 if pixels.dtype == np.uint8 else 1))
-    waves = (_cosines(grey.shape[1]) @ grey @ _cosines(grey.shape[2]).T).reshape(count, -1)
+    rows, columns = (cosine_waves(side)[:6] for side in grey.shape[1:])
+    waves = (rows @ grey @ columns.T).reshape(count, -1) / grey[0].size  # so that the first is the mean
     vectors = np.empty((count, 2, WIDTH), np.float32)
     vectors[:, 1] = waves[:, 1 : WIDTH + 1]
     vectors[:, 0] = sketches[:, :WIDTH] if sketches.size else vectors[:, 1]
@@ -339,10 +341,3 @@ def _describe(pixels: Pixels, sketches: NDArray[np.int8], scores: Rows) -> tuple
 def _unit(rows: NDArray[Any]) -> Rows:
     """Scale each vector along the last axis to length 1."""
     return rows / np.sqrt(np.add.reduce(rows * rows, -1, keepdims=True) + 1e-9)
-
-
-@cache
-def _cosines(length: int) -> Rows:
-    """The first rows of the discrete cosine transform. The very first takes the mean."""
-    angles = np.pi * np.arange(6)[:, None] * (np.arange(length) + 0.5) / length
-    return (np.cos(angles) / length).astype(np.float32)

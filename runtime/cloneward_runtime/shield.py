@@ -10,16 +10,16 @@ from dataclasses import KW_ONLY, dataclass
 
 from PIL import Image
 
-from cloneward_runtime.alarms import Alarm as Alarm
 from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Photo, decode_photo
+from cloneward_runtime.engine import Alarm as Alarm
 from cloneward_runtime.engine import Engine, Rules
 from cloneward_runtime.errors import InputError, RequestError
-from cloneward_runtime.evidence import erase
 from cloneward_runtime.exported import Graph
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.resize import join_pixels
 from cloneward_runtime.state import UNNAMED, Place, check_name
+from cloneward_runtime.ties import erase
 
 _VALUES_AT_ONCE = 2**20
 _OPTIONAL = ("quota", "rate_limit", "threads")

@@ -19,13 +19,12 @@ from loopback import receiver
 from programs import PASSWORD
 from tie_traffic import TIES, photos
 
-from cloneward_runtime import alarms
 from cloneward_runtime.database import StateError
-from cloneward_runtime.engine import Engine, Rules, Ticket
+from cloneward_runtime.engine import Engine, Rules, Ticket, Webhook
 from cloneward_runtime.errors import InputError, RequestError
-from cloneward_runtime.evidence import image_of, read_evidence
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import Account, State
+from cloneward_runtime.ties import image_of, read_evidence
 from cloneward_runtime.watch import Alarm
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -263,8 +262,8 @@ def test_a_fork_waits_for_another_threads_transaction(tmp_path):
 
 
 def test_two_servers_post_each_alarm_until_it_is_taken_once_and_no_answer_waits(place, monkeypatch, caplog):
-    monkeypatch.setattr(alarms, "_SOONEST_RETRY", 0.01)
-    monkeypatch.setattr(alarms, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("cloneward_runtime.engine._SOONEST_RETRY", 0.01)
+    monkeypatch.setattr("cloneward_runtime.engine._LOOK_SECONDS", 0.01)
     with receiver(500, 302) as (url, posts, may_answer):
         with opened(place, alarm_webhook=url) as one, opened(place, alarm_webhook=url) as two:
             for engine, name in [(one, "<!here>"), (two, "<!here>"), (two, None)]:
@@ -283,7 +282,7 @@ def test_two_servers_post_each_alarm_until_it_is_taken_once_and_no_answer_waits(
 def test_an_alarm_is_posted_after_a_restart(tmp_path, monkeypatch):
     with receiver() as (url, posts, may_answer):
         with monkeypatch.context() as patch:
-            patch.setattr(alarms.Webhook, "_work", lambda self: None)
+            patch.setattr(Webhook, "_work", lambda self: None)
             with opened(tmp_path, alarm_webhook=url) as engine:
                 accuse(engine, "eve")
         may_answer.set()

@@ -12,9 +12,9 @@ from tie_traffic import NAMES, TIED, TIES, photos, send
 
 import cloneward
 from cloneward_runtime.errors import InputError
-from cloneward_runtime.evidence import Evidence, erase, image_of, read_evidence, seal_of, usage
 from cloneward_runtime.outputs import Outputs
 from cloneward_runtime.state import State
+from cloneward_runtime.ties import Evidence, erase, image_of, read_evidence, seal_of, usage
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import signal
 import socket
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 from loopback import serving
 
 from cloneward.options.serving import ServeOptions
-from cloneward.serving import app
+from cloneward.serving import protocols
 from cloneward.serving import server as connections
 from cloneward.serving.app import Shares
 from cloneward.serving.inference import Inference
@@ -52,7 +53,7 @@ def test_stalled_connections_hold_no_place_and_the_quietest_make_room(target, mo
 def test_idle_slow_and_endless_requests_are_closed(target, monkeypatch):
     monkeypatch.setattr(connections, "HEAD_SECONDS", 0.3)
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0.6)
-    monkeypatch.setattr(app, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(protocols, "SILENT_SECONDS", 0.3)
     with serving(target) as server:
         starts = (b"", b"GET /v2 HTTP/1.1\r\nHo", b"GET /v2 HTTP/1.1\r\n\r\nG", HALF_A_BODY)
         starts += (b"GET /v2 HTTP/1.1\r\n\r\n",)
@@ -83,7 +84,7 @@ def test_a_half_sent_body_does_not_hold_up_a_stop(target, monkeypatch, capfd):
 
     started = time.monotonic()
     serve(target, ServeOptions(port=0), call)
-    assert time.monotonic() - started < app.SILENT_SECONDS and last_words(stalled[0]) == b""
+    assert time.monotonic() - started < protocols.SILENT_SECONDS and last_words(stalled[0]) == b""
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -145,15 +146,27 @@ def test_a_crowd_of_callers_is_answered_in_batches_and_each_gets_its_own_answer(
 
 
 def test_a_full_queue_refuses_the_caller_who_filled_it_and_not_the_next():
-    places = Shares(4, "Full.")
+    places, requests = Shares(4, "Full."), defaultdict(ExitStack)
+
+    def take(caller):
+        requests[caller].enter_context(places.held_by(caller))(1)
+
     for caller in "ffffnn":
-        places.take(caller, 1)
+        take(caller)
     for caller in "fn":
         with pytest.raises(RequestError, match="Full"):
-            places.take(caller, 1)
-    places.take("a", 1), places.take("b", 1)
+            take(caller)
+    take("a"), take("b")
     with pytest.raises(RequestError):
-        places.take("c", 1)
-    places.give_back("f", 4)
-    places.take("c", 1)
+        take("c")
+    requests["f"].close()
+    take("c")
     assert places.total == 5
+
+
+def test_a_form_that_stalls_or_is_too_long_is_refused_without_a_token(target, monkeypatch):
+    monkeypatch.setattr("cloneward.serving.owner._FORM_SECONDS", 0.2)
+    with serving(target) as server:
+        half = b"POST /dashboard HTTP/1.1\r\nContent-Length: 99\r\n\r\naction="
+        assert last_words(stall(server.base_url.port, half))[9:12] == b"408"
+        assert server.post("/dashboard", content=iter([b"x" * 9000] * 2)).status_code == 413

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import cloneward
+from cloneward.defenses.watermark import without_mark
 from cloneward.errors import InputError
 from cloneward.loading.load import load_model
 from cloneward.options.model import ModelOptions
@@ -112,8 +113,17 @@ def test_it_serves_where_a_loop_runs_already_and_the_log_has_the_owners_token(ta
 def test_a_gate_that_only_counts_is_said_to_defend_nothing(caplog, mode):
     gated = cloneward.load(Path(__file__).parents[1] / "fixtures" / "decoy-3.safetensors")
     gated = type(gated)(gated.original, gated.defense.changed(mode=mode), gated.guard)
+    without_mark(gated.guard).mode = mode
     serve(gated, ServeOptions(port=0), lambda url: signal.raise_signal(signal.SIGTERM))
     assert ("nothing is defended" in caplog.text) == (mode == "count")
+
+
+def test_an_export_of_a_gate_that_only_counts_is_said_to_defend_nothing(caplog, tmp_path):
+    gated = cloneward.load(Path(__file__).parents[1] / "fixtures" / "watermark-4.safetensors")
+    without_mark(gated.guard).mode = "count"
+    cloneward.export(gated, tmp_path / "model.onnx", runtime=True)
+    cloneward.serve(tmp_path / "model.onnx", port=0, on_ready=lambda url: signal.raise_signal(signal.SIGTERM))
+    assert "nothing is defended" in caplog.text
 
 
 def test_a_model_that_stays_on_the_cpu_takes_the_cpus_short_turns(target, monkeypatch, tmp_path):

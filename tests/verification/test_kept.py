@@ -21,8 +21,8 @@ from cloneward.randomness import generator
 from cloneward.reporting.verification import verification_summary
 from cloneward.targets.local import WrappedTarget
 from cloneward.verification.record import STRONG
-from cloneward_runtime.evidence import Evidence
 from cloneward_runtime.state import State
+from cloneward_runtime.ties import Evidence
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,7 @@ from scipy import stats
 
 from cloneward.verification.record import is_strong
 from cloneward.verification.ties import NAMED_WRONGLY, STRONG_TIES, examine_ties, sign_test
-from cloneward_runtime.evidence import Kept, Tie
-from cloneward_runtime.ties import winner
+from cloneward_runtime.ties import Kept, Tie, winner
 
 KEY = b"the key"
 

@@ -9,7 +9,7 @@ from cloneward.api.keywords import Kwargs, naming_keywords
 from cloneward.errors import InputError
 from cloneward.options.serving import TokenOptions
 from cloneward.serving.clients import issue_token
-from cloneward_runtime import evidence as kept
+from cloneward_runtime import ties
 from cloneward_runtime.state import Place, State
 
 
@@ -53,12 +53,9 @@ class KeptEvidence:
         lines = [f"Erased {self.erased:,} images."] if self.erased else []
         for client, (images, size) in sorted(self.clients.items()):
             lines.append(f"{images:>8,} images {size / 2**20:>9,.1f} MiB  {client!r}")
-        if not self.clients:
-            return "\n".join([*lines, "No images are kept."])
-        advice = (
-            "Publish that hash where it gets a date. `cloneward verify --seal` counts only what it covers."
-        )
-        return "\n".join([*lines, f"Seal: {self.seal}", advice])
+        advice = "Publish that hash where it gets a date. `verify --seal` counts only what it covers."
+        lines += [f"Seal: {self.seal}", advice] if self.clients else ["No images are kept."]
+        return "\n".join(lines)
 
 
 def evidence(state: Place, erase: str | None = None) -> KeptEvidence:
@@ -72,7 +69,7 @@ def evidence(state: Place, erase: str | None = None) -> KeptEvidence:
         seal = cloneward.evidence("state/", erase="Acme Ltd").seal
     """
     with naming_keywords(state), closing(State(state, read_only=True)) as opened:
-        if erase is not None and erase not in kept.usage(opened):
+        if erase is not None and erase not in ties.usage(opened):
             raise InputError(f"{opened.name} has no image of {erase!r}. Leave out --erase to see who has.")
-        erased = 0 if erase is None else kept.erase(opened, erase)
-        return KeptEvidence(kept.usage(opened), kept.seal_of(opened), erased)
+        erased = 0 if erase is None else ties.erase(opened, erase)
+        return KeptEvidence(ties.usage(opened), ties.seal_of(opened), erased)

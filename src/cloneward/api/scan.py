@@ -8,13 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Unpack
 
-import torch
-
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.ship import load_local
 from cloneward.api.types import ScanKwargs
 from cloneward.data.decode import decode_images
-from cloneward.data.images import Images, batch_size_for
+from cloneward.data.images import batch_size_for
 from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffix, wrap_io_errors
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
@@ -29,6 +27,7 @@ from cloneward.reporting.scan import render_scan
 from cloneward.storage.output_folder import open_output_dir
 from cloneward.targets.base import Target
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES, Monitor
+from cloneward_runtime.resize import join_pixels
 from cloneward_runtime.watch import Watch
 
 _NOT_LOGGED = {".git", ".ipynb_checkpoints", "__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", "@eaDir"}
@@ -118,10 +117,10 @@ def _scan_client(
         decoded = []
         for file in files[start : start + size]:
             with suppress(InputError):
-                decoded.append(Images(decode_images([file], target.shape, target.resizing)).floats())
+                decoded.append(decode_images([file], target.shape, target.resizing).numpy())
                 read.append(_as_text(str(file.path)))
         if decoded:
-            pixels = torch.cat(decoded).numpy()
+            pixels = join_pixels(decoded)
             monitor.observe(watch, shared, pixels, target.outputs(pixels))
         progress("Scanning", min((start + size) / len(files), 1))
     alarm = watch.alarm

@@ -39,8 +39,8 @@ from cloneward.verification.probes import ProbeSources
 from cloneward.verification.procedure import Case, examine
 from cloneward.verification.record import Verification
 from cloneward_runtime.database import StateError
-from cloneward_runtime.evidence import Kept, read_evidence
 from cloneward_runtime.state import Place, State
+from cloneward_runtime.ties import Kept, read_evidence
 
 _PRODUCTS = ("verification.json", "report.html", "work")
 _DOUBTFUL_SCALING = ("preprocessing-ambiguous", "class-order")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cloneward import limits
 from cloneward.data.images import batch_size_for
 from cloneward.errors import InputError
+from cloneward.limits import check_classes
 from cloneward.loading.detect.probing import input_forms
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.settings import suggest
@@ -44,11 +44,7 @@ def connect(
     target = _taking_images(endpoint, options, images)
     declared, is_settled = _declared_output(endpoint, options, classes)
     answers = declared or target.probe(classes)
-    if answers.classes > limits.MAX_CLASSES:
-        raise InputError(
-            f"{endpoint.name} answers with {answers.classes:,} classes, and the limit is "
-            f"{limits.MAX_CLASSES:,}. If that output is not its class scores, choose with --output."
-        )
+    check_classes(answers.classes, f"The output {answers.output!r} of {endpoint.name}")
     target.classes, target.gives_probabilities = answers.classes, answers.kind != "labels"
     target.probe_queries = 0 if is_settled else PROBE_IMAGES
     gives = f"{'scores' if target.gives_probabilities else 'labels'} for {answers.classes} classes"
@@ -127,8 +123,8 @@ def _declared_output(
         case [Signature(name, "float32" | "float64" | "float16", (_, width))] if width > 1:
             if kind != "labels" and options.classes in (None, width):
                 return OutputSpec(output=name, kind=kind or "logits", classes=width), bool(kind)
-        case [Signature(name, "int32" | "int64" | "text", (_,) | (_, 1))] if kind in (None, "labels"):
-            if classes:
+        case [Signature(name, "int32" | "int64" | "text", (_,) | (_, 1))]:
+            if classes and kind in (None, "labels"):
                 return OutputSpec(output=name, kind="labels", classes=classes), True
     if options.classes and kind:
         return OutputSpec(output="", kind=kind, classes=options.classes), False

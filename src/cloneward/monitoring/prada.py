@@ -12,6 +12,8 @@ MOST_QUERIES = 5000
 """The Shapiro-Wilk coefficients are not known to hold for more."""
 _THRESHOLD = 0.9
 _EVERY, _FEWEST_IN_CLASS, _FEWEST = 10, 10, 100
+_NEXT_TO_LAST = 0.042981, -0.293762, -1.752461, 5.682633, -3.582633
+_LAST = 0.221157, -0.147981, -2.07119, 4.434685, -2.706056
 
 
 @dataclass
@@ -52,9 +54,8 @@ class Prada:
             self.thresholds[label] = max(self.thresholds[label], float(mean - spread))
 
     def _looks_abnormal(self) -> bool:
-        pooled = [
-            each for listed in self.distances.values() if len(listed) >= _FEWEST_IN_CLASS for each in listed
-        ]
+        large = (listed for listed in self.distances.values() if len(listed) >= _FEWEST_IN_CLASS)
+        pooled = [distance for listed in large for distance in listed]
         if len(pooled) <= _FEWEST:
             return False
         values = torch.tensor(pooled, dtype=torch.float64)
@@ -67,12 +68,7 @@ def shapiro_wilk(values: Tensor) -> float:
     count = len(values)
     scores = torch.special.ndtri((torch.arange(1, count + 1, dtype=torch.float64) - 0.375) / (count + 0.25))
     powers = count ** (-0.5 * torch.arange(1, 6, dtype=torch.float64))
-    corrections = powers.new_tensor(
-        [
-            [0.042981, -0.293762, -1.752461, 5.682633, -3.582633],
-            [0.221157, -0.147981, -2.07119, 4.434685, -2.706056],
-        ]
-    )
+    corrections = powers.new_tensor([_NEXT_TO_LAST, _LAST])
     ends, middle = scores[-2:] / scores.norm() + corrections @ powers, scores[2:-2]
     weights = torch.cat([-ends.flip(0), middle / middle.norm() * (1 - 2 * ends @ ends).sqrt(), ends])
     centred = values.sort().values - values.mean()

@@ -1,15 +1,11 @@
 """What the owner is told of each client, by the server and by `scan`."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from cloneward.storage.migrations import FORMATS
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True)
-
-
-class ScannedClient(_Record):
+class ScannedClient(BaseModel, frozen=True, extra="allow", use_attribute_docstrings=True):
     """What the monitor made of one client's images."""
 
     name: str
@@ -30,7 +26,7 @@ class ScannedClient(_Record):
     """On what share of the owner's images a clone of its answers could agree with the model."""
 
 
-class ScanResult(_Record):
+class ScanResult(BaseModel, frozen=True, extra="allow", use_attribute_docstrings=True):
     """The content of scan.json: the monitor's verdict on each client, and what it assumed."""
 
     format: int = FORMATS["scan"]

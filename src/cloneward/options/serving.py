@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from cloneward.errors import InputError
 from cloneward.settings import Count, Settings, UserPath
 from cloneward_runtime.database import is_url
-from cloneward_runtime.evidence import DAYS, MEGABYTES
+from cloneward_runtime.ties import DAYS, MEGABYTES
 
 TOKEN_VARIABLE = "CLONEWARD_TOKEN"
 OWNER_TOKEN_VARIABLE = "CLONEWARD_OWNER_TOKEN"

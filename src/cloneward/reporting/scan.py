@@ -29,10 +29,8 @@ def _clients_table(scanned: ScanResult, most: int | None = None) -> Table:
         }
         for client in scanned.clients[:most]
     ]
-    rest = (
-        f"The report has all {len(scanned.clients):,} clients. " if len(rows) < len(scanned.clients) else ""
-    )
-    return Table.of("", rows, rest + _EXPOSURE)
+    rest = f"The report has all {len(scanned.clients):,} clients. "
+    return Table.of("", rows, rest + _EXPOSURE if len(rows) < len(scanned.clients) else _EXPOSURE)
 
 
 def _headline(scanned: ScanResult) -> str:

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import logging
 import secrets
 import threading
 import time
@@ -11,14 +10,13 @@ from pathlib import Path
 
 from starlette.datastructures import Headers
 
-from cloneward.errors import InputError
+from cloneward.errors import InputError, logger
 from cloneward.options.serving import OWNER_TOKEN_VARIABLE, TOKEN_VARIABLE, ServeOptions, token_in
 from cloneward.serving.clients import Client, read_clients, token_hash
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.state import LONGEST_NAME
 
 SESSION_SECONDS, _RETRY_SECONDS = 12 * 3600, 1
-_log = logging.getLogger(__name__)
 
 
 class Access:
@@ -113,7 +111,7 @@ class _WatchedFile:
                     self._read()
                 except InputError as error:
                     if str(error) != self._fault:
-                        _log.error("No client is admitted until its file can be read. %s", error)
+                        logger.error("No client is admitted until its file can be read. %s", error)
                     self._fault = str(error)
             return not self._fault
 

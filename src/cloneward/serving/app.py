@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import fields
 from functools import partial
 from importlib.metadata import version
@@ -26,7 +26,7 @@ from cloneward.serving.access import Access
 from cloneward.serving.clients import Client
 from cloneward.serving.inference import Inference
 from cloneward.serving.owner import Owner
-from cloneward.serving.protocols import VERSION, Protocol, Protocols, check_body_size, json_reply
+from cloneward.serving.protocols import VERSION, Protocol, Protocols, Take, json_reply, read_body
 from cloneward.targets.base import Target
 from cloneward_runtime.database import StateError
 from cloneward_runtime.decode import Upload, decode_photo
@@ -36,7 +36,7 @@ from cloneward_runtime.exported import Graph
 from cloneward_runtime.resize import join_pixels
 from cloneward_runtime.state import UNNAMED
 
-BODY_SECONDS, SILENT_SECONDS, _RECHECK_SECONDS = 60, 10, 1
+BODY_SECONDS, _RECHECK_SECONDS = 60, 1
 _REFUSAL_SECONDS = 0.1  # a caller who ignores Retry-After could otherwise keep the server busy with refusing
 _QUICK_BYTES = 2**16  # a smaller body is parsed sooner than a thread could be handed it
 _FEW_VALUES = 2**21  # a request whose files decode to no more than this need not wait for room
@@ -127,9 +127,10 @@ class Service(FastAPI):
         # Callers with no name take turns by their address.
         caller = client.name if client else (request.client and request.client.host,)
         await self._admit(client, 0)  # before its body is read
-        body = await self._read(request, caller)
-        self._places.take(caller, 1)  # only now, so that a stalled upload holds none
-        try:
+        with self._bytes.held_by(caller) as take:
+            body = await read_body(request, self.protocols.max_body, BODY_SECONDS, take)
+        with self._places.held_by(caller) as take:
+            take(1)  # only now, so that a stalled upload holds no place
             parse = partial(self.protocols.parse, protocol, body, request.headers)
             is_quick = len(body) < _QUICK_BYTES and "content-encoding" not in request.headers
             sent, reply = parse() if is_quick else await self._in_thread(caller, parse)
@@ -138,8 +139,6 @@ class Service(FastAPI):
                 answered = await self._answer_files(caller, ticket, sent)
             else:
                 answered = await self._inference.answer(caller, ticket, sent)
-        finally:
-            self._places.give_back(caller, 1)
         self.metrics.count_images(answered.rejected.tolist())
         return reply(answered)
 
@@ -147,27 +146,6 @@ class Service(FastAPI):
         name, rate, quota = (client.name, client.rate_limit, client.quota) if client else (UNNAMED, 0, 0)
         admit = partial(self.engine.admit, name, images, rate, quota)
         return admit() if self.engine.admits_at_once(name, rate) else await asyncio.to_thread(admit)
-
-    async def _read(self, request: Request, caller: Hashable) -> bytes:
-        check_body_size(int(request.headers.get("content-length", 0)), self.protocols.max_body)
-        body, now = bytearray(), asyncio.get_running_loop().time
-        end = now() + BODY_SECONDS
-        try:
-            async with asyncio.timeout(SILENT_SECONDS) as patience:
-                while (message := await request.receive())["type"] == "http.request":
-                    chunk = message.get("body", b"")
-                    check_body_size(len(body) + len(chunk), self.protocols.max_body)
-                    self._bytes.take(caller, len(chunk))
-                    body += chunk
-                    if not message.get("more_body"):
-                        return bytes(body)
-                    patience.reschedule(min(now() + SILENT_SECONDS, end))
-        except TimeoutError:
-            pass
-        finally:
-            self._bytes.give_back(caller, len(body))
-        late = f"Expected the whole body within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
-        raise RequestError(late, 408, {"Connection": "close"})
 
     async def _answer_files(self, caller: Hashable, ticket: Ticket, files: list[bytes]) -> Answered:
         """Files can be far smaller than their pixels, so large batches wait as files, all but a few."""
@@ -246,20 +224,26 @@ class Shares:
     def __init__(self, capacity: int, when_full: str) -> None:
         self._capacity, self._when_full, self._held, self.total = capacity, when_full, Counter[Hashable](), 0
 
-    def take(self, caller: Hashable, amount: int) -> None:
-        if self.total + amount > self._capacity:
-            held = self._held[caller]
-            is_greedy = held and held + amount > self._capacity / len(self._held)
-            if is_greedy or self.total + amount > 2 * self._capacity:
-                raise RequestError(f"{self._when_full} Try again shortly.", 503, {"Retry-After": "1"})
-        self._held[caller] += amount
-        self.total += amount
+    @contextmanager
+    def held_by(self, caller: Hashable) -> Iterator[Take]:
+        """Yield a function that takes an amount or refuses it. All is given back when the block ends."""
+        taken = 0
 
-    def give_back(self, caller: Hashable, amount: int) -> None:
-        self._held[caller] -= amount
-        self.total -= amount
-        if not self._held[caller]:
-            del self._held[caller]
+        def take(amount: int) -> None:
+            nonlocal taken
+            held, total = self._held[caller], self.total + amount
+            is_greedy = held and held + amount > self._capacity / len(self._held)
+            if total > (self._capacity if is_greedy else 2 * self._capacity):
+                raise RequestError(f"{self._when_full} Try again shortly.", 503, {"Retry-After": "1"})
+            self._held[caller], self.total, taken = held + amount, total, taken + amount
+
+        try:
+            yield take
+        finally:
+            self._held[caller] -= taken
+            self.total -= taken
+            if not self._held[caller]:
+                del self._held[caller]
 
 
 class _Metrics:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from cloneward.errors import InputError, logger
 from cloneward.files import locked, rewrite, write_atomically
@@ -21,10 +21,8 @@ from cloneward_runtime.errors import unreadable
 from cloneward_runtime.state import LONGEST_NAME, is_name
 
 
-class Client(BaseModel):
+class Client(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """A caller who is known by name, with any limits that replace the server's."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str = Field(min_length=1, max_length=LONGEST_NAME)
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")

@@ -1,6 +1,5 @@
 """The owner's routes: the clients and their alarms in JSON, and the same on a page that runs no script."""
 
-import asyncio
 import base64
 import hashlib
 import heapq
@@ -18,18 +17,18 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from jinja2 import Environment, StrictUndefined
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from cloneward.errors import counted
 from cloneward.options.serving import ServeOptions
 from cloneward.serving.access import SESSION_SECONDS, Access
-from cloneward.serving.protocols import json_reply
+from cloneward.serving.protocols import json_reply, read_body
 from cloneward.targets.endpoint.protocols import to_json
-from cloneward_runtime import evidence
 from cloneward_runtime.engine import Engine
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.state import UNNAMED, Account
+from cloneward_runtime.ties import erase, seal_of, usage
 
 _ROWS, _LONGEST_FORM, _FORM_SECONDS = 50, 2**14, 10
 _NOT_OURS = "Expected a form from the owner's page. Open /dashboard again."
@@ -80,7 +79,7 @@ class Owner:
             "clear": engine.clear_alarm,
             "block": engine.block,
             "unblock": partial(engine.block, blocked=False),
-            "erase": partial(evidence.erase, engine.state),
+            "erase": partial(erase, engine.state),
         }
 
     def only(self, route: Callable[[Request], Response]) -> Callable[[Request], Awaitable[Response]]:
@@ -126,11 +125,13 @@ class Owner:
 
     def erase(self, request: Request) -> Response:
         name = request.query_params.get("client")
-        return json_reply({"name": name, "erased": evidence.erase(self._state, name)})
+        return json_reply({"name": name, "erased": erase(self._state, name)})
 
     async def dashboard(self, request: Request) -> Response:
         """The owner's token opens it, or the cookie that signing in with that token has set."""
-        access, form = self._access, await _form(request) if request.method == "POST" else {}
+        # Anyone may post a form, so its size and its time are limited.
+        body = await read_body(request, _LONGEST_FORM, _FORM_SECONDS) if request.method == "POST" else b""
+        access, form = self._access, dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
         action, session = form.get("action"), request.cookies.get(access.cookie, "")
         back = RedirectResponse(f"dashboard?{request.scope['query_string'].decode('latin-1')}", 303)
         # With no path, since a gateway may put the page under any.
@@ -163,7 +164,7 @@ class Owner:
         """Total all the clients, and show the page of them that the query asks for."""
         view = {"q": query.get("q", ""), "sort": query["sort"] if query.get("sort") in _ORDERS else "status"}
         page = int(query["page"]) if re.fullmatch("[1-9][0-9]{0,5}", query.get("page", "")) else 1
-        pool, kept, totals = self._state.pooled(), evidence.usage(self._state), Counter[str]()
+        pool, kept, totals = self._state.pooled(), usage(self._state), Counter[str]()
 
         def found(sought: str) -> Iterator[_Standing]:
             for row in self._standings(kept):
@@ -187,7 +188,7 @@ class Owner:
             shows_evidence=self._options.keep_evidence or bool(kept),
             pool=pool,
             pool_alarm=self._engine.alarm(pool),
-            seal=evidence.seal_of(self._state),
+            seal=seal_of(self._state),
             proof=proof,
         )
 
@@ -202,19 +203,6 @@ class Owner:
 
         yield from map(standing, self._state.accounts())
         yield from (standing(Account(name)) for name in list(idle))
-
-
-async def _form(request: Request) -> dict[str, str]:
-    """Anyone may post one, so its size and its time are limited."""
-    body = b""
-    try:
-        async with asyncio.timeout(_FORM_SECONDS):
-            async for chunk in request.stream():
-                if len(body := body + chunk) > _LONGEST_FORM:
-                    raise RequestError("Expected a short form from the owner's page.", 413)
-    except (TimeoutError, ClientDisconnect):
-        raise RequestError("Expected the rest of the form.", 408) from None
-    return dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
 
 
 def _visible(name: str) -> str:

@@ -1,5 +1,6 @@
 """Each protocol's requests and replies. A refusal says what was expected."""
 
+import asyncio
 import base64
 import binascii
 import io
@@ -8,13 +9,13 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
-from fastapi import Response
+from fastapi import Request, Response
 from multipart import MultipartParser, parse_options_header
 from numpy.typing import NDArray
 from orjson import JSONDecodeError, loads
@@ -30,8 +31,10 @@ Protocol = Literal["files", "v1", "v2"]
 Sent = NDArray[np.float32] | list[bytes]
 """A request's images, as pixels or as files."""
 Reply = Callable[[Answered], Response]
+Take = Callable[[int], None]
 
 VERSION = "1"
+SILENT_SECONDS = 10
 _DATATYPES = {"probabilities": "FP32", "abstained": "BOOL", "label": "BYTES"}
 _ROUNDING = 1e-3  # how far outside 0..1 a pixel may lie
 _ENVELOPE = 1000  # commas, brackets or quotes that a request may have besides those of its images
@@ -84,7 +87,7 @@ class Protocols:
         limit = min(self.max_body, largest)
         with _expecting(f"a body in {coding}, as Content-Encoding says"):
             plain = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS).decompress(body, limit + 1)
-        check_body_size(len(plain), limit)
+        _check_size(len(plain), limit)
         return plain
 
     def _torchserve(self, body: bytes, content_type: str) -> Sent:
@@ -254,8 +257,27 @@ class Protocols:
             raise RequestError(f"Expected at most {self._max_batch} images at once.", 413)
 
 
-def check_body_size(size: int, limit: int) -> None:
-    """Refuse a body of more than `limit` bytes."""
+async def read_body(request: Request, limit: int, seconds: float, take: Take | None = None) -> bytes:
+    """Read a body within limits of size and time. Each part is first taken from any share of memory."""
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    body, now = bytearray(), asyncio.get_running_loop().time
+    end = now() + seconds
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(SILENT_SECONDS, seconds)) as patience:
+            while (message := await request.receive())["type"] == "http.request":
+                chunk = message.get("body", b"")
+                _check_size(len(body) + len(chunk), limit)
+                if take:
+                    take(len(chunk))
+                body += chunk
+                if not message.get("more_body"):
+                    return bytes(body)
+                patience.reschedule(min(now() + SILENT_SECONDS, end))
+    late = f"Expected the whole body within {seconds} seconds, with no pause of {SILENT_SECONDS}."
+    raise RequestError(late, 408, {"Connection": "close"})
+
+
+def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RequestError(f"Expected a body of at most {limit:,} bytes. Send fewer images at once.", 413)
 

@@ -95,9 +95,8 @@ def _listen(options: ServeOptions) -> socket.socket:
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "there is no such address"
-        raise InputError(
-            f"Cannot listen on {options.host} port {options.port}: {reason}. Choose another --host or --port."
-        ) from error
+        place = f"{options.host} port {options.port}"
+        raise InputError(f"Cannot listen on {place}: {reason}. Choose another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small reply waits 40 ms
     return listener
 

@@ -24,9 +24,8 @@ from cloneward.verification.probes import Keyed, Probes, as_bytes, hardest, read
 from cloneward.verification.record import KeyTest
 from cloneward.verification.statistics import in_model_order, likeliest_order
 from cloneward.verification.ties import TieTest, examine_ties
-from cloneward_runtime.evidence import Kept, Tie, image_of
 from cloneward_runtime.state import State
-from cloneward_runtime.ties import tilted
+from cloneward_runtime.ties import Kept, Tie, image_of, tilted
 
 NEW_VIEWS, _CLOSE_CALLS, _VIEWS_TRIED, _SAMPLE = 28, 20, 160, 256
 _OWN_LEARNT, _CROPS_LEARNT, _ZOOM = 400, 256, 0.6

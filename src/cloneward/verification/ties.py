@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cloneward.verification.record import SMALLEST_P, STRONG
-from cloneward_runtime.evidence import Kept, Tie
-from cloneward_runtime.ties import TieBreaks, winner
+from cloneward_runtime.ties import Kept, Tie, TieBreaks, winner
 
 Ask = Callable[[Tie], Mapping[str, float]]
 """A model's scores for a tie's image, by the owner's class names. A label alone is a score of 1."""

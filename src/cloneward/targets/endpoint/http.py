@@ -46,10 +46,8 @@ class Connection:
         self._url = self._given_url = url
         if url.userinfo and token_in(options.token_env) and options.token_header.lower() == "authorization":
             self._url = url.copy_with(userinfo=b"")  # they would take the header that the token needs
-            logger.warning(
-                "The token in %s is sent, so the URL's user and password are not. To send those, unset it.",
-                options.token_env,
-            )
+            unset = f"To send those, unset {options.token_env}."
+            logger.warning("The token is sent, so the URL's user and password are not. %s", unset)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
@@ -173,10 +171,8 @@ class Connection:
         if (seconds := retry_after(reply.headers.get("Retry-After", ""))) is None:
             seconds = FIRST_BACKOFF if reply.status_code == 429 else 0
         if seconds > _LONGEST_PAUSE:
-            raise FatalTargetError(
-                f"{self.name} asks for a pause of {seconds / 3600:,.1f} hours. "
-                "Run the same command after that to resume."
-            )
+            hours = f"{seconds / 3600:,.1f} hours"
+            raise FatalTargetError(f"{self.name} asks for a pause of {hours}. Then the same command resumes.")
         with self.traffic() as traffic:
             traffic.paused_until = max(traffic.paused_until, time.time() + seconds)
 

@@ -108,7 +108,7 @@ class V2(Endpoint):
         extensions, limits = server.get("extensions") or (), model.get("parameters") or {}
         self.binary = "binary_tensor_data" in extensions
         self.is_cloneward = model.get("platform") == "cloneward"
-        self.inputs, self.outputs = (_v2_signatures(model.get(side)) for side in ("inputs", "outputs"))
+        self.inputs, self.outputs = (list(self._signatures(model, side)) for side in ("inputs", "outputs"))
         self.max_batch, self.max_body = int(limits.get("max_batch", 0)), int(limits.get("max_body_bytes", 0))
         # A gateway may hide what the server is.
         if found and ("model_configuration" in extensions or server.get("name", "triton") == "triton"):
@@ -116,6 +116,10 @@ class V2(Endpoint):
                 match self.get(f"{page}/config", optional=True):
                     case {"max_batch_size": int(size)} if size > 0:
                         self.max_batch = size
+
+    def _signatures(self, model: dict[str, Any], side: str) -> Iterator[Signature]:
+        for each in model.get(side) or ():
+            yield Signature(each["name"], _V2_TYPES.get(each["datatype"]), tuple(map(int, each["shape"])))
 
     def _post(self, payload: Payload, images: int) -> httpx.Response:
         """The server's reason for a refusal may show a better way to ask."""
@@ -344,11 +348,6 @@ def unframed(binary: memoryview) -> Iterator[bytes]:
             raise ValueError("an element of BYTES is cut short")
         yield bytes(binary[4:end])
         binary = binary[end:]
-
-
-def _v2_signatures(tensors: list[dict[str, Any]] | None) -> list[Signature]:
-    described = ((each["name"], each["datatype"], each["shape"]) for each in tensors or ())
-    return [Signature(name, _V2_TYPES.get(kind), tuple(map(int, shape))) for name, kind, shape in described]
 
 
 def _as_text(files: list[bytes]) -> list[str]:
