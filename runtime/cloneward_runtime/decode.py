@@ -5,10 +5,10 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cloneward_runtime.errors import ClonewardError, ImageError, InputError, RequestError, unreadable
 from cloneward_runtime.outputs import Pixels
-from cloneward_runtime.resize import WHITE_16_BIT, Resizing, as_floats, on_white
-from cloneward_runtime.shape import MAX_IMAGE_PIXELS, ImageShape, check_image_size
+from cloneward_runtime.resize import MAX_IMAGE_PIXELS, WHITE_16_BIT, Resizing, as_floats, check_image_size
+from cloneward_runtime.shape import ImageShape
 
 # Pillow can open more, some of it by starting other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF")
@@ -43,26 +43,14 @@ _BACKGROUND = 0.1
 _SAME_COLOUR = 8 / 255
 
 
-class File(Protocol):
-    """A file, wherever it lies, with the name that a message gives it."""
-
-    @property
-    def name(self) -> str: ...
-
-    def open(self) -> AbstractContextManager[IO[bytes]]: ...
-
-
 class Upload(NamedTuple):
     """A file that a caller sent."""
 
     content: bytes
-    name: str = "The file"
-
-    def open(self) -> IO[bytes]:
-        return io.BytesIO(self.content)
+    name: str
 
 
-Photo = bytes | str | os.PathLike[str] | Image.Image | File
+Photo = bytes | str | os.PathLike[str] | Image.Image | Upload
 
 
 def decode_photo(photo: Photo, resizing: Resizing, max_megapixels: float = MAX_IMAGE_PIXELS / 1e6) -> Pixels:
@@ -72,78 +60,77 @@ def decode_photo(photo: Photo, resizing: Resizing, max_megapixels: float = MAX_I
     a guess was wrong, so an image that needs one is refused.
     """
     try:
-        return _decode(_as_source(photo), resizing, max_megapixels)
+        return _decode(*_as_source(photo), resizing, max_megapixels)
     except InputError as error:
         raise ImageError(str(error)) from error
 
 
-def _decode(source: File | Image.Image, resizing: Resizing, max_megapixels: float) -> Pixels:
+def _decode(source: IO[bytes] | Image.Image, name: str, resizing: Resizing, max_megapixels: float) -> Pixels:
     assert resizing.shape is not None
-    channels = resizing.shape.channels
-    with opened_image(source) as image:
+    with opened_image(source, name) as image:
         if image.width * image.height > max_megapixels * 1e6:
             size = f"{image.width:,} by {image.height:,}"
             raise RequestError(f"Expected at most {max_megapixels:g} megapixels, not {size}.", 413)
         if deep := is_deep(image):
-            _check_depth(deep_values(image), resizing, _name(source))
+            _check_depth(deep_values(image), resizing, name)
         if deep or _is_huge(image) or (mode := _plain_mode(image)) not in ("L", "RGB"):
             pixels = decoded(image, resizing.needed_side, resizing.white if deep else WHITE_16_BIT)
         else:
-            pixels = _planes(resizing.first_step(_converted(_upright(image), mode)))
-    if pixels.shape[1] in (2, 4) and _is_drawing(pixels[0], channels):
+            scaled = resizing.first_step(_converted(_upright(image), mode))
+            # Pillow separates the channels of an 8-bit image three times as fast as numpy does.
+            planes = bytearray().join(scaled.tobytes("raw", band) for band in scaled.getbands())
+            pixels = np.frombuffer(planes, np.uint8).reshape(1, -1, scaled.height, scaled.width)
+    if pixels.shape[1] in (2, 4) and _is_drawing(pixels[0], resizing.shape.channels):
         raise InputError(
-            f"{_name(source)} is a drawing on a transparent background, whose colour would decide the "
+            f"{name} is a drawing on a transparent background, whose colour would decide the "
             "answer. Send it on the background that the model was trained with."
         )
-    return np.ascontiguousarray(resizing.resized(without_alpha(pixels, channels)))
+    return np.ascontiguousarray(resizing.resized(pixels))
 
 
-def _as_source(photo: Photo) -> File | Image.Image:
+def _as_source(photo: Photo) -> tuple[IO[bytes] | Image.Image, str]:
+    """What Pillow can open, and the name that a message gives it."""
+    if isinstance(photo, Image.Image):
+        return photo, "The image"
+    if isinstance(photo, Upload):
+        return io.BytesIO(photo.content), photo.name
     if isinstance(photo, bytes | bytearray | memoryview):
-        return Upload(bytes(photo))
+        return io.BytesIO(photo), "The file"
     if not isinstance(photo, str | os.PathLike):
-        if isinstance(photo, Image.Image) or hasattr(photo, "open"):
-            return photo
         kind = type(photo).__name__
         raise InputError(f"Expected an image file's bytes, its path or a Pillow image, not {kind}.")
     try:
-        return Upload(Path(photo).expanduser().read_bytes(), os.fspath(photo))
+        return io.BytesIO(Path(photo).expanduser().read_bytes()), os.fspath(photo)
     except (OSError, ValueError) as error:
         raise unreadable(os.fspath(photo)[:300], error, "Check the path.") from error
 
 
 @contextmanager
-def opened_image(source: File | Image.Image) -> Iterator[Image.Image]:
+def opened_image(source: IO[bytes] | Image.Image, name: str) -> Iterator[Image.Image]:
     """Open an image's header and check its size. Whatever Pillow raises in the block names the image."""
-    name = _name(source)
-    with nullcontext(source) if isinstance(source, Image.Image) else source.open() as given:
-        try:
-            image = given if isinstance(given, Image.Image) else Image.open(given, formats=_formats())
-            if 0 in image.size:
-                raise ValueError("it has no pixels")
-            check_image_size(image.height, image.width, name)
-            yield image
-        except ClonewardError:
-            raise
-        except Image.DecompressionBombError as error:
-            raise InputError(
-                f"{name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Use a smaller size."
-            ) from error
-        except Exception as error:  # Pillow's decoders raise many kinds
-            if isinstance(error, UnidentifiedImageError) and not isinstance(source, Image.Image):
-                raise _not_an_image(source) from error
-            raise unreadable(name, error) from error
+    try:
+        image = source if isinstance(source, Image.Image) else Image.open(source, formats=_formats())
+        if 0 in image.size:
+            raise ValueError("it has no pixels")
+        check_image_size(image.height, image.width, name)
+        yield image
+    except ClonewardError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name} has over {MAX_IMAGE_PIXELS:,} pixels. Use a smaller size.") from error
+    except Exception as error:  # Pillow's decoders raise many kinds
+        if isinstance(error, UnidentifiedImageError) and not isinstance(source, Image.Image):
+            source.seek(0)
+            raise _not_an_image(source.read(16), name) from error
+        raise unreadable(name, error) from error
 
 
-def check_start(start: bytes, file: File) -> None:
-    """Refuse a file whose first 16 bytes are not an image's."""
-    tests = (Image.OPEN[name][1] for name in _formats())
+def checked_start(start: bytes, name: str) -> bytes:
+    """Return a file's first bytes, or refuse it if they are not an image's."""
+    tests = (Image.OPEN[kind][1] for kind in _formats())
     if not any(accepts(start[:16]) for accepts in tests if accepts):
-        raise _not_an_image(file)
-
-
-def _name(source: File | Image.Image) -> str:
-    return "The image" if isinstance(source, Image.Image) else source.name
+        raise _not_an_image(start, name)
+    return start
 
 
 @cache
@@ -156,14 +143,11 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _not_an_image(file: File) -> InputError:
-    with file.open() as stream:  # phones also save HEIC under the name .jpg
-        is_heif = file.name.lower().endswith(_HEIF_SUFFIXES) or stream.read(11)[4:] == b"ftyphei"
-    if is_heif and "HEIF" not in _formats():
-        return InputError(f"{file.name} is a HEIC photo. To read it: pip install pillow-heif.")
-    return InputError(
-        f"{file.name} is damaged, or not one of {', '.join(_formats())}. Give a whole image in its place."
-    )
+def _not_an_image(start: bytes, name: str) -> InputError:
+    # Phones also save HEIC under the name .jpg.
+    if (name.lower().endswith(_HEIF_SUFFIXES) or start[4:11] == b"ftyphei") and "HEIF" not in _formats():
+        return InputError(f"{name} is a HEIC photo. To read it: pip install pillow-heif.")
+    return InputError(f"{name} is damaged, or not one of {', '.join(_formats())}. Give a whole image.")
 
 
 def decoded(image: Image.Image, side: int | None, white: int) -> Pixels:
@@ -190,9 +174,8 @@ def _reduced(image: Image.Image, side: int) -> Image.Image:
     for top in range(0, small.height, rows):
         bottom = min(top + rows, small.height)
         strip = image.crop((0, round(top * step), image.width, round(bottom * step)))
-        small.paste(
-            _converted(strip, mode).resize((small.width, bottom - top), Image.Resampling.BOX), (0, top)
-        )
+        strip = _converted(strip, mode).resize((small.width, bottom - top), Image.Resampling.BOX)
+        small.paste(strip, (0, top))
     small.getexif()[ExifTags.Base.Orientation] = _orientation(image)
     return small
 
@@ -213,12 +196,6 @@ def pillow_pixels(image: Image.Image) -> Pixels:
             raise ValueError("its pixels are neither 16-bit numbers nor floats in 0..1")
         return to_uint8_if_lossless(values)[None, None]
     return np.atleast_3d(np.array(_converted(image, _plain_mode(image)))).transpose(2, 0, 1)[None]
-
-
-def _planes(image: Image.Image) -> Pixels:
-    """Pillow separates the channels of an 8-bit image three times as fast as numpy does."""
-    planes = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
-    return np.frombuffer(planes, np.uint8).reshape(1, -1, image.height, image.width)
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -258,11 +235,6 @@ def _is_grey(image: Image.Image) -> bool:
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
     return Image.getmodebase(image.mode) == "L"
-
-
-def without_alpha(pixels: Pixels, channels: int) -> Pixels:
-    """Lay decoded images on white if they have an alpha channel, unless the model takes that too."""
-    return on_white(pixels) if pixels.shape[1] in {2, 4} - {channels} else pixels
 
 
 def _is_drawing(pixels: Pixels, channels: int) -> bool:

@@ -1,4 +1,4 @@
-"""Bringing images to the size and the channels that a model takes."""
+"""Bringing images to the size and the channels that a model takes, and the limits on sizes."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,12 @@ from PIL import Image
 
 from cloneward_runtime.errors import InputError
 from cloneward_runtime.outputs import Pixels
-from cloneward_runtime.shape import (
-    CropOffset,
-    ImageShape,
-    Interpolation,
-    ResizeSteps,
-    check_image_shape,
-    check_image_size,
-    check_resized_side,
-)
+from cloneward_runtime.shape import CropOffset, ImageShape, Interpolation, ResizeSteps
 
+MAX_IMAGE_SIDE = 32_768
+MAX_IMAGE_PIXELS = 150_000_000
+MAX_INPUT_SIDE = 4_096
+"""For what a model takes. An image file may be larger, since it is scaled down as it is read."""
 WHITE_16_BIT = 65535
 Box = tuple[float, float, float, float]
 """The left, top, right and bottom edges, which may fall between pixels."""
@@ -54,8 +50,6 @@ class Resizing:
         largest = self.steps and max(*self.steps.box, *self.steps.window)
         for flag, side in (("--resize", self.resize), ("--crop", self.crop), ("--resize-steps", largest)):
             if isinstance(side, int):
-                if side < 1:
-                    raise InputError(f"{flag} cannot be {side}. Give a number of pixels, such as 224.")
                 check_resized_side(side, flag)
         if self.shape:
             check_image_shape(self.shape, "The model")
@@ -94,8 +88,7 @@ class Resizing:
         if len(pixels) > at_once:
             parts = np.split(pixels, range(at_once, len(pixels), at_once))
             return np.concatenate(list(map(self.resized, parts)))
-        if pixels.shape[1] == 4 != shape.channels:
-            pixels = on_white(pixels)
+        pixels = on_white(pixels, shape.channels)
         if self.window:
             pixels = self._cropped(pixels, size, self.window, shape.channels)
         elif not _is_strip(size):
@@ -125,10 +118,8 @@ class Resizing:
         return scaled if scaled.dtype == np.uint8 else scaled.clip(0, 1)
 
     def _scaled_size(self, height: int, width: int) -> tuple[int, int]:
-        if self.steps:
-            return self.steps.scaled_size(height, width)
-        side, shorter = self.resize or min(height, width), min(height, width)
-        return height * side // shorter, width * side // shorter
+        side = self.resize or min(height, width)
+        return (self.steps or ResizeSteps("shorter", (side, side), (side, side))).scaled_size(height, width)
 
     def _cropped(
         self, pixels: Pixels, size: tuple[int, int], window: tuple[int, int], channels: int
@@ -176,8 +167,10 @@ def join_pixels(batches: Sequence[Pixels]) -> Pixels:
     return np.concatenate([batch if same_type else as_floats(batch) for batch in batches])
 
 
-def on_white(pixels: Pixels) -> Pixels:
-    """Lay images whose last channel is alpha on a white background."""
+def on_white(pixels: Pixels, channels: int) -> Pixels:
+    """Lay images that have an alpha channel on white, unless the model takes that channel too."""
+    if pixels.shape[1] not in {2, 4} - {channels}:
+        return pixels
     white = 255 if pixels.dtype == np.uint8 else 1
     laid = np.empty_like(pixels[:, :-1])
     for top in range(0, pixels.shape[2], _STRIP_ROWS):  # the floats of a whole photo would take gigabytes
@@ -207,3 +200,29 @@ def _convert_channels(pixels: Pixels, channels: int) -> Pixels:
 
 def _to_dtype_of(pixels: Pixels, values: Pixels) -> Pixels:
     return values.round().astype(np.uint8) if pixels.dtype == np.uint8 else values.clip(0, 1)
+
+
+def check_image_size(height: int, width: int, owner: str) -> None:
+    """Refuse an image file that is too large to decode."""
+    if max(height, width) > MAX_IMAGE_SIDE or height * width > MAX_IMAGE_PIXELS:
+        raise InputError(
+            f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
+            f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
+        )
+
+
+def check_image_shape(shape: ImageShape, owner: str) -> None:
+    """Refuse a model's input that is too large."""
+    if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
+        raise InputError(
+            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. "
+            "Use another size."
+        )
+
+
+def check_resized_side(side: int, flag: str) -> None:
+    """Refuse a flag that asks for an impossible size of image."""
+    if not 1 <= side <= MAX_INPUT_SIDE:
+        raise InputError(
+            f"{flag} cannot be {side:,}: the limit is {MAX_INPUT_SIDE:,}. Give a size such as 224."
+        )

@@ -1,17 +1,10 @@
-"""The shape of one image, the steps that bring a photo to it, and the limits on both."""
+"""The shape of one image, and the steps that bring a photo to it."""
 
 import re
 from typing import Literal, NamedTuple, Self
 
-from cloneward_runtime.errors import InputError
-
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 CropOffset = Literal["round", "floor"]
-
-MAX_IMAGE_SIDE = 32_768
-MAX_IMAGE_PIXELS = 150_000_000
-MAX_INPUT_SIDE = 4_096
-"""For what a model takes. An image file may be larger, since it is scaled down as it is read."""
 
 _SIZE = r"([1-9]\d{0,4})x([1-9]\d{0,4})"
 _STEPS = rf"(shorter|cover|contain|stretch|trim) {_SIZE},? crop {_SIZE}(?:,? fill (\d+) (\d+) (\d+))?"
@@ -87,29 +80,3 @@ class ResizeSteps(NamedTuple):
         ratios = height / self.box[0], width / self.box[1]
         ratio = max(ratios) if self.mode == "contain" else min(ratios)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
-
-
-def check_image_size(height: int, width: int, owner: str) -> None:
-    """Refuse an image file that is too large to decode."""
-    if max(height, width) > MAX_IMAGE_SIDE or height * width > MAX_IMAGE_PIXELS:
-        raise InputError(
-            f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
-            f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
-        )
-
-
-def check_image_shape(shape: ImageShape, owner: str) -> None:
-    """Refuse a model's input that is too large."""
-    if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
-        raise InputError(
-            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. "
-            "Use another size."
-        )
-
-
-def check_resized_side(side: int, flag: str) -> None:
-    """Refuse a flag that asks for too large an image."""
-    if side > MAX_INPUT_SIDE:
-        raise InputError(
-            f"{flag} cannot be {side:,}: the limit is {MAX_INPUT_SIDE:,} pixels. Use a smaller size."
-        )

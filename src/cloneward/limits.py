@@ -8,9 +8,6 @@ from typing import NamedTuple
 import psutil
 
 from cloneward.errors import InputError
-from cloneward_runtime.shape import MAX_INPUT_SIDE as MAX_INPUT_SIDE
-from cloneward_runtime.shape import check_image_shape as check_image_shape
-from cloneward_runtime.shape import check_resized_side as check_resized_side
 
 MAX_CLASSES = 100_000
 MAX_ARCHIVE_FILES = 2_000_000
@@ -20,6 +17,7 @@ SMALL_ARCHIVE_BYTES = 2**28
 MAX_MEMORY_SHARE = 0.75
 """How much of the machine's memory one piece of work may plan to fill."""
 
+_LITTLE = 2**24  # asking the system takes longer than reading a small file
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -89,8 +87,7 @@ def check_expansion(packed: int, unpacked: int, owner: str) -> None:
 
 def check_memory(needed: int, owner: str, fix: str = "Give a part of the data.") -> None:
     """Refuse work that would fill most of the machine's memory."""
-    allowed = int(MAX_MEMORY_SHARE * machine_memory().total)
-    if needed > allowed:
+    if needed > _LITTLE and needed > (allowed := int(MAX_MEMORY_SHARE * machine_memory().total)):
         raise InputError(
             f"{owner} would take {format_bytes(needed)} of memory, and the limit on this machine is "
             f"{format_bytes(allowed)}. {fix}"

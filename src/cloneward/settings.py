@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from cloneward.errors import InputError
+from cloneward.errors import InputError, listed
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
@@ -53,7 +53,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if close := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(choices)}." if choices else "There are none to set."
+    return f"Choose from: {listed(choices, 40)}." if choices else "There are none to set."
 
 
 class Settings(BaseModel):

@@ -15,9 +15,8 @@ from PIL import Image
 from toy import SHAPE
 
 import cloneward
-from cloneward.data.decode import decode_images
 from cloneward.data.load import open_images
-from cloneward.data.resize import ResizeSpec
+from cloneward.data.resize import ResizeSpec, decode_images
 from cloneward.serving import app
 from cloneward_runtime.decode import decode_photo
 

@@ -45,7 +45,7 @@ from cloneward.hardening.ties import solve_ties
 from cloneward.loading.detect.probing import check_output_survives
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
-from cloneward.options.harden import HardenOptions
+from cloneward.options.commands import HardenOptions
 from cloneward.options.model import ModelOptions
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator

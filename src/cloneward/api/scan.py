@@ -11,9 +11,9 @@ from typing import Unpack
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.ship import load_local
 from cloneward.api.types import ScanKwargs
-from cloneward.data.decode import decode_images
 from cloneward.data.images import batch_size_for
 from cloneward.data.readers.filesystem import File, folder_tree, has_image_suffix, wrap_io_errors
+from cloneward.data.resize import decode_images
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.exporting.export import is_for_runtime

@@ -30,7 +30,7 @@ _NO_DAMAGE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sq
 _CLAIM_SECONDS = 30
 """After this, a process that claimed some images is taken to have died."""
 _USERS_BYTES = 2**30
-_UNUSABLE: set[Path | None] = set()
+_UNUSABLE: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class RowCache:
     opening: str = ""
     """Names this use of the file, for rows that a later use must not trust."""
     most_bytes: int | None = None
-    """Beyond this size, the oldest rows make way."""
+    """Beyond this size, the oldest rows make way. Work goes on without such a cache if it fails."""
 
     @classmethod
     def open(cls, path: Path, most_bytes: int | None = None) -> "RowCache":
@@ -76,39 +76,31 @@ class RowCache:
 
         `source` is whatever else decides the values. `compute` gets up to `batch` places among the names.
         """
-        if self.path is None:
+        if self.path is None or self.path in _UNUSABLE:
             batches = torch.arange(len(names)).split(batch)
             return [value for places in batches for value in compute(places.tolist())]
         keys = [hashlib.sha256(source.encode() + name).digest() for name in names]
         missing, cached = {key: place for place, key in enumerate(keys)}, dict[bytes, bytes]()
-        while missing:
-            claimed = _transact(self.path, partial(_collect_and_claim, list(missing), cached, batch))
-            if claimed:
-                fresh = dict(zip(claimed, compute([missing[key] for key in claimed]), strict=True))
-                _transact(self.path, partial(_store, fresh, self.most_bytes))
-                cached |= fresh
-            missing = {key: place for key, place in missing.items() if key not in cached}
-            if missing and not claimed:
-                time.sleep(0.005)
+        try:
+            while missing:
+                claimed = _transact(self.path, partial(_collect_and_claim, list(missing), cached, batch))
+                if claimed:
+                    fresh = dict(zip(claimed, compute([missing[key] for key in claimed]), strict=True))
+                    _transact(self.path, partial(_store, fresh, self.most_bytes))
+                    cached |= fresh
+                missing = {key: place for key, place in missing.items() if key not in cached}
+                if missing and not claimed:
+                    time.sleep(0.005)
+        except IncompleteError as error:
+            if self.most_bytes is None:
+                raise
+            _UNUSABLE.add(self.path)
+            logger.warning("Going on without the cache %s: %s.", self.path, error.__cause__)
+            return self.values(source, names, compute, batch)
         return [cached[key] for key in keys]
 
 
-class _UsersCache(RowCache):
-    """It only saves time, so a full disk or a read-only folder ends its use, and not the command."""
-
-    def values(
-        self, source: str, names: Sequence[bytes], compute: Callable[[list[int]], list[bytes]], batch: int
-    ) -> list[bytes]:
-        if self.path not in _UNUSABLE:
-            try:
-                return super().values(source, names, compute, batch)
-            except IncompleteError as error:
-                _UNUSABLE.add(self.path)
-                logger.warning("Going on without the cache %s: %s.", self.path, error.__cause__)
-        return RowCache().values(source, names, compute, batch)
-
-
-_opened_once = cache(_UsersCache.open)
+_opened_once = cache(RowCache.open)
 
 
 def users_cache() -> RowCache:

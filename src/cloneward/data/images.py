@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property, partial
@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cloneward.data.decode import LazyImage, read_start
+from cloneward.data.readers.filesystem import File
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, stacked
 from cloneward.devices import CPU, heap
 from cloneward.progress import ProgressCallback, silent
-from cloneward_runtime.decode import without_alpha
 from cloneward_runtime.outputs import Pixels
-from cloneward_runtime.resize import as_floats
+from cloneward_runtime.resize import as_floats, on_white
 from cloneward_runtime.shape import ImageShape
 
 _SMALL_BYTES, _FEW = 2**25, 64
@@ -32,6 +31,19 @@ _MEASURED = 256
 """How many images of a large set are opened for their size."""
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class LazyImage:
+    """One image of a data set, decoded only when its final size is known, so that photos never pile up."""
+
+    shape: Callable[[], ImageShape]
+    pixels: Callable[[int | None], Pixels]
+    """1xCxHxW, with any alpha last. A huge image may come scaled down, to well over a given shorter side."""
+    file: File | None = None
+    """Unless it comes from a Python object."""
+    content_key: Hashable = None
+    """The same for copies, where the image has no file and its pixels are slow to get."""
 
 
 class Images:
@@ -198,7 +210,12 @@ class LazyImages(Images):
 
     def remembering(self, side: int) -> Images:
         def remembered(picture: LazyImage) -> LazyImage:
-            downscaled = cache(partial(_downscaled, picture, side))
+            @cache
+            def downscaled() -> Pixels:
+                pixels = picture.pixels(side)
+                is_large = min(pixels.shape[2:]) > side
+                return ResizeSpec(resize=side).resized(on_white(pixels, 3)) if is_large else pixels
+
             return replace(picture, pixels=lambda _: downscaled())
 
         return self if self.specs else replace(self, pictures=list(map(remembered, self.pictures)))
@@ -208,7 +225,7 @@ class LazyImages(Images):
             return self.digest()
         digest = hashlib.sha256(repr(list(map(astuple, self.specs))).encode())
         for file in self._files:
-            digest.update(file.size.to_bytes(8) + read_start(file, _FINGERPRINT_BYTES))
+            digest.update(file.size.to_bytes(8) + file.image_start(_FINGERPRINT_BYTES))
         return self._finish(digest)
 
     def _take(self, rows: Tensor | slice) -> Tensor:
@@ -240,7 +257,7 @@ class LazyImages(Images):
     def _resized(self, picture: LazyImage, notes: list[str] | None) -> Pixels:
         specs = self.specs or (ResizeSpec(self.shape),)
         decoded = picture.pixels(specs[0].needed_side)
-        pixels = without_alpha(decoded, (specs[0].shape or self.shape).channels)
+        pixels = on_white(decoded, (specs[0].shape or self.shape).channels)
         if notes is not None and pixels is not decoded and as_floats(decoded[:, -1].min(axis=1)).min() < 1:
             notes.append("Images with transparent parts were laid on white.")
         for spec in specs:
@@ -327,10 +344,3 @@ def shapes_of(images: Sequence[LazyImage]) -> list[ImageShape]:
 def evenly_spaced(items: Sequence[T], count: int) -> Sequence[T]:
     """Return at most `count` items, spread over the whole sequence."""
     return items if len(items) <= count else [items[place * len(items) // count] for place in range(count)]
-
-
-def _downscaled(picture: LazyImage, side: int) -> Pixels:
-    pixels = picture.pixels(side)
-    if min(pixels.shape[2:]) <= side:
-        return pixels
-    return ResizeSpec(resize=side).resized(without_alpha(pixels, 3))

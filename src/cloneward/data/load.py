@@ -1,37 +1,58 @@
 """The way in for all data: scan a path, a name or a Python object, and then resize its images."""
 
+import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from cloneward.data.arrays import array_pixels, channels_first, infer_pixel_max, lazy_arrays
-from cloneward.data.decode import common_shape, lazy_image, read_start, survey_files
 from cloneward.data.downloads import DOWNLOADS, download_named, fetch
-from cloneward.data.images import Dataset, Images, LazyImages, evenly_spaced, shapes_of
+from cloneward.data.images import (
+    Dataset,
+    Images,
+    LazyImage,
+    LazyImages,
+    batch_size_for,
+    evenly_spaced,
+    shapes_of,
+)
 from cloneward.data.labels import UNLABELLED, as_text, number_labels
 from cloneward.data.readers.dispatch import read_path, read_tree
 from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
 from cloneward.data.readers.in_memory import read_object
 from cloneward.data.readers.parts import Source, Split
-from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, as_floats, check_pixel_memory
+from cloneward.data.resize import (
+    WHITE_16_BIT,
+    ResizeSpec,
+    as_floats,
+    check_pixel_memory,
+    common_shape,
+    stacked,
+)
 from cloneward.data.splits import assign_splits, count_overlap, join_parts
 from cloneward.errors import InputError, counted, listed
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator, seeded
-from cloneward_runtime.decode import white_level
+from cloneward_runtime import decode
+from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.resize import check_image_size
 from cloneward_runtime.shape import ImageShape
 
 DEMO_SAMPLE = Path(__file__).with_name("demo") / "fashion-mnist-sample.npz"
 
 _CHECKED, _TRIED = 5000, 8
 """How many files of a large set are seen to start as an image does, and how many are decoded as a trial."""
-_DARK = 16
+_SURVEYED_FILES, _SURVEYED_PIXELS = 32, 2**26
+_DARK, _DIM = 16, 32
+_TOLERANCE = 1e-3  # interpolation can overshoot a little
 
 
 def open_data(source: Any, fit: ResizeSpec | None = None, progress: ProgressCallback = silent) -> Dataset:
@@ -81,13 +102,19 @@ def resize_data(data: Dataset, spec: ResizeSpec, progress: ProgressCallback = si
     if not at_once:  # what is cheap to find is better reported now than in the middle of an audit
         files = [image.file for image in pictures if image.file]
         for file in [*(file for file in files if not file.size), *evenly_spaced(files, _CHECKED)]:
-            read_start(file)
-        _note_darkness(LazyImages(evenly_spaced(pictures, _TRIED), shape, (spec,)).decode(notes=notes), notes)
+            file.image_start()
+        tried = LazyImages(evenly_spaced(pictures, _TRIED), shape, (spec,)).decode(notes=notes)
     elif pictures:
         for split, images in resized.items():
             task = f"Reading the {split} images" if len(resized) > 1 else "Reading images"
             resized[split] = Images(images.decode(partial(progress, task), notes), images.labels)
-        _note_darkness(resized["test"].pixels, notes)
+        tried = resized["test"].pixels
+    # Pillow keeps only the upper 8 bits of 16-bit colour, so its depth cannot be mended here.
+    if pictures and 0 < (brightest := float(as_floats(tried.max()) * 255)) <= _DARK:
+        notes.append(
+            f"The images are nearly black, at most {brightest:.0f} of 255. "
+            "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
+        )
     if overlap := count_overlap(resized.get("train"), resized["test"]):
         count = f"{'' if at_once else 'at least '}{overlap:,} of the {len(resized['test']):,}"
         notes.append(f"The training split has exact copies of {count} test images.")
@@ -165,15 +192,19 @@ def _unresized_splits(
 
     `expected` helps to tell an array's axes. 16-bit pixels are read up to `white`, unless they pass it.
     """
-    notes, stored = source.notes, {split: part.images for split, part in source.splits.items()}
-    lists = {split: own for split, own in stored.items() if isinstance(own, list)}
-    arrays = {s: channels_first(x, expected, source) for s, x in stored.items() if not isinstance(x, list)}
-    pixel_max = infer_pixel_max(list(arrays.values()), source) if arrays else 1
+    notes, pieces = source.notes, dict[Split, list[Any]]()
+    for split, part in source.splits.items():
+        own = part.images if isinstance(part.images, list) else [part.images]
+        is_array = isinstance(own[0], np.ndarray)
+        pieces[split] = [_channels_first(x, expected, source) for x in own] if is_array else own
+    every = [piece for own in pieces.values() for piece in own]
+    arrays = [piece for piece in every if isinstance(piece, np.ndarray)]
+    pixel_max = _infer_pixel_max(arrays, source) if arrays else 1
     if pixel_max == WHITE_16_BIT:
-        measured = white_level(max(array.max() for array in arrays.values()))
+        measured = decode.white_level(max(array.max() for array in arrays))
         pixel_max = max(measured, white)
     else:
-        measured = survey_files([x for own in lists.values() for x in own if isinstance(x, File)], notes)
+        measured = _survey_files([piece for piece in every if isinstance(piece, File)], notes)
     if (white := max(measured, white)) < WHITE_16_BIT:
         notes.append(f"The 16-bit pixels were read as {white.bit_length()}-bit, 0..{white}.")
     elif measured < white:
@@ -181,13 +212,23 @@ def _unresized_splits(
             f"Pixels were read as 16-bit, 0..{white}, so the images are dark. If they are "
             f"{measured.bit_length()}-bit data, and the model expects that, scale them to the full range."
         )
-    if not lists and len({array.shape[1:] for array in arrays.values()}) == 1:
-        splits = {s: Images(array_pixels(x, pixel_max, source), labels.get(s)) for s, x in arrays.items()}
+
+    def array_pixels(array: NDArray[Any], side: int | None) -> Pixels:
+        return _array_pixels(array, pixel_max, source).numpy()
+
+    def pictures(piece: Any) -> list[LazyImage]:
+        if isinstance(piece, np.ndarray):
+            shape = partial(ImageShape, *piece.shape[1:])
+            return [LazyImage(shape, partial(array_pixels, image[None])) for image in piece]
+        is_file = isinstance(piece, File)
+        return [LazyImage(piece.shape, partial(piece.pixels, white), piece) if is_file else piece]
+
+    if len(arrays) == len(every) == len(pieces) and len({array.shape[1:] for array in arrays}) == 1:
+        splits = {s: Images(_array_pixels(x, pixel_max, source), labels.get(s)) for s, (x,) in pieces.items()}
     else:
-        lists = {s: [lazy_image(x, white) if isinstance(x, File) else x for x in lists[s]] for s in lists}
-        lists |= {split: lazy_arrays(array, pixel_max, source) for split, array in arrays.items()}
-        (first,) = shapes_of(lists[next(iter(stored))][:1])
-        splits = {split: LazyImages(lists[split], first, (), labels.get(split)) for split in stored}
+        (first,) = shapes_of(pictures(every[0])[:1])
+        lists = {split: [each for piece in own for each in pictures(piece)] for split, own in pieces.items()}
+        splits = {split: LazyImages(own, first, (), labels.get(split)) for split, own in lists.items()}
     for split in [split for split in splits if split in labels]:
         if count := int((labels[split] == UNLABELLED).sum()):
             where = "" if split == "all" else f" of the {split} split"
@@ -210,10 +251,100 @@ def _summary(source: Source, name: str, splits: dict[Split, Images], names: Sequ
     return f"Read {read}: {', '.join(counts)}, {classes}."
 
 
-def _note_darkness(pixels: Tensor, notes: list[str]) -> None:
-    """Pillow keeps only the upper 8 bits of 16-bit colour, so its depth cannot be mended here."""
-    if 0 < (brightest := float(as_floats(pixels.max()) * 255)) <= _DARK:
-        notes.append(
-            f"The images are nearly black, at most {brightest:.0f} of 255. "
-            "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
+def _survey_files(files: Sequence[File], notes: list[str]) -> int:
+    """The `white_level` of these files, as far as an even sample tells."""
+    # Each stretch of this order is spread over all the files.
+    order = np.argsort(np.arange(len(files)) * 0.6180339887 % 1).tolist()
+    brightest, decoded = 0, 0
+    with warnings.catch_warnings(action="ignore"):
+        for count, file in enumerate(map(files.__getitem__, order)):
+            if count >= _SURVEYED_FILES and (not decoded or decoded > _SURVEYED_PIXELS or brightest >= 2**14):
+                break
+            with file.image() as image:
+                if decode.is_deep(image):
+                    brightest = max(brightest, int(decode.deep_values(image).max()))
+                    decoded += max(2**14, image.width * image.height)
+                # A camera's JPEG is an MPO if it holds a preview.
+                if image.format != "MPO" and getattr(image, "is_animated", False):
+                    notes.append(f"Of a {image.format} with several frames, only the first frame is used.")
+    return decode.white_level(brightest)
+
+
+def _infer_pixel_max(arrays: Sequence[NDArray[Any]], source: Source) -> int:
+    """The value of white, for all splits at once so that a dark one is not read differently."""
+    low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
+    if not math.isfinite(low + high):
+        raise InputError(f"The images in {source.name} hold NaN or infinity. Remove those images.")
+    integers = all(array.dtype.kind != "f" for array in arrays)
+    if low >= -_TOLERANCE:
+        if high <= 1 + _TOLERANCE:
+            if integers and high:
+                source.notes.append("Every pixel is 0 or 1, which were read as black and white.")
+            return 1
+        if high <= 255 * (1 + _TOLERANCE) and (high >= _DIM or all((a % 1 == 0).all() for a in arrays)):
+            if high < _DIM:
+                source.notes.append(f"Pixels were read as 0..255, though the brightest is only {high:g}.")
+            return 255
+        if integers and high <= WHITE_16_BIT:
+            return WHITE_16_BIT
+    raise InputError(
+        f"The pixels in {source.name} run from {low:.3g} to {high:.3g}, as if already standardised. "
+        "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "
+        "or --pixel-range."
+    )
+
+
+def _channels_first(array: NDArray[Any], expected: ImageShape | None, source: Source) -> NDArray[Any]:
+    """An NCHW view of images stored as NCHW, NHWC, NHW or flat rows."""
+    said = f"The images in {source.name} are {array.dtype} of shape {array.shape}."
+    if array.dtype.kind not in "buif" or not array.size:
+        raise InputError(f"{said} Give numbers for pixels.")
+    if array.ndim == 2:
+        return _unflatten(array, expected, source)
+    # Far likelier one colour image without its batch axis than many images three pixels wide.
+    if array.ndim == 3 and (array.shape[2] != 3 or expected == (1, *array.shape[1:])):
+        return array[:, None]
+    if array.ndim == 4:
+        views = [array, array.transpose(0, 3, 1, 2)]
+        matching = [view for view in views if view.shape[1:] == expected]
+        if plausible := matching or [view for view in views if view.shape[1] in (1, 3, 4)]:
+            return min(plausible, key=lambda view: view.shape[1])
+    raise InputError(f"{said} Give NxHxW, NxCxHxW or NxHxWxC, with 1, 3 or 4 channels.")
+
+
+def _unflatten(rows: NDArray[Any], expected: ImageShape | None, source: Source) -> NDArray[Any]:
+    length = rows.shape[1]
+    shapes = [expected, *(ImageShape(c, math.isqrt(length // c), math.isqrt(length // c)) for c in (1, 3))]
+    shape = next((shape for shape in shapes if shape and shape.size == length), None)
+    if shape is None:
+        raise InputError(
+            f"The images in {source.name} are rows of {length:,} numbers, which make no square image. "
+            "Reshape them to NxHxW or NxHxWxC."
         )
+    planes = rows.reshape(-1, *shape)
+    if shape.channels == 1:
+        return planes
+    interleaved = rows.reshape(-1, shape.height, shape.width, shape.channels).transpose(0, 3, 1, 2)
+    # Read in the wrong order, an image breaks into stripes.
+    is_planar = _roughness(planes) <= _roughness(interleaved)
+    source.notes.append(f"Flat rows were read as {shape}, with channels {'first' if is_planar else 'last'}.")
+    return planes if is_planar else interleaved
+
+
+def _roughness(images: NDArray[Any]) -> float:
+    sample = images[:256].astype(np.float32)
+    return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (2, 3))
+
+
+def _array_pixels(array: NDArray[Any], pixel_max: int, source: Source) -> Tensor:
+    """Copy NCHW images, as uint8 if that loses nothing and otherwise as float32 in 0..1."""
+    shape = ImageShape(*array.shape[1:])
+    check_image_size(shape.height, shape.width, f"An image in {source.name}")
+
+    def scaled(batch: NDArray[Any]) -> Pixels:
+        if pixel_max == 255 and batch.dtype.kind != "f":
+            return batch.astype(np.uint8, copy=False)
+        return decode.to_uint8_if_lossless((batch.astype(np.float32) / pixel_max).clip(0, 1))
+
+    size = batch_size_for(shape)
+    return stacked(map(scaled, np.split(array, range(size, len(array), size))), len(array), shape)

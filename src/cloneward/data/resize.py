@@ -1,19 +1,27 @@
-"""The runtime's resizing, for batches of tensors and for the options that ask for it."""
+"""The runtime's resizing, for a caller's photos, for tensors and for the options that ask for it."""
 
-from collections.abc import Iterable
+import os
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from cloneward.data.readers.filesystem import File
 from cloneward.limits import check_memory
 from cloneward.options.model import ModelOptions
+from cloneward_runtime.decode import Upload, decode_photo
 from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.resize import WHITE_16_BIT as WHITE_16_BIT
-from cloneward_runtime.resize import Box, Resizing
+from cloneward_runtime.resize import Box, Resizing, join_pixels
 from cloneward_runtime.shape import ImageShape, ResizeSteps
+
+ImageSource = File | str | os.PathLike[str] | Image.Image
+LARGEST_COMMON_SIDE = 224
 
 
 class ResizeSpec(Resizing):
@@ -46,6 +54,32 @@ class ResizeSpec(Resizing):
             return super()._scaled(pixels, size, box)
         scaled = F.interpolate(torch.from_numpy(pixels), size, mode=self.interpolation, antialias=True)
         return (scaled if scaled.dtype == torch.uint8 else scaled.clamp(0, 1)).numpy()
+
+
+def decode_images(sources: Sequence[ImageSource], shape: ImageShape, resizing: Resizing | None) -> Tensor:
+    """Decode a caller's files or Pillow images into the very pixels that `serve` and the runtime get."""
+    photos = (Upload(each.read(), each.name) if isinstance(each, File) else each for each in sources)
+    return torch.from_numpy(
+        join_pixels([decode_photo(each, for_callers(shape, resizing)) for each in photos])
+    )
+
+
+def for_callers(shape: ImageShape, resizing: Resizing | None) -> Resizing:
+    """Return a model's resizing as the runtime carries it out."""
+    return Resizing(**vars(resizing or Resizing())).ending_in(shape)
+
+
+def common_shape(shapes: Sequence[ImageShape], notes: list[str]) -> ImageShape:
+    """Choose one shape for images of these shapes: their median, within a limit if they differ."""
+    channels = max(shape.channels for shape in shapes)
+    sizes = {shape[1:] for shape in shapes}
+    if len(sizes) == 1:
+        return ImageShape(channels, *sizes.pop())
+    height, width = (statistics.median_low(shape[axis] for shape in shapes) for axis in (1, 2))
+    scale = min(1, LARGEST_COMMON_SIDE / max(height, width))
+    shape = ImageShape(channels, max(1, round(height * scale)), max(1, round(width * scale)))
+    notes.append(f"The images come in {len(sizes):,} sizes. All were resized to {shape}.")
+    return shape
 
 
 def scale_to(images: Tensor, size: tuple[int, int]) -> Tensor:

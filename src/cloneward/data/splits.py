@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cloneward.data.decode import LazyImage
-from cloneward.data.images import Images, LazyImages
+from cloneward.data.images import Images, LazyImage, LazyImages
 from cloneward.data.labels import UNLABELLED, as_number, plain_labels
 from cloneward.data.readers.parts import Part, Source, Split, choose_splits
 from cloneward.data.resize import stacked

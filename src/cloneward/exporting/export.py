@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from onnx import ModelProto, helper
 
-from cloneward.data.decode import for_callers
+from cloneward.data.resize import for_callers
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import CPU
 from cloneward.errors import InputError, first_line, logger

@@ -16,7 +16,7 @@ from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.execution.jobs import Job
 from cloneward.hardening.calibration import Calibration, calibrate
-from cloneward.options.harden import HardenOptions
+from cloneward.options.commands import HardenOptions
 from cloneward.randomness import generator, seeded
 from cloneward.source_digest import source_digest
 from cloneward.storage.output_folder import content_name

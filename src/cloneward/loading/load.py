@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from cloneward.data.decode import common_shape
 from cloneward.data.images import Dataset
-from cloneward.data.resize import ResizeSpec
+from cloneward.data.resize import ResizeSpec, common_shape
 from cloneward.errors import InputError
 from cloneward.loading.detect.probing import adapt, expected_shape, quirks, stated_shape, with_stated_scale
 from cloneward.loading.formats.library_models import open_module, open_repository

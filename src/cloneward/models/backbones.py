@@ -25,12 +25,12 @@ from cloneward.data.images import Images
 from cloneward.devices import CPU, heap, in_parallel, inference_batch, one_thread
 from cloneward.errors import InputError, first_line, logger
 from cloneward.files import file_digest
-from cloneward.limits import MAX_INPUT_SIDE
 from cloneward.models.features import FeatureLayer, layer_inputs, run_tapped
 from cloneward.models.libraries import quiet
 from cloneward.models.libraries.repository import HUB_PREFIX, Repository, full_name, locate, weight_files
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
+from cloneward_runtime.resize import MAX_INPUT_SIDE
 from cloneward_runtime.shape import ImageShape
 
 DEFAULT_BACKBONES = {"hf:timm/resnet18.a1_in1k": None, "hf:facebook/dinov2-small": 140}

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from cloneward.data.resize import scale_to
 from cloneward.errors import InputError
 from cloneward.files import file_digest
-from cloneward.limits import check_classes, check_image_shape, check_memory
+from cloneward.limits import check_classes, check_memory
 from cloneward.models.libraries import repository as hub
 from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
@@ -27,6 +27,7 @@ from cloneward.models.libraries.repository import Repository, UsualInput
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.storage.weights import read_weights
+from cloneward_runtime.resize import check_image_shape
 from cloneward_runtime.shape import ImageShape
 
 DEFAULT_CLONE = "compact"

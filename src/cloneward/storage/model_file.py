@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from cloneward import limits
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
 from cloneward.defenses import DEFENSES, Defense, Guard
 from cloneward.defenses.base import Model
@@ -40,6 +39,7 @@ from cloneward.targets.oracle import top_label
 from cloneward.targets.outputs import OutputSpec
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import ModuleBackend
+from cloneward_runtime.resize import check_image_shape
 from cloneward_runtime.shape import ImageShape
 from cloneward_runtime.ties import TieBreaks
 
@@ -212,7 +212,7 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
 
 def _unpack_plain(header: Header, tensors: Tensors) -> Target:
     shape = ImageShape(*header["shape"])
-    limits.check_image_shape(shape, "The model in it")
+    check_image_shape(shape, "The model in it")
     if header["kind"] == "network":
         network = _network(header, shape, header["classes"], tensors)
         return WrappedTarget.of_network(network, header["architecture"], shape, header["classes"])

@@ -14,9 +14,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 
-from cloneward.data.decode import ImageSource, decode_images
 from cloneward.data.images import Images
-from cloneward.data.resize import ResizeSpec, as_floats
+from cloneward.data.resize import ImageSource, ResizeSpec, as_floats, decode_images
 from cloneward.devices import CPU
 from cloneward.errors import InputError
 from cloneward.models.features import FeatureLayer

@@ -11,11 +11,10 @@ import torch
 from data_forms import COLOUR, GREY, nchw, save
 from PIL import ExifTags, Image, ImageOps
 
-from cloneward.data.decode import decode_images
 from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images, resize_data, scan_data
 from cloneward.data.readers.filesystem import File
-from cloneward.data.resize import ResizeSpec
+from cloneward.data.resize import ResizeSpec, decode_images
 from cloneward.errors import InputError
 from cloneward_runtime import decode as image_files
 from cloneward_runtime.shape import ImageShape

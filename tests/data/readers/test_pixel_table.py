@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from data_forms import GREY, LABELS, NAMES, expected, pairs, save
@@ -35,8 +37,14 @@ def table(header="label," + HEADER, line="{label},{pixels}", rows=range(12)):
         table("emotion,pixels", '{label},"{spaced}"'),
         "Digits, spring\n\n" + table().replace(",", ";").replace("\n", ";\r\n"),
         table().replace(",", "\t").replace("0\t", "0,0\t"),
+        table(f'"",label,{HEADER}', '"{row}","{name}",{pixels}'),
+        table(f"{HEADER},label,note", '{pixels},{label},"a, b\nc"'),
+        table(f"note,label,{HEADER}", '"a, b",{label},{pixels}'),
+        re.sub(r"(\w+)", r'"\1"', table()),
+        re.sub(r"(?m)^(\w+),(\w+),", r"\2,\1,", table()),
+        "# made by hand\n" + table(None, "{pixels},{label}") + ",,,\n# the end\n\x1a",
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_forms(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)
@@ -85,3 +93,19 @@ def test_a_wide_one_hot_table_is_no_table_of_pixels(tmp_path):
     for row in range(2):
         save(tmp_path / f"{row}.png", GREY[row])
     assert pairs(open_images(tmp_path / "t.csv")) == expected(GREY[:2], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (re.sub(r"\n(\d),\d+,", r"\n\1,,", table()), "Line 2 .* a pixel that is not a number"),
+        (
+            table("y,pixels,Usage", "{label},{spaced},{split}").replace("Training", "", 1),
+            "Line 2 .* split ''",
+        ),
+    ],
+)
+def test_an_empty_cell_in_the_first_row_is_named(tmp_path, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        open_data(tmp_path / "t.csv")

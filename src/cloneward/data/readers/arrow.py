@@ -10,8 +10,7 @@ import numpy as np
 from cloneward.data.readers.filesystem import File, wrap_io_errors
 from cloneward.data.readers.named_arrays import IMAGE_KEYS, LABEL_KEYS, first_key
 from cloneward.data.readers.parts import Part, Source, Split, is_split_like, part_name, split_named
-from cloneward.data.readers.pixel_table import FEWEST_PIXELS
-from cloneward.data.readers.table import SPLIT, says
+from cloneward.data.readers.table import FEWEST_PIXELS, SPLIT, says
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_expansion, check_memory
 

@@ -1,25 +1,20 @@
 """Picking the reader for a file or a folder, or saying how to convert one that has none."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cloneward.data.decode import opens_as_image
+from cloneward.data.readers import named_arrays
 from cloneward.data.readers.arrow import read_arrow_files
 from cloneward.data.readers.filesystem import File, Tree, archive_tree, folder_tree
 from cloneward.data.readers.image_folder import read_class_list, read_image_files
-from cloneward.data.readers.named_arrays import (
-    CIFAR_NAME,
-    IDX_NAME,
-    read_array_files,
-    read_cifar_files,
-    read_idx_files,
-    read_npy_files,
-)
+from cloneward.data.readers.named_arrays import CIFAR_NAME, IDX_NAME, read_array_files
 from cloneward.data.readers.parts import Part, Source
-from cloneward.data.readers.pixel_table import is_pixel_table, read_pixel_tables
+from cloneward.data.readers.table import is_pixel_table, read_pixel_tables
 from cloneward.data.splits import join_parts
 from cloneward.errors import InputError, counted, listed
 
@@ -61,12 +56,12 @@ _ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.gz|\.bz2|\.xz)?)$")
 _TABLE = re.compile(r"^(?!.*submission).*\.[ct]sv$")  # a competition's sample submission holds no data
 _READERS: dict[str, tuple[str, Callable[[Sequence[File], Source], Iterable[Part]]]] = {
     ".npz files": (r"\.npz$", read_array_files),
-    ".npy files": (r"\.npy$", read_npy_files),
+    ".npy files": (r"\.npy$", read_array_files),
     "Parquet files": (r"\.parquet$", read_arrow_files),
     "Arrow files": (r"^(?!cache-).*\.(arrow|feather)$", read_arrow_files),  # not Hugging Face's cache
     "HDF5 files": (r"\.(h5|hdf5?|he5)$", read_array_files),
-    "IDX files": (IDX_NAME, read_idx_files),
-    "CIFAR batches": (CIFAR_NAME, read_cifar_files),
+    "IDX files": (IDX_NAME, named_arrays.read_idx_files),
+    "CIFAR batches": (CIFAR_NAME, named_arrays.read_cifar_files),
     "tables of pixels": (_TABLE.pattern, read_pixel_tables),
 }
 """Each kind of file, with the pattern of its name in lower case and its reader."""
@@ -111,10 +106,8 @@ def read_tree(tree: Tree, source: Source, *, in_archive: bool = False) -> None:
         read_tree(archive_tree(files[0]), source, in_archive=True)
     else:
         tables = [file for file in skipped if kind == "image files" and _TABLE.search(file.path.name.lower())]
-        parts = (
-            _READERS[kind][1](files, source) if kind in _READERS else read_image_files(tables, tree, source)
-        )
-        join_parts(parts, source)
+        _, read = _READERS.get(kind, ("", None))
+        join_parts(read(files, source) if read else read_image_files(tables, tree, source), source)
         used = {*tables, read_class_list(tree, source)}
         skipped = [file for file in skipped if file not in used]
     if skipped:
@@ -124,13 +117,15 @@ def read_tree(tree: Tree, source: Source, *, in_archive: bool = False) -> None:
 def _with_unnamed_images(tree: Tree) -> Tree:
     """Downloads often have no extension, or one such as `.jpg_large`."""
 
-    def is_unnamed(file: File) -> bool:
+    def marked(file: File) -> File:
         # Camera raw files must not be tried: Pillow would take their thumbnail for a TIFF.
         is_known = file.is_image or _NEVER_IMAGES.search(file.path.name.lower()) or _other_format(file)
-        return not (is_known or _kind(file)) and opens_as_image(file)
+        if not (is_known or _kind(file)):
+            with suppress(InputError), warnings.catch_warnings(action="ignore"), file.image():
+                return replace(file, has_image_content=True)
+        return file
 
-    files = [replace(file, has_image_content=True) if is_unnamed(file) else file for file in tree.files]
-    return replace(tree, files=files)
+    return replace(tree, files=list(map(marked, tree.files)))
 
 
 def _kind(file: File) -> str | None:

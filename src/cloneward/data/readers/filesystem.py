@@ -16,9 +16,15 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from PIL import Image
+
 from cloneward import limits
 from cloneward.errors import InputError
+from cloneward_runtime import decode
 from cloneward_runtime.errors import REPLACE, unreadable
+from cloneward_runtime.outputs import Pixels
+from cloneward_runtime.resize import WHITE_16_BIT
+from cloneward_runtime.shape import ImageShape
 
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"}
@@ -26,6 +32,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _UNPACK = "Unpack it and give the folder."
+_OPEN: Callable[..., IO[bytes]] = open  # a Path for each of many files is slow
 _Entry = tuple[str, int, Callable[[], IO[bytes]] | bytes | None]
 _IO_ERRORS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 
@@ -49,7 +56,7 @@ class File:
         with wrap_io_errors(str(path)):
             size = path.stat().st_size
         name = PurePosixPath(_normalise_name(path.name))
-        return cls(name, str(path), size, partial(_open, path.absolute()))
+        return cls(name, str(path), size, partial(_OPEN, path.absolute(), "rb"))
 
     @classmethod
     def from_bytes(cls, path: PurePosixPath, name: str, content: bytes) -> "File":
@@ -68,6 +75,24 @@ class File:
         limits.check_memory(self.size, self.name)
         with self.open() as stream:
             return stream.read()
+
+    @contextmanager
+    def image(self) -> Iterator[Image.Image]:
+        with self.open() as stream, decode.opened_image(stream, self.name) as image:
+            yield image
+
+    def image_start(self, count: int = 16) -> bytes:
+        with self.open() as stream:
+            return decode.checked_start(stream.read(count), self.name)
+
+    def shape(self) -> ImageShape:
+        with self.image() as image:
+            return decode.pillow_shape(image)
+
+    def pixels(self, white: int, side: int | None) -> Pixels:
+        """`white` counts only if the file has more than 8 bits."""
+        with self.image() as image:
+            return decode.decoded(image, side, white if decode.is_deep(image) else WHITE_16_BIT)
 
 
 @dataclass
@@ -99,17 +124,13 @@ def has_image_suffix(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
-def _open(path: str | Path) -> IO[bytes]:
-    return open(path, "rb")  # noqa: PTH123 - a Path for each of many files is slow
-
-
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
 def folder_tree(root: Path, is_hidden: Callable[[str], bool] = _is_hidden) -> Tree:
     """List the files under a folder in the order of their names, following links unless they lead back up."""
-    tree = Tree(str(root), root=root)
+    files, folders = list[File](), list[PurePosixPath]()
 
     def visit(folder: Path, relative: PurePosixPath, above: frozenset[Path]) -> None:
         with wrap_io_errors(str(folder)), os.scandir(folder.absolute()) as listing:
@@ -120,13 +141,13 @@ def folder_tree(root: Path, is_hidden: Callable[[str], bool] = _is_hidden) -> Tr
             is_broken_image = entry.is_symlink() and has_image_suffix(name) and not Path(entry).exists()
             if entry.is_file(follow_symlinks=False) or Path(entry).is_file() or is_broken_image:
                 with wrap_io_errors(name):
-                    tree.files.append(File(inside, name, entry.stat().st_size, partial(_open, entry.path)))
+                    files.append(File(inside, name, entry.stat().st_size, partial(_OPEN, entry.path, "rb")))
             elif (child := folder / entry.name).is_dir() and child.resolve() not in above:
-                tree.folders.append(inside)
+                folders.append(inside)
                 visit(child, inside, above | {child.resolve()})
 
     visit(root, PurePosixPath(), frozenset({root.resolve()}))
-    return tree
+    return Tree(str(root), files, folders, root)
 
 
 def archive_tree(archive: File) -> Tree:
@@ -204,8 +225,7 @@ def _tar_entries(archive: File, stream: IO[bytes]) -> Iterator[_Entry]:
 
 
 def _open_member(archive: File, start: int, size: int) -> IO[bytes]:
-    if size > limits.SMALL_ARCHIVE_BYTES:
-        limits.check_memory(size, archive.name, _UNPACK)
+    limits.check_memory(size, archive.name, _UNPACK)
     with archive.opener() as stream:
         stream.seek(start)
         return io.BytesIO(stream.read(size))

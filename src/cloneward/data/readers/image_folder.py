@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePosixPath
 from statistics import mode
 
@@ -54,7 +54,7 @@ class _Folder:
 
     def __init__(self, path: PurePosixPath, images: list[File]) -> None:
         self.path, self.images, depth = path, images, len(path.parts)
-        self.nested = [file for file in images if len(file.path.parts) > depth + 1]
+        self.name, self.nested = path.name, [file for file in images if len(file.path.parts) > depth + 1]
         groups: dict[str, list[File]] = {}
         for file in self.nested:
             groups.setdefault(file.path.parts[depth], []).append(file)
@@ -73,8 +73,8 @@ def _read_folders(images: list[File], tree: Tree, source: Source) -> Iterator[Pa
     for split, root in (splits or {"all": folder}).items():
         origin = f"{root.path}/" if root.path.parts else tree.name
         # A lone folder may be no class, as in `train/train/` or `test/images/`.
-        while root.only and _is_wrapper(root.only.path.name, split):
-            root = root.only
+        while (lone := root.only) and (lone.name.lower() in _NOT_CLASSES or split_named(lone.name) == split):
+            root = lone
         if not root.nested:
             yield Part(split, origin, root.images)
             continue
@@ -90,10 +90,6 @@ def _read_folders(images: list[File], tree: Tree, source: Source) -> Iterator[Pa
         occupied = {file.path.parts[: depth + 1] for file in tree.files}
         empty = [path for path in tree.folders if path.parent == root.path and path.parts not in occupied]
         source.empty_classes |= {path.name for path in empty} - {""}
-
-
-def _is_wrapper(name: str, split: Split) -> bool:
-    return name.lower() in _NOT_CLASSES or split_named(name) == split
 
 
 def _split_folders(root: _Folder) -> dict[Split, _Folder]:
@@ -167,7 +163,7 @@ def listed_classes(file: File, notes: list[str]) -> list[str]:
 
 
 def _read_table(file: File, index: "_ImageIndex", notes: list[str], explicit: bool) -> list[Part]:
-    exists = cache(partial(index.contains, file))
+    exists = cache(lambda cell: bool(index.matches(file, cell)))
     rows = _rows(file, notes, exists)
     image = _image_column(rows, exists)
     header, rows, skipped = _header_and_data(rows, image, exists)
@@ -181,7 +177,7 @@ def _read_table(file: File, index: "_ImageIndex", notes: list[str], explicit: bo
         row.cells[image] = ""
     table = Table(file, header, rows, notes)
     for n, name in enumerate(names):
-        found = index.matches(file, name, split_named(table.part_of(n))) if exists(name) else []
+        found = index.matches(file, name, split_named(table.part_of(n)))
         if not found:
             advice = "" if name.isascii() else ", or save the file as UTF-8"
             raise table.fault(n, f"names {name!r}, which is no image. Correct the line or remove it{advice}.")
@@ -200,10 +196,10 @@ def _rows(file: File, notes: list[str], exists: _Exists) -> list[Row]:
     text = tables.read_text(file, notes)
 
     def score(delimiter: str) -> tuple[int, int]:
-        sample = [row.cleaned().cells for row in tables.read_rows(text[:50_000], delimiter, file.name)]
+        sample = [row.cells for row in tables.read_rows(text[:50_000], delimiter, file.name)]
         return sum(any(map(exists, cells)) for cells in sample), sum(any(cells[1:]) for cells in sample)
 
-    rows = [row.cleaned() for row in tables.read_rows(text, max(DELIMITERS, key=score), file.name)]
+    rows = list(tables.read_rows(text, max(DELIMITERS, key=score), file.name))
     width = max((len(row.cells) for row in rows), default=0)
     for line, cells in rows:
         cells.extend([""] * (width - len(cells)))
@@ -283,10 +279,9 @@ class _ImageIndex:
             for name in (file.path.name, file.path.stem):
                 self._by_name.setdefault(name.lower(), []).append(file)
 
-    def contains(self, table: File, cell: str) -> bool:
-        return 0 < len(cell) < 256 and "\0" not in cell and bool(self.matches(table, cell))
-
     def matches(self, table: File, cell: str, split: Split = "all") -> list[File]:
+        if not 0 < len(cell) < 256 or "\0" in cell:
+            return []
         written = cell.replace("\\", "/")
         path = PurePosixPath(posixpath.normpath(posixpath.join(table.path.parent, written)))
         if exact := self._by_path.get(str(path)):

@@ -9,9 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from cloneward.data.arrays import channels_first, infer_pixel_max, lazy_arrays
-from cloneward.data.decode import LazyImage
-from cloneward.data.images import Images
+from cloneward.data.images import Images, LazyImage
 from cloneward.data.readers import named_arrays
 from cloneward.data.readers.named_arrays import IMAGE_KEYS, LABEL_KEYS, Array, first_key, read_named_arrays
 from cloneward.data.readers.parts import Part, Source, is_split_like
@@ -27,7 +25,7 @@ def read_object(data: Any, source: Source) -> list[Part]:
     """Read the data set in a Python object."""
 
     def part(name: str, origin: str, value: Any, class_names: Any = None) -> Part:
-        return Part(name, origin, *_read_split(value, source), (), class_names or _class_names(value))
+        return Part(name, origin, *_read_split(value), (), class_names or _class_names(value))
 
     if _is_pair(data) and all(map(_is_split, data)):
         data = {"train": data[0], "test": data[1]}
@@ -65,19 +63,19 @@ def _class_names(data: Any) -> list[str] | None:
     return list(names) if isinstance(names, list | tuple) else None
 
 
-def _read_split(data: Any, source: Source) -> tuple[Any, Any]:
+def _read_split(data: Any) -> tuple[Any, Any]:
     """The images, and any labels."""
     if isinstance(data, Images):
         data = data.pixels, data.labels
     if _is_pair(data):
-        return _read_split(data[0], source)[0], _without_tensors(data[1])
+        return _read_split(data[0])[0], _without_tensors(data[1])
     if hasattr(data, "__array__") and (array := np.asarray(_without_tensors(data))).ndim:
-        return _read_items(array, source) if array.dtype == object else (array, None)
+        return _read_items(array) if array.dtype == object else (array, None)
     if isinstance(data, IterableDataset):
-        return _read_items(list(data), source)
+        return _read_items(list(data))
     is_sequence = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if is_sequence and not isinstance(data, str | bytes) and not hasattr(data, "__array__"):
-        return _read_items(data, source)
+        return _read_items(data)
     advice = "its .dataset" if isinstance(data, DataLoader) else "an array, a pair (x, y) or a Dataset"
     raise InputError(f"Cannot read images from this {type(data).__name__}. Give {advice}.")
 
@@ -90,9 +88,9 @@ def _without_tensors(value: Any) -> Any:
     return value
 
 
-def _read_items(items: Any, source: Source) -> tuple[Any, Any]:
+def _read_items(items: Any) -> tuple[Any, Any]:
     """A sequence of images, of (image, label) pairs or of records."""
-    arrays, pictures, labels = [], [], []
+    arrays, pictures, labels = [], list[Any](), []
     for row in range(len(items)):
         image, label = _unpack(items[row])
         labels.append(_without_tensors(label))
@@ -106,11 +104,8 @@ def _read_items(items: Any, source: Source) -> tuple[Any, Any]:
                 check_memory(2 * len(items) * arrays[0].nbytes, "The data")
     if arrays and pictures:
         raise InputError("The data mixes Pillow images with arrays. Give one kind.")
-    if len({array.shape for array in arrays}) > 1:
-        views = [channels_first(array[None], None, source) for array in arrays]
-        pixel_max = infer_pixel_max(views, source)
-        pictures = [picture for view in views for picture in lazy_arrays(view, pixel_max, source)]
-    images = np.stack(arrays) if arrays and not pictures else pictures
+    are_alike = len({array.shape for array in arrays}) == 1
+    images = np.stack(arrays) if are_alike else pictures or [array[None] for array in arrays]
     return images, labels if any(label is not None for label in labels) else None
 
 

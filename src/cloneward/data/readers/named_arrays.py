@@ -107,29 +107,20 @@ def _plain(key: object) -> str:
     return re.sub(r"[^a-z0-9]", "", str(key).lower())
 
 
-def read_npy_files(files: Sequence[File], source: Source) -> list[Part]:
-    """Read .npy files, each named by its key, with any split named by their folder."""
-    arrays = [
-        Array(file.path.stem, partial(_read_npy, file), str(file.path), part_name(file.path.parent / "x"))
-        for file in files
-    ]
-    return read_named_arrays(arrays, source)
-
-
 def read_array_files(files: Sequence[File], source: Source) -> list[Part]:
-    """Read one .npz or HDF5 file, or one for each split."""
+    """Read one .npz or HDF5 file, or one for each split. A .npy file is named by its key."""
     arrays = []
     for file in files:
-        inside = _npz_arrays(file) if file.path.suffix.lower() == ".npz" else _hdf5_arrays(file)
         prefix, within = (f"{file.path}/", part_name(file.path)) if len(files) > 1 else ("", "")
-        arrays += [Array(key, read, prefix + key, within) for key, read in inside.items()]
+        if (suffix := file.path.suffix.lower()) == ".npy":
+            within = part_name(file.path.parent / "x")
+            arrays.append(Array(file.path.stem, partial(_read_npy, file), str(file.path), within))
+        elif suffix == ".npz":
+            members = {str(each.path).removesuffix(".npy"): each for each in archive_tree(file).files}
+            arrays += [Array(key, partial(_read_npy, members[key]), prefix + key, within) for key in members]
+        else:
+            arrays += [Array(key, read, prefix + key, within) for key, read in _hdf5_arrays(file).items()]
     return read_named_arrays(arrays, source)
-
-
-def _npz_arrays(archive: File) -> dict[str, Callable[[], Any]]:
-    return {
-        str(file.path).removesuffix(".npy"): partial(_read_npy, file) for file in archive_tree(archive).files
-    }
 
 
 def _read_npy(file: File) -> NDArray[Any]:
@@ -218,29 +209,23 @@ def read_cifar_files(files: Sequence[File], source: Source) -> Iterator[Part]:
         raise InputError(f"{source.name} holds several data sets ({listed(folders)}). Give the path of one.")
     for file in files:
         name = file.path.name.lower()
-        # A damaged pickle raises many kinds of error.
-        damage_explained = wrap_io_errors(f"{file.name} as CIFAR", Exception, fix=_AGAIN)
-        if name.endswith(".txt"):
-            source.class_names = read_text(file, source.notes).split()
-        elif name.endswith("meta"):
-            with damage_explained:
+        with wrap_io_errors(f"{file.name} as CIFAR", Exception, fix=_AGAIN):  # pickle raises many kinds
+            if name.endswith(".txt"):
+                source.class_names = read_text(file, source.notes).split()
+            elif name.endswith("meta"):
                 fields = _unpickled(file)
                 source.class_names = list(fields.get("fine_label_names") or fields["label_names"])
-        else:
-            with damage_explained:
-                content, labels = _binary_batch(file) if name.endswith(".bin") else _pickled_batch(file)
+            else:
+                content, labels = _read_batch(file, name)
                 images = content.reshape(max(1, len(labels)), *_CIFAR)
-            yield Part("test" if name.startswith("test") else "train", file.path.name, images, labels)
+                yield Part("test" if name.startswith("test") else "train", file.path.name, images, labels)
 
 
-def _binary_batch(file: File) -> tuple[NDArray[Any], Any]:
-    # CIFAR-100's records start with a coarse label, before the fine one.
-    labels = 1 if "batch" in file.path.name.lower() else 2
-    records = np.frombuffer(file.read(), np.uint8).reshape(-1, labels + _CIFAR.size)
-    return records[:, labels:], records[:, labels - 1]
-
-
-def _pickled_batch(file: File) -> tuple[NDArray[Any], Any]:
+def _read_batch(file: File, name: str) -> tuple[NDArray[Any], Any]:
+    if name.endswith(".bin"):
+        labels = 1 if "batch" in name else 2  # CIFAR-100 has a coarse label before the fine one
+        records = np.frombuffer(file.read(), np.uint8).reshape(-1, labels + _CIFAR.size)
+        return records[:, labels:], records[:, labels - 1]
     fields = _unpickled(file)
     state = getattr(fields["data"], "state", [fields["data"]])
     (content,) = (value for value in state if isinstance(value, bytes | bytearray))

@@ -32,7 +32,7 @@ class Part:
     origin: str
     """The file, folder or key by which a message names it."""
     images: NDArray[Any] | list[Any]
-    """An array, or a list of files or of lazy images."""
+    """An array, or a list of files, of lazy images, or of arrays of one image that differ in size."""
     labels: Any = None
     places: Sequence[str] = ()
     """Where each label is written, unless that is a row of an array."""

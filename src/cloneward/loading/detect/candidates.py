@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from cloneward.data.decode import LARGEST_COMMON_SIDE, common_shape
 from cloneward.data.images import Dataset, Images
-from cloneward.data.resize import ResizeSpec
+from cloneward.data.resize import LARGEST_COMMON_SIDE, ResizeSpec, common_shape
 from cloneward.errors import InputError
 from cloneward.loading.detect.probing import adapt, expected_shape, probed
 from cloneward.loading.load import OpenedModel, describe_resizing, resizing_with_flags, with_threshold

@@ -15,6 +15,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.outputs import OutputSpec, choose_output_spec, choose_top_k
 from cloneward.targets.preprocessing import Form, Preprocessing
+from cloneward_runtime.resize import check_image_shape
 from cloneward_runtime.shape import ImageShape
 
 _FORMS: tuple[Form, ...] = ("image", "plane", "flat")
@@ -95,7 +96,7 @@ def input_forms(
         raise InputError(_no_form(spec, options, name))
     forms = [form for form in forms if _takes(form, options)] or forms
     forms.sort(key=lambda form: bool(images and form.shape.channels != images.channels))
-    limits.check_image_shape(forms[0].shape, name)
+    check_image_shape(forms[0].shape, name)
     return [with_stated_scale(form, options) for form in forms]
 
 

@@ -18,11 +18,11 @@ from cloneward.data.readers.filesystem import File
 from cloneward.data.readers.image_folder import listed_classes
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError, first_line
-from cloneward.limits import check_resized_side
 from cloneward.models.libraries import quiet
 from cloneward.options.model import Interpolation, ModelOptions, ResizeSteps
 from cloneward.randomness import generator
 from cloneward.settings import Settings
+from cloneward_runtime.resize import check_resized_side
 from cloneward_runtime.shape import ImageShape
 
 CONFIG = "config.json"
