@@ -20,8 +20,8 @@ import traffic
 from traffic import FRAMES, WALKS, Sent
 
 import cloneward
-from cloneward.attacks.common.head import HeadTrainer
-from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.attacks.head import HeadTrainer
+from cloneward.attacks.trainer import CloneTrainer
 from cloneward.data.load import open_data, open_images
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.devices import CPU

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from scipy import stats
 
 import cloneward
-from cloneward.attacks.common.head import regression_targets
+from cloneward.attacks.head import regression_targets
 from cloneward.data.load import open_data, open_images
 from cloneward.decisions import balanced_accuracy, class_weights, decide
 from cloneward.defenses.base import Owner, WholeModel

@@ -11,7 +11,7 @@ from tasks import run
 
 import cloneward
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.head import regression_targets
+from cloneward.attacks.head import regression_targets
 from cloneward.attacks.photo import Collage
 from cloneward.data.images import Images
 from cloneward.data.load import open_data, open_images

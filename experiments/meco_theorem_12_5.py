@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cloneward
-from cloneward.attacks.common.generators import build_generator
-from cloneward.attacks.common.losses import kl_divergence
+from cloneward.attacks.generative import build_generator
+from cloneward.attacks.trainer import kl_divergence
 from cloneward.defenses.hardened import Hardened
 from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import cloneward
-from cloneward.attacks.common.generators import build_generator
-from cloneward.attacks.common.losses import Loss, cross_entropy, kl_divergence
+from cloneward.attacks.generative import build_generator
+from cloneward.attacks.trainer import Loss, cross_entropy, kl_divergence
 from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.targets.base import Target

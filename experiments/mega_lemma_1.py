@@ -9,9 +9,9 @@ from torch import Tensor
 
 import cloneward
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.losses import cross_entropy
-from cloneward.attacks.common.resume import Work
+from cloneward.attacks.base import Work
 from cloneward.attacks.data_free.mega import MegaRun
+from cloneward.attacks.trainer import cross_entropy
 from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward.targets.base import Target

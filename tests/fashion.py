@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.losses import logit_distance
+from cloneward.attacks.trainer import logit_distance
 from cloneward.data.images import Dataset, Images
 from cloneward.data.load import open_data
 from cloneward.defenses import DEFENSES, Owner

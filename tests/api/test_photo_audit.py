@@ -7,7 +7,7 @@ from loopback import serving
 from photos import SHAPE, colour_data, colour_model, save_backbone, tinted
 
 import cloneward
-from cloneward.attacks.data_free import mega
+from cloneward.attacks import head
 from cloneward.defenses import Owner
 from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
@@ -194,7 +194,7 @@ def test_a_treated_thief_steers_only_if_the_gate_gives_it_true_answers(
     strength, steers, backbone, monkeypatch
 ):
     steered = []
-    monkeypatch.setattr(mega, "steer", lambda images, *how: steered.append(len(images)) or images)
+    monkeypatch.setattr(head, "steer", lambda images, *how: steered.append(len(images)) or images)
     owner = Owner(colour_data().train, generator(0), b"key")
     hardened = Hardened.fit(colour_model(), Decoy(gate="features", steps=20, strength=strength), owner)
     options = {"attack": "mega", "answers": "probabilities", "treatment": "robust", "defense_aware": False}

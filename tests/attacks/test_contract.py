@@ -9,7 +9,7 @@ from fashion import RecordingOracle
 from toy import CLASSES, SHAPE, toy_images
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.resume import restore, snapshot
+from cloneward.attacks.base import restore, snapshot
 from cloneward.data.images import Images
 from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.run_attack import Attempt

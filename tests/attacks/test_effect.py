@@ -8,7 +8,7 @@ import pytest
 import torch
 from fashion import CLASSES, DECOY, FROZEN, climb, hardened, model, share, steal
 
-from cloneward.attacks.common.losses import kl_divergence
+from cloneward.attacks.trainer import kl_divergence
 from cloneward.defenses.hardened import Hardened
 
 pytestmark = pytest.mark.slow

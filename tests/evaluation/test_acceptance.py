@@ -13,8 +13,7 @@ from cloneward.cli.hardening import hardening_summary
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import Guard, watermark
 from cloneward.defenses.base import TunableDefense
-from cloneward.defenses.decoy import fitting
-from cloneward.defenses.decoy.disguise import telltale
+from cloneward.defenses.decoy.responses import telltale
 from cloneward.randomness import generator, seeded
 from cloneward.synthetic.styles import draw
 
@@ -88,7 +87,7 @@ def test_mended_decoys_survive_their_file_and_their_export(tmp_path):
 
 
 def test_decoys_that_give_themselves_away_are_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_ALIKE", 2)
+    monkeypatch.setattr("cloneward.defenses.decoy.defense._ALIKE", 2)
     with pytest.raises(cloneward.LimitError, match="could tell this model's decoys"):
         cloneward.harden(Ending(ENDINGS["relu"]), DATA, tmp_path / "out.safetensors", defense=DECOY, **STATED)
     assert not list(tmp_path.iterdir())

@@ -7,9 +7,8 @@ import torch
 from mock_endpoint import V2_PATH, images_in, mock_endpoint, v2_images, v2_pages, v2_tensor
 
 import cloneward
-from cloneward.attacks import Attack
+from cloneward.attacks import Attack, replay
 from cloneward.attacks.base import Step
-from cloneward.attacks.common import replay
 from cloneward.data.images import Dataset
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.decoy import guard

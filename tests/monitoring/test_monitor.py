@@ -13,7 +13,7 @@ from scipy import stats
 
 import cloneward
 from cloneward.attacks import Attacker
-from cloneward.attacks.adaptive.decoy_gate import DecoyCredit
+from cloneward.attacks.adaptive import DecoyCredit
 from cloneward.errors import InputError
 from cloneward.evaluation.metrics.evidence import WatchedClient
 from cloneward.monitoring.hardened import monitor_of

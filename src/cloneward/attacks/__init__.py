@@ -25,9 +25,9 @@ ATTACKS = Registry[Attack](
         "knockoff": "cloneward.attacks.with_images.knockoff:Knockoff",
         "knockoff-adaptive": "cloneward.attacks.with_images.knockoff:AdaptiveKnockoff",
         "jbda": "cloneward.attacks.with_images.jbda:Jbda",
-        "decoy-aware": "cloneward.attacks.adaptive.decoy_aware:DecoyAware",
-        "decoy-search": "cloneward.attacks.adaptive.decoy_gate:DecoySearch",
-        "decoy-hide": "cloneward.attacks.adaptive.decoy_gate:DecoyHide",
-        "decoy-credit": "cloneward.attacks.adaptive.decoy_gate:DecoyCredit",
+        "decoy-aware": "cloneward.attacks.adaptive:DecoyAware",
+        "decoy-search": "cloneward.attacks.adaptive:DecoySearch",
+        "decoy-hide": "cloneward.attacks.adaptive:DecoyHide",
+        "decoy-credit": "cloneward.attacks.adaptive:DecoyCredit",
     },
 )

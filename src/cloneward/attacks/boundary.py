@@ -2,16 +2,16 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Generator, Tensor
 
 from cloneward.targets.oracle import Oracle
 
 
-def coarse_noise(like: Tensor, grid: int, rng: torch.Generator) -> Tensor:
+def coarse_noise(like: Tensor, grid: int, rng: Generator) -> Tensor:
     """Draw Gaussian noise for each image on at most `grid` cells a side, and enlarge it. 0 is per pixel."""
     count, channels, *sides = like.shape
     cells = [min(side, grid or side) for side in sides]
-    noise = torch.randn(count, channels, *cells, generator=rng).to(like.device)
+    noise = torch.randn(count, channels, *cells, generator=rng).to(like.device, non_blocking=True)
     return noise if cells == sides else F.interpolate(noise, sides, mode="bilinear")
 
 
@@ -40,13 +40,7 @@ def bisect(oracle: Oracle, inside: Tensor, outside: Tensor, labels: Tensor, halv
 
 
 def boundary_gradient(
-    oracle: Oracle,
-    points: Tensor,
-    labels: Tensor,
-    probes: int,
-    radius: float,
-    rng: torch.Generator,
-    grid: int = 0,
+    oracle: Oracle, points: Tensor, labels: Tensor, probes: int, radius: float, rng: Generator, grid: int = 0
 ) -> Tensor:
     """Find the way from boundary points to their labels' side (equation 15), at `probes` queries each."""
     total = torch.zeros_like(points)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
@@ -11,11 +11,10 @@ from pydantic import Field
 from torch import Generator, Tensor
 
 from cloneward.attacks.base import Attack, Attacker, Step
-from cloneward.attacks.common.head import HeadTrainer
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.data.images import Images, batch_size_for
-from cloneward.errors import InputError
+from cloneward.attacks.head import HeadTrainer
+from cloneward.attacks.replay import EVERY_ANSWER, Replay
+from cloneward.attacks.trainer import CloneTrainer
+from cloneward.data.images import batch_size_for
 from cloneward.models.backbones import EMBEDDING_CHUNK
 from cloneward.models.training.trainer import Recipe
 from cloneward.randomness import seeded
@@ -27,10 +26,8 @@ Source = TypeVar("Source")
 Asked = tuple[Tensor, Tensor]
 """Images, and the answers to them."""
 
-_FIRST_ROUND = 200
 _FIRST_HEAD = 30
 """A head learns from far fewer answers than a network does."""
-_GROWTH = 1.5
 _LONGEST_ROUND = 50_000
 
 
@@ -41,12 +38,10 @@ class Round(NamedTuple):
     steps: int
 
 
-def plan_rounds(
-    queries: int, steps: int, longest: int = _LONGEST_ROUND, first: int = _FIRST_ROUND
-) -> list[Round]:
+def plan_rounds(queries: int, steps: int, longest: int = _LONGEST_ROUND, first: int = 200) -> list[Round]:
     """Plan rounds that grow by half each time, so that the curve has points at every scale."""
     ends = [queries]
-    while (earlier := max(round(ends[-1] / _GROWTH), ends[-1] - longest)) >= first:
+    while (earlier := max(round(ends[-1] / 1.5), ends[-1] - longest)) >= first:
         ends.append(earlier)
     return [Round(end, math.ceil(steps * end / queries)) for end in reversed(ends)]
 
@@ -70,6 +65,7 @@ class Distillation(Attack, Generic[Source]):
     batch_size: int = Field(64, ge=2, le=4096)
     """Images in a training step."""
 
+    replay_size = EVERY_ANSWER
     for_backbones: ClassVar[bool] = False
     """Whether it trains a head on backbones when it meets a photo model, without being told to."""
     usual_effort: ClassVar[float] = 1
@@ -137,39 +133,22 @@ class Distillation(Attack, Generic[Source]):
                 images = augment(images, "slight", rng)
             student.learn(images, answers, student.steps / total)
 
-    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        return Replay.bytes_needed(shape, classes, budget)
-
-
-def own_images(attacker: Attacker) -> Images:
-    """Return the thief's pool or real images, or raise if there are none."""
-    if attacker.images is None or not len(attacker.images):
-        raise InputError("This attack needs images of its own. Give --pool, or data with a training split.")
-    return attacker.images
-
 
 class InOrder(Distillation[Tensor]):
     """This sends the thief's images in a random order, and goes round again with whatever `vary` makes."""
 
     def open(self, oracle: Oracle, attacker: Attacker) -> Tensor:
-        return torch.randperm(len(own_images(attacker)), generator=attacker.rng)
+        return torch.randperm(len(attacker.own_images), generator=attacker.rng)
 
     def ask(self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
-        return ask_in_order(state.source, count, oracle, attacker, self.vary)
+        order, positions = state.source, oracle.used + torch.arange(count)
+        images = attacker.own_images.floats(order[positions % len(order)])
+        if (again := positions >= len(order)).any():
+            images[again] = self.vary(images[again], attacker)
+        return query(oracle, images.to(attacker.device))
 
     def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
         return images
-
-
-def ask_in_order(
-    order: Tensor, count: int, oracle: Oracle, attacker: Attacker, vary: Callable[[Tensor, Attacker], Tensor]
-) -> Asked:
-    """Send the thief's next images, going round and round in `order`. `vary` changes those sent before."""
-    positions = oracle.used + torch.arange(count)
-    images = own_images(attacker).floats(order[positions % len(order)])
-    if (again := positions >= len(order)).any():
-        images[again] = vary(images[again], attacker)
-    return query(oracle, images.to(attacker.device))
 
 
 def query(oracle: Oracle, images: Tensor) -> Asked:

@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from cloneward.attacks.base import Attacker, Knowledge
-from cloneward.attacks.common.steering import STEPS, is_ready, steer
-from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, own_images, query
+from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, query
+from cloneward.attacks.head import STEPS, steered_scenes
 from cloneward.data.images import Images, batch_size_for
 from cloneward.targets.oracle import Oracle
 from cloneward.transforms.augmentations import random_crop, recolour, splice
@@ -52,10 +52,10 @@ class Collage(Distillation[PhotoOrder]):
     """The steps of MEGA's generator on each later scene, for a thief with backbones and probabilities."""
 
     def open(self, oracle: Oracle, attacker: Attacker) -> PhotoOrder:
-        return PhotoOrder(torch.randperm(len(own_images(attacker)), generator=attacker.rng))
+        return PhotoOrder(torch.randperm(len(attacker.own_images), generator=attacker.rng))
 
     def ask(self, state: Progress[PhotoOrder], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
-        photos, order, rng = own_images(attacker), state.source, attacker.rng
+        photos, order, rng = attacker.own_images, state.source, attacker.rng
         unsent = order.rows[order.sent :]
         generated = round(self.generated * (max(0, count - len(unsent)) if self.photos_first else count))
         whole = unsent[: count - generated]
@@ -64,18 +64,10 @@ class Collage(Distillation[PhotoOrder]):
         # A few at a time stay in the processor's cache.
         edits, few = count - generated - len(whole), batch_size_for(oracle.shape)
         parts += [self.edited(photos, min(few, edits - made), rng) for made in range(0, edits, few)]
-        scenes = self.scenes(state, generated, oracle, attacker)
+        numbers, order.scenes = range(order.scenes, order.scenes + generated), order.scenes + generated
+        steps = self.steps if oracle.mode == "probabilities" else 0
+        scenes = steered_scenes(numbers, state.student, oracle, attacker, steps)
         return query(oracle, torch.cat([scenes, *(part.to(attacker.device) for part in parts)]))
-
-    def scenes(self, state: Progress[PhotoOrder], count: int, oracle: Oracle, attacker: Attacker) -> Tensor:
-        order, head = state.source, state.student
-        scenes = attacker.scenes.take(range(order.scenes, order.scenes + count), oracle.shape)
-        order.scenes += count
-        scenes = scenes.to(attacker.device)
-        steers = self.steps and oracle.mode == "probabilities" and attacker.may_steer()
-        if count and steers and is_ready(head, oracle.budget):
-            return steer(scenes, head, attacker.rng, self.steps)
-        return scenes
 
     def edited(self, photos: Images, count: int, rng: torch.Generator) -> Tensor:
         mixed = int((torch.rand(count, generator=rng) < self.mixed).sum())

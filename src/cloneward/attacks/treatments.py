@@ -16,13 +16,11 @@ from cloneward.options.commands import Treatment
 from cloneward.randomness import draw_seed, generator
 from cloneward.targets.oracle import Oracle, abstained, centred_logits, top_label
 
-_REPEATS = 4
 _CONCENTRATION = 8
 _RADIUS = 0.01
 _SCORES_AN_ANSWER = 2**12
 _TABLE_SCORES = 2**21
 _STEPS, _BATCH, _HIDDEN = 1000, 256, 256
-_RECIPE = Recipe(plain(torch.optim.Adam, fused=True), 3e-3, lambda progress, _: 1 - progress)
 
 Conversion = Callable[[Tensor, torch.Generator], Tensor]
 """From answers to answers: a defense as the thief can run it, or a way to undo one."""
@@ -41,7 +39,7 @@ def with_filter(
     if treatment == "ddae" and imitate is not None:
         return _Filtered(oracle, partial(_recovered, oracle, train_ddae(imitate, oracle.classes, seed), seed))
     if treatment == "average":
-        repeats = min(_REPEATS, oracle.budget)
+        repeats = min(4, oracle.budget)
         return _Filtered(oracle, partial(_averaged, oracle, repeats), cost=repeats)
     if treatment == "floor" and oracle.mode == "probabilities":
         return _Filtered(oracle, partial(_floored, oracle))
@@ -121,25 +119,27 @@ def train_ddae(imitate: Conversion, classes: int, seed: int) -> Conversion:
     defended = torch.cat([imitate(rows, rng) for rows in true.split(1024)])
     ranked, order = defended.sort(dim=1, descending=True, stable=True)
     true = true.gather(1, order)
-    trainer = Trainer(_perceptron(classes, rng), _RECIPE)
+    recipe = Recipe(plain(torch.optim.Adam, fused=True), 3e-3, lambda progress, _: 1 - progress)
+    trainer = Trainer(_perceptron(classes, rng), recipe)
+
+    def logits_of(ranked: Tensor) -> Tensor:
+        given = centred_logits(ranked).clamp(-30, 30)
+        return given + 5 * trainer.network(torch.cat([4 * ranked, given / 5], 1))
+
     for step in range(_STEPS):
         rows = torch.randint(len(true), (_BATCH,), generator=rng)
-        logits = _ddae_logits(trainer.network, ranked[rows])
+        logits = logits_of(ranked[rows])
         # A clone learns much from small probabilities, which the paper's l1 loss alone ignores.
         loss = (logits.softmax(1) - true[rows]).abs().sum(1).mean()
         loss += F.smooth_l1_loss(logits - logits.mean(1, keepdim=True), centred_logits(true[rows]))
         trainer.step(loss, step / _STEPS)
-    return partial(_apply_ddae, trainer.network.requires_grad_(False))
 
+    @torch.no_grad()
+    def recover(answers: Tensor, rng: torch.Generator) -> Tensor:
+        ranked, order = answers.sort(dim=1, descending=True, stable=True)
+        return torch.empty_like(answers).scatter_(1, order, logits_of(ranked).softmax(1))
 
-def _apply_ddae(network: nn.Module, answers: Tensor, rng: torch.Generator) -> Tensor:
-    ranked, order = answers.sort(dim=1, descending=True, stable=True)
-    return torch.empty_like(answers).scatter_(1, order, _ddae_logits(network, ranked).softmax(1))
-
-
-def _ddae_logits(network: nn.Module, ranked: Tensor) -> Tensor:
-    given = centred_logits(ranked).clamp(-30, 30)
-    return given + 5 * network(torch.cat([4 * ranked, given / 5], 1))
+    return recover
 
 
 def _perceptron(classes: int, rng: torch.Generator) -> nn.Module:

@@ -53,6 +53,8 @@ class Guard(nn.Module):
     """Whether a caller is told that an image was rejected. Its row is then uniform."""
     useful_strength: float = 0.0
     """Below this, fitting found that its gate lets even generated images through. It is not stored."""
+    leeway: float = 0.0
+    """How far another runtime's arithmetic may move one of its probabilities, beyond the usual."""
     strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
@@ -74,11 +76,6 @@ class Guard(nn.Module):
     def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
         """Override this in place of `forward` to tell the owner more, or to heed each image's sender."""
         return Answers(*self(model, images, noise))
-
-    @property
-    def leeway(self) -> float:
-        """How far another runtime's arithmetic may move one of its probabilities, beyond the usual."""
-        return 0.0
 
     def more_rejections(self) -> tuple[Tensor, Tensor]:
         """Whether its gate would now reject each honest image that fitting held out, and their classes."""
@@ -124,6 +121,9 @@ class Defense(Method):
     """Whether it only cuts digits or classes from the model's answer, which a watermark must not put back."""
     imitable: ClassVar[bool] = False
     """Whether a thief can run it on any answer: its guard reads no image, or it overrides `imitate`."""
+    keeps_top_class: ClassVar[bool] = False
+    invites: ClassVar[tuple[Treatment, ...]] = ()
+    """Treatments of its answers that every audit tries, with the best thief who has no real images."""
 
     @abstractmethod
     def build(self, model: Target) -> Guard: ...
@@ -136,11 +136,6 @@ class Defense(Method):
         guard = self.build(model)
         guard.load_state_dict(state)
         return guard
-
-    @property
-    def invites(self) -> tuple[Treatment, ...]:
-        """Treatments of its answers that every audit tries, with the best thief who has no real images."""
-        return ()
 
     def imitate(self, guard: Any, answers: Tensor, rng: torch.Generator) -> Tensor:
         """These answers, defended as a thief could do it without the images. It is `imitable`."""
@@ -162,23 +157,16 @@ class Defense(Method):
         """Weakest and strongest `guard.strength` to search, or None if the settings fix it."""
         return None
 
-    @property
-    def keeps_top_class(self) -> bool:
-        return False
-
 
 class TunableDefense(Defense):
     """A defense with one dial: 0 perturbs nothing, and the cost to honest users grows with it."""
 
     typical_strength: ClassVar[float]
     """Where the dial stands until it is solved for."""
+    strongest: ClassVar[float]
+    """The most that solving may choose."""
 
     strength: float | None = Field(None, ge=0)
-
-    @property
-    @abstractmethod
-    def strongest(self) -> float:
-        """The most that solving may choose."""
 
     @property
     def initial_strength(self) -> float:

@@ -95,7 +95,9 @@ class Hardened(Target):
             return truth
 
         with full_precision:
-            answers = self.guard.respond(WholeModel(model), given, noise.to(device), clients)
+            answers = self.guard.respond(
+                WholeModel(model), given, noise.to(device, non_blocking=True), clients
+            )
         return replace(answers, undefended=undefended).to(images.device)
 
     def digest(self) -> str:
@@ -105,10 +107,8 @@ class Hardened(Target):
         return digest.hexdigest()
 
     def on(self, device: torch.device) -> "Hardened":
-        original = self.original.on(device)
-        return self.changed(
-            original=original, guard=copy.deepcopy(self.guard).to(device), device=original.device
-        )
+        original, guard = self.original.on(device), copy.deepcopy(self.guard).to(device)
+        return self.changed(original=original, guard=guard, device=original.device)
 
     def for_run(self, run: str, position: int = 0) -> "Hardened":
         return self.changed(original=self.original.for_run(run, position))

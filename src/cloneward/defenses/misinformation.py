@@ -47,8 +47,8 @@ class Misinformation(TunableDefense):
 
     name = "misinformation"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"strength": 0.99}}
-    typical_strength: ClassVar[float] = 0.5
-    strongest: ClassVar[float] = 1.0
+    typical_strength = 0.5
+    strongest = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The paper's tau: the confidence below which a query is misinformed. Unset, it is solved for."""

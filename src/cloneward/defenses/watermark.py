@@ -191,7 +191,7 @@ class Watermark(Defense):
     """The share of honest images whose top class the mark may change, for thieves who keep only labels."""
 
     @property
-    def keeps_top_class(self) -> bool:
+    def keeps_top_class(self) -> bool:  # type: ignore[override]
         return not self.flips
 
     def build(self, model: Target) -> WatermarkGuard:
@@ -272,15 +272,11 @@ class Marked(Guard):
         nn.Module.__init__(self)  # its strength is the inner guard's
         self.inner, self.mark, self.settings = inner, mark, settings
         self.steps = (mark, inner) if defense.truncates else (inner, mark)
-        self.noise_size, self.abstains = inner.noise_size, inner.abstains
+        self.noise_size, self.abstains, self.leeway = inner.noise_size, inner.abstains, inner.leeway
 
     @property
     def strength(self) -> Tensor:  # type: ignore[override]
         return self.inner.strength
-
-    @property
-    def leeway(self) -> float:
-        return self.inner.leeway
 
     def respond(self, model: Model, images: Tensor, noise: Tensor, clients: Sequence[str] = ()) -> Answers:
         truth, (first, last) = ask(model, images), self.steps

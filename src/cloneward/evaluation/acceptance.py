@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from cloneward.data.images import Images
-from cloneward.defenses.decoy.disguise import telltale
 from cloneward.defenses.decoy.examples import generated
+from cloneward.defenses.decoy.responses import telltale
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import KEPT_SCORES, without_mark
 from cloneward.devices import full_precision

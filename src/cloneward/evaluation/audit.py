@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cloneward.attacks.common.head import HeadTrainer
+from cloneward.attacks.head import HeadTrainer
 from cloneward.data.cache import RowCache
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened

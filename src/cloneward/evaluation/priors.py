@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cloneward.attacks import ATTACKS, Attack
-from cloneward.attacks.common.head import regression_targets
+from cloneward.attacks.head import regression_targets
 from cloneward.errors import InputError
 from cloneward.evaluation.checks import raised
 from cloneward.evaluation.result import BaseInfo, Check

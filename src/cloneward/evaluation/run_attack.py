@@ -17,10 +17,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cloneward.attacks import Attacker
-from cloneward.attacks.common.head import HeadTrainer
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import restore, snapshot
-from cloneward.attacks.common.steering import opening
+from cloneward.attacks.base import restore, snapshot
+from cloneward.attacks.head import HeadTrainer, opening
+from cloneward.attacks.replay import Replay
 from cloneward.attacks.treatments import with_filter
 from cloneward.attacks.with_images.augment import Augment
 from cloneward.data.cache import RowCache

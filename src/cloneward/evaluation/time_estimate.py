@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.attacks.trainer import CloneTrainer
 from cloneward.defenses.decoy.defense import Decoy
 from cloneward.devices import CPU, inference_batch, one_thread
 from cloneward.evaluation.metrics.evidence import is_marked

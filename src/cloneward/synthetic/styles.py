@@ -4,11 +4,12 @@ Styles travel as a mapping from each trait to a tensor of option numbers, one an
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from pydantic import AfterValidator
 from torch import Tensor
 
 from cloneward.settings import suggest
@@ -59,38 +60,34 @@ _LARGEST_SIDE = 64
 _CACHED_PIXELS = 2**17
 
 
-def draw(
-    count: int, shape: ImageShape, rng: torch.Generator, families: Collection[str] = tuple(TRAITS["family"])
-) -> Tensor:
+def draw(count: int, shape: ImageShape, rng: torch.Generator, families: Collection[str] = ("all",)) -> Tensor:
     """Draw images of these families, in random styles and random order."""
     if not count:
         return torch.empty(0, *shape)
-    return render(sample_styles(priors_within(families, shape), count, rng), shape, rng)
+    return render(sample_styles(priors(shape, families), count, rng), shape, rng)
 
 
 FAMILIES: Mapping[str, Family] = {name: partial(draw, families=(name,)) for name in TRAITS["family"]}
 
 
-def check_families(names: Iterable[str]) -> None:
-    """Raise a ValueError, as a setting's validator does, for a name that is no family."""
-    for name in names:
-        if name not in FAMILIES:
-            raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+def naming_families(*others: str) -> AfterValidator:
+    """Return a validator for a setting that joins families, or these other words, with +."""
+
+    def check(names: str) -> str:
+        for name in names.split("+"):
+            if name not in (*FAMILIES, *others):
+                raise ValueError(f"there is no family {name!r}. {suggest(name, FAMILIES).rstrip('.')}")
+        return names
+
+    return AfterValidator(check)
 
 
-def priors_within(families: Collection[str], shape: ImageShape) -> dict[str, Tensor]:
-    """Return the weights of `priors`, with none for a family that is not among these."""
-    weights = priors(shape)
-    weights["family"] *= torch.tensor([name in families for name in TRAITS["family"]])
-    return weights
-
-
-def priors(shape: ImageShape) -> dict[str, Tensor]:
+def priors(shape: ImageShape, families: Collection[str] = ("all",)) -> dict[str, Tensor]:
     """Return each trait's weights for a shape. Simple images tend to be cut-outs on a plain ground."""
     column = 0 if shape.is_small_grayscale else 1
-    return {
-        trait: torch.tensor(list(options.values()))[:, column].float() for trait, options in TRAITS.items()
-    }
+    weights = {trait: torch.tensor([*TRAITS[trait].values()])[:, column].float() for trait in TRAITS}
+    weights["family"] *= torch.tensor([name in families or "all" in families for name in FAMILIES])
+    return weights
 
 
 def sample_styles(weights: Mapping[str, Tensor], count: int, rng: torch.Generator) -> Styles:

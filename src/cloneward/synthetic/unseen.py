@@ -1,7 +1,6 @@
 """Generated images that no defense may be fitted on. They stand for the kinds that nobody foresaw."""
 
 import string
-from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from cloneward.randomness import draw_seed
-from cloneward.synthetic.styles import Family
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
 from cloneward_runtime.shape import ImageShape
 
@@ -60,14 +58,9 @@ def _static(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
     images = []
     for block in (2 ** torch.randint(4, (count,), generator=rng)).tolist():
         noise = torch.rand(shape.channels, -(-shape.height // block), -(-shape.width // block), generator=rng)
-        images.append(noise.repeat_interleave(block, 1).repeat_interleave(block, 2))
-        images[-1] = images[-1][:, : shape.height, : shape.width]
+        blocks = noise.repeat_interleave(block, 1).repeat_interleave(block, 2)
+        images.append(blocks[:, : shape.height, : shape.width])
     return torch.stack(images)
 
 
-UNSEEN_FAMILIES: Mapping[str, Family] = {
-    "cells": _cells,
-    "glyphs": _glyphs,
-    "swirls": _swirls,
-    "static": _static,
-}
+UNSEEN_FAMILIES = {"cells": _cells, "glyphs": _glyphs, "swirls": _swirls, "static": _static}

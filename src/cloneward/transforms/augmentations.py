@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.transforms import corruptions
-from cloneward.transforms.random_fields import axes, axis, field, uniform, uniform_per_image
+from cloneward.transforms.random_fields import axes, field, uniform, uniform_per_image
 from cloneward_runtime.shape import ImageShape
 
 
@@ -36,8 +36,8 @@ def warp(
     matrix *= (zoom * uniform(-1, 1, (count, 1, 1), rng)).exp()
     offset = 2 * shift * uniform(-1, 1, (count, 2, 1, 1), rng)
 
-    matrix, offset = matrix.to(images.device)[..., None, None], offset.to(images.device)
-    y, x = axis(height).to(images.device)[:, None], axis(width).to(images.device)
+    parts = matrix[..., None, None], offset, *axes(ImageShape(1, height, width))
+    matrix, offset, y, x = (part.to(images.device, non_blocking=True) for part in parts)
     grid = (matrix[:, :, 0] * x + offset) + matrix[:, :, 1] * y
     if bend:
         knots = 2 * bend * uniform(-1, 1, (count, 2, 4, 4), rng).to(images.device)
@@ -55,7 +55,8 @@ def flip(images: Tensor, rng: torch.Generator, share: float = 0.5) -> Tensor:
 
 def gain_gamma_jitter(images: Tensor, rng: torch.Generator, strength: float = 0.3) -> Tensor:
     """Change each image's gain and gamma. Black stays black."""
-    gain, gamma = (strength * uniform(-1, 1, (2, len(images), 1, 1, 1), rng)).exp().to(images.device)
+    factors = (strength * uniform(-1, 1, (2, len(images), 1, 1, 1), rng)).exp()
+    gain, gamma = factors.to(images.device, non_blocking=True)
     return (gain * images.clamp_min(0) ** gamma).clamp(0, 1)
 
 

@@ -13,8 +13,6 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-Corruption = Callable[[Tensor, torch.Generator], Tensor]
-
 
 def blur(images: Tensor, rng: torch.Generator, sigma: float = 0.8) -> Tensor:
     """Blur images with a Gaussian that is by default about as wide as a 3x3 box."""
@@ -116,7 +114,7 @@ def _resample(images: Tensor, matrices: Tensor) -> Tensor:
     return F.grid_sample(images, grid.clamp(-edge, edge), align_corners=False).clamp(0, 1)
 
 
-CORRUPTIONS: Mapping[str, Corruption] = {
+CORRUPTIONS: Mapping[str, Callable[[Tensor, torch.Generator], Tensor]] = {
     "blur": blur,
     "noise": noise,
     "jpeg": jpeg,

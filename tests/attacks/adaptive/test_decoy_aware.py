@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from toy import CLASSES, accuracy, steal
 
-from cloneward.attacks.adaptive.decoy_aware import Candidates, DecoyAware, requery_consistency
+from cloneward.attacks.adaptive import Candidates, DecoyAware, requery_consistency
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import MeteredOracle

@@ -7,7 +7,7 @@ import torch
 from toy import CLASSES, SHAPE, steal, toy_images
 
 from cloneward.attacks import ATTACKS
-from cloneward.attacks.common.head import fitting_rows
+from cloneward.attacks.head import fitting_rows
 from cloneward.attacks.treatments import partial_bayes, train_ddae
 from cloneward.data.images import Images
 from cloneward.defenses.output.modelguard import most_misleading

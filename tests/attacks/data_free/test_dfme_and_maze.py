@@ -1,11 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fashion import RecordingOracle
 from toy import accuracy, steal
 
-from cloneward.attacks import Attacker
-from cloneward.attacks.common.losses import distillation_loss, kl_divergence
+from cloneward.attacks import ATTACKS, Attacker
 from cloneward.attacks.data_free.dfme import Dfme, Maze, estimate_gradient
+from cloneward.attacks.trainer import distillation_loss, kl_divergence
 from cloneward.randomness import generator
 from cloneward.targets.oracle import MeteredOracle
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def begin(attack, target, budget):
-    oracle = MeteredOracle(target, budget, "probabilities", generator(0))
+    oracle = RecordingOracle(target, budget, "probabilities", generator(0))
     attacker = Attacker(generator(0), "lenet5-fifth")
     return attack.start(oracle, attacker), oracle, attacker
 
@@ -49,6 +50,29 @@ def test_probes_alone_lead_the_generator_to_where_the_clone_is_wrong(attack, los
         state.generator_step(loss)
     assert oracle.used == 30 * 32 * (attack.directions + 1)
     assert gap() > 1.25 * before
+
+
+def test_the_probes_stay_exact_when_the_clone_trains_in_bfloat16(target, monkeypatch):
+    def after_a_step(has_bfloat16):
+        monkeypatch.setattr("cloneward.models.training.trainer.has_bfloat16", lambda device: has_bfloat16)
+        state, *_ = begin(Dfme(clone_optimiser="muon", probe_step=1e-3, batch_size=8), target, 100)
+        convolutions = []
+        state.student.clone.register_forward_hook(
+            lambda *_: convolutions.append(torch.backends.cudnn.conv.fp32_precision)
+        )
+        images, _ = state.generator_step(distillation_loss)
+        assert convolutions == ["ieee", "ieee"]  # not TF32
+        return state.generator.network.project.weight, state.student.logits(images)
+
+    (weights, logits), (mixed_weights, mixed_logits) = after_a_step(False), after_a_step(True)
+    assert mixed_weights.equal(weights) and not mixed_logits.equal(logits)
+
+
+def test_a_round_of_dfme_makes_three_calls_and_the_last_takes_what_is_left(target):
+    attack = ATTACKS.create("dfme:preset=cpu-cifar,batch_size=4")
+    state, oracle, attacker = begin(attack, target, 28 + 8 + 9)
+    list(attack.run(state, oracle, attacker))
+    assert [len(images) for images in oracle.sent] == [4, 4, 20, 4, 4, 9]
 
 
 @pytest.mark.parametrize(("keep_all", "batches_kept"), [(True, 5), (False, 1)])

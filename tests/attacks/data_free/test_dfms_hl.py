@@ -3,8 +3,8 @@ import torch
 from toy import SHAPE, accuracy
 
 from cloneward.attacks import Attacker
-from cloneward.attacks.common.losses import class_balance_loss
 from cloneward.attacks.data_free.dfms_hl import DfmsHl, draw_shapes
+from cloneward.attacks.trainer import class_balance_loss
 from cloneward.data.images import Images
 from cloneward.randomness import generator
 from cloneward.targets.oracle import MeteredOracle

@@ -4,8 +4,8 @@ from fashion import FROZEN, RecordingOracle
 from toy import CLASSES, accuracy
 
 from cloneward.attacks import Attacker
-from cloneward.attacks.common.replay import BalancedSet, even_batches
 from cloneward.attacks.data_free.mega import Mega, confidence_loss
+from cloneward.attacks.replay import BalancedSet, even_batches
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers
 from cloneward.targets.oracle import MeteredOracle
@@ -93,7 +93,7 @@ def test_the_generator_makes_the_clone_surer_unless_it_is_frozen(target):
 
 def test_a_balanced_set_gives_spare_slots_evenly_to_the_classes_that_can_fill_them():
     labels = torch.tensor([0] * 20 + [1] * 10 + [2])
-    kept = BalancedSet.over(torch.zeros(9, dtype=torch.long))
+    kept = BalancedSet(torch.zeros(9, dtype=torch.long))
     for rows in torch.arange(len(labels)).split(4):
         kept.offer(rows, labels[rows])
     assert kept.labels.bincount().tolist() == [4, 4, 1]

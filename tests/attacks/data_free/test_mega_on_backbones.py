@@ -6,9 +6,8 @@ from fashion import RecordingOracle
 from photos import SHAPE, save_backbone, tinted
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.head import HeadTrainer
-from cloneward.attacks.common.resume import restore, snapshot
-from cloneward.attacks.common.steering import steer
+from cloneward.attacks.base import restore, snapshot
+from cloneward.attacks.head import HeadTrainer, steer
 from cloneward.devices import CPU
 from cloneward.models.backbones import BackboneSpec, Embedder, HeadClone
 from cloneward.models.scene_bank import SceneBank

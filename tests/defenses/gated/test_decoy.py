@@ -15,9 +15,9 @@ from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.base import WholeModel
 from cloneward.defenses.common.keyed_random import keyed_normal
 from cloneward.defenses.decoy.defense import Decoy
-from cloneward.defenses.decoy.disguise import COARSE_DITHER
 from cloneward.defenses.decoy.examples import flat, match_histogram, mine
 from cloneward.defenses.decoy.gate import FeatureScore, lower_confidence_quantiles
+from cloneward.defenses.decoy.guard import COARSE_DITHER
 from cloneward.defenses.decoy.responses import DecoyAnswers
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError

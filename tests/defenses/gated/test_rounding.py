@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cloneward
-from cloneward.defenses.decoy.disguise import Rounding, dither
+from cloneward.defenses.decoy.responses import Rounding, dither
 from cloneward.randomness import generator, seeded
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,12 @@ from torch import nn
 
 from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
-from cloneward.defenses.output.grad2 import logit_jvp, redirect
-from cloneward.defenses.output.p_poison import most_misleading_class, most_misleading_set
+from cloneward.defenses.output.poisoning import (
+    logit_jvp,
+    most_misleading_class,
+    most_misleading_set,
+    redirect,
+)
 from cloneward.errors import InputError
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator, seeded

@@ -1,19 +1,15 @@
 """DaST (Zhou, Wu, Liu, Liu and Zhu, CVPR 2020)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.generators import ImageGenerator
-from cloneward.attacks.common.resume import Work
-from cloneward.attacks.common.trainer import OptimiserName
-from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
-from cloneward.targets.oracle import Oracle
+from cloneward.attacks.base import Presets, Work
+from cloneward.attacks.generative import GenerativeAttack, GenerativeRun, ImageGenerator
+from cloneward.attacks.trainer import OptimiserName
 
 _SMALL_LABEL_LOSS = 0.1
 
@@ -23,7 +19,7 @@ class Dast(GenerativeAttack):
 
     name = "dast"
     long_run_optimiser = "muon"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    presets: ClassVar[Presets] = {
         "paper": {
             "generator": "dfme",
             "batch_size": 500,
@@ -43,17 +39,14 @@ class Dast(GenerativeAttack):
     probability_weight: float = Field(0.1, ge=0)
     """The paper's beta: the weight of the squared error between probabilities. Labels do without it."""
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "DastRun":
-        return DastRun(self, oracle, attacker)
 
-
-class DastRun(GenerativeRun[Dast]):
+class DastRun(GenerativeRun[Dast], of=Dast):
     """A run of DaST trains the clone and then the generator on each batch that it sends."""
 
-    def __init__(self, attack: Dast, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
-        self.student, self.label_weight = self.new_student(), attack.label_weight
-        self.generator = self.trainer(_BranchedGenerator(self.new_generator(), oracle.classes, self.rng))
+    def set_up(self) -> None:
+        self.student, trunk = self.new_student(), self.new_generator()
+        self.generator = self.trainer(_BranchedGenerator(trunk, self.oracle.classes, self.rng))
+        self.label_weight = torch.tensor(self.attack.label_weight, device=self.device)
 
     def algorithm(self) -> Work:
         oracle, generator = self.oracle, self.generator.network
@@ -67,8 +60,7 @@ class DastRun(GenerativeRun[Dast]):
             agreement = (-self.imitation_loss(logits, answers).mean()).exp()
             label_loss = F.cross_entropy(logits, branches[:count])
             self.generator.step(agreement + self.label_weight * label_loss, self.done)
-            if label_loss <= _SMALL_LABEL_LOSS:
-                self.label_weight = float(label_loss.detach())
+            self.label_weight = label_loss.detach().where(label_loss <= _SMALL_LABEL_LOSS, self.label_weight)
             yield None
 
     def imitation_loss(self, logits: Tensor, answers: Tensor) -> Tensor:

@@ -3,36 +3,30 @@
 In both, the generator learns from a gradient that is estimated from queries by forward differences.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker
+from cloneward.attacks.base import Presets, Work
 from cloneward.attacks.boundary import coarse_noise, per_row, unit
-from cloneward.attacks.common.losses import Loss, distillation_loss, kl_divergence
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import Work
 from cloneward.attacks.generative import LONG_RUN, SMALL_PHOTOS, GenerativeAttack, GenerativeRun
+from cloneward.attacks.replay import EVERY_ANSWER, Replay
+from cloneward.attacks.trainer import Loss, distillation_loss, kl_divergence
 from cloneward.devices import full_precision
-from cloneward.targets.oracle import Oracle
-from cloneward_runtime.shape import ImageShape
 
 _WARM_UP = 0.1
-# DFME's code feeds tanh to a network that expects standardised pixels, so its images stay within
-# one standard deviation of the data's mean.
-_CIFAR_RANGE, _MNIST_RANGE = "0.28..0.68", "-0.18..0.44"
-_BOTH_PAPERS = {
-    "generator": "dfme",
-    "clone_optimiser": "sgd",
-    "clone_rate": 0.1,
-    "generator_rate": 1e-4,
-    "probe_step": 1e-3,
-}
-_DFME_PAPER = {**_BOTH_PAPERS, "batch_size": 256, "schedule": "drops-10-30-50"}
-_MAZE_PAPER = {**_BOTH_PAPERS, "batch_size": 128, "generator_optimiser": "sgd", "keep_all": False}
+
+
+def _presets(**published: object) -> Presets:
+    """What the two papers share, with the settings of one."""
+    optimisers = {"clone_optimiser": "sgd", "clone_rate": 0.1, "generator_rate": 1e-4}
+    paper = {"generator": "dfme", **optimisers, "probe_step": 1e-3, **published}
+    # DFME's code feeds tanh to a network that expects standardised pixels, so its images stay within
+    # one standard deviation of the data's mean.
+    cifar, mnist = {"pixel_range": "0.28..0.68"}, {"pixel_range": "-0.18..0.44"}
+    return {"paper": paper | cifar, "paper-mnist": paper | mnist, "cpu-cifar": SMALL_PHOTOS | cifar}
 
 
 class Dfme(GenerativeAttack):
@@ -42,11 +36,7 @@ class Dfme(GenerativeAttack):
     long_run_optimiser = "muon"
     needs_probabilities = True
     smallest_batch = 8  # queries limit the number of steps, so small budgets need small batches
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {**_DFME_PAPER, "pixel_range": _CIFAR_RANGE},
-        "paper-mnist": {**_DFME_PAPER, "pixel_range": _MNIST_RANGE},
-        "cpu-cifar": {**SMALL_PHOTOS, "pixel_range": _CIFAR_RANGE},
-    }
+    presets = _presets(batch_size=256, schedule="drops-10-30-50")
 
     generator_rate: float = Field(3e-4, gt=0, le=1)
     """The generator's learning rate. It is low because its gradient is a noisy estimate."""
@@ -57,15 +47,11 @@ class Dfme(GenerativeAttack):
     probe_step: float = Field(0.5, gt=0)
     """The length of a probe, before the generator's last activation."""
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "DfmeRun":
-        return DfmeRun(self, oracle, attacker)
 
-
-class DfmeRun(GenerativeRun[Dfme]):
+class DfmeRun(GenerativeRun[Dfme], of=Dfme):
     """A run of DFME alternates one step of the generator with a few of the clone."""
 
-    def __init__(self, attack: Dfme, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
+    def set_up(self) -> None:
         self.student, self.generator = self.new_student(), self.trainer(self.new_generator())
 
     def algorithm(self) -> Work:
@@ -73,9 +59,8 @@ class DfmeRun(GenerativeRun[Dfme]):
         freezes = self.attack.clone_optimiser is None and self.oracle.budget > LONG_RUN
         while self.oracle.remaining:
             self.generator_step(distillation_loss)
-            done = self.done
+            done, frozen = self.done, freezes and self.done > _WARM_UP
             for images, answers in self.ask_batches(self.generator.network, self.attack.clone_steps):
-                frozen = freezes and done > _WARM_UP
                 self.student.learn(images, answers, done, distillation_loss, training=not frozen)
             yield None
 
@@ -95,11 +80,9 @@ class DfmeRun(GenerativeRun[Dfme]):
             images, clone = generator.to_image(points), self.student.clone.eval()
             answers = oracle.query(images)
             losses = loss(clone(images), answers)
-            gradient = estimate_gradient(
-                probe, points, losses, attack.directions, attack.probe_step, self.rng
-            )
+            slope = estimate_gradient(probe, points, losses, attack.directions, attack.probe_step, self.rng)
         # The gradient of this product at the points is the estimate, and autograd carries it on.
-        self.generator.step(-(points * gradient).sum((1, 2, 3)), self.done)
+        self.generator.step(-(points * slope).sum((1, 2, 3)), self.done)
         return images, answers
 
 
@@ -107,11 +90,8 @@ class Maze(Dfme):
     """MAZE: DFME's game on the KL divergence, with more probes and a replay of old answers."""
 
     name = "maze"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {**_MAZE_PAPER, "pixel_range": _CIFAR_RANGE},
-        "paper-mnist": {**_MAZE_PAPER, "pixel_range": _MNIST_RANGE},
-        "cpu-cifar": {**SMALL_PHOTOS, "pixel_range": _CIFAR_RANGE},
-    }
+    replay_size = EVERY_ANSWER
+    presets = _presets(batch_size=128, generator_optimiser="sgd", keep_all=False)
 
     directions: int = Field(10, ge=1)
     """Random directions probed around each image in a generator step."""
@@ -120,21 +100,15 @@ class Maze(Dfme):
     keep_all: bool = True
     """Keep every batch the clone trained on for replay, not just the last of each iteration."""
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "MazeRun":
-        return MazeRun(self, oracle, attacker)
 
-    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        return Replay.bytes_needed(shape, classes, budget)
-
-
-class MazeRun(DfmeRun):
+class MazeRun(DfmeRun, of=Maze):
     """A run of MAZE follows each of DFME's iterations with steps on old answers."""
 
     attack: Maze
 
-    def __init__(self, attack: Maze, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
-        self.replay = Replay(oracle, self.device)
+    def set_up(self) -> None:
+        super().set_up()
+        self.replay = Replay(self.oracle, self.device)
 
     def algorithm(self) -> Work:
         while self.oracle.remaining:

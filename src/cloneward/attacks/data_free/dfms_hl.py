@@ -1,37 +1,27 @@
 """DFMS-HL (Sanyal, Addepalli and Babu, CVPR 2022), with its proxy images of grey shapes."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor
+from torch import Generator, Tensor
 
-from cloneward.attacks.base import Attacker, Knowledge
-from cloneward.attacks.common.generators import build_discriminator
-from cloneward.attacks.common.losses import class_balance_loss, distillation_loss
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import Work
-from cloneward.attacks.common.trainer import OptimiserName
-from cloneward.attacks.distil import own_images
-from cloneward.attacks.generative import SMALL_PHOTOS, GenerativeAttack, GenerativeRun
+from cloneward.attacks.base import Knowledge, Presets, Work
+from cloneward.attacks.generative import SMALL_PHOTOS, GenerativeAttack, GenerativeRun, build_discriminator
+from cloneward.attacks.replay import Replay
+from cloneward.attacks.trainer import OptimiserName, class_balance_loss, distillation_loss
 from cloneward.data.images import Images, batch_size_for
 from cloneward.randomness import draw_seed, generator
-from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
-
-_LONGEST_SIDE = 64
-_LARGEST_PROXY = 50_000
-_EARLY_DIVERSITY = 10.0
 
 
 class DfmsHl(GenerativeAttack):
     """DFMS-HL: a GAN on unrelated images, steered by the clone to cover every class."""
 
     name = "dfms-hl"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    presets: ClassVar[Presets] = {
         "paper": {
             "generator": "dfme",
             "batch_size": 64,
@@ -78,20 +68,16 @@ class DfmsHl(GenerativeAttack):
     def knowledge(self) -> Knowledge:  # type: ignore[override]
         return "similar-data" if self.proxy == "pool" else "no-data"
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "DfmsRun":
-        return DfmsRun(self, oracle, attacker)
-
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         return Replay.bytes_needed(shape, classes, budget) + _proxy_size(shape, budget) * shape.size
 
 
-class DfmsRun(GenerativeRun[DfmsHl]):
+class DfmsRun(GenerativeRun[DfmsHl], of=DfmsHl):
     """A run of DFMS-HL trains the GAN and the clone twice each, and then alternates between them."""
 
-    shares: Mapping[str, float] = {"train": 0.06, "ask": 0.01, "clone": 0.05, "tune": 0.04, "alternate": 0.78}
-
-    def __init__(self, attack: DfmsHl, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
+    def set_up(self) -> None:
+        attack, oracle = self.attack, self.oracle
+        self.shares = {"train": 0.06, "ask": 0.01, "clone": 0.05, "tune": 0.04, "alternate": 0.78}
         self.discriminator = self.trainer(build_discriminator(attack.generator, oracle.shape, self.rng))
         self.student, self.generator = self.new_student(), self.trainer(self.new_generator())
         self.replay, self.size = Replay(oracle, self.device), _proxy_size(oracle.shape, oracle.budget)
@@ -102,25 +88,22 @@ class DfmsRun(GenerativeRun[DfmsHl]):
         attack, proxy = self.attack, self._proxy()
         gan_steps = math.ceil(attack.gan_epochs * self.size / self.batch)
         for _ in self.steps("train", gan_steps):
-            self._gan_step(proxy, 0.0)
+            self._gan_step(proxy, diversity=0.0)
             yield None
         yield from self._first_clone(proxy)
         for _ in self.steps("tune", gan_steps // 2):
-            self._gan_step(proxy, _EARLY_DIVERSITY)
+            self._gan_step(proxy, diversity=10.0)
             yield None
         if attack.restart_clone and self.once():
             self.student = self.new_student()
         yield from self._first_clone(proxy)
 
-        for step in self.steps(
-            "alternate", math.ceil((self.oracle.budget - 2 * (self.size // 2)) / self.batch)
-        ):
-            fresh = self.ask_fresh(self.generator.network)
+        left = self.oracle.budget - 2 * (self.size // 2)
+        for step in self.steps("alternate", math.ceil(left / self.batch)):
+            (fresh,) = self.ask_batches(self.generator.network, 1)
             self.replay.add(*fresh)
-            for batch in [
-                fresh,
-                *(self.replay.sample(self.batch, self.rng) for _ in range(attack.replay_steps)),
-            ]:
+            old = [self.replay.sample(self.batch, self.rng) for _ in range(attack.replay_steps)]
+            for batch in (fresh, *old):
                 self.student.learn(*batch, self.oracle.spent, distillation_loss)
             if step % attack.clone_steps == 0:
                 self._gan_step(proxy, attack.diversity)
@@ -135,9 +118,8 @@ class DfmsRun(GenerativeRun[DfmsHl]):
             self.replay.add(images, self.oracle.query(images))
             yield None
         for _ in self.steps("clone", math.ceil(self.attack.clone_epochs * total / self.batch)):
-            self.student.learn(
-                *self.replay.sample(self.batch, self.rng), self.oracle.spent, distillation_loss
-            )
+            batch = self.replay.sample(self.batch, self.rng)
+            self.student.learn(*batch, self.oracle.spent, distillation_loss)
             yield None
 
     def _gan_step(self, proxy: Images, diversity: float) -> None:
@@ -153,7 +135,7 @@ class DfmsRun(GenerativeRun[DfmsHl]):
     def _proxy(self) -> Images:
         attack, shape, rng = self.attack, self.oracle.shape, generator(self.shapes_seed)
         if attack.proxy == "pool":
-            return own_images(self.attacker)
+            return self.attacker.own_images
         pixels = torch.empty(self.size, *shape, dtype=torch.uint8)
         for part in pixels.split(batch_size_for(shape)):
             drawn = draw_shapes(len(part), shape, rng, attack.shapes, attack.shape_size, attack.contrast)
@@ -161,21 +143,17 @@ class DfmsRun(GenerativeRun[DfmsHl]):
         return Images(pixels)
 
     def _sample(self, proxy: Images, count: int) -> Tensor:
-        return proxy.floats(torch.randint(len(proxy), (count,), generator=self.rng)).to(self.device)
+        rows = torch.randint(len(proxy), (count,), generator=self.rng)
+        return proxy.floats(rows).to(self.device, non_blocking=True)
 
 
 def _proxy_size(shape: ImageShape, budget: int) -> int:
     """How many shape images are drawn, and how many queries the two first clones get between them."""
-    return max(1, min(budget // 10, _LARGEST_PROXY, 2**28 // shape.size))
+    return max(1, min(budget // 10, 50_000, 2**28 // shape.size))
 
 
 def draw_shapes(
-    count: int,
-    shape: ImageShape,
-    rng: torch.Generator,
-    shapes: int = 50,
-    size: float = 0.1,
-    contrast: float = 1,
+    count: int, shape: ImageShape, rng: Generator, shapes: int = 50, size: float = 0.1, contrast: float = 1
 ) -> Tensor:
     """Draw images of grey shapes, each of which spans between half of `size` and `size` of the side.
 
@@ -185,7 +163,7 @@ def draw_shapes(
     def stretch(grey: Tensor) -> Tensor:
         return ((grey - 0.5) * contrast + 0.5).clamp(0, 1)
 
-    height, width = (min(side, _LONGEST_SIDE) for side in shape[1:])
+    height, width = (min(side, 64) for side in shape[1:])
     rows, columns = ((torch.arange(side) + 0.5) / side for side in (height, width))
     images = stretch(torch.rand(count, 1, 1, 1, generator=rng)).repeat(1, 1, height, width)
     for index in range(shapes):

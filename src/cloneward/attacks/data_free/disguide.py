@@ -1,32 +1,26 @@
 """DisGUIDE (Rosenthal, Enouen, Pham and Tan, AAAI 2023)."""
 
 import math
-from collections.abc import Mapping
 from itertools import product
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.losses import class_balance_loss, distillation_loss
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import Work
+from cloneward.attacks.base import Presets, Work
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
-from cloneward.targets.oracle import Oracle
-from cloneward_runtime.shape import ImageShape
-
-_REPLAY_SIZE = 1_000_000
-_ONE_GREY_IN = 8
+from cloneward.attacks.replay import Replay
+from cloneward.attacks.trainer import class_balance_loss, distillation_loss
 
 
 class Disguide(GenerativeAttack):
     """DisGUIDE: a generator seeks images on which two clones disagree, which costs no queries."""
 
     name = "disguide"
+    replay_size = 1_000_000
     long_run_optimiser = "muon"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    presets: ClassVar[Presets] = {
         "paper": {
             "generator": "dfme",
             "batch_size": 256,
@@ -46,21 +40,14 @@ class Disguide(GenerativeAttack):
     replay_steps: int | None = Field(None, ge=0)
     """Steps on old answers for every generator step: by default 6 at small budgets, falling to 1."""
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "DisguideRun":
-        return DisguideRun(self, oracle, attacker)
 
-    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        return Replay.bytes_needed(shape, classes, min(budget, _REPLAY_SIZE))
-
-
-class DisguideRun(GenerativeRun[Disguide]):
+class DisguideRun(GenerativeRun[Disguide], of=Disguide):
     """A run of DisGUIDE trains two clones on the same answers. The first is its result."""
 
-    def __init__(self, attack: Disguide, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
+    def set_up(self) -> None:
         self.student, self.rival = self.new_student(), self.new_student()
         self.generator = self.trainer(self.new_generator())
-        self.replay = Replay(oracle, self.device, _REPLAY_SIZE)
+        self.replay = Replay(self.oracle, self.device, self.attack.replay_size)
 
     def algorithm(self) -> Work:
         oracle, generator = self.oracle, self.generator.network
@@ -90,7 +77,6 @@ class DisguideRun(GenerativeRun[Disguide]):
 
 
 def _some_grey(images: Tensor) -> Tensor:
-    if images.shape[1] == 1:
-        return images
-    count = len(images) // _ONE_GREY_IN
+    """Turn an eighth of a colour batch grey."""
+    count = len(images) // 8 if images.shape[1] > 1 else 0
     return torch.cat([images[:count].mean(1, keepdim=True).expand_as(images[:count]), images[count:]])

@@ -1,8 +1,7 @@
 """MEGA, from "Model Stealing via Collaborative Generator-Substitute Networks" (Hong et al., 2202.00008)."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,23 +9,20 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker, Step
-from cloneward.attacks.common.losses import class_balance_loss, cross_entropy, tempered_cross_entropy
-from cloneward.attacks.common.replay import BalancedSet, Replay, even_batches
-from cloneward.attacks.common.resume import Work, even_parts
-from cloneward.attacks.common.steering import EXPLORATION, STEPS, is_ready, steer
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import Distillation, Progress, query
+from cloneward.attacks.base import Attacker, Presets, Step, Work, even_parts
+from cloneward.attacks.distil import Asked, Distillation, Progress, query
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
+from cloneward.attacks.head import EXPLORATION, STEPS, steered_scenes
+from cloneward.attacks.replay import BalancedSet, Replay, even_batches
+from cloneward.attacks.trainer import CloneTrainer, class_balance_loss, cross_entropy, tempered_cross_entropy
 from cloneward.data.images import batch_size_for
 from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 
-_USUAL_ROUNDS = 7
 _LARGEST_NOISE_SET = 50_000
-_WATCHED_CODES = 32
 _FOR_BACKBONES = {"train_generator", "steps", "exploration"}
 """The settings that apply to a clone on backbones. Any other asks for a network."""
+_FOR_THE_CLONE = {"clone_optimiser", "clone_rate", "schedule"}
 
 
 class Mega(GenerativeAttack):
@@ -47,7 +43,7 @@ class Mega(GenerativeAttack):
     """
 
     name = "mega"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    presets: ClassVar[Presets] = {
         "paper": {
             "generator": "mega",
             "batch_size": 256,
@@ -96,12 +92,7 @@ class Mega(GenerativeAttack):
 
     def noise_set_size(self, budget: int) -> int:
         left = budget - int(self.search_share * budget)
-        return math.ceil(left / (self.rounds or max(_USUAL_ROUNDS, left / _LARGEST_NOISE_SET)))
-
-    def batch(self, oracle: Oracle) -> int:
-        """Its answers are kept, so larger batches do not leave it with fewer steps to afford."""
-        scaled = min(128, self.noise_set_size(oracle.budget) // 40, batch_size_for(oracle.shape))
-        return self.batch_size or max(scaled, super().batch(oracle))
+        return math.ceil(left / (self.rounds or max(7, left / _LARGEST_NOISE_SET)))
 
     def start(self, oracle: Oracle, attacker: Attacker) -> "MegaRun | Progress[None]":
         if attacker.embedder:
@@ -124,38 +115,37 @@ class _OnBackbones(Distillation[None]):
 
     mega: Mega
 
-    def ask(
-        self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker
-    ) -> tuple[Tensor, Tensor]:
-        scenes = attacker.scenes.take(range(oracle.used, oracle.used + count), oracle.shape)
-        images = scenes.to(attacker.device)
-        if self.mega.train_generator and attacker.may_steer() and is_ready(state.student, oracle.budget):
-            images = steer(images, state.student, attacker.rng, self.mega.steps, self.mega.exploration)
-        return query(oracle, images)
+    def ask(self, state: Progress[None], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        rows, mega = range(oracle.used, oracle.used + count), self.mega
+        steps = mega.steps if mega.train_generator else 0
+        return query(oracle, steered_scenes(rows, state.student, oracle, attacker, steps, mega.exploration))
 
 
-class MegaRun(GenerativeRun[Mega]):
+class MegaRun(GenerativeRun[Mega], of=Mega):
     """A run of MEGA takes the four steps in the order of the paper's Algorithm 1."""
 
-    def __init__(self, attack: Mega, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
+    def set_up(self) -> None:
+        attack, oracle = self.attack, self.oracle
         self.size, self.chunk = attack.noise_set_size(oracle.budget), batch_size_for(oracle.shape)
         self.generator = self.trainer(generator := self.new_generator())
         generator.fix_statistics(generator.codes(self.chunk, self.rng))
-        watched = generator.codes(_WATCHED_CODES, self.rng)
-        self.trace = _RoundTrace(watched, self.images(watched))
-        tuned = {"clone_optimiser", "clone_rate", "schedule"} & attack.model_dump(
-            exclude_defaults=True
-        ).keys()
-        self.student = self.new_student() if tuned else CloneTrainer(attacker.new_clone(oracle))
-        self.noise_set = BalancedSet.over(watched.new_zeros(self.size, generator.code_size + oracle.classes))
+        self.watched = generator.codes(32, self.rng)
+        """Codes that never change, whose images show how far the generator has moved."""
+        self.watched_images, self.totals = self.images(self.watched), dict[str, float]()
+        tuned = attack.model_dump(include=_FOR_THE_CLONE, exclude_defaults=True)
+        self.student = self.new_student() if tuned else CloneTrainer(self.attacker.new_clone(oracle))
+        self.noise_set = BalancedSet(self.watched.new_zeros(self.size, generator.code_size + oracle.classes))
         """Each item is a code, followed by the answer that the search got for it."""
         self.replay = Replay(oracle, self.device, None if attack.keep_answers else self.size)
         self.searched = 0
         """The queries that went into choosing the noise set."""
-        self.shares = {"search": 0.05, "query": 0.1, "clone": 0.75, "generator": 0.15}
-        if not attack.train_generator:
-            self.shares = {**self.shares, "clone": 0.9}
+        clone_share = 0.75 if attack.train_generator else 0.9
+        self.shares = {"search": 0.05, "query": 0.1, "clone": clone_share, "generator": 0.15}
+
+    @property
+    def batch(self) -> int:
+        """Its answers are kept, so larger batches do not leave it with fewer steps to afford."""
+        return self.attack.batch_size or max(min(128, self.size // 40, self.chunk), super().batch)
 
     def algorithm(self) -> Work:
         yield from self.choose_noise_set()
@@ -216,11 +206,19 @@ class MegaRun(GenerativeRun[Mega]):
                 self.codes[rows] = self.generator.network.codes(len(rows), self.rng)
             images, answers = self._ask(self.codes[rows])
             labels = answers.argmax(1).cpu()
-            changes = {} if fresh else {"labels_changed": labels != self.noise_set.labels[rows]}
             loss = cross_entropy(self.attack.temperature * self.student.predict(images), answers)
-            self.trace.add(noise_set_loss=loss, target_confidence=answers.amax(1), **changes)
+            measures = {"noise_set_loss": loss, "target_confidence": answers.amax(1)}
+            if not fresh:
+                measures["labels_changed"] = labels != self.noise_set.labels[rows]
+            for name, values in measures.items():
+                self.totals[name] = self.totals.get(name, 0) + float(values.sum())
             self.noise_set.labels[rows] = labels
-            yield self.trace.finish(self.images(self.trace.codes), count) if rows[-1] == count - 1 else None
+            yield self._round_measures(count) if rows[-1] == count - 1 else None
+
+    def _round_measures(self, queries: int) -> dict[str, float]:
+        before, self.watched_images = self.watched_images, self.images(self.watched)
+        means, self.totals = {name: total / queries for name, total in self.totals.items()}, {}
+        return {**means, "image_movement": float((self.watched_images - before).square().mean().sqrt())}
 
     @property
     def codes(self) -> Tensor:
@@ -240,20 +238,3 @@ class MegaRun(GenerativeRun[Mega]):
 def confidence_loss(logits: Tensor) -> Tensor:
     """Return -log max q for each row of logits, which is what MEGA's generator lowers."""
     return -logits.log_softmax(1).amax(1)
-
-
-@dataclass
-class _RoundTrace:
-    """What a round changed: in the answers so far, and in the images of a few codes that never change."""
-
-    codes: Tensor
-    images: Tensor
-    totals: dict[str, float] = field(default_factory=dict)
-
-    def add(self, **values: Tensor) -> None:
-        self.totals = {name: self.totals.get(name, 0) + float(value.sum()) for name, value in values.items()}
-
-    def finish(self, images: Tensor, queries: int) -> dict[str, float]:
-        before, self.images = self.images, images
-        means, self.totals = {name: total / queries for name, total in self.totals.items()}, {}
-        return {**means, "image_movement": float((images - before).square().mean().sqrt())}

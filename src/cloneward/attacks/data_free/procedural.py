@@ -1,24 +1,16 @@
 """Generated images as queries: plain noise, and styles that the answers steer towards what works."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from cloneward.attacks.base import Attacker
 from cloneward.attacks.distil import Asked, Distillation, Progress, query
-from cloneward.synthetic.styles import (
-    FAMILIES,
-    TRAITS,
-    Styles,
-    check_families,
-    priors_within,
-    render,
-    sample_styles,
-)
+from cloneward.synthetic.styles import TRAITS, Styles, naming_families, priors, render, sample_styles
 from cloneward.targets.oracle import Oracle
-from cloneward_runtime.shape import ImageShape
 
 _EXPLORATION = 0.1
 _STEPS_BEFORE_CHOOSING = 30
@@ -78,25 +70,20 @@ class Procedural(Distillation[StyleBandit]):
 
     name = "procedural"
 
-    families: str = "all"
+    families: Annotated[str, naming_families("all")] = "all"
     """The families to draw from, joined by +, as in strokes+blobs."""
     greed: float = Field(6, ge=0, le=100)
     """How strongly the answers steer the choice of styles. At 0 they do not."""
     candidates: int = Field(3, ge=1, le=20)
     """Images drawn for each one sent. The clone picks those that it takes for rare classes."""
 
-    @field_validator("families")
-    @classmethod
-    def _known(cls, families: str) -> str:
-        check_families([] if families == "all" else families.split("+"))
-        return families
-
     def open(self, oracle: Oracle, attacker: Attacker) -> StyleBandit:
         return StyleBandit(oracle.classes)
 
     def ask(self, state: Progress[StyleBandit], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         drawn = count * (self.candidates if state.student.steps >= _STEPS_BEFORE_CHOOSING else 1)
-        styles = sample_styles(self.chances(state.source, oracle.shape), drawn, attacker.rng)
+        chances = state.source.weights(priors(oracle.shape, self.families.split("+")), self.greed)
+        styles = sample_styles(chances, drawn, attacker.rng)
         images = render(styles, oracle.shape, attacker.rng).to(attacker.device)
         if drawn > count:
             rows = balance(state.student.predict(images).cpu(), count, attacker.rng)
@@ -104,10 +91,6 @@ class Procedural(Distillation[StyleBandit]):
         images, answers = query(oracle, images)
         state.source.learn(styles, answers.cpu())
         return images, answers
-
-    def chances(self, bandit: StyleBandit, shape: ImageShape) -> dict[str, Tensor]:
-        allowed = FAMILIES if self.families == "all" else self.families.split("+")
-        return bandit.weights(priors_within(allowed, shape), self.greed)
 
     def measures(self, state: Progress[StyleBandit]) -> Mapping[str, float]:
         """The share of the queries so far that each family and each ground has had."""

@@ -1,34 +1,31 @@
 """Zero-Shot Decision-Based Black-Box Knowledge Distillation (Wang, ICML 2021), scaled to a budget."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker, Step
+from cloneward.attacks.base import Presets, StagedAttack, StagedRun, Step, Work, even_parts
 from cloneward.attacks.boundary import bisect, boundary_gradient, coarse_noise, step_away
-from cloneward.attacks.common.losses import cross_entropy
-from cloneward.attacks.common.replay import BalancedSet, Replay
-from cloneward.attacks.common.resume import StagedAttack, StagedRun, Work, even_parts
-from cloneward.attacks.common.trainer import CloneTrainer
+from cloneward.attacks.replay import BalancedSet, Replay
+from cloneward.attacks.trainer import CloneTrainer, cross_entropy
 from cloneward.data.images import batch_size_for
 from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 
 _MOST_OTHER_CLASSES = 9
-_BATCH = 64
 
 
 class Zsdb3kd(StagedAttack):
     """ZSDB3KD, scaled down: noise walks away from the boundary, and distances become soft labels."""
 
     name = "zsdb3kd"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    presets: ClassVar[Presets] = {
         "paper": {
             "candidates": 100,
             "walk_steps": 40,
@@ -66,12 +63,6 @@ class Zsdb3kd(StagedAttack):
         affordable = budget // self.cost(classes)
         return affordable if affordable >= 2 else budget
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "ZsdbRun":
-        return ZsdbRun(self, oracle, attacker)
-
-    def run(self, state: "ZsdbRun", oracle: Oracle, attacker: Attacker) -> Iterator[Step]:  # type: ignore[override]
-        return (replace(step, measures={"training_images": len(state.replay)}) for step in state.reports())
-
     def walk(self, images: Tensor, labels: Tensor, oracle: Oracle, rng: torch.Generator) -> Tensor:
         """Move each image one step away from the boundary on the way to the nearest of another class."""
         nearest = _nearest_other_classes(images, labels, oracle.classes)[0][:, 0]
@@ -96,17 +87,17 @@ class Zsdb3kd(StagedAttack):
         return Replay.bytes_needed(shape, classes, self.training_images(classes, budget))
 
 
-class ZsdbRun(StagedRun[Zsdb3kd]):
+class ZsdbRun(StagedRun[Zsdb3kd], of=Zsdb3kd):
     """A run of ZSDB3KD makes its images a cohort at a time, so that the clone grows with the queries."""
 
-    shares: Mapping[str, float] = {"search": 0.1, "walk": 0.2, "label": 0.1, "distil": 0.6}
+    def set_up(self) -> None:
+        self.shares = {"search": 0.1, "walk": 0.2, "label": 0.1, "distil": 0.6}
+        self.total = self.attack.training_images(self.oracle.classes, self.oracle.budget)
+        self.student = CloneTrainer(self.attacker.new_clone(self.oracle))
+        self.replay, self.cohort = Replay(self.oracle, self.device, self.total), self._empty_cohort(0)
 
-    def __init__(self, attack: Zsdb3kd, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
-        self.total = attack.training_images(oracle.classes, oracle.budget)
-        self.student = CloneTrainer(attacker.new_clone(oracle))
-        self.replay = Replay(oracle, self.device, self.total)
-        self.cohort = self._empty_cohort(0)
+    def reports(self) -> Iterator[Step]:
+        return (replace(step, measures={"training_images": len(self.replay)}) for step in super().reports())
 
     def algorithm(self) -> Work:
         attack, oracle, total, chunk = self.attack, self.oracle, self.total, batch_size_for(self.oracle.shape)
@@ -133,12 +124,12 @@ class ZsdbRun(StagedRun[Zsdb3kd]):
                 self.replay.add(self.cohort.items, hard.lerp(soft, attack.soft_weight))
                 yield None
             for step in self.steps("distil", steps):
-                batch = self.replay.sample(min(_BATCH, 2 * total), self.rng)
+                batch = self.replay.sample(min(64, 2 * total), self.rng)
                 self.student.learn(*batch, (t + step / steps) / len(cohorts), cross_entropy)
                 yield None
 
     def _empty_cohort(self, size: int) -> BalancedSet:
-        return BalancedSet.over(torch.zeros(size, *self.oracle.shape, device=self.device))
+        return BalancedSet(torch.zeros(size, *self.oracle.shape, device=self.device))
 
     def _noise(self, count: int) -> Tensor:
         """Noise of random brightness and contrast, since some classes appear only at the extremes."""

@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import InOrder, batches, own_images
+from cloneward.attacks.distil import InOrder, batches
+from cloneward.attacks.trainer import CloneTrainer
 from cloneward.data.images import Images
 from cloneward.errors import InputError
 from cloneward.randomness import seeded
@@ -38,7 +38,7 @@ class Augment(InOrder):
 
     def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
         changed = augment(images, "moderate", attacker.rng, self.strength)
-        return self.mix(changed, own_images(attacker), attacker.rng)
+        return self.mix(changed, attacker.own_images, attacker.rng)
 
     def mix(self, images: Tensor, known: Images, rng: torch.Generator) -> Tensor:
         """Blend in a second image through a smooth random mask, anything from a fade to a cut."""
@@ -54,7 +54,7 @@ class Augment(InOrder):
 
     def without_queries(self, oracle: Oracle, attacker: Attacker) -> nn.Module:
         """The clone that the labelled images alone teach. It sends no query."""
-        known, rng = own_images(attacker), attacker.rng
+        known, rng = attacker.own_images, attacker.rng
         if known.labels is None:
             raise InputError("Unlabelled images teach nothing without queries. Give images with labels.")
         student = CloneTrainer(attacker.new_clone(oracle))

@@ -1,24 +1,19 @@
 """Jacobian-based dataset augmentation (Papernot et al., AsiaCCS 2017; top-3: Orekondy et al., ICLR 2020)."""
 
 import math
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import StagedAttack, StagedRun, Work
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import own_images, query
+from cloneward.attacks.base import Presets, StagedAttack, StagedRun, Work
+from cloneward.attacks.distil import query
+from cloneward.attacks.replay import EVERY_ANSWER, Replay
+from cloneward.attacks.trainer import CloneTrainer
 from cloneward.data.images import batch_size_for
-from cloneward.targets.oracle import Oracle
-from cloneward_runtime.shape import ImageShape
 
-_BATCH = 64
 _TOP_STEPS = 8
 
 
@@ -27,7 +22,8 @@ class Jbda(StagedAttack):
 
     name = "jbda"
     knowledge = "few-images"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"step": 0.1, "period": 3}}
+    replay_size = EVERY_ANSWER
+    presets: ClassVar[Presets] = {"paper": {"step": 0.1, "period": 3}}
 
     variant: Literal["original", "top3"] = "original"
     """`original` makes one image of each; `top3` makes three, towards the likeliest other classes."""
@@ -37,9 +33,6 @@ class Jbda(StagedAttack):
     """The original's step changes its sign after this many rounds."""
     effort: float = Field(1, gt=0, le=1000)
     """Multiplies the number of training steps. The queries stay the same."""
-
-    def start(self, oracle: Oracle, attacker: Attacker) -> "JbdaRun":
-        return JbdaRun(self, oracle, attacker)
 
     def augment(self, clone: nn.Module, images: Tensor, labels: Tensor, ranks: Tensor, round_: int) -> Tensor:
         """Make a new image from each. For `top3`, `ranks` says which of the other classes it heads for."""
@@ -53,21 +46,16 @@ class Jbda(StagedAttack):
             images = (images + self.step / _TOP_STEPS * _jacobian_sign(clone, images, goals)).clamp(0, 1)
         return images
 
-    def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
-        return Replay.bytes_needed(shape, classes, budget)
 
-
-class JbdaRun(StagedRun[Jbda]):
+class JbdaRun(StagedRun[Jbda], of=Jbda):
     """A run of JBDA sends the real images, and then multiplies its set in each round."""
 
-    shares: Mapping[str, float] = {"ask": 0.2, "train": 0.8}
-
-    def __init__(self, attack: Jbda, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
-        self.student, self.replay = CloneTrainer(attacker.new_clone(oracle)), Replay(oracle, self.device)
+    def set_up(self) -> None:
+        self.student = CloneTrainer(self.attacker.new_clone(self.oracle))
+        self.replay, self.shares = Replay(self.oracle, self.device), {"ask": 0.2, "train": 0.8}
 
     def algorithm(self) -> Work:
-        attack, oracle, known = self.attack, self.oracle, own_images(self.attacker)
+        attack, oracle, known = self.attack, self.oracle, self.attacker.own_images
         sizes = [0, min(len(known), oracle.budget)]
         children = min(3, oracle.classes - 1) if attack.variant == "top3" else 1
         while sizes[-1] < oracle.budget:
@@ -82,13 +70,12 @@ class JbdaRun(StagedRun[Jbda]):
                     images = known.floats(new).to(self.device)
                 else:
                     parents, answers = self.replay[new // children % len(self.replay)]
-                    images = attack.augment(
-                        self.student.clone, parents, answers.argmax(1), new % children, t - 1
-                    )
+                    labels, ranks = answers.argmax(1), new % children
+                    images = attack.augment(self.student.clone, parents, labels, ranks, t - 1)
                 self.replay.add(*query(oracle, images))
                 yield None
             for _ in self.steps("train", steps[t]):
-                self.student.learn(*self.replay.sample(_BATCH, self.rng), self.student.steps / total)
+                self.student.learn(*self.replay.sample(64, self.rng), self.student.steps / total)
                 yield None
 
 

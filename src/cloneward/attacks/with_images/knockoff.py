@@ -2,28 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from functools import partial
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Generator, Tensor
 
-from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.losses import cross_entropy
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import even_parts
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import (
-    Asked,
-    Distillation,
-    InOrder,
-    Progress,
-    Round,
-    ask_in_order,
-    batches,
-    own_images,
-)
+from cloneward.attacks.base import Attacker, Presets, even_parts
+from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, Round, batches
+from cloneward.attacks.replay import Replay
+from cloneward.attacks.trainer import CloneTrainer, cross_entropy
 from cloneward.data.images import Images
 from cloneward.models.training.trainer import Recipe, drops, plain
 from cloneward.targets.oracle import Oracle
@@ -40,7 +30,7 @@ class Knockoff(InOrder):
 
     name = "knockoff"
     knowledge = "similar-data"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"training": "paper", "reuse": "repeat"}}
+    presets: ClassVar[Presets] = {"paper": {"training": "paper", "reuse": "repeat"}}
 
     reuse: Literal["warp", "repeat"] = "warp"
     """What to send once the whole pool has been sent: warped copies, or the same images again."""
@@ -48,7 +38,7 @@ class Knockoff(InOrder):
     """`paper` sends every query first, then runs 100 epochs of SGD on the plain cross entropy."""
 
     def vary(self, images: Tensor, attacker: Attacker) -> Tensor:
-        return _warped(images, attacker) if self.reuse == "warp" else images
+        return augment(images, "strong", attacker.rng) if self.reuse == "warp" else images
 
     def recipe(self) -> Recipe | None:
         return _PUBLISHED if self.training == "paper" else None
@@ -65,10 +55,6 @@ class Knockoff(InOrder):
             return
         for rows in batches(torch.ones(len(replay)), goal, self.batch_size, rng):
             student.learn(*replay[rows], student.steps / total, cross_entropy)
-
-
-def _warped(images: Tensor, attacker: Attacker) -> Tensor:
-    return augment(images, "strong", attacker.rng)
 
 
 class _PoolBandit:
@@ -121,7 +107,7 @@ class AdaptiveKnockoff(Distillation[_PoolBandit]):
 
     name = "knockoff-adaptive"
     knowledge = "similar-data"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"bandit_rate": 1.0}}
+    presets: ClassVar[Presets] = {"paper": {"bandit_rate": 1.0}}
 
     bandit_rate: float = Field(1.0, ge=0, le=100)
     """Multiplies the bandit's step. At 0 every group stays equally likely."""
@@ -129,21 +115,22 @@ class AdaptiveKnockoff(Distillation[_PoolBandit]):
     """How many groups to make of a pool that has no labels."""
 
     def open(self, oracle: Oracle, attacker: Attacker) -> _PoolBandit:
-        pool = own_images(attacker)
+        pool = attacker.own_images
         labels = cluster(pool, self.clusters, attacker.rng) if pool.labels is None else pool.labels
         return _PoolBandit(labels, oracle.classes, attacker.rng)
 
     def ask(self, state: Progress[_PoolBandit], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
         bandit, asked = state.source, []
+        send = partial(Knockoff().ask, Progress(bandit.order, state.student, state.replay))
         chosen = min(count, max(0, len(bandit.order) - oracle.used))
         for part in even_parts(chosen, _PULLS_AN_UPDATE):
             groups = bandit.take(len(part), attacker.rng)
-            images, answers = ask_in_order(bandit.order, len(groups), oracle, attacker, _warped)
+            images, answers = send(len(groups), oracle, attacker)
             rewards = bandit.rewards(answers.cpu(), state.student.predict(images).cpu())
             bandit.update(groups, rewards, self.bandit_rate)
             asked.append((images, answers))
         if count > chosen:  # past the pool's end
-            asked.append(ask_in_order(bandit.order, count - chosen, oracle, attacker, _warped))
+            asked.append(send(count - chosen, oracle, attacker))
         return torch.cat([images for images, _ in asked]), torch.cat([answers for _, answers in asked])
 
     def measures(self, state: Progress[_PoolBandit]) -> Mapping[str, float]:

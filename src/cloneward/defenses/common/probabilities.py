@@ -12,11 +12,6 @@ def one_hot(chosen: Tensor, like: Tensor) -> Tensor:
     return (torch.arange(like.shape[1], device=like.device) == chosen[:, None]).to(like.dtype)
 
 
-def top_class(rows: Tensor) -> Tensor:
-    """Return one-hot rows that name each row's top class."""
-    return one_hot(rows.argmax(1), rows)
-
-
 def normalised(rows: Tensor) -> Tensor:
     """Scale each row to sum to 1."""
     return rows / rows.sum(1, keepdim=True)

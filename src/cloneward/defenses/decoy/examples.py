@@ -101,15 +101,13 @@ def mine(
     shares = torch.full((len(families),), 1 / len(families))
     while True:
         counts = (_DRAWN * (0.3 / len(families) + 0.7 * shares)).ceil().long()
-        tried = fresh = torch.cat(
-            [draw(int(n), shape, rng) for draw, n in zip(families, counts, strict=True)]
-        )
+        parts = [draw(count, shape, rng) for draw, count in zip(families, counts.tolist(), strict=True)]
+        tried = fresh = torch.cat(parts)
         rows = torch.randperm(len(fresh), generator=rng)[:_MATCHED]
         fresh[rows] = match_histogram(fresh[rows], sample(benign, _MATCHED, rng))
         if len(hard):  # a thief too would vary the images that came closest to passing
-            varied = warp(
-                sample(hard, _MUTATED, rng), rng, degrees=20, zoom=0.3, shift=0.08, shear=0.2, bend=0.06
-            )
+            parents = sample(hard, _MUTATED, rng)
+            varied = warp(parents, rng, degrees=20, zoom=0.3, shift=0.08, shear=0.2, bend=0.06)
             tried = torch.cat([fresh, _saturate(varied, rng)])
 
         found = torch.cat(list(map(score, tried.split(256)))).cpu().topk(_FOUND).indices

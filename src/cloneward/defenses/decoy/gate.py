@@ -35,9 +35,7 @@ _OBJECTING = 1.5
 _VETO_RIDGE, _VETO_MARGIN, _VETO_WEIGHT = 0.1, 0.5, 20
 _ROUND = 20
 """Steps between two searches for hard outliers."""
-_RECIPE = Recipe(
-    muon_with_adam, 3e-3, lambda progress, step: min(step / 10, 1, 1.3 * (1 - progress)), "fastest"
-)
+_RECIPE = Recipe(muon_with_adam, 3e-3, lambda done, step: min(step / 10, 1, 1.3 * (1 - done)), "fastest")
 _FOR_SIMPLE_IMAGES = (56, 14, 14, 44)
 """How many honest images, fresh outliers, spliced images and hard outliers one step's batch has."""
 _FOR_PHOTOGRAPHS = (48, 24, 0, 24)
@@ -67,19 +65,15 @@ class FeatureScore(nn.Module):
 
     def fit(self, benign: Tensor, outliers: Tensor, steps: int, owner: Owner) -> None:
         self._fit_distance(benign)
-        rng, targets = (
-            owner.rng,
-            torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign),
-        )
+        rng = owner.rng
+        targets = torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign)
         # Drawing fresh masks would take as long as the rest of a step.
         kept = torch.rand(_MASKS, benign.shape[1], generator=rng) > _DROPOUT
         masks = kept.to(benign) / (1 - _DROPOUT)
 
         def loss() -> Tensor:
-            sides = [
-                sample(side, _BATCH, rng).mul_(sample(masks, _BATCH, rng)) for side in (benign, outliers)
-            ]
-            return F.binary_cross_entropy_with_logits(self._log_odds(torch.cat(sides))[:, 0], targets)
+            rows = [sample(side, _BATCH, rng).mul_(sample(masks, _BATCH, rng)) for side in (benign, outliers)]
+            return F.binary_cross_entropy_with_logits(self._log_odds(torch.cat(rows))[:, 0], targets)
 
         minimise({self: 2e-3}, loss, steps, "Training the gate", owner)
 

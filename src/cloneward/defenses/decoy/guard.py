@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from cloneward.data.images import Images
 from cloneward.defenses.base import Model, ask
 from cloneward.defenses.common.features import FeatureGuard, steadiest_axes, unit
-from cloneward.defenses.decoy.disguise import COARSE_DITHER, DITHER, Confidence, Rounding, coarsened, dither
 from cloneward.defenses.decoy.gate import Gate, is_below
-from cloneward.defenses.decoy.responses import DecoyAnswers
+from cloneward.defenses.decoy.responses import Confidence, DecoyAnswers, Rounding, coarsened, dither
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import top_label
@@ -20,6 +19,9 @@ SKETCH_SIZE = 64
 REFERENCES = 4096
 Mode = Literal["decoy", "abstain", "count"]
 _MARKS = 256
+DITHER, COARSE_DITHER = 1e-4, 4e-4
+"""The most by which a served probability is changed, as a share of itself. Decoys whose classes were
+gathered magnify the last bits of the features more, and need the second."""
 
 
 class Sketcher(nn.Module):
@@ -96,7 +98,7 @@ class DecoyGuard(FeatureGuard):
         return dither(rows, scaled, self.decoys.places, amount * self.strength.sign())
 
     @property
-    def leeway(self) -> float:
+    def leeway(self) -> float:  # type: ignore[override]
         return 0.0 if self.dither_size is None else float(self.dither_size)
 
     @property

@@ -1,8 +1,6 @@
 """Tang, Dai, DiValentin, Ding, Hass, Gong, Chen and Li, "ModelGuard: Information-Theoretic Defense
 Against Model Extraction Attacks", USENIX Security 2024. Both forms keep the top class."""
 
-from typing import ClassVar
-
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -12,7 +10,6 @@ from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.common.probabilities import move_towards, normalised
 from cloneward.defenses.common.training import outliers
 from cloneward.defenses.output.simple import RuleGuard
-from cloneward.options.commands import Treatment
 from cloneward.targets.base import Target
 from cloneward.targets.oracle import top_label
 
@@ -26,8 +23,8 @@ class ModelGuard(Defense):
     """Both forms of ModelGuard keep the top class, and move an answer by at most `max_l1`."""
 
     imitable = True
-    keeps_top_class: ClassVar[bool] = True
-    invites: ClassVar[tuple[Treatment, ...]] = ("bayes", "ddae")
+    keeps_top_class = True
+    invites = ("bayes", "ddae")
 
     max_l1: float = Field(1.0, gt=0, le=2)
     """The paper's epsilon: the most that one answer may differ from the model's, in l1."""

@@ -8,7 +8,6 @@ Deceptive Perturbations", IEEE Security and Privacy Workshops 2019.
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
 
 import torch
 from pydantic import Field
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from cloneward.defenses.base import Defense, Guard, Model, TunableDefense
 from cloneward.defenses.common.probabilities import TINY, move_towards, normalised
-from cloneward.options.commands import Treatment
 from cloneward.targets.base import Target
 from cloneward.targets.oracle import top_label
 
@@ -39,7 +37,7 @@ class Truncation(Defense):
 
     imitable = True
     truncates = True
-    keeps_top_class: ClassVar[bool] = True
+    keeps_top_class = True
 
     def truncate(self, rows: Tensor) -> Tensor:
         """Cut the rows down. This keeps only the top class, and a subclass may keep more."""
@@ -103,8 +101,8 @@ class RandP(TunableDefense):
 
     name = "randp"
     imitable = True
-    typical_strength: ClassVar[float] = 1.0
-    strongest: ClassVar[float] = 16.0
+    typical_strength = 1.0
+    strongest = 16.0
 
     strength: float | None = Field(None, ge=0, le=30)
     """The mean noise on one class's log-odds. Unset, it is solved for."""
@@ -133,9 +131,9 @@ class ReverseSigmoid(TunableDefense):
 
     name = "reverse-sigmoid"
     imitable = True
-    invites: ClassVar[tuple[Treatment, ...]] = ("bayes", "ddae")
-    typical_strength: ClassVar[float] = 0.2
-    strongest: ClassVar[float] = 1.0
+    invites = ("bayes", "ddae")
+    typical_strength = 0.2
+    strongest = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The paper's beta: a class gains or loses up to half of it. Unset, it is solved for."""

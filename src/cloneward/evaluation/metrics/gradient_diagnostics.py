@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.attacks.boundary import bisect, coarse_noise, signs, unit
-from cloneward.attacks.common.losses import kl_divergence
 from cloneward.attacks.data_free.zsdb3kd import Zsdb3kd
+from cloneward.attacks.trainer import kl_divergence
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import without_mark

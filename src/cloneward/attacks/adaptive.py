@@ -1,44 +1,50 @@
-"""A thief who knows how the decoy defense works, but has neither its key nor its gate.
+"""Thieves who know how the decoy defense works, but have neither its key nor its gate.
 
-Three signs mark a true answer. A network fitted to the other answers, most of them decoys, fails
-to predict it. It holds under the shifts that the gate lets honest images go through. And a clone of
-the answers trusted so far does predict it.
+They sort its answers, search for images that pass, hide queries in those, or earn credit.
 """
 
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker
-from cloneward.attacks.common.losses import recover_logits
-from cloneward.attacks.common.replay import Replay
-from cloneward.attacks.common.resume import StagedAttack, StagedRun, Work
-from cloneward.attacks.common.trainer import CloneTrainer
-from cloneward.attacks.distil import query
-from cloneward.data.images import batch_size_for
+from cloneward.attacks.base import Attacker, Knowledge, StagedAttack, StagedRun, Work
+from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, Source, query
+from cloneward.attacks.replay import Replay, rank_in_class
+from cloneward.attacks.trainer import CloneTrainer, recover_logits
+from cloneward.data.images import Images, batch_size_for
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
+from cloneward.synthetic.scenes import draw_scenes
 from cloneward.synthetic.styles import draw
-from cloneward.targets.oracle import Oracle, abstained
-from cloneward.transforms.augmentations import augment, warp
+from cloneward.targets.oracle import Oracle, abstained, centred_logits
+from cloneward.transforms.augmentations import augment, random_crop, recolour, smuggle, warp
 from cloneward_runtime.shape import ImageShape
 
 _HALVINGS = 4
 _CHANCE = 0.3
 """An answer that holds less well than this loses consistency."""
-_ROUNDS = 12
 _SHORTEST_ROUND = 100
 _ROUND_PIXELS = 2**23
 _BATCH = 64
 _MOST_TRUSTED = 20_000
+_PARENTS = 96
+_LIKENESS = 0.6
+"""An answer that is less like the carrier's than this is taken for a decoy."""
+_WANTED_PASSING = 0.75
 
 
 class DecoyAware(StagedAttack):
-    """Aimed at decoy: sorts true answers from decoys, and breeds the images that got them."""
+    """Aimed at decoy: sorts true answers from decoys, and breeds the images that got them.
+
+    Three signs mark a true answer. A network fitted to the other answers, most of them decoys, fails
+    to predict it. It holds under the shifts that the gate lets honest images go through. And a clone of
+    the answers trusted so far does predict it.
+    """
 
     name = "decoy-aware"
     aimed_at = "decoy"
@@ -52,20 +58,17 @@ class DecoyAware(StagedAttack):
     effort: float = Field(1, gt=0, le=1000)
     """Multiplies the number of training steps. The queries stay the same."""
 
-    def start(self, oracle: Oracle, attacker: Attacker) -> "DecoyAwareRun":
-        return DecoyAwareRun(self, oracle, attacker)
-
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         # Sorting the candidates makes a few copies of them, one in floats.
         candidates = Replay.bytes_needed(shape, classes, min(budget, _MOST_TRUSTED + _longest_round(shape)))
         return Replay.bytes_needed(shape, classes, budget) + 6 * candidates
 
 
-class DecoyAwareRun(StagedRun[DecoyAware]):
+class DecoyAwareRun(StagedRun[DecoyAware], of=DecoyAware):
     """A run of decoy-aware sorts each round's answers, and trains three networks on them."""
 
-    def __init__(self, attack: DecoyAware, oracle: Oracle, attacker: Attacker) -> None:
-        super().__init__(attack, oracle, attacker)
+    def set_up(self) -> None:
+        attack, oracle, attacker = self.attack, self.oracle, self.attacker
         build = partial(build_network, DEFAULT_CLONE, oracle.shape, rng=self.rng)
         self.decoy_model = CloneTrainer(build(oracle.classes).to(self.device))
         """Learns the answers that are not trusted, and so the decoys."""
@@ -73,7 +76,7 @@ class DecoyAwareRun(StagedRun[DecoyAware]):
         """Learns which images earn trust, and so the gate."""
         self.student, self.untrusted = CloneTrainer(attacker.new_clone(oracle)), Replay(oracle, self.device)
         nothing = torch.empty(0, *oracle.shape), torch.empty(0, oracle.classes)
-        self.trusted = _new_candidates(*(part.to(self.device) for part in nothing))
+        self.trusted = Candidates.new(*(part.to(self.device) for part in nothing))
         """The most trusted first."""
         self.abstains = False
         """Whether the target has reported a rejection. Every other answer is then true."""
@@ -81,12 +84,12 @@ class DecoyAwareRun(StagedRun[DecoyAware]):
 
     def algorithm(self) -> Work:
         oracle = self.oracle
-        usual = max(math.ceil(oracle.budget / _ROUNDS), _SHORTEST_ROUND)
+        usual = max(math.ceil(oracle.budget / 12), _SHORTEST_ROUND)
         while count := min(usual, _longest_round(oracle.shape), oracle.remaining):
             surveying = oracle.spent < self.attack.survey
             probes = 0 if self.abstains else int(self.attack.probes * count)
             images = self._draw(count - probes) if surveying else self._breed(count - probes)
-            candidates = _new_candidates(*query(oracle, images))
+            candidates = Candidates.new(*query(oracle, images))
             self.abstains |= bool(abstained(candidates.answers).any())
 
             if surveying:  # there is no telling decoys yet, and nearly all answers are
@@ -164,6 +167,10 @@ class Candidates:
     consistency: Tensor
     """1, and more or less for each time that it was borne out or not."""
 
+    @classmethod
+    def new(cls, images: Tensor, answers: Tensor) -> "Candidates":
+        return cls(images.mul(255).round().byte(), answers, *answers.new_ones(2, len(answers)))
+
     def __len__(self) -> int:
         return len(self.pixels)
 
@@ -210,6 +217,143 @@ def _longest_round(shape: ImageShape) -> int:
     return max(_ROUND_PIXELS // shape.size, _SHORTEST_ROUND)
 
 
-def _new_candidates(images: Tensor, answers: Tensor) -> Candidates:
-    ones = answers.new_ones(len(answers))
-    return Candidates(images.mul(255).round().byte(), answers, decoy_residual=ones, consistency=ones.clone())
+class _GateAttack(Distillation[Source]):
+    knowledge: ClassVar[Knowledge] = "few-images"
+    aimed_at = "decoy"
+    for_backbones = True
+    runs_once = True
+
+
+@dataclass
+class _Search:
+    order: Tensor
+    parents: Tensor
+    """The images that most probably passed, as bytes."""
+    promise: Tensor
+    labels: Tensor
+    sent: int = 0
+    abstains: bool = False
+    """Whether the target has reported a rejection. Every other answer is then true."""
+
+
+class DecoySearch(_GateAttack[_Search]):
+    """Aimed at decoy: searches a pool for images that pass, then varies them and hides others in them."""
+
+    name = "decoy-search"
+    knowledge: ClassVar[Knowledge] = "similar-data"
+
+    survey: float = Field(0.4, gt=0, le=1)
+    """The share of the budget that goes to the pool's images as they are."""
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> _Search:
+        order, none = torch.randperm(len(attacker.own_images), generator=attacker.rng), torch.empty(0)
+        return _Search(order, torch.empty(0, *oracle.shape, dtype=torch.uint8), none, none.long())
+
+    def ask(self, state: Progress[_Search], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        search, pool, rng = state.source, attacker.own_images, attacker.rng
+        surveying = not len(search.parents) or (oracle.spent < self.survey and search.sent < len(pool))
+        photos = pool.floats(search.order[(search.sent + torch.arange(count)) % len(pool)])
+        if not surveying:
+            parents = search.parents[torch.randint(len(search.parents), (count,), generator=rng)] / 255
+            photos = _varied(parents, photos, oracle, rng)
+        elif search.sent >= len(pool):
+            photos = _varied(photos, photos.roll(1, 0), oracle, rng)
+        search.sent += count
+        images, answers = query(oracle, photos.to(attacker.device))
+        chosen = _choose_parents(search, images.cpu(), answers.cpu(), rng).to(images.device)
+        # Nearly all answers to the survey are decoys.
+        return (images[chosen], answers[chosen]) if surveying and not search.abstains else (images, answers)
+
+
+def _varied(parents: Tensor, others: Tensor, oracle: Oracle, rng: torch.Generator) -> Tensor:
+    if oracle.shape.is_small_grayscale:
+        children = augment(parents, "moderate", rng)
+    else:
+        children = recolour(random_crop(parents, rng, zoom=0.3), rng, 0.4)
+    half = len(children) // 2
+    if half:
+        children[:half] = smuggle(children[:half], others[:half], 0.3, rng)
+    return children
+
+
+def _choose_parents(search: _Search, images: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
+    """The most promising of each class so far. Gives the new images that are among them."""
+    rejected = abstained(answers)
+    search.abstains |= bool(rejected.any())
+    if search.abstains:
+        promise = torch.rand(len(answers), generator=rng) + search.sent / _PARENTS
+    else:  # a model is surer of images like its own, and those are the ones that pass
+        promise = centred_logits(answers).amax(1)
+    fresh = (~rejected).nonzero()[:, 0]
+    promise = torch.cat([promise[fresh], search.promise])
+    labels = torch.cat([answers[fresh].argmax(1), search.labels])
+    by_promise = promise.argsort(descending=True, stable=True)
+    kept = by_promise[rank_in_class(labels[by_promise]).argsort(stable=True)[:_PARENTS]]
+    search.parents = torch.cat([images[fresh].mul(255).round().byte(), search.parents])[kept]
+    search.promise, search.labels = promise[kept], labels[kept]
+    return fresh[kept[kept < len(fresh)]]
+
+
+@dataclass
+class _Hiding:
+    answers: Tensor
+    """To the carriers as they are."""
+    share: float = 0.2
+    """Of a query that is not its carrier."""
+    abstains: bool = False
+
+
+class DecoyHide(_GateAttack[_Hiding]):
+    """Aimed at decoy: hides generated images in one real image, as boldly as the gate lets it."""
+
+    name = "decoy-hide"
+
+    carriers: int = Field(1, ge=1, le=32)
+    """How many real images it uses. It needs no labels for them."""
+
+    def usable_images(self, known: Images) -> Images:
+        return known[: self.carriers].with_labels(None)
+
+    def open(self, oracle: Oracle, attacker: Attacker) -> _Hiding:
+        return _Hiding(torch.empty(0, oracle.classes))
+
+    def ask(self, state: Progress[_Hiding], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        hiding, carriers, rng = state.source, self.usable_images(attacker.own_images), attacker.rng
+        if unasked := carriers[len(hiding.answers) :][:count]:
+            images, answers = query(oracle, unasked.floats().to(attacker.device))
+            hiding.answers = torch.cat([hiding.answers, answers.cpu()])
+            return images, answers
+        rows = torch.randint(len(carriers), (count,), generator=rng)
+        hidden = (draw_scenes if oracle.shape.is_photo else draw)(count, oracle.shape, rng)
+        smuggled = smuggle(carriers.floats(rows), hidden, hiding.share, rng)
+        images, answers = query(oracle, smuggled.to(attacker.device))
+        passed = ~abstained(answers)
+        hiding.abstains |= not passed.all()
+        if not hiding.abstains:
+            expected = centred_logits(hiding.answers[rows]).to(answers)
+            passed = F.cosine_similarity(centred_logits(answers), expected) > _LIKENESS
+        growth = 1 + 0.3 * (float(passed.float().mean()) - _WANTED_PASSING)
+        hiding.share = min(max(hiding.share * growth, 0.02), 0.8)
+        return images[passed], answers[passed]
+
+
+class DecoyCredit(_GateAttack[Tensor], InOrder):
+    """Aimed at decoy: earns credit with a few real images and their variations, and spends it on others."""
+
+    name = "decoy-credit"
+
+    every: int = Field(8, ge=2, le=1000)
+    """One query in so many is a generated image. Those between are variations of one real image."""
+
+    def ask(self, state: Progress[Tensor], count: int, oracle: Oracle, attacker: Attacker) -> Asked:
+        order, rng = state.source, attacker.rng
+        positions = oracle.used + torch.arange(count)
+        is_varied = positions >= len(order)
+        turns = torch.where(is_varied, positions // self.every, positions)
+        images = attacker.own_images.floats(order[turns % len(order)])
+        if is_varied.any():
+            images[is_varied] = augment(images[is_varied], "moderate", rng)
+        if (is_bought := is_varied & (positions % self.every == 0)).any():
+            generate = draw_scenes if oracle.shape.is_photo else draw
+            images[is_bought] = generate(int(is_bought.sum()), oracle.shape, rng)
+        return query(oracle, images.to(attacker.device))

@@ -4,8 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from toy import CLASSES, SHAPE, accuracy, toy_images
 
-from cloneward.attacks.common.losses import cross_entropy, tempered_cross_entropy
-from cloneward.attacks.common.trainer import CloneTrainer, named_recipe
+from cloneward.attacks.trainer import CloneTrainer, cross_entropy, named_recipe, tempered_cross_entropy
 from cloneward.models.training.trainer import Muon, orthogonalise
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator

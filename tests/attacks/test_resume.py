@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.resume import even_parts, restore, snapshot
+from cloneward.attacks.base import even_parts, restore, snapshot
 from cloneward.randomness import generator
 from cloneward.targets.oracle import Meter, MeteredOracle
 

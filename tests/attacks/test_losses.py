@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cloneward.attacks.common.losses import (
+from cloneward.attacks.data_free.mega import confidence_loss
+from cloneward.attacks.trainer import (
     class_balance_loss,
     cross_entropy,
     distillation_loss,
@@ -10,7 +11,6 @@ from cloneward.attacks.common.losses import (
     logit_distance,
     recover_logits,
 )
-from cloneward.attacks.data_free.mega import confidence_loss
 from cloneward.randomness import generator
 
 

@@ -1,19 +1,18 @@
-"""A clone on frozen backbones: each query is embedded once, and a linear head is fitted to the answers."""
+"""A clone on frozen backbones: a linear head fitted to the answers, and MEGA's generator for such a clone."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cloneward.attacks.base import Attacker
 from cloneward.data.images import Images
 from cloneward.models.backbones import Embedder, HeadClone
 from cloneward.models.ridge import fit_ridge, group_sizes, leave_one_out, per_feature, solve_ridge
-from cloneward.targets.oracle import centred_logits
+from cloneward.targets.oracle import Oracle, centred_logits
 
 _AXES, _ROWS_FOR_AXES = 384, 1000
-_SHRINKING = 0.7
 _SMALLEST_SHARE = 0.03
 _GOOD_FIT = 0.85
 _POOR_FIT, _CLOSE_FIT = 0.5, 0.9
@@ -22,16 +21,10 @@ _LEAST_KEPT, _MOST_KEPT, _KEPT_OF_LABELS = 0.2, 0.8, 0.6
 """Foreign images all lean towards a few classes. Only part of that lean carries over to real ones."""
 _LEAST_LOGITS = 0.25
 _LABEL_PENALTY = 0.3
-
-
-class _LabelHead(NamedTuple):
-    """What an attacker's labelled images teach with no query."""
-
-    weights: Tensor
-    """Features x classes, with the bias as the last row, scaled to scores of spread 1."""
-    accuracy: float
-    """On each image when it is left out."""
-    features: Tensor
+STEPS, EXPLORATION = 4, 0.7
+_STEP_LENGTH = 0.03
+_SCALES = {8: 1.0, 2: 1.0, 1: 0.5}
+"""The weight of a step's part that is so many times coarser than the gradient."""
 
 
 class HeadTrainer:
@@ -74,18 +67,20 @@ class HeadTrainer:
     def train(self) -> None:
         """Fit the head afresh, on every answer so far and on the labels of any real images."""
         weights = self._from_answers() if len(self) else None
-        if (labelled := self._from_labels) and weights is not None:
-            spread = _spread(labelled.features @ weights[:-1] + weights[-1])
-            # Where the labels alone do well, they mend some of the target's own mistakes.
-            weights = weights.lerp(spread * labelled.weights, labelled.accuracy**2 / 2)
-        elif labelled:
-            weights = labelled.weights
+        if self._from_labels:
+            taught, accuracy, features = self._from_labels
+            if weights is None:
+                weights = taught
+            else:  # where the labels alone do well, they mend some of the target's own mistakes
+                spread = _spread(features @ weights[:-1] + weights[-1])
+                weights = weights.lerp(spread * taught, accuracy**2 / 2)
         if weights is not None:
             self.clone.head.weight.copy_(weights[:-1].T)
             self.clone.head.bias.copy_(weights[-1])
         self.steps = len(self)
 
     def _from_answers(self) -> Tensor:
+        """The weights, as features x classes, with the bias as the last row."""
         features = torch.cat([part.to(self._device) for part in self._features]).float()
         of_field = self._real is not None and self._real.labels is None
         targets = (field_targets if of_field else regression_targets)(self.answers).to(self._device)
@@ -102,7 +97,8 @@ class HeadTrainer:
         return torch.cat([weights, (skew - centre @ weights)[None]])
 
     @cached_property
-    def _from_labels(self) -> _LabelHead | None:
+    def _from_labels(self) -> tuple[Tensor, float, Tensor] | None:
+        """The weights that labelled images teach, each one's accuracy when left out, and their features."""
         real, classes, widths = self._real, self.answers.shape[1], self._embedder.widths
         # An image of a class that the target lacks has nothing to teach.
         if real is None or real.labels is None or not (usable := real.labels < classes).any():
@@ -117,7 +113,7 @@ class HeadTrainer:
         weights = torch.cat([weights, (targets.mean(0) - centre @ weights)[None]])
         unseen = leave_one_out(scaled, targets, _LABEL_PENALTY)
         accuracy = float((unseen.argmax(1) == labels).float().mean())
-        return _LabelHead(weights / _spread(unseen), accuracy, features)
+        return weights / _spread(unseen), accuracy, features
 
 
 def regression_targets(answers: Tensor) -> Tensor:
@@ -176,7 +172,7 @@ def fitting_rows(features: Tensor, targets: Tensor) -> Tensor:
             best_fit, best_rows = fit, rows
         if fit > _GOOD_FIT:
             break
-        rows = fits.topk(int(_SHRINKING * len(rows))).indices
+        rows = fits.topk(int(0.7 * len(rows))).indices
     return best_rows
 
 
@@ -192,3 +188,82 @@ def _unseen_predictions(features: Tensor, targets: Tensor, rows: Tensor) -> Tens
 
 def _spread(scores: Tensor) -> Tensor:
     return scores.var(1).mean().sqrt().clamp_min(1e-6)
+
+
+def opening(budget: int) -> float:
+    """Return how many plain images a head must have learnt from before it is good to steer by."""
+    return min(0.15 * budget, 500)
+
+
+def steered_scenes(
+    rows: range, head: object, oracle: Oracle, attacker: Attacker, steps: int, straying: float = EXPLORATION
+) -> Tensor:
+    """Return these of the thief's scenes, moved by `steer` if the student is a head past its opening."""
+    scenes = attacker.scenes.take(rows, oracle.shape).to(attacker.device)
+    if rows and steps and isinstance(head, HeadTrainer) and head.steps >= opening(oracle.budget):
+        return steer(scenes, head, attacker.rng, steps, straying) if attacker.may_steer() else scenes
+    return scenes
+
+
+@torch.enable_grad()
+def steer(
+    images: Tensor, head: HeadTrainer, rng: torch.Generator, steps: int, exploration: float = EXPLORATION
+) -> Tensor:
+    """Raise the clone's score for a rarely named class in each image. This costs no query.
+
+    Only the first backbone is run. It sees four images of one class at a time, at half their size,
+    which takes a quarter of the work and suits a backbone of any kind.
+    """
+    guide = head.clone.embedder.backbones[0]
+    half = guide.side // 2
+    goals = _goals(head, -(-len(images) // 4), exploration, rng).to(images.device)
+    small = _resized(images, (half, half))[torch.arange(4 * len(goals)) % len(images)]
+    change = torch.zeros_like(small)
+    for step in range(steps):
+        moved = (small + change).clamp_(0, 1).requires_grad_()
+        # A change that survives a shift and a mirror is likelier to move the target too.
+        shifts = (0.05 * guide.side * (2 * torch.rand(2, generator=rng) - 1)).long().tolist()
+        mosaics = _mosaics(moved).roll(shifts, (2, 3))
+        mosaics = mosaics.flip(3) if step % 2 else mosaics
+        (gradient,) = torch.autograd.grad(mosaics, moved, guide.gradient(mosaics, goals))
+        change += _STEP_LENGTH * _like_a_photo(gradient)
+    return (images + _resized(change[: len(images)], images.shape[2:])).clamp_(0, 1)
+
+
+def _goals(head: HeadTrainer, count: int, exploration: float, rng: torch.Generator) -> Tensor:
+    """Directions among the first backbone's features: a class's weights, plus noise of a like size.
+
+    Without the noise, the images would show only the features that the clone knows to matter.
+    """
+    widths = head.clone.embedder.backbones[0].widths
+    weights = F.normalize(head.clone.head.weight[:, : sum(widths)].cpu())
+    named = head.answers.sum(0)
+    classes = torch.multinomial(1 / (named + named.mean() / 2), count, replacement=True, generator=rng)
+    sizes = per_feature((group_sizes(weights, widths) / torch.tensor(widths)).sqrt(), widths)
+    return weights[classes] + exploration * sizes * torch.randn(count, sum(widths), generator=rng)
+
+
+def _mosaics(images: Tensor) -> Tensor:
+    """Lay each four images out as one, two by two."""
+    _, channels, height, width = images.shape
+    tiles = images.unflatten(0, (-1, 2, 2)).permute(0, 3, 1, 4, 2, 5)
+    return tiles.reshape(-1, channels, 2 * height, 2 * width)
+
+
+def _like_a_photo(gradient: Tensor) -> Tensor:
+    """A step of fixed length, more in broad shapes than in pixels, and more in light than in hue."""
+    size, step = gradient.shape[2:], torch.zeros_like(gradient)
+    gradient = _greyer(gradient)
+    for coarseness, weight in _SCALES.items():
+        coarse = _resized(gradient, tuple(max(1, side // coarseness) for side in size))
+        length = coarse.square().mean((1, 2, 3), keepdim=True).sqrt()
+        step += weight * _resized(coarse / length.clamp_min(1e-20), size)
+    return _greyer(step)
+
+
+def _greyer(images: Tensor) -> Tensor:
+    return images.lerp(images.mean(1, keepdim=True), 0.75)
+
+
+def _resized(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    return F.interpolate(images, size, mode="bilinear", antialias=size[0] < images.shape[2])

@@ -1,7 +1,6 @@
 """Keeping images for training: answers already paid for, and equally many of each class."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 
 MAX_BYTES = 2**30
+EVERY_ANSWER = MAX_BYTES
+"""More than any replay holds."""
 
 
 class Replay:
@@ -35,6 +36,7 @@ class Replay:
         return min(self._added, len(self._pixels))
 
     def __getitem__(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
+        rows = rows.to(self._pixels.device, non_blocking=True) if isinstance(rows, Tensor) else rows
         return self._pixels[: len(self)][rows] / 255, self.answers[rows]
 
     @property
@@ -50,7 +52,7 @@ class Replay:
         capacity = len(self._pixels)
         self._added += max(0, len(images) - capacity)
         images, answers = images.detach()[-capacity:], answers[-capacity:]
-        rows = (self._added + torch.arange(len(images))) % capacity
+        rows = (self._added + torch.arange(len(images), device=self._pixels.device)) % capacity
         self._pixels[rows] = images.clamp(0, 1).mul(255).round().to(self._pixels)
         self._answers[rows] = answers.to(self._answers)
         self._added += len(images)
@@ -71,17 +73,13 @@ class Replay:
         self._answers[: len(self)] = state["answers"]
 
 
-@dataclass
 class BalancedSet:
     """A balanced set has fixed slots, and a class takes more than its share only if others leave room."""
 
-    items: Tensor
-    labels: Tensor
-    """On the CPU; -1 in a slot that is still empty."""
+    state_names = ("items", "labels")
 
-    @classmethod
-    def over(cls, items: Tensor) -> "BalancedSet":
-        return cls(items, torch.full((len(items),), -1))
+    def __init__(self, slots: Tensor) -> None:
+        self.items, self.labels = slots, torch.full((len(slots),), -1)  # on the CPU, and -1 while empty
 
     def offer(self, items: Tensor, labels: Tensor) -> None:
         """Candidates take the empty slots, then those of classes more frequent than their own."""

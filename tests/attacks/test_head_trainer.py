@@ -6,8 +6,8 @@ from photos import save_backbone
 from torch import nn
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.common.head import HeadTrainer, field_targets, regression_targets
-from cloneward.attacks.common.resume import restore, snapshot
+from cloneward.attacks.base import restore, snapshot
+from cloneward.attacks.head import HeadTrainer, field_targets, regression_targets
 from cloneward.data.cache import RowCache
 from cloneward.data.images import Images
 from cloneward.data.load import open_data

@@ -1,1 +1,0 @@
-"""Attacks that know which defense they face."""
