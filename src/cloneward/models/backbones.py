@@ -30,6 +30,7 @@ from cloneward.models.libraries import quiet
 from cloneward.models.libraries.repository import HUB_PREFIX, Repository, full_name, locate, weight_files
 from cloneward.models.scene_bank import PUBLIC, SceneBank
 from cloneward.models.training.trainer import fastest_dtype
+from cloneward_runtime.exported import open_session
 from cloneward_runtime.resize import MAX_INPUT_SIDE
 from cloneward_runtime.shape import ImageShape
 
@@ -218,9 +219,7 @@ def _graph(spec: BackboneSpec) -> _Graph | None:
 
 
 def _opened(graph: bytes) -> _Graph:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    session = open_session(graph, "a backbone", threads=1)
     return lambda image: torch.from_numpy(session.run(None, _feed(image))[0][0])
 
 
@@ -305,7 +304,8 @@ class HeadClone(nn.Module):
         super().__init__()
         self.embedder = embedder
         self.head = nn.utils.skip_init(nn.Linear, sum(embedder.widths), classes).requires_grad_(False)
-        self.head.weight[:], self.head.bias[:] = 0, 0
+        for weights in self.head.parameters():
+            weights.zero_()
 
     def forward(self, images: Tensor) -> Tensor:
         device = self.head.weight.device

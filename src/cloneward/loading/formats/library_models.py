@@ -165,16 +165,14 @@ def _origin(config: Mapping[str, Any]) -> tuple[Path | None, str | None]:
 
 def _published_base(folder: Path | None, config: Mapping[str, Any], own: str = "") -> str | None:
     """The public model from which the one called `own` was fine-tuned, by its card or its config."""
-    base = None
-    for name in (folder and _card_base(folder), config.get("_name_or_path")):
-        # A path such as out/checkpoint-500 looks like a repository.
-        if metadata.public_name(f"hf:{name}") and not re.search(r"/checkpoint-\d+$", str(name)):
-            base = None if os.path.exists(str(name)) else f"hf:{name}"  # noqa: PTH110 - as in full_name
-            break
-    else:
-        if metadata.is_timm_config(config):
-            tag = (metadata.section(config, "pretrained_cfg") or config).get("tag")
-            base = hub.timm_base(config["architecture"] + (f".{tag}" if tag else ""))
+    base, named = None, (str(folder and _card_base(folder)), str(config.get("_name_or_path")))
+    # A path such as out/checkpoint-500 looks like a repository.
+    names = [name for name in named if re.fullmatch(rf"(?!.*/checkpoint-\d+$){metadata.REPOSITORY}", name)]
+    if names and not os.path.exists(names[0]):  # noqa: PTH110 - as in full_name
+        base = hub.HUB_PREFIX + names[0]
+    elif not names and metadata.is_timm_config(config):
+        tag = (metadata.section(config, "pretrained_cfg") or config).get("tag")
+        base = hub.timm_base(config["architecture"] + (f".{tag}" if tag else ""))
     is_itself = base and own.partition("@")[0].lower() == base.replace("timm:", "hf:timm/").lower()
     return None if is_itself else base
 

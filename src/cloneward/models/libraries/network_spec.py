@@ -1,6 +1,5 @@
 """How a library builds a network again: plain data, which is safe to take from a file."""
 
-import difflib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from cloneward.errors import InputError, first_line, listed
 from cloneward.models.libraries import quiet
 from cloneward.models.libraries.metadata import is_timm_config, section
 from cloneward.randomness import generator, seeded
-from cloneward.settings import Settings
+from cloneward.settings import Settings, suggest
 
 _NOT_STRUCTURE = re.compile(
     r"_.*|.*(implementation|_path|_dir|_file|_url|_plan|_weights|dtype)|(use_)?(pretrained|kernels)"
@@ -64,7 +63,7 @@ class NetworkSpec(Settings):
         with quiet(self.library):
             names = _names(self.library)
         if self.name not in names:
-            raise InputError(f"{self.library} has no architecture {self.name!r}. {closest(self.name, names)}")
+            raise InputError(f"{self.library} has no architecture {self.name!r}. {suggest(self.name, names)}")
 
     def is_built_in(self) -> bool:
         """Whether the library has its classes, so that any code which its repository offers is not needed."""
@@ -206,12 +205,6 @@ def misfits(wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list
             if key in tensors and not nn.parameter.is_lazy(value) and tensors[key].shape != value.shape
         ),
     ]
-
-
-def closest(name: str, names: list[str]) -> str:
-    """Suggest the nearest of more names than a message can list."""
-    close = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean {close[0]!r}?" if close else "Its documentation lists them."
 
 
 def _names(library: str) -> list[str]:

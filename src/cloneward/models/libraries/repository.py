@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from cloneward.errors import InputError, first_line
 from cloneward.models.libraries import quiet
 from cloneward.models.libraries.metadata import CONFIG, PROCESSORS, REPOSITORY, read_json, stated_in
-from cloneward.models.libraries.network_spec import NetworkSpec, closest
+from cloneward.models.libraries.network_spec import NetworkSpec
+from cloneward.settings import suggest
 from cloneward.storage.weights import read_weights
 from cloneward_runtime.shape import ImageShape
 
@@ -72,9 +73,7 @@ class Repository:
                 raise InputError(f"{name} holds an adapter, without the weights of its base. {_MERGE_IT}")
             _refuse_checkpoints(folder, name)
             lack = "lacks model.safetensors, or a part of it" if spec else f"has no {CONFIG}"
-            raise InputError(
-                f"{name} {lack}. Give a whole folder of transformers or timm, or a model's file."
-            )
+            raise InputError(f"{name} {lack}. Give a whole folder of transformers or timm, or a model file.")
         if "auto_map" in config and not spec.is_built_in():
             raise InputError(
                 f"{name} needs code from its repository, which cloneward never runs. "
@@ -136,18 +135,13 @@ class Repository:
     def usual_input(self) -> UsualInput:
         """The images that it says it takes, with ImageNet's conventions where it is silent."""
         stated, usual = stated_in(self.folder, self.config), UsualInput()
-        options, (black, white) = stated.options, stated.options.pixel_range or (0, 1)
+        options, mean, std = stated.options, usual.mean, usual.std
+        if options.states_scale:
+            black, white = options.pixel_range or (0, 1)
+            mean = tuple((value - black) / (white - black) for value in options.mean or (0.0,))
+            std = tuple(value / (white - black) for value in options.std or (1.0,))
         shape = ImageShape(*options.input_shape) if options.input_shape else usual.shape
-        if not options.states_scale:
-            return usual._replace(shape=shape, fixed_size=stated.fixed_size)
-        mean, std = (
-            values * (3 // len(values)) for values in (options.mean or (0.0,), options.std or (1.0,))
-        )
-        mean, std = (
-            tuple((m - black) / (white - black) for m in mean),
-            tuple(s / (white - black) for s in std),
-        )
-        return UsualInput(mean, std, shape, stated.fixed_size)
+        return UsualInput(mean * (3 // len(mean)), std * (3 // len(std)), shape, stated.fixed_size)
 
 
 def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -190,15 +184,13 @@ def full_name(name: str) -> str:
     if repository := timm_config(name).get("hf_hub_id"):
         return HUB_PREFIX + repository
     known = import_module("timm").list_pretrained()
-    raise InputError(f"timm has no pretrained weights called {name!r}. {closest(name, known)}")
+    raise InputError(f"timm has no pretrained weights called {name!r}. {suggest(name, known)}")
 
 
 def timm_config(name: str) -> dict[str, Any]:
     """Return timm's `pretrained_cfg` for `resnet18` or `resnet18.a1_in1k`, which is empty if it has none."""
     with quiet("timm"), suppress(RuntimeError):  # an unknown tag
-        from timm.models import get_pretrained_cfg
-
-        if config := get_pretrained_cfg(name):
+        if config := import_module("timm").get_pretrained_cfg(name):
             return vars(config)
     return {}
 
@@ -238,13 +230,11 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
         raise
     except Exception as error:  # the client's own errors, and its HTTP library's
         if not cached:
-            start, end = f"Cannot download {repository} from Hugging Face:", "or give the model's folder."
             status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404) or isinstance(error, hub.errors.HFValidationError):
-                raise UnknownModelError(f"{start} {_UNKNOWN}, {end}") from error
-            raise InputError(
-                f"{start} {first_line(error).rstrip('.')}. Check the connection, {end}"
-            ) from error
+            is_unknown = status in (401, 403, 404) or isinstance(error, hub.errors.HFValidationError)
+            cause = _UNKNOWN if is_unknown else f"{first_line(error).rstrip('.')}. Check the connection"
+            message = f"Cannot download {repository} from Hugging Face: {cause}, or give the model's folder."
+            raise (UnknownModelError if is_unknown else InputError)(message) from error
     if revision != cached.name and notes is not None:
         notes.append(
             f"Hugging Face did not say which commit of {repository} is the newest, so this is the one "
@@ -256,10 +246,8 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
 def cached_folder(repository: str, revision: str = "") -> Path | None:
     """Return the repository's folder in the cache, if its config is there."""
     with suppress(ValueError):  # not a name that the hub allows, which the download will say
-        if isinstance(
-            config := hub.try_to_load_from_cache(repository, CONFIG, revision=revision or None), str
-        ):
-            return Path(config).parent
+        config = hub.try_to_load_from_cache(repository, CONFIG, revision=revision or None)
+        return Path(config).parent if isinstance(config, str) else None
     return None
 
 
