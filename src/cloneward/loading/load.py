@@ -25,6 +25,7 @@ from cloneward.storage.weights import read_safetensors
 from cloneward.targets.backend import Backend
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget
+from cloneward.targets.onnx import OnnxBackend
 from cloneward.targets.preprocessing import Preprocessing
 from cloneward.targets.torch import FunctionBackend, ModuleBackend
 from cloneward_runtime.shape import ImageShape
@@ -279,8 +280,6 @@ def _open_file(path: Path, options: ModelOptions) -> Any:
         header, tensors = read_safetensors(path)
         return tensors if header is None else restore_model(header, tensors, path)
     if start.startswith(b"\x08") or suffix == ".onnx":
-        from cloneward.targets.onnx import OnnxBackend
-
         return OnnxBackend.open(path, options.fixed_inputs)
     if start.startswith((b"PK", b"\x80")) and suffix != ".npz":
         return open_torch_file(path, options.trust)

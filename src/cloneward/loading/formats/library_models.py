@@ -58,11 +58,10 @@ def open_module(module: nn.Module, name: str) -> ModuleBackend:
         raise InputError(f"{name} {_NO_HEAD}")
     # The spec is a guess, which `rebuilds` checks before a file relies on it. With none, it is saved as ONNX.
     with suppress(InputError, TypeError, ValueError, LookupError):
+        found = NetworkSpec.of(config | {"architectures": [kind]})
         if library == "torchvision":
             spec = _torchvision_spec(module, module.state_dict())
-        elif library in ("timm", "transformers") and (
-            found := NetworkSpec.of(config | {"architectures": [kind]})
-        ):
+        elif found and found.library == library:
             found = found.sized_for(module.state_dict()) if library == "timm" else found
             spec = NetworkSpec.model_validate_json(found.model_dump_json())
     folder, base = _origin(config)

@@ -61,14 +61,14 @@ class Repository:
     spec: NetworkSpec
 
     @classmethod
-    def open(cls, name: str, folder: Path | None = None, has_weights: bool = False) -> Self:
+    def open(cls, name: str, folder: Path | None = None, has_weights: bool | None = None) -> Self:
         """`name` is `hf:ORG/NAME`, `ORG/NAME`, `timm:NAME` or a folder. `folder` saves locating it.
 
-        `has_weights` vouches for weights that have another name, or are not fetched yet.
+        `has_weights` is for weights that may have another name, or are not fetched yet.
         """
         name, folder = full_name(name), folder or locate(name)
         spec = NetworkSpec.of(config := read_json(folder / CONFIG))
-        if not (spec and (has_weights or weight_files(folder))):
+        if not (spec and (weight_files(folder) if has_weights is None else has_weights)):
             if has_adapter(folder):
                 raise InputError(f"{name} holds an adapter, without the weights of its base. {_MERGE_IT}")
             _refuse_checkpoints(folder, name)
