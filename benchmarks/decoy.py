@@ -23,8 +23,7 @@ from torch import nn
 import cloneward
 from cloneward.attacks.data_free.dfms_hl import draw_shapes
 from cloneward.data.load import open_data, open_images
-from cloneward.evaluation.seed_groups import against, strongest
-from cloneward.evaluation.wording import attack_name
+from cloneward.evaluation.findings import Reading, strongest
 from cloneward.randomness import generator
 from cloneward.storage.model_file import save_model
 from cloneward.transforms.random_fields import axes, uniform, uniform_per_image
@@ -211,12 +210,14 @@ def compare(tasks):
     result = cloneward.compare(task.model, task.data, task.out / "compare", **options)
     for target in result.targets:
         plain = next(each for each in result.runs if each.defense == target.defense)
-        pooled, real = (strongest(against(result, target.defense, real_images=has)) for has in (False, True))
+        pooled, real = (
+            strongest(Reading(result).against(target.defense, real_images=has)) for has in (False, True)
+        )
         scores = [
             f"{100 * score:.1f}"
             for score in (target.accuracy, plain.accuracy, pooled.first.accuracy, real.first.accuracy)
         ]
-        attack = attack_name(pooled) + (", labels" if pooled.first.answers == "label" else "")
+        attack = pooled.name + (", labels" if pooled.first.answers == "label" else "")
         rows.append([target.defense, scores[0], f"{target.l1:.2f}", *scores[1:3], attack, scores[3]])
     yield (
         ["Defense", "Honest", "l1", "Plain collage", "Best with the pool", "Its attack", "With real images"],

@@ -16,8 +16,7 @@ import panel
 import cloneward
 from cloneward.data.load import open_data, open_images
 from cloneward.decisions import balanced_accuracy, class_weights, decide
-from cloneward.evaluation.findings import findings
-from cloneward.evaluation.seed_groups import honest_score
+from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.wording import p_value_text
 from cloneward.files import write_atomically
 from cloneward.reporting.tables.table import Table, to_markdown
@@ -64,7 +63,7 @@ def audit(member: panel.Member, model: Path, out: Path, pool: Path | None) -> tu
     flags = member.flags if model == member.model else {}
     options = {"pool": pool, "budget": BUDGET, "answers": "probabilities", "cache": out.parents[1], **flags}
     result = cloneward.audit(model, member.data, out, **options)
-    shares: Figures = {"score": honest_score(result)}
+    shares: Figures = {"score": Reading(result).reference}
     for finding in findings(result):
         shares[finding.knowledge] = max(shares.get(finding.knowledge, 0), finding.ratio or 0)
     taught = [run for run in result.runs if run.clone_file and run.treatment == "none"]

@@ -9,13 +9,12 @@ from there is set beside the clone at the end. Each thief's strongest attack cou
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from cloneward.evaluation.findings import KNOWLEDGE
+from cloneward.evaluation.findings import KNOWLEDGE, Forecast, SeedGroup
 from cloneward.evaluation.result import Result, RunResult
-from cloneward.evaluation.seed_groups import Forecast, holdings
+from cloneward.evaluation.wording import HOLDINGS
 from cloneward.reporting.tables.table import Table, to_markdown
 
 Trial = tuple[float, Forecast, float]
@@ -31,7 +30,7 @@ def trials(result: Result) -> Iterator[tuple[str, Trial]]:
     for finding in result.findings:
         if finding.inconclusive or not (runs := tuple(filter(None, map(cut_back, finding.group.finished)))):
             continue
-        early = replace(finding.group, runs=runs)
+        early = SeedGroup(runs, finding.reading)
         if forecast := early.forecast(finding.group.queries / early.queries):
             yield finding.knowledge, (early.score, forecast, finding.score)
 
@@ -59,7 +58,7 @@ def main() -> None:
         by_thief[knowledge].append(trial)
     if not by_thief:
         raise SystemExit("No audit there has a curve with two points within a tenth of its budget.")
-    rows = [row(holdings(kind, photos=False), by_thief[kind]) for kind in KNOWLEDGE if kind in by_thief]
+    rows = [row(HOLDINGS[kind], by_thief[kind]) for kind in KNOWLEDGE if kind in by_thief]
     rows.append(row("all", [trial for tried in by_thief.values() for trial in tried]))
     print(to_markdown(Table.of("", rows)))
 

@@ -12,8 +12,7 @@ from statistics import fmean, stdev
 import panel
 
 import cloneward
-from cloneward.evaluation.findings import KNOWLEDGE
-from cloneward.evaluation.seed_groups import honest_score
+from cloneward.evaluation.findings import KNOWLEDGE, Reading
 from cloneward.reporting.tables.table import Table, to_markdown
 
 SETTINGS = {"budget": 2000, "answers": "probabilities", "repeats": 3}
@@ -24,7 +23,7 @@ def row(member, out, pool):
         pool = pool if member.data.is_dir() else None
         cloneward.audit(member.model, member.data, out, pool=pool, **SETTINGS, **member.flags)
     result = cloneward.Result.read(out / "result.json")
-    score, cells = honest_score(result), dict.fromkeys(KNOWLEDGE, "")
+    score, cells = Reading(result).reference, dict.fromkeys(KNOWLEDGE, "")
     for finding in result.findings:
         shares = [each / score for each in finding.group.scores]
         cells[finding.knowledge] = f"{fmean(shares):.2f} ± {stdev(shares):.2f}"

@@ -7,6 +7,8 @@ from itertools import product
 
 from PIL import Image
 
+from cloneward.evaluation.advice import Advisor
+from cloneward.evaluation.findings import Reading
 from cloneward.evaluation.result import (
     Check,
     DataInfo,
@@ -96,6 +98,10 @@ def photo_result(runs, *defended, guessing=0.2, test_images=2000, price=None, cu
         "settings": result.settings | {"price": price, "currency": currency},
     }
     return result.model_copy(update=update)
+
+
+def next_steps(result):
+    return Advisor(Reading(result)).steps
 
 
 def strip_png():

@@ -8,7 +8,7 @@ import cloneward
 from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
-from cloneward.evaluation.findings import findings
+from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.recommendation import recommend
 
 pytestmark = pytest.mark.slow
@@ -96,7 +96,7 @@ def test_compare_gives_each_defense_its_attackers_and_recommends_one(target, dat
     assert treatments["none"] == {"none"}
     assert "average" in treatments["randp"] and "floor" in treatments["top-k"]
     assert all(target.latency_ms > 0 for target in result.targets)
-    assert recommend(result).defense == "decoy"
+    assert recommend(Reading(result)).defense == "decoy"
     assert cloneward.compare(target, dataset, tmp_path, **options, max_accuracy_drop=2).runs == result.runs
 
 

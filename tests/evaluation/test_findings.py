@@ -7,18 +7,19 @@ import pytest
 from results import head_run, made_up_result, made_up_run, photo_result
 
 from cloneward.evaluation.doubts import doubts, obstacles
-from cloneward.evaluation.findings import findings, recommend
+from cloneward.evaluation.findings import Reading, findings
+from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
-from cloneward.evaluation.seed_groups import format_ratio, groups
+from cloneward.evaluation.wording import format_ratio
 
 
 def queries_needed(group, share):
-    return group.queries_to_hold(share * group.reference)
+    return group.queries_to_hold(share * 0.9)
 
 
 def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
     runs = [made_up_run(score=score, seed=seed) for seed, score in enumerate([0.8, 0.6, None])]
-    (group,) = groups(made_up_result(runs))
+    (group,) = Reading(made_up_result(runs)).groups
     assert (group.score, group.spread, group.ratio) == pytest.approx((0.7, 0.02**0.5, 0.7 / 0.9))
     assert group.queries == 10_000
 
@@ -37,7 +38,7 @@ def test_repeats_are_grouped_and_a_failed_one_is_no_low_score():
     ],
 )
 def test_runs_that_differ_in_more_than_the_seed_stay_apart(change):
-    assert len(groups(made_up_result([made_up_run(), made_up_run(**change)]))) == 2
+    assert len(Reading(made_up_result([made_up_run(), made_up_run(**change)])).groups) == 2
 
 
 def test_each_kind_of_attacker_gets_its_worst_case():
@@ -68,7 +69,7 @@ def test_a_collapsed_run_is_inconclusive_but_still_a_lower_bound():
     (finding,) = findings(result)
     assert "inconclusive" in finding.sentence and "50%" in finding.sentence
     assert finding.ratio == 0.5
-    assert obstacles(result)
+    assert obstacles(Reading(result))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_no_ratio_without_a_score_to_divide(result):
     ],
 )
 def test_a_limit_cannot_be_passed_by_an_audit_that_went_wrong(result):
-    assert obstacles(result)
+    assert obstacles(Reading(result))
 
 
 def forecast(*scores, **changes):
@@ -131,7 +132,7 @@ def test_a_near_miss_is_not_rounded_to_all():
 
 
 def test_queries_needed_are_counts_that_were_scored():
-    (group,) = groups(made_up_result([made_up_run(score=0.81)]))
+    (group,) = Reading(made_up_result([made_up_run(score=0.81)])).groups
     assert [queries_needed(group, share) for share in (0.8, 0.9, 0.95)] == [2500, 10_000, None]
 
 
@@ -139,7 +140,7 @@ def test_a_lucky_crossing_is_not_the_queries_needed():
     scores = {100: 0.4, 200: 0.85, 400: 0.6, 800: 0.75, 1600: 0.78}
     curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
     result = photo_result([head_run(score=0.79, curve=curve)])
-    assert [queries_needed(groups(result)[0], share) for share in (0.8, 0.9)] == [800, None]
+    assert [queries_needed(Reading(result).groups[0], share) for share in (0.8, 0.9)] == [800, None]
     assert findings(result)[0].queries_needed == 800
 
 
@@ -147,7 +148,7 @@ def test_a_point_on_a_small_sample_must_clear_the_share_by_its_error():
     scores = {100: 0.74, 200: 0.76, 400: 0.8}  # on 200 of the images, so each may be 6 points off
     curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in scores.items()]
     network, head = (photo_result([run(score=0.81, curve=curve)]) for run in (made_up_run, head_run))
-    assert [queries_needed(groups(result)[0], 0.8) for result in (network, head)] == [400, 100]
+    assert [queries_needed(Reading(result).groups[0], 0.8) for result in (network, head)] == [400, 100]
 
 
 def test_a_gain_within_sampling_error_has_no_queries_needed():
@@ -183,7 +184,7 @@ def test_seeds_scored_at_different_counts_share_one_curve():
         curve = [Point(queries=queries, accuracy=score, fidelity=score) for queries, score in points]
         return made_up_run(score=0.8, seed=seed, curve=curve)
 
-    (group,) = groups(made_up_result([run(0, (2000, 0.4)), run(1, (1000, 0.1), (3000, 0.3))]))
+    (group,) = Reading(made_up_result([run(0, (2000, 0.4)), run(1, (1000, 0.1), (3000, 0.3))])).groups
     assert [point[:2] for point in group.curve] == [(2000, pytest.approx(0.3)), (10_000, 0.8)]
 
 
@@ -198,42 +199,46 @@ def comparison(*extra_runs, **defenses):
 
 
 def test_the_strongest_affordable_defense_is_recommended():
-    advice = recommend(comparison(mild=(0.9, 0.6), good=(0.897, 0.27), dear=(0.8, 0.1)))
+    advice = recommend(Reading(comparison(mild=(0.9, 0.6), good=(0.897, 0.27), dear=(0.8, 0.1))))
     assert advice.defense == "good"
     assert "from 90% to 30%" in advice.sentence and "0.30 points" in advice.sentence
     assert "Stronger, but over the accuracy limit: dear." in advice.caveats
 
 
 def test_a_recommendation_says_what_it_rests_on():
-    found = [doubt.id for doubt in doubts(comparison(good=(0.897, 0.27)))]
+    found = [doubt.id for doubt in doubts(Reading(comparison(good=(0.897, 0.27))))]
     assert {"thief-not-tried", "no-adaptive-thief", "one-seed"} <= set(found)
 
 
 def test_a_defense_is_judged_by_its_best_attacker_without_real_images():
     adapted = made_up_run(score=0.8, defense="brittle", treatment="top-label")
     best_with_real_images = made_up_run("augment", 0.882, defense="steady")
-    advice = recommend(comparison(adapted, best_with_real_images, brittle=(0.9, 0.1), steady=(0.9, 0.5)))
+    advice = recommend(
+        Reading(comparison(adapted, best_with_real_images, brittle=(0.9, 0.1), steady=(0.9, 0.5)))
+    )
     assert advice.defense == "steady"
 
 
 def test_a_defense_does_not_win_because_its_attacker_crashed():
     weak = made_up_run("noise", 0.1, defense="lucky")
-    advice = recommend(comparison(weak, lucky=(0.9, None), steady=(0.9, 0.5)))
+    advice = recommend(Reading(comparison(weak, lucky=(0.9, None), steady=(0.9, 0.5))))
     assert advice.defense == "steady"
     assert any("Not judged" in text and "lucky" in text for text in advice.caveats)
 
 
 def test_a_small_gain_is_not_sold_as_protection():
-    assert "does not stop it" in recommend(comparison(slight=(0.9, 0.75))).caveats[0]
+    assert "does not stop it" in recommend(Reading(comparison(slight=(0.9, 0.75)))).caveats[0]
 
 
 def test_nothing_is_recommended_if_nothing_helps():
-    assert recommend(comparison(idle=(0.9, 0.8))).defense is None
+    assert recommend(Reading(comparison(idle=(0.9, 0.8)))).defense is None
 
 
 def test_only_a_comparison_recommends():
     hardened = made_up_result([made_up_run(defense="decoy")], TargetResult(defense="decoy", accuracy=0.9))
-    assert recommend(hardened) is None and recommend(made_up_result([made_up_run()])) is None
+    assert (
+        recommend(Reading(hardened)) is None and recommend(Reading(made_up_result([made_up_run()]))) is None
+    )
 
 
 def test_reading_a_result_needs_no_torch():

@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 from reading import Page
-from results import made_up_result, made_up_run
+from results import made_up_result, made_up_run, next_steps
 from torch import nn
 
 import cloneward
 from cloneward.attacks import Attack
 from cloneward.attacks.base import Step
 from cloneward.data.images import Dataset, Images
-from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.checks import check_eval_set
-from cloneward.evaluation.findings import findings, recommend
+from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
+from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, TargetResult
 from cloneward.randomness import generator
 from cloneward.reporting.page import render_report
@@ -133,7 +133,7 @@ def test_a_defense_that_loses_the_rare_class_is_not_recommended():
     ]
     result = made_up_result(runs, targets=targets)
     data = result.data.model_copy(update={"class_sizes": [1940, 60]})
-    assert recommend(result.model_copy(update={"data": data})).defense is None
+    assert recommend(Reading(result.model_copy(update={"data": data}))).defense is None
 
 
 def test_a_stored_result_goes_by_its_plain_scores():

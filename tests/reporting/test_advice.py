@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
-from results import full_result, head_run, made_up_result, made_up_run, photo_result
+from results import full_result, head_run, made_up_result, made_up_run, next_steps, photo_result
 
 from cloneward.api.audit import record_invocation
 from cloneward.cli.commands import app
-from cloneward.evaluation.advice import next_steps
 from cloneward.evaluation.result import Check, Result, TargetResult
 from cloneward.options.model import ModelOptions
 from cloneward.reporting.page import render_report

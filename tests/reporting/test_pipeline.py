@@ -10,8 +10,9 @@ from results import full_result, head_run, photo_result
 
 from cloneward.api.audit import record_invocation
 from cloneward.errors import IncompleteError, LimitError
+from cloneward.evaluation.findings import Reading
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
-from cloneward.evaluation.verdict import enforce_limit, standing
+from cloneward.evaluation.verdict import Standing, enforce_limit
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import render_junit, render_markdown, summary
 from cloneward.reporting.tables.defenses import baseline_table
@@ -30,6 +31,10 @@ def audited(pool=0.6, defense="none", more=(), checks=(), **settings):
     ]
     result = photo_result(runs, *([] if defense == "none" else [DECOY]), checks=list(checks))
     return result.model_copy(update={"settings": result.settings | settings})
+
+
+def standing(result):
+    return Standing(Reading(result)).sentences[0]
 
 
 def cases(result):
@@ -68,7 +73,7 @@ def test_one_seed_over_the_limit_fails_it():
 
 
 def test_a_figure_never_looks_equal_to_the_limit_that_it_passed():
-    assert "0.90002 of" in next(standing(audited(0.81002, fail_above=0.9, fail_for=STOPPABLE)))
+    assert "0.90002 of" in standing(audited(0.81002, fail_above=0.9, fail_for=STOPPABLE))
 
 
 PEAKED = head_run("noise", 0.2, curve=[Point(queries=900, accuracy=0.5, fidelity=0.5)])
@@ -98,9 +103,7 @@ def test_without_a_limit_nothing_passes():
 
 def test_a_comparison_is_judged_by_its_best_defense():
     result = full_result(["decoy", "meco"], settings={"fail_gain": 5, "fail_for": STOPPABLE})
-    assert cases(result) == ["pass", "pass", "skipped", "skipped"] and "behind decoy" in next(
-        standing(result)
-    )
+    assert cases(result) == ["pass", "pass", "skipped", "skipped"] and "behind decoy" in standing(result)
 
 
 @pytest.mark.parametrize("name", ["<b>]]>&\x00\x1b\udcff", "a|b\n# [c](d) ![e](f) `g` *h*", "```\n<script>"])
@@ -117,7 +120,7 @@ def test_names_stay_text(name):
 
 
 def beside(earlier, later):
-    table = baseline_table(later.model_copy(update={"baseline": earlier.as_baseline()}))
+    table = baseline_table(Reading(later.model_copy(update={"baseline": earlier.as_baseline()})))
     return {row[0]: row[1:] for row in table.rows}
 
 

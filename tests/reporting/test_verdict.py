@@ -2,7 +2,7 @@ import pytest
 from reading import Page
 from results import full_result, head_run, made_up_result, made_up_run, photo_result
 
-from cloneward.evaluation.findings import findings, money
+from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.result import BaseInfo, Check, Detection, MarkFound, TargetResult
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import render_markdown, summary
@@ -181,7 +181,7 @@ def test_a_comparison_gives_the_undefended_figures_and_the_defense_to_use():
     ],
 )
 def test_money(price, currency, cost):
-    assert money(photo_result([], price=price, currency=currency), 2000) == cost
+    assert Reading(photo_result([], price=price, currency=currency)).money(2000) == cost
 
 
 def test_a_result_gives_its_verdict_and_findings():

@@ -4,27 +4,13 @@ A good clone is proof, and a poor one is only as good as the audit. The verdict,
 the exit status all read this one list.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from cloneward.errors import counted
-from cloneward.evaluation.findings import KNOWLEDGE, Finding, Limit, findings, lost_thieves, recommend
-from cloneward.evaluation.seed_groups import (
-    REAL_IMAGES,
-    UNDEFENDED,
-    against,
-    guessing_score,
-    holdings,
-    honest_score,
-    is_comparison,
-    sampling_error,
-    score_of,
-)
-
-if TYPE_CHECKING:
-    from cloneward.evaluation.result import Result, TargetResult
+from cloneward.evaluation.findings import KNOWLEDGE, REAL_IMAGES, Finding, Reading
+from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.result import UNDEFENDED, TargetResult
 
 NEAR_CHANCE = "target-near-chance"
 MISREAD = ("class-order", "preprocessing-ambiguous", "multi-label")
@@ -103,46 +89,73 @@ _OF_CHECKS = (
 OF_CHECKS = {doubt.id: doubt for doubt in _OF_CHECKS}
 
 
-def doubts(result: Result) -> list[Doubt]:
+class Limit(NamedTuple):
+    """A limit is the score that --fail-above or --fail-gain allows a thief, beside the best that it got."""
+
+    option: str
+    finding: Finding
+    reached: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        return round(self.reached - self.allowed, 9)
+
+
+def limits(found: Iterable[Finding]) -> Iterator[Limit]:
+    """List the limits that cover these thieves. They are held against the best single clone, not a mean."""
+    for finding in (finding for finding in found if finding.ratio is not None):
+        settings, reference = finding.reading.settings, finding.reading.reference
+        if finding.knowledge not in (settings.get("fail_for") or KNOWLEDGE):
+            continue
+        best = max(score for group in finding.groups for score in group.scores)
+        if (share := settings.get("fail_above")) is not None:
+            # A thief whom the answers mislead would keep the clone that its own images gave.
+            alone = max(score for group in finding.groups for score in group.no_query_scores)
+            yield Limit("fail_above", finding, max(best, alone), share * reference)
+        if (points := settings.get("fail_gain")) is not None:
+            yield Limit("fail_gain", finding, best, finding.no_query + points / 100)
+
+
+def doubts(reading: Reading) -> list[Doubt]:
     """List every doubt about a result, or the plan of a dry run. Those that block a pass come first."""
-    found = list[Doubt]()
+    result, found = reading.result, list[Doubt]()
     if failed := sum(run.status == "failed" for run in result.runs):
         found.append(Doubt("run-failed", f"{failed} of {counted(len(result.runs), 'run')} failed.", _REPEAT))
     if not result.is_plan:
-        found += [*_of_the_model(result), *_of_the_defenses(result)]
+        found += [*_of_the_model(reading), *_of_the_defenses(reading)]
         if not result.runs:
             found.append(Doubt("no-attack", "No attack ran.", _STRONGER))
-        for defense in dict.fromkeys(run.defense for run in result.runs):
-            own = list(dict.fromkeys(_of_the_attacks(result, defense)))
-            if defense != UNDEFENDED and is_comparison(result):
-                own = [d._replace(reason=f"Against {defense}: {d.reason}", defense=defense) for d in own]
-            found += own
+    for defense in reading.attacked:
+        own = list(dict.fromkeys(_of_the_attacks(reading, defense)))
+        if defense != UNDEFENDED and reading.is_comparison:
+            own = [d._replace(reason=f"Against {defense}: {d.reason}", defense=defense) for d in own]
+        found += own
     # What the figures show takes the place of its check. A check that this version lacks blocks a pass.
     shown = {doubt.id for doubt in found}
     checks = {check.id: check.message for check in result.checks if check.id not in shown}
     found += [OF_CHECKS.get(name, Doubt(name, message, _REPEAT)) for name, message in checks.items()]
-    return sorted([*found, *_of_the_thieves(result)], key=lambda doubt: not doubt.blocks_a_pass)
+    return sorted([*found, *_of_the_thieves(reading)], key=lambda doubt: not doubt.blocks_a_pass)
 
 
-def obstacles(result: Result) -> list[Doubt]:
+def obstacles(reading: Reading) -> list[Doubt]:
     """List the doubts that make an audit inconclusive if its clones are poor. One sound defense will do."""
-    names = {None, *(finding.defense for finding in judged(result))}
-    return [doubt for doubt in doubts(result) if doubt.blocks_a_pass and doubt.defense in names]
+    names = {None, *(finding.defense for finding in judged(reading))}
+    return [doubt for doubt in doubts(reading) if doubt.blocks_a_pass and doubt.defense in names]
 
 
-def judged(result: Result) -> list[Finding]:
+def judged(reading: Reading) -> list[Finding]:
     """List what limits are held against. Of a comparison, that is the best affordable defense, if any."""
-    found = findings(result)
-    if not is_comparison(result):
-        return found
-    blocked = [doubt.defense for doubt in doubts(result) if doubt.blocks_a_pass]
+    if not reading.is_comparison:
+        return reading.findings
+    blocked = [doubt.defense for doubt in doubts(reading) if doubt.blocks_a_pass]
 
     def failings(own: list[Finding]) -> tuple[bool, int, float]:
-        excess = max((limit.excess for finding in own for limit in finding.limits), default=0.0)
+        excess = max((limit.excess for limit in limits(own)), default=0.0)
         return excess > 0, blocked.count(own[0].defense), excess
 
-    affordable = [target.defense for target in result.targets[1:] if target.within_limit is not False]
-    behind = ([finding for finding in found if finding.defense == name] for name in affordable)
+    affordable = [target.defense for target in reading.result.targets[1:] if target.within_limit is not False]
+    behind = ([finding for finding in reading.findings if finding.defense == name] for name in affordable)
     return min(filter(None, behind), key=failings, default=[])
 
 
@@ -158,22 +171,20 @@ def source_name(name: str) -> str:
     return "the pool's held-back images" if name == POOL else f"generated {name}"
 
 
-def _of_the_thieves(result: Result) -> Iterator[Doubt]:
-    photos = result.model.takes_photos
-    tried = {run.knowledge for run in result.runs} or set(result.settings.get("planned_thieves", KNOWLEDGE))
-    given = result.typed.options
+def _of_the_thieves(reading: Reading) -> Iterator[Doubt]:
+    photos, tried, given = reading.result.model.takes_photos, reading.tried, reading.typed.options
     for kind in (kind for kind in KNOWLEDGE if kind not in tried):
         # A thief may be left out by the owner's choice, but not for want of images.
-        reason = f"The audit leaves out the thief with {holdings(kind, photos)}."
+        reason = f"The audit leaves out the thief with {reading.knows[kind]}."
         doubt = Doubt("thief-not-tried", reason, minor="attack" in given)
-        if kind == "few-images" and not (result.data.training_images or "known_images" in given):
+        if kind == "few-images" and not (reading.data.training_images or "known_images" in given):
             fix = "Give data with a training split, or --known-images 0 to do without."
             yield doubt._replace(fix=fix, minor=doubt.minor or "field-images" in tried)
         elif kind != "similar-data":
             yield doubt
-        elif kind in lost_thieves(result) and "pool" not in given:
+        elif kind in reading.lost and "pool" not in given:
             # Otherwise giving the pool to the defense would pass for stopping its thief.
-            is_covered = kind in (result.settings.get("fail_for") or KNOWLEDGE)
+            is_covered = kind in (reading.settings.get("fail_for") or KNOWLEDGE)
             yield doubt._replace(fix=_OTHER_POOL, minor=not is_covered)
         elif photos and "pool" in given:
             fix = "Audit again with the standard attacks, since none of these used your pool."
@@ -187,38 +198,36 @@ def _of_the_thieves(result: Result) -> Iterator[Doubt]:
             yield doubt._replace(fix=fix, minor=doubt.minor or not tried.isdisjoint(REAL_IMAGES))
 
 
-def _of_the_model(result: Result) -> Iterator[Doubt]:
-    data, score = result.data, honest_score(result)
-    lead = score - guessing_score(result)
-    if lead <= 0:
+def _of_the_model(reading: Reading) -> Iterator[Doubt]:
+    if reading.lead <= 0:
         yield OF_CHECKS[NEAR_CHANCE]
         return
-    if result.base and not result.base.name:
+    if (base := reading.result.base) and not base.name:
         yield OF_CHECKS["base-not-found"]
-    if 4 * sampling_error(score, data.effective_images) > lead:
+    if 4 * reading.error(reading.reference) > reading.lead:
         reason = "The test images are too few: sampling error is large beside the model's lead over guessing."
         yield Doubt("few-evaluation-images", reason, _MORE_IMAGES)
-    if 4 * data.copied_share > lead:
-        reason = f"{data.copied_share:.0%} of the test images are copies of training images."
+    if 4 * reading.data.copied_share > reading.lead:
+        reason = f"{reading.data.copied_share:.0%} of the test images are copies of training images."
         yield Doubt("train-test-overlap", reason, _HOLD_OUT)
 
 
-def _of_the_defenses(result: Result) -> Iterator[Doubt]:
-    for target in result.targets:
+def _of_the_defenses(reading: Reading) -> Iterator[Doubt]:
+    for target in reading.result.targets:
         if leak := leaking_source(target):
             reason = f"The gate of {target.defense} passes {leak[1]:.1%} of {source_name(leak[0])}."
             yield Doubt("gate-leaks", f"{reason} A thief who sends such images may do better.")
-    if (advice := recommend(result)) and (name := advice.defense):
-        tried = against(result, name, real_images=False)
+    if (advice := recommend(reading)) and (name := advice.defense):
+        tried = reading.against(name, real_images=False)
         if not any(group.first.defense_aware or group.first.treatment != "none" for group in tried):
             yield Doubt("no-adaptive-thief", f"No thief in this comparison adapted to {name}.")
         if all(group.spread is None for group in tried):
             yield Doubt("one-seed", f"The choice of {name} rests on one seed. Add --repeats 3 for more.")
 
 
-def _of_the_attacks(result: Result, defense: str) -> Iterator[Doubt]:
-    found = [finding for finding in findings(result) if finding.defense == defense]
-    for run in result.runs:
+def _of_the_attacks(reading: Reading, defense: str) -> Iterator[Doubt]:
+    found = [finding for finding in reading.findings if finding.defense == defense]
+    for run in reading.result.runs:
         if run.defense == defense and run.reason == DIVERGED:
             yield Doubt("attack-collapsed", f"The training of a clone of {run.attack} diverged.", _STRONGER)
     for finding in found:
@@ -228,30 +237,29 @@ def _of_the_attacks(result: Result, defense: str) -> Iterator[Doubt]:
             yield Doubt("attack-collapsed", f"No {attacks} worked.", _STRONGER)
         elif all(run.queries < run.budget / 2 for run in working):
             yield Doubt("budget-unspent", f"Each {attacks} left most of its budget unspent.", _STRONGER)
-    halfway = (honest_score(result) + guessing_score(result)) / 2
-    if any(each.defense == defense and honest_score(result, each) < halfway for each in result.targets[1:]):
+    halfway = reading.guessing + reading.lead / 2
+    if any(each.defense == defense and reading.score(each) < halfway for each in reading.result.targets[1:]):
         reason = f"Behind {defense}, the model itself has lost most of its lead over guessing."
         yield Doubt("defense-ruins-model", reason, "Harden it with a lower --max-accuracy-drop.")
-    if defense != UNDEFENDED or not is_comparison(result):
-        for limit in (limit for finding in found for limit in finding.limits if limit.excess <= 0):
+    if defense != UNDEFENDED or not reading.is_comparison:
+        for limit in (limit for limit in limits(found) if limit.excess <= 0):
             yield from _of_the_limit(limit)
 
 
 def _of_the_limit(limit: Limit) -> Iterator[Doubt]:
     """What could carry a clone that is under its limit across it."""
-    result, best, allowed = limit.finding.result, limit.reached, limit.allowed
-    data, model = result.data, limit.finding.groups[0]
-    if min(best + sampling_error(best, data.effective_images), 1) > allowed:
+    reading, best, allowed = limit.finding.reading, limit.reached, limit.allowed
+    if min(best + reading.error(best), 1) > allowed:
         yield Doubt("near-the-limit", "The best clone is within sampling error of the limit.", _MORE_IMAGES)
     # At worst the clone gets no copy right, and whatever it is measured against gets them all.
-    if (copied := data.copied_share) and min(best, 1 - copied) >= allowed - copied:
+    if (copied := reading.data.copied_share) and min(best, 1 - copied) >= allowed - copied:
         reason = "Without the test images that are copies of training images, a clone may pass the limit."
         yield Doubt("train-test-overlap", reason, _HOLD_OUT)
-    flattered = limit.option == "fail_above" and not data.held_out
-    if flattered and best > allowed * (1 - _MEMORISED * model.lead / model.reference):
+    flattered = limit.option == "fail_above" and not reading.data.held_out
+    if flattered and best > allowed * (1 - _MEMORISED * reading.lead / reading.reference):
         reason = "The data has no test split, and on images new to your model a clone may pass the limit."
         yield Doubt("no-test-split", reason, "Give a test split, or --expect-accuracy.")
     for run in (run for group in limit.finding.groups for run in group.runs):
-        if any((score_of(point, data.balanced) or 0) > allowed for point in run.curve):
+        if any(reading.score(point) > allowed for point in run.curve):
             reason = f"A clone of {run.attack} was above the limit on the way, where a thief could stop."
             yield Doubt("clone-got-worse", reason, "Take the limit as crossed, or audit with less --budget.")

@@ -14,11 +14,11 @@ from cloneward.data.images import Images
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
+from cloneward.evaluation.findings import REAL_IMAGES
 from cloneward.evaluation.metrics.accuracy import evaluation_images
 from cloneward.evaluation.metrics.transferability import transfer_queries
 from cloneward.evaluation.priors import Priors
 from cloneward.evaluation.runs import AttackerData, Backbones, RunSpec, check_treatments, makes_sense
-from cloneward.evaluation.seed_groups import REAL_IMAGES
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD
 from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, stored_name, weights_digest

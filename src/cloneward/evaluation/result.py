@@ -1,23 +1,24 @@
-"""What an audit found, as plain versioned data. Scores are fractions of 1.
-
-A result answers for itself through findings.py and verdict.py, so those use its types only to annotate.
-"""
+"""What an audit found, as plain versioned data. Scores are fractions of 1."""
 
 import html
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cloneward.errors import InputError, counted, first_line
-from cloneward.evaluation.findings import Finding, findings
-from cloneward.evaluation.verdict import Verdict
 from cloneward.evaluation.wording import plain
 from cloneward.options.commands import Thief
 from cloneward.storage.migrations import FORMATS, read_json, upgrade_result
 from cloneward_runtime.shape import ImageShape
+
+if TYPE_CHECKING:  # these build on the types here
+    from cloneward.evaluation.findings import Finding
+    from cloneward.evaluation.verdict import Verdict
+
+UNDEFENDED = "none"
 
 
 def is_uneven(class_sizes: Sequence[int]) -> bool:
@@ -182,6 +183,12 @@ class TargetResult(Record):
     within_limit: bool | None = None
     """Whether calibration could keep the validation loss within --max-accuracy-drop."""
 
+    @property
+    def name(self) -> str:
+        if self.watermark and self.defense != "watermark":
+            return f"{self.defense} + watermark"
+        return "undefended" if self.defense == UNDEFENDED else self.defense
+
 
 class Point(Record):
     """A clone's scores after so many queries."""
@@ -288,6 +295,11 @@ class RunResult(Record):
     """A strip of the images sent, in base64. Left out where they are the owner's, unless asked for."""
     clone_file: str | None = None
 
+    @property
+    def method(self) -> tuple[object, ...]:
+        """What makes two runs the same attack, whatever they faced."""
+        return self.variant, self.clone, self.prior, tuple(self.backbones), self.budget
+
 
 class Check(Record):
     """A reason to distrust part of the result."""
@@ -339,19 +351,18 @@ class Result(Record):
     """The earlier audit that --baseline named, without its curves and pictures."""
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> "Verdict":
         """What the API adds to each thief, which thief matters most, and what to do next."""
-        return Verdict.of(self)
+        from cloneward.evaluation.verdict import verdict
+
+        return verdict(self)
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list["Finding"]:
         """The worst case for each defense, kind of thief and answer mode."""
-        return findings(self)
+        from cloneward.evaluation.findings import findings
 
-    @property
-    def typed(self) -> Invocation:
-        """The invocation, which is empty in a result that has none."""
-        return self.invocation or Invocation()
+        return findings(self)
 
     @property
     def is_plan(self) -> bool:

@@ -29,13 +29,13 @@ from cloneward.defenses.hardened import Hardened, imitation_of
 from cloneward.devices import choose_device
 from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.doubts import DIVERGED
+from cloneward.evaluation.findings import curve_images
 from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, predict, share
 from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
 from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
 from cloneward.evaluation.metrics.transferability import transfer_test
 from cloneward.evaluation.result import RunResult
 from cloneward.evaluation.runs import RunSpec
-from cloneward.evaluation.seed_groups import curve_images
 from cloneward.models.backbones import Embedder
 from cloneward.models.scene_bank import SceneBank
 from cloneward.monitoring.hardened import monitor_of

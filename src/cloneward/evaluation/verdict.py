@@ -1,29 +1,13 @@
 """What a result comes to: the three sentences that open its report, and whether it passes its limits."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cloneward.errors import IncompleteError, LimitError
-from cloneward.evaluation.advice import next_steps
-from cloneward.evaluation.doubts import NEAR_CHANCE, Doubt, doubts, judged, obstacles
-from cloneward.evaluation.findings import (
-    KNOWLEDGE,
-    Finding,
-    Limit,
-    audited,
-    by_thief,
-    foremost,
-    lost_thieves,
-    money,
-)
-from cloneward.evaluation.seed_groups import REAL_IMAGES, UNDEFENDED, Grade, holdings, is_comparison
+from cloneward.evaluation.advice import Advisor
+from cloneward.evaluation.doubts import NEAR_CHANCE, Limit, doubts, judged, limits, obstacles
+from cloneward.evaluation.findings import KNOWLEDGE, REAL_IMAGES, Finding, Grade, Reading, best_of
+from cloneward.evaluation.result import UNDEFENDED, Result
 from cloneward.evaluation.wording import in_words, percent, plain
-
-if TYPE_CHECKING:
-    from cloneward.evaluation.result import Result
 
 LOWER_BOUND = "This is a lower bound: another attack, or more queries, may do better."
 _FLAGS = {"fail_above": "--fail-above", "fail_gain": "--fail-gain"}
@@ -31,39 +15,18 @@ _FLAGS = {"fail_above": "--fail-above", "fail_gain": "--fail-gain"}
 Tone = Literal["high", "lower", "unknown"]
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """A verdict says what the API adds to each thief, which thief matters most, and what to do next."""
 
     headline: str
     """The first sentence. Its conclusion stands before the colon."""
     tone: Tone
-    paragraphs: tuple[str, ...]
+    paragraphs: tuple[str, ...] = ()
     """The other two sentences. An interim verdict has none."""
     doubts: tuple[str, ...] = ()
     """Why the risk may be higher than it says."""
     commands: tuple[str, ...] = ()
     """What to run for the last sentence."""
-
-    @classmethod
-    def of(cls, result: Result) -> Verdict:
-        thieves, raised = by_thief(audited(result)), doubts(result)
-        worst, why = foremost(thieves), "every run failed" if result.runs else "no attack ran"
-        if any(doubt.id == NEAR_CHANCE for doubt in raised):
-            worst, why = None, "your model scores near chance"
-        if result.settings.get("interim"):  # it was taken while the audit ran
-            if worst is None:
-                return cls(f"So far the audit is inconclusive: {why}.", "unknown", ())
-            is_cloned = worst.grade is Grade.USABLE
-            opening = "Your model can be cloned already" if is_cloned else "It is too early to tell"
-            return cls(f"{opening}: so far {_gains(result, thieves)}, and the attacks go on.", "unknown", ())
-        step, reasons = next_steps(result)[0], tuple(doubt.reason for doubt in raised)
-        if worst is None:
-            paragraphs = "It shows nothing about any thief, and the risk may be high.", step.text
-            return cls(f"The audit is inconclusive: {why}.", "unknown", paragraphs, reasons, step.commands)
-        conclusion, tone = _conclusion(result, worst)
-        headline = f"{conclusion}: {_gains(result, thieves)}."
-        return cls(headline, tone, (_who_matters(worst), step.text), reasons, step.commands)
 
     @property
     def lines(self) -> list[str]:
@@ -74,8 +37,29 @@ class Verdict:
         return "\n".join(map(plain, [*self.lines, *(f"- {doubt}" for doubt in self.doubts), LOWER_BOUND]))
 
 
-def _conclusion(result: Result, worst: Finding) -> tuple[str, Tone]:
-    blocking = {doubt.id for doubt in obstacles(result)}
+def verdict(result: Result) -> Verdict:
+    """Return the conclusion that a result's report opens with, as `result.verdict` does."""
+    raised = doubts(reading := Reading(result))
+    worst, why = reading.worst, "every run failed" if result.runs else "no attack ran"
+    if any(doubt.id == NEAR_CHANCE for doubt in raised):
+        worst, why = None, "your model scores near chance"
+    if result.settings.get("interim"):  # it was taken while the audit ran
+        if worst is None:
+            return Verdict(f"So far the audit is inconclusive: {why}.", "unknown")
+        opening = (
+            "Your model can be cloned already" if worst.grade is Grade.USABLE else "It is too early to tell"
+        )
+        return Verdict(f"{opening}: so far {_gains(reading)}, and the attacks go on.", "unknown")
+    step, reasons = Advisor(reading).steps[0], tuple(doubt.reason for doubt in raised)
+    if worst is None:
+        paragraphs = "It shows nothing about any thief, and the risk may be high.", step.text
+        return Verdict(f"The audit is inconclusive: {why}.", "unknown", paragraphs, reasons, step.commands)
+    (conclusion, tone), paragraphs = _conclusion(worst), (_who_matters(worst), step.text)
+    return Verdict(f"{conclusion}: {_gains(reading)}.", tone, paragraphs, reasons, step.commands)
+
+
+def _conclusion(worst: Finding) -> tuple[str, Tone]:
+    blocking = {doubt.id for doubt in obstacles(worst.reading)}
     # A good clone is proof whatever else went wrong. A poor one is only as good as the audit.
     if worst.grade is Grade.USABLE:
         if worst.needs_no_query:
@@ -92,13 +76,13 @@ def _conclusion(result: Result, worst: Finding) -> tuple[str, Tone]:
     return "Your model can be cloned at least in part", "lower"
 
 
-def _gains(result: Result, thieves: Sequence[Finding]) -> str:
-    first, *rest = thieves
+def _gains(reading: Reading) -> str:
+    first, *rest = reading.thieves
     gains = [f"{first.gain_text} for a thief with {first.thief}"]
     gains += [f"{finding.gain_text} with {finding.thief}" for finding in rest]
-    if lost := [holdings(kind, result.model.takes_photos) for kind in lost_thieves(result)]:
+    if lost := [reading.knows[kind] for kind in reading.lost]:
         gains.append(f"an unknown amount with {in_words(lost, 'or')} (not tried)")
-    where = "undefended, " if is_comparison(result) else ""
+    where = "undefended, " if reading.is_comparison else ""
     if first.defense != UNDEFENDED:
         where = f"behind {first.defense}, "
     return f"{where}your API adds {in_words(gains)}"
@@ -108,76 +92,82 @@ def _who_matters(worst: Finding) -> str:
     opening, spent = f"The thief with {worst.thief} matters most", worst.spent
     if worst.needs_no_query:
         return f"{opening}: with no query, those give a model that {_scores(worst, worst.no_query)}."
-    if worst.group and worst.knowledge == "field-images":
-        spent += f", in place of labels for about {money(worst.result, worst.group.queries, labels=True)},"
-    said = f"{opening}: {spent} buy a clone that {_scores(worst, worst.score or 0.0)}"
-    if forecast := worst.forecast:
-        return f"{said}, and ten times as many would give about {forecast}."
-    return f"{said}."
+    if worst.knowledge == "field-images":
+        spent += f", in place of labels for about {worst.reading.money(worst.group.queries, labels=True)},"
+    later = f", and ten times as many would give about {forecast}" if (forecast := worst.forecast) else ""
+    return f"{opening}: {spent} buy a clone that {_scores(worst, worst.score or 0.0)}{later}."
 
 
 def _scores(finding: Finding, score: float) -> str:
-    group, data = finding.groups[0], finding.result.data
+    reference, data = finding.reading.reference, finding.reading.data
     if not data.labelled:
         return f"agrees with your model on {percent(score)} of {data.fidelity_is_over}"
-    said = f"scores {percent(score)} against your model's {percent(group.reference)}"
     # Near the top, a small gap in accuracy is a large one in errors.
-    errors = (1 - score) / (1 - group.reference) if group.reference < 1 else 0
-    if finding.grade is Grade.USABLE and errors >= 1.1:
-        said += f", with {errors:.1f} times its errors"
-    return said
+    errors = (1 - score) / (1 - reference) if reference < 1 and finding.grade is Grade.USABLE else 0
+    more = f", with {errors:.1f} times its errors" if errors >= 1.1 else ""
+    return f"scores {percent(score)} against your model's {percent(reference)}{more}"
 
 
-class Outcome(NamedTuple):
-    """An outcome is what the limits make of one kind of thief."""
+class Standing:
+    """How a result stands against its limits. In a comparison, the thieves face the best defense."""
 
-    knowledge: str
-    status: Literal["passed", "failed", "inconclusive", "skipped"]
-    message: str
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._judged, self._blocking = reading, judged(reading), obstacles(reading)
+        given = {flag: reading.settings.get(name) for name, flag in _FLAGS.items()}
+        self._flags = " and ".join(f"{flag} {value:g}" for flag, value in given.items() if value is not None)
+        self.outcomes = {kind: self._outcome(kind) for kind in KNOWLEDGE}
+        """For each kind of thief: passed, failed, inconclusive or skipped, and why."""
+        self.failure = self._failure() if self._flags else None
+        """The error that says why it does not pass its limits, if it has any and does not."""
 
+    @property
+    def sentences(self) -> list[str]:
+        """Whether it passed its limits, if it had any. A pass names the thieves that it leaves out."""
+        if self.failure or not self._flags:
+            return [f"The audit did not pass {self._flags}. {self.failure}"] if self.failure else []
+        covered = in_words([self._reading.knows[kind] for kind in self._with("passed")], "or")
+        behind = f" behind {self._judged[0].defense}" if self._reading.is_comparison else ""
+        passed = f"The audit passed {self._flags}{behind}, for a thief with {covered}."
+        return [passed, *self._with("skipped").values()]
 
-def limit_flags(result: Result) -> str:
-    """Write the limits that were set as they are typed, or nothing if there is none."""
-    given = {flag: result.settings.get(name) for name, flag in _FLAGS.items()}
-    return " and ".join(f"{flag} {value:g}" for flag, value in given.items() if value is not None)
+    def _with(self, status: str) -> dict[str, str]:
+        return {kind: message for kind, (own, message) in self.outcomes.items() if own == status}
 
+    def _outcome(self, kind: str) -> tuple[str, str]:
+        if self._reading.is_comparison and self._flags and not self._judged:
+            return "failed", "No defense keeps within --max-accuracy-drop, so none can pass."
+        found, blocking = [finding for finding in self._judged if finding.knowledge == kind], self._blocking
+        worst = max(limits(found), key=lambda limit: limit.excess, default=None)
+        # Near chance any score is noise, a high one too.
+        if worst and worst.excess > 0 and all(doubt.id != NEAR_CHANCE for doubt in blocking):
+            return "failed", _crossing(worst)
+        if blocking:
+            reasons = " ".join(f"{doubt.reason.removesuffix('.')} ({doubt.id})." for doubt in blocking)
+            return "inconclusive", f"The audit is inconclusive, so it cannot pass. {reasons}"
+        if not found:
+            return "skipped", f"The thief with {self._reading.knows[kind]} was not tried."
+        best = best_of(found)
+        if worst:
+            return "passed", f"{best.sentence} The API adds {best.gain_text}."
+        return "skipped", f"No limit covers the thief with {best.thief}, who gains {best.gain_text}."
 
-def outcomes(result: Result) -> list[Outcome]:
-    """Judge each kind of thief. In a comparison, they face the defense that does best."""
-    found, blocking = judged(result), obstacles(result)
-    if is_comparison(result) and limit_flags(result) and not found:
-        message = "No defense keeps within --max-accuracy-drop, so none can pass."
-        return [Outcome(kind, "failed", message) for kind in KNOWLEDGE]
-    return [_outcome(result, kind, [f for f in found if f.knowledge == kind], blocking) for kind in KNOWLEDGE]
-
-
-def _outcome(result: Result, kind: str, found: list[Finding], blocking: list[Doubt]) -> Outcome:
-    limits = [limit for finding in found for limit in finding.limits]
-    worst = max(limits, key=lambda limit: limit.excess, default=None)
-    # Near chance any score is noise, a high one too.
-    if worst and worst.excess > 0 and all(doubt.id != NEAR_CHANCE for doubt in blocking):
-        return Outcome(kind, "failed", _crossing(worst))
-    if blocking:
-        reasons = " ".join(f"{doubt.reason.removesuffix('.')} ({doubt.id})." for doubt in blocking)
-        return Outcome(kind, "inconclusive", f"The audit is inconclusive, so it cannot pass. {reasons}")
-    if not found:
-        thief = holdings(kind, result.model.takes_photos)
-        return Outcome(kind, "skipped", f"The thief with {thief} was not tried.")
-    (best,) = by_thief(found)
-    if worst:
-        return Outcome(kind, "passed", f"{best.sentence} The API adds {best.gain_text}.")
-    uncovered = f"No limit covers the thief with {best.thief}, who gains {best.gain_text}."
-    return Outcome(kind, "skipped", uncovered)
+    def _failure(self) -> LimitError | IncompleteError | None:
+        if not (failed := self._with("failed")):
+            return next(map(IncompleteError, self._with("inconclusive").values()), None)
+        said = list(dict.fromkeys(failed.values()))
+        if failed.keys() <= {*REAL_IMAGES} and not self._reading.settings.get("fail_for"):
+            said.append("No defense stops a thief with real images. Use --fail-for to cover only the others.")
+        return LimitError(" ".join(said))
 
 
 def _crossing(limit: Limit) -> str:
-    finding, result = limit.finding, limit.finding.result
-    value = result.settings[limit.option]
+    finding, reading = limit.finding, limit.finding.reading
+    value = reading.settings[limit.option]
     if limit.option == "fail_gain":
         said = f"the API adds {_above(100 * (limit.reached - finding.no_query), value, 1)} points"
     else:
-        share = _above(limit.reached / finding.groups[0].reference, value, 3)
-        said = f"a clone reaches {share} of the model's {result.data.measure}"
+        share = _above(limit.reached / reading.reference, value, 3)
+        said = f"a clone reaches {share} of the model's {reading.data.measure}"
     opening = "For" if finding.defense == UNDEFENDED else f"Behind {finding.defense}, for"
     return f"{opening} a thief with {finding.thief} {said}, above the {value:g} of {_FLAGS[limit.option]}."
 
@@ -188,35 +178,8 @@ def _above(figure: float, limit: float, digits: int) -> str:
     return f"{figure:.{shown}f}"
 
 
-def standing(result: Result) -> Iterator[str]:
-    """Say whether the audit passed its limits, if it had any. A pass names the thieves that it leaves out."""
-    if not (flags := limit_flags(result)):
-        return
-    if failure := failure_of(result):
-        yield f"The audit did not pass {flags}. {failure}"
-        return
-    each, photos = outcomes(result), result.model.takes_photos
-    covered = [holdings(outcome.knowledge, photos) for outcome in each if outcome.status == "passed"]
-    behind = f" behind {judged(result)[0].defense}" if is_comparison(result) else ""
-    yield f"The audit passed {flags}{behind}, for a thief with {in_words(covered, 'or')}."
-    yield from (outcome.message for outcome in each if outcome.status == "skipped")
-
-
 def enforce_limit(result: Result) -> None:
-    """Raise unless the result passes its limits. In a comparison, the best defense must pass."""
-    if failure := failure_of(result):
+    """Raise unless the result passes its limits."""
+    if failure := Standing(Reading(result)).failure:
         failure.result = result
         raise failure
-
-
-def failure_of(result: Result) -> LimitError | IncompleteError | None:
-    """Return the error that says why a result does not pass its limits, if it has any and does not."""
-    if not limit_flags(result):
-        return None
-    each = outcomes(result)
-    if failed := {outcome.knowledge: outcome.message for outcome in each if outcome.status == "failed"}:
-        said = list(dict.fromkeys(failed.values()))
-        if failed.keys() <= {*REAL_IMAGES} and not result.settings.get("fail_for"):
-            said.append("No defense stops a thief with real images. Use --fail-for to cover only the others.")
-        return LimitError(" ".join(said))
-    return next((IncompleteError(one.message) for one in each if one.status == "inconclusive"), None)

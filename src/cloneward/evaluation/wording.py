@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from statistics import fmean
-
-from cloneward.evaluation.seed_groups import UNDEFENDED, SeedGroup, format_ratio, spread_of
+from statistics import fmean, stdev
 
 MISSING = "\N{EN DASH}"
 SEES = {"probabilities": "probabilities", "label": "labels only"}
+HOLDINGS = {
+    "no-data": "no data",
+    "similar-data": "unrelated images",
+    "few-images": "a few real images",
+    "field-images": "images of your field",
+}
+"""What each kind of thief has."""
 
 # Controls, direction overrides, and what UTF-8 or XML cannot hold. Joiners stay: scripts need them.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -29,34 +34,26 @@ def percent(share: float | None, digits: int = 1) -> str:
     return MISSING if share is None else f"{share:.{digits}%}"
 
 
+def format_ratio(ratio: float | None) -> str:
+    """Write a ratio in whole percent, except where that would turn a near miss into 100%."""
+    return percent(min(ratio, 0.999)) if ratio and 0.995 <= ratio < 1 else percent(ratio, 0)
+
+
 def p_value_text(p_value: float) -> str:
     """Write a p-value, as a power of ten if it is small."""
     return f"{p_value:.2g}" if p_value >= 1e-3 else f"{p_value:.0e}".replace("e-0", "e-")
 
 
+def spread_of(values: list[float]) -> float | None:
+    """Return the standard deviation, if there are several values."""
+    return stdev(values) if len(values) > 1 else None
+
+
 def mean_percent(shares: Iterable[float | None]) -> str:
     """Write the mean of the shares that exist and, if there are several, their standard deviation."""
     known = [share for share in shares if share is not None]
-    if not known:
-        return MISSING
-    spread = spread_of(known)
-    return percent(fmean(known)) + ("" if spread is None else f" ± {100 * spread:.1f}")
-
-
-def ratio_text(group: SeedGroup | None) -> str:
-    """Write a clone's share of the model's score, or a dash if there is none."""
-    return MISSING if group is None or group.ratio is None else format_ratio(group.ratio)
-
-
-def defense_name(defense: str) -> str:
-    """Name a target by its defense."""
-    return "undefended" if defense == UNDEFENDED else defense
-
-
-def attack_name(group: SeedGroup) -> str:
-    """Name an attack, with what it did to the answers."""
-    run = group.first
-    return run.variant if run.treatment == "none" else f"{run.variant} + {run.treatment}"
+    spread = f" ± {100 * stdev(known):.1f}" if len(known) > 1 else ""
+    return percent(fmean(known)) + spread if known else MISSING
 
 
 def duration(seconds: float) -> str:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from cloneward.evaluation.findings import Repeats, score_of
 from cloneward.evaluation.result import RunResult, TargetResult
-from cloneward.evaluation.seed_groups import SeedGroup, score_of
 from cloneward.settings import format_count
 
 Axis = Literal[
@@ -140,7 +140,7 @@ def observe_effects(runs: Sequence[tuple[Place, RunResult]]) -> Iterator[Observa
                 budgets[plain.budget].append(plain)
         if place["defense"] == "none" or run.budget not in budgets:
             continue
-        groups = {budget: SeedGroup(tuple(budgets[budget]), 1) for budget in sorted(budgets)}
+        groups = {budget: Repeats(tuple(budgets[budget])) for budget in sorted(budgets)}
         smallest, *larger = groups.values()
         points = [*smallest.curve, *(group.curve[-1] for group in larger)]
         scores, score = np.maximum.accumulate([point.score for point in points]), score_of(run) or 0

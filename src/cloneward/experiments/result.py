@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import get_args
 
+from cloneward.evaluation.findings import Repeats
 from cloneward.evaluation.result import Result, RunResult
-from cloneward.evaluation.seed_groups import SeedGroup, spread_of
-from cloneward.evaluation.wording import MISSING
+from cloneward.evaluation.wording import MISSING, spread_of
 from cloneward.experiments.records import MEASURES, Axis, Observation, Place
 from cloneward.experiments.spec import Experiment, PlotSpec, Published, TableSpec
 from cloneward.files import write_atomically
@@ -190,9 +190,9 @@ def pivot_charts(spec: PlotSpec, runs: Sequence[tuple[Place, RunResult]]) -> lis
 
 def _series(name: str, runs: list[RunResult], x: str) -> Series:
     if x == "queries":
-        points = [(point.queries, point.score, point.spread) for point in SeedGroup(tuple(runs), 1).curve]
+        points = [(point.queries, point.score, point.spread) for point in Repeats(tuple(runs)).curve]
     else:
         budgets = sorted({run.budget for run in runs})
-        repeats = [SeedGroup(tuple(run for run in runs if run.budget == budget), 1) for budget in budgets]
+        repeats = [Repeats(tuple(run for run in runs if run.budget == budget)) for budget in budgets]
         points = [(group.first.budget, group.score or 0, group.spread) for group in repeats]
     return Series(name, [p[0] for p in points], [p[1] for p in points], [p[2] or 0 for p in points])

@@ -17,11 +17,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from cloneward.evaluation.findings import ANSWERS
-from cloneward.evaluation.result import Result
-from cloneward.evaluation.seed_groups import SeedGroup, against, honest_score, method_of, strongest
-from cloneward.evaluation.wording import SEES, defense_name, plain
-from cloneward.reporting.tables.attacks import CLASSES_LISTED, best_treatments, class_scores, distinct_name
+from cloneward.evaluation.findings import Reading, grouped, strongest
+from cloneward.evaluation.wording import plain
+from cloneward.reporting.tables.attacks import CLASSES_LISTED, AttackTables
 from cloneward.settings import format_count
 
 _INK, _MUTED, _RULE = "#1c2330", "#5d6675", "#e3e6eb"
@@ -109,78 +107,69 @@ def line_chart(
         return Chart(title, _svg(axes, tight=standalone), () if standalone else legend, note)
 
 
-def curve_charts(result: Result, groups: Sequence[SeedGroup]) -> list[Chart]:
+def curve_charts(attacks: AttackTables) -> Iterator[Chart]:
     """Chart the clones of one target against their queries, once for each answer mode."""
+    reading, ranked = attacks.reading, sorted(attacks.best, key=lambda group: -(group.score or 0))
     # A style belongs to an attack, whatever the target and the treatment.
-    styles = list(dict.fromkeys(map(method_of, result.runs)))
-    charts = []
-    for answers in ANSWERS:
-        alike = (group for group in best_treatments(groups) if group.first.answers == answers)
-        if not (drawn := sorted(alike, key=lambda group: -(group.score or 0))):
-            continue
+    styles = list(dict.fromkeys(run.method for run in reading.result.runs))
+    for sees, drawn in sorted(grouped(ranked, lambda group: group.sees).items(), reverse=True):
         series = []
         for group in drawn[:_MOST_LINES]:
             queries, scores, spreads = zip(*group.curve, strict=True)
-            name, style = distinct_name(group, groups), styles.index(method_of(group.first))
+            name, style = attacks.name(group), styles.index(group.first.method)
             series.append(Series(name, queries, scores, [spread or 0 for spread in spreads], style))
-        target = f", {defense_name(drawn[0].first.defense)}" if len(result.targets) > 1 else ""
-        chart = line_chart(
+        yield line_chart(
             series,
-            title=SEES[answers].capitalize() + target,
+            title=f"{attacks.title}, {sees}" if attacks.title else sees.capitalize(),
             x_label="Queries",
-            y_label=f"Clone {result.data.measure}",
+            y_label=f"Clone {reading.data.measure}",
             log_x=True,
             shares=True,
-            level=("your model", drawn[0].reference) if result.data.labelled else None,
+            level=("your model", reading.reference) if reading.data.labelled else None,
             note=f"The strongest {_MOST_LINES} of {len(drawn)}." if len(drawn) > _MOST_LINES else "",
         )
-        charts.append(chart)
-    return charts
 
 
-def trace_charts(groups: Sequence[SeedGroup]) -> list[Chart]:
+def trace_charts(attacks: AttackTables) -> Iterator[Chart]:
     """Chart a few of the methods' own measures, each from its first seed: losses, then what moved most."""
     lines: dict[tuple[str, str], list[Series]] = defaultdict(list)
-    for group in best_treatments(groups):
+    for group in attacks.best:
         run = group.finished[0]
         for measure in dict.fromkeys(name for row in run.trace for name in row if name != "queries"):
-            rows = [row for row in run.trace if measure in row]
-            if len(rows) > 1:
-                name = f"{distinct_name(group, groups)}, {SEES[run.answers]}"
+            if len(rows := [row for row in run.trace if measure in row]) > 1:
+                name = f"{attacks.name(group)}, {group.sees}"
                 series = Series(name, [row["queries"] for row in rows], [row[measure] for row in rows])
                 lines[run.variant, measure.replace("_", " ")].append(series)
     moved = {key: max(series[0].y) - min(series[0].y) for key, series in lines.items()}
-    charts = []
     for variant, measure in sorted(lines, key=lambda key: ("loss" not in key[1], -moved[key]))[:_MOST_TRACES]:
         shown, title = lines[variant, measure][:_MOST_LINES], f"{variant}: {measure}"
-        charts.append(line_chart(shown, title=title, x_label="Queries", y_label=measure.capitalize()))
-    return charts
+        yield line_chart(shown, title=title, x_label="Queries", y_label=measure.capitalize())
 
 
-def class_chart(result: Result, title: str, groups: Sequence[SeedGroup]) -> Chart | None:
+def class_chart(attacks: AttackTables) -> Chart | None:
     """Chart all classes at once, if a table cannot list them."""
-    series = []
-    for heading, scores in class_scores(result, groups).items():
+    series, data = [], attacks.reading.data
+    for heading, scores in attacks.class_scores().items():
         falling = sorted((score for score in scores if score is not None), reverse=True)
         series.append(Series(heading, range(1, len(falling) + 1), falling))
-    if not series or len(result.data.class_names) <= CLASSES_LISTED:
+    if not series or len(data.class_names) <= CLASSES_LISTED:
         return None
-    y_label = "Accuracy" if result.data.labelled else "Fidelity"
+    title, y_label = attacks.title, "Accuracy" if data.labelled else "Fidelity"
     return line_chart(series, title=title, x_label="Classes, best first", y_label=y_label, shares=True)
 
 
-def trade_off_chart(result: Result) -> Chart | None:
+def trade_off_chart(reading: Reading) -> Chart | None:
     """Chart each target's best clones against what honest users get from it."""
-    score, drop = result.data.measure, result.settings.get("max_accuracy_drop")
+    score, drop = reading.data.measure, reading.settings.get("max_accuracy_drop")
     note = "Lower right is better. A solid mark is a thief with no real images, a hollow one with some."
     legend: list[_Key] = []
     with _canvas(f"Honest {score}", f"Best clone's {score}", shares=True) as axes:
-        for target in result.targets:
-            dot, ring = (strongest(against(result, target.defense, real_images=has)) for has in (False, True))
+        for target in reading.result.targets:
+            dot, ring = (strongest(reading.against(target.defense, real_images=has)) for has in (False, True))
             if dot is None:
                 continue
-            legend.append(key := _key(defense_name(target.defense), len(legend)))
-            x, marker = honest_score(result, target), "s" if key.dashed else "o"
+            legend.append(key := _key(target.name, len(legend)))
+            x, marker = reading.score(target), "s" if key.dashed else "o"
             axes.plot(x, fmean(dot.scores), marker, color=key.colour)
             if ring:
                 axes.plot(x, fmean(ring.scores), marker, color=key.colour, fillstyle="none")
@@ -188,8 +177,8 @@ def trade_off_chart(result: Result) -> Chart | None:
             return None
         if len(legend) > len(_COLOURS):
             note += " A dotted name has square marks."
-        if result.data.labelled and drop is not None:
-            axes.axvline(honest_score(result) - drop / 100, **_RULER)
+        if reading.data.labelled and drop is not None:
+            axes.axvline(reading.reference - drop / 100, **_RULER)
             note += " The dashed line is the accuracy limit, which is judged on validation images."
         axes.locator_params("x", nbins=4)
         axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:.4g}%")

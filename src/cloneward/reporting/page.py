@@ -1,8 +1,6 @@
 """A page is one HTML file that needs no network and no scripts. Its template extends `base.html`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,15 +8,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
 from cloneward.errors import counted
-from cloneward.evaluation.advice import commands_note, next_steps
-from cloneward.evaluation.findings import KNOWLEDGE, MOST_OF_THE_GAIN, Finding, priced, recommend
-from cloneward.evaluation.result import Result, RunResult
-from cloneward.evaluation.seed_groups import UNDEFENDED, Grade, SeedGroup, groups, holdings
-from cloneward.evaluation.verdict import standing
-from cloneward.evaluation.wording import SEES, attack_name, mean_percent, percent, plain, ratio_text
+from cloneward.evaluation.advice import Advisor
+from cloneward.evaluation.findings import MOST_OF_THE_GAIN, Finding, Reading, grouped
+from cloneward.evaluation.recommendation import recommend
+from cloneward.evaluation.result import UNDEFENDED, Result
+from cloneward.evaluation.verdict import Standing
+from cloneward.evaluation.wording import format_ratio, mean_percent, percent, plain
 from cloneward.files import write_atomically
 from cloneward.reporting import summary
-from cloneward.reporting.tables import attacks, defenses
+from cloneward.reporting.tables import defenses
+from cloneward.reporting.tables.attacks import AttackTables, detection_table, watermark_table
 from cloneward.reporting.tables.table import Table
 
 R = TypeVar("R", bound=BaseModel)
@@ -31,7 +30,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters |= {f.__name__: f for f in (attack_name, counted, mean_percent, percent, ratio_text)}
+TEMPLATES.filters |= {f.__name__: f for f in (counted, format_ratio, mean_percent, percent)}
 
 
 def render(template: str, **values: Any) -> str:
@@ -60,52 +59,45 @@ def render_report(result: Result) -> str:
     """Render a result as one HTML page. The same result always gives the same page."""
     from cloneward.reporting import charts  # matplotlib need not delay the first query
 
-    advice, everyone, told = recommend(result), groups(result), groups(result, result.bounds)
-    on_target: dict[str, list[SeedGroup]] = defaultdict(list)
-    for group in sorted(everyone, key=lambda group: group.first.defense != UNDEFENDED):
-        on_target[group.first.defense].append(group)
-    # The page folds the tables of the other defenses.
+    reading, on_target = Reading(result), {}
+    for name, groups in reading.attacked.items():
+        title = "Undefended" if name == UNDEFENDED else f"Against {name}"
+        on_target[name] = AttackTables(reading, groups, title if len(result.targets) > 1 else "")
+    advice = recommend(reading)  # the page folds the tables of the defenses that this passes over
     featured = [name for name in on_target if advice is None or name in (UNDEFENDED, advice.defense)]
 
-    def title(defense: str) -> str:
-        if len(result.targets) == 1:
-            return ""
-        return "Undefended" if defense == UNDEFENDED else f"Against {defense}"
+    def tables(build: Callable[[AttackTables], Table]) -> dict[str, Table]:
+        return {name: table for name in on_target if (table := build(on_target[name])).rows}
 
-    def tables(build: Callable[[str, Sequence[SeedGroup]], Table]) -> dict[str, Table]:
-        return {name: table for name in on_target if (table := build(title(name), on_target[name])).rows}
-
+    told = AttackTables(reading, reading.gather(result.bounds), "Thieves who are told which answers are true")
     gated = [target for target in result.targets if target.rejected]
-    class_charts = (charts.class_chart(result, title(name), on_target[name]) for name in featured)
+    finished = sorted((run for run in result.runs if run.status != "failed"), key=lambda r: not r.sent_png)
     return render(
         "report.html",
         result=result,
+        reading=reading,
         words=summary,
         defenses=defenses,
-        standing=" ".join(standing(result)),
+        standing=" ".join(Standing(reading).sentences),
         figures=_figures,
-        usable=Grade.USABLE,
-        knows={kind: holdings(kind, result.model.takes_photos) for kind in KNOWLEDGE},
-        sees=SEES,
         featured=featured,
         folded=[name for name in on_target if name not in featured],
         advice=advice,
-        trade_off=charts.trade_off_chart(result) if len(result.targets) > 1 else None,
-        bounds=attacks.runs_table("Thieves who are told which answers are true", told),
+        trade_off=charts.trade_off_chart(reading) if len(result.targets) > 1 else None,
+        bounds=told.runs(),
         rejections={t.defense: defenses.rejection_table(t, result.data.class_names) for t in gated},
-        detection=attacks.detection_table(everyone),
-        watermark=attacks.watermark_table(everyone),
-        steps=next_steps(result),
-        commands_note=commands_note(result),
-        curves=[chart for name in featured for chart in charts.curve_charts(result, on_target[name])],
-        queries=tables(attacks.queries_table),
-        runs=tables(attacks.runs_table),
-        problems=tables(attacks.problems_table),
-        classes=tables(partial(attacks.class_table, result)),
-        class_charts=[chart for chart in class_charts if chart],
-        transfer=tables(attacks.transfer_table),
-        pictures=_pictures(result),
-        traces=charts.trace_charts(on_target[featured[0]]) if featured else [],
+        detection=detection_table(reading),
+        watermark=watermark_table(reading),
+        advisor=Advisor(reading),
+        curves=[chart for name in featured for chart in charts.curve_charts(on_target[name])],
+        queries=tables(AttackTables.queries),
+        runs=tables(AttackTables.runs),
+        problems=tables(AttackTables.problems),
+        classes=tables(AttackTables.classes),
+        class_charts=[chart for name in featured if (chart := charts.class_chart(on_target[name]))],
+        transfer=tables(AttackTables.transfer),
+        pictures=[runs[0] for runs in grouped(finished, lambda run: run.variant).values()],
+        traces=[*charts.trace_charts(on_target[featured[0]])] if featured else [],
         facts=_facts(result),
         settings=_settings(result),
     )
@@ -117,18 +109,9 @@ def _figures(finding: Finding) -> dict[str, str]:
         "Clone": percent(finding.score),
         "With no query": percent(finding.no_query) + (", guessing" if finding.guesses else ""),
         "The API adds": finding.gain_text,
-        f"For {MOST_OF_THE_GAIN:.0%} of the gain": priced(finding.result, needed) if needed else "",
+        f"For {MOST_OF_THE_GAIN:.0%} of the gain": finding.reading.priced(needed) if needed else "",
         "Ten times the queries": f"about {forecast}" if forecast else "",
     }
-
-
-def _pictures(result: Result) -> list[RunResult]:
-    """One finished run of each attack."""
-    first: dict[str, RunResult] = {}
-    for run in sorted(result.runs, key=lambda run: run.sent_png is None):
-        if run.status != "failed":
-            first.setdefault(run.variant, run)
-    return list(first.values())
 
 
 def _facts(result: Result) -> dict[str, str]:

@@ -1,9 +1,3 @@
-"""A result's verdict."""
+"""A result's verdict, under the name that the manual gives it."""
 
-from cloneward.evaluation.result import Result
-from cloneward.evaluation.verdict import Verdict
-
-
-def verdict(result: Result) -> Verdict:
-    """Return the conclusion that a result's report opens with, as `result.verdict` does."""
-    return result.verdict
+from cloneward.evaluation.verdict import verdict as verdict

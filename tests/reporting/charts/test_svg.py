@@ -5,6 +5,7 @@ import matplotlib
 import pytest
 from results import full_result
 
+from cloneward.evaluation.findings import Reading
 from cloneward.reporting.charts import Series, line_chart, trade_off_chart
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -49,6 +50,6 @@ def test_the_callers_matplotlib_settings_neither_count_nor_change():
 
 def test_each_of_many_defenses_has_a_key_of_its_own():
     names = [f"defense {number}" for number in range(12)]
-    legend = trade_off_chart(full_result(names, seeds=1)).legend
+    legend = trade_off_chart(Reading(full_result(names, seeds=1))).legend
     assert [key.name for key in legend] == ["undefended", *names]
     assert len({(key.colour, key.dashed) for key in legend}) == 13

@@ -6,22 +6,10 @@ from itertools import product
 from operator import attrgetter
 
 from cloneward.evaluation.doubts import obstacles, source_name
-from cloneward.evaluation.findings import ANSWERS, KNOWLEDGE, Finding, audited
-from cloneward.evaluation.result import Rate, Result, RunResult, TargetResult
-from cloneward.evaluation.seed_groups import (
-    REAL_IMAGES,
-    UNDEFENDED,
-    Grade,
-    SeedGroup,
-    against,
-    honest_score,
-    is_comparison,
-    score_of,
-    shifted_scores,
-    strongest,
-    telling_shifts,
-)
-from cloneward.evaluation.wording import MISSING, attack_name, defense_name, in_words, percent, ratio_text
+from cloneward.evaluation.findings import KNOWLEDGE, REAL_IMAGES, Finding, Grade, Reading, score_of, strongest
+from cloneward.evaluation.recommendation import shifted_scores
+from cloneward.evaluation.result import UNDEFENDED, Rate, RunResult, TargetResult
+from cloneward.evaluation.wording import MISSING, SEES, format_ratio, in_words, percent
 from cloneward.reporting.tables.table import Table
 
 _CLASSES_SHOWN = 12
@@ -29,20 +17,20 @@ _TARGETS_ACROSS = 4
 """Up to this many targets get a column each. More get a row each."""
 
 
-def standings_table(result: Result, *, brief: bool = False) -> Table:
+def standings_table(reading: Reading, *, brief: bool = False) -> Table:
     """Tabulate the undefended model, then the defenses from the strongest. `brief` fits a terminal."""
-    ranked, measure = [], result.data.measure
-    for target in result.targets:
-        tried, honest = against(result, target.defense, real_images=False), honest_score(result, target)
-        best, defended = strongest(tried), target.defense != UNDEFENDED
+    ranked, measure = [], reading.data.measure
+    for target in reading.result.targets:
+        best, honest = strongest(reading.against(target.defense, real_images=False)), reading.score(target)
+        defended = target.defense != UNDEFENDED
         row = {
-            "Defense": defense_name(target.defense),
-            "No real images": _best_clone(tried),
-            "Real ones": _best_clone(against(result, target.defense, real_images=True)),
+            "Defense": target.name,
+            "No real images": _best_clone(reading, target, real_images=False),
+            "Real ones": _best_clone(reading, target, real_images=True),
             "Honest": percent(honest, 2),
-            "Change": f"{100 * (honest - honest_score(result)):+z.2f}" if defended else MISSING,
+            "Change": f"{100 * (honest - reading.reference):+z.2f}" if defended else MISSING,
             "Limit": "over" if target.within_limit is False else "",
-            "Best attack without images": attack_name(best) if best and not brief else "",
+            "Best attack without images": best.name if best and not brief else "",
         }
         ranked.append(((defended, best.score if best else math.inf), row))
     note = f"On the left is the best clone's share of your model's {measure}. Change is in points."
@@ -50,16 +38,16 @@ def standings_table(result: Result, *, brief: bool = False) -> Table:
     return Table.of("Each defense against its best thief", rows, note)
 
 
-def _best_clone(tried: Sequence[SeedGroup]) -> str:
-    best = strongest(tried)
+def _best_clone(reading: Reading, target: TargetResult, real_images: bool) -> str:
+    best = strongest(tried := reading.against(target.defense, real_images=real_images))
     if all(group.finished for group in tried):
-        return ratio_text(best)
-    return f"{ratio_text(best)}, some failed" if best else "failed"
+        return format_ratio(best.ratio if best else None)
+    return f"{format_ratio(best.ratio)}, some failed" if best else "failed"
 
 
-def not_stopped(result: Result) -> str:
+def not_stopped(reading: Reading) -> str:
     """Say what became of the thieves with real images, who look like honest users."""
-    tried = [f for f in result.findings if f.knowledge in REAL_IMAGES and f.defense != UNDEFENDED]
+    tried = [f for f in reading.findings if f.knowledge in REAL_IMAGES and f.defense != UNDEFENDED]
     scored = sorted((f for f in tried if f.ratio is not None), key=lambda finding: finding.score or 0)
     if not scored:
         return (
@@ -68,7 +56,7 @@ def not_stopped(result: Result) -> str:
         )
     best_against_each = {finding.defense: finding for finding in scored}
     least = min(best_against_each.values(), key=lambda finding: finding.score or 0)
-    if least.groups[0].grade(least.score) is not Grade.USABLE:
+    if least.group.grade is not Grade.USABLE:
         return f"{least.sentence} More images or more queries may take that higher."
     return f"No defense here stopped the thief with real images. {least.sentence}"
 
@@ -78,16 +66,16 @@ def cost_table(targets: Sequence[TargetResult], rarest: int | None) -> Table:
     undefended, balanced, rows = targets[0], rarest is not None, []
     marked = any(target.watermark for target in targets)
     for target in targets:
-        score, ms = score_of(target, balanced) or 0, target.latency_ms
+        score, ms = score_of(target, balanced), target.latency_ms
         recall = target.class_accuracy[rarest] if rarest is not None and target.class_accuracy else None
         row = {
-            "Defense": _target_name(target),
+            "Defense": target.name,
             "Strength": _figure(target.strength, ".3g"),
             "Balanced score": percent(score if balanced else None, 2),
             "Rarest class found": percent(recall),
             "Accuracy": percent(target.accuracy, 2),
             "Same top class": percent(target.fidelity, 2),
-            "Points lost": f"{100 * ((score_of(undefended, balanced) or 0) - score):z.2f}",
+            "Points lost": f"{100 * (score_of(undefended, balanced) - score):z.2f}",
             "l1": f"{target.l1:.3f}",
             "Rejected": percent(target.rejected.share if target.rejected else None, 2),
             "Latency, ms": _figure(ms, ",.1f"),
@@ -110,15 +98,12 @@ def cost_table(targets: Sequence[TargetResult], rarest: int | None) -> Table:
 def shift_table(targets: Sequence[TargetResult], balanced: bool) -> Table:
     """Tabulate what honest users score on shifted images. The undefended model comes first in `targets`."""
     unseen = {kind for target in targets for kind in target.unseen_shifts}
-    telling = [k for k in telling_shifts(targets[0]) if all(k in t.shifted_accuracy for t in targets)]
-    rows = []
+    rows, telling = [], shifted_scores(targets, balanced)
     for kind in sorted(telling, key=unseen.__contains__):
-        scores = {_target_name(target): shifted_scores(target, balanced)[kind] for target in targets}
-        row = {"Shift": f"{kind}†" if kind in unseen else kind}
-        row |= {name: percent(score) for name, score in scores.items()}
+        row, scores = {"Shift": f"{kind}†" if kind in unseen else kind}, telling[kind]
+        row |= {target.name: percent(score) for target, score in zip(targets, scores, strict=True)}
         if len(scores) == 2:
-            before, after = scores.values()
-            row["Points lost"] = f"{100 * (before - after):z.2f}"
+            row["Points lost"] = f"{100 * (scores[0] - scores[1]):z.2f}"
         rows.append(row)
     note = "† A kind of shift that no defense trained on." if unseen.intersection(telling) else ""
     if untold := ", ".join(kind for kind in targets[0].shifted_accuracy if kind not in telling):
@@ -158,28 +143,23 @@ def _rate_rows(kind: str, event: str, rates: Iterable[tuple[str, Rate]]) -> list
     ]
 
 
-def _target_name(target: TargetResult) -> str:
-    marked = target.watermark and target.defense != "watermark"
-    return f"{target.defense} + watermark" if marked else defense_name(target.defense)
-
-
 def _figure(value: float | None, spec: str) -> str:
     return MISSING if value is None else format(value, spec)
 
 
-def baseline_table(result: Result) -> Table:
+def baseline_table(reading: Reading) -> Table:
     """Tabulate each score beside that of the baseline, with whatever keeps the two from being compared."""
-    if (earlier := result.baseline) is None:
+    result, earlier = reading.result, reading.result.baseline
+    if earlier is None:
         return Table.of("", [])
     unlike = ["other test images"] if earlier.data.sha256 != result.data.sha256 else []
     if (earlier.data.measure, earlier.model.threshold) != (result.data.measure, result.model.threshold):
         unlike.append("another measure")
-    served = (
-        honest_score(each, each.targets[0 if is_comparison(each) else -1]) for each in (earlier, result)
-    )
-    rows = [_change_row("Honest users", list(served), unlike)]
-    before, after = ({(f.knowledge, f.answers): f for f in audited(each)} for each in (earlier, result))
-    for key in product(KNOWLEDGE, ANSWERS):
+    both = Reading(earlier), reading
+    served = [each.score(each.result.targets[0 if each.is_comparison else -1]) for each in both]
+    rows = [_change_row("Honest users", served, unlike)]
+    before, after = ({(f.knowledge, f.answers): f for f in each.audited} for each in both)
+    for key in product(KNOWLEDGE, SEES):
         old, new = before.get(key), after.get(key)
         if named := new or old:
             scores = [finding.score if finding else None for finding in (old, new)]
@@ -187,23 +167,17 @@ def baseline_table(result: Result) -> Table:
     note = f"Before is the audit of {earlier.model.name} on {earlier.created[:10]}. Change is in points."
     if earlier.cloneward != result.cloneward:
         note += f" It ran on cloneward {earlier.cloneward}, whose attacks may have been weaker or stronger."
-    for name, each in (("earlier", earlier), ("present", result)):
-        if blocking := obstacles(each):
+    for name, blocking in zip(("earlier", "present"), map(obstacles, both), strict=True):
+        if blocking:
             note += f" In the {name} audit, the risk may be higher than it shows. {blocking[0].reason}"
     return Table.of("Before and after", rows, note)
 
 
 def _change_row(name: str, scores: Sequence[float | None], reasons: list[str]) -> dict[str, str]:
     before, after = scores
-    return {
-        "Score of": name,
-        "Before": percent(before),
-        "After": percent(after),
-        "Change": MISSING
-        if before is None or after is None or reasons
-        else f"{100 * (after - before):+z.1f}",
-        "Not comparable": in_words(reasons) if reasons else "",
-    }
+    change = MISSING if before is None or after is None or reasons else f"{100 * (after - before):+z.1f}"
+    row = {"Score of": name, "Before": percent(before), "After": percent(after), "Change": change}
+    return row | {"Not comparable": in_words(reasons) if reasons else ""}
 
 
 def _differences(before: Finding | None, after: Finding | None) -> list[str]:
@@ -212,7 +186,7 @@ def _differences(before: Finding | None, after: Finding | None) -> list[str]:
     if before.inconclusive or after.inconclusive:
         return ["inconclusive"]
     # The first release counted a thief's images, and kept no hash of them.
-    hashed = all(finding.groups[0].first.images_sha256 for finding in (before, after))
+    hashed = all(finding.group.first.images_sha256 for finding in (before, after))
     means: dict[str, Callable[[RunResult], object]] = {
         "another budget": attrgetter("budget"),
         "other attacks": attrgetter("variant"),
