@@ -158,8 +158,8 @@ def baseline_table(reading: Reading) -> Table:
     both = Reading(earlier), reading
     served = [each.score(each.result.targets[0 if each.is_comparison else -1]) for each in both]
     rows = [_change_row("Honest users", served, unlike)]
-    before, after = ({(f.knowledge, f.answers): f for f in each.audited} for each in both)
-    for key in product(KNOWLEDGE, SEES):
+    before, after = ({(f.knowledge, f.group.sees): f for f in each.audited} for each in both)
+    for key in product(KNOWLEDGE, SEES.values()):
         old, new = before.get(key), after.get(key)
         if named := new or old:
             scores = [finding.score if finding else None for finding in (old, new)]
