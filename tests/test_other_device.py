@@ -171,7 +171,7 @@ def test_on_another_device(scenario, tmp_path):
 
 if __name__ == "__main__":
     KEY.write_text("a key for tests only")
-    patch("cloneward.attacks.with_images.augment._STEPS_WITHOUT_QUERIES", (1, 1)).start()
+    patch("cloneward.attacks.small_images._STEPS_WITHOUT_QUERIES", (1, 1)).start()
     patch("cloneward.defenses.decoy.gate._ROUND", 2).start()
     patch("cloneward.attacks.treatments._STEPS", 2).start()
     globals()[sys.argv[1]]()

@@ -111,7 +111,7 @@ def test_a_defense_that_ruins_the_model_passes_no_limit_and_keeps_its_folder(tar
 @pytest.mark.parametrize("name", DEFENSES.names)
 def test_every_attack_runs_against_the_defense(name, target, dataset, monkeypatch):
     """A smoke test, with unfitted guards and 24 queries. The test_effect.py files ask who wins."""
-    monkeypatch.setattr("cloneward.attacks.with_images.augment._STEPS_WITHOUT_QUERIES", (1, 1))
+    monkeypatch.setattr("cloneward.attacks.small_images._STEPS_WITHOUT_QUERIES", (1, 1))
     defense = DEFENSES.create(name)
     hardened = Hardened(target, defense, defense.build(target))
     attacks = [f"{n}:effort=0.02" if "effort" in ATTACKS[n].model_fields else n for n in ATTACKS.names]

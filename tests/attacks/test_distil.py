@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from toy import accuracy, steal
 
 from cloneward.attacks import ATTACKS, Attacker
-from cloneward.attacks.data_free.procedural import Noise
 from cloneward.attacks.distil import batches, plan_rounds, row_weights
-from cloneward.attacks.with_images.augment import Augment
+from cloneward.attacks.small_images import Augment, Noise
 from cloneward.attacks.with_images.knockoff import Knockoff
 from cloneward.data.images import Images
 from cloneward.errors import InputError

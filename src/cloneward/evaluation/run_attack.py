@@ -20,8 +20,8 @@ from cloneward.attacks import Attacker
 from cloneward.attacks.base import restore, snapshot
 from cloneward.attacks.head import HeadTrainer, opening
 from cloneward.attacks.replay import Replay
+from cloneward.attacks.small_images import Augment
 from cloneward.attacks.treatments import with_filter
-from cloneward.attacks.with_images.augment import Augment
 from cloneward.data.cache import RowCache
 from cloneward.data.images import Images
 from cloneward.decisions import decide

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from toy import SHAPE, accuracy, steal
 
 from cloneward.attacks import ATTACKS
-from cloneward.attacks.data_free.procedural import Procedural, StyleBandit, balance, information
+from cloneward.attacks.small_images import Procedural, StyleBandit, balance, information
 from cloneward.errors import InputError
 from cloneward.randomness import generator
 from cloneward.synthetic.styles import TRAITS, priors, sample_styles

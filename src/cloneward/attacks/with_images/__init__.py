@@ -1,1 +1,1 @@
-"""The attacks of a thief who has a pool, or a few real images."""
+"""The published attacks of a thief who has a pool, or a few real images."""
