@@ -200,3 +200,11 @@ def test_a_treated_thief_steers_only_if_the_gate_gives_it_true_answers(
     options = {"attack": "mega", "answers": "probabilities", "treatment": "robust", "defense_aware": False}
     (run,) = audit(None, hardened, backbone=backbone, **options).runs
     assert (bool(steered), run.rejected_queries == 0) == (steers, steers)
+
+
+def test_a_base_that_is_named_as_a_backbone_is_not_held_to_a_default_side(defaults, backbone, monkeypatch):
+    defaults[backbone], sides, choose = 32, [], BackboneSpec.choose
+    monkeypatch.setattr(BackboneSpec, "choose", lambda *given: sides.append(given[2]) or choose(*given))
+    for base in (None, backbone):
+        plan(colour_model().changed(base=base), backbone=backbone, attack="scenes")
+    assert sides == [32, None]

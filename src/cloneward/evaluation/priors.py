@@ -77,20 +77,19 @@ class Priors:
         self.base = None if self._named else find_base(layers, model.base)
         base = self.base.name if self.base else None
         names, chosen = self._named or [*filter(None, [base]), *DEFAULT_BACKBONES], dict[str, BackboneSpec]()
+        # The model's own base sees images at the model's size, whatever that costs.
+        largest = DEFAULT_BACKBONES | {model.base if self._named else base: None}
         for place, name in enumerate(names, 1):
-            is_base = base is not None and place == 1
             try:
-                # The model's own base sees images at the model's size, whatever that costs.
-                largest = None if is_base else DEFAULT_BACKBONES.get(full_name(name))
-                spec = BackboneSpec.choose(name, model.input_shape, largest)
+                spec = BackboneSpec.choose(name, model.input_shape, largest.get(full_name(name)))
                 chosen.setdefault(spec.digest, spec)
             except InputError as error:
                 if self._named:
                     raise
-                is_local = is_base and isinstance(error, UnknownModelError)  # a config may name a path
+                is_local = name == base and isinstance(error, UnknownModelError)  # a config may name a path
                 kind = "base-not-found" if is_local else "backbones-missing"
                 self.checks.append(raised(kind, name=name, error=error))
-                if is_base:
+                if name == base:
                     self.base = BaseInfo(not_compared=[name])
             progress("Loading backbones", place / len(names))
         self.backbones = tuple(chosen.values())
