@@ -9,7 +9,7 @@ from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import LoadKwargs, ModelKwargs, ServeKwargs
 from cloneward.errors import InputError
 from cloneward.exporting.export import Exported, export_model, is_for_runtime
-from cloneward.loading.load import ModelSource, load_model, refuse_guess, resizing_with_flags
+from cloneward.loading.load import ModelSource, load_model, refuse_guess
 from cloneward.options.model import EndpointOptions, ModelOptions, is_url
 from cloneward.options.serving import ServeOptions
 from cloneward.storage.output_file import open_output_file
@@ -30,8 +30,7 @@ def load(model: ModelSource, **options: Unpack[LoadKwargs]) -> Target:
         probabilities = cloneward.load("model.onnx", pixel_range=(0, 255))(images)
     """
     given = Kwargs(options, ModelOptions, EndpointOptions)
-    stated = _check_without_data(given)
-    return _with_resizing(load_model(model, stated, given[EndpointOptions]), stated)
+    return load_model(model, _check_without_data(given), given[EndpointOptions])
 
 
 @entry_point
@@ -59,7 +58,6 @@ def export(
         unused = _FOR_DATA if runtime else (*_FOR_DATA, "resize", "crop")
         stated = _check_without_data(Kwargs(options, ModelOptions), unused)
         target = load_local(model, stated)
-        target = _with_resizing(target, stated) if runtime else target
         if not stated.states_scale:
             refuse_guess(target)
         exported = export_model(target, output.draft, verdict=verdict, runtime=runtime)
@@ -95,7 +93,7 @@ def serve(
         raise InputError(f"{target.name} says how it is run. Leave out the model's flags, or export again.")
     if settings.mark_clients and is_for_runtime(target):
         raise InputError("--mark-clients needs the file that harden wrote, and not its export.")
-    run_server(_with_resizing(target, stated), settings, on_ready)
+    run_server(target, settings, on_ready)
 
 
 def _check_without_data(given: Kwargs, unused: tuple[str, ...] = _FOR_DATA) -> ModelOptions:
@@ -110,9 +108,3 @@ def load_local(model: ModelSource, options: ModelOptions | None = None) -> Targe
     if is_url(model):
         raise InputError("That model is an endpoint. Give the model's own file.")
     return load_model(model, options)
-
-
-def _with_resizing(target: Target, options: ModelOptions) -> Target:
-    if options.states_framing or options.interpolation:
-        return target.changed(resizing=resizing_with_flags(target, options))
-    return target

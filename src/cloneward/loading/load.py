@@ -122,13 +122,16 @@ def load_model(
     source: ModelSource, options: ModelOptions | None = None, endpoint: EndpointOptions | None = None
 ) -> Target:
     """Open a model with no data at hand, with what the flags, the model or an earlier search say of it."""
-    if isinstance(source, Target) and options in (None, ModelOptions()):
+    options = options or ModelOptions()
+    if isinstance(source, Target) and options == ModelOptions():
         return source
-    opened = open_model(source, options or ModelOptions(), endpoint)
+    opened = open_model(source, options, endpoint)
     model = opened.build(None)
     target = model if isinstance(model, Target) else _without_data(model, opened.options, opened.flags)
     if target is not source:
         target.notes += tuple(message for _, message in quirks(target))
+    if options.states_framing or options.interpolation:
+        target = target.changed(resizing=resizing_with_flags(target, options))
     return with_threshold(target, opened.flags)
 
 
