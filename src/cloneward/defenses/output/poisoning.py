@@ -67,20 +67,19 @@ def most_misleading_set(undefended: Tensor, guess: Tensor) -> Tensor:
 
 
 def _try_every_set(undefended: Tensor, guess: Tensor) -> Tensor:
-    classes = undefended.shape[1]
+    classes, top = undefended.shape[1], top_label(undefended).to(undefended)
     if classes == 2:  # Every cosine is 1 or -1, and a tie would be left to rounding.
-        top = top_label(undefended)
         return torch.where((top * (undefended - guess)).sum(1, keepdim=True) < 0, top, torch.ones_like(top))
     bits = torch.tensor([2**place for place in range(classes)], device=undefended.device)
     sets = (torch.arange(1, 2**classes, device=undefended.device)[:, None] // bits % 2).to(undefended.dtype)
     scores = _alignment(undefended, guess, (undefended - guess) @ sets.T, guess @ sets.T, sets.sum(1))
-    return sets[scores.masked_fill(top_label(undefended) @ sets.T == 0, torch.inf).argmin(1)]
+    return sets[scores.masked_fill(top @ sets.T == 0, torch.inf).argmin(1)]
 
 
 def _grow_set(undefended: Tensor, guess: Tensor) -> Tensor:
     """Add the best class, one a round, until enough candidates are scored. Keep the best set seen."""
     classes, gap = undefended.shape[1], undefended - guess
-    best = members = top_label(undefended)
+    best = members = top_label(undefended).to(undefended)
     lowest = (_alignment(undefended, guess, gap, guess, 1) * members).sum(1, keepdim=True)
     scored = 0
     for size in range(2, classes + 1):
