@@ -73,7 +73,7 @@ def test_a_limit_that_cannot_be_met_is_said_and_writes_nothing(target, dataset, 
 def test_refuses_what_it_cannot_harden(decoyed, target, dataset):
     path = decoyed[0] / "model.safetensors"
     with pytest.raises(cloneward.InputError, match="no trainable weights"):
-        cloneward.harden(lambda images: target(images), dataset, defense="meco")
+        cloneward.harden(lambda images: target(images), dataset, defense="meco:preset=paper")
     with pytest.raises(cloneward.InputError, match="own training or test images"):
         cloneward.harden(target, dataset, validation=dataset)
     with pytest.raises(cloneward.InputError, match="hardened already"):

@@ -192,7 +192,7 @@ class _Defenses:
         model, seed, drop = self._plan.model, self._plan.options.seed, self._options.max_accuracy_drop
         key = trial_key(seed) if self._options.key_file is None else obtain_key(self._options.key_file)
         return {
-            label: CachedDefenseFit(model, defense, self._data, drop, key, seed, work)
+            label: CachedDefenseFit(model, defense, self._data, drop, key, seed, work, self._plan.images)
             for label, defense in self._defenses.items()
         }
 
@@ -200,11 +200,11 @@ class _Defenses:
 def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) -> dict[str, Defense]:
     """By label: the name, with the settings where one defense comes twice."""
     offered = DEFENSES.names if "all" in choices else [] if choices else _STANDARD_DEFENSES
-    named = [create_defense(choice) for choice in choices if choice != "all"]
+    named = [create_defense(choice).suited_to(model) for choice in choices if choice != "all"]
     for defense in named:
         check_fits(model, defense)
     trainable = model.network() is not None
-    added = [create_defense(name) for name in offered]
+    added = [create_defense(name).suited_to(model) for name in offered]
     if left_out := [defense.name for defense in added if defense.needs_weights and not trainable]:
         notes.append(f"Left out, since the model has no trainable weights: {', '.join(left_out)}.")
     defenses = list(dict.fromkeys([*(defense for defense in added if defense.name not in left_out), *named]))

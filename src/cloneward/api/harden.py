@@ -27,7 +27,7 @@ from cloneward.evaluation.acceptance import (
 )
 from cloneward.evaluation.checks import check_eval_set, check_expectation
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
-from cloneward.evaluation.metrics.utility import answer_test_images, measure_before_and_after
+from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
 from cloneward.evaluation.result import TargetResult
 from cloneward.hardening.calibration import Calibration
 from cloneward.hardening.fit import (
@@ -47,10 +47,11 @@ from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource, load_model
 from cloneward.options.commands import HardenOptions
 from cloneward.options.model import ModelOptions
-from cloneward.progress import ProgressCallback, silent
+from cloneward.progress import ProgressCallback, silent, within
 from cloneward.randomness import generator
 from cloneward.storage.model_file import Header, check_savable, save_model
 from cloneward.storage.output_file import open_output_file
+from cloneward.targets.base import Target
 from cloneward.targets.local import CachedTarget
 from cloneward.verification.commitment import Commitment, draw_mark
 from cloneward.verification.probes import Keyed, ProbeSources
@@ -108,7 +109,7 @@ def harden(
         probes = steps.probe_sources(data) if Keyed.of(hardened) else None
         test = draw_mark(hardened, probes, steps.options.beacon) if probes and output else None
         measured = steps.confirm_cost(hardened)
-        hardened.ties = steps.solve_ties(measured, hardened.calibration)
+        hardened.ties = steps.solve_ties(measured, hardened)
         tested = hardened if output is None else steps.save_draft(hardened, output.draft, test)
         hardened.ties = tested.ties
         if probes:
@@ -133,6 +134,7 @@ class _Hardening:
         self.device, self.progress = choose_device(self.options.device), progress
         self.inputs = open_inputs(model, data, given[ModelOptions], None, progress)
         self.model = self.inputs.target
+        self.defense = self.defense.suited_to(self.model)
         self.notes = [*self.inputs.data.all_notes, *self.inputs.notes]
         self.warnings = [message for _, message in self.inputs.warnings]
 
@@ -151,8 +153,8 @@ class _Hardening:
         if self.options.validation is not None:
             validation = self.inputs.open_labelled(self.options.validation, self.progress, self.notes)
         self.pool = self.inputs.open_pool(self.options.pool, self.progress, self.notes)
-        fitted_pool, tested_pool = (None, None) if self.pool is None else split_pool(self.pool)
-        self.tested_pool: Images | None = tested_pool
+        self.tested_pool: Images | None
+        fitted_pool, self.tested_pool = (None, None) if self.pool is None else split_pool(self.pool)
         if self.pool is not None and not self.defense.uses_pool:
             fitted_pool = None
             if not self.watermark and not isinstance(self.defense, Watermark):  # verify would probe with it
@@ -174,17 +176,8 @@ class _Hardening:
     def fit(self) -> HardenedModel:
         defense, options, limit = self.defense, self.options, self.options.max_accuracy_drop
         self.key, report = obtain_key(options.key_file), partial(self.progress, f"Fitting {defense.name}")
-        fitted, calibration = fit_defense(
-            self.tapped,
-            defense,
-            self.data,
-            limit,
-            self.key,
-            options.seed,
-            options.device,
-            report,
-            self.watermark,
-        )
+        given = self.tapped, defense, self.data, limit, self.key, options.seed, options.device
+        fitted, calibration = fit_defense(*given, report, self.watermark)
         report(1)
         if not calibration.within_limit:
             raise LimitError(
@@ -206,15 +199,17 @@ class _Hardening:
         hardened.guard.strength.fill_(hardened.calibration.strength)
         if hardened.calibration.strength < solved.strength:
             self.notes.append(
-                f"The strength was lowered from {solved.strength:.3g}, at which the test split lost more "
-                "than the limit."
+                f"The strength was lowered from {solved.strength:.3g}, since the test split did not "
+                "vouch for the limit there."
             )
         return measured
 
-    def solve_ties(self, measured: Hardened, calibration: Calibration) -> TieBreaks | None:
-        images, rng, limit = self.test.images, generator("ties"), self.options.max_accuracy_drop
+    def solve_ties(self, measured: Hardened, hardened: HardenedModel) -> TieBreaks | None:
+        images, rng, limit = self.test.images, generator("clean"), self.options.max_accuracy_drop
         outputs = Outputs.joined([measured.answer(batch, rng).outputs() for batch in images.batches()])
-        ties = solve_ties(outputs, images, measured.threshold, self.key, limit, calibration.drop)
+        # A random guard's strength was chosen by its drop, which therefore looks too small.
+        drop = hardened.cost.points if hardened.guard.noise_size else hardened.calibration.drop
+        ties = solve_ties(outputs, images, measured.threshold, self.key, limit, drop)
         return ties and replace(ties, release=measured.digest())  # until it has a file
 
     def probe_sources(self, source: DataSource) -> ProbeSources:
@@ -234,7 +229,9 @@ class _Hardening:
         return check_mark(asked, probes, self.progress)
 
     def score_defended(self, measured: Hardened) -> tuple[TargetResult, TargetResult]:
-        report = partial(self.progress, f"Scoring {self.defense.name}")
-        return measure_before_and_after(
-            measured, self.test, self.answers, self.tested_pool, self.options.device, report
-        )
+        def score(label: str, target: Target, start: float, end: float) -> TargetResult:
+            report = partial(within(self.progress, start, end), f"Scoring {self.defense.name}")
+            alike = self.test, self.answers, True, self.options.device
+            return measure_target(label, target, *alike, report, self.tested_pool)
+
+        return score("none", measured.original, 0, 0.5), score(self.defense.name, measured, 0.5, 1)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 
 from cloneward.api.harden import HardenedModel
+from cloneward.defenses.meco import HeadGuard, MecoGuard
+from cloneward.defenses.watermark import without_mark
 from cloneward.evaluation.doubts import POOL, leaking_source, source_name
 from cloneward.evaluation.wording import p_value_text, percent
 from cloneward.reporting.tables.defenses import cost_table, foreign_table, rejection_table, shift_table
@@ -28,6 +30,13 @@ def _promises(hardened: HardenedModel) -> Iterator[str]:
     name = after.defense + (f" at strength {after.strength:.3g}" if after.strength else "")
     name += ", with a watermark" if after.watermark and after.defense != "watermark" else ""
     yield f"{name}. Its answers differ from the model's by {after.l1:.3f} in l1, on average."
+    if isinstance(guard := without_mark(hardened.guard), MecoGuard):
+        solved = "" if guard.gamma is None else f", for which training solved gamma={guard.gamma:.3g}"
+        bound = f", within tau={tau:g}{solved}" if (tau := after.settings["tau"]) else ""
+        yield f"Its noise alone moves an answer by {after.perturbation_l1:.3f} in l1{bound}."
+        if isinstance(guard, HeadGuard):
+            trained = "a head on its features" if guard.network else "nothing"
+            yield f"Your model's weights are as they were, and {trained} was trained to undo the noise."
     if after.gate:
         yield f"Its gate reads {after.gate}."
     if cost.images:

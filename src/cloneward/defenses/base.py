@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -44,6 +44,15 @@ def largest(is_allowed: Callable[[float], bool], low: float, high: float, halvin
     return low
 
 
+def descend(excess: Callable[[float], float], high: float) -> float:
+    """Lower a value until its cost is at most 1 times the limit, in few trials. Return 0 if none is."""
+    for _ in range(10):
+        if (times := excess(high)) <= 1:
+            return high
+        high *= min(0.8, max(0.5, times**-0.5))  # noise costs about the square of its size
+    return 0
+
+
 class Guard(nn.Module):
     """The part of a defense that answers. It is a pure function of its weights, images and noise."""
 
@@ -55,6 +64,8 @@ class Guard(nn.Module):
     """Below this, fitting found that its gate lets even generated images through. It is not stored."""
     leeway: float = 0.0
     """How far another runtime's arithmetic may move one of its probabilities, beyond the usual."""
+    ceiling: float | None = None
+    """If each trial of a strength runs a photo model, the search descends from this. It is not stored."""
     strength: Tensor
 
     def __init__(self, strength: float = 0.0) -> None:
@@ -98,6 +109,8 @@ class Owner:
     """Unrelated images, for a gate to learn to reject."""
     validation_is_unseen: bool = False
     """Whether the model is known not to have been trained on `validation`."""
+    max_drop: float = 0.0
+    """The points of accuracy that honest users may lose."""
 
     def during(self, start: float, end: float) -> "Owner":
         """For a task that is that stretch of the fitting."""
@@ -125,11 +138,19 @@ class Defense(Method):
     invites: ClassVar[tuple[Treatment, ...]] = ()
     """Treatments of its answers that every audit tries, with the best thief who has no real images."""
 
+    def suited_to(self, model: Target) -> Self:
+        """The defense with any setting chosen that was left to depend on the model."""
+        return self
+
     @abstractmethod
     def build(self, model: Target) -> Guard: ...
 
     def fit(self, guard: Any, model: Target, owner: Owner) -> None:
         """Train the guard that `build` made, which is on the owner's device. Many need nothing."""
+
+    def bounded_strength(self, guard: Any, model: Target, images: Images) -> float:
+        """The guard's strength, lowered until these images keep any bound that the settings state."""
+        return float(guard.strength)
 
     def restore(self, model: Target, state: Mapping[str, Tensor]) -> Guard:
         """The guard that had this state. Override it if `fit` decides which parts a guard has."""
@@ -147,7 +168,7 @@ class Defense(Method):
         network = model.network()
         if network is None:
             raise InputError(
-                f"{self.name} retrains the model, and {model.name} has no trainable weights. "
+                f"{self.label} retrains the model, and {model.name} has no trainable weights. "
                 "Give the torch model instead, or choose a defense that needs none, such as decoy."
             )
         return network.requires_grad_()

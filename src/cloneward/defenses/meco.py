@@ -14,7 +14,8 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
-from cloneward.defenses.base import Guard, Model, Owner, TunableDefense, largest
+from cloneward.defenses.base import Guard, Model, Owner, TunableDefense, ask, descend, largest
+from cloneward.defenses.common.features import FeatureScaler
 from cloneward.defenses.common.probabilities import TINY
 from cloneward.defenses.common.training import (
     DEFAULT_RECIPE,
@@ -23,6 +24,7 @@ from cloneward.defenses.common.training import (
     minimise,
     reset_weights,
     soft_labels,
+    with_labels,
 )
 from cloneward.models.training.trainer import RECIPES, InBfloat16, Recipe
 from cloneward.options.commands import Augmentation, RecipeName
@@ -38,6 +40,8 @@ _GENERATOR_RATE = 0.1
 _SIZE_RATE = 0.01
 _STEERING = 6.0
 _ASCENT, _LARGEST_GAMMA = 30.0, 20.0
+_OF_THE_NETWORK = {"start", "recipe", "flow_steps", "size_reward", "batch_size", "learning_rate", "augment"}
+_VIEWS, _HEAD_STEPS, _HEAD_BATCH, _HEAD_RATE = 1600, 300, 128, 2.0
 _PHOTOS_A_STEP = 16
 """Each goes through the network two or three times, and 64 of them take 8 GB."""
 _BLOCKS, _MAPS, _DILATION = 2, 2, 2
@@ -63,21 +67,28 @@ class MecoGuard(Guard):
     def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
         return self.network(self.perturb(images, noise)).softmax(1), None
 
-    @torch.no_grad()
-    def share_within(self, tau: float, images: Images) -> float:
-        """Return the largest share of the strength at which these images keep equation 20's bound."""
-        device, rng = self.strength.device, generator("bound")
-        batches = [batch.to(device) for batch in images.batches()]
-        clean = [self.network(batch).softmax(1) for batch in batches]
-        noise = [torch.rand(len(batch), self.noise_size, generator=rng).to(device) for batch in batches]
 
-        def keeps_bound(share: float) -> bool:
-            served = [self.network(self.perturb(*pair, share)) for pair in zip(batches, noise, strict=True)]
-            distances = (torch.cat(served).softmax(1) - torch.cat(clean)).abs().sum(1)
-            # It is to hold on new images, at 90% confidence.
-            return bool(distances.mean() + 1.28 * distances.std(correction=0) / len(distances) ** 0.5 <= tau)
+class HeadGuard(MecoGuard):
+    """Here T is the model as it is, and `network` is a linear head on its features that corrects its logits.
 
-        return 1.0 if keeps_bound(1) else largest(keeps_bound, 0, 1, 6)
+    The correction grows with the strength, so at 0 nothing has changed. With no features, there is no head.
+    """
+
+    def __init__(self, strength: float, model: Target, is_trained: bool) -> None:
+        super().__init__(strength, nn.Sequential(), model.shape)
+        if is_trained and model.gives_probabilities and (widths := [tap.width for tap in model.taps]):
+            head = nn.Linear(sum(widths), model.classes, bias=False)
+            nn.init.zeros_(head.weight)
+            self.network = nn.Sequential(FeatureScaler(widths), head)
+
+    def perturb(self, images: Tensor, noise: Tensor, share: Tensor | float = 1) -> Tensor:
+        return super().perturb(images, noise, share).clamp(0, 1)  # the model may take bytes
+
+    def forward(self, model: Model, images: Tensor, noise: Tensor) -> tuple[Tensor, None]:
+        noisy = ask(model, self.perturb(images, noise))
+        logits = noisy.probabilities.clamp_min(TINY).log()
+        correction = self.strength * self.network(noisy.features) if self.network else 0
+        return (logits + correction).softmax(1), None
 
 
 class Meco(TunableDefense):
@@ -90,8 +101,8 @@ class Meco(TunableDefense):
     3. The model and h lower `objective`, which is equation 21 plus the loss on the clean batch.
 
     By default it does not run as published: it leaves out the robust step, and fine-tunes the model.
-    `preset=paper` takes two steps of the flow and trains from scratch. Steering an unset strength, and
-    `size_reward`, are our additions.
+    `preset=paper` takes two steps of the flow and trains from scratch. Steering an unset strength,
+    `size_reward`, and retraining only a head are our additions.
     """
 
     name: ClassVar[str] = "meco"
@@ -100,14 +111,15 @@ class Meco(TunableDefense):
         "paper-cifar": {**_PAPER, "recipe": "meco-cifar"},
         "released": {**_RELEASED, "recipe": "meco-cifar", "batch_size": 64, "strength": 0.054},
     }
-    needs_weights: ClassVar[bool] = True
     typical_strength: ClassVar[float] = 0.1
     strongest: ClassVar[float] = 1.0
 
     strength: float | None = Field(None, ge=0, le=1)
     """The perturbation's standard deviation, for pixels in 0..1. Unset, it is solved for."""
+    retrain: Literal["all", "head"] | None = None
+    """Unset, only a head for photos or with no trainable weights, unless a setting trains the network."""
     generator: Literal["learned", "random"] = "learned"
-    """Trained with the classifier, as in the paper, or left random, as in its released code."""
+    """Trained, as in the paper, or left random, as in its released code and always beside a head."""
     gamma: float = Field(0.5, ge=0)
     """The weight of the l1 distance between the clean and the perturbed answer."""
     tau: float | None = Field(None, gt=0, le=2)
@@ -130,27 +142,77 @@ class Meco(TunableDefense):
     """The classifier's peak rate. Unset, a hundredth of the mean weight to fine-tune, else the recipe's."""
     augment: Augmentation | None = None
     """Random shifts and mirroring of the training images. Unset, the recipe's."""
-    training_drop: float = Field(0.8, gt=0, le=100)
-    """With no strength set, training steers it to cost the right class this many points of probability."""
+    training_drop: float | None = Field(None, gt=0, le=100)
+    """Training steers an unset strength to cost the right class this many points of probability.
+    Unset, 0.8, or for photos twice the accuracy limit if that is more."""
 
     @model_validator(mode="after")
-    def _trains_from_scratch(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.start == "scratch" and self.epochs == 0:
             raise ValueError("start=scratch needs epochs above 0")
         if self.size_reward and not self.strength:
             raise ValueError("size_reward needs a strength, which is the largest size allowed")
+        if self.retrain == "head" and self._network_settings:
+            raise ValueError(f"{self._network_settings[0]} needs retrain=all")
         return self
 
+    @property
+    def _network_settings(self) -> list[str]:
+        given = self.model_dump(exclude_defaults=True).keys() & _OF_THE_NETWORK
+        return ["epochs"] if self.epochs else sorted(given)
+
+    @property
+    def needs_weights(self) -> bool:  # type: ignore[override]
+        return self.retrain != "head"
+
+    @property
+    def reads_features(self) -> bool:  # type: ignore[override]
+        return self.retrain == "head"
+
+    def suited_to(self, model: Target) -> Self:
+        is_open = not self.retrain and not self._network_settings
+        return (
+            self.changed(retrain="head")
+            if is_open and (model.shape.is_photo or model.network() is None)
+            else self
+        )
+
     def build(self, model: Target) -> MecoGuard:
+        if self.retrain == "head":
+            return HeadGuard(self.initial_strength, model, self.epochs != 0)
         return MecoGuard(self.initial_strength, self.trainable_copy(model), model.shape)
 
     def fit(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
-        if self.epochs != 0:
-            self._train(guard, model, owner)
-        if self.tau:  # training images are surer than new ones, so gamma alone cannot promise the bound
-            guard.strength = guard.strength * guard.eval().share_within(
-                self.tau, owner.validation or owner.train
-            )
+        is_trained = self.epochs != 0 and next(guard.network.parameters(), None) is not None
+        if is_trained:
+            guard.gamma = torch.tensor(self.gamma, device=owner.device) if self.tau else None
+            (self._train_head if self.retrain == "head" else self._train)(guard, model, owner)
+        if model.shape.is_photo:
+            guard.ceiling = float(guard.strength) if is_trained else self.strongest
+
+    @torch.no_grad()
+    def bounded_strength(self, guard: MecoGuard, model: Target, images: Images) -> float:
+        """Gamma alone cannot promise equation 20's bound, since training images are surer than new ones."""
+        strength = guard.strength
+        if not (tau := self.tau):
+            return float(strength)
+
+        def answers(share: float) -> Tensor:
+            guard.strength, rng, rows = share * strength, generator("clean"), []
+            for batch in images.batches():
+                noise = torch.rand(len(batch), guard.noise_size, generator=rng)
+                rows.append(guard(model, batch.to(strength.device), noise.to(strength.device))[0])
+            guard.strength = strength
+            return torch.cat(rows)
+
+        def excess(share: float) -> float:  # at 90% confidence
+            distances = (answers(share) - clean).abs().sum(1)
+            return float(distances.mean() + 1.28 * distances.std(correction=0) / len(images) ** 0.5) / tau
+
+        clean = answers(0)
+        if guard.ceiling:
+            return float(strength * descend(excess, 1))
+        return float(strength * (1 if excess(1) <= 1 else largest(lambda at: excess(at) <= 1, 0, 1, 6)))
 
     def _train(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         if self.start == "scratch":
@@ -160,21 +222,49 @@ class Meco(TunableDefense):
         batches = endless_batches(owner.train, soft_labels(model, owner), recipe.batch_size, owner)
         steps = math.ceil(recipe.epochs * len(owner.train) / recipe.batch_size)
 
-        guard.gamma = torch.tensor(self.gamma, device=owner.device) if self.tau else None
-
         def loss() -> Tensor:
+            # Statistics of 16 photos, half of them noisy, would replace those that the model learnt.
+            guard.network.train(self.start == "scratch" or not model.shape.is_photo)
             images, labels = next(batches)
             images, share = augment(images, recipe.augment, owner.rng), size()
             value, change = self.objective(guard, images, labels, owner.rng, share)
-            if self.tau and guard.gamma is not None:
-                guard.gamma = _ascended(guard.gamma, change.abs().sum(1).mean() / self.tau, steps)
-            if self.strength is None:
-                guard.strength = self._steered(guard.strength, 100 * (change * labels).sum(1).mean(), steps)
+            self._ascend(guard, change, steps)
+            self._steer(guard, change, labels, steps, owner)
             return value - size.reward(share)
 
         rates = {guard.network: recipe.learning_rate, guard.generator: _GENERATOR_RATE, size: _SIZE_RATE}
         minimise(rates, loss, steps, "Training MeCo", owner, recipe)
         guard.strength = guard.strength * size().detach()
+
+    def _train_head(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
+        """Lower equation 21 on features that are read once, so the model makes only forward passes."""
+        sample, size, views = owner.train.sample(_VIEWS, owner.rng).loaded(), 8, []
+        clean = model.answer_all(sample).probabilities
+        clean, labels = clean.to(owner.device), with_labels(clean, sample).to(owner.device)
+        batches = endless_batches(sample, torch.arange(len(sample)), size, owner)
+        for step in range(steps := _VIEWS // size):
+            images, rows = next(batches)
+            noise = torch.rand(size, guard.noise_size + 1, generator=owner.rng).to(owner.device)
+            shares = 0.25 + 0.75 * noise[:, :1]  # calibration will lower the strength
+            with torch.no_grad():
+                noisy = model.answer(guard.perturb(images, noise[:, 1:], shares[..., None, None]))
+            views.append((rows, shares * guard.strength, noisy.probabilities, noisy.features))
+            self._steer(guard, clean[rows] - noisy.probabilities, labels[rows], steps, owner)
+            owner.progress("Training MeCo", 0.99 * (step + 1) / steps)
+        origins, strengths, answers, features = (torch.cat(column) for column in zip(*views, strict=True))
+        scaler, head = guard.network.children()
+        scaler.fit(features)  # type: ignore[operator]
+        features, logits = strengths * scaler(features), answers.clamp_min(TINY).log()
+
+        def loss() -> Tensor:
+            rows = torch.randint(len(features), (_HEAD_BATCH,), generator=owner.rng).to(owner.device)
+            noisy = logits[rows] + head(features[rows])
+            change = clean[origins[rows]] - noisy.softmax(1)
+            self._ascend(guard, change.detach(), _HEAD_STEPS)
+            return F.cross_entropy(noisy, labels[origins[rows]]) + self._penalty(guard, change)
+
+        rate = _HEAD_RATE / features.shape[1] / float(guard.strength.clamp_min(0.001))
+        minimise({head: rate}, loss, _HEAD_STEPS, "Training MeCo", owner.during(0.99, 1))
 
     def objective(
         self,
@@ -194,8 +284,10 @@ class Meco(TunableDefense):
         clean, unperturbed, noisy = logits[0], logits[-2], logits[-1]
         change = unperturbed.softmax(1) - noisy.softmax(1)
         risk = F.cross_entropy(noisy, labels) + F.cross_entropy(clean, labels)
-        gamma = self.gamma if guard.gamma is None else guard.gamma
-        return risk + gamma * change.abs().sum(1).mean(), change.detach()
+        return risk + self._penalty(guard, change), change.detach()
+
+    def _penalty(self, guard: MecoGuard, change: Tensor) -> Tensor:
+        return (self.gamma if guard.gamma is None else guard.gamma) * change.abs().sum(1).mean()
 
     def _recipe(self, guard: MecoGuard) -> Recipe:
         recipe = RECIPES.get(self.recipe, DEFAULT_RECIPE)
@@ -207,18 +299,19 @@ class Meco(TunableDefense):
             recipe = replace(recipe, batch_size=_PHOTOS_A_STEP)
         return recipe.overridden_by(self)
 
-    def _steered(self, strength: Tensor, drop: Tensor, steps: int) -> Tensor:
-        """Move the strength so that `drop` nears `training_drop`.
+    def _steer(self, guard: MecoGuard, change: Tensor, labels: Tensor, steps: int, owner: Owner) -> None:
+        """Move an unset strength, since what a model can ignore differs tenfold between data sets."""
+        if self.strength is None:
+            goal = self.training_drop or max(0.8, 2 * owner.max_drop * guard.generator.shape.is_photo)
+            drop = 100 * (change * labels).sum(1).mean()
+            move = _STEERING / max(steps, 100) * (1 - drop / goal).clamp(-3, 3)
+            guard.strength = (guard.strength * move.exp()).clamp(0.01, self.strongest)
 
-        This is our addition: what a model can learn to ignore differs tenfold between data sets.
-        """
-        change = _STEERING / max(steps, 100) * (1 - drop / self.training_drop).clamp(-3, 3)
-        return (strength * change.exp()).clamp(0.01, self.strongest)
-
-
-def _ascended(gamma: Tensor, share_of_bound: Tensor, steps: int) -> Tensor:
-    """Take a step of dual ascent: equation 20's multiplier grows while its bound is broken."""
-    return (gamma + _ASCENT / max(steps, 100) * (share_of_bound - 1).clamp_max(1)).clamp(0, _LARGEST_GAMMA)
+    def _ascend(self, guard: MecoGuard, change: Tensor, steps: int) -> None:
+        """Take a step of dual ascent: equation 20's multiplier grows while its bound is broken."""
+        if self.tau and guard.gamma is not None:
+            move = _ASCENT / max(steps, 100) * (change.abs().sum(1).mean() / self.tau - 1).clamp_max(1)
+            guard.gamma = (guard.gamma + move).clamp(0, _LARGEST_GAMMA)
 
 
 def velocity(points: Tensor, gradients: Tensor) -> Tensor:

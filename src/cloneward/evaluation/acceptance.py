@@ -13,7 +13,7 @@ from cloneward.devices import full_precision
 from cloneward.errors import InputError, LimitError
 from cloneward.evaluation.checks import check_eval_set
 from cloneward.evaluation.metrics.accuracy import EvalSet
-from cloneward.hardening.calibration import Calibration, keeps_within, solve
+from cloneward.hardening.calibration import Calibration, weaken
 from cloneward.hardening.cost import CostMeter
 from cloneward.loading.inputs import Inputs
 from cloneward.options.commands import DEFAULT_PROBES
@@ -71,10 +71,8 @@ def confirm_cost(
     unless the test split speaks against it.
     """
     flips, guard = hardened.watermark.flips if hardened.watermark else 0, without_mark(hardened.guard)
-    strength, left = calibration.strength, max_drop - 100 * flips
-    if hardened.defense.strength_range:  # without the mark, since the strength must not depend on its key
-        unmarked = CostMeter(Hardened(hardened.original, hardened.defense, guard), test)
-        strength = solve(unmarked, lambda cost: keeps_within(cost, left), left, 0, strength) or strength
+    unmarked = Hardened(hardened.original, hardened.defense, guard)  # the strength must not depend on a key
+    strength = weaken(unmarked, test, max_drop - 100 * flips, unseen > 0)
     meter, clients = CostMeter(hardened, test), (None, *_TRIAL_CLIENTS) if flips else (None,)
     cost = max((meter(strength, client) for client in clients), key=lambda cost: cost.drop)
     rare = cost.of_worst_rare_class()
@@ -88,7 +86,9 @@ def confirm_cost(
     if hardened.defense.keeps_top_class and keeps_decisions and not flips:
         return calibration, StatedCost(0, 0, "")
     of_the_rare = (int(rare.classes[0]), rare.bound, len(rare)) if rare else ()
-    stated = StatedCost(cost.bound, len(cost), "test", *of_the_rare)
+    # The draw that ended a search may have been a lucky one, so it vouches only for the limit.
+    least = max_drop if guard.noise_size and strength < calibration.strength else -100
+    stated = StatedCost(max(cost.bound, least), len(cost), "test", *of_the_rare)
     # A veto is placed by the validation images, so they cannot vouch for it.
     can_vouch = unseen and not flips and not (hardened.decoy and hardened.decoy.gate.vetoes)
     if can_vouch and strength == calibration.strength and cost.drop <= calibration.bound:

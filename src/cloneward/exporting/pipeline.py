@@ -13,11 +13,13 @@ from torch import Tensor
 
 from cloneward.data.resize import scale_to
 from cloneward.defenses.base import Guard, WholeModel
-from cloneward.defenses.watermark import Marked
+from cloneward.defenses.meco import HeadGuard
+from cloneward.defenses.watermark import Marked, without_mark
 from cloneward.exporting.graph import GraphBuilder, Shown, opset_of
 from cloneward.exporting.outputs import SLACK, answer_outputs, difference
 from cloneward.loading.formats.onnx_snapshot import TOLERANCE, guard_to_onnx, snapshot_model, to_onnx
 from cloneward.models.features import FEATURES
+from cloneward.randomness import generator
 from cloneward.targets.base import Target
 from cloneward.targets.local import WrappedTarget, probe_images
 from cloneward.targets.onnx import OnnxBackend, with_features
@@ -30,7 +32,7 @@ _STRAY = 0.01
 """The share of its pixels that an image may have far out of range, and still be clipped."""
 _TABLE = 4096
 _SALT_BITS = 12
-_CHECKED = ("truth", "probabilities", "true_replies", "flagged", "noise")
+_CHECKED = ("truth", "probabilities", "true_replies", "flagged", "noise", "perturbed")
 _COLUMNS = ("true_replies", "undefended", "flagged", "sketches")
 _TYPES = {"flagged": TensorProto.BOOL, "sketches": TensorProto.INT8}
 VERDICT = "rejected"
@@ -75,11 +77,12 @@ class Pipeline:
             self._given, self._undo = self.model.preprocessing, _inverse_preprocessing(self.model)
 
         # The model is fed from the guard's images, so it never sees what a gate has not.
-        images = self._input.name if runtime else self._add_input()
-        undefended = self._add_model(images)
-        truth = self._add_truth(undefended)
-        self._values = {"images": images, "truth": truth, "probabilities": truth}
+        values = self._values = {"images": self._input.name if runtime else self._add_input()}
         """By the names that a guard's graph has for them."""
+        if guard is not None and guard.noise_size:
+            self._add_randomness(without_mark(guard))
+        undefended = self._add_model(values.get("perturbed", values["images"]))
+        values["truth"] = values["probabilities"] = self._add_truth(undefended)
         if guard is not None:
             self._add_guard(guard, undefended.get(FEATURES, ""))
         self._outputs = self._add_outputs(undefended)
@@ -117,10 +120,12 @@ class Pipeline:
         of_model, of_guard, of_outputs = [], [], [0.0]
         for batch in self._given(probe_images(self.original.shape, count)).split(self._batch or sizes):
             got, images = backend.run(batch), self._seen(batch)
-            expected, answer = self.original.answer(images), got["check/probabilities"]
-            of_model.append(_distances(got["check/truth"], expected.probabilities))
+            sent, answer = got.get("check/perturbed", images).view_as(images), got["check/probabilities"]
+            truth = expected = self.original.answer(sent)
+            of_model.append(_distances(got["check/truth"], truth.probabilities))
             if self.guard is not None:
-                once = WholeModel(lambda asked, truth=expected: truth)  # type: ignore[misc]
+                plain = self.original.answer(images) if "check/perturbed" in got else truth
+                once = WholeModel(lambda asked: plain if asked is images else truth)  # noqa: B023
                 expected = self.guard.respond(once, images, got.get("check/noise", answer[:, :0]))
             distances = _distances(answer, expected.probabilities)
             if expected.true_replies is not None:
@@ -159,6 +164,15 @@ class Pipeline:
         is_used_as_given = self.guard is None and not self.drop_in
         return value if is_used_as_given else self._stage(self._seen, example, value, antialias=True)
 
+    def _add_randomness(self, guard: Guard) -> None:
+        """The noise, and the images that a guard makes of it for the model as it is."""
+        self._values["noise"] = _add_noise(self._graph, self._input.name, guard.noise_size)
+        if isinstance(guard, HeadGuard):
+            noise = torch.rand(len(self._examples), guard.noise_size, generator=generator("probe"))
+            given, name = {"images": self._examples, "noise": noise}, self.original.name
+            traced = to_onnx(lambda *pair: [guard.perturb(*pair)], given, ["perturbed"], name, guard)
+            self._values |= self._graph.include(onnx.load_model_from_string(traced), self._values)
+
     def _add_model(self, images: str) -> dict[str, str]:
         """Its outputs by name, with any features and the tensor behind each ZipMap."""
         model, taken = self.model, self._input.name
@@ -180,17 +194,20 @@ class Pipeline:
         values = self._values
         if features:
             values["features"] = features
-        if guard.noise_size:
-            values["noise"] = _add_noise(self._graph, self._input.name, guard.noise_size)
         steps = guard.steps if isinstance(guard, Marked) else [guard]
         parts = [onnx.load_model_from_string(guard_to_onnx(step, self.original)) for step in steps]
-        if any(value.name == "truth" for value in parts[0].graph.input):  # else it has a network of its own
+        # A retrained network and a perturbed model have no undefended answer.
+        if "perturbed" not in values and any(value.name == "truth" for value in parts[0].graph.input):
             values["undefended"] = values["truth"]
         for part in parts:
             if "true_replies" in values:
                 self._mark_both(part)
             else:
                 values |= self._graph.include(part, values | {"truth": values["probabilities"]})
+            if (
+                "perturbed" in values and features and part is not parts[-1]
+            ):  # the mark reads the caller's image
+                values["features"] = self._add_model(values["images"])[FEATURES]
 
     def _mark_both(self, mark: ModelProto) -> None:
         """The replies and the true replies go through the mark as one batch, which halves its steps."""

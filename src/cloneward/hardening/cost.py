@@ -119,10 +119,10 @@ class CostMeter:
         self._has_gate = False
 
     @torch.no_grad()
-    def __call__(self, strength: float, client: str | None = None) -> Cost:
+    def __call__(self, strength: float, client: str | None = None, draw: str = "calibration") -> Cost:
         """Leave the guard at this strength, and return its cost to a caller with that client's mark."""
         self.hardened.guard.strength.fill_(strength)
-        rng = generator("calibration")
+        rng = generator(draw)
         batches = zip(self._images.batches(), self._truths, strict=True)
         decided = torch.cat(
             [self._decide(batch.to(self._device), truth, client, rng) for batch, truth in batches]

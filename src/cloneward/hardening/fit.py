@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from cloneward.defenses.watermark import Marked, Watermark, WatermarkGuard
 from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.execution.jobs import Job
-from cloneward.hardening.calibration import Calibration, calibrate
+from cloneward.hardening.calibration import Calibration, calibrate, weaken
 from cloneward.options.commands import HardenOptions
 from cloneward.randomness import generator, seeded
 from cloneward.source_digest import source_digest
@@ -37,10 +37,8 @@ def with_feature_outputs(model: Target) -> Target:
     true answers, which must therefore stay the same. TorchScript and exported programs take no hooks,
     so they become the ONNX graph that their hardened file would hold anyway.
     """
-    if (
-        model.architecture
-        or not isinstance(model, WrappedTarget)
-        or not isinstance(model.backend, ModuleBackend)
+    if model.architecture or not (
+        isinstance(model, WrappedTarget) and isinstance(model.backend, ModuleBackend)
     ):
         return with_features(model)
     wide = model.widened()
@@ -169,20 +167,22 @@ def fit_defense(
     device: str,
     report: Callable[[float], None],
     watermark: Watermark | None = None,
+    test: Images | None = None,
 ) -> tuple[Hardened, Calibration]:
-    """Fit a defense, solve for its strength, and put any `watermark` on top of it."""
+    """Fit a defense, solve for its strength, and add any `watermark`. `test` may weaken a random guard."""
     place, share = choose_device(device), 0.8 if watermark else 1
     rng, validation = generator(seed, defense.name), data.validation.loaded()
-    owner = Owner(
-        data.train, rng, key, place, lambda _, done: report(done), validation, data.pool, not data.held_back
-    )
+    unseen, progress = not data.held_back, lambda _, done: report(done)
+    owner = Owner(data.train, rng, key, place, progress, validation, data.pool, unseen, max_drop)
     model = with_feature_outputs(model) if defense.reads_features or watermark else model
     # The gate, the calibration and the mark read the same photos.
     asked = remembering(model) if isinstance(defense, Decoy) and model.shape.is_photo else model
     hardened = Hardened.fit(asked, defense, owner.during(0, 0.99 * share))
     # The strength must not depend on the mark's key, so its flips are set aside in full beforehand.
     left = max_drop - 100 * (watermark.flips if watermark else 0)
-    calibration = calibrate(hardened.on(place), validation, left, unseen=not data.held_back)
+    calibration = calibrate(placed := hardened.on(place), validation, left, unseen)
+    if test and hardened.guard.noise_size:
+        calibration = replace(calibration, strength=weaken(placed, test, left, unseen))
     hardened.guard.strength.fill_(calibration.strength)
     if watermark:
         mark = Hardened.fit(
@@ -193,49 +193,36 @@ def fit_defense(
     return hardened.changed(original=hardened.original.undefended), calibration
 
 
+@dataclass(eq=False)
 class CachedDefenseFit:
     """A defense that is fitted once for a model, and kept in `folder` for whoever asks again."""
 
-    def __init__(
-        self,
-        model: Target,
-        defense: Defense,
-        data: DefenseData,
-        max_drop: float,
-        key: bytes,
-        seed: int,
-        folder: Path,
-    ) -> None:
-        self._model, self._defense = with_feature_outputs(model) if defense.reads_features else model, defense
-        self._arguments = {"data": data, "max_drop": max_drop, "key": key, "seed": seed}
-        inputs = [
-            model.digest(),
-            data.train.digest(),
-            data.validation.digest(),
-            hashlib.sha256(key).hexdigest(),
-            *([data.pool.fingerprint()] if data.pool and defense.uses_pool else []),
-            *([self._model.taps] if defense.reads_features else []),
-        ]
-        name = content_name(
-            defense.name,
-            [
-                *inputs,
-                defense.model_dump(),
-                max_drop,
-                seed,
-                model.threshold,
-                source_digest(defense, fit_defense),
-            ],
-        )
-        self.path = folder / f"{name}.guard"
+    model: Target
+    defense: Defense
+    data: DefenseData
+    max_drop: float
+    key: bytes = field(repr=False)
+    seed: int
+    folder: Path
+    test: Images | None = None
+
+    def __post_init__(self) -> None:
+        model, data, defense = self.model, self.data, self.defense.suited_to(self.model)
+        self.model, self.defense = with_feature_outputs(model) if defense.reads_features else model, defense
+        images = [part.digest() for part in (data.train, data.validation, self.test) if part]
+        pool = data.pool.fingerprint() if data.pool and defense.uses_pool else None
+        settings = [defense.model_dump(), self.max_drop, hashlib.sha256(self.key).hexdigest(), self.seed]
+        inputs = [model.digest(), model.threshold, self.model.taps, images, pool, settings]
+        name = content_name(defense.name, [*inputs, source_digest(defense, fit_defense)])
+        self.path = self.folder / f"{name}.guard"
 
     def jobs(self, device: str) -> list[Job]:
         """None if it has been fitted before."""
         if self._read() is not None:
             return []
-        arguments = {"model": self._model, "defense": self._defense, "device": device, **self._arguments}
-        cost = 60 if self._defense.needs_weights else 20
-        return [Job(f"fitting {self._defense.label}", fit_defense, arguments, self._write, cost=cost)]
+        arguments = {name: value for name, value in vars(self).items() if name not in ("folder", "path")}
+        task, cost = f"fitting {self.defense.label}", 60 if self.defense.needs_weights else 20
+        return [Job(task, fit_defense, arguments | {"device": device}, self._write, cost=cost)]
 
     def fitted(self) -> tuple[Hardened, Calibration]:
         fitted = self._read()
@@ -246,8 +233,8 @@ class CachedDefenseFit:
         if (saved := read_state(self.path)) is None:
             return None
         with seeded(generator("unused")):
-            guard = self._defense.restore(self._model, saved["guard"])
-        return Hardened(self._model, self._defense, guard), Calibration(**saved["calibration"])
+            guard = self.defense.restore(self.model, saved["guard"])
+        return Hardened(self.model, self.defense, guard), Calibration(**saved["calibration"])
 
     def _write(self, fitted: tuple[Hardened, Calibration]) -> None:
         hardened, calibration = fitted

@@ -1,18 +1,25 @@
 import math
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from photos import colour_data, colour_model
 from torch import nn
+from toy import toy_images
 
+import cloneward
+from cloneward.cli.hardening import hardening_summary
+from cloneward.data.images import Images
 from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.meco import Meco, PerturbationNetwork, flow, velocity
 from cloneward.errors import IncompleteError, InputError
 from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.metrics.utility import measure_target
+from cloneward.hardening.cost import CostMeter
 from cloneward.randomness import generator
+from cloneward.targets.local import WrappedTarget
 from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
@@ -177,13 +184,98 @@ def test_photos_are_trained_on_in_small_batches(monkeypatch):
     assert sizes == [16]
 
 
-def test_a_stated_bound_is_kept_and_gamma_is_solved_for_it(target, dataset):
-    eval_set = EvalSet(dataset.test, dataset.test.labels)
-    loose, tight = (fit(target, dataset.train, f"strength=0.6,epochs=4,tau={tau}") for tau in (2, 0.02))
-    l1 = [
-        measure_target("meco", meco, eval_set, target(dataset.test.floats()), False, "cpu").perturbation_l1
-        for meco in (loose, tight)
-    ]
-    assert l1[1] < 0.03 < l1[0]
-    assert loose.guard.gamma == 0 and tight.guard.gamma > 1
-    assert loose.guard.strength == 0.6 > tight.guard.strength > 0
+def test_fine_tuning_on_photos_keeps_the_batch_statistics():
+    network = nn.Sequential(nn.BatchNorm2d(3), *colour_model().network())
+    model = WrappedTarget.of_network(network, "normalised", colour_model().shape, 3)
+    tuned = fit(model, colour_data().train, "epochs=1").guard.network[0]
+    assert tuned.bias.any() and not tuned.running_mean.any()
+
+
+@pytest.mark.parametrize("settings", ["strength=0.6,epochs=4", "strength=0.6,retrain=head"])
+def test_a_stated_bound_is_kept_and_gamma_is_solved_for_it(target, dataset, settings):
+    loose, tight = (
+        cloneward.harden(target, dataset, defense=f"meco:{settings},tau={tau}", max_accuracy_drop=50)
+        for tau in (2, 0.02)
+    )
+    assert 0.005 < tight.after.perturbation_l1 <= 0.02 < loose.after.perturbation_l1
+    assert loose.guard.gamma == 0 < tight.guard.gamma
+    said = f"{tight.after.perturbation_l1:.3f} in l1, within tau=0.02, for which training solved gamma="
+    assert f"{said}{tight.guard.gamma:.3g}." in hardening_summary(tight)[1]
+
+
+def test_calibration_does_not_rise_above_a_stated_bound(target, dataset):
+    hardened = cloneward.harden(target, dataset, defense="meco:epochs=1,tau=0.1", max_accuracy_drop=50)
+    assert 0.02 < hardened.after.perturbation_l1 <= 0.1
+
+
+@pytest.fixture(scope="module")
+def graph(target, tmp_path_factory):
+    cloneward.export(target, path := tmp_path_factory.mktemp("meco") / "model.onnx")
+    return path
+
+
+def test_a_head_is_chosen_for_photos_and_graphs_unless_a_setting_trains_the_network(target, graph):
+    def choices(model):
+        return [each.suited_to(model).retrain for each in (Meco(), Meco(epochs=1), Meco(flow_steps=2))]
+
+    assert choices(colour_model()) == choices(cloneward.load(graph)) == ["head", None, None]
+    assert choices(target) == [None] * 3
+    with pytest.raises(InputError, match="flow_steps needs retrain=all"):
+        DEFENSES.create("meco:retrain=head,flow_steps=2")
+
+
+def test_a_head_wins_back_accuracy_and_changes_nothing_at_strength_zero(graph, dataset):
+    model, images = cloneward.load(graph), toy_images(1000, seed=7)
+    bare, trained = (
+        fit(model, dataset.train, f"retrain=head,strength=0.6{end}") for end in (",epochs=0", "")
+    )
+    assert accuracy(trained, images) > accuracy(bare, images) + 0.02
+    trained.guard.strength.zero_()
+    torch.testing.assert_close(trained(images.floats()), model(images.floats()))
+
+
+def convolutions(path):
+    return sum(node.op_type == "Conv" for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.parametrize(
+    ("defense", "watermark"), [("meco", False), ("meco", True), ("meco:epochs=0", False)]
+)
+def test_a_graph_is_hardened_stored_and_exported(graph, dataset, tmp_path, defense, watermark):
+    file, images = tmp_path / "hardened.safetensors", dataset.test.floats()
+    made = cloneward.harden(graph, dataset, file, defense=defense, watermark=watermark, max_accuracy_drop=5)
+    assert ("a head on its features" in hardening_summary(made)[2]) == (defense == "meco")
+    assert torch.equal(cloneward.load(file)(images, generator(0)), made(images, generator(0)))
+    path = tmp_path / "hardened.onnx"
+    assert cloneward.export(file, path, runtime=defense != "meco").difference < 1e-3
+    exported = cloneward.load(path)
+    assert not torch.equal(exported(images), exported(images))
+    assert convolutions(path) == (1 + watermark) * convolutions(graph)
+
+
+def test_the_limit_holds_in_fresh_draws_on_images_that_are_harder_than_the_training_ones(graph, dataset):
+    model, new = cloneward.load(graph), toy_images(1500, seed=7)
+    data = dataset.with_splits({"test": Images(0.25 + 0.5 * new.floats(), new.labels)})
+    hardened = cloneward.harden(model, data, defense="meco", max_accuracy_drop=3)
+    assert any("The strength was lowered" in note for note in hardened.notes) and hardened.cost.points == 3
+    assert 0.003 < accuracy(model, data.test) - accuracy(hardened, data.test) <= 0.03
+    options = {
+        "attack": "noise:effort=0.1",
+        "budget": 20,
+        "answers": "label",
+        "treatment": "none",
+        "workers": 1,
+    }
+    compared = cloneward.compare(model, data, defense="meco", max_accuracy_drop=3, **options)
+    assert compared.targets[1].strength == pytest.approx(hardened.calibration.strength)
+
+
+def test_on_photos_few_strengths_are_tried(monkeypatch):
+    tried, measure = set(), CostMeter.__call__
+    monkeypatch.setattr(
+        CostMeter,
+        "__call__",
+        lambda meter, at, *rest, **named: tried.add(round(at, 5)) or measure(meter, at, *rest, **named),
+    )
+    hardened = cloneward.harden(colour_model(), colour_data(), defense="meco", max_accuracy_drop=5)
+    assert hardened.calibration.strength > 0 and len(tried) < 5

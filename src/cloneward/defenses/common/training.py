@@ -47,15 +47,15 @@ def outliers(model: Target, count: int, rng: torch.Generator) -> Images:
 
 
 def soft_labels(model: Target, owner: Owner) -> Tensor:
-    """Return the mean of each training image's label and undefended answer, for a retrained model to learn.
-
-    Labels alone move a fine-tuned model further from the undefended one, which costs honest users more.
-    """
+    """Return what a retrained model is to learn for each of the owner's training images."""
     if not len(owner.train):
         raise InputError("This defense learns from the owner's images, and got none. Give training data.")
-    answers = model.answer_all(owner.train, owner.rng).probabilities
-    labels = answers.argmax(1) if owner.train.labels is None else owner.train.labels
-    return (answers + one_hot(labels, answers)) / 2
+    return with_labels(model.answer_all(owner.train, owner.rng).probabilities, owner.train)
+
+
+def with_labels(answers: Tensor, images: Images) -> Tensor:
+    """Return the mean of each image's answer and its label. Labels alone would move a model further."""
+    return (answers + one_hot(answers.argmax(1) if images.labels is None else images.labels, answers)) / 2
 
 
 def endless_batches(

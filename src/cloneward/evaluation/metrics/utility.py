@@ -12,6 +12,7 @@ from torch import Tensor
 from cloneward.data.images import Images, batch_size_for
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.watermark import without_mark
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.doubts import POOL
 from cloneward.evaluation.metrics.accuracy import (
@@ -137,7 +138,9 @@ def _of_the_defense(target: Hardened, eval_set: EvalSet, answers: Answers, pool:
     }
     if target.defense.name == "meco":
         quiet = without_noise(target).answer_all(eval_set.images, generator("clean"))
-        fields["perturbation_l1"] = _mean_l1(answers.probabilities, quiet.probabilities)
+        noisy = target.changed(guard=without_mark(target.guard))
+        served = noisy.answer_all(eval_set.images, generator("clean")) if target.watermark else answers
+        fields["perturbation_l1"] = _mean_l1(served.probabilities, quiet.probabilities)
     if answers.flagged is not None:
         counts = eval_set.classes[answers.flagged].bincount(minlength=target.classes).tolist()
         sizes = eval_set.classes.bincount(minlength=target.classes).tolist()
@@ -149,21 +152,6 @@ def _of_the_defense(target: Hardened, eval_set: EvalSet, answers: Answers, pool:
 
 def _mean_l1(answers: Tensor, others: Tensor) -> float:
     return float((answers - others).abs().sum(1).mean())
-
-
-def measure_before_and_after(
-    hardened: Hardened,
-    eval_set: EvalSet,
-    undefended: Tensor,
-    pool: Images | None,
-    device: str,
-    report: Callable[[float], None],
-) -> tuple[TargetResult, TargetResult]:
-    """Measure the model without its defense and with it."""
-    measure = partial(measure_target, eval_set=eval_set, undefended=undefended, thorough=True, device=device)
-    before = measure("none", hardened.original, report=lambda done: report(0.8 * done))
-    after = measure(hardened.defense.name, hardened, report=lambda done: report(0.8 + 0.2 * done), pool=pool)
-    return before, after
 
 
 def shifted_images(images: Images, thorough: bool) -> int:

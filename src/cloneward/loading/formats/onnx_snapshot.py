@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cloneward.defenses.base import Guard, Model, WholeModel
+from cloneward.defenses.meco import HeadGuard
 from cloneward.errors import InputError, first_line
 from cloneward.models.features import FEATURES, FeatureLayer
 from cloneward.models.libraries import quiet
@@ -79,7 +80,7 @@ def guard_to_onnx(guard: Guard, target: Target, network: nn.Module | None = None
         def model(asked: Tensor) -> Answers:
             if network is not None:
                 return Answers(network(asked).softmax(1))
-            if asked is not images:
+            if asked is not images and not isinstance(guard, HeadGuard):  # export feeds it those
                 raise ValueError("its defense asks the model about other images than the caller's")
             return Answers(given["truth"], features=given.get("features"))
 
