@@ -10,7 +10,6 @@ from torch import nn
 import cloneward
 from cloneward.errors import InputError
 from cloneward.evaluation import priors
-from cloneward.models import bases
 from cloneward.models.libraries.repository import Repository
 from cloneward.randomness import generator, seeded
 from cloneward.targets.local import WrappedTarget
@@ -60,11 +59,11 @@ def test_the_thieves_get_the_base_of_a_bare_graph_with_folded_batch_norms(tmp_pa
 
 def test_other_channels_and_a_deeper_head_do_not_hide_the_base():
     network = nn.Sequential(resnet(True, in_chans=1), nn.Linear(3, 40), nn.Linear(40, 2))
-    assert priors.find_base(bases.layer_weights(network.state_dict()), None).name == RESNET
+    assert priors.find_base(priors.layer_weights(network.state_dict()), None).name == RESNET
 
 
 def test_a_network_from_scratch_has_no_base_whatever_its_config_says():
-    found = priors.find_base(bases.layer_weights(resnet(False).state_dict()), RESNET)
+    found = priors.find_base(priors.layer_weights(resnet(False).state_dict()), RESNET)
     assert (found.name, found.not_compared) == (None, ["hf:timm/resnet18.tv_in1k"])
     assert "unknown" in found.sentence
 
@@ -73,19 +72,19 @@ def test_a_transformer_has_the_same_layers_in_a_graph(tmp_path):
     with seeded(generator(0)):
         network = timm.create_model("vit_tiny_patch16_224", img_size=72, depth=2).eval()
     layers = graph_weights(onnx.load(exported(network, tmp_path / "model.onnx")))
-    for ours, theirs in zip(layers, bases.layer_weights(network.state_dict()), strict=True):
+    for ours, theirs in zip(layers, priors.layer_weights(network.state_dict()), strict=True):
         assert torch.equal(torch.from_numpy(ours), theirs)
 
 
-@pytest.mark.parametrize("names", bases._WELL_KNOWN.values())
+@pytest.mark.parametrize("names", priors._WELL_KNOWN.values())
 def test_each_outline_is_that_of_its_network(names):
     if "/" in (name := names.split()[0]):
         name = {"small": "vit_small_patch14_dinov2", "base": "vit_base_patch14_dinov2"}.get(
             name.rpartition("-")[2], "vit_base_patch16_224"
         )
     with torch.device("meta"):
-        layers = bases.layer_weights(timm.create_model(name).state_dict())
-    assert bases.same_architecture(layers)[0].endswith(names.split()[0])
+        layers = priors.layer_weights(timm.create_model(name).state_dict())
+    assert priors.same_architecture(layers)[0].endswith(names.split()[0])
     assert all("/" in each or timm.get_pretrained_cfg(each).hf_hub_id for each in names.split())
 
 
@@ -104,7 +103,7 @@ class Tuned(nn.Module):
 def test_the_answers_of_an_endpoint_rank_the_candidates(tmp_path, monkeypatch):
     default, other, base = (save_backbone(tmp_path / str(seed), seed=seed) for seed in range(3))
     monkeypatch.setattr(priors, "DEFAULT_BACKBONES", {default: None})
-    monkeypatch.setattr(priors, "LIKELIEST", (other, base, "hf:acme/missing"))
+    monkeypatch.setattr(priors, "_LIKELIEST", (other, base, "hf:acme/missing"))
     options = {"attack": "scenes", "budget": 40, "answers": "probabilities", "device": "cpu", "workers": 1}
     with serving(WrappedTarget.of_network(Tuned(base), "tuned", SHAPE, 3)) as client:
         url = f"{client.base_url}/v2/models/model"
