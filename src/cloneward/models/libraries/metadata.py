@@ -250,7 +250,7 @@ def _read_processor(folder: Path, fixed_size: bool) -> tuple[str, _Options, str]
             processor = load(folder, local_files_only=True, trust_remote_code=False)
             for name, value in processor.to_dict().items():  # it is about to allocate whatever these ask for
                 for side in value.values() if isinstance(value, dict) else [value]:
-                    if isinstance(side, int):
+                    if isinstance(side, int) and side > 0:  # a switch or a filter may be 0
                         check_resized_side(side, name)
             scale, as_pixels = _scale(processor)
             framing, problem = _framing(processor, as_pixels, fixed_size)
