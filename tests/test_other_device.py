@@ -153,7 +153,7 @@ def from_training_to_verifying():
     hardened.ties = TIES
     with closing(State("state")) as state:
         send(state, data.train.pixels[:60].numpy(), ties=TIES, names=manifest_of(hardened).class_names)
-    with patch("cloneward.verification.kept._WORTH_A_CONTROL", 1):
+    with patch("cloneward.verification.ties._WORTH_A_CONTROL", 1):
         assert cloneward.verify(hardened, file, state="state", budget=100).ties
 
 

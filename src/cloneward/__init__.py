@@ -20,12 +20,8 @@ __all__ = ["audit", "compare", "harden", "run", "train", "verify"]
 __all__ += ["evidence", "export", "load", "scan", "serve", "token"]
 __all__ += ["ClonewardError", "IncompleteError", "InputError", "LimitError", "Result"]
 
-_HOMES = {
-    "Result": "evaluation.result",
-    "compare": "api.audit",
-    "evidence": "api.admin",
-    "token": "api.admin",
-}
+_HOMES = {"Result": "evaluation.result", "compare": "api.audit"}
+_HOMES |= dict.fromkeys(("evidence", "token"), "api.admin")
 _HOMES |= dict.fromkeys(("export", "load", "serve"), "api.ship")
 
 

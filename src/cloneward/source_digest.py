@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec, resolve_name
@@ -29,19 +28,15 @@ def _read(name: str) -> tuple[bytes, frozenset[str]]:
     """Once a process, which goes on running the code that it has imported."""
     if (file := _file(name)) is None:
         return b"", frozenset()
-    source = file.read_bytes()
+    source, imported = file.read_bytes(), list[str]()
     package = name if file.stem == "__init__" else name.rpartition(".")[0]
-    imported = frozenset(other for other in _imports(ast.parse(source), package) if _is_beside(other, name))
-    return hashlib.sha256(source).digest(), imported
-
-
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            imported += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+            imported += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+    return hashlib.sha256(source).digest(), frozenset(other for other in imported if _is_beside(other, name))
 
 
 def _is_beside(other: str, name: str) -> bool:

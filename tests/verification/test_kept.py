@@ -176,7 +176,7 @@ def test_a_state_that_was_edited_or_filled_with_many_true_labels_gives_no_findin
 
 
 def test_void_ties_name_nobody_even_if_the_mark_is_found(life, tmp_path, monkeypatch):
-    monkeypatch.setattr("cloneward.verification.kept.chances_of_sense", lambda *given: [0.001])
+    monkeypatch.setattr("cloneward.verification.ties.chances_of_sense", lambda *given: [0.001])
     monkeypatch.setattr("cloneward.verification.procedure._forwards", lambda *given: False)
     folder, january, clone = life
 

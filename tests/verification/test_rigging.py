@@ -21,7 +21,7 @@ from cloneward.storage.model_file import save_model
 from cloneward.storage.weights import read_safetensors, write_weights
 from cloneward.verification import commitment
 from cloneward.verification.commitment import Commitment, draw_mark
-from cloneward.verification.probes import Keyed, ProbeSources, choose_probes, read_probes
+from cloneward.verification.probes import Keyed, ProbeSources, choose_probes
 from cloneward.verification.record import STRONG
 from cloneward.verification.statistics import Replies, key_scores, key_tests, mark_direction, normal_tail
 
@@ -98,7 +98,7 @@ def test_axes_that_were_bent_towards_the_mark_give_no_finding_in_any_dress(tmp_p
 
 def test_images_that_were_picked_for_the_mark_give_no_finding(tmp_path):
     hardened, images = drawn("watermark", file := tmp_path / "marked.safetensors"), fashion.sample().train
-    read = read_probes(Keyed.of(hardened), images, torch.zeros(len(images), dtype=torch.long))
+    read = Keyed.of(hardened).probes(images, torch.zeros(len(images), dtype=torch.long))
     ((_, residuals),) = Replies.of(read, independent(0)(images.floats()).softmax(1)).residuals(
         read, [read["truth"]]
     )

@@ -1,5 +1,6 @@
 import copy
 from functools import cache
+from types import SimpleNamespace
 
 import fashion
 import pytest
@@ -129,7 +130,8 @@ def test_classes_are_matched_in_any_order_and_with_some_missing_or_added():
     wider = torch.cat([0.01 * torch.rand(len(truth), 2, generator=rng), noisy], 1)
     assert match_classes(truth, wider, torch.arange(10)).equal(torch.arange(2, 12))
     assert match_classes(truth, noisy[:, 1:], torch.arange(10)).equal(torch.arange(-1, 9))
-    assert expected_classes(["a", "b", "c"], ["c", "a", "x"], 3).tolist() == [1, -1, 0]
+    model, suspect = (SimpleNamespace(class_names=list(names), classes=3) for names in ("abc", "cax"))
+    assert expected_classes(model, suspect).tolist() == [1, -1, 0]
 
 
 def test_the_signed_terms_of_decoys_find_their_own_key_and_are_fair_coins_for_any_other():

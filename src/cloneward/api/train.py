@@ -5,7 +5,6 @@ from typing import Unpack
 
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import DataSource, TrainKwargs
-from cloneward.data.images import Dataset
 from cloneward.data.load import open_data
 from cloneward.data.resize import ResizeSpec
 from cloneward.evaluation.train_target import Trained, train_target
@@ -41,15 +40,11 @@ def train(
     with open_output_file(Path(out), ".safetensors", inputs=[data]) as output:
         dataset, checkpoint = open_data(data, resizing, progress), Path(f"{out}.checkpoint")
         trained = train_target(dataset, settings, checkpoint, progress)
-        command = _command(dataset, settings)
+        assert dataset.train is not None
+        start = None if settings.arch in ARCHITECTURES else weights_digest(settings.arch)
+        stated = settings.model_dump(exclude={"device"}, exclude_defaults=True)
+        command = command_digest("train", dataset.train.fingerprint(), dataset.class_names, start, stated)
         save_model(trained, output.draft, command=command)
         trained.notes += output.publish(command)
         checkpoint.unlink(missing_ok=True)
     return trained
-
-
-def _command(data: Dataset, settings: TrainOptions) -> str:
-    assert data.train is not None
-    start = None if settings.arch in ARCHITECTURES else weights_digest(settings.arch)
-    options = settings.model_dump(exclude={"device"}, exclude_defaults=True)
-    return command_digest("train", data.train.fingerprint(), data.class_names, start, options)

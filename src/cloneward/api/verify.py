@@ -34,13 +34,13 @@ from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
 from cloneward.verification.commitment import Release, find_releases, local_path
 from cloneward.verification.interview import Interview
-from cloneward.verification.kept import KeptImages, releases_in
 from cloneward.verification.probes import ProbeSources
 from cloneward.verification.procedure import Case, examine
 from cloneward.verification.record import Verification
+from cloneward.verification.ties import KeptImages, releases_in
 from cloneward_runtime.database import StateError
 from cloneward_runtime.state import Place, State
-from cloneward_runtime.ties import Kept, read_evidence
+from cloneward_runtime.ties import read_evidence
 
 _PRODUCTS = ("verification.json", "report.html", "work")
 _DOUBTFUL_SCALING = ("preprocessing-ambiguous", "class-order")
@@ -73,7 +73,12 @@ def verify(
     settings, endpoint = given[VerifyOptions], given[EndpointOptions]
     with ExitStack() as stack:
         state = stack.enter_context(_reading(settings.state)) if settings.state else None
-        case, own = _open_case(hardened, data, state, settings, notes, progress)
+        key = read_key(settings.key_file) if settings.key_file else None
+        releases = find_releases(hardened, settings.commitment, key)
+        case, own = _open_case(releases, data, state, given, progress)
+        if case.kept and case.kept.kept.other_releases:
+            others = counted(len(case.kept.kept.other_releases), "release")
+            notes.append(f"The state's evidence from {others} under another key was not tested.")
         # Left to itself, detection might read dim 16-bit data at another depth than the probes have.
         source = data if data is not None and own.white == WHITE_16_BIT else own
         rival, scaling, about = _open_suspect(suspect, source, own, given, progress)
@@ -94,9 +99,14 @@ def verify(
                 f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
                 "may have changed since. Give --overwrite to ask it again."
             )
+        transcript, path = interview.transcript.hexdigest(), local_path(suspect)
         verification = Verification(
             **findings,
-            **_identify(suspect, interview),
+            suspect=interview.suspect.name,
+            suspect_sha256=(folder_digest if path.is_dir() else file_digest)(path) if path else transcript,
+            suspect_sha256_of=("folder" if path.is_dir() else "file") if path else "answers",
+            answers_sha256=transcript,
+            suspect_preprocessing=interview.suspect.description,
             queries=interview.sent + rival.probe_queries,
             commitment_checked=bool(settings.commitment),
             key_checked=settings.key_file is not None,
@@ -122,18 +132,15 @@ def _reading(place: Place) -> Iterator[State]:
 
 
 def _open_case(
-    hardened: ModelSource | Sequence[ModelSource],
-    data: DataSource | None,
-    state: State | None,
-    settings: VerifyOptions,
-    notes: list[str],
-    progress: ProgressCallback,
+    releases: list[Release], data: Any, state: State | None, given: Kwargs, progress: ProgressCallback
 ) -> tuple[Case, Dataset]:
-    device, key = choose_device(settings.device), read_key(settings.key_file) if settings.key_file else None
-    releases = find_releases(hardened, settings.commitment, key)
-    evidence = _read_kept(state, releases, settings.seal, notes) if state else None
-    served = releases_in(evidence[1]) if evidence else []
-    releases.sort(key=lambda release: [*served, str(release.commitment)].index(str(release.commitment)))
+    settings, evidence = given[VerifyOptions], None
+    for key in dict.fromkeys(release.tie_key for release in releases):
+        if state and key and (found := read_evidence(state, key, settings.seal)).sources:
+            evidence = state, found, key
+            break
+    served, device = releases_in(evidence[1]) if evidence else [], choose_device(settings.device)
+    releases.sort(key=lambda each: [*served, each.record.commitment].index(each.record.commitment))
     owned, keyed = releases[0].open(device)
     kept = KeptImages(*evidence, owned, manifest_of(owned).class_names) if evidence else None
     if not kept and (settings.seal or data is None or not any(release.is_keyed for release in releases)):
@@ -157,38 +164,12 @@ def _open_case(
     return Case(releases, owned, keyed, sources, data is not None, kept, sorted(set(clients)), device), own
 
 
-def _read_kept(
-    state: State, releases: list[Release], seal: str | None, notes: list[str]
-) -> tuple[State, Kept, bytes] | None:
-    for key in dict.fromkeys(release.tie_key for release in releases if release.tie_key):
-        if (kept := read_evidence(state, key, seal)).sources:
-            if kept.other_releases:
-                others = counted(len(kept.other_releases), "release")
-                notes.append(f"The state's evidence from {others} under another key was not tested.")
-            return state, kept, key
-    return None
-
-
-def _identify(source: ModelSource, interview: Interview) -> dict[str, Any]:
-    digest = answers = interview.transcript.hexdigest()
-    kind = "answers"
-    if path := local_path(source):
-        digest, kind = (folder_digest(path), "folder") if path.is_dir() else (file_digest(path), "file")
-    return {
-        "suspect": interview.suspect.name,
-        "suspect_sha256": digest,
-        "suspect_sha256_of": kind,
-        "answers_sha256": answers,
-        "suspect_preprocessing": interview.suspect.description,
-    }
-
-
 def _command(case: Case, budget: int, given: Kwargs) -> str:
     """An endpoint's options are left out, since they may hold secrets."""
-    files = [release.name if local_path(release.source) else "HARDENED" for release in case.releases]
+    files = [str(each.record.name) if local_path(each.source) else "HARDENED" for each in case.releases]
     flags = {"out": "DIR", "budget": budget, "data": "DATA" if case.has_data else None}
     flags |= {name: name.upper() for name in ("clients", "pool", "state") if name in given.stated}
-    commitments = [str(release.commitment) for release in case.releases if release.commitment]
+    commitments = [each.record.commitment for each in case.releases if each.record.commitment]
     hashes = {"seal": case.kept.kept.seal if case.kept else None, "commitment": commitments}
     model = record_invocation(None, None, None, given[ModelOptions].model_dump(exclude_defaults=True))
     return command_line(["verify", *files, "SUSPECT"], flags | hashes | model.options)

@@ -1,7 +1,7 @@
 """Model-extraction attacks, in folders by what the attacker has."""
 
 from cloneward.attacks.base import Attack, Attacker, Step
-from cloneward.registry import Registry
+from cloneward.settings import Registry
 
 __all__ = ["ATTACKS", "Attack", "Attacker", "Step"]
 

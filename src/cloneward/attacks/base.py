@@ -16,7 +16,7 @@ from cloneward.errors import InputError
 from cloneward.models.backbones import Embedder
 from cloneward.models.scene_bank import SceneBank
 from cloneward.models.zoo import DEFAULT_CLONE, build_network
-from cloneward.registry import Method
+from cloneward.settings import Method
 from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 

@@ -27,10 +27,12 @@ app = typer.Typer(
 
 _MODEL = "A file or folder, hf:ORG/NAME, package.module:factory, or a URL."
 _DATA = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
+_OWN_DATA = "The data that harden had. Kept evidence needs none."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
 Data = Annotated[str, Option("--data", metavar="DATA", help=_DATA)]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="Where the report and the results go.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
+Version = Annotated[bool, Option("--version", help="Show the version.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
 
@@ -69,21 +71,15 @@ def _flag(name: str, field: FieldInfo) -> Any:
     return Annotated[kind | None, Option(f"--{flag}", metavar=metavar, help=meaning)]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"cloneward {cloneward.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _introduce(
-    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
-    debug: Debug = False,
-) -> None:
+@app.callback(invoke_without_command=True)
+def _introduce(version: Version = False, debug: Debug = False) -> None:
     """Measure how cheaply an image classifier can be cloned through its API, and make it harder.
 
     Exit status: 0 done, 1 a limit was crossed, 2 bad input, 3 could not finish or inconclusive.
     """
+    if version:
+        typer.echo(f"cloneward {cloneward.__version__}")
+        raise typer.Exit
 
 
 @command
@@ -215,10 +211,7 @@ def verify(
     hardened: Annotated[list[str], Argument(metavar="HARDENED...", help="Hardened files, or their folder.")],
     suspect: Annotated[str, Argument(metavar="SUSPECT", help="Any model. The model flags describe it.")],
     out: OutFolder,
-    data: Annotated[
-        str | None,
-        Option("--data", metavar="DATA", help="The data that harden had. Kept evidence needs none."),
-    ] = None,
+    data: Annotated[str | None, Option("--data", metavar="DATA", help=_OWN_DATA)] = None,
     **options: Any,
 ) -> None:
     """Test whether another model was trained on the answers of your hardened one."""

@@ -27,18 +27,16 @@ def main() -> None:
         from cloneward.cli.commands import app
 
         app(prog_name="cloneward")
-    except (KeyboardInterrupt, SystemExit) as stop:
-        if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # typer's form of Ctrl-C
+    except BaseException as error:
+        if isinstance(error, SystemExit) and error.code != _INTERRUPTED:  # typer's form of Ctrl-C
             raise
         if debug:
             traceback.print_exc()
-        sys.stderr.write(_interrupted())
-        sys.exit(_INTERRUPTED)
-    except Exception as error:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            sys.stderr.write(_interrupted())
+            sys.exit(_INTERRUPTED)
         from cloneward.cli.terminal import show
 
-        if debug:
-            traceback.print_exc()
         if isinstance(error, ClonewardError):
             show(f"Error: {error.with_flags or error}", stderr=True)
         else:

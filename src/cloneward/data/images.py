@@ -8,13 +8,16 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cloneward.data.readers.filesystem import File
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, stacked
 from cloneward.devices import CPU, heap
 from cloneward.progress import ProgressCallback, silent
+from cloneward_runtime.decode import to_uint8_if_lossless
 from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.resize import as_floats, on_white
 from cloneward_runtime.shape import ImageShape
@@ -53,6 +56,17 @@ class Images:
 
     def __init__(self, pixels: Tensor, labels: Tensor | None = None) -> None:
         self._pixels, self.labels = pixels, labels
+
+    @staticmethod
+    def of_array(array: NDArray[Any], pixel_max: int, labels: Tensor | None = None) -> "Images":
+        """Copy NCHW images, as uint8 if that loses nothing and otherwise as float32 in 0..1."""
+        size = batch_size_for(shape := ImageShape(*array.shape[1:]))
+        parts = np.split(array, range(size, len(array), size))
+        if pixel_max == 255 and array.dtype.kind != "f":
+            batches = (part.astype(np.uint8, copy=False) for part in parts)
+        else:
+            batches = (to_uint8_if_lossless((x.astype(np.float32) / pixel_max).clip(0, 1)) for x in parts)
+        return Images(stacked(batches, len(array), shape), labels)
 
     def __len__(self) -> int:
         return len(self.pixels)

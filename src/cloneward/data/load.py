@@ -15,28 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cloneward.data.downloads import DOWNLOADS, download_named, fetch
-from cloneward.data.images import (
-    Dataset,
-    Images,
-    LazyImage,
-    LazyImages,
-    batch_size_for,
-    evenly_spaced,
-    shapes_of,
-)
+from cloneward.data.images import Dataset, Images, LazyImage, LazyImages, evenly_spaced, shapes_of
 from cloneward.data.labels import UNLABELLED, as_text, number_labels
 from cloneward.data.readers.dispatch import read_path, read_tree
 from cloneward.data.readers.filesystem import File, Tree, wrap_io_errors
 from cloneward.data.readers.in_memory import read_object
 from cloneward.data.readers.parts import Source, Split
-from cloneward.data.resize import (
-    WHITE_16_BIT,
-    ResizeSpec,
-    as_floats,
-    check_pixel_memory,
-    common_shape,
-    stacked,
-)
+from cloneward.data.resize import WHITE_16_BIT, ResizeSpec, check_pixel_memory, common_shape
 from cloneward.data.splits import assign_splits, count_overlap, join_parts
 from cloneward.errors import InputError, counted, listed
 from cloneward.progress import ProgressCallback, silent
@@ -110,7 +95,7 @@ def resize_data(data: Dataset, spec: ResizeSpec, progress: ProgressCallback = si
             resized[split] = Images(images.decode(partial(progress, task), notes), images.labels)
         tried = resized["test"].pixels
     # Pillow keeps only the upper 8 bits of 16-bit colour, so its depth cannot be mended here.
-    if pictures and 0 < (brightest := float(as_floats(tried.max()) * 255)) <= _DARK:
+    if pictures and 0 < (brightest := float(Images(tried.amax(0)).floats().max() * 255)) <= _DARK:
         notes.append(
             f"The images are nearly black, at most {brightest:.0f} of 255. "
             "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
@@ -199,6 +184,8 @@ def _unresized_splits(
         pieces[split] = [_channels_first(x, expected, source) for x in own] if is_array else own
     every = [piece for own in pieces.values() for piece in own]
     arrays = [piece for piece in every if isinstance(piece, np.ndarray)]
+    for array in arrays:
+        check_image_size(array.shape[2], array.shape[3], f"An image in {source.name}")
     pixel_max = _infer_pixel_max(arrays, source) if arrays else 1
     if pixel_max == WHITE_16_BIT:
         measured = decode.white_level(max(array.max() for array in arrays))
@@ -214,7 +201,7 @@ def _unresized_splits(
         )
 
     def array_pixels(array: NDArray[Any], side: int | None) -> Pixels:
-        return _array_pixels(array, pixel_max, source).numpy()
+        return Images.of_array(array, pixel_max).pixels.numpy()
 
     def pictures(piece: Any) -> list[LazyImage]:
         if isinstance(piece, np.ndarray):
@@ -224,7 +211,7 @@ def _unresized_splits(
         return [LazyImage(piece.shape, partial(piece.pixels, white), piece) if is_file else piece]
 
     if len(arrays) == len(every) == len(pieces) and len({array.shape[1:] for array in arrays}) == 1:
-        splits = {s: Images(_array_pixels(x, pixel_max, source), labels.get(s)) for s, (x,) in pieces.items()}
+        splits = {s: Images.of_array(x, pixel_max, labels.get(s)) for s, (x,) in pieces.items()}
     else:
         (first,) = shapes_of(pictures(every[0])[:1])
         lists = {split: [each for piece in own for each in pictures(piece)] for split, own in pieces.items()}
@@ -334,17 +321,3 @@ def _unflatten(rows: NDArray[Any], expected: ImageShape | None, source: Source) 
 def _roughness(images: NDArray[Any]) -> float:
     sample = images[:256].astype(np.float32)
     return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (2, 3))
-
-
-def _array_pixels(array: NDArray[Any], pixel_max: int, source: Source) -> Tensor:
-    """Copy NCHW images, as uint8 if that loses nothing and otherwise as float32 in 0..1."""
-    shape = ImageShape(*array.shape[1:])
-    check_image_size(shape.height, shape.width, f"An image in {source.name}")
-
-    def scaled(batch: NDArray[Any]) -> Pixels:
-        if pixel_max == 255 and batch.dtype.kind != "f":
-            return batch.astype(np.uint8, copy=False)
-        return decode.to_uint8_if_lossless((batch.astype(np.float32) / pixel_max).clip(0, 1))
-
-    size = batch_size_for(shape)
-    return stacked(map(scaled, np.split(array, range(size, len(array), size))), len(array), shape)

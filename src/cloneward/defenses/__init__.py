@@ -1,7 +1,7 @@
 """Defenses against model extraction, in folders by kind."""
 
 from cloneward.defenses.base import Defense, Guard, Model, Owner
-from cloneward.registry import Registry
+from cloneward.settings import Registry
 
 __all__ = ["DEFENSES", "Defense", "Guard", "Model", "Owner"]
 

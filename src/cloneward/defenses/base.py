@@ -14,7 +14,7 @@ from cloneward.devices import CPU
 from cloneward.errors import InputError
 from cloneward.options.commands import Treatment
 from cloneward.progress import ProgressCallback, silent, within
-from cloneward.registry import Method
+from cloneward.settings import Method
 from cloneward.targets.base import Answers, Target
 
 Model = Callable[[Tensor], Tensor]

@@ -26,20 +26,15 @@ _COMPARED, _SAME, _TOLD_APART = 200, 0.999, 0.95
 
 
 def solve_ties(
-    outputs: Outputs,
-    images: Images,
-    threshold: float | None,
-    key: bytes,
-    max_drop: float,
-    validation_drop: float,
+    outputs: Outputs, images: Images, threshold: float | None, key: bytes, max_drop: float, spent: float
 ) -> TieBreaks | None:
-    """Spend on tie-breaks what a defense leaves of the limit. Return None if nothing is left, or can tie."""
+    """Spend on tie-breaks what is left after a defense `spent` some points in validation, if any can tie."""
     undefended, served = torch.from_numpy(outputs.undefended), torch.from_numpy(outputs.replies)
     decided = decide(undefended, threshold)
     labels = decided if images.labels is None else images.labels
     lost = (decided == labels).double() - (decide(served, threshold) == labels).double()
     test_drop = 100 * max(float(lost.mean()), float(class_weights(labels) @ lost), 0)
-    left = max_drop - (test_drop + max(validation_drop, 0)) / 2
+    left = max_drop - (test_drop + max(spent, 0)) / 2
     if left <= 0 or (undefended.count_nonzero(1) == 1).all():
         return None
 

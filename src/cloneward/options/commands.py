@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
 from cloneward.options.model import EndpointOptions, ModelOptions
@@ -28,10 +28,6 @@ def as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
-def _as_names(value: Any) -> Any:
-    return tuple(os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_tuple(value))
-
-
 def split_price(text: str) -> tuple[float, str | None]:
     """Return the amount in a price, and any currency before or after it."""
     currency = r"([^\d\s.,+-]{1,5})?"
@@ -39,11 +35,6 @@ def split_price(text: str) -> tuple[float, str | None]:
     if not match or (match[1] and match[3]) or match[3] in ("k", "m", "M"):
         raise ValueError("write the price of 1,000 with a decimal point, such as 1.50 or '1.50 EUR'")
     return float(match[2]), match[1] or match[3]
-
-
-def _as_price(value: object) -> str:
-    split_price(str(value))
-    return str(value)
 
 
 def _as_hash(value: object) -> str:
@@ -55,7 +46,8 @@ def _as_hash(value: object) -> str:
 
 Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
 _Hash = Annotated[str, BeforeValidator(_as_hash)]
-_Price = Annotated[str, BeforeValidator(_as_price)]
+_Name = Annotated[str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
+_Price = Annotated[str, BeforeValidator(str), AfterValidator(lambda price: split_price(price) and price)]
 _Device = Annotated[str, Field(description="cpu, cuda, cuda:N, mps, or auto for a CUDA GPU if there is one.")]
 _Overwrite = Annotated[bool, Field(description="Discard the work in the output folder, and start again.")]
 
@@ -75,7 +67,7 @@ class AuditOptions(WorkOptions):
     """An attack, as NAME or NAME:setting=value,other=value. Repeatable. Default: the standard suite."""
     budget: Count | None = None
     """Queries for each run, such as 5000, 10k or 2M. Default: 10k, or 1,500 for thieves with backbones."""
-    backbone: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
+    backbone: Annotated[tuple[_Name, ...], BeforeValidator(as_tuple)] = ()
     """A public model that thieves start from: hf:ORG/NAME, timm:NAME, a folder, or none. Repeatable.
     Default for photos: ResNet-18, DINOv2-small and your model's own base."""
     price: _Price | None = None

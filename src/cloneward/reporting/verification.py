@@ -7,14 +7,7 @@ from cloneward.errors import counted, listed
 from cloneward.evaluation.wording import MISSING, p_value_text, percent
 from cloneward.reporting.page import render
 from cloneward.reporting.tables.table import Table, to_lines
-from cloneward.verification.record import (
-    STRONG,
-    STRONG_WORDS,
-    KeyTest,
-    ReleaseRecord,
-    Verification,
-    is_strong,
-)
+from cloneward.verification.record import STRONG, STRONG_WORDS, ReleaseRecord, Verification, is_strong
 
 _SOURCES = {
     "kept": "images that clients had sent",
@@ -95,7 +88,7 @@ def _conclude(found: Verification) -> _Conclusion:
         )
     headline = f"There is {STRONG_WORDS} that the suspect {dependence}"
     headline += "." if binds else ", if the owner's records are honest."
-    return _Conclusion(headline, "high", said, list(_conditions(found, strong, binds)))
+    return _Conclusion(headline, "high", said, list(_conditions(found, binds)))
 
 
 def _how_often(p_value: float) -> str:
@@ -120,7 +113,8 @@ def _untested(found: Verification) -> Iterator[str]:
         yield "Marks that the server gave to single clients, if any, were not looked for."
 
 
-def _conditions(found: Verification, strong: list[KeyTest], binds: bool) -> Iterator[str]:
+def _conditions(found: Verification, binds: bool) -> Iterator[str]:
+    strong = [test for test in found.tests if is_strong(test.p_value)]
     alone = [test for test in strong if test.of != "together"] or strong
     marks = [test for test in alone if test.of != "tie-breaks"]
     pledged = [release.pledge for release in found.releases if release.commitment == found.commitment]
@@ -168,14 +162,13 @@ def _tests_table(found: Verification) -> Table:
     """It names a client only on evidence."""
     rows = []
     for test in (test for test in found.tests if test.client is None or is_strong(test.p_value)):
-        pattern, control = _PATTERNS.get(test.of, test.of), test.control_p_value
+        pattern = _PATTERNS.get(test.of, test.of)
         pattern += "" if test.client is None else f" of the client “{test.client}”"
         if test.release is not None and len(found.releases) > 1:
             pattern += f" in {found.releases[test.release].name}"
         p_value = "void" if test.is_void else p_value_text(test.p_value)
-        rows.append(
-            [pattern, f"{test.z:.1f}", p_value, MISSING if control is None else p_value_text(control)]
-        )
+        control = MISSING if test.control_p_value is None else p_value_text(test.control_p_value)
+        rows.append([pattern, f"{test.z:.1f}", p_value, control])
     note = f"Each p-value allows for the {found.tests_made:,} tests made." if found.tests_made > 1 else ""
     header = ["What was looked for", "Score", "p-value", "That of the controls"]
     return Table("", header, rows, note).without_blank_columns()
@@ -183,9 +176,7 @@ def _tests_table(found: Verification) -> Table:
 
 def render_verification(found: Verification) -> str:
     """Render a verification as one HTML page."""
-    only = ReleaseRecord(
-        name=found.model, commitment=found.commitment, probes_committed=found.probes_committed
-    )
+    only = ReleaseRecord(name=found.model, **found.model_dump(include={"commitment", "probes_committed"}))
     outcomes = [tie.outcome for tie in found.ties]
     in_order = found.classes == list(range(len(found.classes)))
     agreed = "kept images, it names a likely" if found.seal else "owner's images, it names the same"
@@ -222,9 +213,7 @@ def render_verification(found: Verification) -> str:
             "Its answers": "The top class only" if found.answers == "label" else "A score for each class",
             "Its classes": "In the owner's order" if in_order else "Matched to the owner's by its answers",
             "Images sent": f"{found.queries:,}",
-            "Of which": "; ".join(
-                f"{count:,} {_SOURCES.get(name, name)}" for name, count in found.probes.items()
-            ),
+            "Of which": "; ".join(f"{n:,} {_SOURCES.get(name, name)}" for name, n in found.probes.items()),
             "Owner's images": found.data,
             "Agreement": f"For {percent(found.agreement)} of the {agreed}. That is no evidence.",
             "Made": f"{found.created} by cloneward {found.cloneward}",

@@ -30,6 +30,7 @@ from cloneward.options.model import is_url
 from cloneward.storage.model_file import Header, Tensors, pack_model
 from cloneward.storage.weights import content_digest, read_safetensors
 from cloneward.verification.probes import Keyed, ProbeSources
+from cloneward.verification.record import ReleaseRecord
 from cloneward_runtime.shape import ImageShape
 from cloneward_runtime.ties import tie_key
 
@@ -156,8 +157,8 @@ class Release:
     """One hardened model. It is opened anew for each use, since a year's releases would fill the memory."""
 
     source: ModelSource
-    name: str
-    commitment: Commitment | None
+    record: ReleaseRecord
+    terms: Terms
     is_keyed: bool
     """Whether it has a mark or decoys, and not only tie-breaks."""
     tie_key: bytes | None = field(repr=False)
@@ -186,46 +187,43 @@ class Release:
         decoys = keyed.decoy.decoys if keyed and keyed.decoy else None
         parts = [part for part in (mark, decoys) if part]
         if key and not (all(part.was_made_from(key) for part in parts) if parts else signing == tie_key(key)):
-            raise InputError(
-                f"{hardened.name} was not made from the key in --key-file. Give the key that harden had."
-            )
+            raise InputError(f"{hardened.name} was not made from the key in --key-file. Give harden's key.")
         decided = ([mark.key] if mark else []) + ([decoys.places > 0] if decoys else [])
         traces = {signing, *(each.cpu().numpy().tobytes() for each in decided)} - {None}
-        return cls(source, hardened.name, commitment, bool(keyed), signing, traces)
-
-    @property
-    def is_drawn(self) -> bool:
-        """Whether its mark was drawn from its content, so that the owner could not pick it."""
-        return bool(self.commitment and self.commitment.pledge)
+        terms, pledge = (commitment.terms, commitment.pledge) if commitment else (Terms(), None)
+        sha256, beacon = commitment and commitment.sha256, terms.beacon if pledge else ""
+        record = ReleaseRecord(name=hardened.name, commitment=sha256, pledge=pledge, beacon=beacon)
+        return cls(source, record, terms, bool(keyed), signing, traces)
 
     def open(self, device: torch.device) -> tuple[Hardened, Keyed]:
         """The model as it answers, and its parts as the commitment has fixed them for the test."""
         hardened = tested = load_model(self.source)
         assert isinstance(hardened, Hardened)
-        if self.commitment and self.is_drawn:
+        if self.record.pledge:
             tested = hardened.changed(guard=copy.deepcopy(hardened.guard))
-            tested.guard.strength.fill_(self.commitment.terms.strength)
+            tested.guard.strength.fill_(self.terms.strength)
         keyed = Keyed.of(tested) or Keyed(hardened.original, None, None)
         # Only the model moves. Its answers come back to the CPU, where the test is made.
         return hardened.on(device), replace(keyed, model=keyed.model.on(device))
 
     def names(self, sources: ProbeSources) -> bool:
         """Whether these are the images that it commits to. The pool may be left out."""
-        if self.commitment is None:
-            return False
-        terms, (data, pool) = self.commitment.terms, sources.digests
-        return data == terms.data and pool in (None, terms.pool)
+        data, pool = sources.digests
+        return data == self.terms.data and pool in (None, self.terms.pool)
 
 
 def find_releases(
     given: ModelSource | Sequence[ModelSource], published: Sequence[str], key: bytes | None
 ) -> list[Release]:
     """Check the models and folders that were given, and add what `harden` set aside under the same key."""
-    sources = {
-        path.resolve() if (path := local_path(source)) else id(source): source
-        for each in as_tuple(given)
-        for source in _sources_in(each)
-    }
+    sources: dict[Path | int, ModelSource] = {}
+    for source in as_tuple(given):
+        if is_url(source):
+            raise InputError("The first model is an endpoint. Give your hardened file, and then the suspect.")
+        if (path := local_path(source)) and path.is_dir():
+            sources |= {file.resolve(): file for file in _hardened_files(path, "*")}
+        else:
+            sources[path.resolve() if path else id(source)] = source
     if not (releases := [Release.checked(source, published, key) for source in sources.values()]):
         raise InputError("There is no hardened model to verify with. Give the file that harden wrote.")
     if len(releases) == 1 and not published and (path := local_path(releases[0].source)):
@@ -239,14 +237,6 @@ def local_path(source: ModelSource) -> Path | None:
     """Return the file or the folder that a model's name stands for, if there is one."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_url(source) else None
     return path if path and os.path.exists(path) else None  # noqa: PTH110 - Path.exists raises on long names
-
-
-def _sources_in(source: ModelSource) -> Sequence[ModelSource]:
-    if is_url(source):
-        raise InputError(
-            "The first model is an endpoint. Give your hardened file first, and then the suspect."
-        )
-    return _hardened_files(path, "*") if (path := local_path(source)) and path.is_dir() else [source]
 
 
 def _hardened_files(folder: Path, stem: str) -> list[Path]:

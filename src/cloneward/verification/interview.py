@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cloneward.data.images import Images
-from cloneward.data.resize import ResizeSpec
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.errors import IncompleteError, InputError
 from cloneward.loading.detect.candidates import scalings
@@ -24,8 +23,7 @@ from cloneward.randomness import generator
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.target import EndpointTarget
 from cloneward.targets.local import WrappedTarget
-from cloneward.verification.probes import Probes, as_bytes
-from cloneward.verification.statistics import expected_classes
+from cloneward.verification.probes import Probes, as_bytes, for_model
 
 _MOST_COMPARED = 1000
 _IMPLAUSIBLE = 1e-9
@@ -50,14 +48,6 @@ def likeness(truth: Tensor, answers: Tensor) -> float:
         logs = logs - logs.mean(0)
         kernels.append(F.normalize((logs @ logs.T).fill_diagonal_(0).flatten(), dim=0))
     return float(kernels[0] @ kernels[1])
-
-
-def _decisions_of(answers: Tensor, matched: Tensor, threshold: float | None, own: float | None) -> Tensor:
-    """A suspect's decisions in the model's numbers, or -1. Its `own` threshold comes before the model's."""
-    if own is None and threshold is not None and sorted(matched.tolist()) == [0, 1]:
-        return decide(F.normalize(answers[:, matched], p=1), threshold)
-    is_named = matched == decide(answers, own)[:, None]
-    return is_named.long().argmax(1).where(is_named.any(1), -1)
 
 
 def stuck(decisions: Tensor, answers: Tensor) -> Tensor:
@@ -97,10 +87,6 @@ class Interview:
     @property
     def left(self) -> int:
         return self.budget - self.sent
-
-    def expected_classes(self, model: Target) -> Tensor:
-        """The suspect may have been given the data's names, in an order that nothing vouches for."""
-        return expected_classes(model.class_names, self.suspect.class_names, model.classes)
 
     def ask(self, probes: Probes, count: int, run: str) -> tuple[Probes, Tensor]:
         """Ask about the first `count` probes. Trials of an endpoint are paid for with the last ones."""
@@ -147,11 +133,9 @@ class Interview:
         return nothing
 
     def _answers(self, suspect: Target, images: Images) -> Tensor:
-        """Both models see the whole of each probe, so it is scaled and never cropped."""
-        scaling, rows, done = ResizeSpec(suspect.shape), torch.empty(len(images), suspect.classes), 0
-        rng = generator("suspect")
+        rows, done, rng = torch.empty(len(images), suspect.classes), 0, generator("suspect")
         for batch in images.batches():
-            answers = suspect.answer(scaling.apply(batch).contiguous(), rng).probabilities
+            answers = suspect.answer(for_model(batch, suspect), rng).probabilities
             rows[done : (done := done + len(batch))] = answers
             self.transcript.update(as_bytes(batch).numpy().tobytes() + answers.numpy().tobytes())
             self.progress("Asking the suspect", (self.sent + done) / self.budget)
@@ -177,7 +161,11 @@ class Interview:
         """Return the balanced agreement. Evidence stands however badly the suspect answered, but "no
         evidence" is said only of a suspect that follows the model."""
         suspect, ours = self.suspect, decide(truth, self.threshold)
-        theirs = _decisions_of(answers, classes, self.threshold, suspect.threshold)
+        if suspect.threshold is None and self.threshold is not None and sorted(classes.tolist()) == [0, 1]:
+            theirs = decide(F.normalize(answers[:, classes], p=1), self.threshold)
+        else:  # in the model's numbers, or -1
+            is_named = classes == decide(answers, suspect.threshold)[:, None]
+            theirs = is_named.long().argmax(1).where(is_named.any(1), -1)
         if are_ties:  # either of the two likeliest classes will do
             ours = torch.where((truth.topk(2).indices == theirs[:, None]).any(1), theirs, ours)
         agrees, chance = round(balanced_accuracy(theirs, ours), 9), (1 + are_ties) / len(ours.unique())

@@ -68,6 +68,12 @@ class Keyed:
             done += len(images)
         return readings
 
+    @torch.no_grad()
+    def probes(self, images: Images, sources: Tensor) -> "Probes":
+        """Read images that have been chosen already."""
+        batches = (for_model(batch, self.model) for batch in images.batches())
+        return Probes(images, self.read(batches, len(images)) | {"source": sources})
+
 
 @dataclass(frozen=True)
 class ProbeSources:
@@ -181,13 +187,6 @@ def choose_probes(
     return Probes(Images(pixels), {name: rows[chosen] for name, rows in readings.items()})
 
 
-@torch.no_grad()
-def read_probes(keyed: Keyed, images: Images, sources: Tensor) -> Probes:
-    """Return what a model makes of images that have been chosen already."""
-    batches = (ResizeSpec(keyed.model.shape).apply(batch).contiguous() for batch in images.batches())
-    return Probes(images, keyed.read(batches, len(images)) | {"source": sources})
-
-
 def hardest(hardened: Hardened, truth: Tensor, rejected: Tensor | None) -> tuple[Tensor, int]:
     """Return the rows that no decoy or tie-break would change, hardest first, and how many are close."""
     gaps, least = gaps_of(truth, hardened.threshold), max(_NOISE, hardened.ties.width if hardened.ties else 0)
@@ -220,3 +219,8 @@ def _most_varied(codes: Tensor) -> Tensor:
 def as_bytes(images: Tensor) -> Tensor:
     """Round images to bytes, so that an endpoint that takes image files sees what the model saw."""
     return images.clamp(0, 1).mul(255).round().byte()
+
+
+def for_model(images: Tensor, model: Target) -> Tensor:
+    """Scale probes to a model's shape. They are never cropped, so every model sees the whole of each."""
+    return ResizeSpec(model.shape).apply(images).contiguous()

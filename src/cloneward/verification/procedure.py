@@ -13,28 +13,13 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.decisions import balanced_accuracy, decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.randomness import generator
+from cloneward.verification import statistics
 from cloneward.verification.commitment import Release
 from cloneward.verification.interview import Interview
-from cloneward.verification.kept import NEW_VIEWS, KeptImages, releases_in
-from cloneward.verification.probes import (
-    Keyed,
-    Probes,
-    ProbeSources,
-    choose_probes,
-    gaps_of,
-    hardest,
-    read_probes,
-)
+from cloneward.verification.probes import Keyed, Probes, ProbeSources, choose_probes, gaps_of, hardest
 from cloneward.verification.record import SMALLEST_P, KeyTest, ReleaseRecord, TieReply, is_strong
-from cloneward.verification.statistics import (
-    Replies,
-    are_labels,
-    controlled,
-    in_model_order,
-    key_tests,
-    likeliest_order,
-)
-from cloneward.verification.ties import QUERIES, TieTest
+from cloneward.verification.statistics import Replies, are_labels, expected_classes, in_model_order
+from cloneward.verification.ties import NEW_VIEWS, QUERIES, KeptImages, TieTest, releases_in
 
 _FEWEST_PROBES, _WORTH_CHOOSING, _TESTS_KEPT = 20, 1000, 10
 _TOGETHER = 0.1
@@ -65,7 +50,7 @@ class Case:
 
 def examine(case: Case, interview: Interview) -> dict[str, Any]:
     """Question a suspect about each release's mark and any kept images. Return `Verification`'s fields."""
-    kept, expected = case.kept, interview.expected_classes(case.hardened)
+    kept, expected = case.kept, expected_classes(case.hardened, interview.suspect)
     keyed_releases = sum(release.is_keyed for release in case.releases)
     labels_only, for_ties, counts = not interview.suspect.gives_probabilities, 0, {}
     asked: list[tuple[Probes, Tensor]] = []
@@ -80,7 +65,7 @@ def examine(case: Case, interview: Interview) -> dict[str, Any]:
     if not kept or (keyed_releases and count >= _FEWEST_PROBES):
         is_gain = case.keyed.mark is not None and (labels_only or count < _WORTH_CHOOSING)
         # Test 1 always chooses. Of several releases, one could have been made to suit an earlier one's mark.
-        may_choose = len(case.releases) == 1 and (is_gain or not case.releases[0].is_drawn)
+        may_choose = len(case.releases) == 1 and (is_gain or not case.releases[0].record.pledge)
         probes = choose_probes(case.keyed, case.sources, count, labels_only, interview.progress, may_choose)
         probes, answers = interview.ask(probes, count, "verify")
         if not (usable := interview.usable(probes["truth"], answers)).all():
@@ -96,7 +81,7 @@ def examine(case: Case, interview: Interview) -> dict[str, Any]:
         ties = kept.test(interview.ask_about, for_ties, seen, expected)
         test = kept.controlled(ties, case.sources.own[: None if case.has_data else 0], case.device)
         tests, made, counts["kept"] = _combined(tests, test), made + 1, len(ties.bets)
-        classes = likeliest_order(seen, expected)
+        classes = statistics.likeliest_order(seen, expected)
         truth, theirs = map(torch.cat, zip(*seen[len(asked) - 1 :], strict=True))
         interview.usable(truth, theirs)
     else:
@@ -133,16 +118,17 @@ def _test_marks(case: Case, interview: Interview, probes: Probes, rows: Tensor) 
         if not release.is_keyed:
             continue
         interview.progress("Testing the answers", number / len(case.releases))
-        read = read_probes(keyed, probes.images, probes["source"]) if number else probes
-        replies = Replies.of(read, rows, interview.expected_classes(hardened))
-        tests = key_tests(keyed, read, replies, case.clients)
+        read = keyed.probes(probes.images, probes["source"]) if number else probes
+        replies = Replies.of(read, rows, expected_classes(hardened, interview.suspect))
+        tests = statistics.key_tests(keyed, read, replies, case.clients)
         telling = [test for test in tests if test.client is None or is_strong(test.p_value)][:_TESTS_KEPT]
+        is_drawn = release.record.pledge is not None
         # Whoever names the suspect's classes has a choice among their orders, where the answers leave one.
-        chosen = int((replies.matched != Replies.of(read, rows).matched).sum()) * release.is_drawn
+        chosen = int((replies.matched != Replies.of(read, rows).matched).sum()) * is_drawn
         share = max(float(hardened.classes) ** -chosen, SMALLEST_P)
-        for test in controlled(telling, keyed, read, replies.labels_only):
+        for test in statistics.controlled(telling, keyed, read, replies.labels_only):
             # A client's name can be made up afterwards.
-            binds = release.is_drawn and release.names(case.sources) and test.client is None
+            binds = is_drawn and release.names(case.sources) and test.client is None
             shown.append(test.sharing(share).model_copy(update={"release": number, "binds_owner": binds}))
         made += len(tests)
     return shown, made
@@ -164,17 +150,11 @@ def _blame(case: Case, tests: list[KeyTest], ties: TieTest | None, relays: bool 
     is_void = any(test.of == "tie-breaks" and test.is_void for test in tests)
     followed = ties if any(test.of in ("tie-breaks", "together") for test in strong) and not is_void else None
     copied = followed.releases if followed else []
-    releases = [
-        ReleaseRecord(
-            name=release.name,
-            commitment=(commitment := release.commitment) and commitment.sha256,
-            pledge=commitment and commitment.pledge,
-            beacon=commitment.terms.beacon if commitment and commitment.pledge else "",
-            probes_committed=release.names(case.sources),
-            copied=str(commitment) in copied or any(test.release == number for test in strong),
-        )
-        for number, release in enumerate(case.releases)
-    ]
+    releases = []
+    for number, release in enumerate(case.releases):
+        is_copied = release.record.commitment in copied or any(test.release == number for test in strong)
+        found = {"probes_committed": release.names(case.sources), "copied": is_copied}
+        releases.append(release.record.model_copy(update=found))
     marked = (releases[test.release] for test in strong if test.release is not None)
     best = next(marked, max(releases, key=lambda release: release.copied))
     for served in releases_in(case.kept.kept) if case.kept else ():
@@ -210,7 +190,7 @@ def _forwards(case: Case, probes: Probes, answers: Tensor, client: str, ties: Ti
         for seen in (whole, whole.resized(hardened.resizing or ResizeSpec(hardened.shape))):
             verdicts.append(_is_echo(hardened, seen, answers[rows], client))
     if case.kept and ties and not any(verdicts):
-        served, given = releases_in(case.kept.kept), {str(release.commitment) for release in case.releases}
+        served, given = releases_in(case.kept.kept), {each.record.commitment for each in case.releases}
         if served[0] in ties.releases and served[0] not in given and given.intersection(served):
             return None  # it may pass requests on to a later release than any of these
     return any(verdicts) or verdicts[0]

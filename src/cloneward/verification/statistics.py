@@ -15,6 +15,7 @@ from torch import Tensor
 from cloneward.defenses.decoy.guard import DecoyGuard
 from cloneward.models.ridge import solve_ridge
 from cloneward.randomness import generator
+from cloneward.targets.base import Target
 from cloneward.targets.oracle import centred_logits, top_label
 from cloneward.verification.probes import Keyed, Probes
 from cloneward.verification.record import SMALLEST_P, KeyTest
@@ -32,12 +33,12 @@ _SUSPICIOUS, _DAMNING = 3.3, 4.5
 Scores = dict[tuple[str, str | None], float]
 
 
-def expected_classes(names: Sequence[str] | None, theirs: Sequence[str] | None, classes: int) -> Tensor:
-    """Match a suspect's classes by name where it uses most of the model's, and otherwise in order."""
-    places = {name: place for place, name in enumerate(theirs or ())}
-    by_name = torch.tensor([places.get(name, -1) for name in names or ()])
-    is_usable = len(by_name) == classes and (by_name >= 0).sum() > classes / 2
-    return by_name if is_usable else torch.arange(classes)
+def expected_classes(model: Target, suspect: Target) -> Tensor:
+    """Guess a suspect's classes by name where it uses most of the model's, and otherwise in order."""
+    places = {name: place for place, name in enumerate(suspect.class_names or ())}
+    by_name = torch.tensor([places.get(name, -1) for name in model.class_names or ()])
+    is_usable = len(by_name) == model.classes and (by_name >= 0).sum() > model.classes / 2
+    return by_name if is_usable else torch.arange(model.classes)
 
 
 def match_classes(truth: Tensor, answers: Tensor, expected: Tensor) -> Tensor:
