@@ -7,8 +7,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
+from math import inf
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,25 +43,17 @@ _BACKGROUND = 0.1
 """With a smaller share of transparent pixels, as in rounded corners, the background matters little."""
 _SAME_COLOUR = 8 / 255
 
-
-class Upload(NamedTuple):
-    """A file that a caller sent."""
-
-    content: bytes
-    name: str
+Photo = bytes | str | os.PathLike[str] | Image.Image
 
 
-Photo = bytes | str | os.PathLike[str] | Image.Image | Upload
-
-
-def decode_photo(photo: Photo, resizing: Resizing, max_megapixels: float = MAX_IMAGE_PIXELS / 1e6) -> Pixels:
+def decode_photo(photo: Photo, resizing: Resizing, max_megapixels: float = inf, name: str = "") -> Pixels:
     """Decode a caller's photo into a batch of one, and bring it to a model's shape as its data was brought.
 
     The pixels are uint8, or float32 if the image has more than 8 bits. No labels are at hand to show that
-    a guess was wrong, so an image that needs one is refused.
+    a guess was wrong, so an image that needs one is refused. A message gives bytes the `name`.
     """
     try:
-        return _decode(*_as_source(photo), resizing, max_megapixels)
+        return _decode(*_as_source(photo, name), resizing, max_megapixels)
     except InputError as error:
         raise ImageError(str(error)) from error
 
@@ -88,14 +81,12 @@ def _decode(source: IO[bytes] | Image.Image, name: str, resizing: Resizing, max_
     return np.ascontiguousarray(resizing.resized(pixels))
 
 
-def _as_source(photo: Photo) -> tuple[IO[bytes] | Image.Image, str]:
+def _as_source(photo: Photo, name: str) -> tuple[IO[bytes] | Image.Image, str]:
     """What Pillow can open, and the name that a message gives it."""
     if isinstance(photo, Image.Image):
         return photo, "The image"
-    if isinstance(photo, Upload):
-        return io.BytesIO(photo.content), photo.name
     if isinstance(photo, bytes | bytearray | memoryview):
-        return io.BytesIO(photo), "The file"
+        return io.BytesIO(photo), name or "The file"
     if not isinstance(photo, str | os.PathLike):
         kind = type(photo).__name__
         raise InputError(f"Expected an image file's bytes, its path or a Pillow image, not {kind}.")
@@ -268,11 +259,10 @@ def _check_depth(values: NDArray[Any], spec: Resizing, name: str) -> None:
             f"{name} holds 16-bit pixels up to {brightest:,}, but the model's data was "
             f"{white.bit_length()}-bit. Scale them to 0..{white}, or send an 8-bit file."
         )
-    if white == WHITE_16_BIT > white_level(brightest) and not spec.dim:
+    if white == WHITE_16_BIT > (top := white_level(brightest)) and not spec.dim:
         raise InputError(
-            f"{name} holds 16-bit pixels that reach only {brightest:,}, as "
-            f"{white_level(brightest).bit_length()}-bit data does, so its white is unknown. "
-            "Scale them to 0..65535, or send an 8-bit file."
+            f"{name} holds 16-bit pixels that reach only {brightest:,}, as {top.bit_length()}-bit data does, "
+            "so its white is unknown. Scale them to 0..65535, or send an 8-bit file."
         )
 
 

@@ -215,14 +215,12 @@ def check_image_shape(shape: ImageShape, owner: str) -> None:
     """Refuse a model's input that is too large."""
     if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
         raise InputError(
-            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. "
-            "Use another size."
+            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. Use "
+            "another size."
         )
 
 
 def check_resized_side(side: int, flag: str) -> None:
     """Refuse a flag that asks for an impossible size of image."""
     if not 1 <= side <= MAX_INPUT_SIDE:
-        raise InputError(
-            f"{flag} cannot be {side:,}: the limit is {MAX_INPUT_SIDE:,}. Give a size such as 224."
-        )
+        raise InputError(f"{flag} cannot be {side:,}: the limit is 1 to {MAX_INPUT_SIDE:,}. Use such a size.")

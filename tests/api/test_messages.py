@@ -2,7 +2,9 @@
 
 import pickle
 import signal
+import sqlite3
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -74,3 +76,11 @@ def test_evidence_names_its_keyword(tmp_path):
     State(tmp_path).close()
     with pytest.raises(cloneward.InputError, match="Leave out `erase` to"):
         cloneward.evidence(tmp_path, erase="ann")
+
+
+def test_evidence_names_the_fault_of_a_damaged_state(tmp_path):
+    State(tmp_path).close()
+    with closing(sqlite3.connect(next(tmp_path.glob("*.sqlite")))) as database:
+        database.execute("DROP TABLE cloneward_evidence")
+    with pytest.raises(cloneward.InputError, match=r"Cannot read .*no such table"):
+        cloneward.evidence(tmp_path)

@@ -1,6 +1,7 @@
 """`cloneward.token` and `evidence`, which only open a server's files, and so import no torch."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -10,6 +11,7 @@ from cloneward.errors import InputError
 from cloneward.options.serving import TokenOptions
 from cloneward.serving.clients import issue_token
 from cloneward_runtime import ties
+from cloneward_runtime.database import StateError
 from cloneward_runtime.state import Place, State
 
 
@@ -68,8 +70,18 @@ def evidence(state: Place, erase: str | None = None) -> KeptEvidence:
     Example:
         seal = cloneward.evidence("state/", erase="Acme Ltd").seal
     """
-    with naming_keywords(state), closing(State(state, read_only=True)) as opened:
+    with naming_keywords(state), reading_state(state) as opened:
         if erase is not None and erase not in ties.usage(opened):
             raise InputError(f"{opened.name} has no image of {erase!r}. Leave out --erase to see who has.")
         erased = 0 if erase is None else ties.erase(opened, erase)
         return KeptEvidence(ties.usage(opened), ties.seal_of(opened), erased)
+
+
+@contextmanager
+def reading_state(place: Place) -> Iterator[State]:
+    """Open a server's state for its owner, who is told the cause of any failure."""
+    with closing(State(place, read_only=True)) as state:
+        try:
+            yield state
+        except StateError as error:
+            raise InputError(f"Cannot read {state.name}: {error.reason}. Check that state.") from error

@@ -1,13 +1,14 @@
 """`cloneward.verify`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Unpack
 
+from cloneward.api.admin import reading_state
 from cloneward.api.audit import record_invocation
 from cloneward.api.keywords import Kwargs, entry_point
 from cloneward.api.types import DataSource, VerifyKwargs
@@ -38,8 +39,7 @@ from cloneward.verification.probes import ProbeSources
 from cloneward.verification.procedure import Case, examine
 from cloneward.verification.record import Verification
 from cloneward.verification.ties import KeptImages, releases_in
-from cloneward_runtime.database import StateError
-from cloneward_runtime.state import Place, State
+from cloneward_runtime.state import State
 from cloneward_runtime.ties import read_evidence
 
 _PRODUCTS = ("verification.json", "report.html", "work")
@@ -72,7 +72,7 @@ def verify(
     given, notes = Kwargs(options, VerifyOptions, ModelOptions, EndpointOptions), list[str]()
     settings, endpoint = given[VerifyOptions], given[EndpointOptions]
     with ExitStack() as stack:
-        state = stack.enter_context(_reading(settings.state)) if settings.state else None
+        state = stack.enter_context(reading_state(settings.state)) if settings.state else None
         key = read_key(settings.key_file) if settings.key_file else None
         releases = find_releases(hardened, settings.commitment, key)
         case, own = _open_case(releases, data, state, given, progress)
@@ -120,15 +120,6 @@ def verify(
         verification = folder.keep_earlier("verification.json", verification)
         write_report(folder.path / "verification.json", verification, render_verification)
         return verification
-
-
-@contextmanager
-def _reading(place: Place) -> Iterator[State]:
-    with closing(State(place, read_only=True)) as state:
-        try:
-            yield state
-        except StateError as error:
-            raise InputError(f"Cannot read {state.name}: {error.reason}. Check --state.") from error
 
 
 def _open_case(

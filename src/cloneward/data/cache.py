@@ -6,7 +6,7 @@ import secrets
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,6 +21,7 @@ from cloneward.errors import ClonewardError, IncompleteError, InputError, logger
 from cloneward.files import set_aside
 
 T = TypeVar("T")
+_Make = Callable[[list[int]], T]
 
 _PRIVATE = 0o600
 """The file tells of the owner's images."""
@@ -54,12 +55,7 @@ class RowCache:
         return cls(path, secrets.token_hex(8), most_bytes)
 
     def rows(
-        self,
-        source: str,
-        names: Sequence[bytes],
-        compute: Callable[[list[int]], Tensor],
-        dtype: torch.dtype,
-        batch: int,
+        self, source: str, names: list[bytes], compute: _Make[Tensor], dtype: torch.dtype, batch: int
     ) -> Tensor:
         """The same as `values`, for the rows of a tensor, which comes on the CPU."""
 
@@ -69,9 +65,7 @@ class RowCache:
         content = bytearray().join(self.values(source, names, computed, batch))
         return torch.frombuffer(content, dtype=dtype).view(len(names), -1)
 
-    def values(
-        self, source: str, names: Sequence[bytes], compute: Callable[[list[int]], list[bytes]], batch: int
-    ) -> list[bytes]:
+    def values(self, source: str, names: list[bytes], compute: _Make[list[bytes]], batch: int) -> list[bytes]:
         """Return a value for each name. Processes that ask for the same ones at once share the work.
 
         `source` is whatever else decides the values. `compute` gets up to `batch` places among the names.

@@ -14,7 +14,7 @@ from torch import Tensor
 from cloneward.data.readers.filesystem import File
 from cloneward.limits import check_memory
 from cloneward.options.model import ModelOptions
-from cloneward_runtime.decode import Upload, decode_photo
+from cloneward_runtime.decode import decode_photo
 from cloneward_runtime.outputs import Pixels
 from cloneward_runtime.resize import WHITE_16_BIT as WHITE_16_BIT
 from cloneward_runtime.resize import Box, Resizing, join_pixels
@@ -58,10 +58,9 @@ class ResizeSpec(Resizing):
 
 def decode_images(sources: Sequence[ImageSource], shape: ImageShape, resizing: Resizing | None) -> Tensor:
     """Decode a caller's files or Pillow images into the very pixels that `serve` and the runtime get."""
-    photos = (Upload(each.read(), each.name) if isinstance(each, File) else each for each in sources)
-    return torch.from_numpy(
-        join_pixels([decode_photo(each, for_callers(shape, resizing)) for each in photos])
-    )
+    steps = for_callers(shape, resizing)
+    named = ((each.read(), each.name) if isinstance(each, File) else (each, "") for each in sources)
+    return torch.from_numpy(join_pixels([decode_photo(photo, steps, name=name) for photo, name in named]))
 
 
 def for_callers(shape: ImageShape, resizing: Resizing | None) -> Resizing:
@@ -87,11 +86,6 @@ def scale_to(images: Tensor, size: tuple[int, int]) -> Tensor:
     # Antialiasing changes nothing when enlarging, and is slower and harder to export.
     shrinks = bool(images.shape[2] > size[0] or images.shape[3] > size[1])
     return F.interpolate(images, size, mode="bilinear", antialias=shrinks)
-
-
-def as_floats(pixels: Tensor) -> Tensor:
-    """Return pixels as floats in 0..1, with no copy if they are floats already."""
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
 
 def check_pixel_memory(count: int, shape: ImageShape, value_bytes: int = 1) -> None:

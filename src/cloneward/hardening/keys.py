@@ -30,9 +30,7 @@ def read_key(path: Path) -> bytes:
     except OSError as error:
         raise InputError(f"Cannot read the key file {path}: {error.strerror}. Check --key-file.") from error
     if len(key) < _SHORTEST:
-        raise InputError(
-            f"The key in {path} is shorter than {_SHORTEST} bytes. Name a new file, to have one made."
-        )
+        raise InputError(f"The key in {path} is shorter than {_SHORTEST} bytes. Name a new file, to get one.")
     return key
 
 

@@ -29,7 +29,7 @@ from cloneward.serving.owner import Owner
 from cloneward.serving.protocols import VERSION, Protocol, Protocols, Take, json_reply, read_body
 from cloneward.targets.base import Target
 from cloneward_runtime.database import StateError
-from cloneward_runtime.decode import Upload, decode_photo
+from cloneward_runtime.decode import decode_photo
 from cloneward_runtime.engine import NEEDS_STATE, Answered, Engine, Rules, Ticket
 from cloneward_runtime.errors import RequestError
 from cloneward_runtime.exported import Graph
@@ -151,8 +151,8 @@ class Service(FastAPI):
         """Files can be far smaller than their pixels, so large batches wait as files, all but a few."""
 
         def decode(number: int) -> Any:
-            upload = Upload(files[number], f"File {number + 1}" if len(files) > 1 else "The file")
-            return decode_photo(upload, self._manifest.resizing, self._options.max_megapixels)
+            name = f"File {number + 1}" if len(files) > 1 else "The file"
+            return decode_photo(files[number], self._manifest.resizing, self._options.max_megapixels, name)
 
         async with AsyncExitStack() as room:
             if len(files) > max(1, _FEW_VALUES // self._manifest.shape.size):

@@ -15,11 +15,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cloneward.data.images import Images
-from cloneward.data.resize import ImageSource, ResizeSpec, as_floats, decode_images
+from cloneward.data.resize import ImageSource, ResizeSpec, decode_images
 from cloneward.devices import CPU
 from cloneward.errors import InputError
 from cloneward.models.features import FeatureLayer
 from cloneward_runtime.outputs import Outputs, Pixels
+from cloneward_runtime.resize import as_floats
 from cloneward_runtime.shape import ImageShape
 
 
@@ -134,7 +135,7 @@ class Target(ABC):
 
     def outputs(self, images: Pixels, clients: Sequence[str] = ()) -> Outputs:
         """Answer as the engine's `Model`."""
-        return self.answer_clients(as_floats(torch.from_numpy(images)).contiguous(), clients).outputs()
+        return self.answer_clients(torch.from_numpy(as_floats(images)).contiguous(), clients).outputs()
 
     def answer_clients(
         self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None

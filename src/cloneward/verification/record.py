@@ -135,6 +135,4 @@ class Verification(_Record):
         try:
             return cls.model_validate(read_json("verification", Path(path)))
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"Cannot read {path}: {first_line(error)}. Give a verification.json that verify wrote."
-            ) from error
+            raise InputError(f"Cannot read {path}: {first_line(error)}. Give what verify wrote.") from error

@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cloneward.data.readers import named_arrays
-from cloneward.data.readers.arrow import read_arrow_files
 from cloneward.data.readers.filesystem import File, Tree, archive_tree, folder_tree
 from cloneward.data.readers.image_folder import read_class_list, read_image_files
-from cloneward.data.readers.named_arrays import CIFAR_NAME, IDX_NAME, read_array_files
+from cloneward.data.readers.named_arrays import CIFAR_NAME, IDX_NAME, read_array_files, read_arrow_files
 from cloneward.data.readers.parts import Part, Source
 from cloneward.data.readers.table import is_pixel_table, read_pixel_tables
 from cloneward.data.splits import join_parts

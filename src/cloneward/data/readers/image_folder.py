@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -135,21 +136,15 @@ def read_class_list(tree: Tree, source: Source) -> File | None:
         source.class_names = tables.read_lines(file, source.notes)
         if twice := [name for name, count in Counter(source.class_names).items() if count > 1]:
             source.notes.append(f"{file.path} lists {twice[0]!r} twice. Its images get the later number.")
-    elif file and (names := _fitting_classes(file, source)):
-        source.class_names = names
-    elif file:
+    elif file:  # labels.txt may as well hold a line for each image
+        names = listed_classes(file, source.notes) if any(p.labels for p in source.splits.values()) else []
+        with suppress(InputError):
+            if names and len(set(names)) == len(names):
+                number_labels(replace(source, class_names=names, notes=[]))
+                source.class_names = names
+                return file
         source.notes.append(f"{file.path} is not a list of the data's classes, so it is not used.")
     return file
-
-
-def _fitting_classes(file: File, source: Source) -> list[str]:
-    """A file called labels.txt may as well hold a line for each image."""
-    names = listed_classes(file, source.notes) if any(part.labels for part in source.splits.values()) else []
-    try:
-        number_labels(replace(source, class_names=names, notes=[]))
-    except InputError:
-        return []
-    return names if len(set(names)) == len(names) else []
 
 
 def listed_classes(file: File, notes: list[str]) -> list[str]:
@@ -223,11 +218,8 @@ def _image_column(rows: list[Row], exists: _Exists) -> int:
 def _header_and_data(rows: list[Row], image: int, exists: _Exists) -> tuple[list[str], list[Row], list[int]]:
     """Leaves out titles, comments and repeated headers. Also gives the other lines that it skips."""
     comments = {line for line, cells in rows if cells[0].startswith("#") and not any(map(exists, cells))}
-    data = [
-        n
-        for n, (line, cells) in enumerate(rows)
-        if line not in comments and (exists(cells[image]) or has_image_suffix(cells[image]))
-    ]
+    is_data = [exists(cells[image]) or has_image_suffix(cells[image]) for _, cells in rows]
+    data = [n for n, row in enumerate(rows) if is_data[n] and row.line not in comments]
     if not data:
         return [], [], []
     first, last = data[0], data[-1]
@@ -238,12 +230,11 @@ def _header_and_data(rows: list[Row], image: int, exists: _Exists) -> tuple[list
     header = rows[top].cells if above else [""] * len(rows[0].cells)
     if not has_image_suffix(rows[first].cells[image]):
         # With no extension to go by, any full row under the header is data, whether its file exists or not.
-        under = range(top + 1, first) if above else ()
-        first = next((n for n in under if _names(rows[n].cells)), first)
+        between = range(top + 1, first) if above else ()
+        first = next((n for n in between if _names(rows[n].cells)), first)
         last = max(n for n in range(len(rows)) if filled[n] >= width)
-    kept = [
-        (n, row) for n, row in enumerate(rows) if n > top and row.cells != header and row.line not in comments
-    ]
+    under = list(enumerate(rows))[top + 1 :]
+    kept = [(n, row) for n, row in under if row.cells != header and row.line not in comments]
     skipped = [row.line for n, row in kept if n > last or (above and n < first)]
     return header, [row for n, row in kept if first <= n <= last], skipped
 

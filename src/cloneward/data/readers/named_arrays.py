@@ -1,7 +1,8 @@
-"""Arrays of images and of labels: in a mapping, in .npz, .npy, HDF5 or IDX files, or in CIFAR's batches."""
+"""Arrays of images and labels: in a mapping, or in .npz, .npy, HDF5, IDX, CIFAR, Parquet or Arrow files."""
 
 import gzip
 import io
+import json
 import math
 import pickle
 import posixpath
@@ -11,15 +12,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cloneward.data.labels import as_text
+from cloneward.data.readers import parts as naming
 from cloneward.data.readers.filesystem import File, archive_tree, wrap_io_errors
-from cloneward.data.readers.parts import SPLIT_WORDS, Part, Source, choose_splits, part_name, split_named
-from cloneward.data.readers.table import read_text
+from cloneward.data.readers.parts import Part, Source, part_name
+from cloneward.data.readers.table import FEWEST_PIXELS, SPLIT, read_text, says
 from cloneward.errors import InputError, listed
 from cloneward.limits import check_expansion, check_memory
 from cloneward_runtime.shape import ImageShape
@@ -31,7 +33,7 @@ ROLES = {
     **dict.fromkeys((*LABEL_KEYS, "ys", "arr1"), "labels"),
     **dict.fromkeys(("classnames", "labelnames", "targetnames", "classes"), "class names"),
 }
-_SPLIT = "|".join([*SPLIT_WORDS, "holdout", "heldout", "evaluation", "eval"])
+_SPLIT = "|".join([*naming.SPLIT_WORDS, "holdout", "heldout", "evaluation", "eval"])
 IDX_NAME = r"[-._](idx\d?([-._](ubyte|byte|short|int|float|double))?|ubyte)(\.gz)?$"
 CIFAR_NAME = (
     r"^((data_batch_\d+|test_batch|train|test)(\.bin)?|meta|batches\.meta(\.txt)?|fine_label_names\.txt)$"
@@ -62,7 +64,7 @@ def read_named_arrays(arrays: Sequence[Array], source: Source) -> list[Part]:
     advice = "Name them x and y, or x_train, y_train, x_test and y_test."
     if "arr_2" in keys:
         raise InputError(f"The arrays in {source.name} have no names, and their order is no guide. {advice}")
-    splits = choose_splits(array.within for array in arrays)
+    splits = naming.choose_splits(array.within for array in arrays)
     chosen: dict[tuple[str, str], Array] = {}
     for array in arrays:
         split, rest = parse_key(array.key)
@@ -93,7 +95,7 @@ def parse_key(key: str) -> tuple[str, str]:
     """Return a key's split, if it has one, and the rest. `X_train` and `train_set_x` give train and x."""
     if match := re.fullmatch(f"({_SPLIT})(?:set)?(.*)|(.*?)({_SPLIT})", _plain(key)):
         word = match[1] or match[4]
-        return SPLIT_WORDS.get(word, word), match[2] or match[3] or ""
+        return naming.SPLIT_WORDS.get(word, word), match[2] or match[3] or ""
     return "", _plain(key) or key
 
 
@@ -144,7 +146,7 @@ def _hdf5_arrays(file: File) -> dict[str, Callable[[], Any]]:
         paths = [path for path, item in items.items() if hasattr(item, "nbytes")]
     # A group may hold everything, as in `mnist/train/x`.
     common = posixpath.commonpath([posixpath.dirname(path) for path in paths] or [""])
-    start = len(common) + 1 if common and split_named(common) == "all" else 0
+    start = len(common) + 1 if common and naming.split_named(common) == "all" else 0
     return {path[start:]: partial(_read_hdf5, file, path) for path in paths}
 
 
@@ -173,7 +175,7 @@ def read_idx_files(files: Sequence[File], source: Source) -> list[Part]:
     """Read the IDX files of images and of labels, a pair for each split."""
     arrays: dict[tuple[str, ...], Array] = {}
     for file in files:
-        name, split = file.path.name.lower(), split_named(*file.path.parts[::-1])
+        name, split = file.path.name.lower(), naming.split_named(*file.path.parts[::-1])
         key = f"{'y' if 'label' in name or 'idx1' in name else 'x'} {'' if split == 'all' else split}"
         # There may be copies: torchvision keeps a file unpacked too, and Kaggle in a folder of its name.
         folders = [folder for folder in file.path.parent.parts if not re.search(IDX_NAME, folder.lower())]
@@ -250,3 +252,90 @@ class _Unpickler(pickle._Unpickler):  # the one in C allocates gigabytes for a d
 def _unpickled(file: File) -> dict[str, Any]:
     fields = _Unpickler(io.BytesIO(file.read()), encoding="bytes").load()
     return {as_text(key): value for key, value in fields.items()}
+
+
+def read_arrow_files(files: Sequence[File], source: Source) -> Iterator[Part]:
+    """Read Parquet or Arrow shards as Hugging Face stores image sets, those of the training split first."""
+    try:
+        import pyarrow
+    except ImportError:
+        raise InputError(f"To read {files[0].name}: pip install 'cloneward[parquet]'.") from None
+    check_memory(2 * sum(file.size for file in files), source.name)
+    for file in sorted(
+        files, key=lambda file: get_args(naming.Split).index(naming.split_named(part_name(file.path)))
+    ):
+        with wrap_io_errors(file.name, pyarrow.ArrowException, UnicodeError, fix="Download it again."):
+            yield from _read_shard(_arrow_table(file), file, source.notes)
+
+
+def _arrow_table(file: File) -> Any:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    with file.open() as stream:
+        if file.path.suffix.lower() == ".parquet":
+            shard = pyarrow.parquet.ParquetFile(stream)
+            groups = map(shard.metadata.row_group, range(shard.num_row_groups))
+            check_expansion(file.size, sum(group.total_byte_size for group in groups), file.name)
+            return shard.read()
+        is_stream = stream.read(6) != b"ARROW1"
+        stream.seek(0)
+        return (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(stream).read_all()
+
+
+def _read_shard(table: Any, file: File, notes: list[str]) -> list[Part]:
+    names, classes = table.schema.names, _class_columns(table.schema.metadata)
+    places = [f"row {row} of {file.name}" for row in range(len(table))]
+    pixels, images = _image_columns(table, file, places)
+    label = first_key(names, LABEL_KEYS) or next((name for name in classes if name in names), None)
+    cells = table[label].to_pylist() if label else []
+    labels = [-1 if n is None else n for n in cells] if any(n is not None for n in cells) else None
+    split = next((name for name in names if says(name, SPLIT)), None)
+    splits = list(map(str, table[split].to_pylist())) if split else []
+    if not any(map(naming.is_split_like, set(splits))):
+        split, splits = None, []
+    if unused := [name for name in names if name not in (*pixels, label, split)]:
+        advice = "" if label else " If one holds the labels, name it 'label'."
+        notes.append(f"These columns are not used: {listed(unused)}.{advice}")
+    whole = Part(part_name(file.path), str(file.path), images, labels, places, classes.get(label))
+    return whole.divided(splits)
+
+
+def _image_columns(table: Any, file: File, places: list[str]) -> tuple[list[str], Any]:
+    """The columns that hold the images, and those: encoded, as an array a cell, or with a column a pixel."""
+    types = {column.name: str(getattr(column.type, "storage_type", column.type)) for column in table.schema}
+    if binary := [name for name in types if "binary" in types[name]]:
+        name, images = first_key(binary, IMAGE_KEYS) or binary[0], []
+        for cell, place in zip(table[name].to_pylist(), places, strict=True):
+            if not isinstance(content := cell.get("bytes") if isinstance(cell, dict) else cell, bytes):
+                raise InputError(f"There is no image in {place}. Save the set with its images embedded.")
+            images.append(File.from_bytes(file.path, place, content))
+        return [name], images
+    if nested := first_key((name for name in types if "list" in types[name]), IMAGE_KEYS):
+        return [nested], _nested_pixels(table[nested].combine_chunks(), file)
+    numbered = [name for name in types if re.search(r"\d", name) and not name.startswith("__")]
+    if len(numbered) >= FEWEST_PIXELS:
+        return numbered, np.stack([table[name].to_numpy() for name in numbered], 1)
+    raise InputError(
+        f"{file.name} has no column of images, only {listed(types, 12)}. "
+        "Store each image's encoded bytes, as Hugging Face's Image feature does."
+    )
+
+
+def _nested_pixels(column: Any, file: File) -> Any:
+    values, shape = getattr(column, "storage", column), [len(column)]
+    while hasattr(values, "value_lengths"):
+        lengths = values.value_lengths().unique().to_pylist() or [0]
+        if len(lengths) > 1 or None in lengths:
+            raise InputError(f"The arrays in {file.name} differ in size. Store encoded images instead.")
+        values, shape = values.flatten(), [*shape, lengths[0]]
+    return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _class_columns(metadata: dict[bytes, bytes] | None) -> dict[str | None, list[str]]:
+    """The class names of each ClassLabel column."""
+    try:
+        features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: list(feature["names"]) for name, feature in features.items() if "names" in feature}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return {}
