@@ -99,12 +99,14 @@ def verify(
                 f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
                 "may have changed since. Give --overwrite to ask it again."
             )
-        transcript, path = interview.transcript.hexdigest(), local_path(suspect)
+        digest, kind = (transcript := interview.transcript.hexdigest()), "answers"
+        if path := local_path(suspect):
+            digest, kind = (folder_digest(path), "folder") if path.is_dir() else (file_digest(path), "file")
         verification = Verification(
             **findings,
             suspect=interview.suspect.name,
-            suspect_sha256=(folder_digest if path.is_dir() else file_digest)(path) if path else transcript,
-            suspect_sha256_of=("folder" if path.is_dir() else "file") if path else "answers",
+            suspect_sha256=digest,
+            suspect_sha256_of=kind,
             answers_sha256=transcript,
             suspect_preprocessing=interview.suspect.description,
             queries=interview.sent + rival.probe_queries,

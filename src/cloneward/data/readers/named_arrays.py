@@ -261,9 +261,8 @@ def read_arrow_files(files: Sequence[File], source: Source) -> Iterator[Part]:
     except ImportError:
         raise InputError(f"To read {files[0].name}: pip install 'cloneward[parquet]'.") from None
     check_memory(2 * sum(file.size for file in files), source.name)
-    for file in sorted(
-        files, key=lambda file: get_args(naming.Split).index(naming.split_named(part_name(file.path)))
-    ):
+    order = get_args(naming.Split)
+    for file in sorted(files, key=lambda file: order.index(naming.split_named(part_name(file.path)))):
         with wrap_io_errors(file.name, pyarrow.ArrowException, UnicodeError, fix="Download it again."):
             yield from _read_shard(_arrow_table(file), file, source.notes)
 
