@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cloneward.attacks import ATTACKS
-from cloneward.evaluation import time_estimate
+from cloneward.evaluation import plan
 from cloneward.evaluation.runs import RunSpec
 from cloneward_runtime.shape import ImageShape
 
@@ -13,12 +13,12 @@ SHAPE, GPU = ImageShape(3, 224, 224), torch.device("cuda")
 def estimate(monkeypatch):
     def seconds(planned, embedding=0.0, drawing=0.0, gradient=0.0, defense="none", treatment="none"):
         for name, taken in {"embedding": embedding, "drawing": drawing, "gradient": gradient}.items():
-            monkeypatch.setattr(time_estimate, f"{name}_seconds", lambda *what, taken=taken: taken)
+            monkeypatch.setattr(plan, f"{name}_seconds", lambda *what, taken=taken: taken)
         runs = [
             RunSpec(ATTACKS.create(attack), defense, answers, treatment, "head", 2000, 0, "", None, ("one",))
             for attack, answers in planned
         ]
-        return list(time_estimate.run_seconds(runs, SHAPE, 0.0, 500, GPU).values())
+        return list(plan.run_seconds(runs, SHAPE, 0.0, 500, GPU).values())
 
     return seconds
 

@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cloneward.execution import ray as ray_jobs
-from cloneward.execution.jobs import Job, Workers, run_jobs
+from cloneward.execution.jobs import Cluster, Job, Workers, run_jobs
 from cloneward.progress import silent
 
 pytestmark = pytest.mark.slow
@@ -66,7 +65,7 @@ def test_a_ray_task_sees_only_a_gpu_that_it_has_reserved(monkeypatch, share, vis
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     seen = []
     job = Job("job", lambda report: os.environ["CUDA_VISIBLE_DEVICES"], {}, seen.append)
-    run_jobs("all", [job], ray_jobs.Cluster("auto", share), silent)
+    run_jobs("all", [job], Cluster("auto", share), silent)
     assert seen == [visible]
 
 

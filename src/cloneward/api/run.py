@@ -12,8 +12,7 @@ from cloneward.data.downloads import cache_folder
 from cloneward.devices import choose_device, describe_hardware
 from cloneward.errors import InputError
 from cloneward.evaluation.audit import run_audits
-from cloneward.execution.jobs import Workers
-from cloneward.execution.ray import Cluster
+from cloneward.execution.jobs import Cluster, Workers
 from cloneward.experiments.records import observe_effects
 from cloneward.experiments.result import PRODUCTS, Outcome, pivot_charts, pivot_table, write_outcome
 from cloneward.experiments.runner import TargetCache, describe_plan, prepare_audits

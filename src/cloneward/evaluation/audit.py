@@ -23,7 +23,6 @@ from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Check, DataInfo, ModelInfo, Result, RunResult, TargetResult
 from cloneward.evaluation.run_attack import attempt, lost_run
 from cloneward.evaluation.runs import RunSpec
-from cloneward.evaluation.time_estimate import Estimate
 from cloneward.execution.jobs import Executor, Job, run_jobs
 from cloneward.hardening.fit import CachedDefenseFit
 from cloneward.loading.detect.class_order import order_warning
@@ -89,7 +88,8 @@ class Audit:
             hardened, calibration = fit.fitted()
             self.plan_runs(label, hardened)
             self._within_limit[label] = calibration.within_limit
-        self._targets, self._estimate = plan.targets | {"none": self._model}, Estimate(plan)
+        self._targets = plan.targets | {"none": self._model}
+        self._run_seconds, self._measuring_seconds = plan.seconds()
         loaded = (folder.load(self._measurement_name(label), TargetResult) for label in self._targets)
         self._measured = {measured.defense: measured for measured in loaded if measured}
         self._paused, self._finished = dict[str, RunResult](), dict[str, RunResult]()
@@ -109,7 +109,7 @@ class Audit:
     @property
     def seconds_left(self) -> float:
         """The planned time of the unfinished runs, on one worker."""
-        return sum(seconds for run, seconds in self._estimate.runs.items() if run not in self._finished)
+        return sum(seconds for run, seconds in self._run_seconds.items() if run not in self._finished)
 
     def jobs(self, shares_files: bool = True, first_clones: bool = False) -> list[Job]:
         """List the work that is left, or only as much as gives each thief a first clone."""
@@ -166,16 +166,11 @@ class Audit:
             self.folder.save(self._measurement_name(label), measured)
             self._measured[label] = measured
 
-        arguments = {
-            "label": label,
-            "target": self._remembering(target) if shares_files else target,
-            "eval_set": self._eval_set,
-            "undefended": self._answers,
-            "thorough": plan.is_comparison,
-            "device": plan.options.device,
-        }
-        title, cost = f"honest users, defense {label}", 1e-3 + self._estimate.measuring
-        return Job(title, measure_target, arguments, save, cost=cost, threaded=threaded)
+        measure = partial(measure_target, label, thorough=plan.is_comparison, device=plan.options.device)
+        asked = self._remembering(target) if shares_files else target
+        shared = {"target": asked, "eval_set": self._eval_set, "undefended": self._answers}
+        title, cost = f"honest users, defense {label}", 1e-3 + self._measuring_seconds
+        return Job(title, measure, shared, save, cost=cost, threaded=threaded)
 
     def _attacking_job(self, run: RunSpec, shares_files: bool, pauses: bool, threaded: bool) -> Job:
         plan, target = self.plan, self._targets[run.defense]
@@ -183,29 +178,21 @@ class Audit:
             asked = self._remembering(target)
             self._probes[run.defense] = probes_for(asked, plan.inputs.data, plan.device, self._progress)
         images = plan.attacker_data.images(run.attack, run.seed)
-        checkpoint = self.folder.checkpoint(run.id) if shares_files else None
-        arguments = {
-            "run": run,
-            "target": target,
-            "eval_set": self._eval_set,
-            "images": images,
-            "options": plan.options.changed(attack=(), pool=None, field=None),  # these need not travel
-            "checkpoint": checkpoint,
-            "cache": self._cache if shares_files else None,
-            "known": self._known,
-            "probes": self._probes.get(run.defense),
-            "pause_after": _FIRST_SECONDS * (1 if run.backbones else 4) if pauses else math.inf,
-        }
+        checkpoint, cache = (self.folder.checkpoint(run.id), self._cache) if shares_files else (None, None)
+        options = plan.options.changed(attack=(), pool=None, field=None)  # these need not travel
+        pause_after = _FIRST_SECONDS * (1 if run.backbones else 4) if pauses else math.inf
+        own = {"options": options, "checkpoint": checkpoint, "cache": cache, "pause_after": pause_after}
+        shared = {"target": target, "eval_set": self._eval_set, "images": images, "known": self._known}
         needed = run.attack.memory_needed(target.shape, target.classes, run.budget)
         if run.backbones:
             needed = HeadTrainer.bytes_needed(Embedder(run.backbones), run.budget)
         return Job(
             run.title,
-            attempt,
-            arguments,
+            partial(attempt, run=run, **own),
+            shared | {"probes": self._probes.get(run.defense)},
             on_result=partial(self._save_run, run),
             on_error=lambda error: self._save_run(run, (lost_run(run, error, checkpoint), None)),
-            cost=1 if pauses else self._estimate.runs[run.id],
+            cost=1 if pauses else self._run_seconds[run.id],
             threaded=threaded and bool(run.backbones),
             memory=needed + 2 * sum(part.nbytes for part in (plan.images, images) if part),
         )
@@ -248,7 +235,7 @@ def run_audits(audits: Sequence[Audit], executor: Executor, progress: ProgressCa
 def dry_run_result(plan: AuditPlan, workers: int) -> Result:
     """Describe what would be audited and what that would cost, as a result with no scores."""
     cost: dict[str, Any] = {"planned_runs": len(plan.runs), "planned_queries": plan.count_queries()[0]}
-    cost |= {"planned_seconds": Estimate(plan).total(workers), "remote": plan.model.remote}
+    cost |= {"planned_seconds": plan.total_seconds(workers), "remote": plan.model.remote}
     cost["planned_thieves"] = list(dict.fromkeys(run.attack.knowledge for run in plan.runs.values()))
     checks = [*_check_plan(plan), *check_images(plan.images.labels, len(plan.images), plan.model.classes)]
     return _describe(plan, cost, plan.images.labels, False).model_copy(update={"checks": checks})

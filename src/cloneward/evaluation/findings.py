@@ -212,11 +212,11 @@ class Finding:
         if self.ratio is None:
             cause = "your model itself got no image right" if self.group.finished else "every run failed"
             return f"{opening} the audit is inconclusive: {cause}."
-        data, share = self.reading.data, format_ratio(self.ratio)
-        if data.labelled:
-            clone = f"clone reaches {share} of your model's {data.measure}"
+        reading, share = self.reading, format_ratio(self.ratio)
+        if reading.data.labelled:
+            clone = f"clone reaches {share} of your model's {reading.measure}"
         else:
-            clone = f"clone agrees with your model on {share} of {data.fidelity_is_over}"
+            clone = f"clone agrees with your model on {share} of {reading.fidelity_is_over}"
         if self.inconclusive:
             return f"{opening} the audit is inconclusive: the best {clone}, but no attack ran as it should."
         return f"{opening} a {clone}."
@@ -227,14 +227,20 @@ class Reading:
 
     def __init__(self, result: Result) -> None:
         self.result, self.data, self.settings = result, result.data, result.settings
-        self.typed = result.invocation or Invocation()
+        self.typed, data = result.invocation or Invocation(), result.data
         self.knows = HOLDINGS | ({"similar-data": "unrelated photos"} if result.model.takes_photos else {})
         self.reference = self.score(result.targets[0])
         """The undefended model's score."""
-        self.guessing = self.data.guessing or 1 / result.model.classes
+        self.measure, self.fidelity_is_over = "accuracy" if data.labelled else "fidelity", "the images"
+        """The name of the score that the findings go by."""
+        self.guessing = data.guessing or 1 / result.model.classes
         """The score of always naming the commonest class."""
-        if self.data.balanced:
-            self.guessing = 1 / sum(size > 0 for size in self.data.class_sizes)
+        self.rarest = None
+        """The class with the fewest evaluation images, if they are uneven."""
+        if data.balanced:
+            present = [size for size in data.class_sizes if size]
+            self.measure, self.fidelity_is_over = f"balanced {self.measure}", "an average class's images"
+            self.guessing, self.rarest = 1 / len(present), data.class_sizes.index(min(present))
         self.lead = self.reference - self.guessing
         """How far the model is above guessing, which is all that there is to steal."""
 

@@ -1,35 +1,48 @@
 """An audit before its first query: the targets, the runs on them, and what those will cost."""
 
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.distil import Distillation
+from cloneward.attacks.trainer import CloneTrainer
 from cloneward.data.images import Images
+from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
-from cloneward.devices import choose_device
+from cloneward.devices import CPU, choose_device, inference_batch, one_thread
 from cloneward.errors import InputError
 from cloneward.evaluation.findings import REAL_IMAGES
 from cloneward.evaluation.metrics.accuracy import evaluation_images
-from cloneward.evaluation.metrics.transferability import transfer_queries
+from cloneward.evaluation.metrics.evidence import is_marked
+from cloneward.evaluation.metrics.gradients import transfer_queries
+from cloneward.evaluation.metrics.utility import shifted_images
 from cloneward.evaluation.priors import Priors
 from cloneward.evaluation.runs import AttackerData, Backbones, RunSpec, check_treatments, makes_sense
 from cloneward.loading.inputs import Inputs
-from cloneward.models.backbones import HEAD
-from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, stored_name, weights_digest
-from cloneward.options.commands import AuditOptions, Treatment, split_price
+from cloneward.models.backbones import HEAD, BackboneSpec, Embedder
+from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, build_network, stored_name, weights_digest
+from cloneward.options.commands import DEFAULT_PROBES, AuditOptions, Treatment, split_price
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.source_digest import source_digest
+from cloneward.synthetic.scenes import draw_scenes
 from cloneward.targets.base import Target
 from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 from cloneward.targets.oracle import AnswerMode
+from cloneward.transforms.augmentations import augment
+from cloneward.verification.probes import candidates_for
 from cloneward.verification.ties import answers_needed
+from cloneward_runtime.shape import ImageShape
 
 _STANDARD_SUITE = ("procedural", "disguide", "knockoff", "augment", "field")
 _PHOTO_SUITE = ("mega", "scenes", "collage", "remix", "field")
@@ -41,6 +54,11 @@ _UNRECORDED = {"attack", "pool", "field", "baseline", "cache", "workers", "overw
 
 _Thief = tuple[Attack, Backbones]
 _Way = tuple[_Thief, AnswerMode, Treatment]
+_TRAINING_BATCH, _WORKER_SECONDS = 64, 5
+_OVERHEAD = 1.5
+"""Making, looking up and fitting a query, as a multiple of the time that drawing a scene takes."""
+_STEERED = 0.85
+"""The share of its scenes that a thief steers, four in one pass, if it steers any."""
 
 
 class AuditPlan:
@@ -178,6 +196,30 @@ class AuditPlan:
         is_cramped = needed <= (model.max_queries or 0) < needed + rechecks  # room for everything but them
         return (needed + rechecks, rechecks) if model.remote and not is_cramped else (needed, 0)
 
+    @cached_property
+    def _answering(self) -> float:
+        """The time of one image. An endpoint is not timed, since its queries cost money."""
+        model, count = self.model, inference_batch(self.device) if self.model.shape.is_photo else 32
+        return 0.0 if model.remote else _timed(model.on(self.device), model.shape, count, self.device)
+
+    def seconds(self) -> tuple[dict[str, float], float]:
+        """The time on one worker of each run, and of measuring what honest users get from one target."""
+        scored = len(self.images) + DEFAULT_PROBES * any(map(is_marked, self.targets.values()))
+        runs = run_seconds(self.distinct_runs, self.model.shape, self._answering, scored, self.device)
+        return runs, self._answering * shifted_images(self.images, self.is_comparison)
+
+    def total_seconds(self, workers: int) -> float:
+        """The whole audit's time, from the start."""
+        (runs, measuring), marked = self.seconds(), sum(map(is_marked, self.targets.values()))
+        # The candidates for probes take about as long to make as to answer.
+        preparing = self._answering * (len(self.images) + 2 * marked * candidates_for(DEFAULT_PROBES))
+        workers = min(workers, len(runs))
+        if self.priors.backbones and self.device.type != "cpu":
+            workers = min(workers, 2)  # threads that feed a GPU mostly wait for the interpreter
+        shared = (preparing + len(self.targets) * measuring + sum(runs.values())) / workers
+        starting = _WORKER_SECONDS * (workers > 1 and not all(run.backbones for run in self.runs.values()))
+        return starting + max(shared, 0 if self.priors.backbones else max(runs.values()))
+
     def identity(self) -> dict[str, Any]:
         """Whatever must be the same for a folder's earlier work to be resumed."""
         field = None if self.options.field is None else self.attacker_data.field
@@ -223,3 +265,94 @@ class AuditPlan:
         if run.treatment != "top-label":
             return run
         return self.runs.get(replace(run, answers="label", treatment="none").id, run)
+
+
+def _timed(work: Callable[[Tensor], Tensor], shape: ImageShape, count: int, device: torch.device) -> float:
+    images = torch.rand(count, *shape, generator=generator("estimate")).to(device)
+    with one_thread():  # the first of the three is spent warming up
+        return min(timeit.repeat(lambda: work(images).sum().item(), number=1, repeat=3)) / count
+
+
+@cache
+def training_seconds(arch: str, shape: ImageShape, device: torch.device) -> float:
+    """Time one image's share of a training step.
+
+    A CPU's time grows with the images, so a few are enough. A GPU's is mostly the cost of starting each
+    operation, so it is given a whole step on a whole batch.
+    """
+    rng = generator("estimate")
+    trainer = CloneTrainer(build_network(arch, shape, 10, rng).to(device))
+
+    def passes(images: Tensor) -> Tensor:
+        loss = trainer.forward(images).sum()
+        torch.autograd.backward(loss)
+        return loss
+
+    def step(images: Tensor) -> Tensor:
+        trainer.learn(augment(images, "slight", rng), images.new_full((len(images), 10), 0.1), 0)
+        return images  # reading them waits for the device
+
+    if device.type == "cpu":
+        return _timed(passes, shape, 4 if shape.is_photo else 32, device)
+    return _timed(step, shape, _TRAINING_BATCH, device)
+
+
+@cache
+def embedding_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
+    """Time a backbone's features of one image."""
+    return _timed(partial(Embedder((backbone,)), device=device), shape, inference_batch(device), CPU)
+
+
+@cache
+def gradient_seconds(backbone: BackboneSpec, shape: ImageShape, device: torch.device) -> float:
+    """Time the gradient of a backbone's features at one image."""
+    gradient = partial(backbone.gradient, directions=torch.ones(4, sum(backbone.widths), device=device))
+    return _timed(gradient, shape, 4, device)
+
+
+@cache
+def drawing_seconds(shape: ImageShape) -> float:
+    """Time the making of one query, which a GPU does not speed up."""
+    return _timed(lambda images: draw_scenes(len(images), shape, generator("estimate")), shape, 8, CPU)
+
+
+def run_seconds(
+    runs: Iterable[RunSpec], shape: ImageShape, answering: float, evaluation_images: int, device: torch.device
+) -> dict[str, float]:
+    """Estimate each run's time on one worker. Of runs that send the same images, the first pays for them."""
+    seconds, paid = {}, dict[object, float]()
+
+    def unpaid(images: object, count: float) -> float:
+        before = paid.get(images, 0)
+        paid[images] = max(before, count)
+        return paid[images] - before
+
+    for run in runs:
+        if not run.backbones:
+            trained = images_trained_on(run.budget) + evaluation_images
+            seconds[run.id] = run.budget * answering + trained * training_seconds(run.clone, shape, device)
+            continue
+        attack, budget = run.attack, run.budget
+        scenes = budget * getattr(attack, "generated", attack.knowledge == "no-data")
+        steers = attack.knowledge == "no-data" or run.answers == "probabilities"
+        # Behind a gate, a treated run seldom gets enough true answers to steer by.
+        steers &= run.treatment == "none" or not run.defense.startswith(Decoy.name)
+        steps = getattr(attack, "steps", 0) * (steers and getattr(attack, "train_generator", True))
+        steered = _STEERED * scenes if steps else 0
+        # An attack that is aimed at a defense chooses by the answers, which `robust` leaves as they are.
+        chosen_by = (run.defense, run.answers, run.treatment == "told") if attack.aimed_at else None
+        new = steered + unpaid(("scenes", run.seed), scenes - steered)
+        new += unpaid((attack.label, run.seed, chosen_by, run.treatment == "average"), budget - scenes)
+        embedding = sum(embedding_seconds(backbone, shape, device) for backbone in run.backbones)
+        seconds[run.id] = (
+            budget * drawing_seconds(shape) * _OVERHEAD
+            + new * (answering + embedding)
+            + unpaid("evaluation", evaluation_images) * embedding
+            + (steered and steered * steps / 4 * gradient_seconds(run.backbones[0], shape, device))
+        )
+    return seconds
+
+
+def images_trained_on(budget: int) -> float:
+    """Estimate how many images an attack trains on, to a factor of about two."""
+    return 800 * budget**0.5 + budget

@@ -60,9 +60,7 @@ def recommend(reading: Reading) -> Recommendation | None:
         return Recommendation(None, sentence, tuple(caveats))
     lost = reading.reference - reading.score(best)
     cost = f"{100 * lost:.2f} points" if lost >= 5e-5 else "nothing"
-    reach = (
-        f"of your model's {reading.data.measure}" if reading.data.labelled else "agreement with your model"
-    )
+    reach = f"of your model's {reading.measure}" if reading.data.labelled else "agreement with your model"
     sentence = (
         f"Use {best.defense}: it takes the best thief without real images from {format_ratio(before)} to "
         f"{format_ratio(after)} {reach}, and costs honest users {cost} on clean images."

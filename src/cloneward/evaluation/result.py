@@ -110,24 +110,9 @@ class DataInfo(Record):
         return is_uneven(self.class_sizes)
 
     @property
-    def measure(self) -> str:
-        """The name of the score that the findings go by."""
-        name = "accuracy" if self.labelled else "fidelity"
-        return f"balanced {name}" if self.balanced else name
-
-    @property
-    def fidelity_is_over(self) -> str:
-        return "an average class's images" if self.balanced else "the images"
-
-    @property
     def effective_images(self) -> int:
         """The count that sets a score's sampling error."""
         return effective_images(self.class_sizes) if self.balanced else self.evaluation_images
-
-    @property
-    def rarest(self) -> int:
-        """The class with the fewest evaluation images, of those that have any."""
-        return self.class_sizes.index(min(size for size in self.class_sizes if size))
 
 
 class Rate(Record):

@@ -32,8 +32,7 @@ from cloneward.evaluation.doubts import DIVERGED
 from cloneward.evaluation.findings import curve_images
 from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, predict, share
 from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
-from cloneward.evaluation.metrics.gradient_diagnostics import SAMPLES, diagnose
-from cloneward.evaluation.metrics.transferability import transfer_test
+from cloneward.evaluation.metrics.gradients import SAMPLES, diagnose, transfer_test
 from cloneward.evaluation.result import RunResult
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.backbones import Embedder

@@ -59,21 +59,16 @@ class RunSpec:
         return f"{self.attack.name}, {self.answers}{against}{treated}"
 
     def result(self, **outcome: Any) -> RunResult:
+        alike = "id", "defense", "answers", "treatment", "clone", "budget", "seed"
         return RunResult(
-            id=self.id,
+            **{name: getattr(self, name) for name in alike},
             attack=self.attack.name,
             variant=self.attack.label,
             settings=self.attack.model_dump(mode="json"),
             knowledge=self.attack.knowledge,
             defense_aware=self.attack.aimed_at is not None,
-            defense=self.defense,
-            answers=self.answers,
-            treatment=self.treatment,
-            clone=self.clone,
             prior="scratch" if self.clone in ARCHITECTURES else "pretrained",
             backbones=[backbone.name for backbone in self.backbones],
-            budget=self.budget,
-            seed=self.seed,
             images_sha256=self.images_digest,
             **outcome,
         )

@@ -99,9 +99,9 @@ def _who_matters(worst: Finding) -> str:
 
 
 def _scores(finding: Finding, score: float) -> str:
-    reference, data = finding.reading.reference, finding.reading.data
-    if not data.labelled:
-        return f"agrees with your model on {percent(score)} of {data.fidelity_is_over}"
+    reading, reference = finding.reading, finding.reading.reference
+    if not reading.data.labelled:
+        return f"agrees with your model on {percent(score)} of {reading.fidelity_is_over}"
     # Near the top, a small gap in accuracy is a large one in errors.
     errors = (1 - score) / (1 - reference) if reference < 1 and finding.grade is Grade.USABLE else 0
     more = f", with {errors:.1f} times its errors" if errors >= 1.1 else ""
@@ -167,7 +167,7 @@ def _crossing(limit: Limit) -> str:
         said = f"the API adds {_above(100 * (limit.reached - finding.no_query), value, 1)} points"
     else:
         share = _above(limit.reached / reading.reference, value, 3)
-        said = f"a clone reaches {share} of the model's {reading.data.measure}"
+        said = f"a clone reaches {share} of the model's {reading.measure}"
     opening = "For" if finding.defense == UNDEFENDED else f"Behind {finding.defense}, for"
     return f"{opening} a thief with {finding.thief} {said}, above the {value:g} of {_FLAGS[limit.option]}."
 

@@ -1,8 +1,9 @@
-"""Pieces of work that can run in any process, and the threads and processes of this machine that do them."""
+"""Pieces of work that can run in any process, and the threads, processes or Ray cluster that do them."""
 
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import warnings
@@ -14,7 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from pickle import PicklingError
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
+from urllib.parse import urlsplit
 
 import loky
 import psutil
@@ -27,6 +29,7 @@ from cloneward.errors import (
     IncompleteError,
     InputError,
     explain,
+    first_line,
     log_tracebacks,
     logger,
 )
@@ -39,6 +42,7 @@ _MOST_ON_A_GPU = 4
 """Processes take turns on a GPU, so more of them only help while some are busy on the CPU."""
 _MOST_ON_WINDOWS = 60
 """Windows cannot wait for many more processes at once."""
+_RAY_RETRIES = 3
 _DIED = "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
 
 
@@ -50,6 +54,7 @@ class Job:
     function: Callable[..., Any]
     """Called with `arguments` and `report`, a callback for the fraction that is done."""
     arguments: Mapping[str, Any]
+    """A cluster stores each value once, however many jobs share it."""
     on_result: Callable[[Any], None]
     """Given the function's value, in the process that made the job."""
     on_error: Callable[[ClonewardError], None] | None = None
@@ -69,42 +74,6 @@ _Reports = SimpleQueue[tuple[int, float]]
 _Pool = tuple[Callable[[Job], futures.Future[Any]], _Reports]
 
 
-class Executor(Protocol):
-    """An executor does jobs, on this machine or on a cluster."""
-
-    shares_files: bool
-    """Whether a job can read and write this machine's files, as a checkpoint needs."""
-
-    def run(self, jobs: Sequence[Job], report: Reporter) -> Outcomes: ...
-
-
-def run_jobs(task: str, jobs: Sequence[Job], executor: Executor, progress: ProgressCallback) -> None:
-    """Run every job, and hand on each value as it arrives, so that an interruption loses no finished work."""
-    if not jobs:
-        return
-    total = sum(job.cost for job in jobs)
-    done: dict[Job, float] = {}
-
-    def report(job: Job, fraction: float) -> None:
-        done[job] = fraction * job.cost
-        progress(task, min(sum(done.values()) / total, 0.999))
-        progress(f"  {job.title}", fraction)
-
-    progress(task, 0)
-    with closing(executor.run(sorted(jobs, key=lambda job: -job.cost), report)) as outcomes:
-        for job, outcome in outcomes:
-            if not isinstance(outcome, ClonewardError):
-                job.on_result(outcome)
-            elif isinstance(outcome, FatalTargetError):
-                raise outcome
-            elif job.on_error is None:
-                raise type(outcome)(f"Stopped in {job.title!r}. {outcome}")
-            else:
-                job.on_error(outcome)
-            report(job, 1)
-    progress(task, 1)
-
-
 def call(function: Callable[..., Any], arguments: Mapping[str, Any], report: Callable[[float], None]) -> Any:
     """Do a job on one thread, and return its value, or an error that can cross to another process."""
     try:
@@ -119,6 +88,7 @@ class Workers:
     """The executor for this machine uses as many threads or processes as its cores and memory allow."""
 
     shares_files = True
+    """Whether a job can read and write this machine's files, as a checkpoint needs."""
 
     def __init__(self, count: int | None = None, device: torch.device = CPU) -> None:
         self._count, self._device = count, device
@@ -245,3 +215,97 @@ def _end_with(parent: int) -> None:
 
 def _report_to_parent(number: int, done: float) -> None:
     _parent_reports.put((number, done))
+
+
+class Cluster:
+    """The executor for Ray makes each job a task. Values travel through Ray, so no files need be shared."""
+
+    shares_files = False
+
+    def __init__(self, address: str, gpus_per_job: float = 0) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError as error:
+            raise InputError("--ray needs Ray. Install cloneward with its `ray` extra.") from error
+        try:
+            _knock(address)
+            ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            cause = f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}."
+            raise InputError(f"{cause} Start one with `ray start --head`.") from error
+        cpus, gpus = (ray.cluster_resources().get(kind, 0) for kind in ("CPU", "GPU"))
+        if gpus_per_job > gpus:
+            raise InputError(f"The cluster at {address} has too few GPUs. Lower --gpus-per-run, even to 0.")
+        self.hardware = f"a Ray cluster with {cpus:g} CPUs and {gpus:g} GPUs"
+        self._gpus, self._slots = gpus_per_job, min(cpus, gpus / gpus_per_job) if gpus_per_job else cpus
+
+    def worker_count(self) -> int:
+        return max(1, int(self._slots))
+
+    def run(self, jobs: Sequence[Job], report: Reporter) -> Outcomes:
+        import ray
+
+        # Ray tries a task again when its worker or node is lost. Runs are seeded, so it ends the same.
+        task = ray.remote(num_cpus=1, num_gpus=self._gpus, max_retries=_RAY_RETRIES)(_work)
+        shared = {id(value): value for job in jobs for value in job.arguments.values()}
+        stored, pending = {key: ray.put(value) for key, value in shared.items()}, {}
+        for job in jobs:
+            arguments = {name: stored[id(value)] for name, value in job.arguments.items()}
+            pending[task.remote(job.function, self._gpus > 0, **arguments)] = job
+        try:
+            while pending:
+                (ready,), _ = ray.wait(list(pending))
+                try:
+                    outcome = ray.get(ready)
+                except ray.exceptions.RayError as error:
+                    outcome = IncompleteError(f"Ray lost the job: {first_line(error)}")
+                yield pending.pop(ready), outcome
+        finally:
+            for unfinished in pending:
+                ray.cancel(unfinished, force=True)
+
+
+def _work(function: Callable[..., Any], has_gpu: bool, /, **arguments: Any) -> Any:
+    if not has_gpu:  # Ray shows such a task all of the node's GPUs, and every task would take the first
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return call(function, arguments, lambda done: None)
+
+
+def _knock(address: str) -> None:
+    """Ray itself waits many minutes for an address where nothing listens."""
+    if address != "auto":
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is None:
+            raise ValueError("write HOST:PORT, ray://HOST:PORT or auto")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+
+
+Executor = Workers | Cluster
+
+
+def run_jobs(task: str, jobs: Sequence[Job], executor: Executor, progress: ProgressCallback) -> None:
+    """Run every job, and hand on each value as it arrives, so that an interruption loses no finished work."""
+    if not jobs:
+        return
+    total = sum(job.cost for job in jobs)
+    done: dict[Job, float] = {}
+
+    def report(job: Job, fraction: float) -> None:
+        done[job] = fraction * job.cost
+        progress(task, min(sum(done.values()) / total, 0.999))
+        progress(f"  {job.title}", fraction)
+
+    progress(task, 0)
+    with closing(executor.run(sorted(jobs, key=lambda job: -job.cost), report)) as outcomes:
+        for job, outcome in outcomes:
+            if not isinstance(outcome, ClonewardError):
+                job.on_result(outcome)
+            elif isinstance(outcome, FatalTargetError):
+                raise outcome
+            elif job.on_error is None:
+                raise type(outcome)(f"Stopped in {job.title!r}. {outcome}")
+            else:
+                job.on_error(outcome)
+            report(job, 1)
+    progress(task, 1)

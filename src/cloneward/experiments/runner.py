@@ -12,10 +12,9 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.evaluation.audit import Audit
-from cloneward.evaluation.plan import AuditPlan
+from cloneward.evaluation.plan import AuditPlan, images_trained_on, training_seconds
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.runs import check_treatments
-from cloneward.evaluation.time_estimate import images_trained_on, training_seconds
 from cloneward.evaluation.train_target import train_target
 from cloneward.evaluation.wording import duration
 from cloneward.execution.jobs import Executor, Job, run_jobs

@@ -122,7 +122,7 @@ def curve_charts(attacks: AttackTables) -> Iterator[Chart]:
             series,
             title=f"{attacks.title}, {sees}" if attacks.title else sees.capitalize(),
             x_label="Queries",
-            y_label=f"Clone {reading.data.measure}",
+            y_label=f"Clone {reading.measure}",
             log_x=True,
             shares=True,
             level=("your model", reading.reference) if reading.data.labelled else None,
@@ -160,7 +160,7 @@ def class_chart(attacks: AttackTables) -> Chart | None:
 
 def trade_off_chart(reading: Reading) -> Chart | None:
     """Chart each target's best clones against what honest users get from it."""
-    score, drop = reading.data.measure, reading.settings.get("max_accuracy_drop")
+    score, drop = reading.measure, reading.settings.get("max_accuracy_drop")
     note = "Lower right is better. A solid mark is a thief with no real images, a hollow one with some."
     legend: list[_Key] = []
     with _canvas(f"Honest {score}", f"Best clone's {score}", shares=True) as axes:

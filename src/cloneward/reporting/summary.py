@@ -137,11 +137,13 @@ def headline(reading: Reading) -> str:
     if not data.labelled:
         said = [f"Scored on {images}. They have no labels, so the score is agreement with your model."]
     else:
-        said = [f"{data.measure.capitalize()} {percent(reading.reference, 2)} on {images}."]
+        said = [f"{reading.measure.capitalize()} {percent(reading.reference, 2)} on {images}."]
     if data.labelled and data.balanced:
         said.append(f"Its plain accuracy is {percent(result.targets[0].accuracy, 2)}.")
     for target in () if reading.is_comparison else result.targets[1:]:
-        said.append(f"Behind {target.defense}, honest {data.measure} is {percent(reading.score(target), 2)}.")
+        said.append(
+            f"Behind {target.defense}, honest {reading.measure} is {percent(reading.score(target), 2)}."
+        )
     if any(run.threshold is not None for run in result.runs):
         said.append("A thief can move a clone's threshold, so each clone is scored at one that suits it.")
     return " ".join(said)
@@ -179,9 +181,10 @@ def remarks(reading: Reading) -> Iterator[str]:
                 "better than it would a thief's own. Give others with --field."
             )
 
-    if data.balanced:
-        at, own = data.rarest, result.targets[0].class_accuracy
-        model = f"your model finds {percent(own[at])} and " if data.labelled else ""
+    if (at := reading.rarest) is not None:
+        model = (
+            f"your model finds {percent(result.targets[0].class_accuracy[at])} and " if data.labelled else ""
+        )
         clone = mean_percent((run.class_accuracy or run.class_fidelity)[at] for run in worst.group.finished)
         yield (
             "The classes are uneven, so the scores are balanced: each class counts equally. "

@@ -8,7 +8,7 @@ from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
 from cloneward.evaluation.checks import check_eval_set, check_runs
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, wilson_rate
-from cloneward.evaluation.metrics.gradient_diagnostics import gradient_errors, sign_flips
+from cloneward.evaluation.metrics.gradients import gradient_errors, sign_flips
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator

@@ -23,7 +23,7 @@ from cloneward.evaluation.metrics.accuracy import (
     share,
     wilson_rate,
 )
-from cloneward.evaluation.metrics.gradient_diagnostics import without_noise
+from cloneward.evaluation.metrics.gradients import without_noise
 from cloneward.evaluation.result import Rate, TargetResult
 from cloneward.progress import ProgressCallback
 from cloneward.randomness import generator

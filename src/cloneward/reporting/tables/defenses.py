@@ -19,7 +19,7 @@ _TARGETS_ACROSS = 4
 
 def standings_table(reading: Reading, *, brief: bool = False) -> Table:
     """Tabulate the undefended model, then the defenses from the strongest. `brief` fits a terminal."""
-    ranked, measure = [], reading.data.measure
+    ranked, measure = [], reading.measure
     for target in reading.result.targets:
         best, honest = strongest(reading.against(target.defense, real_images=False)), reading.score(target)
         defended = target.defense != UNDEFENDED
@@ -153,9 +153,9 @@ def baseline_table(reading: Reading) -> Table:
     if earlier is None:
         return Table.of("", [])
     unlike = ["other test images"] if earlier.data.sha256 != result.data.sha256 else []
-    if (earlier.data.measure, earlier.model.threshold) != (result.data.measure, result.model.threshold):
-        unlike.append("another measure")
     both = Reading(earlier), reading
+    if len({(each.measure, each.result.model.threshold) for each in both}) > 1:
+        unlike.append("another measure")
     served = [each.score(each.result.targets[0 if each.is_comparison else -1]) for each in both]
     rows = [_change_row("Honest users", served, unlike)]
     before, after = ({(f.knowledge, f.group.sees): f for f in each.audited} for each in both)
