@@ -21,6 +21,7 @@ from cloneward.evaluation.result import (
     TargetResult,
     Transfer,
 )
+from cloneward.evaluation.verdict import Standing
 
 KNOWLEDGE = {
     "augment": "few-images",
@@ -102,6 +103,10 @@ def photo_result(runs, *defended, guessing=0.2, test_images=2000, price=None, cu
 
 def next_steps(result):
     return Advisor(Reading(result)).steps
+
+
+def obstacles(result):
+    return Standing(Reading(result)).obstacles
 
 
 def strip_png():

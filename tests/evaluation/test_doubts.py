@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from results import full_result, head_run, made_up_result, made_up_run, next_steps, photo_result
+from results import full_result, head_run, made_up_result, made_up_run, next_steps, obstacles, photo_result
 
 import cloneward
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import IncompleteError, LimitError
-from cloneward.evaluation.doubts import DIVERGED, OF_CHECKS, doubts, obstacles
+from cloneward.evaluation.doubts import DIVERGED, OF_CHECKS, doubts
 from cloneward.evaluation.findings import Reading
 from cloneward.evaluation.result import Check, Invocation, Point, TargetResult
 from cloneward.evaluation.verdict import enforce_limit
@@ -111,9 +111,7 @@ def test_a_weak_audit_does_not_pass_and_says_why(result, reason):
         enforce_limit(result)
     opening, advice = verdict(result), " ".join(step.text for step in next_steps(result))
     assert opening.tone == "unknown"
-    assert (
-        obstacles(Reading(result))[0].reason in opening.doubts and obstacles(Reading(result))[0].fix in advice
-    )
+    assert obstacles(result)[0].reason in opening.doubts and obstacles(result)[0].fix in advice
 
 
 @pytest.mark.parametrize("name", [*OF_CHECKS, "of-a-later-version"])
@@ -151,7 +149,7 @@ def test_no_report_says_safe():
 def test_a_few_copied_test_images_matter_only_near_the_limit(score, passes):
     result = made_up_result([made_up_run(score=score)], checks=[Check(id="train-test-overlap", message="")])
     result = limited(with_data(result, copied_share=0.02, evaluation_images=100_000), 0.9)
-    assert [doubt.id for doubt in obstacles(Reading(result))] == ([] if passes else ["train-test-overlap"])
+    assert [doubt.id for doubt in obstacles(result)] == ([] if passes else ["train-test-overlap"])
     assert "inconclusive" not in verdict(result).headline or not passes
     assert any("copies" in reason for reason in verdict(result).doubts)
 
@@ -172,7 +170,7 @@ def test_a_dry_run_raises_the_checks_that_need_no_score():
     planned = cloneward.audit(model, Dataset("photos", None, photos), attack="mega", dry_run=True, **stated)
     expected = {"no-pretrained-thief", "few-evaluation-images", "classes-not-evaluated"}
     assert expected <= {check.id for check in planned.checks}
-    assert "no-pretrained-thief" in [doubt.id for doubt in obstacles(Reading(planned))]
+    assert "no-pretrained-thief" in [doubt.id for doubt in obstacles(planned)]
 
 
 def test_a_dry_run_knows_a_gate_that_only_counts_and_a_missing_thief(target, dataset):

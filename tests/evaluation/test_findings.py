@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from results import head_run, made_up_result, made_up_run, photo_result
+from results import head_run, made_up_result, made_up_run, obstacles, photo_result
 
-from cloneward.evaluation.doubts import doubts, obstacles
+from cloneward.evaluation.doubts import doubts
 from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Check, Point, Result, TargetResult
@@ -69,7 +69,7 @@ def test_a_collapsed_run_is_inconclusive_but_still_a_lower_bound():
     (finding,) = findings(result)
     assert "inconclusive" in finding.sentence and "50%" in finding.sentence
     assert finding.ratio == 0.5
-    assert obstacles(Reading(result))
+    assert obstacles(result)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_no_ratio_without_a_score_to_divide(result):
     ],
 )
 def test_a_limit_cannot_be_passed_by_an_audit_that_went_wrong(result):
-    assert obstacles(Reading(result))
+    assert obstacles(result)
 
 
 def forecast(*scores, **changes):

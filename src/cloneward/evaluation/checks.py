@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from cloneward.errors import InputError, listed
-from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share, wilson_rate
-from cloneward.evaluation.result import Check, Point, RunResult, effective_images, is_uneven
+from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share
+from cloneward.evaluation.result import Check, Point, Rate, RunResult, effective_images, is_uneven
 
 _ENOUGH_IMAGES = 500
 _RISE = 0.03
@@ -63,7 +63,7 @@ def check_expectation(eval_set: EvalSet, expected: float | None) -> None:
         return
     if eval_set.images.labels is None:
         raise InputError("--expect-accuracy needs labelled images. Give labels, or leave it out.")
-    right = wilson_rate(int((eval_set.target_labels == eval_set.classes).sum()), len(eval_set.images))
+    right = Rate.of(int((eval_set.target_labels == eval_set.classes).sum()), len(eval_set.images))
     if abs(expected - right.share) > _EXPECTATION_SLACK and not right.low <= expected <= right.high:
         raise InputError(
             f"The model scores {right.share:.1%} here, not the {expected:.1%} of --expect-accuracy. "

@@ -138,27 +138,6 @@ def doubts(reading: Reading) -> list[Doubt]:
     return sorted([*found, *_of_the_thieves(reading)], key=lambda doubt: not doubt.blocks_a_pass)
 
 
-def obstacles(reading: Reading) -> list[Doubt]:
-    """List the doubts that make an audit inconclusive if its clones are poor. One sound defense will do."""
-    names = {None, *(finding.defense for finding in judged(reading))}
-    return [doubt for doubt in doubts(reading) if doubt.blocks_a_pass and doubt.defense in names]
-
-
-def judged(reading: Reading) -> list[Finding]:
-    """List what limits are held against. Of a comparison, that is the best affordable defense, if any."""
-    if not reading.is_comparison:
-        return reading.findings
-    blocked = [doubt.defense for doubt in doubts(reading) if doubt.blocks_a_pass]
-
-    def failings(own: list[Finding]) -> tuple[bool, int, float]:
-        excess = max((limit.excess for limit in limits(own)), default=0.0)
-        return excess > 0, blocked.count(own[0].defense), excess
-
-    affordable = [target.defense for target in reading.result.targets[1:] if target.within_limit is not False]
-    behind = ([finding for finding in reading.findings if finding.defense == name] for name in affordable)
-    return min(filter(None, behind), key=failings, default=[])
-
-
 def leaking_source(target: TargetResult) -> tuple[str, float] | None:
     """Return the source of foreign images that passes a gate most often, and its share, if too often."""
     shares = [(name, rate.share) for name, rate in target.foreign_passed.items()]

@@ -123,6 +123,12 @@ class Rate(Record):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, count: int, total: int, z: float = 1.96) -> "Rate":
+        centre = (count + z**2 / 2) / (total + z**2)
+        half = z * (count * (total - count) / max(total, 1) + z**2 / 4) ** 0.5 / (total + z**2)
+        return cls(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
+
     @property
     def share(self) -> float:
         return self.count / max(self.total, 1)

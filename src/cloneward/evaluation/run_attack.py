@@ -30,7 +30,7 @@ from cloneward.devices import choose_device
 from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.doubts import DIVERGED
 from cloneward.evaluation.findings import curve_images
-from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, predict, share
+from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, logits_of, share
 from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
 from cloneward.evaluation.metrics.gradients import SAMPLES, diagnose, transfer_test
 from cloneward.evaluation.result import RunResult
@@ -242,7 +242,7 @@ class Attempt:
             return "nearly every answer named the same class"
         if not misleads:
             return "the clone does no better than guessing"
-        if len(torch.cat([predict(clone, Images(sent)).clamp_min(0), predicted]).unique()) == 1:
+        if len(torch.cat([logits_of(clone, Images(sent)).argmax(1), predicted]).unique()) == 1:
             return "the clone gives one class for everything"
         return None
 

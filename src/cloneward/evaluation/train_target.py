@@ -6,7 +6,7 @@ from pathlib import Path
 from cloneward.data.images import Dataset
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.evaluation.metrics.accuracy import evaluation_images, frozen_copy, predict, share
+from cloneward.evaluation.metrics.accuracy import evaluation_images, frozen_copy, logits_of, share
 from cloneward.hardening.fit import hold_back
 from cloneward.models.training.supervised import train_network
 from cloneward.models.zoo import stored_name
@@ -33,12 +33,10 @@ def train_target(
     if data.validation is None:
         validation, rest = hold_back(data.train)
         data = replace(data, train=rest, validation=validation)
-        notes += (
-            f"{len(validation):,} training images were left out, for `harden` to solve its strength on.",
-        )
+        notes += (f"{len(validation):,} training images were left out, for `harden` to solve a strength on.",)
     network = frozen_copy(train_network(data, options, checkpoint, progress)).requires_grad_()
     test = evaluation_images(data.test)
-    accuracy = None if test.labels is None else share(predict(network, test) == test.labels)
+    accuracy = None if test.labels is None else share(logits_of(network, test).argmax(1) == test.labels)
     classes = network.cpu()(test.floats(slice(1))).shape[1]
     trained = Trained.of_network(network, stored_name(options.arch), test.shape, classes)
     trained.accuracy, trained.notes, trained.class_names = accuracy, notes, data.class_names

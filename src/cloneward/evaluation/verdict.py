@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from cloneward.errors import IncompleteError, LimitError
 from cloneward.evaluation.advice import Advisor
-from cloneward.evaluation.doubts import NEAR_CHANCE, Limit, doubts, judged, limits, obstacles
+from cloneward.evaluation.doubts import NEAR_CHANCE, Limit, doubts, limits
 from cloneward.evaluation.findings import KNOWLEDGE, REAL_IMAGES, Finding, Grade, Reading, best_of
 from cloneward.evaluation.result import UNDEFENDED, Result
 from cloneward.evaluation.wording import in_words, percent, plain
@@ -46,9 +46,8 @@ def verdict(result: Result) -> Verdict:
     if result.settings.get("interim"):  # it was taken while the audit ran
         if worst is None:
             return Verdict(f"So far the audit is inconclusive: {why}.", "unknown")
-        opening = (
-            "Your model can be cloned already" if worst.grade is Grade.USABLE else "It is too early to tell"
-        )
+        is_cloned = worst.grade is Grade.USABLE
+        opening = "Your model can be cloned already" if is_cloned else "It is too early to tell"
         return Verdict(f"{opening}: so far {_gains(reading)}, and the attacks go on.", "unknown")
     step, reasons = Advisor(reading).steps[0], tuple(doubt.reason for doubt in raised)
     if worst is None:
@@ -59,7 +58,7 @@ def verdict(result: Result) -> Verdict:
 
 
 def _conclusion(worst: Finding) -> tuple[str, Tone]:
-    blocking = {doubt.id for doubt in obstacles(worst.reading)}
+    blocking = {doubt.id for doubt in Standing(worst.reading).obstacles}
     # A good clone is proof whatever else went wrong. A poor one is only as good as the audit.
     if worst.grade is Grade.USABLE:
         if worst.needs_no_query:
@@ -112,7 +111,15 @@ class Standing:
     """How a result stands against its limits. In a comparison, the thieves face the best defense."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._judged, self._blocking = reading, judged(reading), obstacles(reading)
+        self._reading, self._blocking = reading, [doubt for doubt in doubts(reading) if doubt.blocks_a_pass]
+        self._judged = reading.findings
+        if reading.is_comparison:
+            affordable = [t.defense for t in reading.result.targets[1:] if t.within_limit is not False]
+            behind = ([found for found in reading.findings if found.defense == name] for name in affordable)
+            self._judged = min(filter(None, behind), key=self._failings, default=[])
+        names = {None, *(finding.defense for finding in self._judged)}
+        self.obstacles = [doubt for doubt in self._blocking if doubt.defense in names]
+        """The doubts that make an audit inconclusive if its clones are poor. One sound defense will do."""
         given = {flag: reading.settings.get(name) for name, flag in _FLAGS.items()}
         self._flags = " and ".join(f"{flag} {value:g}" for flag, value in given.items() if value is not None)
         self.outcomes = {kind: self._outcome(kind) for kind in KNOWLEDGE}
@@ -130,13 +137,17 @@ class Standing:
         passed = f"The audit passed {self._flags}{behind}, for a thief with {covered}."
         return [passed, *self._with("skipped").values()]
 
+    def _failings(self, found: list[Finding]) -> tuple[bool, int, float]:
+        excess = max((limit.excess for limit in limits(found)), default=0.0)
+        return excess > 0, sum(doubt.defense == found[0].defense for doubt in self._blocking), excess
+
     def _with(self, status: str) -> dict[str, str]:
         return {kind: message for kind, (own, message) in self.outcomes.items() if own == status}
 
     def _outcome(self, kind: str) -> tuple[str, str]:
         if self._reading.is_comparison and self._flags and not self._judged:
             return "failed", "No defense keeps within --max-accuracy-drop, so none can pass."
-        found, blocking = [finding for finding in self._judged if finding.knowledge == kind], self._blocking
+        found, blocking = [finding for finding in self._judged if finding.knowledge == kind], self.obstacles
         worst = max(limits(found), key=lambda limit: limit.excess, default=None)
         # Near chance any score is noise, a high one too.
         if worst and worst.excess > 0 and all(doubt.id != NEAR_CHANCE for doubt in blocking):

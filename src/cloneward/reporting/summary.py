@@ -1,12 +1,10 @@
 """An audit in words: for the terminal, for a pipeline, and the sentences that the page shares with them."""
 
-from collections import Counter
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from cloneward.errors import counted
 from cloneward.evaluation.advice import Advisor
-from cloneward.evaluation.doubts import obstacles
 from cloneward.evaluation.findings import Grade, Reading, strongest
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, RunResult
@@ -80,7 +78,7 @@ def plan_summary(planned: Result) -> list[str]:
     if "defense" in plan:
         lines.append(f"Then at least as long again for each of: {', '.join(plan['defense'])}.")
     lines += [f"Check ({check.id}): {check.message}" for check in planned.checks]
-    if blocking := obstacles(Reading(planned)):
+    if blocking := Standing(Reading(planned)).obstacles:
         lines.append("As planned, a poor clone would show nothing, and a limit could not pass:")
         lines += [f"- {doubt.reason} {doubt.fix}" for doubt in blocking]
     return to_lines(*lines)
@@ -110,8 +108,8 @@ def render_markdown(result: Result) -> str:
 def render_junit(result: Result) -> str:
     """Write one JUnit test case for each kind of thief. A case passes only by keeping within a limit."""
     each = Standing(Reading(result)).outcomes
-    tally = Counter(status for status, _ in each.values())
-    totals = {"failures": tally["failed"], "errors": tally["inconclusive"], "skipped": tally["skipped"]}
+    tally = [status for status, _ in each.values()].count
+    totals = {"failures": tally("failed"), "errors": tally("inconclusive"), "skipped": tally("skipped")}
     counts = {name: str(count) for name, count in (totals | {"tests": len(each)}).items()}
     root = ElementTree.Element("testsuites", counts)
     name = plain(f"cloneward: {result.model.name}")
@@ -141,9 +139,8 @@ def headline(reading: Reading) -> str:
     if data.labelled and data.balanced:
         said.append(f"Its plain accuracy is {percent(result.targets[0].accuracy, 2)}.")
     for target in () if reading.is_comparison else result.targets[1:]:
-        said.append(
-            f"Behind {target.defense}, honest {reading.measure} is {percent(reading.score(target), 2)}."
-        )
+        score = percent(reading.score(target), 2)
+        said.append(f"Behind {target.defense}, honest {reading.measure} is {score}.")
     if any(run.threshold is not None for run in result.runs):
         said.append("A thief can move a clone's threshold, so each clone is scored at one that suits it.")
     return " ".join(said)
@@ -182,9 +179,8 @@ def remarks(reading: Reading) -> Iterator[str]:
             )
 
     if (at := reading.rarest) is not None:
-        model = (
-            f"your model finds {percent(result.targets[0].class_accuracy[at])} and " if data.labelled else ""
-        )
+        own = result.targets[0].class_accuracy
+        model = f"your model finds {percent(own[at])} and " if data.labelled else ""
         clone = mean_percent((run.class_accuracy or run.class_fidelity)[at] for run in worst.group.finished)
         yield (
             "The classes are uneven, so the scores are balanced: each class counts equally. "

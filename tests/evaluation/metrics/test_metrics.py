@@ -7,8 +7,9 @@ from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
 from cloneward.evaluation.checks import check_eval_set, check_runs
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class, wilson_rate
+from cloneward.evaluation.metrics.accuracy import EvalSet, by_class
 from cloneward.evaluation.metrics.gradients import gradient_errors, sign_flips
+from cloneward.evaluation.result import Rate
 from cloneward.evaluation.runs import RunSpec
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
@@ -31,7 +32,7 @@ def finished(name, curve, answered):
 
 @pytest.mark.parametrize(("count", "total"), [(0, 50), (3, 1000), (20, 20)])
 def test_the_interval_is_wilsons(count, total):
-    rate, expected = wilson_rate(count, total), binomtest(count, total).proportion_ci(method="wilson")
+    rate, expected = Rate.of(count, total), binomtest(count, total).proportion_ci(method="wilson")
     assert (rate.low, rate.high) == pytest.approx(tuple(expected), abs=1e-4)
 
 

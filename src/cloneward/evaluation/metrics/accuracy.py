@@ -1,7 +1,6 @@
 """Accuracy and fidelity, overall and by class."""
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.decisions import balanced_accuracy, decide
-from cloneward.evaluation.result import Rate, is_uneven
+from cloneward.evaluation.result import is_uneven
 from cloneward.models.backbones import Embedder, HeadClone
 from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
@@ -56,7 +55,7 @@ class EvalSet:
         logits = logits_of(clone, self.images)
         is_detector = logits.shape[1] == 2 and (self.threshold is not None or self.balanced)
         if not (is_detector and logits.isfinite().all()):
-            return _top_classes(logits), None
+            return logits.argmax(1).where(logits.isfinite().all(1), -1), None
         scores = logits.double().softmax(1)
         as_many = scores[:, 1].topk(min(int(self.target_labels.sum()) + 1, len(scores))).values[-2:].mean()
         tried = (self.threshold or 0.5, 0.5, float(as_many.clamp(1e-300, 1 - 1e-16)))
@@ -116,11 +115,6 @@ def frozen_copy(network: nn.Module) -> nn.Module:
     return copied
 
 
-def predict(network: nn.Module, images: Images) -> Tensor:
-    """Return each image's top class, or -1 where the network's output is not a number."""
-    return _top_classes(logits_of(network, images))
-
-
 @torch.no_grad()
 def logits_of(clone: nn.Module, images: Images) -> Tensor:
     """Return a clone's logits. Every head is scored on the same features, which no attack is given."""
@@ -131,17 +125,6 @@ def logits_of(clone: nn.Module, images: Images) -> Tensor:
     if clone.embedder not in features:
         features[clone.embedder] = clone.embedder.all(images, device)
     return torch.cat([clone.classify(rows).cpu() for rows in features[clone.embedder].split(256)])
-
-
-def _top_classes(logits: Tensor) -> Tensor:
-    return logits.argmax(1).where(logits.isfinite().all(1), -1)
-
-
-def wilson_rate(count: int, total: int, z: float = 1.96) -> Rate:
-    """Return a share with its 95% Wilson interval."""
-    centre = (count + z**2 / 2) / (total + z**2)
-    half = z * math.sqrt(count * (total - count) / max(total, 1) + z**2 / 4) / (total + z**2)
-    return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 
 def evaluation_images(test: Images, limit: int | None = None, progress: ProgressCallback = silent) -> Images:

@@ -15,14 +15,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import without_mark
 from cloneward.devices import choose_device, one_thread
 from cloneward.evaluation.doubts import POOL
-from cloneward.evaluation.metrics.accuracy import (
-    EvalSet,
-    Fields,
-    by_class,
-    calibration_of,
-    share,
-    wilson_rate,
-)
+from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, calibration_of, share
 from cloneward.evaluation.metrics.gradients import without_noise
 from cloneward.evaluation.result import Rate, TargetResult
 from cloneward.progress import ProgressCallback
@@ -47,7 +40,7 @@ def foreign_passed(target: Hardened, pool: Images | None = None) -> dict[str, Ra
     for name, batches in sources.items():
         flagged = _answer_batches(target, batches, "foreign").flagged
         assert flagged is not None
-        rates[name] = wilson_rate(int((~flagged).sum()), len(flagged))
+        rates[name] = Rate.of(int((~flagged).sum()), len(flagged))
     return rates
 
 
@@ -144,8 +137,8 @@ def _of_the_defense(target: Hardened, eval_set: EvalSet, answers: Answers, pool:
     if answers.flagged is not None:
         counts = eval_set.classes[answers.flagged].bincount(minlength=target.classes).tolist()
         sizes = eval_set.classes.bincount(minlength=target.classes).tolist()
-        fields["rejected"] = wilson_rate(sum(counts), sum(sizes))
-        fields["class_rejected"] = list(map(wilson_rate, counts, sizes))
+        fields["rejected"] = Rate.of(sum(counts), sum(sizes))
+        fields["class_rejected"] = list(map(Rate.of, counts, sizes))
         fields["foreign_passed"] = foreign_passed(target, pool)
     return fields
 

@@ -1,14 +1,15 @@
 """Tables of what each defense stops, what it costs honest users, and what has changed since a baseline."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from operator import attrgetter
 
-from cloneward.evaluation.doubts import obstacles, source_name
+from cloneward.evaluation.doubts import source_name
 from cloneward.evaluation.findings import KNOWLEDGE, REAL_IMAGES, Finding, Grade, Reading, score_of, strongest
 from cloneward.evaluation.recommendation import shifted_scores
 from cloneward.evaluation.result import UNDEFENDED, Rate, RunResult, TargetResult
+from cloneward.evaluation.verdict import Standing
 from cloneward.evaluation.wording import MISSING, SEES, format_ratio, in_words, percent
 from cloneward.reporting.tables.table import Table
 
@@ -119,28 +120,21 @@ def rejection_table(target: TargetResult, class_names: Sequence[str] | None) -> 
     rates = [(names.get(at, str(at)), rate) for at, rate in enumerate(target.class_rejected) if rate.total]
     worst = sorted(rates, key=lambda named: -named[1].share)[:_CLASSES_SHOWN]
     note = f"These are the {len(worst)} worst of {len(rates):,} classes." if len(rates) > len(worst) else ""
-    rows = _rate_rows("Class", "Rejected", [("all", target.rejected), *worst] if target.rejected else [])
-    return Table.of(f"Honest images that the gate of {target.defense} rejects", rows, note)
+    title = f"Honest images that the gate of {target.defense} rejects"
+    rows = [_rate_row(*named) for named in [("all", target.rejected), *worst]] if target.rejected else []
+    return Table(title, ["Class", "Images", "Rejected", "95% interval"], rows, note)
 
 
 def foreign_table(target: TargetResult) -> Table:
     """Tabulate the foreign images that a gate lets through, by their source."""
-    rates = ((source_name(name), rate) for name, rate in target.foreign_passed.items())
+    rows = [_rate_row(source_name(name), rate) for name, rate in target.foreign_passed.items()]
     title = f"Foreign images that pass the gate of {target.defense}"
     note = "The gate was fitted on none of these images, and on a generated kind only if it says learnt."
-    return Table.of(title, _rate_rows("Source", "Pass", rates), note)
+    return Table(title, ["Source", "Images", "Pass", "95% interval"], rows, note)
 
 
-def _rate_rows(kind: str, event: str, rates: Iterable[tuple[str, Rate]]) -> list[dict[str, str]]:
-    return [
-        {
-            kind: name,
-            "Images": f"{rate.total:,}",
-            event: percent(rate.share, 2),
-            "95% interval": f"{100 * rate.low:.2f} to {rate.high:.2%}",
-        }
-        for name, rate in rates
-    ]
+def _rate_row(name: str, rate: Rate) -> list[str]:
+    return [name, f"{rate.total:,}", percent(rate.share, 2), f"{100 * rate.low:.2f} to {rate.high:.2%}"]
 
 
 def _figure(value: float | None, spec: str) -> str:
@@ -167,8 +161,8 @@ def baseline_table(reading: Reading) -> Table:
     note = f"Before is the audit of {earlier.model.name} on {earlier.created[:10]}. Change is in points."
     if earlier.cloneward != result.cloneward:
         note += f" It ran on cloneward {earlier.cloneward}, whose attacks may have been weaker or stronger."
-    for name, blocking in zip(("earlier", "present"), map(obstacles, both), strict=True):
-        if blocking:
+    for name, each in zip(("earlier", "present"), both, strict=True):
+        if blocking := Standing(each).obstacles:
             note += f" In the {name} audit, the risk may be higher than it shows. {blocking[0].reason}"
     return Table.of("Before and after", rows, note)
 
