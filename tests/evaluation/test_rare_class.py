@@ -12,7 +12,7 @@ import cloneward
 from cloneward.attacks import Attack
 from cloneward.attacks.base import Step
 from cloneward.data.images import Dataset, Images
-from cloneward.evaluation.checks import check_eval_set
+from cloneward.evaluation.doubts import check_eval_set
 from cloneward.evaluation.findings import Reading, findings
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
 from cloneward.evaluation.recommendation import recommend

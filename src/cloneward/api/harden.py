@@ -25,7 +25,7 @@ from cloneward.evaluation.acceptance import (
     confirm_cost,
     describe_limits,
 )
-from cloneward.evaluation.checks import check_eval_set, check_expectation
+from cloneward.evaluation.doubts import check_eval_set, check_expectation
 from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
 from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
 from cloneward.evaluation.result import TargetResult

@@ -66,7 +66,8 @@ class Advisor:
 
     def _repairs(self, fixable: list[Doubt], minor: bool) -> Iterator[Advice]:
         for doubt in {doubt.fix: doubt for doubt in fixable if doubt.minor == minor}.values():
-            yield Advice(doubt.fix, () if doubt.rerun is None else self._again(doubt.id, **doubt.rerun))
+            left_out = dict.fromkeys(doubt.rerun or ())
+            yield Advice(doubt.fix, () if doubt.rerun is None else self._again(doubt.id, **left_out))
 
     def _defenses(self, worst: Finding) -> Iterator[Advice]:
         if worst.needs_no_query:

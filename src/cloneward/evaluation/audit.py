@@ -15,8 +15,8 @@ from cloneward.data.cache import RowCache
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import describe_hardware
-from cloneward.evaluation.checks import check_eval_set, check_expectation, check_images, check_runs, raised
-from cloneward.evaluation.metrics.accuracy import EvalSet, commonest_share
+from cloneward.evaluation.doubts import check_eval_set, check_expectation, check_images, check_runs, raised
+from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.metrics.evidence import is_marked, probes_for
 from cloneward.evaluation.metrics.utility import answer_test_images, latency, measure_target
 from cloneward.evaluation.plan import AuditPlan
@@ -237,8 +237,9 @@ def dry_run_result(plan: AuditPlan, workers: int) -> Result:
     cost: dict[str, Any] = {"planned_runs": len(plan.runs), "planned_queries": plan.count_queries()[0]}
     cost |= {"planned_seconds": plan.total_seconds(workers), "remote": plan.model.remote}
     cost["planned_thieves"] = list(dict.fromkeys(run.attack.knowledge for run in plan.runs.values()))
-    checks = [*_check_plan(plan), *check_images(plan.images.labels, len(plan.images), plan.model.classes)]
-    return _describe(plan, cost, plan.images.labels, False).model_copy(update={"checks": checks})
+    result = _describe(plan, cost, plan.images.labels, False)
+    of_images = check_images(result.data.class_sizes, len(plan.images), plan.model.classes)
+    return result.model_copy(update={"checks": [*_check_plan(plan), *of_images]})
 
 
 def _check_plan(plan: AuditPlan) -> Iterator[Check]:
@@ -266,6 +267,7 @@ def _describe(plan: AuditPlan, settings: dict[str, Any], labels: Tensor | None, 
     """A result with no scores yet. On unlabelled data, `labels` are the model's answers, if any."""
     model, data = plan.inputs.target, plan.inputs.data
     names = list(data.class_names or ())[: model.classes]
+    sizes = [] if labels is None else labels.bincount(minlength=model.classes).tolist()
     starts = "The clone starts from {}, so every thief also has what those weights learnt."
     return Result(
         cloneward=version("cloneward"),
@@ -286,8 +288,8 @@ def _describe(plan: AuditPlan, settings: dict[str, Any], labels: Tensor | None, 
             evaluation_images=len(plan.images),
             training_images=len(data.train or ()),
             labelled=plan.images.labels is not None,
-            guessing=None if labels is None else commonest_share(labels),
-            class_sizes=[] if labels is None else labels.bincount(minlength=model.classes).tolist(),
+            guessing=max(sizes) / sum(sizes) if sizes else None,
+            class_sizes=sizes,
             copied_share=data.overlap / len(data.test),
             held_out=not data.was_unsplit or vouched,
         ),

@@ -17,7 +17,7 @@ from torch import Tensor
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.attacks.head import regression_targets
 from cloneward.errors import InputError
-from cloneward.evaluation.checks import raised
+from cloneward.evaluation.doubts import raised
 from cloneward.evaluation.result import BaseInfo, Check
 from cloneward.evaluation.runs import Backbones
 from cloneward.models.backbones import DEFAULT_BACKBONES, EMBEDDING_CHUNK, BackboneSpec, Embedder

@@ -27,10 +27,10 @@ def is_uneven(class_sizes: Sequence[int]) -> bool:
     return bool(present) and max(present) > 2 * min(present)
 
 
-def effective_images(class_sizes: Sequence[int]) -> int:
-    """Count the images of even classes that give a score as precise as a balanced score on these."""
+def effective_images(class_sizes: Sequence[int], count: int) -> int:
+    """Count the images that set a score's sampling error. Uneven classes are worth fewer than `count`."""
     present = [size for size in class_sizes if size]
-    return round(len(present) ** 2 / sum(1 / size for size in present))
+    return round(len(present) ** 2 / sum(1 / size for size in present)) if is_uneven(present) else count
 
 
 class Record(BaseModel):
@@ -111,8 +111,7 @@ class DataInfo(Record):
 
     @property
     def effective_images(self) -> int:
-        """The count that sets a score's sampling error."""
-        return effective_images(self.class_sizes) if self.balanced else self.evaluation_images
+        return effective_images(self.class_sizes, self.evaluation_images)
 
 
 class Rate(Record):

@@ -22,17 +22,9 @@ import loky
 import psutil
 import torch
 
+from cloneward import errors
 from cloneward.devices import CPU, one_thread
-from cloneward.errors import (
-    ClonewardError,
-    FatalTargetError,
-    IncompleteError,
-    InputError,
-    explain,
-    first_line,
-    log_tracebacks,
-    logger,
-)
+from cloneward.errors import ClonewardError, FatalTargetError, IncompleteError, InputError, logger
 from cloneward.limits import machine_memory
 from cloneward.progress import ProgressCallback
 
@@ -81,7 +73,7 @@ def call(function: Callable[..., Any], arguments: Mapping[str, Any], report: Cal
             return function(**arguments, report=report)
     except Exception as error:
         logger.debug("A job failed.", exc_info=True)
-        return error if isinstance(error, ClonewardError) else IncompleteError(explain(error))
+        return error if isinstance(error, ClonewardError) else IncompleteError(errors.explain(error))
 
 
 class Workers:
@@ -203,7 +195,7 @@ def _start_worker(reports: _Reports, parent: int, debug: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     if debug:
-        log_tracebacks()
+        errors.log_tracebacks()
 
 
 def _end_with(parent: int) -> None:
@@ -232,7 +224,7 @@ class Cluster:
             _knock(address)
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            cause = f"No Ray cluster answers at {address}: {first_line(error).rstrip('.')}."
+            cause = f"No Ray cluster answers at {address}: {errors.first_line(error).rstrip('.')}."
             raise InputError(f"{cause} Start one with `ray start --head`.") from error
         cpus, gpus = (ray.cluster_resources().get(kind, 0) for kind in ("CPU", "GPU"))
         if gpus_per_job > gpus:
@@ -259,7 +251,7 @@ class Cluster:
                 try:
                     outcome = ray.get(ready)
                 except ray.exceptions.RayError as error:
-                    outcome = IncompleteError(f"Ray lost the job: {first_line(error)}")
+                    outcome = IncompleteError(f"Ray lost the job: {errors.first_line(error)}")
                 yield pending.pop(ready), outcome
         finally:
             for unfinished in pending:

@@ -6,7 +6,7 @@ from toy import CLASSES, SHAPE, toy_images
 from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
-from cloneward.evaluation.checks import check_eval_set, check_runs
+from cloneward.evaluation.doubts import check_eval_set, check_runs
 from cloneward.evaluation.metrics.accuracy import EvalSet, by_class
 from cloneward.evaluation.metrics.gradients import gradient_errors, sign_flips
 from cloneward.evaluation.result import Rate

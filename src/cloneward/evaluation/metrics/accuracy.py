@@ -81,11 +81,6 @@ def share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
 
 
-def commonest_share(labels: Tensor) -> float:
-    """Return what always answering the commonest class would score."""
-    return int(labels.bincount().max()) / len(labels)
-
-
 def by_class(predicted: Tensor, labels: Tensor | None, classes: int) -> list[float | None]:
     """Return each class's recall, or None for a class that has no image."""
     if labels is None:

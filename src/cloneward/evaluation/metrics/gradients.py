@@ -17,7 +17,7 @@ from cloneward.data.images import Images, batch_size_for
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import without_mark
-from cloneward.evaluation.metrics.accuracy import frozen_copy, share
+from cloneward.evaluation.metrics.accuracy import Fields, frozen_copy, share
 from cloneward.evaluation.result import Transfer
 from cloneward.evaluation.runs import RunSpec
 from cloneward.randomness import generator
@@ -103,17 +103,9 @@ def transfer_test(
         for name in METHODS if len(rows) else ():
             examples = (craft(name, each, clean[rows], classes, epsilon, rng, targeted) for each in networks)
             rates = [share((ask(pixels) == classes) == targeted) for pixels in examples]
-            results.append(
-                Transfer(
-                    method=name,
-                    targeted=targeted,
-                    epsilon=epsilon,
-                    images=len(rows),
-                    success=rates[0],
-                    noise_success=share((noisy[rows] == classes) == targeted),
-                    white_box_success=None if white_box is None else rates[1],
-                )
-            )
+            case: Fields = {"method": name, "targeted": targeted, "epsilon": epsilon, "images": len(rows)}
+            noise, own = share((noisy[rows] == classes) == targeted), None if white_box is None else rates[1]
+            results.append(Transfer(**case, success=rates[0], noise_success=noise, white_box_success=own))
     return results
 
 
@@ -144,9 +136,7 @@ def without_noise(target: Target) -> Target:
     return Hardened(target.original, target.defense, quiet)
 
 
-def gradient_errors(
-    clone: nn.Module, images: Tensor, clean: Tensor, served: list[Tensor]
-) -> dict[str, float]:
+def gradient_errors(clone: nn.Module, images: Tensor, clean: Tensor, served: list[Tensor]) -> Fields:
     """Measure B and N of section 12's G = grad L + B + N at the final clone, relative to grad L."""
     clone = copy.deepcopy(clone).requires_grad_()
     logits = clone(images)
@@ -183,6 +173,5 @@ def sign_flips(
     boundary = bisect(true, images[crossing], images[others][crossing], labels, attack.halvings)
     radius = attack.probe_radius * unperturbed.shape.size**0.5
     probes = (boundary + radius * unit(coarse_noise(boundary, attack.grid, rng)) for _ in range(_DRAWS))
-    return share(
-        torch.cat([signs(true, probe, labels) != signs(defended, probe, labels) for probe in probes])
-    )
+    changed = [signs(true, probe, labels) != signs(defended, probe, labels) for probe in probes]
+    return share(torch.cat(changed))
