@@ -16,12 +16,12 @@ from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import describe_hardware
 from cloneward.evaluation.doubts import check_eval_set, check_expectation, check_images, check_runs, raised
-from cloneward.evaluation.metrics.accuracy import EvalSet
+from cloneward.evaluation.metrics.accuracy import EvalSet, Fields
 from cloneward.evaluation.metrics.evidence import is_marked, probes_for
 from cloneward.evaluation.metrics.utility import answer_test_images, latency, measure_target
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Check, DataInfo, ModelInfo, Result, RunResult, TargetResult
-from cloneward.evaluation.run_attack import attempt, lost_run
+from cloneward.evaluation.run_attack import Attempt, lost_run
 from cloneward.evaluation.runs import RunSpec
 from cloneward.execution.jobs import Executor, Job, run_jobs
 from cloneward.hardening.fit import CachedDefenseFit
@@ -177,19 +177,19 @@ class Audit:
         if run.defense not in self._probes and is_marked(target) and not pauses:
             asked = self._remembering(target)
             self._probes[run.defense] = probes_for(asked, plan.inputs.data, plan.device, self._progress)
-        images = plan.attacker_data.images(run.attack, run.seed)
+        images, probes = plan.attacker_data.images(run.attack, run.seed), self._probes.get(run.defense)
         checkpoint, cache = (self.folder.checkpoint(run.id), self._cache) if shares_files else (None, None)
         options = plan.options.changed(attack=(), pool=None, field=None)  # these need not travel
-        pause_after = _FIRST_SECONDS * (1 if run.backbones else 4) if pauses else math.inf
-        own = {"options": options, "checkpoint": checkpoint, "cache": cache, "pause_after": pause_after}
-        shared = {"target": target, "eval_set": self._eval_set, "images": images, "known": self._known}
+        pause = _FIRST_SECONDS * (1 if run.backbones else 4) if pauses else math.inf
+        own: Fields = {"options": options, "checkpoint": checkpoint, "cache": cache, "pause_after": pause}
+        shared = {"target": target, "eval_set": self._eval_set, "images": images, "probes": probes}
         needed = run.attack.memory_needed(target.shape, target.classes, run.budget)
         if run.backbones:
             needed = HeadTrainer.bytes_needed(Embedder(run.backbones), run.budget)
         return Job(
             run.title,
-            partial(attempt, run=run, **own),
-            shared | {"probes": self._probes.get(run.defense)},
+            lambda **given: Attempt(run, **own, **given).outcome(),
+            shared | {"known": self._known},
             on_result=partial(self._save_run, run),
             on_error=lambda error: self._save_run(run, (lost_run(run, error, checkpoint), None)),
             cost=1 if pauses else self._run_seconds[run.id],

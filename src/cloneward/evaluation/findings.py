@@ -173,6 +173,9 @@ class Finding:
         taught = max(fmean(g.no_query_scores) for g in reading.groups if g.first.knowledge == run.knowledge)
         self.no_query, self.guesses = max(taught, reading.guessing), taught < reading.guessing
         self.gain = None if self.score is None else self.score - self.no_query
+        gain = round(self.gain or 0, 3)
+        points = f"{100 * gain:.1f} points" + (" (within error)" if gain <= self.error else "")
+        self.gain_text = "an unknown amount" if self.inconclusive else points if gain > 0 else "nothing"
         is_slight = self.gain is not None and self.gain < _SLIGHT_GAIN * reading.lead
         self.needs_no_query = is_slight and not self.guesses
         """Whether the thief's own images give nearly all that the attack reached."""
@@ -194,15 +197,6 @@ class Finding:
     def forecast(self) -> Forecast | None:
         """The clone at ten times the queries, if its curve can tell."""
         return None if self.inconclusive else self.group.forecast()
-
-    @property
-    def gain_text(self) -> str:
-        """The gain in words, such as "3.5 points"."""
-        if self.inconclusive:
-            return "an unknown amount"
-        if (gain := round(self.gain or 0, 3)) <= 0:
-            return "nothing"
-        return f"{100 * gain:.1f} points" + (" (within error)" if gain <= self.error else "")
 
     @property
     def sentence(self) -> str:

@@ -289,11 +289,6 @@ class Attempt:
         return {"transfer": transfer_test(clone, asked, self.eval_set.images, epsilon, rng, target.network())}
 
 
-def attempt(**given: Any) -> tuple[RunResult, nn.Module | None]:
-    """Carry out the `Attempt` with these fields, as a job."""
-    return Attempt(**given).outcome()
-
-
 def lost_run(run: RunSpec, error: BaseException, checkpoint: Path | None) -> RunResult:
     """Return the result of a run whose worker died, and took the count of its queries along."""
     saved = read_state(checkpoint) if checkpoint else None

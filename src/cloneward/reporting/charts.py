@@ -69,7 +69,7 @@ def line_chart(
     series: Sequence[Series],
     *,
     title: str = "",
-    x_label: str,
+    x_label: str = "Queries",
     y_label: str,
     log_x: bool = False,
     shares: bool = False,
@@ -121,7 +121,6 @@ def curve_charts(attacks: AttackTables) -> Iterator[Chart]:
         yield line_chart(
             series,
             title=f"{attacks.title}, {sees}" if attacks.title else sees.capitalize(),
-            x_label="Queries",
             y_label=f"Clone {reading.measure}",
             log_x=True,
             shares=True,
@@ -143,7 +142,7 @@ def trace_charts(attacks: AttackTables) -> Iterator[Chart]:
     moved = {key: max(series[0].y) - min(series[0].y) for key, series in lines.items()}
     for variant, measure in sorted(lines, key=lambda key: ("loss" not in key[1], -moved[key]))[:_MOST_TRACES]:
         shown, title = lines[variant, measure][:_MOST_LINES], f"{variant}: {measure}"
-        yield line_chart(shown, title=title, x_label="Queries", y_label=measure.capitalize())
+        yield line_chart(shown, title=title, y_label=measure.capitalize())
 
 
 def class_chart(attacks: AttackTables) -> Chart | None:
