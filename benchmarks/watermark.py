@@ -18,7 +18,7 @@ from cloneward.data.load import open_data, open_images
 from cloneward.defenses.base import WholeModel
 from cloneward.defenses.common.keyed_random import exact_keyed_normal
 from cloneward.defenses.common.probabilities import normalised
-from cloneward.evaluation.metrics.accuracy import calibration_of
+from cloneward.evaluation.scores import calibration_of
 from cloneward.evaluation.wording import p_value_text
 from cloneward.models.backbones import BackboneSpec, Embedder
 from cloneward.models.ridge import fit_ridge

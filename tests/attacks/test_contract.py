@@ -11,9 +11,9 @@ from toy import CLASSES, SHAPE, toy_images
 from cloneward.attacks import ATTACKS, Attacker
 from cloneward.attacks.base import restore, snapshot
 from cloneward.data.images import Images
-from cloneward.evaluation.metrics.accuracy import EvalSet
 from cloneward.evaluation.run_attack import Attempt
 from cloneward.evaluation.runs import RunSpec
+from cloneward.evaluation.scores import EvalSet
 from cloneward.models.zoo import build_network
 from cloneward.options.commands import AuditOptions
 from cloneward.randomness import generator

@@ -48,7 +48,7 @@ def test_a_first_verdict_costs_an_endpoint_no_query(options):
 
 
 def test_a_hardened_model_is_shown_early_and_its_mark_is_still_looked_for(options, monkeypatch):
-    monkeypatch.setattr("cloneward.evaluation.metrics.evidence.DEFAULT_PROBES", 20)
+    monkeypatch.setattr("cloneward.evaluation.measures.DEFAULT_PROBES", 20)
     hardened, shown = cloneward.harden(colour_model(), colour_data(), defense="watermark"), []
     one = options | {"attack": "scenes", "answers": "probabilities", "treatment": "none", "budget": 20}
     (run,) = cloneward.audit(hardened, colour_data(), interim=shown.append, **one).runs

@@ -14,9 +14,9 @@ from cloneward.attacks.base import Step
 from cloneward.data.images import Dataset, Images
 from cloneward.evaluation.doubts import check_eval_set
 from cloneward.evaluation.findings import Reading, findings
-from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
 from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import Result, TargetResult
+from cloneward.evaluation.scores import EvalSet, evaluation_images
 from cloneward.randomness import generator
 from cloneward.reporting.page import render_report
 from cloneward.reporting.summary import summary

@@ -15,7 +15,7 @@ import cloneward
 from cloneward.attacks import Attacker
 from cloneward.attacks.adaptive import DecoyCredit
 from cloneward.errors import InputError
-from cloneward.evaluation.metrics.evidence import WatchedClient
+from cloneward.evaluation.measures import WatchedClient
 from cloneward.monitoring.hardened import monitor_of
 from cloneward.monitoring.prada import Prada, shapiro_wilk
 from cloneward.monitoring.record import ScanResult

@@ -26,9 +26,8 @@ from cloneward.evaluation.acceptance import (
     describe_limits,
 )
 from cloneward.evaluation.doubts import check_eval_set, check_expectation
-from cloneward.evaluation.metrics.accuracy import EvalSet, evaluation_images
-from cloneward.evaluation.metrics.utility import answer_test_images, measure_target
 from cloneward.evaluation.result import TargetResult
+from cloneward.evaluation.scores import EvalSet, answer_test_images, evaluation_images, measure_target
 from cloneward.hardening.calibration import Calibration
 from cloneward.hardening.fit import (
     DefenseData,

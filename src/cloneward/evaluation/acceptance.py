@@ -12,7 +12,7 @@ from cloneward.defenses.watermark import KEPT_SCORES, without_mark
 from cloneward.devices import full_precision
 from cloneward.errors import InputError, LimitError
 from cloneward.evaluation.doubts import check_eval_set
-from cloneward.evaluation.metrics.accuracy import EvalSet
+from cloneward.evaluation.scores import EvalSet
 from cloneward.hardening.calibration import Calibration, weaken
 from cloneward.hardening.cost import CostMeter
 from cloneward.loading.inputs import Inputs

@@ -16,13 +16,12 @@ from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import describe_hardware
 from cloneward.evaluation.doubts import check_eval_set, check_expectation, check_images, check_runs, raised
-from cloneward.evaluation.metrics.accuracy import EvalSet, Fields
-from cloneward.evaluation.metrics.evidence import is_marked, probes_for
-from cloneward.evaluation.metrics.utility import answer_test_images, latency, measure_target
+from cloneward.evaluation.measures import is_marked, probes_for
 from cloneward.evaluation.plan import AuditPlan
 from cloneward.evaluation.result import Check, DataInfo, ModelInfo, Result, RunResult, TargetResult
 from cloneward.evaluation.run_attack import Attempt, lost_run
 from cloneward.evaluation.runs import RunSpec
+from cloneward.evaluation.scores import EvalSet, Fields, answer_test_images, latency, measure_target
 from cloneward.execution.jobs import Executor, Job, run_jobs
 from cloneward.hardening.fit import CachedDefenseFit
 from cloneward.loading.detect.class_order import order_warning

@@ -16,7 +16,7 @@ from cloneward.evaluation.recommendation import recommend
 from cloneward.evaluation.result import UNDEFENDED, Check, Rate, RunResult, TargetResult, effective_images
 
 if TYPE_CHECKING:  # reading a result must not import torch
-    from cloneward.evaluation.metrics.accuracy import EvalSet
+    from cloneward.evaluation.scores import EvalSet
 
 NEAR_CHANCE = "target-near-chance"
 MISREAD = ("class-order", "preprocessing-ambiguous", "multi-label")

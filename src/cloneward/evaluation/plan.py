@@ -22,12 +22,10 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.devices import CPU, choose_device, inference_batch, one_thread
 from cloneward.errors import InputError
 from cloneward.evaluation.findings import REAL_IMAGES
-from cloneward.evaluation.metrics.accuracy import evaluation_images
-from cloneward.evaluation.metrics.evidence import is_marked
-from cloneward.evaluation.metrics.gradients import transfer_queries
-from cloneward.evaluation.metrics.utility import shifted_images
+from cloneward.evaluation.measures import is_marked, transfer_queries
 from cloneward.evaluation.priors import Priors
 from cloneward.evaluation.runs import AttackerData, Backbones, RunSpec, check_treatments, makes_sense
+from cloneward.evaluation.scores import evaluation_images, shift_sample
 from cloneward.loading.inputs import Inputs
 from cloneward.models.backbones import HEAD, BackboneSpec, Embedder
 from cloneward.models.zoo import ARCHITECTURES, DEFAULT_CLONE, build_network, stored_name, weights_digest
@@ -40,6 +38,7 @@ from cloneward.targets.base import Target
 from cloneward.targets.known_answers import KNOWN_IMAGES, rechecks_by
 from cloneward.targets.oracle import AnswerMode
 from cloneward.transforms.augmentations import augment
+from cloneward.transforms.corruptions import CORRUPTIONS
 from cloneward.verification.probes import candidates_for
 from cloneward.verification.ties import answers_needed
 from cloneward_runtime.shape import ImageShape
@@ -206,7 +205,8 @@ class AuditPlan:
         """The time on one worker of each run, and of measuring what honest users get from one target."""
         scored = len(self.images) + DEFAULT_PROBES * any(map(is_marked, self.targets.values()))
         runs = run_seconds(self.distinct_runs, self.model.shape, self._answering, scored, self.device)
-        return runs, self._answering * shifted_images(self.images, self.is_comparison)
+        shifts = 0 if self.images.labels is None else len(CORRUPTIONS)
+        return runs, self._answering * shifts * shift_sample(self.images, self.is_comparison)
 
     def total_seconds(self, workers: int) -> float:
         """The whole audit's time, from the start."""

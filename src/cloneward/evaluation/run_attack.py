@@ -30,11 +30,10 @@ from cloneward.devices import choose_device
 from cloneward.errors import FatalTargetError, explain, logger
 from cloneward.evaluation.doubts import DIVERGED
 from cloneward.evaluation.findings import curve_images
-from cloneward.evaluation.metrics.accuracy import EvalSet, Fields, by_class, frozen_copy, logits_of, share
-from cloneward.evaluation.metrics.evidence import WatchedClient, find_mark
-from cloneward.evaluation.metrics.gradients import SAMPLES, diagnose, transfer_test
+from cloneward.evaluation.measures import SAMPLES, WatchedClient, diagnose, find_mark, transfer_test
 from cloneward.evaluation.result import RunResult
 from cloneward.evaluation.runs import RunSpec
+from cloneward.evaluation.scores import EvalSet, Fields, by_class, frozen_copy, logits_of, share
 from cloneward.models.backbones import Embedder
 from cloneward.models.scene_bank import SceneBank
 from cloneward.monitoring.hardened import monitor_of
@@ -176,8 +175,10 @@ class Attempt:
         if saved := self._saved:
             parts = {name: restore(part, saved[name], attacker.device) for name, part in parts.items()}
         self._state, self._saved = parts["attack"], None
-        images, use_all = self.eval_set.images, bool(run.backbones) or self.eval_set.balanced
-        subset = self.eval_set.first(curve_images(len(images), images.shape.size, use_all))
+        subset, images = self.eval_set, self.eval_set.images
+        count = curve_images(len(images), images.shape.size, bool(run.backbones) or subset.balanced)
+        if count < len(images):
+            subset = EvalSet(images[:count], subset.target_labels[:count], subset.threshold)
         step, started = None, time.perf_counter()
         next_save = started + CHECKPOINT_SECONDS
         for step in run.attack.run(self._state, self._oracle, attacker):

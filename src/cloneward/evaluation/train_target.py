@@ -6,7 +6,7 @@ from pathlib import Path
 from cloneward.data.images import Dataset
 from cloneward.data.resize import ResizeSpec
 from cloneward.errors import InputError
-from cloneward.evaluation.metrics.accuracy import evaluation_images, frozen_copy, logits_of, share
+from cloneward.evaluation.scores import evaluation_images, frozen_copy, logits_of, share
 from cloneward.hardening.fit import hold_back
 from cloneward.models.training.supervised import train_network
 from cloneward.models.zoo import stored_name

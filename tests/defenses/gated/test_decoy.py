@@ -21,7 +21,7 @@ from cloneward.defenses.decoy.guard import COARSE_DITHER
 from cloneward.defenses.decoy.responses import DecoyAnswers
 from cloneward.defenses.hardened import Hardened
 from cloneward.errors import InputError
-from cloneward.evaluation.metrics.utility import foreign_passed
+from cloneward.evaluation.scores import foreign_passed
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator, seeded
 from cloneward.storage.migrations import FORMATS

@@ -15,8 +15,7 @@ from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.meco import Meco, PerturbationNetwork, flow, velocity
 from cloneward.errors import IncompleteError, InputError
-from cloneward.evaluation.metrics.accuracy import EvalSet
-from cloneward.evaluation.metrics.utility import measure_target
+from cloneward.evaluation.scores import EvalSet, measure_target
 from cloneward.hardening.cost import CostMeter
 from cloneward.randomness import generator
 from cloneward.targets.local import WrappedTarget

@@ -6,7 +6,7 @@ from torch import nn
 from toy import CLASSES, SHAPE
 
 from cloneward.data.images import Images
-from cloneward.evaluation.metrics.gradients import METHODS, craft, transfer_queries, transfer_test
+from cloneward.evaluation.measures import METHODS, craft, transfer_queries, transfer_test
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 from cloneward.targets.local import WrappedTarget

@@ -7,10 +7,10 @@ from cloneward.attacks import ATTACKS
 from cloneward.defenses import DEFENSES
 from cloneward.defenses.hardened import Hardened
 from cloneward.evaluation.doubts import check_eval_set, check_runs
-from cloneward.evaluation.metrics.accuracy import EvalSet, by_class
-from cloneward.evaluation.metrics.gradients import gradient_errors, sign_flips
+from cloneward.evaluation.measures import gradient_errors, sign_flips
 from cloneward.evaluation.result import Rate
 from cloneward.evaluation.runs import RunSpec
+from cloneward.evaluation.scores import EvalSet, by_class
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
 

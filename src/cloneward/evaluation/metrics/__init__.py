@@ -1,1 +1,0 @@
-"""How clones and defended models are scored."""
