@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import cloneward
 from cloneward.attacks import ATTACKS
 from cloneward.evaluation import plan
 from cloneward.evaluation.runs import RunSpec
@@ -37,3 +38,11 @@ def test_every_run_pays_for_the_images_that_it_steers(estimate):
     assert estimate(planned, gradient=1) == pytest.approx([1700, 1700, 850])
     assert estimate(planned, embedding=1) == pytest.approx([2500, 1700, 1850])
     assert estimate(planned[:1], gradient=1, defense="decoy", treatment="ddae") == [0]
+
+
+def test_an_audit_times_the_model_once(target, dataset, monkeypatch):
+    timed = []
+    monkeypatch.setattr(plan, "_timed", lambda work, *how: timed.append(work) or 0.0)
+    monkeypatch.setattr(plan, "training_seconds", lambda *what: 1e-6)
+    cloneward.audit(target, dataset, attack="noise", budget=20, answers="label", clone="lenet5-fifth")
+    assert len(timed) == 1

@@ -249,8 +249,8 @@ class Reading:
         """Of those, the best of each kind of thief, whatever its answer mode."""
         self.worst = self._foremost()
 
-        self.tried = {run.knowledge for run in result.runs}
-        self.tried = self.tried or set(self.settings.get("planned_thieves", KNOWLEDGE))
+        ran = [run.knowledge for run in result.runs]
+        self.tried = set(ran or self.settings.get("planned_thieves", KNOWLEDGE))
         before = {run.knowledge for run in result.baseline.runs} if result.baseline else set()
         self.lost = [kind for kind in KNOWLEDGE if kind in before and kind not in self.tried]
         """The kinds of thief that the baseline tried, and this audit or its plan does not."""

@@ -5,7 +5,6 @@ the clone fool the target? How does a defense disturb the clone's gradients?
 """
 
 import copy
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +36,7 @@ from cloneward_runtime.watch import Watch
 _AT_ONCE = 32
 _ENOUGH = 10_000
 """Once an attack has been noticed, so many queries show how fast it uses up accounts."""
-_MOST_IMAGES = 300
+_TRANSFER_IMAGES = 300
 METHODS = {"fgsm": (1, 1), "bim": (20, 1 / 8), "pgd": (20, 1 / 8)}
 """Each one's steps, and their size as a share of epsilon. PGD starts from a random point."""
 SAMPLES = 256
@@ -77,12 +76,9 @@ class WatchedClient:
         return Answers(served, flagged).to(images.device)
 
     def result(self, queries: int) -> Detection:
-        return Detection(
-            **self._found,
-            accounts=1 + math.floor(self._alarms * queries / max(self._watched, 1)),
-            prada_after=self._prada.alarm_after,
-            prada_watched=self._prada.queries,
-        )
+        accounts, prada = 1 + self._alarms * queries // max(self._watched, 1), self._prada
+        by_prada = {"prada_after": prada.alarm_after, "prada_watched": prada.queries}
+        return Detection(**self._found | by_prada, accounts=accounts)
 
     def state_dict(self) -> dict[str, Any]:
         watch = torch.frombuffer(bytearray(self._watch.to_bytes()), dtype=torch.uint8)
@@ -158,7 +154,7 @@ def _loss_gradient(network: nn.Module, images: Tensor, classes: Tensor) -> Tenso
 
 def transfer_queries(images: int, *, white_box: bool = True) -> int:
     """Count the most that `transfer_test` sends: each image clean, with noise, and once an example."""
-    return min(images, _MOST_IMAGES) * (2 + 2 * len(METHODS) * (2 if white_box else 1))
+    return min(images, _TRANSFER_IMAGES) * (2 + 2 * len(METHODS) * (2 if white_box else 1))
 
 
 def transfer_test(
@@ -174,11 +170,11 @@ def transfer_test(
     def ask(pixels: Tensor) -> Tensor:
         return decide(target.answer_all(Images(pixels), rng).probabilities, target.threshold).cpu()
 
-    images = images[:_MOST_IMAGES]
+    images = images[:_TRANSFER_IMAGES]
     clean = images.floats()
     answers = ask(clean)
-    signs = torch.randint(2, clean.shape, generator=rng) * 2 - 1
-    noisy = ask((clean + epsilon * signs).clamp(0, 1))
+    directions = torch.randint(2, clean.shape, generator=rng) * 2 - 1
+    noisy = ask((clean + epsilon * directions).clamp(0, 1))
     goals = (answers + torch.randint(1, target.classes, answers.shape, generator=rng)) % target.classes
     everything = torch.arange(len(images))
     right = everything if images.labels is None else everything[answers == images.labels]
@@ -205,10 +201,8 @@ def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> di
     clean = unperturbed(sent)
     served = [target(sent, rng) for _ in range(_DRAWS)]
     labels = decide(clean, target.threshold)
-    figures = {
-        "label_flips": share(torch.cat([decide(draw, target.threshold) != labels for draw in served])),
-        **gradient_errors(clone, sent, clean, served),
-    }
+    flipped = torch.cat([decide(draw, target.threshold) != labels for draw in served])
+    figures = {"label_flips": share(flipped)} | gradient_errors(clone, sent, clean, served)
     if isinstance(run.attack, Zsdb3kd):
         figures["sign_flips"] = sign_flips(run.attack, unperturbed, target, sent, rng)
     return figures

@@ -105,7 +105,8 @@ class AuditPlan:
                 images, budget = given.images(attack, seed), options.budget
                 if images and attack.knowledge == "field-images":  # a customer stops when they run out
                     budget = min(budget, len(images))
-                run = RunSpec(*how, budget, seed, digest, given.digest(images), backbones, code)
+                held = given.pool_digest if images is given.pool else images.fingerprint() if images else None
+                run = RunSpec(*how, budget, seed, digest, held, backbones, code)
                 planned[run.id] = run
         if not planned:
             raise InputError("No attack suits that --treatment with those --answers and backbones. Drop one.")

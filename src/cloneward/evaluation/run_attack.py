@@ -4,7 +4,7 @@ import base64
 import io
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -73,11 +73,6 @@ class _Log:
     def add_point(self, queries: int, scores: Fields) -> None:
         earlier = [point for point in self.curve if point["queries"] < queries]
         self.curve = [*earlier, {"queries": queries, **scores}]
-
-    def add_measures(self, queries: int, measures: Mapping[str, float]) -> None:
-        if len(self.trace) >= _MAX_TRACE:
-            self.trace = self.trace[::2]
-        self.trace.append({"queries": queries} | {name: float(value) for name, value in measures.items()})
 
 
 @dataclass(eq=False)
@@ -184,7 +179,10 @@ class Attempt:
         for step in run.attack.run(self._state, self._oracle, attacker):
             log.seconds += time.perf_counter() - started
             if step.measures:
-                log.add_measures(meter.queries, step.measures)
+                if len(log.trace) >= _MAX_TRACE:
+                    log.trace = log.trace[::2]
+                measures = {name: float(value) for name, value in step.measures.items()}
+                log.trace.append({"queries": meter.queries} | measures)
             # The last point is the final score on the whole evaluation set, so it is not drawn here.
             if self._oracle.remaining and log.wants_point(meter.queries, run.budget):
                 log.add_point(meter.queries, subset.scores(subset.decisions(frozen_copy(step.clone))[0]))

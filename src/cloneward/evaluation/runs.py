@@ -115,9 +115,6 @@ class AttackerData:
             return self._samples[key]
         return self.pool if attack.knowledge == "similar-data" else None
 
-    def digest(self, images: Images | None) -> str | None:
-        return self.pool_digest if images is self.pool else images.fingerprint() if images else None
-
     def _field_sample(self, images: Images, seed: int) -> Images:
         """Only as many are looked at as the thief can send, since a field's folder may be huge."""
         order = torch.randperm(len(images), generator=generator(seed, "field images"))

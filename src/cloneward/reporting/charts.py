@@ -46,6 +46,10 @@ class _Key(NamedTuple):
     colour: str
     dashed: bool
 
+    @classmethod
+    def of(cls, name: str, place: int) -> "_Key":
+        return cls(name, _COLOURS[place % len(_COLOURS)], dashed=place // len(_COLOURS) % 2 == 1)
+
 
 class Chart(NamedTuple):
     """A chart is a drawing with the text that goes around it."""
@@ -81,7 +85,7 @@ def line_chart(
 
     With `standalone` the title and legend are drawn into the SVG, for use as a file of its own.
     """
-    legend = [_key(line.name, at if line.style is None else line.style) for at, line in enumerate(series)]
+    legend = [_Key.of(line.name, at if line.style is None else line.style) for at, line in enumerate(series)]
     with _canvas(x_label, y_label, shares) as axes:
         for line, key in zip(series, legend, strict=True):
             x, y = [math.nan if log_x and x <= 0 else x for x in line.x], np.array(line.y)
@@ -167,7 +171,7 @@ def trade_off_chart(reading: Reading) -> Chart | None:
             dot, ring = (strongest(reading.against(target.defense, real_images=has)) for has in (False, True))
             if dot is None:
                 continue
-            legend.append(key := _key(target.name, len(legend)))
+            legend.append(key := _Key.of(target.name, len(legend)))
             x, marker = reading.score(target), "s" if key.dashed else "o"
             axes.plot(x, fmean(dot.scores), marker, color=key.colour)
             if ring:
@@ -182,11 +186,6 @@ def trade_off_chart(reading: Reading) -> Chart | None:
         axes.locator_params("x", nbins=4)
         axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:.4g}%")
         return Chart(f"Clone {score} against honest {score}", _svg(axes), legend, note)
-
-
-def _key(name: str, place: int) -> _Key:
-    lap, colour = divmod(place, len(_COLOURS))
-    return _Key(name, _COLOURS[colour], dashed=lap % 2 == 1)
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def cost_table(targets: Sequence[TargetResult], rarest: int | None) -> Table:
         recall = target.class_accuracy[rarest] if rarest is not None and target.class_accuracy else None
         row = {
             "Defense": target.name,
-            "Strength": _figure(target.strength, ".3g"),
+            "Strength": MISSING if target.strength is None else f"{target.strength:.3g}",
             "Balanced score": percent(score if balanced else None, 2),
             "Rarest class found": percent(recall),
             "Accuracy": percent(target.accuracy, 2),
@@ -79,13 +79,13 @@ def cost_table(targets: Sequence[TargetResult], rarest: int | None) -> Table:
             "Points lost": f"{100 * (score_of(undefended, balanced) - score):z.2f}",
             "l1": f"{target.l1:.3f}",
             "Rejected": percent(target.rejected.share if target.rejected else None, 2),
-            "Latency, ms": _figure(ms, ",.1f"),
+            "Latency, ms": f"{ms:,.1f}" if ms else MISSING,
             "Slowdown": f"{ms / undefended.latency_ms:.2f}x" if ms and undefended.latency_ms else MISSING,
         }
         if marked:  # a mark changes the probabilities, and hardly any class
             row["Mean confidence"] = percent(target.confidence)
             row["Calibration error"] = percent(target.calibration_error)
-            row["Log loss"] = _figure(target.log_loss, ".3f")
+            row["Log loss"] = MISSING if target.log_loss is None else f"{target.log_loss:.3f}"
         rows.append(row)
     note = "l1 is the mean distance from the undefended model's probabilities, from 0 to 2."
     if marked:
@@ -135,10 +135,6 @@ def foreign_table(target: TargetResult) -> Table:
 
 def _rate_row(name: str, rate: Rate) -> list[str]:
     return [name, f"{rate.total:,}", percent(rate.share, 2), f"{100 * rate.low:.2f} to {rate.high:.2%}"]
-
-
-def _figure(value: float | None, spec: str) -> str:
-    return MISSING if value is None else format(value, spec)
 
 
 def baseline_table(reading: Reading) -> Table:
