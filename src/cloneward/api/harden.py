@@ -15,16 +15,7 @@ from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.watermark import Watermark
 from cloneward.devices import choose_device
 from cloneward.errors import LimitError
-from cloneward.evaluation.acceptance import (
-    StatedCost,
-    check_decoys,
-    check_file,
-    check_mark,
-    check_preprocessing,
-    check_skill,
-    confirm_cost,
-    describe_limits,
-)
+from cloneward.evaluation import acceptance
 from cloneward.evaluation.doubts import check_eval_set, check_expectation
 from cloneward.evaluation.result import TargetResult
 from cloneward.evaluation.scores import EvalSet, answer_test_images, evaluation_images, measure_target
@@ -62,7 +53,7 @@ class HardenedModel(Hardened):
     """This is a hardened model, with what `harden` learnt of it."""
 
     calibration: Calibration
-    cost: StatedCost
+    cost: acceptance.StatedCost
     mark_p_value: float | None = None
     """What `verify` gives for an exact copy, with a few probes, if there is a watermark."""
     before: TargetResult
@@ -118,7 +109,9 @@ def harden(
             hardened.commitment = Commitment.of(output.draft) if probes or hardened.ties else None
             steps.notes += output.publish()
     hardened.class_names = steps.inputs.data.class_names or steps.model.class_names
-    hardened.notes = tuple(dict.fromkeys([*steps.notes, *describe_limits(hardened), *steps.warnings]))
+    hardened.notes = tuple(
+        dict.fromkeys([*steps.notes, *acceptance.describe_limits(hardened), *steps.warnings])
+    )
     return hardened
 
 
@@ -139,7 +132,7 @@ class _Hardening:
 
     def check_model(self, is_saved: bool) -> None:
         check_hardenable(self.model)
-        check_preprocessing(self.inputs)
+        acceptance.check_preprocessing(self.inputs)
         check_output_survives(self.model)
         for defense in filter(None, (self.defense, self.watermark)):
             check_fits(self.model, defense)
@@ -169,7 +162,7 @@ class _Hardening:
         self.test = EvalSet(images, decide(self.answers, model.threshold), model.threshold)
         check_expectation(self.test, self.expected)
         if self.expected is None:
-            check_skill(self.test, model.classes)
+            acceptance.check_skill(self.test, model.classes)
         self.warnings += [check.message for check in check_eval_set(self.test, model.classes)]
 
     def fit(self) -> HardenedModel:
@@ -192,7 +185,7 @@ class _Hardening:
         """Return a copy that remembers its answers, so that the model sees each test image only once."""
         measured = Hardened(self.remembering, self.defense, hardened.guard).on(self.device)
         solved, unseen = hardened.calibration, 0 if self.data.held_back else len(self.data.validation)
-        hardened.calibration, hardened.cost = confirm_cost(
+        hardened.calibration, hardened.cost = acceptance.confirm_cost(
             measured, self.test.images, solved, self.options.max_accuracy_drop, unseen
         )
         hardened.guard.strength.fill_(hardened.calibration.strength)
@@ -220,12 +213,12 @@ class _Hardening:
     def save_draft(self, hardened: Hardened, path: Path, test: Header | None) -> Hardened:
         """Return the model as it is read back."""
         save_model(hardened, path, test=test)
-        return check_file(load_model(path), hardened, self.model, self.test.images)
+        return acceptance.check_file(load_model(path), hardened, self.model, self.test.images)
 
     def check_keyed_answers(self, tested: Hardened, probes: ProbeSources) -> float | None:
-        check_decoys(tested.on(self.device), self.tested_pool)
+        acceptance.check_decoys(tested.on(self.device), self.tested_pool)
         asked = Hardened(tested.original.on(self.device), tested.defense, tested.guard)  # as verify has it
-        return check_mark(asked, probes, self.progress)
+        return acceptance.check_mark(asked, probes, self.progress)
 
     def score_defended(self, measured: Hardened) -> tuple[TargetResult, TargetResult]:
         def score(label: str, target: Target, start: float, end: float) -> TargetResult:

@@ -149,7 +149,7 @@ class Defense(Method):
         """Train the guard that `build` made, which is on the owner's device. Many need nothing."""
 
     def bounded_strength(self, guard: Any, model: Target, images: Images) -> float:
-        """The guard's strength, lowered until these images keep any bound that the settings state."""
+        """The guard's strength, lowered until these images keep any stated bound. The caller sets it."""
         return float(guard.strength)
 
     def restore(self, model: Target, state: Mapping[str, Tensor]) -> Guard:

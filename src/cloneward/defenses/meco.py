@@ -15,17 +15,10 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Guard, Model, Owner, TunableDefense, ask, descend, largest
+from cloneward.defenses.common import training
 from cloneward.defenses.common.features import FeatureScaler
 from cloneward.defenses.common.probabilities import TINY
-from cloneward.defenses.common.training import (
-    DEFAULT_RECIPE,
-    endless_batches,
-    fine_tuning_rate,
-    minimise,
-    reset_weights,
-    soft_labels,
-    with_labels,
-)
+from cloneward.defenses.hardened import Hardened
 from cloneward.models.training.trainer import RECIPES, InBfloat16, Recipe
 from cloneward.options.commands import Augmentation, RecipeName
 from cloneward.randomness import generator
@@ -36,10 +29,8 @@ from cloneward_runtime.shape import ImageShape
 _PAPER = {"generator": "learned", "gamma": 0.5, "flow_steps": 2, "start": "scratch"}
 _RELEASED = {"generator": "random", "gamma": 0, "flow_steps": 0, "start": "scratch"}
 _FINE_TUNING_EPOCHS = 1.5
-_GENERATOR_RATE = 0.1
-_SIZE_RATE = 0.01
-_STEERING = 6.0
-_ASCENT, _LARGEST_GAMMA = 30.0, 20.0
+_GENERATOR_RATE, _SIZE_RATE = 0.1, 0.01
+_STEERING, _ASCENT, _LARGEST_GAMMA = 6.0, 30.0, 20.0
 _OF_THE_NETWORK = {"start", "recipe", "flow_steps", "size_reward", "batch_size", "learning_rate", "augment"}
 _VIEWS, _HEAD_STEPS, _HEAD_BATCH, _HEAD_RATE = 1600, 300, 128, 2.0
 _PHOTOS_A_STEP = 16
@@ -170,12 +161,9 @@ class Meco(TunableDefense):
         return self.retrain == "head"
 
     def suited_to(self, model: Target) -> Self:
-        is_open = not self.retrain and not self._network_settings
-        return (
-            self.changed(retrain="head")
-            if is_open and (model.shape.is_photo or model.network() is None)
-            else self
-        )
+        if self.retrain or self._network_settings or not (model.shape.is_photo or model.network() is None):
+            return self
+        return self.changed(retrain="head")
 
     def build(self, model: Target) -> MecoGuard:
         if self.retrain == "head":
@@ -190,20 +178,15 @@ class Meco(TunableDefense):
         if model.shape.is_photo:
             guard.ceiling = float(guard.strength) if is_trained else self.strongest
 
-    @torch.no_grad()
     def bounded_strength(self, guard: MecoGuard, model: Target, images: Images) -> float:
         """Gamma alone cannot promise equation 20's bound, since training images are surer than new ones."""
-        strength = guard.strength
-        if not (tau := self.tau):
+        strength, tau = guard.strength, self.tau
+        if tau is None:
             return float(strength)
 
         def answers(share: float) -> Tensor:
-            guard.strength, rng, rows = share * strength, generator("clean"), []
-            for batch in images.batches():
-                noise = torch.rand(len(batch), guard.noise_size, generator=rng)
-                rows.append(guard(model, batch.to(strength.device), noise.to(strength.device))[0])
-            guard.strength = strength
-            return torch.cat(rows)
+            guard.strength = share * strength
+            return Hardened(model, self, guard).answer_all(images, generator("clean")).probabilities
 
         def excess(share: float) -> float:  # at 90% confidence
             distances = (answers(share) - clean).abs().sum(1)
@@ -216,10 +199,12 @@ class Meco(TunableDefense):
 
     def _train(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         if self.start == "scratch":
-            reset_weights(guard.network)
+            training.reset_weights(guard.network)
         guard.generator.requires_grad_(self.generator == "learned")
         recipe, size = self._recipe(guard), _LearnedSize(self.size_reward).to(owner.device)
-        batches = endless_batches(owner.train, soft_labels(model, owner), recipe.batch_size, owner)
+        batches = training.endless_batches(
+            owner.train, training.soft_labels(model, owner), recipe.batch_size, owner
+        )
         steps = math.ceil(recipe.epochs * len(owner.train) / recipe.batch_size)
 
         def loss() -> Tensor:
@@ -233,21 +218,21 @@ class Meco(TunableDefense):
             return value - size.reward(share)
 
         rates = {guard.network: recipe.learning_rate, guard.generator: _GENERATOR_RATE, size: _SIZE_RATE}
-        minimise(rates, loss, steps, "Training MeCo", owner, recipe)
+        training.minimise(rates, loss, steps, "Training MeCo", owner, recipe)
         guard.strength = guard.strength * size().detach()
 
+    @torch.no_grad()  # `training.minimise` turns gradients on
     def _train_head(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         """Lower equation 21 on features that are read once, so the model makes only forward passes."""
         sample, size, views = owner.train.sample(_VIEWS, owner.rng).loaded(), 8, []
         clean = model.answer_all(sample).probabilities
-        clean, labels = clean.to(owner.device), with_labels(clean, sample).to(owner.device)
-        batches = endless_batches(sample, torch.arange(len(sample)), size, owner)
+        clean, labels = clean.to(owner.device), training.with_labels(clean, sample).to(owner.device)
+        batches = training.endless_batches(sample, torch.arange(len(sample)), size, owner)
         for step in range(steps := _VIEWS // size):
             images, rows = next(batches)
             noise = torch.rand(size, guard.noise_size + 1, generator=owner.rng).to(owner.device)
             shares = 0.25 + 0.75 * noise[:, :1]  # calibration will lower the strength
-            with torch.no_grad():
-                noisy = model.answer(guard.perturb(images, noise[:, 1:], shares[..., None, None]))
+            noisy = model.answer(guard.perturb(images, noise[:, 1:], shares[..., None, None]))
             views.append((rows, shares * guard.strength, noisy.probabilities, noisy.features))
             self._steer(guard, clean[rows] - noisy.probabilities, labels[rows], steps, owner)
             owner.progress("Training MeCo", 0.99 * (step + 1) / steps)
@@ -264,7 +249,7 @@ class Meco(TunableDefense):
             return F.cross_entropy(noisy, labels[origins[rows]]) + self._penalty(guard, change)
 
         rate = _HEAD_RATE / features.shape[1] / float(guard.strength.clamp_min(0.001))
-        minimise({head: rate}, loss, _HEAD_STEPS, "Training MeCo", owner.during(0.99, 1))
+        training.minimise({head: rate}, loss, _HEAD_STEPS, "Training MeCo", owner.during(0.99, 1))
 
     def objective(
         self,
@@ -275,7 +260,7 @@ class Meco(TunableDefense):
         share: Tensor | float = 1,
     ) -> tuple[Tensor, Tensor]:
         """Return equation 21 plus the clean loss, and how the perturbation changes each answer."""
-        is_mixed = RECIPES.get(self.recipe, DEFAULT_RECIPE).takes_bfloat16(guard.network)
+        is_mixed = RECIPES.get(self.recipe, training.DEFAULT_RECIPE).takes_bfloat16(guard.network)
         network = InBfloat16(guard.network) if is_mixed else guard.network
         moved = flow(network, images, labels, self.flow_steps, self.flow_step_size)
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
@@ -290,10 +275,10 @@ class Meco(TunableDefense):
         return (self.gamma if guard.gamma is None else guard.gamma) * change.abs().sum(1).mean()
 
     def _recipe(self, guard: MecoGuard) -> Recipe:
-        recipe = RECIPES.get(self.recipe, DEFAULT_RECIPE)
+        recipe = RECIPES.get(self.recipe, training.DEFAULT_RECIPE)
         if self.start == "fine-tune":
             recipe = replace(
-                recipe, epochs=_FINE_TUNING_EPOCHS, learning_rate=fine_tuning_rate(guard.network)
+                recipe, epochs=_FINE_TUNING_EPOCHS, learning_rate=training.fine_tuning_rate(guard.network)
             )
         if guard.generator.shape.is_photo:
             recipe = replace(recipe, batch_size=_PHOTOS_A_STEP)
@@ -332,7 +317,7 @@ def velocity(points: Tensor, gradients: Tensor) -> Tensor:
 
 def flow(network: nn.Module, images: Tensor, labels: Tensor, steps: int, step_size: float) -> Tensor:
     """Move a batch towards a higher loss, by `step_size` a step as a root mean square over its pixels."""
-    training = network.training
+    was_training = network.training
     network.eval()  # so that an image's gradient is its own, and batch statistics stay as they are
     for _ in range(steps):
         with torch.enable_grad():
@@ -342,7 +327,7 @@ def flow(network: nn.Module, images: Tensor, labels: Tensor, steps: int, step_si
             )
         move = velocity(images.flatten(1), gradients.flatten(1)).reshape(images.shape)
         images = (images + step_size * move / move.square().mean().sqrt().clamp_min(TINY)).clamp(0, 1)
-    network.train(training)
+    network.train(was_training)
     return images
 
 

@@ -53,16 +53,16 @@ def weaken(hardened: Hardened, test: Images, max_drop: float, unseen: bool) -> f
 
     def excess(at: float) -> float:  # in two draws, since one may be lucky
         costs = (meter(at, draw=draw) for draw in ("calibration", "clean"))
-        return next(
-            (_excess(cost, max_drop) for cost in costs if not (keeps(cost) and vouches(cost, max_drop))), 0
-        )
+        refused = (cost for cost in costs if not (keeps(cost) and vouches(cost, max_drop)))
+        return next((_excess(cost, max_drop) for cost in refused), 0)
 
     if hardened.defense.strength_range:
         meter, keeps = CostMeter(hardened, test), partial(keeps_within, max_drop=max_drop)
         must_vouch = guard.noise_size and not (unseen and keeps(meter(strength)))
         vouched = descend(excess, strength) if must_vouch else 0
         guard.strength.fill_(vouched or solve(meter, keeps, max_drop, 0, strength) or strength)
-    return float(guard.strength.fill_(hardened.defense.bounded_strength(guard, hardened.original, test)))
+    strength = hardened.defense.bounded_strength(guard, hardened.original, test)
+    return float(guard.strength.fill_(strength))
 
 
 def vouches(cost: Cost, max_drop: float) -> bool:
@@ -71,7 +71,7 @@ def vouches(cost: Cost, max_drop: float) -> bool:
 
 
 def _excess(refused: Cost, max_drop: float) -> float:
-    return max(1.01, refused.bound / max(max_drop, refused.best_bound))
+    return max(1.01, max(refused.bound, refused.balanced_drop) / max(max_drop, refused.best_bound))
 
 
 def keeps_within(cost: Cost, max_drop: float) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from cloneward.devices import choose_device
 from cloneward.errors import InputError
 from cloneward.execution.jobs import Job
 from cloneward.hardening.calibration import Calibration, calibrate, weaken
+from cloneward.loading.formats.onnx_snapshot import snapshot_model
 from cloneward.options.commands import HardenOptions
 from cloneward.randomness import generator, seeded
 from cloneward.source_digest import source_digest
@@ -37,19 +39,13 @@ def with_feature_outputs(model: Target) -> Target:
     true answers, which must therefore stay the same. TorchScript and exported programs take no hooks,
     so they become the ONNX graph that their hardened file would hold anyway.
     """
-    if model.architecture or not (
-        isinstance(model, WrappedTarget) and isinstance(model.backend, ModuleBackend)
-    ):
+    backend = model.backend if isinstance(model, WrappedTarget) and not model.architecture else None
+    if not isinstance(model, WrappedTarget) or not isinstance(backend, ModuleBackend):
         return with_features(model)
-    wide = model.widened()
-    tapped = with_features(wide)
+    tapped = with_features(wide := model.widened())
     if not tapped.taps:
-        from cloneward.loading.formats.onnx_snapshot import snapshot_model
-
-        try:
-            tapped = with_features(snapshot_model(wide, model.backend))
-        except InputError:
-            return wide.described_as(model)
+        with suppress(InputError):
+            tapped = with_features(snapshot_model(wide, backend))
     assert isinstance(tapped, WrappedTarget)
     return (tapped if tapped.taps else wide).described_as(model)
 
@@ -185,9 +181,8 @@ def fit_defense(
         calibration = replace(calibration, strength=weaken(placed, test, left, unseen))
     hardened.guard.strength.fill_(calibration.strength)
     if watermark:
-        mark = Hardened.fit(
-            asked, watermark, replace(owner, rng=generator(seed, "watermark")).during(share, 0.99)
-        )
+        owner = replace(owner, rng=generator(seed, "watermark"))
+        mark = Hardened.fit(asked, watermark, owner.during(share, 0.99))
         assert isinstance(mark.guard, WatermarkGuard)
         hardened = Hardened(mark.original, defense, Marked(defense, hardened.guard, watermark, mark.guard))
     return hardened.changed(original=hardened.original.undefended), calibration
