@@ -12,9 +12,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from cloneward.attacks.common.generators import build_generator
 
 from cloneward.attacks import ATTACKS, Attacker
+from cloneward.attacks.generative import build_generator
 from cloneward.devices import choose_device
 from cloneward.models.zoo import build_network
 from cloneward.randomness import generator
