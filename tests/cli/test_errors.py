@@ -47,6 +47,12 @@ def test_idle_threads_sleep_unless_the_user_has_chosen(command, monkeypatch, giv
     assert os.environ["OMP_WAIT_POLICY"] == used
 
 
+@pytest.mark.parametrize("arguments", [[], ["--debug"]])
+def test_no_command_shows_the_help(command, arguments):
+    status, error = command(*arguments)
+    assert status == 2 and error.startswith("Usage: cloneward") and "audit" in error
+
+
 def divide(report=None):
     return 1 / 0
 

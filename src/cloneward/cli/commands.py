@@ -21,15 +21,18 @@ from cloneward.reporting.summary import plan_summary, summary
 from cloneward.reporting.tables.table import to_lines
 from cloneward.settings import suggest
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _MODEL = "A file or folder, hf:ORG/NAME, package.module:factory, or a URL."
 _DATA = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
 _OWN_DATA = "The data that harden had. Kept evidence needs none."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
 Data = Annotated[str, Option("--data", metavar="DATA", help=_DATA)]
+HardenedFile = Annotated[str, Argument(metavar="HARDENED", help="The file that harden wrote.")]
+Experiment = Annotated[Path, Argument(metavar="EXPERIMENT.toml", help="The grid to run.")]
+Client = Annotated[str, Argument(metavar="NAME", help="The client's name.")]
+Clients = Annotated[Path, Option(metavar="FILE", help="The server's file of clients.")]
+Logs = Annotated[Path, Option(metavar="DIR", help="A folder of image files for each client.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="Where the report and the results go.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
 Version = Annotated[bool, Option("--version", help="Show the version.")]
@@ -72,7 +75,7 @@ def _flag(name: str, field: FieldInfo) -> Any:
 
 
 @app.callback(invoke_without_command=True)
-def _introduce(version: Version = False, debug: Debug = False) -> None:
+def _introduce(context: typer.Context, version: Version = False, debug: Debug = False) -> None:
     """Measure how cheaply an image classifier can be cloned through its API, and make it harder.
 
     Exit status: 0 done, 1 a limit was crossed, 2 bad input, 3 could not finish or inconclusive.
@@ -80,6 +83,9 @@ def _introduce(version: Version = False, debug: Debug = False) -> None:
     if version:
         typer.echo(f"cloneward {cloneward.__version__}")
         raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(2)
 
 
 @command
@@ -170,11 +176,7 @@ def serve(model: Model, **options: Any) -> None:
 
 
 @command
-def token(
-    name: Annotated[str, Argument(metavar="NAME", help="The client's name.")],
-    clients: Annotated[Path, Option(metavar="FILE", help="The server's file of clients.")],
-    **options: Any,
-) -> None:
+def token(name: Client, clients: Clients, **options: Any) -> None:
     """Give a client of the server a new token and print it once, or change a known client's limits."""
     if secret := cloneward.token(name, clients, **options):
         typer.echo(secret)
@@ -194,12 +196,7 @@ def evidence(
 
 
 @command
-def scan(
-    hardened: Annotated[str, Argument(metavar="HARDENED", help="The file that harden wrote.")],
-    data: Annotated[Path, Option(metavar="DIR", help="A folder of image files for each client.")],
-    out: OutFolder,
-    **options: Any,
-) -> None:
+def scan(hardened: HardenedFile, data: Logs, out: OutFolder, **options: Any) -> None:
     """Look for thieves in logged requests, as the server's monitor would."""
     from cloneward.reporting.scan import scan_summary
 
@@ -230,11 +227,7 @@ def train(data: Annotated[str, Argument(metavar="DATA", help=_DATA)], out: OutFi
 
 
 @command
-def run(
-    experiment: Annotated[Path, Argument(metavar="EXPERIMENT.toml", help="The grid to run.")],
-    out: OutFolder,
-    **options: Any,
-) -> None:
+def run(experiment: Experiment, out: OutFolder, **options: Any) -> None:
     """Run a grid of attacks and defenses, and write its tables and plots."""
     outcome = with_progress(cloneward.run, experiment, out, announce=lambda plan: show(*plan, ""), **options)
     if not options["dry_run"]:
