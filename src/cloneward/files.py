@@ -45,18 +45,14 @@ def rewrite(path: Path, content: str) -> None:
     """Replace a file's content atomically, and keep its owner, its group and who may read it."""
     before = path.stat()
     if before.st_nlink > 1:
-        raise InputError(
-            f"{path} has other hard links, which would keep its old content. Make those symbolic links."
-        )
+        raise InputError(f"{path} has other hard links, which would keep its old content. Use symlinks.")
     with atomic_writer(path, private=True) as stream:
         made = os.fstat(stream.fileno())
         if (made.st_uid, made.st_gid) != (before.st_uid, before.st_gid):
             try:
                 os.chown(stream.fileno(), before.st_uid, before.st_gid)
             except PermissionError:
-                raise InputError(
-                    f"{path} would lose its owner or its group. Run this as its owner, or as root."
-                ) from None
+                raise InputError(f"{path} would lose its owner or group. Run as its owner or root.") from None
         shutil.copystat(path, stream.name)
         stream.write(content.encode())
 
@@ -98,7 +94,7 @@ def named_paths(values: Iterable[object]) -> set[Path]:
 @contextmanager
 def locked(file: Path, guarded: Path, wait: float = 0, flag: str = "--out") -> Iterator[None]:
     """Keep other commands from `guarded`, by a lock on `file` that ends when this process does."""
-    lock = FileLock(file, timeout=wait)
+    lock, fix = FileLock(file, timeout=wait), f"Choose another {flag}."
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -107,11 +103,9 @@ def locked(file: Path, guarded: Path, wait: float = 0, flag: str = "--out") -> I
             f"{guarded} is in use by another cloneward. Wait for it, or choose another {flag}."
         ) from None
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(
-            f"Cannot use {file.parent} as a folder: {error.strerror}. Choose another {flag}."
-        ) from error
+        raise InputError(f"Cannot use {file.parent} as a folder: {error.strerror}. {fix}") from error
     except OSError as error:
-        raise IncompleteError(f"Cannot write {guarded}: {error.strerror}. Choose another {flag}.") from error
+        raise IncompleteError(f"Cannot write {guarded}: {error.strerror}. {fix}") from error
     try:
         yield
     finally:

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,14 +84,22 @@ def fetch(name: str, progress: ProgressCallback) -> list[Path]:
     import httpx
     import pooch
 
+    def receive(url: str, path: str, _: object) -> None:
+        """pooch's own downloader reports its progress only to tqdm."""
+        task = f"Downloading {Path(url).name}"
+        with httpx.stream("GET", url, follow_redirects=True, timeout=20) as got, Path(path).open("wb") as out:
+            total = int(got.raise_for_status().headers.get("content-length", 0))
+            for chunk in got.iter_bytes(2**16):
+                out.write(chunk)
+                progress(task, got.num_bytes_downloaded / total if total else 0.0)
+        progress(task, 1.0)
+
     pooch.get_logger().setLevel("WARNING")  # it prints each download, and `progress` tells of those
-    download = DOWNLOADS[name]
-    folder = cache_folder() / name
+    download, folder = DOWNLOADS[name], cache_folder() / name
     for file, checksum in download.checksums.items():
-        downloader = partial(_download, partial(progress, f"Downloading {file}"))
         for mirror in download.mirrors:
             try:
-                pooch.retrieve(mirror + file, f"sha256:{checksum}", file, folder, downloader=downloader)
+                pooch.retrieve(mirror + file, f"sha256:{checksum}", file, folder, downloader=receive)
                 break
             except httpx.RequestError:
                 reason = "the connection failed, so this machine may be offline"
@@ -106,15 +113,3 @@ def fetch(name: str, progress: ProgressCallback) -> list[Path]:
                 f"in {folder} (CLONEWARD_DATA moves that), or give the path of a copy of {name}."
             )
     return [folder / file for file in download.checksums]
-
-
-def _download(report: Callable[[float], None], url: str, path: str, _: object) -> None:
-    """A downloader for pooch, whose own reports its progress only to tqdm."""
-    import httpx
-
-    with httpx.stream("GET", url, follow_redirects=True, timeout=20) as reply, Path(path).open("wb") as file:
-        total = int(reply.raise_for_status().headers.get("content-length", 0))
-        for chunk in reply.iter_bytes(2**16):
-            file.write(chunk)
-            report(reply.num_bytes_downloaded / total if total else 0.0)
-    report(1.0)

@@ -103,8 +103,7 @@ def resize_data(data: Dataset, spec: ResizeSpec, progress: ProgressCallback = si
     if overlap := count_overlap(resized.get("train"), resized["test"]):
         count = f"{'' if at_once else 'at least '}{overlap:,} of the {len(resized['test']):,}"
         notes.append(f"The training split has exact copies of {count} test images.")
-    notes = list(dict.fromkeys(notes))
-    return replace(data.with_splits(resized), notes=tuple(notes), overlap=overlap, stretched=None)
+    return replace(data, **resized, notes=tuple(dict.fromkeys(notes)), overlap=overlap, stretched=None)
 
 
 def open_images(
@@ -165,9 +164,7 @@ def _read(given: Any, progress: ProgressCallback) -> tuple[Source, str]:
         read_tree(Tree(name, [File.on_disk(file) for file in fetch(name, progress)]), source)
         source.class_names = DOWNLOADS[name].class_names or source.class_names
         return source, name
-    raise InputError(
-        f"There is no file or folder {text!r}. Give a path, or one of: {', '.join(DOWNLOADS)}, demo."
-    )
+    raise InputError(f"There is no file or folder {text!r}. Give a path, or {listed(DOWNLOADS)} or demo.")
 
 
 def _unresized_splits(

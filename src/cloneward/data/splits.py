@@ -73,11 +73,9 @@ def _joined(parts: list[Part], class_names: Sequence[str] | None, source: Source
     if {as_number(label) for label in set(labels)} == {UNLABELLED}:  # as Hugging Face withholds them
         source.notes.append(f"Every label in {listed(origins, 1) or source.name} is -1, which means none.")
         labels = []
-    images: Any = [part.images for part in parts]
-    if isinstance(first.images, list):
-        images = list(chain(*images))
-    else:
-        images = np.concatenate(images) if len(parts) > 1 else first.images
+    images, pieces = first.images, [part.images for part in parts]
+    if len(pieces) > 1:
+        images = list(chain(*pieces)) if isinstance(images, list) else np.concatenate(pieces)
     places = [place for part in parts for place in part.places]
     return _without_repeats(Part(first.name, listed(origins, 1), images, labels or None, places))
 

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.options.serving import ServeOptions, StatePlace, TokenOptions
-from cloneward.settings import Count, Settings, UserPath, parse_count
+from cloneward.settings import Count, Settings, UserPath, parse_count, requiring
 
 Treatment = Literal["none", "top-label", "average", "floor", "robust", "bayes", "ddae", "told"]
 RecipeName = Literal["quick", "meco-mnist", "meco-cifar", "muon"]
@@ -37,15 +37,10 @@ def split_price(text: str) -> tuple[float, str | None]:
     return float(match[2]), match[1] or match[3]
 
 
-def _as_hash(value: object) -> str:
-    text = str(value).strip().lower().removeprefix("sha256:")
-    if not re.fullmatch(r"[0-9a-f]{64}", text):
-        raise ValueError("give the 64 letters and digits that cloneward printed")
-    return text
-
-
 Methods = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
-_Hash = Annotated[str, BeforeValidator(_as_hash)]
+_Digits = BeforeValidator(lambda value: str(value).strip().lower().removeprefix("sha256:"))
+_Whole = requiring(re.compile("[0-9a-f]{64}").fullmatch, "give the 64 letters and digits of the printed hash")
+_Hash = Annotated[str, _Digits, _Whole]
 _Name = Annotated[str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 _Price = Annotated[str, BeforeValidator(str), AfterValidator(lambda price: split_price(price) and price)]
 _Device = Annotated[str, Field(description="cpu, cuda, cuda:N, mps, or auto for a CUDA GPU if there is one.")]

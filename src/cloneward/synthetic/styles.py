@@ -20,7 +20,6 @@ from cloneward_runtime.shape import ImageShape
 Family = Callable[[int, ImageShape, torch.Generator], Tensor]
 Styles = Mapping[str, Tensor]
 
-
 TRAITS: Mapping[str, Mapping[str, tuple[float, float]]] = {
     "family": {
         "strokes": (10, 1),

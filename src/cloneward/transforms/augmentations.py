@@ -47,9 +47,9 @@ def warp(
     return F.grid_sample(images, grid.clamp(-edge, edge).permute(0, 2, 3, 1), align_corners=False)
 
 
-def flip(images: Tensor, rng: torch.Generator, share: float = 0.5) -> Tensor:
-    """Mirror about this share of the images from left to right."""
-    mirrored = uniform_per_image(0, 1, len(images), rng).to(images.device) < share
+def flip(images: Tensor, rng: torch.Generator) -> Tensor:
+    """Mirror about half of the images from left to right."""
+    mirrored = uniform_per_image(0, 1, len(images), rng).to(images.device) < 0.5
     return torch.where(mirrored, images.flip(3), images)
 
 
@@ -96,12 +96,9 @@ def _benign(images: Tensor, rng: torch.Generator) -> Tensor:
     sigma = uniform_per_image(0, 0.08, len(rows), rng)
     images[rows] += sigma * torch.randn(images[rows].shape, generator=rng)
     images.clamp_(0, 1)
-    rows = some(0.1)
-    images[rows] = _compress(images[rows], rng)
-    rows = some(0.2)
-    images[rows] = corruptions.camera(images[rows], rng)
-    rows = some(0.1)
-    images[rows] = corruptions.salt_and_pepper(images[rows], rng)
+    for share, change in ((0.1, _compress), (0.2, corruptions.camera), (0.1, corruptions.salt_and_pepper)):
+        rows = some(share)
+        images[rows] = change(images[rows], rng)
     return images
 
 

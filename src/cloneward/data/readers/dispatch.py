@@ -45,7 +45,6 @@ _OTHER_FORMATS = {
     "7z|rar|zst|gz|bz2|xz": "compressed in a way that is not read. Unpack it.",
 }
 """By the pattern of its suffix, what a file is and how to convert it."""
-_SUFFIXES = {re.compile(rf"\.({suffix})$"): text for suffix, text in _OTHER_FORMATS.items()}
 _NEVER_IMAGES = re.compile(r"\.(txt|md|[ct]sv|ya?ml|py|html|bak|orig|tmp|part)$|~$")
 _FORMATS = (
     "Give image files in class folders or with a CSV file, a table of pixels, .npz, HDF5, IDX, CIFAR's "
@@ -153,7 +152,7 @@ def _main_kind(kinds: dict[str | None, list[File]], in_archive: bool) -> str | N
 
 def _other_format(file: File) -> str | None:
     name = file.name.lower() if ".zarr/" in file.name.lower() else file.path.name.lower()
-    return next((text for suffix, text in _SUFFIXES.items() if suffix.search(name)), None)
+    return next((text for end, text in _OTHER_FORMATS.items() if re.search(rf"\.({end})$", name)), None)
 
 
 def _skipped_note(files: Sequence[File]) -> str:

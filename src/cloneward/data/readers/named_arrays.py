@@ -268,7 +268,6 @@ def read_arrow_files(files: Sequence[File], source: Source) -> Iterator[Part]:
 
 
 def _arrow_table(file: File) -> Any:
-    import pyarrow.ipc
     import pyarrow.parquet
 
     with file.open() as stream:
