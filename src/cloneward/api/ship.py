@@ -81,10 +81,7 @@ def serve(
     try:
         from cloneward.serving.server import serve as run_server
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"Serving needs {error.name}, which is part of the `serve` extra. "
-            'Install it with: pip install ".[serve]"'
-        ) from error
+        raise InputError(f'Serving needs {error.name}. Install it with: pip install ".[serve]"') from error
 
     given = Kwargs(options, ServeOptions, ModelOptions)
     settings, stated = given[ServeOptions], _check_without_data(given)

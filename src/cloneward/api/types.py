@@ -137,12 +137,11 @@ class HardenKwargs(_Work, _Calibration, total=False):
     beacon: str | None
 
 
-class VerifyKwargs(LoadKwargs, total=False):
+class VerifyKwargs(LoadKwargs, _Device, total=False):
     """These are the keywords of `verify`."""
 
     pool: DataSource | None
     budget: Count | None
-    device: str | None
     key_file: FilePath | None
     commitment: str | Sequence[str] | None
     seal: str | None

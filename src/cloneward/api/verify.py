@@ -99,7 +99,7 @@ def verify(
                 f"The endpoint gave {replayed:,} of these answers to an earlier run into this folder, and "
                 "may have changed since. Give --overwrite to ask it again."
             )
-        digest, kind = (transcript := interview.transcript.hexdigest()), "answers"
+        digest, kind = interview.transcript.hexdigest(), "answers"
         if path := local_path(suspect):
             digest, kind = (folder_digest(path), "folder") if path.is_dir() else (file_digest(path), "file")
         verification = Verification(
@@ -107,7 +107,7 @@ def verify(
             suspect=interview.suspect.name,
             suspect_sha256=digest,
             suspect_sha256_of=kind,
-            answers_sha256=transcript,
+            answers_sha256=interview.transcript.hexdigest(),
             suspect_preprocessing=interview.suspect.description,
             queries=interview.sent + rival.probe_queries,
             commitment_checked=bool(settings.commitment),
@@ -180,10 +180,8 @@ def _open_suspect(
         stripped = replace(own.with_splits(unlabelled), class_names=None)
         inputs = open_inputs(suspect, stripped, options, endpoint, progress)
     rival, doubts = inputs.target, dict(inputs.warnings)
-    if rival.remote:
-        is_open = rival.assumed
-    else:
-        is_open = not options.states_scale and not doubts.keys().isdisjoint(_DOUBTFUL_SCALING)
+    is_doubted = not options.states_scale and not doubts.keys().isdisjoint(_DOUBTFUL_SCALING)
+    is_open = rival.assumed if rival.remote else is_doubted
     doubts.pop("class-order", None)  # the test matches the classes itself
     notes = [f"About the suspect: {note}" for note in (*inputs.notes, *doubts.values())]
     return rival, options if is_open else None, notes

@@ -34,10 +34,7 @@ from cloneward.targets.torch import ModuleBackend
 from cloneward_runtime.exported import MANIFEST_KEY, Graph, Manifest
 from cloneward_runtime.monitor import NO_MONITOR, NO_SKETCHES
 
-SQUASHED = (
-    "Image files are squashed to {}, as the model does not say how to resize them. "
-    "Give the --resize and --crop that its audit found."
-)
+SQUASHED = "Files are squashed to {}, as the model states no resizing. Give its audit's --resize and --crop."
 
 _SLOW_SECONDS = 0.06
 """Beside so slow a model, a guard in torch costs little, and writing a graph would delay the start."""

@@ -82,9 +82,7 @@ class Output:
         value = graph.node("Reshape", value, graph.node("Shape", like))
         if self._zip_map is None:
             return value
-        keys = {
-            attribute.name: helper.get_attribute_value(attribute) for attribute in self._zip_map.attribute
-        }
+        keys = {setting.name: helper.get_attribute_value(setting) for setting in self._zip_map.attribute}
         return graph.node("ZipMap", value, domain=_ML_DOMAIN, **keys)
 
 

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable
 
 import numpy as np
-import onnx
 import torch
 import torch.nn.functional as F
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
@@ -171,7 +170,7 @@ class Pipeline:
             noise = torch.rand(len(self._examples), guard.noise_size, generator=generator("probe"))
             given, name = {"images": self._examples, "noise": noise}, self.original.name
             traced = to_onnx(lambda *pair: [guard.perturb(*pair)], given, ["perturbed"], name, guard)
-            self._values |= self._graph.include(onnx.load_model_from_string(traced), self._values)
+            self._values |= self._graph.include(ModelProto.FromString(traced), self._values)
 
     def _add_model(self, images: str) -> dict[str, str]:
         """Its outputs by name, with any features and the tensor behind each ZipMap."""
@@ -195,7 +194,7 @@ class Pipeline:
         if features:
             values["features"] = features
         steps = guard.steps if isinstance(guard, Marked) else [guard]
-        parts = [onnx.load_model_from_string(guard_to_onnx(step, self.original)) for step in steps]
+        parts = [ModelProto.FromString(guard_to_onnx(step, self.original)) for step in steps]
         # A retrained network and a perturbed model have no undefended answer.
         if "perturbed" not in values and any(value.name == "truth" for value in parts[0].graph.input):
             values["undefended"] = values["truth"]
@@ -204,9 +203,8 @@ class Pipeline:
                 self._mark_both(part)
             else:
                 values |= self._graph.include(part, values | {"truth": values["probabilities"]})
-            if (
-                "perturbed" in values and features and part is not parts[-1]
-            ):  # the mark reads the caller's image
+            # The mark reads the caller's image, and not the perturbed one.
+            if "perturbed" in values and features and part is not parts[-1]:
                 values["features"] = self._add_model(values["images"])[FEATURES]
 
     def _mark_both(self, mark: ModelProto) -> None:
@@ -235,7 +233,7 @@ class Pipeline:
     def _stage(self, function: _Step, example: Tensor, value: str, antialias: bool = False) -> str:
         """The result of a torch function of one value."""
         traced = to_onnx(lambda x: [function(x)], {"x": example}, ["y"], self.original.name)
-        part = onnx.load_model_from_string(traced)
+        part = ModelProto.FromString(traced)
         for node in part.graph.node:
             # As `scale_to` does it. A trace at the model's own size has not seen that branch.
             if antialias and node.op_type == "Resize":

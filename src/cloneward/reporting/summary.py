@@ -63,10 +63,9 @@ def summary(result: Result) -> list[str]:
 def plan_summary(planned: Result) -> list[str]:
     """Say what an audit will do, and every doubt about it that needs no score."""
     plan = planned.settings
-    lines = [
-        f"Plan: {counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}; up to "
-        f"{plan['planned_queries']:,} queries in all, {planned.data.evaluation_images:,} to evaluate."
-    ]
+    runs = f"{counted(plan['planned_runs'], 'run')} of {', '.join(plan['attack'])}"
+    queries = f"{plan['planned_queries']:,} queries in all, {planned.data.evaluation_images:,} to evaluate"
+    lines = [f"Plan: {runs}; up to {queries}."]
     if plan["backbone"]:
         lines.append(f"Thieves start from {', '.join(plan['backbone'])}.")
     if planned.base and plan.get("ranking_queries"):
@@ -132,10 +131,9 @@ def headline(reading: Reading) -> str:
     images = f"{counted(data.evaluation_images, 'image')} of {data.name}"
     if (threshold := result.model.threshold) is not None:
         images += f", at the threshold {threshold:g}"
-    if not data.labelled:
-        said = [f"Scored on {images}. They have no labels, so the score is agreement with your model."]
-    else:
-        said = [f"{reading.measure.capitalize()} {percent(reading.reference, 2)} on {images}."]
+    scored = f"{reading.measure.capitalize()} {percent(reading.reference, 2)} on {images}."
+    unlabelled = f"Scored on {images}. They have no labels, so the score is agreement with your model."
+    said = [scored if data.labelled else unlabelled]
     if data.labelled and data.balanced:
         said.append(f"Its plain accuracy is {percent(result.targets[0].accuracy, 2)}.")
     for target in () if reading.is_comparison else result.targets[1:]:
@@ -220,10 +218,8 @@ def watermark_sentences(reading: Reading) -> Iterator[str]:
     useful = [group for group in verified if group.grade is not Grade.WEAK]
     missed = [group for group in useful if not all(is_strong(mark.p_value) for mark in group.marks)]
     if useful:
-        yield (
-            f"By the watermark, verify would give {STRONG_WORDS} against {len(useful) - len(missed)} of "
-            f"{counted(len(useful), 'clone')}."
-        )
+        caught = f"{len(useful) - len(missed)} of {counted(len(useful), 'clone')}"
+        yield f"By the watermark, verify would give {STRONG_WORDS} against {caught}."
     if weak := len(verified) - len(useful):
         yield f"The watermark's count leaves out {counted(weak, 'clone')} near guessing."
     if best := strongest(missed):

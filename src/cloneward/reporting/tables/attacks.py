@@ -50,29 +50,28 @@ class AttackTables:
 
     def runs(self) -> Table:
         """The final clone of every attack."""
-        rows = []
-        for group in self.groups:
-            finished, tried, backbones = group.finished, len(group.runs), group.first.backbones
-            rejected, sent = sum(run.rejected_queries for run in finished), sum(r.queries for r in finished)
-            ratio = format_ratio(group.ratio) if group.ok else f"≥ {format_ratio(group.ratio)}"
-            row = {
-                "Attack": self.name(group),
-                "Answers": group.sees,
-                "Of model": ratio if finished else "failed",
-                "Balanced": mean_percent(group.scores) if group.balanced else MISSING,
-                "Accuracy": mean_percent(run.accuracy for run in finished),
-                "Fidelity": mean_percent(run.fidelity for run in finished),
-                "Thief has": group.knows,
-                "Seeds": str(tried) if len(finished) == tried else f"{len(finished)} of {tried}",
-                "Queries": f"{group.queries:,}",
-                "Rejected": percent(rejected / sent, 0) if rejected else MISSING,
-                "Seconds": f"{fmean(run.seconds for run in finished or group.runs):,.0f}",
-                "Clone": counted(len(backbones), "backbone") if backbones else _start(group.first),
-            }
-            rows.append(row)
         collapsed = any(group.finished and not group.ok for group in self.groups)
         note = "≥ marks an inconclusive attack, which may do better on another try." if collapsed else ""
-        return Table.of(self.title, rows, note)
+        return Table.of(self.title, [self._final_row(group) for group in self.groups], note)
+
+    def _final_row(self, group: SeedGroup) -> dict[str, str]:
+        finished, tried, backbones = group.finished, len(group.runs), group.first.backbones
+        rejected, sent = sum(run.rejected_queries for run in finished), sum(run.queries for run in finished)
+        ratio = format_ratio(group.ratio) if group.ok else f"≥ {format_ratio(group.ratio)}"
+        return {
+            "Attack": self.name(group),
+            "Answers": group.sees,
+            "Of model": ratio if finished else "failed",
+            "Balanced": mean_percent(group.scores) if group.balanced else MISSING,
+            "Accuracy": mean_percent(run.accuracy for run in finished),
+            "Fidelity": mean_percent(run.fidelity for run in finished),
+            "Thief has": group.knows,
+            "Seeds": str(tried) if len(finished) == tried else f"{len(finished)} of {tried}",
+            "Queries": f"{group.queries:,}",
+            "Rejected": percent(rejected / sent, 0) if rejected else MISSING,
+            "Seconds": f"{fmean(run.seconds for run in finished or group.runs):,.0f}",
+            "Clone": counted(len(backbones), "backbone") if backbones else _start(group.first),
+        }
 
     def problems(self) -> Table:
         """The runs that failed or were inconclusive, with the reasons."""
