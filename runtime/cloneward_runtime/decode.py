@@ -173,8 +173,7 @@ def _reduced(image: Image.Image, side: int) -> Image.Image:
 
 def pillow_shape(image: Image.Image) -> ImageShape:
     """Return the shape of a Pillow image once it is upright, without decoding it."""
-    turned = _orientation(image) in (5, 6, 7, 8)
-    height, width = (image.width, image.height) if turned else (image.height, image.width)
+    width, height = image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size  # on its side
     return ImageShape(1 if _is_grey(image) else 3, height, width)
 
 

@@ -232,10 +232,8 @@ class Engine:
             raise RequestError(_SUSPENDED, 403)
         account.this_month += ticket.images
         account.this_day += ticket.images
-        if self._evidence:
-            replies = self._evidence.break_ties(name, pixels, outputs, is_true)
-        else:
-            replies = outputs.chosen(is_true)
+        evidence = self._evidence
+        replies = evidence.break_ties(name, pixels, outputs, is_true) if evidence else outputs.chosen(is_true)
         return Answered(replies, outputs.rejected, ~is_true)
 
     def _check(self, account: Account, ticket: Ticket, paces: bool) -> Ticket:

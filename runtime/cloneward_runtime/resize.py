@@ -17,6 +17,7 @@ MAX_IMAGE_PIXELS = 150_000_000
 MAX_INPUT_SIDE = 4_096
 """For what a model takes. An image file may be larger, since it is scaled down as it is read."""
 WHITE_16_BIT = 65535
+Size = tuple[int, int]  # the height and the width
 Box = tuple[float, float, float, float]
 """The left, top, right and bottom edges, which may fall between pixels."""
 
@@ -55,7 +56,7 @@ class Resizing:
             check_image_shape(self.shape, "The model")
 
     @property
-    def window(self) -> tuple[int, int] | None:
+    def window(self) -> Size | None:
         """The height and the width of the crop, if there is one."""
         if self.steps:
             return self.steps.window
@@ -108,7 +109,7 @@ class Resizing:
     def _filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
 
-    def _scaled(self, pixels: Pixels, size: tuple[int, int], box: Box | None = None) -> Pixels:
+    def _scaled(self, pixels: Pixels, size: Size, box: Box | None = None) -> Pixels:
         """The part of each image that lies in `box`, or else the whole, at `size`."""
         if pixels.shape[2:] == size and box is None:
             return pixels
@@ -117,13 +118,11 @@ class Resizing:
         scaled = scaled.reshape(*pixels.shape[:2], *size)
         return scaled if scaled.dtype == np.uint8 else scaled.clip(0, 1)
 
-    def _scaled_size(self, height: int, width: int) -> tuple[int, int]:
+    def _scaled_size(self, height: int, width: int) -> Size:
         side = self.resize or min(height, width)
         return (self.steps or ResizeSteps("shorter", (side, side), (side, side))).scaled_size(height, width)
 
-    def _cropped(
-        self, pixels: Pixels, size: tuple[int, int], window: tuple[int, int], channels: int
-    ) -> Pixels:
+    def _cropped(self, pixels: Pixels, size: Size, window: Size, channels: int) -> Pixels:
         """The centre of the image as it would be at `size`, in memory of its own."""
         height, width = pixels.shape[2:]
         if self.steps and self.steps.mode == "trim":
@@ -180,7 +179,7 @@ def on_white(pixels: Pixels, channels: int) -> Pixels:
     return laid
 
 
-def _is_strip(size: tuple[int, int]) -> bool:
+def _is_strip(size: Size) -> bool:
     """Scaling such an image by its shorter side could take far more memory than it or the result does."""
     return max(size) > _LONGEST_PHOTO * min(size)
 
@@ -192,10 +191,7 @@ def _convert_channels(pixels: Pixels, channels: int) -> Pixels:
         return pixels.repeat(channels, 1)
     if (pixels.shape[1], channels) == (3, 1):
         return _to_dtype_of(pixels, (pixels * _LUMA).sum(1, keepdims=True))
-    raise InputError(
-        f"The images have {pixels.shape[1]} channels, and the model takes {channels}. "
-        "Give images with the model's channels."
-    )
+    raise InputError(f"The images have {pixels.shape[1]} channels, and the model {channels}. Convert them.")
 
 
 def _to_dtype_of(pixels: Pixels, values: Pixels) -> Pixels:

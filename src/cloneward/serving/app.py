@@ -182,11 +182,10 @@ class Service(FastAPI):
     async def _no_route(self, request: Request, error: Any) -> Response:
         shown = self._options.name if self.access.is_open else "NAME"
         routes = f"/predictions/{shown}, /v2/models/{shown}/infer or /v1/models/{shown}:predict"
-        messages = {
-            404: f"No such model, version or route. Expected {routes}. The only version is {VERSION}.",
-            405: "Expected POST for inference, PUT or DELETE to change a client, else GET.",
-        }
-        return json_reply({"error": messages[error.status_code]}, error.status_code, error.headers)
+        message = f"No such model, version or route. Expected {routes}. The only version is {VERSION}."
+        if error.status_code == 405:
+            message = "Expected POST for inference, PUT or DELETE to change a client, else GET."
+        return json_reply({"error": message}, error.status_code, error.headers)
 
     async def _describe(self, document: object, request: Request) -> Response:
         self.access.caller(request.headers)

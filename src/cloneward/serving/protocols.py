@@ -257,7 +257,7 @@ class Protocols:
             raise RequestError(f"Expected at most {self._max_batch} images at once.", 413)
 
 
-async def read_body(request: Request, limit: int, seconds: float, take: Take | None = None) -> bytes:
+async def read_body(request: Request, limit: int, seconds: float, take: Take = lambda size: None) -> bytes:
     """Read a body within limits of size and time. Each part is first taken from any share of memory."""
     _check_size(int(request.headers.get("content-length", 0)), limit)
     body, now = bytearray(), asyncio.get_running_loop().time
@@ -267,8 +267,7 @@ async def read_body(request: Request, limit: int, seconds: float, take: Take | N
             while (message := await request.receive())["type"] == "http.request":
                 chunk = message.get("body", b"")
                 _check_size(len(body) + len(chunk), limit)
-                if take:
-                    take(len(chunk))
+                take(len(chunk))
                 body += chunk
                 if not message.get("more_body"):
                     return bytes(body)

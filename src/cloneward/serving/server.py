@@ -70,12 +70,11 @@ def _warnings(target: Target, service: Service, options: ServeOptions) -> Iterat
         )
     if target.shape.is_photo and target.resizing is None:
         yield SQUASHED.format(target.shape)
-    if monitor is None:
-        if options.names_clients:
-            yield NO_MONITOR.format(target.name)
-    elif not options.names_clients:
+    if not monitor and options.names_clients:
+        yield NO_MONITOR.format(target.name)
+    elif monitor and not options.names_clients:
         yield "Callers are not told apart, so they are watched as one. Give --clients or --client-header."
-    elif not monitor.notices_variations:
+    elif monitor and not monitor.notices_variations:
         yield NO_SKETCHES.format(target.name)
     if options.state is None and options.state_place:
         yield f"Counts, quotas and alarms are kept in {options.state_place}. Give --state to choose where."

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from PIL import Image
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.data.resize import ImageSource, ResizeSpec, decode_images
@@ -86,7 +86,7 @@ class Target(ABC):
     """Where it reads the features that come with its answers."""
 
     @abstractmethod
-    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+    def answer(self, images: Tensor, rng: Generator | None = None) -> Answers:
         """Answer a batch of any size, on the images' device. With no `rng`, any noise is fresh."""
 
     @abstractmethod
@@ -108,9 +108,7 @@ class Target(ABC):
         return f"<{self.name}: {kind} of {self.shape} images into {self.classes:,} classes>"
 
     def __call__(
-        self,
-        images: Tensor | ArrayLike | ImageSource | Sequence[ImageSource],
-        rng: torch.Generator | None = None,
+        self, images: Tensor | ArrayLike | ImageSource | Sequence[ImageSource], rng: Generator | None = None
     ) -> Tensor:
         """Return a row of probabilities for each image.
 
@@ -137,13 +135,11 @@ class Target(ABC):
         """Answer as the engine's `Model`."""
         return self.answer_clients(torch.from_numpy(as_floats(images)).contiguous(), clients).outputs()
 
-    def answer_clients(
-        self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None
-    ) -> Answers:
+    def answer_clients(self, images: Tensor, clients: Sequence[str], rng: Generator | None = None) -> Answers:
         """With a client's name for each image, any watermark is that client's own."""
         return self.answer(images, rng)
 
-    def answer_all(self, images: Images, rng: torch.Generator | None = None) -> Answers:
+    def answer_all(self, images: Images, rng: Generator | None = None) -> Answers:
         parts = [self.answer(batch, rng) for batch in images.batches()]
         flags = [part.flagged for part in parts if part.flagged is not None]
         return Answers(torch.cat([part.probabilities for part in parts]), torch.cat(flags) if flags else None)
@@ -184,6 +180,4 @@ def _as_batch(images: object) -> Tensor:
         is_bytes = getattr(images, "dtype", None) == np.uint8
         return torch.from_numpy(np.array(images, np.uint8 if is_bytes else np.float32))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            "Give the images as paths, as Pillow images, or as one tensor or numpy array."
-        ) from error
+        raise InputError("Give paths, Pillow images, or pixels as one tensor or numpy array.") from error

@@ -140,10 +140,8 @@ class WrappedTarget(Target):
 
     def widened(self) -> "WrappedTarget":
         """A torch module in half precision as one in float32, unless its code names the precision."""
-        if not isinstance(self.backend, ModuleBackend) or self.preprocessing.dtype not in (
-            "float16",
-            "bfloat16",
-        ):
+        is_half = self.preprocessing.dtype in ("float16", "bfloat16")
+        if not (is_half and isinstance(self.backend, ModuleBackend)):
             return self
         steps = self.preprocessing.changed(dtype="float32")
         wide = WrappedTarget(self.backend.in_float32(), steps, self.output_spec, self.shape, self.remark)

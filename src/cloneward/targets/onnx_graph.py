@@ -18,15 +18,8 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from cloneward.errors import InputError, first_line
-from cloneward.models.libraries.metadata import (
-    CONFIG,
-    SCALE,
-    SIZE,
-    ModelMetadata,
-    read_json,
-    stated_in,
-    timm_values,
-)
+from cloneward.models.libraries import metadata
+from cloneward.models.libraries.metadata import ModelMetadata
 from cloneward.settings import suggest
 from cloneward.targets.backend import InputSpec
 from cloneward.targets.outputs import Quantisation
@@ -304,9 +297,9 @@ def with_free_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
     return model
 
 
-def read_metadata(metadata: Mapping[str, str], spec: InputSpec) -> ModelMetadata:
+def read_metadata(entries: Mapping[str, str], spec: InputSpec) -> ModelMetadata:
     """Return what an ONNX file's metadata says of its input and its classes."""
-    lowered = {key.lower(): text for key, text in metadata.items()}
+    lowered = {key.lower(): text for key, text in entries.items()}
     values = {
         name: next((_parsed(lowered[key]) for key in keys if key in lowered), None)
         for name, keys in _KEYS.items()
@@ -315,11 +308,11 @@ def read_metadata(metadata: Mapping[str, str], spec: InputSpec) -> ModelMetadata
     if shape and not any(values[name] for name in ("resize", "crop", "squash", "resize_steps")):
         if lowered.get("task") == "classify" and "imgsz" in lowered:  # Ultralytics crops the centre
             values["crop_pct"] = 1
-        values |= timm_values({**values, "input_size": shape})
+        values |= metadata.timm_values({**values, "input_size": shape})
     if lowered.get("author") == "Ultralytics" and not values["mean"] and not values["pixel_range"]:
         values["pixel_range"] = (0, 1)
     # ONNX's own keys, which Custom Vision and Windows ML write. An export's flags may have overruled them.
-    if all(values[name] is None for name in SCALE):
+    if all(values[name] is None for name in metadata.SCALE):
         values["pixel_range"] = _NOMINAL_RANGES.get(lowered.get("image.nominalpixelrange", "").lower())
     if values["bgr"] is None:
         values["bgr"] = _BLUE_FIRST.get(lowered.get("image.bitmappixelformat", "").lower())
@@ -336,9 +329,9 @@ def with_configs_beside(own: ModelMetadata, path: Path, input_name: str, spec: I
     """Add what the configs beside an ONNX file or above its `onnx/` folder say, if they are this model's."""
     for folder in path.absolute().parents[: 2 if path.parent.name == "onnx" else 1]:
         with suppress(InputError):
-            config = read_json(folder / CONFIG)
+            config = metadata.read_json(folder / metadata.CONFIG)
             if input_name == "pixel_values" or "pretrained_cfg" in config:
-                beside = _agreeing(stated_in(folder, config), spec)
+                beside = _agreeing(metadata.stated_in(folder, config), spec)
                 if beside.class_names or beside.unmatched or beside.options.model_dump(exclude_defaults=True):
                     first, second = (own, beside) if own.options.states_scale else (beside, own)
                     names = first.class_names or second.class_names
@@ -371,4 +364,4 @@ def _agreeing(stated: ModelMetadata, spec: InputSpec) -> ModelMetadata:
         return stated
     channels, height, width = shape
     forms = (shape, (height, width, channels), (height, width), (channels * height * width,))
-    return stated if any(map(spec.admits, forms)) else stated.without(*SIZE)
+    return stated if any(map(spec.admits, forms)) else stated.without(*metadata.SIZE)

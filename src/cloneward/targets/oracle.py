@@ -65,18 +65,15 @@ class Meter:
 
     def __init__(self, classes: int, samples_kept: int = 0) -> None:
         self.samples_kept = samples_kept
-        self.queries = 0
-        self.flagged = 0
+        self.queries = self.flagged = 0
         self.class_counts = torch.zeros(classes, dtype=torch.long)
         self.samples: list[Tensor] = []
 
     def record(self, images: Tensor, labels: Tensor, flagged: Tensor | None, budget: int) -> None:
         # Samples come from evenly spaced places in the budget, so they show how an attack develops.
-        while len(self.samples) < self.samples_kept:
-            row = len(self.samples) * budget // self.samples_kept - self.queries
-            if row >= len(images):
-                break
-            self.samples.append(images[row].cpu().clone())
+        for number in range(len(self.samples), self.samples_kept):
+            if (row := number * budget // self.samples_kept - self.queries) < len(images):
+                self.samples.append(images[row].cpu().clone())
         self.queries += len(images)
         self.flagged += 0 if flagged is None else int(flagged.sum())
         self.class_counts += torch.bincount(labels.cpu(), minlength=len(self.class_counts))

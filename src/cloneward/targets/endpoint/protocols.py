@@ -298,11 +298,9 @@ def _is_score_table(row: dict[str, Any], class_names: Sequence[str]) -> bool:
 
 
 def _array(column: list[Any]) -> NDArray[Any]:
-    if column and all(isinstance(row, list) for row in column):
-        longest = max(column, key=len)
-        if any(len(row) < len(longest) for row in column):
-            filler = str(NO_CLASS) if isinstance(longest[0], str) else NO_CLASS
-            column = [row + [filler] * (len(longest) - len(row)) for row in column]
+    if column and all(isinstance(row, list) for row in column) and (longest := max(column, key=len)):
+        filler = str(NO_CLASS) if isinstance(longest[0], str) else NO_CLASS
+        column = [row + [filler] * (len(longest) - len(row)) for row in column]
     return np.array(column)
 
 

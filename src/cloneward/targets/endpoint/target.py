@@ -104,8 +104,7 @@ class EndpointTarget(Target):
         if self.output_spec is None:
             if (found := self.probe(self.classes)).classes != self.classes:
                 raise InputError(
-                    f"{self.name} was expected to have {self.classes} classes, and answers with "
-                    f"{found.classes}. Give their number with --classes."
+                    f"{self.name} answers with {found.classes} classes, not {self.classes}. Give --classes."
                 )
             self.output_spec = found
         return self.output_spec
