@@ -22,9 +22,11 @@ from cloneward.files import write_atomically
 from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
 
-LIMIT, BUDGET, EARLY = 2, 1000, 297
+LIMIT, EARLY = 2, 0.3
+RIVALS = {"grocery": (1000, ["decoy", "randp:max_l1=1"]), "flowers": (500, ["randp:max_l1=1"])}
+"""The queries and the other defenses. The ViT is slow, and defaults.py measures decoy on it."""
 THIEVES = {"mega": "MEGA", "collage:steps=0": "A pool", "remix": "100 real images", "field": "The field"}
-AUDIT = {"attack": [*THIEVES], "budget": BUDGET, "answers": "probabilities", "treatment": "none"}
+AUDIT = {"attack": [*THIEVES], "answers": "probabilities", "treatment": "none", "defense_aware": False}
 
 
 def points_lost(hardened, images):
@@ -50,9 +52,9 @@ def harden(member, file):
 
 def thefts(member, file, pool, thief_pool):
     """The other defenses share the model's answers in one comparison, and all share the thieves' features."""
-    out, rows = file.parent, []
-    options = {**AUDIT, "pool": thief_pool, "defense_aware": False, "cache": out.parent, "workers": 1}
-    others = {"defense": ["decoy", "randp:max_l1=1"], "max_accuracy_drop": LIMIT, "defense_pool": pool}
+    out, rows, (budget, defenses) = file.parent, [], RIVALS[member.name]
+    options = {**AUDIT, "budget": budget, "pool": thief_pool, "cache": out.parent, "workers": 1}
+    others = {"defense": defenses, "max_accuracy_drop": LIMIT, "defense_pool": pool}
     compared = cloneward.compare(
         member.model, member.data, out / "others", **others, **options, **member.flags
     )
@@ -60,7 +62,7 @@ def thefts(member, file, pool, thief_pool):
     for result, target in [*((compared, each) for each in compared.targets), (audited, audited.targets[-1])]:
         runs, cells = {run.attack: run for run in result.runs if run.defense == target.defense}, []
         for run in (runs[attack.partition(":")[0]] for attack in THIEVES):
-            early = min(run.curve, key=lambda point: abs(point.queries - EARLY))
+            early = min(run.curve, key=lambda point: abs(point.queries - EARLY * budget))
             cells.append(f"{100 * early.accuracy:.0f}, {100 * run.accuracy:.0f}")
         rows.append([member.name, target.defense, f"{100 * target.accuracy:.1f}", f"{target.l1:.2f}", *cells])
     return rows
@@ -77,7 +79,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--pool", type=Path, required=True)
     parser.add_argument("--thief-pool", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=panel.MAKERS, default=["grocery", "flowers"])
+    parser.add_argument("--only", nargs="+", choices=RIVALS, default=RIVALS)
     args, costs, clones = parser.parse_args(), [], []
     files = [(panel.member(name), args.out / name / "meco.safetensors") for name in args.only]
     for member, file in files:
