@@ -104,6 +104,17 @@ def test_the_curve_is_read_at_shares_of_the_budget():
     assert list(curve)[:4] == ["100", "200", "400", "800"]
 
 
+def test_the_curve_is_not_read_before_its_first_point():
+    seen = observe_run(*placed("none", 1600, (300, 0.4), (1600, 0.8)))
+    assert [each.place["queries"] for each in seen if "queries" in each.place] == ["400", "800", "1,600"]
+
+
+def test_a_collapsed_run_is_no_proof_that_a_defense_works():
+    place, run = placed("noisy", 400, (400, 0.1))
+    runs = [placed("none", 400, (400, 0.6)), (place, run.model_copy(update={"status": "inconclusive"}))]
+    assert [seen.inconclusive for seen in observe_effects(runs)] == [True, True]
+
+
 @pytest.mark.parametrize(("score", "factor"), [(0.9, 1), (0.7, 2), (0.6, 4), (0.4, 8)])
 def test_a_defenses_factor_is_read_from_whole_runs_and_then_from_the_smallest_curve(score, factor):
     runs = [
@@ -127,6 +138,13 @@ def test_a_shared_pool_gives_the_defense_and_the_thief_different_images(ran, tmp
     owners, thiefs = audit.defense_data.pool, audit.plan.attacker_data.pool
     assert len(owners) + len(thiefs) == len(cache.data("toy").train)
     assert torch.cdist(owners.floats().flatten(1), thiefs.floats().flatten(1)).min() > 0.1
+
+
+def test_a_thief_with_half_the_pool_is_not_mixed_with_one_who_has_it_all(tmp_path):
+    grid = '[grid]\ndata = "toy"\ntarget = "lenet5"\npool = "toy"\nattack = "knockoff"\n'
+    (tmp_path / "grid.toml").write_text(f"{grid}[[scale.cpu]]\n[[scale.cpu]]\nshare_pool = true")
+    with pytest.raises(cloneward.InputError, match="knockoff means two things"):
+        read_experiment(tmp_path / "grid.toml", "cpu")
 
 
 def test_resumes_and_reuses_what_was_trained(ran):

@@ -12,8 +12,9 @@ from cloneward.data.downloads import cache_folder
 from cloneward.devices import choose_device, describe_hardware
 from cloneward.errors import InputError
 from cloneward.evaluation.audit import run_audits
+from cloneward.evaluation.result import RunResult
 from cloneward.execution.jobs import Cluster, Workers
-from cloneward.experiments.records import observe_effects
+from cloneward.experiments.records import Observation, Place, observe_effects
 from cloneward.experiments.result import PRODUCTS, Outcome, pivot_charts, pivot_table, write_outcome
 from cloneward.experiments.runner import TargetCache, describe_plan, prepare_audits
 from cloneward.experiments.spec import Experiment, read_experiment
@@ -52,22 +53,16 @@ def run(
         folders.append(Path(experiment).parent)
         experiment = read_experiment(Path(experiment), settings.scale)
     cache = TargetCache(folders, settings.cache or cache_folder() / "trained", progress)
-    executor = (
-        Cluster(settings.ray, settings.gpus_per_run)
-        if settings.ray
-        else Workers(settings.workers, choose_device(settings.device))
-    )
+    device = choose_device(settings.device)
+    cluster = Cluster(settings.ray, settings.gpus_per_run) if settings.ray else None
+    executor = cluster or Workers(settings.workers, device)
     announce(describe_plan(experiment, cache, settings.device, executor.worker_count()))
-    hardware = describe_hardware(choose_device(settings.device))
-    if isinstance(executor, Cluster):
-        hardware = f"Runs on {executor.hardware}, driven from {hardware}"
+    hardware = (f"Runs on {cluster.hardware}, driven from " if cluster else "") + describe_hardware(device)
     if settings.dry_run:
         return Outcome(experiment, hardware)
 
-    identity = {
-        "cloneward version": version("cloneward"),
-        **experiment.model_dump(include={"grids", "timing"}),
-    }
+    identity = {"cloneward version": version("cloneward")}
+    identity |= experiment.model_dump(include={"grids", "timing"})
     names = [name for grid in experiment.grids for name in (*grid.target, *grid.clone)]
     inputs = [*names, *(cache.locate(name) for name in names if isinstance(name, str))]
     with open_output_dir(out, identity, settings.overwrite, PRODUCTS, inputs) as folder, ExitStack() as stack:
@@ -75,28 +70,20 @@ def run(
             announce(list(folder.notes))
         audits = prepare_audits(experiment, cache, executor, settings.device, progress)
         planned = [stack.enter_context(audit.planned(out / "audits" / audit.name)) for audit in audits]
-        results = {}
+        # By their places, so that what two grids both measured counts once.
+        results, named, placed = {}, dict[object, Observation](), dict[object, tuple[Place, RunResult]]()
         for audit, result in zip(audits, run_audits(planned, executor, progress), strict=True):
-            results[audit] = result.model_copy(update={"hardware": hardware})
-            write_result(results[audit], out / "audits" / audit.name)
-        named = {
-            (name, seen.measure, *seen.place.items()): seen
-            for audit, result in results.items()
-            for name, seen in audit.observe(result)
-        }
-        placed = (each for audit, result in results.items() for each in audit.placed_runs(result))
-        runs = list({(run.seed, *place.items()): (place, run) for place, run in placed}.values())
+            results[audit.name] = result.model_copy(update={"hardware": hardware})
+            write_result(results[audit.name], out / "audits" / audit.name)
+            named |= {(name, seen.measure, *seen.place.items()): seen for name, seen in audit.observe(result)}
+            placed |= {(run.seed, *place.items()): (place, run) for place, run in audit.placed_runs(result)}
+        runs = list(placed.values())
         observations = [*named.values(), *observe_effects(runs)]
         if experiment.timing:
             observations += observe_timing(experiment.timing, settings.device, progress)
         tables = [pivot_table(table, observations, experiment.published) for table in experiment.tables]
-        outcome = Outcome(
-            experiment,
-            hardware,
-            observations,
-            [table for table in tables if table.rows],
-            [chart for plot in experiment.plots for chart in pivot_charts(plot, runs)],
-            {audit.name: result for audit, result in results.items()},
-        )
+        tables = [table for table in tables if table.rows]
+        charts = [chart for plot in experiment.plots for chart in pivot_charts(plot, runs)]
+        outcome = Outcome(experiment, hardware, observations, tables, charts, results)
         write_outcome(outcome, out)
     return outcome

@@ -1,6 +1,5 @@
 """An experiment's findings in long form: one figure, and where in the grid it was taken."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -8,25 +7,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cloneward.evaluation.findings import Repeats, score_of
+from cloneward.evaluation.findings import Repeats, grouped, score_of
 from cloneward.evaluation.result import RunResult, TargetResult
 from cloneward.settings import format_count
 
-Axis = Literal[
-    "data",
-    "target",
-    "classes",
-    "defense",
-    "attack",
-    "answers",
-    "treatment",
-    "clone",
-    "budget",
-    "example",
-    "shift",
-    "round",
-    "queries",
-]
+_OfTheTarget = Literal["data", "target", "classes", "defense"]
+_OfTheThief = Literal["attack", "answers", "treatment", "clone", "budget"]
+Axis = Literal[_OfTheTarget, _OfTheThief, "example", "shift", "round", "queries"]
 Place = Mapping[str, str]
 
 
@@ -85,45 +72,33 @@ class Observation(NamedTuple):
     inconclusive: bool = False
 
 
-def _observe(
-    place: Place, figures: Mapping[str, float | None], inconclusive: bool = False
-) -> Iterator[Observation]:
-    return (
-        Observation(place, name, value, inconclusive) for name, value in figures.items() if value is not None
-    )
+def _observe(place: Place, collapsed: bool = False, /, **figures: float | None) -> list[Observation]:
+    return [Observation(place, name, each, collapsed) for name, each in figures.items() if each is not None]
 
 
 def observe_run(place: Place, run: RunResult) -> Iterator[Observation]:
-    """Yield the figures of one run, or none if it failed."""
-    if run.status == "failed":
-        return
-    scores = {"accuracy": score_of(run), "fidelity": run.fidelity}
-    yield from _observe(place, scores, run.status == "inconclusive")
-    others = {
-        "seconds": run.seconds,
-        "queries": run.queries,
-        "no_query_accuracy": run.no_query_accuracy,
-        "rejected_queries": run.rejected_queries / run.queries,
-        "largest_fall": _largest_fall(run),
-    }
-    yield from _observe(place, others | run.diagnostics)
-    curve = [(point.queries, score_of(point) or 0) for point in run.curve]
-    for queries in (run.budget // part for part in _CURVE_PARTS if curve):
-        score = float(
-            np.interp(np.log(queries + 1), np.log([at + 1 for at, _ in curve]), [y for _, y in curve])
-        )
-        yield Observation({**place, "queries": format_count(queries)}, "accuracy_so_far", score)
+    """Yield the figures of a run that did not fail."""
+    collapsed, rejected = run.status == "inconclusive", run.rejected_queries / run.queries
+    yield from _observe(place, collapsed, accuracy=score_of(run), fidelity=run.fidelity)
+    yield from _observe(place, seconds=run.seconds, queries=run.queries, rejected_queries=rejected)
+    yield from _observe(place, no_query_accuracy=run.no_query_accuracy, largest_fall=_largest_fall(run))
+    yield from _observe(place, **run.diagnostics)
+    counts, scores = [point.queries for point in run.curve], [score_of(point) for point in run.curve]
+    for queries in (run.budget // part for part in _CURVE_PARTS):
+        if counts and queries >= counts[0]:  # nothing is known of the clone before its first score
+            score = float(np.interp(np.log(queries), np.log(counts), scores))
+            yield from _observe({**place, "queries": format_count(queries)}, collapsed, accuracy_so_far=score)
     for at, measures in enumerate(run.trace, 1):
-        traced = {name: value for name, value in measures.items() if name in _TRACED}
-        yield from _observe({**place, "round": str(at)}, traced)
+        yield from _observe({**place, "round": str(at)}, **{name: measures.get(name) for name in _TRACED})
     for test in run.transfer:
-        example = f"{test.method}, {'targeted' if test.targeted else 'untargeted'}"
-        rates = {
-            "transfer": test.success,
-            "transfer_noise": test.noise_success,
-            "transfer_white_box": test.white_box_success,
-        }
-        yield from _observe({**place, "example": example}, rates)
+        example = {**place, "example": f"{test.method}, {'targeted' if test.targeted else 'untargeted'}"}
+        baselines = {"transfer_noise": test.noise_success, "transfer_white_box": test.white_box_success}
+        yield from _observe(example, transfer=test.success, **baselines)
+
+
+def by_budget(runs: Sequence[RunResult]) -> dict[int, Repeats]:
+    """Gather runs that differ only in their budget and seed, from the smallest budget up."""
+    return {budget: Repeats(same) for budget, same in sorted(grouped(runs, lambda run: run.budget).items())}
 
 
 def observe_effects(runs: Sequence[tuple[Place, RunResult]]) -> Iterator[Observation]:
@@ -132,42 +107,32 @@ def observe_effects(runs: Sequence[tuple[Place, RunResult]]) -> Iterator[Observa
     A clone improves as its learning rate falls, so whole runs with smaller budgets are the fair
     comparison. Below the smallest budget only its curve is left, which is rougher.
     """
-    finished = [(place, run) for place, run in runs if run.status != "failed"]
-    for place, run in finished:
-        budgets = defaultdict(list)
-        for other, plain in finished:
-            if other == {**place, "defense": "none", "budget": other["budget"]}:
-                budgets[plain.budget].append(plain)
-        if place["defense"] == "none" or run.budget not in budgets:
+    for place, run in runs:
+        undefended = {**place, "defense": "none"}
+        groups = by_budget([plain for at, plain in runs if at == undefended | {"budget": at["budget"]}])
+        if place == undefended or run.budget not in groups:
             continue
-        groups = {budget: Repeats(tuple(budgets[budget])) for budget in sorted(budgets)}
         smallest, *larger = groups.values()
         points = [*smallest.curve, *(group.curve[-1] for group in larger)]
-        scores, score = np.maximum.accumulate([point.score for point in points]), score_of(run) or 0
-        needed = np.exp(np.interp(score, scores, np.log([point.queries for point in points])))
-        taken = (groups[run.budget].score or 0) - score
-        yield from _observe(place, {"points_taken": taken, "query_factor": run.queries / float(needed)})
+        scores, score = np.maximum.accumulate([point.score for point in points]), score_of(run)
+        needed = float(np.exp(np.interp(score, scores, np.log([point.queries for point in points]))))
+        taken, collapsed = (groups[run.budget].score or 0) - score, run.status == "inconclusive"
+        yield from _observe(place, collapsed, points_taken=taken, query_factor=run.queries / needed)
 
 
 def _largest_fall(run: RunResult) -> float | None:
     """The most that the clone loses between two points of its curve, in the second half of the run."""
     # The last point is scored on other images than the rest.
-    scores = [score_of(point) or 0 for point in run.curve[:-1] if point.queries >= run.queries / 2]
+    scores = [score_of(point) for point in run.curve[:-1] if point.queries >= run.queries / 2]
     return max((max(0, before - after) for before, after in pairwise(scores)), default=None)
 
 
 def observe_target(place: Place, target: TargetResult) -> Iterator[Observation]:
     """Yield the figures of what honest users get from one target."""
-    rejected = target.rejected.count / target.rejected.total if target.rejected else None
-    figures = {
-        "honest_accuracy": score_of(target),
-        "l1": target.l1,
-        "perturbation_l1": target.perturbation_l1,
-        "mean_shifted_accuracy": fmean(target.shifted_accuracy.values()) if target.shifted_accuracy else None,
-        "strength": target.strength,
-        "rejected": rejected,
-    }
-    yield from _observe(place, figures)
+    shifted = fmean(target.shifted_accuracy.values()) if target.shifted_accuracy else None
+    yield from _observe(place, honest_accuracy=score_of(target), mean_shifted_accuracy=shifted)
+    yield from _observe(place, l1=target.l1, perturbation_l1=target.perturbation_l1, strength=target.strength)
+    yield from _observe(place, rejected=target.rejected.share if target.rejected else None)
     for name, accuracy in target.shifted_accuracy.items():
         shift = f"{name} (unseen)" if name in target.unseen_shifts else name
         yield Observation({**place, "shift": shift}, "shifted_accuracy", accuracy)

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +13,7 @@ from typing import get_args
 from cloneward.evaluation.findings import Repeats
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.wording import MISSING, spread_of
-from cloneward.experiments.records import MEASURES, Axis, Observation, Place
+from cloneward.experiments.records import MEASURES, Axis, Observation, Place, by_budget
 from cloneward.experiments.spec import Experiment, PlotSpec, Published, TableSpec
 from cloneward.files import write_atomically
 from cloneward.reporting.charts import Chart, Series, line_chart
@@ -71,15 +72,11 @@ def write_outcome(outcome: Outcome, folder: Path) -> None:
         "observations": [seen._asdict() for seen in outcome.observations],
     }
     plots = {f"plot-{at}.svg": chart.svg for at, chart in enumerate(outcome.charts, 1)}
-    markdown = [
-        outcome.method + "\n",
-        *map(to_markdown, outcome.tables),
-        *(f"![]({name})\n" for name in plots),
-    ]
+    links = [f"![]({name})\n" for name in plots]
     files = {
         "result.json": json.dumps(stored, indent=1),
         "report.html": render("experiment.html", outcome=outcome),
-        "tables/tables.md": "\n".join(markdown),
+        "tables/tables.md": "\n".join([outcome.method + "\n", *map(to_markdown, outcome.tables), *links]),
         "tables/tables.tex": "\n".join(map(to_latex, outcome.tables)),
         **{f"tables/table-{at}.csv": to_csv(table) for at, table in enumerate(outcome.tables, 1)},
         **{f"tables/{name}": svg for name, svg in plots.items()},
@@ -88,29 +85,23 @@ def write_outcome(outcome: Outcome, folder: Path) -> None:
         write_atomically(folder / name, content)
 
 
-def pivot_table(
-    spec: TableSpec, observations: Sequence[Observation], published: Sequence[Published]
-) -> Table:
+def pivot_table(spec: TableSpec, observed: Sequence[Observation], published: Sequence[Published]) -> Table:
     """Lay out figures as a table of means over seeds, with any published ones beside them."""
-    shown = [seen for seen in observations if spec.shows(seen)]
+    shown = [seen for seen in observed if spec.shows(seen)]
     finest = max((len(seen.place) for seen in shown), default=0)
     places = [seen.place for seen in shown if len(seen.place) == finest]
     row_axes = [*_varying(places, [*spec.rows, *spec.columns]), *spec.rows] or ["data"]
     constant = {axis: value for axis, value in (places[0] if places else {}).items() if axis not in row_axes}
-    order = [{value: at for at, (value,) in enumerate(_keys(places, [axis]))} for axis in row_axes]
-    row_keys = sorted(
-        _keys(places, row_axes), key=lambda key: [o[v] for o, v in zip(order, key, strict=True)]
-    )
+    order = [[place.get(axis, "") for place in places] for axis in row_axes]
+    row_keys = sorted(_keys(places, row_axes), key=lambda key: list(map(list.index, order, key)))
+    row_places = [constant | dict(zip(row_axes, key, strict=True)) for key in row_keys]
 
     columns: dict[str, list[str]] = {}
     sources: dict[str, None] = {}
+    alone = bool(spec.columns) and len(spec.measures) == 1
     for column_key in _keys(places, spec.columns):
-        cells = [
-            constant | dict(zip([*row_axes, *spec.columns], key + column_key, strict=True))
-            for key in row_keys
-        ]
+        cells = [row | dict(zip(spec.columns, column_key, strict=True)) for row in row_places]
         for measure in spec.measures:
-            alone = bool(column_key) and len(spec.measures) == 1
             heading = ", ".join([*column_key, *([] if alone else [MEASURES[measure].heading])])
             measured = [seen for seen in shown if seen.measure == measure]
             columns[heading] = [_ours([s for s in measured if _applies(s.place, cell)]) for cell in cells]
@@ -121,29 +112,17 @@ def pivot_table(
                     sources[cited.source] = None
 
     rows = [[*key, *(column[at] for column in columns.values())] for at, key in enumerate(row_keys)]
-    notes = [
-        spec.note,
-        f"Cells give {MEASURES[spec.measures[0]].heading}."
-        if spec.columns and len(spec.measures) == 1
-        else "",
-        f"{_DOUBT} A run collapsed, so the figure is inconclusive." if _DOUBT in str(rows) else "",
-        *(f"Paper: {source}" for source in sources),
-    ]
-    return Table(
-        spec.title, [*row_axes, *columns], rows, " ".join(filter(None, notes))
-    ).without_blank_columns()
+    unit = f"Cells give {MEASURES[spec.measures[0]].heading}." if alone else ""
+    doubt = f"{_DOUBT} A run collapsed, so the figure is inconclusive." if _DOUBT in str(rows) else ""
+    note = " ".join(filter(None, [spec.note, unit, doubt, *(f"Paper: {source}" for source in sources)]))
+    return Table(spec.title, [*row_axes, *columns], rows, note).without_blank_columns()
 
 
-def _varying(places: Iterable[Place], besides: Sequence[str]) -> list[str]:
-    places = list(places)
-    return [
-        axis
-        for axis in get_args(Axis)
-        if axis not in besides and len({place.get(axis) for place in places}) > 1
-    ]
+def _varying(places: Sequence[Place], besides: Sequence[str]) -> list[str]:
+    return [axis for axis in get_args(Axis) if axis not in besides and len(_keys(places, [axis])) > 1]
 
 
-def _keys(places: Iterable[Place], axes: Sequence[str]) -> list[tuple[str, ...]]:
+def _keys(places: Sequence[Place], axes: Sequence[str]) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(tuple(place.get(axis, "") for axis in axes) for place in places))
 
 
@@ -169,30 +148,18 @@ def _cited(published: Published, cell: Place) -> str:
 
 def pivot_charts(spec: PlotSpec, runs: Sequence[tuple[Place, RunResult]]) -> list[Chart]:
     """Draw one chart of the clones' accuracy for each panel that a plot needs."""
-    runs = [(place, run) for place, run in runs if run.status != "failed"]
-    panel_axes = _varying((place for place, _ in runs), [spec.lines, spec.x])
-    panels: dict[tuple[str, ...], dict[str, list[RunResult]]] = defaultdict(lambda: defaultdict(list))
+    panel_axes = _varying([place for place, _ in runs], [spec.lines, spec.x])
+    panels: dict[str, dict[str, list[RunResult]]] = defaultdict(lambda: defaultdict(list))
     for place, run in runs:
-        panels[tuple(place[axis] for axis in panel_axes)][place.get(spec.lines, "")].append(run)
+        panels[", ".join(place[axis] for axis in panel_axes)][place.get(spec.lines, "")].append(run)
+    draw = partial(line_chart, y_label="Clone accuracy", log_x=True, shares=True, standalone=True)
     return [
-        line_chart(
-            [_series(name, line, spec.x) for name, line in lines.items()],
-            title=", ".join(panel),
-            x_label=spec.x.capitalize(),
-            y_label="Clone accuracy",
-            log_x=True,
-            shares=True,
-            standalone=True,
-        )
-        for panel, lines in panels.items()
+        draw([_series(*line, spec.x) for line in lines.items()], title=title, x_label=spec.x.capitalize())
+        for title, lines in panels.items()
     ]
 
 
 def _series(name: str, runs: list[RunResult], x: str) -> Series:
-    if x == "queries":
-        points = [(point.queries, point.score, point.spread) for point in Repeats(tuple(runs)).curve]
-    else:
-        budgets = sorted({run.budget for run in runs})
-        repeats = [Repeats(tuple(run for run in runs if run.budget == budget)) for budget in budgets]
-        points = [(group.first.budget, group.score or 0, group.spread) for group in repeats]
-    return Series(name, [p[0] for p in points], [p[1] for p in points], [p[2] or 0 for p in points])
+    finals = ((budget, group.score or 0, group.spread) for budget, group in by_budget(runs).items())
+    counts, scores, spreads = zip(*(finals if x == "budget" else Repeats(runs).curve), strict=True)
+    return Series(name, counts, scores, [spread or 0 for spread in spreads])

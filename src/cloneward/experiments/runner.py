@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.devices import choose_device
 from cloneward.errors import InputError, counted
 from cloneward.evaluation.audit import Audit
+from cloneward.evaluation.findings import grouped
 from cloneward.evaluation.plan import AuditPlan, images_trained_on, training_seconds
 from cloneward.evaluation.result import Result, RunResult
 from cloneward.evaluation.runs import check_treatments
@@ -43,53 +44,38 @@ _FITTING_EPOCHS = 4
 class TargetCache:
     """The cache opens each data set once, and names the file in which each trained target is kept."""
 
-    def __init__(self, folders: list[Path], cache: Path, progress: ProgressCallback) -> None:
-        self._data_folders, self.folder, self._progress = folders, cache, progress
-        self._data: dict[str, Dataset] = {}
-        self._digests: dict[str, str] = {}
+    def __init__(self, data_folders: list[Path], folder: Path, progress: ProgressCallback) -> None:
+        self._data_folders, self.folder = data_folders, folder
+        # Decoded here, since a cluster's nodes may not see these files.
+        self.data = lru_cache(lambda name: open_data(self.locate(name), None, progress).loaded(progress))
+        self._digest = lru_cache(lambda name: (self.data(name).train or self.data(name).test).digest())
 
     def locate(self, name: str) -> Path | str:
         """A file or folder of that name if there is one. Otherwise the name may be a download's."""
         paths = (folder / f"{name}{suffix}" for folder in self._data_folders for suffix in ("", ".npz"))
         return next((path for path in paths if path.exists()), name)
 
-    def data(self, name: str) -> Dataset:
-        if name not in self._data:
-            # Decoded here, since a cluster's nodes may not see these files.
-            data = open_data(self.locate(name), None, self._progress).loaded(self._progress)
-            self._data[name] = data
-            self._digests[name] = (data.train or data.test).digest()
-        return self._data[name]
-
     def model_file(self, data: str, target: TrainOptions | str) -> Path:
         if isinstance(target, str):
             return Path(self.locate(target))
-        self.data(data)
-        recipe = [self._digests[data], target.model_dump(exclude={"device"}), source_digest(train_target)]
+        recipe = [self._digest(data), target.model_dump(exclude={"device"}), source_digest(train_target)]
         if target.arch not in ARCHITECTURES:
             recipe.append(weights_digest(target.arch))
         return self.folder / f"{content_name(target.arch, recipe)}.safetensors"
 
-    def training_job(self, data: str, target: TrainOptions, device: str, checkpoints: bool) -> Job:
-        path = self.model_file(data, target)
+    def training_job(self, name: str, target: TrainOptions, device: str, checkpoints: bool) -> Job:
+        path, options = self.model_file(name, target), target.changed(device=device)
         checkpoint = path.with_suffix(".checkpoint")
-        arguments = {
-            "data": open_data(self.data(data), ResizeSpec(None, target.resize, target.crop)),
-            "options": target.changed(device=device),
-            "checkpoint": checkpoint if checkpoints else None,
-        }
-        return Job(f"training {target.arch} on {data}", _train, arguments, partial(_save, path, checkpoint))
 
+        def train(data: Dataset, report: Callable[[float], None]) -> Target:
+            return train_target(data, options, checkpoint if checkpoints else None, lambda _, at: report(at))
 
-def _train(
-    data: Dataset, options: TrainOptions, checkpoint: Path | None, report: Callable[[float], None]
-) -> Target:
-    return train_target(data, options, checkpoint, lambda _, done: report(done))
+        def save(trained: Target) -> None:
+            save_model(trained, path)
+            checkpoint.unlink(missing_ok=True)
 
-
-def _save(path: Path, checkpoint: Path, trained: Target) -> None:
-    save_model(trained, path)
-    checkpoint.unlink(missing_ok=True)
+        resized = open_data(self.data(name), ResizeSpec(None, target.resize, target.crop))
+        return Job(f"training {target.arch} on {name}", train, {"data": resized}, save)
 
 
 class GridAudit:
@@ -126,14 +112,11 @@ class GridAudit:
             check_fits(inputs.target, defense)
             check_treatments(grid.treatment, defense)
             self.defense_data = self.defense_data or DefenseData.gather(inputs.data, None, owners_pool)
+            fit = partial(CachedDefenseFit, inputs.target, defense, self.defense_data, grid.max_accuracy_drop)
             for seed in grid.seed if grid.refit else (0,):
                 name = f"{label}, fit {seed}" if grid.refit else label
                 self._defended[name] = label, (seed,) if grid.refit else grid.seed
-                key, drop = trial_key(seed), grid.max_accuracy_drop
-                fit = CachedDefenseFit(
-                    inputs.target, defense, self.defense_data, drop, key, seed, cache.folder
-                )
-                self._fits[name] = fit
+                self._fits[name] = fit(trial_key(seed), seed, cache.folder)
 
     @contextmanager
     def planned(self, path: Path) -> Iterator[Audit]:
@@ -147,26 +130,18 @@ class GridAudit:
         self.plan.targets[name] = target  # measured even if the grid has no attack
         for cell, seed in product(self.grid.cells(), seeds):
             shown = {"answers": cell.answers, "clone": cell.clone}
-            options = self.plan.options.changed(
-                attack=(cell.attack,), budget=cell.budget, treatment=(cell.treatment,), seed=seed, **shown
-            )
-            (run,) = self.plan.add(name, target, options)
+            chosen = {"attack": (cell.attack,), "budget": cell.budget, "treatment": (cell.treatment,)}
+            (run,) = self.plan.add(name, target, self.plan.options.changed(**shown, **chosen, seed=seed))
             if run.budget < cell.budget:
-                raise InputError(
-                    f"{cell.label} sends each image once, and has {run.budget:,}. Lower `budget` to that, "
-                    "or name more images as `field`."
-                )
+                fix = "Lower `budget` to that, or name more images as `field`."
+                raise InputError(f"{cell.label} sends each image once, and has {run.budget:,}. {fix}")
             shown |= {"attack": cell.label, "treatment": cell.treatment, "budget": format_count(cell.budget)}
             self._run_places[run.id] = {**self.place, "defense": label, **shown}
 
     def placed_runs(self, result: Result) -> list[tuple[Place, RunResult]]:
-        """In the order of the grid's defenses."""
-        return [
-            (self._run_places[run.id], run)
-            for name in self._defended
-            for run in result.runs
-            if run.defense == name
-        ]
+        """Those that did not fail, in the order of the grid's defenses."""
+        runs = grouped((run for run in result.runs if run.status != "failed"), lambda run: run.defense)
+        return [(self._run_places[run.id], run) for name in self._defended for run in runs.get(name, ())]
 
     def observe(self, result: Result) -> Iterator[tuple[str, Observation]]:
         """Each with a name, by which two grids that measured the same thing are told to count it once."""
@@ -174,58 +149,47 @@ class GridAudit:
             if target.defense in self._defended:
                 label, seeds = self._defended[target.defense]
                 seed = seeds[0] if target.defense in self._fits and self.grid.refit else 0
-                yield from (
-                    (f"fit {seed}", seen) for seen in observe_target(self.place | {"defense": label}, target)
-                )
-        for place, run in self.placed_runs(result):
-            yield from ((f"seed {run.seed}", seen) for seen in observe_run(place, run))
+                place = self.place | {"defense": label}
+                yield from ((f"fit {seed}", seen) for seen in observe_target(place, target))
+        for run_place, run in self.placed_runs(result):
+            yield from ((f"seed {run.seed}", seen) for seen in observe_run(run_place, run))
 
 
 def prepare_audits(
     experiment: Experiment, cache: TargetCache, executor: Executor, device: str, progress: ProgressCallback
 ) -> list[GridAudit]:
     """Train each target that the cache lacks, once however many grids use it, and return their audits."""
-    wanted = [
-        (grid, data, *named)
-        for grid in experiment.grids
-        for data in grid.data
-        for named in grid.targets().items()
-    ]
-    training = {
-        path: cache.training_job(data, target, device, executor.shares_files)
-        for _, data, _, target in wanted
-        if isinstance(target, TrainOptions) and not (path := cache.model_file(data, target)).exists()
-    }
+    wanted = [(grid, *pair) for grid in experiment.grids for pair in product(grid.data, grid.targets())]
+    training = {}
+    for grid, data, label in wanted:
+        target = grid.targets()[label]
+        if isinstance(target, TrainOptions) and not (path := cache.model_file(data, target)).exists():
+            training[path] = cache.training_job(data, target, device, executor.shares_files)
     run_jobs("Training targets", list(training.values()), executor, progress)
-    audits = [GridAudit(grid, data, label, cache, device) for grid, data, label, _ in wanted]
+    audits = [GridAudit(grid, data, label, cache, device) for grid, data, label in wanted]
     return list({audit.name: audit for audit in audits}.values())
 
 
 def describe_plan(experiment: Experiment, cache: TargetCache, device: str, workers: int) -> list[str]:
     """Say how much work an experiment is, and roughly how long it will take."""
-    chosen = choose_device(device)
     runs = queries = fits = 0
-    seconds = 0.0
-    untrained = {}
+    seconds, untrained, chosen = 0.0, {}, choose_device(device)
     for grid in experiment.grids:
         defenses = grid.defenses().values()
         repeats = len(grid.targets()) * len(defenses) * len(grid.seed)
+        fitted = [defense for defense in defenses if defense] * (len(grid.seed) if grid.refit else 1)
         for name in grid.data:
-            data = cache.data(name)
-            shape, size = data.test.shape, len(data.train or ())
+            shape, size = cache.data(name).test.shape, len(cache.data(name).train or ())
             for target in grid.targets().values():
                 arch = DEFAULT_CLONE if isinstance(target, str) else target.arch
                 epoch = size * training_seconds(arch, shape, chosen)
                 if not isinstance(target, str) and not (path := cache.model_file(name, target)).exists():
                     untrained[path] = epoch * (target.epochs or _USUAL_EPOCHS[target.recipe])
-                fitted = [d for d in defenses if d] * (len(grid.seed) if grid.refit else 1)
                 fits += len(fitted)
                 seconds += epoch * sum(_FITTING_EPOCHS if defense.needs_weights else 1 for defense in fitted)
-            for cell in grid.cells():
-                seconds += (
-                    repeats * images_trained_on(cell.budget) * training_seconds(cell.clone, shape, chosen)
-                )
-                runs, queries = runs + repeats, queries + repeats * cell.budget
+            for cell in grid.cells() * repeats:
+                seconds += images_trained_on(cell.budget) * training_seconds(cell.clone, shape, chosen)
+                runs, queries = runs + 1, queries + cell.budget
     lines = [f"{experiment.title}, at {experiment.scale} scale."]
     if experiment.grids:
         total = (seconds + sum(untrained.values())) / min(workers, max(runs, fits, 1))
@@ -237,7 +201,5 @@ def describe_plan(experiment: Experiment, cache: TargetCache, device: str, worke
     if timing := experiment.timing:
         timed = len(timing.classes) * (len(timing.defense) + 1) + 3
         total = timed * timing.batches * timing.batch * training_seconds(timing.arch, SHAPE, chosen) / 2
-        lines.append(
-            f"Plan: time {', '.join(timing.defense)} on {timing.arch}, in roughly {duration(total)}."
-        )
+        lines.append(f"Plan: time {', '.join(timing.defense)} on {timing.arch}, in about {duration(total)}.")
     return lines

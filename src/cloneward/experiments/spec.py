@@ -1,7 +1,8 @@
 """An experiment's TOML file, and its grids. docs/experiments.md describes them."""
 
+import copy
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from cloneward.attacks import ATTACKS, Attack
 from cloneward.defenses import DEFENSES, Defense
+from cloneward.defenses.meco import Meco
 from cloneward.errors import InputError
 from cloneward.evaluation.runs import makes_sense
 from cloneward.experiments.records import MEASURES, Axis, Observation
@@ -77,57 +79,39 @@ class Grid(Settings):
         return _by_label(self.defense, create, lambda made: made.name if made else "none")
 
     def cells(self) -> list[Cell]:
-        attacks = _by_label(self.attack, ATTACKS.create, lambda made: made.name)
-        for attack in attacks.values():
+        cells, ways = [], list(product(self.answers, self.clone, self.budget, self.treatment))
+        for label, attack in _by_label(self.attack, ATTACKS.create, lambda made: made.name).items():
             if attack.needs_probabilities and "probabilities" not in self.answers:
                 raise InputError(f"{attack.name} needs probabilities. Add them to `answers`, or move it.")
             if attack.knowledge == "similar-data" and self.pool is None:
                 raise InputError(f"{attack.name} draws its queries from other images. Name them as `pool`.")
-        return [
-            Cell(label, attack, answers, clone, budget, treatment)
-            for label, attack in attacks.items()
-            for answers, clone, budget, treatment in product(
-                self.answers, self.clone, self.budget, self.treatment
-            )
-            if makes_sense(attack, answers, treatment)
-        ]
+            cells += [Cell(label, attack, *way) for way in ways]
+        return [cell for cell in cells if makes_sense(cell.attack, cell.answers, cell.treatment)]
 
     def meanings(self) -> Iterator[tuple[tuple[str, ...], object]]:
         """What each label stands for on each data set. Blocks must agree, or a table would mix them."""
         if "robust" in self.treatment:
-            raise InputError(
-                "the treatment robust needs backbones, which a grid has not. Use `cloneward audit`."
-            )
+            raise InputError("the treatment robust needs backbones, and a grid has none. Use `audit`.")
         cells = self.cells()
         if self.attack and not cells:
             raise InputError("no attack can use that `treatment` with those `answers`. Change one of them.")
+        fitting, pool = (self.max_accuracy_drop, self.share_pool and self.pool), (self.pool, self.share_pool)
+        images = {"similar-data": pool, "few-images": self.known_images, "field-images": self.field}
         for data in self.data:
             for label, target in self.targets().items():
                 yield ("target", label, data), (target, self.evaluation_images)
             for label, defense in self.defenses().items():
-                yield (
-                    ("defense", label, data),
-                    defense and (defense, self.max_accuracy_drop, self.share_pool and self.pool),
-                )
+                yield ("defense", label, data), defense and (defense, fitting)
             for cell in cells:
-                images = {
-                    "similar-data": self.pool,
-                    "few-images": self.known_images,
-                    "field-images": self.field,
-                }
                 yield ("attack", cell.label, data), (cell.attack, images.get(cell.attack.knowledge))
 
 
-def _by_label(
-    choices: Iterable[Choice], create: Callable[[Choice], T], name: Callable[[T], str]
-) -> dict[str, T]:
+def _by_label(choices: Iterable[Choice], make: Callable[[Any], T], name: Callable[[T], str]) -> dict[str, T]:
     """A choice goes by its `label`, or else by its name."""
     labelled: dict[str, T] = {}
-    for choice in choices:
-        given = choice.get("label") if isinstance(choice, Mapping) else None
-        made = create(
-            choice if isinstance(choice, str) else {k: v for k, v in choice.items() if k != "label"}
-        )
+    for choice in copy.deepcopy(choices):
+        given = choice.pop("label", None) if isinstance(choice, dict) else None
+        made = make(choice)
         label = str(given or name(made))
         if label in labelled or made in labelled.values():
             raise InputError(f"{label} comes twice in one grid. Give each its own settings and `label`.")
@@ -237,17 +221,17 @@ def _check(experiment: Experiment) -> None:
         for name, meaning in grid.meanings():
             if meanings.setdefault(name, meaning) != meaning:
                 raise InputError(f"the {name[0]} {name[1]} means two things. Give each a `label` of its own.")
-    for defense in experiment.timing.defense if experiment.timing else ():
-        DEFENSES.create(defense)
+    if timing := experiment.timing:
+        for choice in timing.defense:
+            if not isinstance(DEFENSES.create(choice), Meco) and timing.measure == "training":
+                raise InputError(f"training is timed for meco alone. Take {choice} out of `timing`.")
     measures = [measure for table in experiment.tables for measure in table.measures]
     for measure in [*measures, *(published.measure for published in experiment.published)]:
         if measure not in MEASURES:
             raise InputError(f"there is no measure {measure!r}. {suggest(measure, MEASURES)}")
     for published in experiment.published:
         if wrong := [row for row in published.values if len(row) != len(published.by) + 1]:
-            raise InputError(
-                f"the published row {list(wrong[0])} needs {', '.join(published.by)} and a value."
-            )
+            raise InputError(f"the published row {[*wrong[0]]} needs {', '.join(published.by)} and a value.")
 
 
 def _table(value: Any, key: str) -> dict[str, Any]:

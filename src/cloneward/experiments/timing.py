@@ -16,12 +16,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloneward.data.images import Images
-from cloneward.defenses import DEFENSES, Owner
+from cloneward.defenses import DEFENSES, Defense, Owner
 from cloneward.defenses.common.training import minimise
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.meco import Meco
 from cloneward.devices import choose_device, one_thread
-from cloneward.errors import InputError
 from cloneward.experiments.records import Observation
 from cloneward.experiments.spec import TimingSpec
 from cloneward.models.zoo import build_network
@@ -84,7 +83,7 @@ def _time_training(
     spec: TimingSpec, model: Target, network: nn.Module, images: Tensor, progress: ProgressCallback
 ) -> dict[str, float]:
     """The median seconds for a step of plain training, and of each MeCo. An epoch has as many of either."""
-    defenses, device, rng = [_meco(choice) for choice in spec.defense], images.device, generator("timing")
+    defenses, device, rng = map(DEFENSES.create, spec.defense), images.device, generator("timing")
     classes = torch.randint(model.classes, (spec.batch,), generator=rng)
     labels = F.one_hot(classes, model.classes).float().to(device)
 
@@ -99,7 +98,8 @@ def _time_training(
         minimise({module.to(device): 1e-4}, loss, spec.batches + 1, f"Timing {label}", owner)
         return statistics.median(after - before for before, after in pairwise(ends))
 
-    def meco_seconds(defense: Meco) -> float:
+    def meco_seconds(defense: Defense) -> float:
+        assert isinstance(defense, Meco)
         guard = defense.build(model)
         return step_seconds(guard, lambda: defense.objective(guard, images, labels, rng)[0], defense.label)
 
@@ -120,9 +120,7 @@ def _weight_bytes(module: nn.Module) -> int:
 class _Allocations(TorchDispatchMode):
     """Follows each tensor that an operator makes until it is freed, in the same way on any device."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
+    live = peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -140,10 +138,3 @@ class _Allocations(TorchDispatchMode):
 
 def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
     return [value.untyped_storage() for value in values if isinstance(value, Tensor)]
-
-
-def _meco(choice: str) -> Meco:
-    defense = DEFENSES.create(choice)
-    if not isinstance(defense, Meco):
-        raise InputError(f"Training is timed for meco alone. Take {choice} out of `timing`.")
-    return defense
