@@ -22,14 +22,7 @@ from cloneward.evaluation.result import Invocation, OptionValue, Result
 from cloneward.evaluation.runs import check_treatments
 from cloneward.evaluation.verdict import enforce_limit
 from cloneward.execution.jobs import Workers
-from cloneward.hardening.fit import (
-    CachedDefenseFit,
-    DefenseData,
-    check_fits,
-    check_hardenable,
-    create_defense,
-    trial_key,
-)
+from cloneward.hardening import fit
 from cloneward.hardening.keys import obtain_key
 from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import ModelSource
@@ -120,7 +113,7 @@ def _audit(
     inputs = open_inputs(model, data, given[ModelOptions], None if comparison else endpoint, progress)
     target, notes = inputs.target, list[str]()
     if comparison:
-        check_hardenable(target)
+        fit.check_hardenable(target)
     pool, field = (inputs.open_pool(source, progress, notes) for source in (settings.pool, settings.field))
     plan = AuditPlan(inputs, settings, pool, field, progress)
     plan.notes += notes
@@ -152,10 +145,8 @@ def _check_coverage(settings: AuditOptions, thieves: list[str]) -> None:
     if settings.fail_for and settings.fail_above is None and settings.fail_gain is None:
         raise InputError("--fail-for chooses the thieves of a limit. Add --fail-gain or --fail-above.")
     if absent := [kind for kind in settings.fail_for if kind not in thieves]:
-        raise InputError(
-            f"--fail-for names {absent[0]}, and this audit has no such thief. Give that thief's images and "
-            f"attacks, or choose from: {', '.join(thieves)}."
-        )
+        fix = f"Give that thief's images and attacks, or choose from: {', '.join(thieves)}."
+        raise InputError(f"--fail-for names {absent[0]}, and this audit has no such thief. {fix}")
 
 
 def _check_cap(planned: int, cap: int, overwritten: str | Path | None) -> None:
@@ -175,11 +166,10 @@ class _Defenses:
         self._defenses = _choose_defenses(options.defense, inputs.target, plan.notes)
         for defense in self._defenses.values():
             check_treatments(plan.options.treatment, defense)
-        validation = None
-        if options.validation is not None:
-            validation = inputs.open_labelled(options.validation, progress, plan.notes)
+        source = options.validation
+        validation = None if source is None else inputs.open_labelled(source, progress, plan.notes)
         pool = inputs.open_pool(options.defense_pool, progress, plan.notes)
-        self._data = DefenseData.gather(inputs.data, validation, pool)
+        self._data = fit.DefenseData.gather(inputs.data, validation, pool)
         plan.notes += self._data.notes
         labels = [defense.label for defense in self._defenses.values()]
         plan.recorded = {"defense": labels, "max_accuracy_drop": options.max_accuracy_drop}
@@ -188,11 +178,11 @@ class _Defenses:
         pool = self._data.pool.fingerprint() if self._data.pool else None
         return {**self._plan.recorded, "validation": self._data.validation.digest(), "defense pool": pool}
 
-    def fits(self, work: Path) -> dict[str, CachedDefenseFit]:
+    def fits(self, work: Path) -> dict[str, fit.CachedDefenseFit]:
         model, seed, drop = self._plan.model, self._plan.options.seed, self._options.max_accuracy_drop
-        key = trial_key(seed) if self._options.key_file is None else obtain_key(self._options.key_file)
+        key = fit.trial_key(seed) if self._options.key_file is None else obtain_key(self._options.key_file)
         return {
-            label: CachedDefenseFit(model, defense, self._data, drop, key, seed, work, self._plan.images)
+            label: fit.CachedDefenseFit(model, defense, self._data, drop, key, seed, work, self._plan.images)
             for label, defense in self._defenses.items()
         }
 
@@ -200,11 +190,11 @@ class _Defenses:
 def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) -> dict[str, Defense]:
     """By label: the name, with the settings where one defense comes twice."""
     offered = DEFENSES.names if "all" in choices else [] if choices else _STANDARD_DEFENSES
-    named = [create_defense(choice).suited_to(model) for choice in choices if choice != "all"]
+    named = [fit.create_defense(choice).suited_to(model) for choice in choices if choice != "all"]
     for defense in named:
-        check_fits(model, defense)
+        fit.check_fits(model, defense)
     trainable = model.network() is not None
-    added = [create_defense(name).suited_to(model) for name in offered]
+    added = [fit.create_defense(name).suited_to(model) for name in offered]
     if left_out := [defense.name for defense in added if defense.needs_weights and not trainable]:
         notes.append(f"Left out, since the model has no trainable weights: {', '.join(left_out)}.")
     defenses = list(dict.fromkeys([*(defense for defense in added if defense.name not in left_out), *named]))

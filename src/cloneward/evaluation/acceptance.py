@@ -104,10 +104,8 @@ def check_file(stored: Target, fitted: Hardened, model: Target, test: Images) ->
         distances = (ours(images, generator("file")) - theirs(images, generator("file"))).abs().sum(1)
         # Half precision moves every answer a little, and may take one image across a gate.
         if distances.median() > _SAME:
-            raise InputError(
-                f"The {name} answers differently once it is saved, by {distances.median():.2g} in l1. "
-                f"{_UNWRITTEN} Give the model as ONNX, in evaluation mode."
-            )
+            cause = f"The {name} answers differently once it is saved, by {distances.median():.2g} in l1."
+            raise InputError(f"{cause} {_UNWRITTEN} Give the model as ONNX, in evaluation mode.")
     return stored
 
 

@@ -66,8 +66,8 @@ class Advisor:
 
     def _repairs(self, fixable: list[Doubt], minor: bool) -> Iterator[Advice]:
         for doubt in {doubt.fix: doubt for doubt in fixable if doubt.minor == minor}.values():
-            left_out = dict.fromkeys(doubt.rerun or ())
-            yield Advice(doubt.fix, () if doubt.rerun is None else self._again(doubt.id, **left_out))
+            again = () if doubt.rerun is None else self._again(doubt.id, **dict.fromkeys(doubt.rerun))
+            yield Advice(doubt.fix, again)
 
     def _defenses(self, worst: Finding) -> Iterator[Advice]:
         if worst.needs_no_query:
@@ -96,10 +96,9 @@ class Advisor:
         # A watermark and a tie-break are both made of probabilities.
         has_scores = settings.get("gives_probabilities", True)
         steps = f"audit it again, and serve it {_WITH_EVIDENCE if has_scores else _WITH_QUOTAS}"
+        text = f"Against a thief with no images like yours, {harden}, {steps}."
         if worst.knowledge in REAL_IMAGES:
             text = f"No defense stops a thief with real images, so {harden} against the others, {steps}."
-        else:
-            text = f"Against a thief with no images like yours, {harden}, {steps}."
         if not self._can_harden:
             yield Advice(text)
             return
@@ -141,10 +140,9 @@ class Advisor:
             )
         how = answers and f"{_WITH_EVIDENCE} if it learnt from about {answers:,} answers or more"
         serve = f"serve the hardened file {how or _WITH_QUOTAS}"
+        text = f"If what {target.defense} does stop is worth its cost to honest users, {serve}."
         if worst.knowledge in REAL_IMAGES:
             text = f"No defense stops a thief with real images, so {serve}."
-        else:
-            text = f"If what {target.defense} does stop is worth its cost to honest users, {serve}."
         # Evidence names a client, so the server must know its clients.
         clients, state = self._path("clients", ".json"), self._path("state")
         calls = self._call("token", "first-client", clients=clients)
@@ -187,8 +185,9 @@ class Advisor:
         return Advice(f"{text}.", self._again(budget.replace(",", ""), **changes))
 
     def _again(self, label: str, **changes: Any) -> tuple[str, ...]:
-        verb = "compare" if self._reading.is_comparison else "audit"
-        return self._call(verb, **changes, out=self._path(label))
+        return self._call(
+            "compare" if self._reading.is_comparison else "audit", **changes, out=self._path(label)
+        )
 
     def _path(self, label: str, suffix: str = "") -> str:
         """A name beside the audit's folder that nothing had when the audit began."""

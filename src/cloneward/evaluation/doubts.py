@@ -144,9 +144,9 @@ class Limit(NamedTuple):
 
 def limits(found: Iterable[Finding]) -> Iterator[Limit]:
     """List the limits that cover these thieves. They are held against the best single clone, not a mean."""
-    for finding in (finding for finding in found if finding.ratio is not None):
+    for finding in found:
         settings, reference = finding.reading.settings, finding.reading.reference
-        if finding.knowledge not in (settings.get("fail_for") or KNOWLEDGE):
+        if finding.ratio is None or finding.knowledge not in (settings.get("fail_for") or KNOWLEDGE):
             continue
         best = max(score for group in finding.groups for score in group.scores)
         if (share := settings.get("fail_above")) is not None:
@@ -297,10 +297,8 @@ def check_expectation(eval_set: "EvalSet", expected: float | None) -> None:
         raise InputError("--expect-accuracy needs labelled images. Give labels, or leave it out.")
     right = Rate.of(int((eval_set.target_labels == eval_set.classes).sum()), len(eval_set.images))
     if abs(expected - right.share) > _EXPECTATION_SLACK and not right.low <= expected <= right.high:
-        raise InputError(
-            f"The model scores {right.share:.1%} here, not the {expected:.1%} of --expect-accuracy. "
-            f"Check {_CAUSES}, and the order of the classes."
-        )
+        symptom = f"The model scores {right.share:.1%} here, not the {expected:.1%} of --expect-accuracy."
+        raise InputError(f"{symptom} Check {_CAUSES}, and the order of the classes.")
 
 
 def check_eval_set(eval_set: "EvalSet", classes: int) -> Iterator[Check]:

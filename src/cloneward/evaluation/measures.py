@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Generator, Tensor
+from torch.nn import Module
 
 from cloneward.attacks.boundary import bisect, coarse_noise, signs, unit
 from cloneward.attacks.data_free.zsdb3kd import Zsdb3kd
@@ -104,7 +105,7 @@ def probes_for(target: Target, data: Dataset, device: torch.device, progress: Pr
     return choose_probes(keyed, sources, DEFAULT_PROBES, False, progress)
 
 
-def find_mark(clone: nn.Module, target: Target, probes: Probes) -> MarkFound:
+def find_mark(clone: Module, target: Target, probes: Probes) -> MarkFound:
     """Test a clone for the target's watermark, as `verify` would."""
     keyed = Keyed.of(target)
     assert keyed is not None
@@ -115,16 +116,10 @@ def find_mark(clone: nn.Module, target: Target, probes: Probes) -> MarkFound:
 
 
 def craft(
-    method: str,
-    network: nn.Module,
-    images: Tensor,
-    classes: Tensor,
-    epsilon: float,
-    rng: torch.Generator,
-    targeted: bool,
+    method: str, model: Module, images: Tensor, labels: Tensor, epsilon: float, rng: Generator, targeted: bool
 ) -> Tensor:
-    """Move each image away from its class or, if `targeted`, towards it, by at most epsilon a pixel."""
-    device = next(network.parameters(), images).device
+    """Move each image away from its label or, if `targeted`, towards it, by at most epsilon a pixel."""
+    device = next(model.parameters(), images).device
     offsets = torch.zeros_like(images)
     if method == "pgd":
         offsets.uniform_(-epsilon, epsilon, generator=rng)
@@ -132,17 +127,17 @@ def craft(
     step = (-1 if targeted else 1) * size * epsilon
     examples = []
     for rows in torch.arange(len(images)).split(batch_size_for(ImageShape(*images.shape[1:]))):
-        clean, wanted = images[rows].to(device), classes[rows].to(device)
+        clean, wanted = images[rows].to(device), labels[rows].to(device)
         low, high = (clean - epsilon).clamp(min=0), (clean + epsilon).clamp(max=1)
         moved = (clean + offsets[rows].to(device)).clamp(low, high)
         for _ in range(steps):
-            moved = (moved + step * _loss_gradient(network, moved, wanted).sign()).clamp(low, high)
+            moved = (moved + step * _loss_gradient(model, moved, wanted).sign()).clamp(low, high)
         examples.append(moved.cpu())
     return torch.cat(examples)
 
 
 @torch.enable_grad()
-def _loss_gradient(network: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+def _loss_gradient(network: Module, images: Tensor, classes: Tensor) -> Tensor:
     """Has the sign of the cross entropy's gradient, but does not round to zero on a confident network."""
     images = images.detach().requires_grad_()
     logits = network(images)
@@ -158,12 +153,7 @@ def transfer_queries(images: int, *, white_box: bool = True) -> int:
 
 
 def transfer_test(
-    clone: nn.Module,
-    target: Target,
-    images: Images,
-    epsilon: float,
-    rng: torch.Generator,
-    white_box: nn.Module | None = None,
+    clone: Module, target: Target, images: Images, epsilon: float, rng: Generator, white_box: Module | None
 ) -> list[Transfer]:
     """Try each method's examples on the target. `white_box` is the target's own network, if it has one."""
 
@@ -191,7 +181,7 @@ def transfer_test(
     return results
 
 
-def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> dict[str, float]:
+def diagnose(run: RunSpec, clone: Module, target: Target, sent: Tensor) -> dict[str, float]:
     """Measure how a defense flips labels and disturbs gradients, on `sent`, a sample of a run's queries.
 
     These are the measures of sections 8 and 12 of MeCo's appendix.
@@ -208,7 +198,7 @@ def diagnose(run: RunSpec, clone: nn.Module, target: Target, sent: Tensor) -> di
     return figures
 
 
-def gradient_errors(clone: nn.Module, images: Tensor, clean: Tensor, served: list[Tensor]) -> Fields:
+def gradient_errors(clone: Module, images: Tensor, clean: Tensor, served: list[Tensor]) -> Fields:
     """Measure B and N of section 12's G = grad L + B + N at the final clone, relative to grad L."""
     clone = copy.deepcopy(clone).requires_grad_()
     logits = clone(images)
@@ -231,9 +221,7 @@ def gradient_errors(clone: nn.Module, images: Tensor, clean: Tensor, served: lis
     }
 
 
-def sign_flips(
-    attack: Zsdb3kd, unperturbed: Target, target: Target, images: Tensor, rng: torch.Generator
-) -> float:
+def sign_flips(attack: Zsdb3kd, unperturbed: Target, target: Target, images: Tensor, rng: Generator) -> float:
     """Measure the share of equation 16's signs that the defense changes, at points on the true boundary."""
     true, defended = (MeteredOracle(asked, 10**9, "label", rng) for asked in (unperturbed, target))
     labels = true.query(images).argmax(1)

@@ -103,10 +103,8 @@ class Priors:
         """This decides whether the thieves are to have any, and `fetch` then gets them."""
         self._model, self._options = model, options
         self._named = [name for name in options.backbone if name != _NO_BACKBONE]
-        suited = not options.attack or any(
-            isinstance(attack, Attack) and attack.takes_backbones(named=False)
-            for attack in map(ATTACKS.create, options.attack)
-        )
+        attacks = (each for each in map(ATTACKS.create, options.attack) if isinstance(each, Attack))
+        suited = not options.attack or any(attack.takes_backbones(named=False) for attack in attacks)
         by_default = not options.backbone and options.clone is None and model.input_shape.is_photo and suited
         self.expected = bool(self._named) or by_default
         self.backbones: Backbones = ()
@@ -239,9 +237,7 @@ def _explained_share(features: Tensor, widths: Sequence[int], targets: Tensor) -
     """The share of the targets' variance that a linear head predicts for rows that it has not seen."""
     features, targets = features.float() - features.float().mean(0), targets - targets.mean(0)
     features *= per_feature((len(widths) * group_sizes(features, widths)).rsqrt(), widths)
-    error = min(
-        (leave_one_out(features, targets, penalty) - targets).square().sum() for penalty in _PENALTIES
-    )
+    error = min((leave_one_out(features, targets, each) - targets).square().sum() for each in _PENALTIES)
     return float(1 - error / targets.square().sum()) if targets.any() else 0.0
 
 

@@ -53,11 +53,9 @@ def recommend(reading: Reading) -> Recommendation | None:
     if unproven:
         caveats.append(f"Not judged, because attacks on them failed or did not run: {', '.join(unproven)}.")
     if best is undefended:
-        sentence = (
-            f"No defense is recommended: none within the accuracy limit lowers the best clone by "
-            f"{100 * _LEAST_GAIN:.0f} points from its {format_ratio(before)} of your model's score."
-        )
-        return Recommendation(None, sentence, tuple(caveats))
+        enough = f"{100 * _LEAST_GAIN:.0f} points from its {format_ratio(before)} of your model's score"
+        reason = f"none within the accuracy limit lowers the best clone by {enough}"
+        return Recommendation(None, f"No defense is recommended: {reason}.", tuple(caveats))
     lost = reading.reference - reading.score(best)
     cost = f"{100 * lost:.2f} points" if lost >= 5e-5 else "nothing"
     reach = f"of your model's {reading.measure}" if reading.data.labelled else "agreement with your model"

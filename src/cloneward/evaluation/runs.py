@@ -84,10 +84,8 @@ class AttackerData:
         available = len(data.train or ())
         self.known = min(_DEFAULT_KNOWN_IMAGES, available) if known is None else known
         if self.known > available:
-            raise InputError(
-                f"--known-images is {known:,}, and the data has {available:,} training images. "
-                "Lower it, or give data with a larger training split."
-            )
+            cause = f"--known-images is {known:,}, and the data has {available:,} training images."
+            raise InputError(f"{cause} Lower it, or give data with a larger training split.")
         self._train = data.train if self.known else None
         self._forbidden = data.test if field or data.overlap else None
         self._sample_size, self._samples = sample_size, dict[tuple[str, int], Images]()
@@ -144,10 +142,8 @@ def _thumbnails(images: Images) -> Tensor:
 def check_treatments(treatments: Collection[Treatment], defense: Defense | None) -> None:
     """Refuse a treatment that imitates a defense which a thief cannot run."""
     if defense is not None and not defense.imitable and {"bayes", "ddae"} & {*treatments}:
-        raise InputError(
-            f"bayes and ddae run the defense on answers alone, and {defense.name} needs the images. "
-            "Choose another --treatment, or another defense."
-        )
+        cause = f"bayes and ddae run the defense on answers alone, and {defense.name} needs the images."
+        raise InputError(f"{cause} Choose another --treatment, or another defense.")
 
 
 def makes_sense(attack: Attack, mode: AnswerMode, treatment: Treatment) -> bool:

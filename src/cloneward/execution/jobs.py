@@ -88,10 +88,8 @@ class Workers:
     def worker_count(self, job_bytes: int = 0) -> int:
         available = machine_memory().available
         if job_bytes > available:
-            raise InputError(
-                f"One run needs about {job_bytes / 2**30:.1f} GB and {available / 2**30:.1f} GB are free. "
-                "Lower --budget or --evaluation-images, or use smaller images."
-            )
+            cause = f"One run needs about {job_bytes / 2**30:.1f} GB and {available / 2**30:.1f} GB are free."
+            raise InputError(f"{cause} Lower --budget or --evaluation-images, or use smaller images.")
         count = min(loky.cpu_count(), available // (_WORKER_BYTES + job_bytes))
         if self._device.type == "cuda":
             free = torch.cuda.mem_get_info(self._device)[0]
