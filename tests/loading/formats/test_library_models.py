@@ -6,6 +6,7 @@ import onnx
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
 from library_models import NAMES, as_batch, photo, save_folder, timm_model, torchvision_model, vit
 from torch import nn
@@ -20,7 +21,7 @@ from cloneward.loading.inputs import open_inputs
 from cloneward.loading.load import assumption, open_model
 from cloneward.models.libraries.metadata import SCALE, class_names
 from cloneward.options.model import ModelOptions
-from cloneward.randomness import generator
+from cloneward.randomness import generator, seeded
 from cloneward.storage.model_file import save_model
 from cloneward.storage.weights import read_safetensors, write_weights
 from cloneward.targets.local import probe_images
@@ -197,6 +198,15 @@ def test_bare_weights_give_their_classes_and_channels(arch, tmp_path, load):
     target, images = load(path, arch=arch, input_shape="1x32x32"), torch.rand(2, 1, 32, 32)
     assert_close(target(images), module(images).softmax(1))
     assert assumption(target)
+
+
+def test_a_network_of_torchvision_names_its_counterpart_in_timm_as_its_base(tmp_path):
+    with seeded(generator(0)):
+        module = torchvision.models.mobilenet_v3_small(num_classes=3)
+    torch.save(module.state_dict(), path := tmp_path / "w.pth")
+    for source, flags in [(module, {}), (path, {"arch": "torchvision:mobilenet_v3_small"})]:
+        backend = open_model(source, ModelOptions.parse(flags)).build(None)
+        assert backend.stated.base == "timm:mobilenetv3_small_100"
 
 
 def test_what_is_not_a_classifier_is_refused(folder, tmp_path, load):

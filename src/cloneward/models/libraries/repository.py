@@ -39,6 +39,19 @@ _VARIANTS = (
 _KEEPS_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """The other ways to start an adapter, such as PiSSA, also change the base's weights."""
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_IN_TIMM = {
+    "mobilenet_v2": "mobilenetv2_100",
+    "mobilenet_v3_large": "mobilenetv3_large_100",
+    "mobilenet_v3_small": "mobilenetv3_small_100",
+    "efficientnet_v2_s": "tf_efficientnetv2_s",
+    "swin_t": "swin_tiny_patch4_window7_224",
+    "swin_s": "swin_small_patch4_window7_224",
+    "swin_b": "swin_base_patch4_window7_224",
+    "vit_b_16": "vit_base_patch16_224",
+    "vit_b_32": "vit_base_patch32_224",
+    "vit_l_16": "vit_large_patch16_224",
+}
+"""torchvision's networks that timm has under another name."""
 
 
 class UsualInput(NamedTuple):
@@ -197,7 +210,7 @@ def timm_config(name: str) -> dict[str, Any]:
 
 def timm_base(name: str) -> str | None:
     """Return `timm:NAME` if timm has weights for this network, with this tag or else with its usual one."""
-    names = (name, name.partition(".")[0])
+    names = (_IN_TIMM.get(name, name), name.partition(".")[0])
     return next((TIMM_PREFIX + name for name in names if timm_config(name).get("hf_hub_id")), None)
 
 
