@@ -12,7 +12,7 @@ from cloneward.data.resize import ResizeSpec
 from cloneward.loading.detect.candidates import FEWEST_IMAGES, Candidate, list_candidates, training_splits
 from cloneward.loading.detect.class_order import ClassMapping, order_warning
 from cloneward.loading.detect.probing import Warnings, quirks
-from cloneward.loading.detect.search import Search, SearchOutcome
+from cloneward.loading.detect.search import Search, SearchOutcome, Splits
 from cloneward.loading.load import OpenedModel, describe_resizing, open_model, with_threshold
 from cloneward.loading.remembered import Settled, remember
 from cloneward.options.model import EndpointOptions, ModelOptions
@@ -117,9 +117,7 @@ def _detect(opened: OpenedModel, data: Dataset, progress: ProgressCallback) -> I
     return Inputs(model, data, resizing, classes, (*notes, *classes.notes), warnings)
 
 
-def _labelled_splits(
-    candidates: list[Candidate], notes: list[str]
-) -> tuple[dict[Dataset, list[Images]], Tensor | None]:
+def _labelled_splits(candidates: list[Candidate], notes: list[str]) -> tuple[Splits, Tensor | None]:
     """The images to search on, in each bit depth, and the test rows left if it takes some of those."""
     depths, test = {candidate.data for candidate in candidates}, candidates[0].data.test
     if not training_splits(candidates[0].data) and test.labels is not None:

@@ -218,10 +218,8 @@ def refuse_guess(target: Target) -> None:
         fix = "If you do not know, audit it with labelled images first, and the export uses what that finds."
     else:
         return
-    raise InputError(
-        f"Nothing says how {target.name} takes its pixels, and an export would have a guess built in. "
-        f"If it takes {steps.describe()}, give {steps.flags}. {fix}"
-    )
+    cause = f"Nothing says how {target.name} takes its pixels, and an export would have a guess built in"
+    raise InputError(f"{cause}. If it takes {steps.describe()}, give {steps.flags}. {fix}")
 
 
 def _connect(url: str, flags: ModelOptions, endpoint: EndpointOptions | None, data: Dataset | None) -> Target:
@@ -315,6 +313,5 @@ def _refuse_contradictions(target: Target, options: ModelOptions) -> None:
         "--classes": options.classes not in (None, target.classes),
     }
     if flags := [flag for flag, differs in contradicted.items() if differs]:
-        raise InputError(
-            f"{target.name} carries its own preprocessing: it {target.description}. Leave out {flags[0]}."
-        )
+        fix = f"Leave out {flags[0]}."
+        raise InputError(f"{target.name} carries its own preprocessing: it {target.description}. {fix}")

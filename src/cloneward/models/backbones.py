@@ -116,9 +116,7 @@ class BackboneSpec:
 
     def network(self, device: torch.device) -> "PooledFeatures":
         if _weights_digest(self.name) != self.digest or not 0 < self.side <= MAX_INPUT_SIDE:
-            raise InputError(
-                f"The weights of {self.name} are not those that the clone was made with. Audit again."
-            )
+            raise InputError(f"The weights of {self.name} are not those of the clone. Audit again.")
         return _load(self.name, self.side, device)
 
     def graph(self) -> _Graph | None:
@@ -148,10 +146,8 @@ class PooledFeatures(nn.Module):
             self._tapped = self._choose_layers(blank)
             self.widths = tuple(part.shape[1] for part in self._pooled(blank))
         except Exception as error:
-            raise InputError(
-                f"{name} gives no features for an image: {first_line(error)}. "
-                "Give --backbone an image model of transformers or timm."
-            ) from error
+            fix = "Give --backbone an image model of transformers or timm."
+            raise InputError(f"{name} gives no features for an image: {first_line(error)}. {fix}") from error
 
     def embed(self, images: Tensor) -> Tensor:
         return self(self.prepared(images))
@@ -208,9 +204,8 @@ def _load(name: str, side: int, device: torch.device) -> PooledFeatures:
 
 @cache
 def _graph(spec: BackboneSpec) -> _Graph | None:
-    source = spec.identity()
     try:
-        (content,) = users_cache().values(source, [b"graph"], lambda _: [_fastest_graph(spec)], 1)
+        (content,) = users_cache().values(spec.identity(), [b"graph"], lambda _: [_fastest_graph(spec)], 1)
         gc.collect()  # an export leaves copies of the weights in cycles
         return _opened(content) if content else None
     except Exception:  # its cause may pass, as a full disk does, so the next command tries again

@@ -1,6 +1,7 @@
 """Where a network's features are read: the inputs of a few of its layers, each averaged over the image."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -90,9 +91,7 @@ def _run_watching(network: nn.Module, batch: Tensor, names: Sequence[str]) -> tu
         if given and get_ident() == thread:
             inputs.setdefault(watched[layer], given[0])
 
-    hooks = [layer.register_forward_pre_hook(note) for layer in watched]
-    try:
+    with ExitStack() as hooks:
+        for layer in watched:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
         return network(batch), inputs
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -58,15 +58,9 @@ def _shallow(shape: ImageShape, classes: int, width: int) -> nn.Module:
     side = max(shape.height, shape.width)
     stride, pool = (2 if side > 12 else 1), (2 if side > 4 else 1)
     cells = math.prod(math.ceil(length / (stride * pool * pool)) for length in shape[1:])
-    return nn.Sequential(
-        _Centre(),
-        _block(shape.channels, width, kernel=5, stride=stride, pool=pool),
-        _block(width, 48, pool=pool),
-        nn.Flatten(),
-        nn.Linear(48 * cells, 128),
-        nn.SiLU(),
-        nn.Linear(128, classes),
-    )
+    stem = _block(shape.channels, width, kernel=5, stride=stride, pool=pool)
+    layers = [_Centre(), stem, _block(width, 48, pool=pool), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(48 * cells, 128), nn.SiLU(), nn.Linear(128, classes))
 
 
 def _deep(shape: ImageShape, classes: int, width: int) -> nn.Module:
@@ -75,18 +69,11 @@ def _deep(shape: ImageShape, classes: int, width: int) -> nn.Module:
     stride = math.ceil(side / _WORKING_SIDE)
     pools = [2 if side > least else 1 for least in (16, 8, 4)]
     features = 4 * width if classes <= 64 else 8 * width
-    return nn.Sequential(
-        _Centre(),
-        _block(shape.channels, width, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0]),
-        _Residual(width),
-        _block(width, 2 * width, pool=pools[1]),
-        _Residual(2 * width),
-        _block(2 * width, features, pool=pools[2]),
-        _Residual(features),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(features, classes),
-    )
+    stem = _block(shape.channels, width, kernel=stride // 2 * 2 + 3, stride=stride, pool=pools[0])
+    layers = [_Centre(), stem, _Residual(width)]
+    layers += [_block(width, 2 * width, pool=pools[1]), _Residual(2 * width)]
+    layers += [_block(2 * width, features, pool=pools[2]), _Residual(features)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(features, classes))
 
 
 def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: int = 1) -> nn.Module:
@@ -115,17 +102,10 @@ class _Centre(nn.Module):
 def lenet(shape: ImageShape, classes: int, maps: tuple[int, int], hidden: tuple[int, ...]) -> nn.Module:
     """Build a LeNet-5 with these numbers of feature maps and of hidden units."""
     # The network is drawn for 32x32: smaller images are padded to that, larger ones pooled down later.
-    padding = [max(0, 33 - side) // 2 for side in (shape.height, shape.width)]
-    layers: list[nn.Module] = [
-        nn.Conv2d(shape.channels, maps[0], 5, padding=(padding[0], padding[1])),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Conv2d(maps[0], maps[1], 5),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.AdaptiveAvgPool2d(5) if max(shape.height, shape.width) > 32 else nn.Identity(),
-        nn.Flatten(),
-    ]
+    top, left = (max(0, 33 - side) // 2 for side in shape[1:])
+    layers = [nn.Conv2d(shape.channels, maps[0], 5, padding=(top, left)), nn.MaxPool2d(2), nn.ReLU()]
+    layers += [nn.Conv2d(maps[0], maps[1], 5), nn.MaxPool2d(2), nn.ReLU()]
+    layers += [nn.AdaptiveAvgPool2d(5) if max(shape[1:]) > 32 else nn.Identity(), nn.Flatten()]
     width = maps[1] * 5 * 5
     for size in hidden:
         layers += [nn.Linear(width, size), nn.ReLU()]
@@ -228,12 +208,8 @@ ARCHITECTURES: dict[str, Callable[[ImageShape, int], nn.Module]] = {
     "googlenet": _googlenet,
     "mobilenetv2": _mobilenetv2,
     "densenet121": _densenet121,
-    "resnet18": partial(_resnet, "resnet18"),
-    "resnet34": partial(_resnet, "resnet34"),
-    "resnet50": partial(_resnet, "resnet50"),
-    "resnet18-adapted": partial(_adapted_resnet, "resnet18"),
-    "resnet34-adapted": partial(_adapted_resnet, "resnet34"),
-    "resnet50-adapted": partial(_adapted_resnet, "resnet50"),
+    **{name: partial(_resnet, name) for name in ("resnet18", "resnet34", "resnet50")},
+    **{f"{name}-adapted": partial(_adapted_resnet, name) for name in ("resnet18", "resnet34", "resnet50")},
 }
 
 
@@ -299,15 +275,12 @@ def _pretrained(source: str, shape: ImageShape, classes: int) -> _Named:
     with suppress(InputError):
         config["pretrained_cfg"] = read_json(folder / CONFIG).get("pretrained_cfg")
     for name in _RESNETS:
-        resnet = Repository(
-            folder, hub.full_name(source), config, NetworkSpec(library="torchvision", name=name)
-        )
+        spec = NetworkSpec(library="torchvision", name=name)
+        resnet = Repository(folder, hub.full_name(source), config, spec)
         with suppress(InputError):
             return _with_new_head(resnet, tensors, shape, classes)
-    raise InputError(
-        f"{source} holds no network that cloneward has, or a variant of ResNet. "
-        "Put the weights beside their own config.json, or give hf:ORG/NAME or timm:NAME."
-    )
+    fix = "Put the weights beside their own config.json, or give hf:ORG/NAME or timm:NAME."
+    raise InputError(f"{source} holds no network that cloneward has, or a variant of ResNet. {fix}")
 
 
 def _with_new_head(source: Repository, saved: _Tensors, shape: ImageShape, classes: int) -> _Named:

@@ -50,10 +50,8 @@ _ONCE_NUMBERED = {
 def check_format(kind: str, found: object, path: Path | str) -> None:
     """Refuse a file of this kind whose format number is higher than this version knows."""
     if isinstance(found, int) and found > FORMATS[kind]:
-        raise InputError(
-            f"{path} is in {kind} format {found}, and this version reads up to {FORMATS[kind]}. "
-            "Upgrade cloneward to read it."
-        )
+        cause = f"{path} is in {kind} format {found}, and this version reads up to {FORMATS[kind]}"
+        raise InputError(f"{cause}. Upgrade cloneward to read it.")
 
 
 def read_json(kind: str, path: Path) -> Any:

@@ -11,8 +11,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from cloneward.data.resize import WHITE_16_BIT, ResizeSpec
-from cloneward.defenses import DEFENSES, Defense, Guard
-from cloneward.defenses.base import Model
+from cloneward.defenses import DEFENSES, Defense, Guard, Model
 from cloneward.defenses.common.features import coarse_responses, reduce
 from cloneward.defenses.decoy.gate import SHARES, PixelScore, is_below
 from cloneward.defenses.hardened import Hardened
@@ -63,10 +62,8 @@ def save_model(target: Target, path: str | Path, private: bool = False, **extra:
 def check_savable(target: Target, defense: Defense) -> None:
     """Raise now what saving would raise after the fitting."""
     if defense.name not in DEFENSES.names:
-        raise InputError(
-            f"A file with the defense {defense.name!r} would not open, since no package registers it. "
-            "Add an entry point for it, or use the hardened model from Python."
-        )
+        cause = f"A file with the defense {defense.name!r} would not open, since no package registers it"
+        raise InputError(f"{cause}. Add an entry point for it, or use the hardened model from Python.")
     header, _ = pack_model(target)
     if defense.needs_weights and _is_graph(header) and target.network() is not None:
         with seeded(generator(0)):
@@ -82,10 +79,8 @@ def restore_model(header: Header, tensors: Tensors, path: Path) -> Target:
     except InputError as error:
         raise InputError(f"Cannot open {path}. {error}") from error
     except Exception as error:
-        raise InputError(
-            f"{path} is damaged, or another version of cloneward wrote it: {first_line(error)}. "
-            "Copy or write it again."
-        ) from error
+        cause = f"{path} is damaged, or another version of cloneward wrote it: {first_line(error)}"
+        raise InputError(f"{cause}. Copy or write it again.") from error
     target.name = path.name
     if isinstance(target, Hardened) and target.ties:
         target.ties = replace(target.ties, release=file_digest(path))
@@ -123,10 +118,8 @@ def _pack_plain(target: Target) -> tuple[Header, Tensors]:
     target = target.on(CPU)
     if not (isinstance(target, WrappedTarget) and isinstance(target.backend, OnnxBackend | ModuleBackend)):
         kind = "an endpoint" if target.remote else "Python code with no weights in sight"
-        raise InputError(
-            f"{target.name} is {kind}, so it cannot be saved in a file. "
-            "Give the model itself, as ONNX or as a torch module."
-        )
+        fix = "Give the model itself, as ONNX or as a torch module."
+        raise InputError(f"{target.name} is {kind}, so it cannot be saved in a file. {fix}")
     header = {
         "kind": "adapted",
         "name": target.name,
@@ -149,12 +142,8 @@ def _pack_plain(target: Target) -> tuple[Header, Tensors]:
 def _pack_hardened(target: Hardened) -> tuple[Header, Tensors]:
     original, defense, guard = target.original, target.defense, without_mark(target.guard)
     inner, tensors = pack_model(original)
-    header: Header = {
-        "kind": "hardened",
-        "defense": defense.name,
-        "settings": defense.model_dump(mode="json"),
-        "original": inner,
-    }
+    settings = defense.model_dump(mode="json")
+    header: Header = {"kind": "hardened", "defense": defense.name, "settings": settings, "original": inner}
     # Such a guard could only be built again from the user's code.
     if defense.needs_weights and _is_graph(inner) and (network := original.network()) is not None:
         guard = OnnxGuard.of(guard, network, original)
@@ -192,9 +181,8 @@ def _unpack_hardened(header: Header, tensors: Tensors) -> Hardened:
     original = _unpack(header["original"], _under("original.", tensors))
     defense = DEFENSES[header["defense"]].parse(header["settings"], owner=header["defense"])
     state = upgrade_guard_state(_under("guard.", tensors))
-    guard: Guard
     if "frozen" in header:
-        guard = OnnxGuard(state["onnx"].numpy().tobytes(), **header["frozen"])
+        guard: Guard = OnnxGuard(state["onnx"].numpy().tobytes(), **header["frozen"])
     elif defense.name == "decoy" and "scaler.gain" not in state:
         guard = _FirstDecoyGuard(defense, original, state)
     else:
@@ -217,16 +205,15 @@ def _unpack_plain(header: Header, tensors: Tensors) -> Target:
         network = _network(header, shape, header["classes"], tensors)
         return WrappedTarget.of_network(network, header["architecture"], shape, header["classes"])
     steps, spec = Preprocessing.model_validate(header["preprocessing"]), OutputSpec(**header["reading"])
-    backend: Backend
+    name = header["name"]
     if "architecture" in header:
         network = _network(header, steps.shape, 1 if spec.single else spec.classes, tensors)
-        backend = ModuleBackend.from_zoo(network, header["name"], header["architecture"], steps.shape)
+        backend: Backend = ModuleBackend.from_zoo(network, name, header["architecture"], steps.shape)
     elif "blueprint" in header:
         blueprint = NetworkSpec.model_validate(header["blueprint"])
-        backend = ModuleBackend(blueprint.filled(tensors, "It"), header["name"])
-        backend.blueprint = blueprint
+        backend = ModuleBackend(blueprint.filled(tensors, "It"), name).changed(blueprint=blueprint)
     else:
-        backend = OnnxBackend(tensors["onnx"].numpy().tobytes(), header["name"])
+        backend = OnnxBackend(tensors["onnx"].numpy().tobytes(), name)
     return WrappedTarget(backend, steps, spec, shape, header["remark"], bool(header["assumed"]))
 
 

@@ -31,18 +31,16 @@ class OutputFile:
             aside = set_aside(self.path) if self.path.exists() and not self._is_remade(command) else None
             self.draft.replace(self.path)
         except OSError as error:
-            raise IncompleteError(
-                f"Cannot replace {self.path}: {error.strerror}. Choose another --out."
-            ) from error
+            fix = "Choose another --out."
+            raise IncompleteError(f"Cannot replace {self.path}: {error.strerror}. {fix}") from error
         return (f"{self.path} held another model, which is now {aside}.",) if aside else ()
 
     def _is_remade(self, command: str | None) -> bool:
-        try:
+        with suppress(InputError, OSError):
             if command is None:
                 return filecmp.cmp(self.path, self.draft, shallow=False)
             return (read_safetensors(self.path)[0] or {}).get("command") == command
-        except (InputError, OSError):
-            return False
+        return False
 
 
 @contextmanager

@@ -89,9 +89,8 @@ class OutputDir:
         path, manifest = self.path, self.path / _MANIFEST
         earlier, present = _read(manifest, _Manifest), [n for n in self._products if (path / n).exists()]
         if present and not manifest.exists():
-            raise InputError(
-                f"{path / present[0]} is there already, and no {_MANIFEST} marks it as ours. {_ELSEWHERE}."
-            )
+            cause = f"{path / present[0]} is there already, and no {_MANIFEST} marks it as ours"
+            raise InputError(f"{cause}. {_ELSEWHERE}.")
         is_damaged = manifest.exists() and earlier is None
         result_format = _read_object(path / "result.json").get("format")
         if overwrite:
@@ -119,10 +118,8 @@ class OutputDir:
             return
         is_older = _VERSION in changed and _VERSION in before.keys() & settings.keys()
         if changed := [name for name in changed if name in SAME_IN_EVERY_VERSION or not is_older]:
-            raise InputError(
-                f"{self.path} holds work with other settings ({', '.join(changed)}). "
-                f"{_ELSEWHERE}, or add --overwrite to discard that work."
-            )
+            fix = f"{_ELSEWHERE}, or add --overwrite to discard that work."
+            raise InputError(f"{self.path} holds work with other settings ({', '.join(changed)}). {fix}")
         if (self.work / LEDGER).exists():
             Ledger(self.work).upgrade()
         moved = f" Its results are now in {kept}." if (kept := _set_aside(self.reports)) else ""
@@ -146,9 +143,8 @@ class OutputDir:
             for name in set(_FOLDERS).intersection(folder._products):
                 with suppress(OSError):  # unless it is empty
                     (folder.path / name).rmdir()
-        for audit in self._audits():
-            if {entry.name for entry in audit.path.iterdir()} <= {_MANIFEST, ".lock"}:
-                shutil.rmtree(audit.path)
+            if folder is not self and {entry.name for entry in folder.path.iterdir()} <= {_MANIFEST, ".lock"}:
+                shutil.rmtree(folder.path)
 
     def _own_files(self) -> list[Path]:
         """Each comes before the record that marks it as ours. A ledger is left out, to keep its count."""
@@ -209,10 +205,9 @@ def _set_aside(files: Iterable[Path]) -> str:
 
 
 def _read(path: Path, kind: type[R]) -> R | None:
-    try:
+    with suppress(OSError, ValidationError):
         return kind.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
+    return None
 
 
 def _read_object(path: Path) -> dict[str, Any]:

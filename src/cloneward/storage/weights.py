@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -42,9 +41,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, Any] | None, dict[str, Tenso
     except OSError as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
     except (safetensors.SafetensorError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not a safetensors file, or is cut short: {first_line(error)}. Copy or write it again."
-        ) from error
+        cause = f"{path} is not a safetensors file, or is cut short: {first_line(error)}"
+        raise InputError(f"{cause}. Copy or write it again.") from error
     if text is None:
         return None, tensors
     if not isinstance(header, dict) or not isinstance(header.get("format"), int) or header["format"] < 1:

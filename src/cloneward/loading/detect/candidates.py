@@ -115,10 +115,8 @@ def list_candidates(
         notes.append(f"Images are {describe_resizing(resizing)}, {source}.")
     elif _squashes(data.image_shapes, model.shape) and not (model.resizing or flags.squash):
         side = min(model.shape[1:])
-        notes.append(
-            f"Images are {describe_resizing(resizing)}, which changes their aspect ratio. "
-            f"If the model was made for central crops, give --resize {side} --crop {side}."
-        )
+        fix = f"If the model was made for central crops, give --resize {side} --crop {side}."
+        notes.append(f"Images are {describe_resizing(resizing)}, which changes their aspect ratio. {fix}")
     depths = [data, data.stretched()] if data.stretched and not model.remote else [data]
     depths.sort(key=lambda depth: depth.white != resizing.white)
     steps = Preprocessing(shape=plain.input_shape)

@@ -56,8 +56,7 @@ def fits_far_better(given: Tensor, other: Tensor, answers: Tensor) -> bool:
 
 def order_warning(labels: Tensor, answers: Tensor, names: Sequence[str] | None, classes: int) -> str | None:
     """Return a warning, with the fix, if the answers show the classes in another order than `names`."""
-    moved = better_order(labels, answers)
-    if not moved:
+    if not (moved := better_order(labels, answers)):
         return None
     names = [*(names or ()), *map(str, range(len(names or ()), int(labels.max()) + 1))]
     renumbered = torch.tensor([moved.get(label, label) for label in labels.tolist()])
@@ -105,10 +104,8 @@ class ClassMapping:
         given = cls(target.name, target.classes, data.class_names, tuple(present))
         named = replace(given, order=tuple(map(as_text, stated or names or ())))
         if stated and len(stated) > target.classes:
-            raise InputError(
-                f"--class-order lists {len(stated)} classes, but {target.name} has {target.classes}. "
-                "List one for each of its outputs."
-            )
+            cause = f"--class-order lists {len(stated)} classes, but {target.name} has {target.classes}"
+            raise InputError(f"{cause}. List one for each of its outputs.")
         if stated or (names and None not in map(named._place, present)):
             given = named
         elif data.pictures and not target.remote and len(present) == target.classes <= present[-1]:
@@ -200,7 +197,5 @@ class ClassMapping:
             example = f", such as --class-order {low}..{high}" if high - low + 1 == self.classes else ""
             fix = f"List the data's classes in the model's order with --class-order{example}."
         name = f" ({self._name(high)!r})" if self.data_names else ""
-        return TooFewClassesError(
-            f"The data has labels up to {high}{name}, but {self.model} has {self.classes} classes, "
-            f"0 to {self.classes - 1}. {fix}"
-        )
+        has = f"{self.model} has {self.classes} classes, 0 to {self.classes - 1}"
+        return TooFewClassesError(f"The data has labels up to {high}{name}, but {has}. {fix}")

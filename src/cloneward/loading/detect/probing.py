@@ -154,10 +154,8 @@ def _no_form(spec: InputSpec, options: ModelOptions, name: str) -> str:
     if options.input_shape or (options.layout and spec.dims and None not in spec.dims):
         return f"{name} takes {spec}, which --input-shape and --layout contradict. Change or drop them."
     takes = "does not say what it takes" if spec.dims is None else f"takes {spec}"
-    return (
-        f"{name} {takes}, so the shape of its images is unknown. "
-        "Give it with --input-shape, such as --input-shape 3x32x32 (1 or 3 channels, height, width)."
-    )
+    fix = "Give it with --input-shape, such as --input-shape 3x32x32 (1 or 3 channels, height, width)."
+    return f"{name} {takes}, so the shape of its images is unknown. {fix}"
 
 
 def quirks(target: Target) -> Warnings:

@@ -7,7 +7,7 @@ candidates apart on far fewer images.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -47,6 +47,8 @@ _LEAST_GAIN = 0.015
 """In the root of the loss. Less than this is a tie, however steady."""
 _CLEARLY_LOWER = 0.85
 """The share of another's mean loss that counts as clearly lower."""
+Splits = dict[Dataset, list[Images]]
+"""The same labelled images in each bit depth."""
 
 
 class SearchOutcome(Settings):
@@ -79,7 +81,7 @@ class _Score:
         logits = answers.double().clamp(min=1e-37).log()
         self.predicted = self._decided = decide(answers, threshold)
         if answers.shape[1] == sizes.count_nonzero() == 2 and candidate.target.gives_probabilities:
-            self.predicted, logits = _balanced(logits, labels, shares, threshold)
+            self.predicted, logits = _balanced(logits, labels, shares, threshold or 0.5)
         # Classes in the wrong order would make the right preprocessing look as bad as any.
         labels = classes.refitted(labels, self.predicted).places(labels)
         moved = better_order(labels, self.predicted)
@@ -130,10 +132,8 @@ class _Score:
         """Whether their answers differ so much that it would do harm to take one for the other."""
         if self.reordered or other.reordered:  # the class order is then what needs saying
             return False
-        changed = max(
-            float(self.weights @ (mine != theirs).double())
-            for mine, theirs in ((self.predicted, other.predicted), (self._decided, other._decided))
-        )
+        differences = self.predicted != other.predicted, self._decided != other._decided
+        changed = max(float(self.weights @ rows.double()) for rows in differences)
         if self.candidate.name != other.candidate.name:
             return changed > 0.05 or self.beats(other, loss=1.5)
         # A hardened model takes a photo in any framing, so that only matters if it may cost accuracy.
@@ -181,13 +181,9 @@ class Search:
     """A search finds the candidate under which the model does best on a sample of labelled images."""
 
     def __init__(
-        self,
-        candidates: Sequence[Candidate],
-        splits: Mapping[Dataset, list[Images]],
-        classes: ClassMapping,
-        progress: ProgressCallback,
+        self, candidates: list[Candidate], splits: Splits, classes: ClassMapping, progress: ProgressCallback
     ) -> None:
-        """The most usual candidate is first. `splits` are the same labelled images in each bit depth."""
+        """The most usual candidate is first."""
         first, self._candidates, self._classes, self._progress = candidates[0], candidates, classes, progress
         self._samples = {depth: _balanced_sample(found) for depth, found in splits.items()}
         self.labels = labels = _labels(self._samples[first.data])
@@ -345,9 +341,7 @@ def _mean(values: Tensor, weights: Tensor) -> tuple[float, float]:
     return float(mean), float((weights * (values - mean)).norm() / (1 - weights.square().sum()).sqrt())
 
 
-def _balanced(
-    logits: Tensor, labels: Tensor, shares: Tensor, threshold: float | None
-) -> tuple[Tensor, Tensor]:
+def _balanced(logits: Tensor, labels: Tensor, shares: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """The decisions and log-probabilities of a two-class model, with its threshold between the classes.
 
     An owner may tune the threshold far from 0.5, or for one kind of error, and a wrong scaling could then
@@ -357,7 +351,7 @@ def _balanced(
     scores, weights = logits[:, 1] - logits[:, 0], class_weights(labels)
     ordered, rows = scores.sort()
     median = ordered[weights[rows].cumsum(0) > 0.5 - 1e-9][0]
-    low, high = torch.tensor([threshold or 0.5, float(shares[labels.max()])]).logit(1e-6).aminmax()
+    low, high = torch.tensor([threshold, float(shares[labels.max()])]).logit(1e-6).aminmax()
     scores = scores - (weights @ scores).clamp(float(low) - 1, float(high) + 1)
     predicted = (logits[:, 1] - logits[:, 0] > median).long()
     return predicted, torch.stack([torch.zeros_like(scores), scores], 1).log_softmax(1)

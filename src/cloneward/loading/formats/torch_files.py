@@ -119,10 +119,8 @@ def open_torch_file(path: Path, trust: bool) -> Any:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and not trust:
             raise InputError(f"{path} holds Python objects besides weights, {_NEEDS_TRUST}") from error
-        raise InputError(
-            f"torch cannot open {path}: {first_line(error)}. Save it again, or name the code that "
-            "builds it as package.module:factory."
-        ) from error
+        fix = "Save it again, or name the code that builds it as package.module:factory."
+        raise InputError(f"torch cannot open {path}: {first_line(error)}. {fix}") from error
 
 
 def _exported(program: torch.export.ExportedProgram, name: str) -> Backend:
@@ -179,9 +177,8 @@ def open_checkpoint(
         raise InputError(f"{name} holds no weights. Save them with torch.save(model.state_dict(), ...).")
     if arch is None:
         raise InputError(
-            f"{name} holds weights but not their architecture. Name it with --arch: "
-            "timm:NAME, torchvision:NAME, a network from `cloneward list`, "
-            "or package.module:factory for your own."
+            f"{name} holds weights but not their architecture. Name it with --arch: timm:NAME, "
+            "torchvision:NAME, a network from `cloneward list`, or package.module:factory for your own."
         )
     if arch in ARCHITECTURES:
         return _of_zoo(arch, found, name, options, images)
@@ -257,10 +254,8 @@ def _usual_for(spec: NetworkSpec, tagged: str) -> tuple[dict[str, Any], bool]:
 
 def _filled(network: nn.Module, tensors: Weights, name: str, arch: str) -> nn.Module:
     if problems := misfits(network.state_dict(), tensors):
-        raise InputError(
-            f"{name} does not fit --arch {arch}: {listed(problems, 1)}. Check --input-shape, "
-            "or name the code that builds this network with --arch package.module:factory."
-        )
+        fix = "Check --input-shape, or name the network's code with --arch package.module:factory."
+        raise InputError(f"{name} does not fit --arch {arch}: {listed(problems, 1)}. {fix}")
     network.load_state_dict(tensors, strict=False)
     return network
 
@@ -378,11 +373,10 @@ def _is_layer(key: str, value: Tensor, parts: set[str]) -> bool:
 
 
 def _notes(place: str, places: Iterable[str]) -> tuple[str, ...]:
-    others = [other for other in places if other != place]
-    if not place and not others:
-        return ()
     taken = f"The weights are the checkpoint's {_listed([place])}"
-    return (f"{taken}, not its {_listed(others)}. --weights takes another." if others else f"{taken}.",)
+    if others := [other for other in places if other != place]:
+        return (f"{taken}, not its {_listed(others)}. --weights takes another.",)
+    return (f"{taken}.",) if place else ()
 
 
 def _listed(keys: Iterable[str]) -> str:

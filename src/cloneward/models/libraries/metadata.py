@@ -87,18 +87,10 @@ class ModelMetadata(Settings):
 
     def overridden_by(self, flags: ModelOptions) -> ModelOptions:
         """The flags, with what they leave unsaid filled in. Fine-tuning may have changed any of it."""
-        own, shape = self.options, flags.input_shape
-        if shape and shape[0] == 1:
-            own = self.with_channels(1).options
-        filled: dict[str, Any] = {
-            "input_shape": shape or own.input_shape,
-            "interpolation": flags.interpolation or own.interpolation,
-            "crop_offset": flags.crop_offset or own.crop_offset,
-        }
-        if not flags.states_scale:
-            filled |= {name: getattr(own, name) for name in SCALE}
-        if flags.bgr is None:
-            filled["bgr"] = own.bgr
+        shape = flags.input_shape
+        own = self.with_channels(1).options if shape and shape[0] == 1 else self.options
+        names = ("input_shape", "interpolation", "crop_offset", "bgr", *(() if flags.states_scale else SCALE))
+        filled = {name: getattr(own, name) for name in names if getattr(flags, name) is None}
         if not flags.states_framing:
             if self.unmatched:
                 raise InputError(self.unmatched)
@@ -114,13 +106,11 @@ class ModelMetadata(Settings):
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return a config's content, which is empty if there is no such file."""
-    try:
+    with suppress(OSError, ValueError, RecursionError):
         content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} as JSON. Copy or save the model again.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is not a model's config. Copy or save the model again.")
-    return content
+        if isinstance(content, dict):
+            return content
+    raise InputError(f"Cannot read {path} as JSON that holds a model's config. Copy or save the model again.")
 
 
 def section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -170,8 +160,7 @@ def _read_names(path: Path) -> object:
 
 def public_name(base: object) -> str | None:
     """Return a name from a file if it points to a public model. It must never point to a path."""
-    known = isinstance(base, str) and re.fullmatch(rf"hf:{REPOSITORY}|timm:\w[\w.]*", base)
-    return str(base) if known else None
+    return base if isinstance(base, str) and re.fullmatch(rf"hf:{REPOSITORY}|timm:\w[\w.]*", base) else None
 
 
 def is_timm_config(config: Mapping[str, Any]) -> bool:
@@ -215,9 +204,8 @@ def stated_in(folder: Path | None, config: Mapping[str, Any]) -> ModelMetadata:
     # Convolutional networks give a mere default here, and DINOv2 the size of its position embeddings.
     side = vision.get("image_size") if attends and vision.get("image_size") != 518 else None
     source, values, unmatched = (folder and _read_processor(folder, bool(side))) or (CONFIG, {}, "")
-    stated = ModelMetadata.of(
-        f"its {source}", {"input_shape": _colour(side)} | values, config.get("id2label")
-    )
+    values.setdefault("input_shape", _colour(side))
+    stated = ModelMetadata.of(f"its {source}", values, config.get("id2label"))
     return stated.changed(unmatched=unmatched, fixed_size=attends).with_channels(vision.get("num_channels"))
 
 
@@ -257,11 +245,8 @@ def _read_processor(folder: Path, fixed_size: bool) -> tuple[str, _Options, str]
     except Exception as error:  # transformers raises many kinds
         problem = f"transformers cannot run it: {first_line(error).rstrip('.')}. Give {_FLAGS}"
         scale, framing = {}, {}
-    return (
-        file.name,
-        scale | framing,
-        problem and f"The image processor in {file} cannot be copied: {problem}.",
-    )
+    unmatched = problem and f"The image processor in {file} cannot be copied: {problem}."
+    return file.name, scale | framing, unmatched
 
 
 def _run(processor: Any, photo: Image.Image) -> Tensor:

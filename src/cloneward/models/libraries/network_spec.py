@@ -69,10 +69,8 @@ class NetworkSpec(Settings):
         """Whether the library has its classes, so that any code which its repository offers is not needed."""
         with quiet(self.library):
             kinds, library = self.config.get("architectures"), import_module(self.library)
-            is_named = (
-                isinstance(kinds, list) and kinds and all(hasattr(library, str(kind)) for kind in kinds)
-            )
-            return bool(is_named) and self.name in _names(self.library)
+            has_all = isinstance(kinds, list) and all(hasattr(library, str(kind)) for kind in kinds)
+            return bool(kinds) and has_all and self.name in _names(self.library)
 
     def build(self) -> nn.Module:
         """With fresh weights, drawn from torch's global generator."""
@@ -82,9 +80,8 @@ class NetworkSpec(Settings):
                 return kind(config).eval()
             if self.library == "torchvision":
                 return _build_torchvision(self.name, structure(self.config)).eval()
-            import timm
-
-            return timm.create_model(self.name, pretrained=False, **structure(self.config)).eval()
+            create = import_module("timm").create_model
+            return create(self.name, pretrained=False, **structure(self.config)).eval()
 
     def outline(self) -> nn.Module:
         """The network with shapes for weights, which costs next to no time or memory."""
@@ -128,14 +125,9 @@ class NetworkSpec(Settings):
             with torch.device("meta"):
                 needed = sum(4 * weight.numel() for weight in kind(config).parameters())
             limits.check_memory(needed, owner, "Check its config.")
-            network, report = kind.from_pretrained(
-                None,
-                config=config,
-                state_dict=dict(tensors),
-                dtype=torch.float32,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
+            given = {"config": config, "state_dict": dict(tensors), "dtype": torch.float32}
+            reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+            network, report = kind.from_pretrained(None, **given, **reporting)
         odd = [f"{key} in the right shape" for key, *_ in report["mismatched_keys"]]
         missing = sorted([*report["missing_keys"], *odd])
         self.refuse(owner, [f"it lacks {key}" for key in missing if not re.search(may_lack, key)])
@@ -153,10 +145,8 @@ class NetworkSpec(Settings):
         config = CONFIG_MAPPING[self.name].from_dict(structure(self.config) | {"model_type": self.name})
         mapping = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if head else MODEL_MAPPING
         if type(config) not in mapping:
-            raise InputError(
-                f"transformers has no image {'classifier' if head else 'encoder'} of the type {self.name!r}. "
-                "Give a model for image classification."
-            )
+            role, fix = "classifier" if head else "encoder", "Give a model for image classification."
+            raise InputError(f"transformers has no image {role} of the type {self.name!r}. {fix}")
         found: Any = mapping[type(config)]
         kinds = found if isinstance(found, tuple | list) else [found]
         named = [kind for kind in kinds if kind.__name__ in (config.architectures or ())]
@@ -171,10 +161,9 @@ class NetworkSpec(Settings):
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                f"{self.library} cannot build {self.name} from this config: {first_line(error).rstrip('.')}. "
-                f"Upgrade {self.library}, or give the model as ONNX."
-            ) from error
+            cause = f"{self.library} cannot build {self.name} from this config: {first_line(error)}"
+            fix = f"Upgrade {self.library}, or give the model as ONNX."
+            raise InputError(f"{cause.rstrip('.')}. {fix}") from error
 
 
 def structure(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,9 +177,8 @@ def structure(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _may_locate(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(
-            _may_locate(item) or (isinstance(item, Mapping) and structure(item) != item) for item in value
-        )
+        parts = [item for item in value if isinstance(item, Mapping)]
+        return any(map(_may_locate, value)) or any(structure(part) != part for part in parts)
     return isinstance(value, str) and bool(re.search(r"[/\\:]", value))
 
 

@@ -88,10 +88,8 @@ class Repository:
             lack = "lacks model.safetensors, or a part of it" if spec else f"has no {CONFIG}"
             raise InputError(f"{name} {lack}. Give a whole folder of transformers or timm, or a model file.")
         if "auto_map" in config and not spec.is_built_in():
-            raise InputError(
-                f"{name} needs code from its repository, which cloneward never runs. "
-                "Export it to ONNX, or load it yourself and pass it from Python."
-            )
+            fix = "Export it to ONNX, or load it yourself and pass it from Python."
+            raise InputError(f"{name} needs code from its repository, which cloneward never runs. {fix}")
         return cls(folder, name, config, spec)
 
     def tensors(self, weights: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
@@ -131,10 +129,9 @@ class Repository:
         timm's gives pooled features. That of transformers gives `last_hidden_state`, and a `pooler_output`
         unless the pooler's weights were never published.
         """
-        network: Any
         tensors = self.tensors()
         if self.spec.library == "timm":
-            network = self.spec.sized_for(tensors).filled(tensors, self.name)
+            network: Any = self.spec.sized_for(tensors).filled(tensors, self.name)
             network.reset_classifier(0)
             return network.eval()
         network, missing = self.spec.load_transformers(tensors, self.name, head=False, may_lack=r"^pooler\.")
@@ -223,10 +220,8 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
     if os.path.isdir(path := os.path.expanduser(name)):  # noqa: PTH111, PTH112 - Path's raise on odd names
         return Path(path)
     if not re.fullmatch(rf"{HUB_PREFIX}({REPOSITORY}|\w[\w.-]*)(@.*)?", name) or ".." in name:
-        raise InputError(
-            f"{name} is neither a folder nor the name of a repository. "
-            "Give a model's folder, hf:ORG/NAME, hf:ORG/NAME@REVISION or timm:NAME."
-        )
+        fix = "Give a model's folder, hf:ORG/NAME, hf:ORG/NAME@REVISION or timm:NAME."
+        raise InputError(f"{name} is neither a folder nor the name of a repository. {fix}")
     repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
     cached = cached_folder(repository, revision)
     cached = cached if cached and weight_files(cached) else None
@@ -249,10 +244,8 @@ def locate(name: str, notes: list[str] | None = None, newest: bool = False) -> P
             message = f"Cannot download {repository} from Hugging Face: {cause}, or give the model's folder."
             raise (UnknownModelError if is_unknown else InputError)(message) from error
     if revision != cached.name and notes is not None:
-        notes.append(
-            f"Hugging Face did not say which commit of {repository} is the newest, so this is the one "
-            f"in the cache, {cached.name[:7]}."
-        )
+        taken = f"this is the one in the cache, {cached.name[:7]}"
+        notes.append(f"Hugging Face did not say which commit of {repository} is the newest, so {taken}.")
     return cached
 
 

@@ -47,21 +47,17 @@ class Checkpoint:
             saved = load_state(self.path)
             earlier = {"checkpoint format": saved["format"], **saved["identity"]}
             wanted = {"checkpoint format": FORMATS["checkpoint"], **self.identity}
-            different = [name for name in wanted if earlier.get(name) != wanted[name]]
-            if not different:
+            if not (different := [name for name in wanted if earlier.get(name) != wanted[name]]):
                 names = renamed_network_keys(weights := saved["network"])
                 self.network.load_state_dict({names.get(key, key): weights[key] for key in weights})
                 for optimiser, key in zip(self.optimisers, _OPTIMISER_KEYS, strict=False):
                     optimiser.load_state_dict(saved[key])
                 return int(saved["steps"])
         except Exception as error:  # torch raises many kinds for a damaged file
-            raise InputError(
-                f"{self.path} is damaged, or is not a training checkpoint. Delete it to start anew."
-            ) from error
-        raise InputError(
-            f"{self.path} is from a training run with another {different[0]}. "
-            "Repeat that run to finish it, delete the file to start anew, or choose another --out."
-        )
+            fix = "Delete it to start anew."
+            raise InputError(f"{self.path} is damaged, or is not a training checkpoint. {fix}") from error
+        fix = "Repeat that run to finish it, delete the file to start anew, or choose another --out."
+        raise InputError(f"{self.path} is from a training run with another {different[0]}. {fix}")
 
     def is_due(self, *, epoch_ended: bool) -> bool:
         """After an epoch and at least once a minute, while saving takes under 5% of the time."""
@@ -83,9 +79,8 @@ def train_network(
     """Train a network, and return it on the CPU in evaluation mode. The caller deletes `checkpoint`."""
     images = data.train
     if images is None or images.labels is None or len(images.labels.unique()) < 2:
-        raise InputError(
-            f"{data.name} has no labelled training images of two classes or more. Give data that has some."
-        )
+        fix = "Give data that has some."
+        raise InputError(f"{data.name} has no labelled training images of two classes or more. {fix}")
     device, images = choose_device(options.device), images.loaded(progress)
     assert images.labels is not None
     network = build_network(options.arch, images.shape, data.classes, generator(options.seed, "train"))
@@ -143,15 +138,10 @@ def _identity(options: TrainOptions, recipe: Recipe, images: Images, network: nn
     if hasattr(network, "pretrained"):
         for tensor in network.state_dict().values():
             start.update(tensor.contiguous().numpy().tobytes())
-    return {
-        "set of images": images.digest(),
-        **{f"--{name}": getattr(options, name) for name in ("arch", "recipe", "seed", "precision")},
-        "--epochs": recipe.epochs,
-        "--batch-size": recipe.batch_size,
-        "--learning-rate": recipe.learning_rate,
-        "--augment": recipe.augment,
-        "set of pretrained weights": start.hexdigest(),
-    }
+    values = {name: getattr(options, name) for name in ("arch", "recipe", "seed", "precision")}
+    values |= {name: getattr(recipe, name) for name in ("epochs", "batch_size", "learning_rate", "augment")}
+    flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+    return {"set of images": images.digest(), **flags, "set of pretrained weights": start.hexdigest()}
 
 
 def _check_finite(network: nn.Module, recipe: Recipe) -> None:
