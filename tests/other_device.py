@@ -61,7 +61,7 @@ def install():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
     torch.other.get_amp_supported_dtype = lambda: [torch.bfloat16]
     torch.autograd.set_multithreading_enabled(False)
-    for name in ("empty.memory_format", "empty_strided", "arange", "arange.start", "eye"):
+    for name in ("empty.memory_format", "empty_strided", "arange", "arange.start", "eye", "triu_indices"):
         op = getattr(getattr(aten, name.partition(".")[0]), name.partition(".")[2] or "default")
         torch.library.impl(f"aten::{name}", "PrivateUse1")(
             lambda *args, op=op, device=None, **kwargs: Elsewhere(op(*args, **kwargs))

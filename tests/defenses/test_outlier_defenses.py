@@ -53,7 +53,7 @@ def test_edms_members_agree_on_real_images_only(edm, target, dataset, strange):
 
 
 def test_edm_learns_to_disagree_on_the_owners_pool(edm, target, dataset, monkeypatch):
-    monkeypatch.setattr("cloneward.defenses.edm.outliers", None)
+    monkeypatch.setattr("cloneward.defenses.common.training.outliers", None)
     owner = Owner(dataset.train, generator(0), b"key", pool=Images(1 - dataset.train.floats()))
     first, second, _ = Hardened.fit(target, edm.defense, owner).guard.members
     unseen = 1 - dataset.test.floats()

@@ -52,7 +52,7 @@ def test_averaging_pays_for_each_repeat_and_shrinks_the_noise(target):
     noisy, sent = behind(target, "randp:strength=2"), images(200)
     mean = torch.stack([noisy(sent, generator(draw)) for draw in range(30)]).mean(0)
     metered = MeteredOracle(noisy, 801, "probabilities", generator(99))
-    averaged = with_filter(metered, "average")
+    averaged = with_filter(metered, "average", None, 0)
     error = (averaged.query(sent) - mean).abs().mean()
     assert (metered.used, averaged.remaining) == (800, 0)
     assert error < 0.7 * (noisy(sent, generator(98)) - mean).abs().mean()
@@ -60,6 +60,7 @@ def test_averaging_pays_for_each_repeat_and_shrinks_the_noise(target):
 
 def test_flooring_leaves_no_zero_and_keeps_the_order(target):
     cut = behind(target, "top-k:k=2")
-    answers = with_filter(MeteredOracle(cut, 20, "probabilities", generator(0)), "floor").query(images(20))
+    metered = MeteredOracle(cut, 20, "probabilities", generator(0))
+    answers = with_filter(metered, "floor", None, 0).query(images(20))
     assert (answers > 0).all() and torch.allclose(answers.sum(1), torch.ones(20))
     assert torch.equal(answers.topk(2).indices, cut(images(20)).topk(2).indices)

@@ -235,6 +235,23 @@ class _Search:
     abstains: bool = False
     """Whether the target has reported a rejection. Every other answer is then true."""
 
+    def choose_parents(self, images: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
+        """Keep the most promising of each class so far. Return the new images that are among them."""
+        rejected = abstained(answers)
+        self.abstains |= bool(rejected.any())
+        if self.abstains:
+            promise = torch.rand(len(answers), generator=rng) + self.sent / _PARENTS
+        else:  # a model is surer of images like its own, and those are the ones that pass
+            promise = centred_logits(answers).amax(1)
+        fresh = (~rejected).nonzero()[:, 0]
+        promise = torch.cat([promise[fresh], self.promise])
+        labels = torch.cat([answers[fresh].argmax(1), self.labels])
+        by_promise = promise.argsort(descending=True, stable=True)
+        kept = by_promise[rank_in_class(labels[by_promise]).argsort(stable=True)[:_PARENTS]]
+        self.parents = torch.cat([images[fresh].mul(255).round().byte(), self.parents])[kept]
+        self.promise, self.labels = promise[kept], labels[kept]
+        return fresh[kept[kept < len(fresh)]]
+
 
 class DecoySearch(_GateAttack[_Search]):
     """Aimed at decoy: searches a pool for images that pass, then varies them and hides others in them."""
@@ -260,7 +277,7 @@ class DecoySearch(_GateAttack[_Search]):
             photos = _varied(photos, photos.roll(1, 0), oracle, rng)
         search.sent += count
         images, answers = query(oracle, photos.to(attacker.device))
-        chosen = _choose_parents(search, images.cpu(), answers.cpu(), rng).to(images.device)
+        chosen = search.choose_parents(images.cpu(), answers.cpu(), rng).to(images.device)
         # Nearly all answers to the survey are decoys.
         return (images[chosen], answers[chosen]) if surveying and not search.abstains else (images, answers)
 
@@ -270,28 +287,9 @@ def _varied(parents: Tensor, others: Tensor, oracle: Oracle, rng: torch.Generato
         children = augment(parents, "moderate", rng)
     else:
         children = recolour(random_crop(parents, rng, zoom=0.3), rng, 0.4)
-    half = len(children) // 2
-    if half:
+    if half := len(children) // 2:
         children[:half] = smuggle(children[:half], others[:half], 0.3, rng)
     return children
-
-
-def _choose_parents(search: _Search, images: Tensor, answers: Tensor, rng: torch.Generator) -> Tensor:
-    """The most promising of each class so far. Gives the new images that are among them."""
-    rejected = abstained(answers)
-    search.abstains |= bool(rejected.any())
-    if search.abstains:
-        promise = torch.rand(len(answers), generator=rng) + search.sent / _PARENTS
-    else:  # a model is surer of images like its own, and those are the ones that pass
-        promise = centred_logits(answers).amax(1)
-    fresh = (~rejected).nonzero()[:, 0]
-    promise = torch.cat([promise[fresh], search.promise])
-    labels = torch.cat([answers[fresh].argmax(1), search.labels])
-    by_promise = promise.argsort(descending=True, stable=True)
-    kept = by_promise[rank_in_class(labels[by_promise]).argsort(stable=True)[:_PARENTS]]
-    search.parents = torch.cat([images[fresh].mul(255).round().byte(), search.parents])[kept]
-    search.promise, search.labels = promise[kept], labels[kept]
-    return fresh[kept[kept < len(fresh)]]
 
 
 @dataclass

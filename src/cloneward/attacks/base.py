@@ -21,7 +21,7 @@ from cloneward.targets.oracle import Oracle
 from cloneward_runtime.shape import ImageShape
 
 Knowledge = Literal["no-data", "similar-data", "few-images", "field-images"]
-Presets = Mapping[str, Mapping[str, Any]]
+Presets = dict[str, Mapping[str, Any]]
 A = TypeVar("A", bound="StagedAttack")
 Work = Iterator[Mapping[str, float] | None]
 """An algorithm yields wherever it may be stopped, with its measures if it has new ones."""
@@ -194,6 +194,11 @@ class StagedAttack(Attack):
 
     def run(self, state: StagedRun[Any], oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
         return state.reports()
+
+
+def published(**settings: object) -> Presets:
+    """Return the presets of an attack whose paper used these settings."""
+    return {"paper": settings}
 
 
 def even_parts(total: int, largest: int) -> list[Tensor]:

@@ -20,7 +20,6 @@ from cloneward.settings import requiring
 from cloneward_runtime.shape import ImageShape
 
 GeneratorName = Literal["light", "layers", "dfme", "mega"]
-_FULL_RANGE = (0.0, 1.0)
 Activation = Callable[[Tensor], Tensor]
 _REGIONS, _WAVES = 4, 20
 LONG_RUN = 20_000
@@ -37,7 +36,7 @@ class ImageGenerator(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.code_size, self.grid, self.activation = shape, code_size, grid, last
-        self.pixel_range: tuple[float, ...] = _FULL_RANGE
+        self.pixel_range: tuple[float, ...] = (0.0, 1.0)
         self.project = nn.Linear(code_size, grid.size)
         self.body = nn.Sequential(*body)
 
@@ -53,11 +52,8 @@ class ImageGenerator(nn.Module):
         """Any values give a valid image, so finite differences are taken before the activation."""
         if values.shape[2:] != self.shape[1:]:
             values = F.interpolate(values, self.shape[1:], mode="bilinear")
-        images = self.activation(values)
-        if self.pixel_range == _FULL_RANGE:
-            return images
         low, high = self.pixel_range
-        return (low + (high - low) * images).clamp(0, 1)
+        return (low + (high - low) * self.activation(values)).clamp(0, 1)
 
     def forward(self, codes: Tensor) -> Tensor:
         return self.to_image(self.pre_activation(codes))
@@ -73,8 +69,7 @@ class ImageGenerator(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = 1.0
-        self.train()
-        self.pre_activation(codes)
+        self.train().pre_activation(codes)
         self.eval()
 
 
@@ -106,8 +101,8 @@ def _quartered(shape: ImageShape, maps: int, longest: float = math.inf) -> Image
     return ImageShape(maps, *(math.ceil(min(side, longest) / 4) for side in shape[1:]))
 
 
-def _normalised(maps: int, slope: float = 0.2) -> list[nn.Module]:
-    return [nn.BatchNorm2d(maps), nn.LeakyReLU(slope, inplace=True)]
+def _block(convolution: nn.Conv2d | nn.ConvTranspose2d, slope: float = 0.2) -> list[nn.Module]:
+    return [convolution, nn.BatchNorm2d(convolution.out_channels), nn.LeakyReLU(slope, inplace=True)]
 
 
 class _CoarseThenFine(nn.Module):
@@ -127,8 +122,7 @@ class _CoarseThenFine(nn.Module):
 def _light(shape: ImageShape) -> ImageGenerator:
     """Ours. It convolves at a quarter of the resolution and ends at half, so it costs less than a clone."""
     body = [
-        nn.Conv2d(16, 32, 3, padding=1, bias=False),
-        *_normalised(32),
+        *_block(nn.Conv2d(16, 32, 3, padding=1, bias=False)),
         _CoarseThenFine(32, shape.channels),
         nn.BatchNorm2d(shape.channels, affine=False),
     ]
@@ -174,11 +168,9 @@ def _dfme(shape: ImageShape, code_size: int = 256, activation: Activation = _tan
     body = [
         nn.BatchNorm2d(128),
         nn.Upsample(scale_factor=2),
-        nn.Conv2d(128, 128, 3, padding=1),
-        *_normalised(128),
+        *_block(nn.Conv2d(128, 128, 3, padding=1)),
         nn.Upsample(scale_factor=2),
-        nn.Conv2d(128, 64, 3, padding=1),
-        *_normalised(64),
+        *_block(nn.Conv2d(128, 64, 3, padding=1)),
         nn.Conv2d(64, shape.channels, 3, padding=1),
         nn.BatchNorm2d(shape.channels, affine=False),
     ]
@@ -190,10 +182,8 @@ def _mega(shape: ImageShape) -> ImageGenerator:
     if max(shape.height, shape.width) > 28:
         return _dfme(shape, 128, nn.Hardtanh(0, 1))
     body = [
-        nn.ConvTranspose2d(5, 10, 5),
-        *_normalised(10, 0.01),
-        nn.ConvTranspose2d(10, 10, 5, stride=4),
-        *_normalised(10, 0.01),
+        *_block(nn.ConvTranspose2d(5, 10, 5), 0.01),
+        *_block(nn.ConvTranspose2d(10, 10, 5, stride=4), 0.01),
         nn.Conv2d(10, shape.channels, 6),
         nn.BatchNorm2d(shape.channels),
     ]

@@ -33,19 +33,14 @@ class HeadTrainer:
     state_names = ("clone", "answers", "steps", "_features")
 
     def __init__(
-        self,
-        embedder: Embedder,
-        classes: int,
-        device: torch.device,
-        real: Images | None,
-        robust: bool = False,
+        self, embedder: Embedder, classes: int, device: torch.device, real: Images | None, trims: bool = False
     ) -> None:
-        """`real` are the attacker's images of the target's own kind, if it has any."""
+        """`real` are any images of the target's own kind. If it `trims`, it learns from `fitting_rows`."""
         self.clone = HeadClone(embedder, classes).to(device)
         self.answers = torch.empty(0, classes)
         self.steps = 0
         """How many answers the head was last fitted on."""
-        self._embedder, self._device, self._real, self._robust = embedder, device, real, robust
+        self._embedder, self._device, self._real, self._trims = embedder, device, real, trims
         self._features = [torch.empty(0, sum(embedder.widths), dtype=torch.float16)]
 
     @staticmethod
@@ -84,7 +79,7 @@ class HeadTrainer:
         features = torch.cat([part.to(self._device) for part in self._features]).float()
         of_field = self._real is not None and self._real.labels is None
         targets = (field_targets if of_field else regression_targets)(self.answers).to(self._device)
-        if self._robust:
+        if self._trims:
             rows = fitting_rows(features, targets)
             features, targets = features[rows], targets[rows]
         centre, skew = features.mean(0), targets.mean(0)
@@ -206,9 +201,7 @@ def steered_scenes(
 
 
 @torch.enable_grad()
-def steer(
-    images: Tensor, head: HeadTrainer, rng: torch.Generator, steps: int, exploration: float = EXPLORATION
-) -> Tensor:
+def steer(images: Tensor, head: HeadTrainer, rng: torch.Generator, steps: int, exploration: float) -> Tensor:
     """Raise the clone's score for a rarely named class in each image. This costs no query.
 
     Only the first backbone is run. It sees four images of one class at a time, at half their size,

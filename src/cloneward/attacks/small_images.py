@@ -1,7 +1,6 @@
 """The standard attacks on small images: noise, generated styles, and a few real images made into many."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Annotated
 
@@ -57,7 +56,7 @@ class StyleBandit:
         self.answered = torch.ones(classes)
         """The sum of all answers, on top of a little of each class."""
 
-    def weights(self, priors: Mapping[str, Tensor], inverse_temperature: float) -> dict[str, Tensor]:
+    def weights(self, priors: dict[str, Tensor], inverse_temperature: float) -> dict[str, Tensor]:
         """Each option's chance. It never falls below a tenth of its prior one."""
         weights = {}
         for trait, gains, tries in zip(TRAITS, self.gains, self.tries, strict=True):
@@ -102,7 +101,7 @@ class Procedural(Distillation[StyleBandit]):
         state.source.learn(styles, answers.cpu())
         return images, answers
 
-    def measures(self, state: Progress[StyleBandit]) -> Mapping[str, float]:
+    def measures(self, state: Progress[StyleBandit]) -> dict[str, float]:
         """The share of the queries so far that each family and each ground has had."""
         tries = dict(zip(TRAITS, state.source.tries, strict=True))
         return {

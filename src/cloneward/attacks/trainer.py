@@ -27,6 +27,7 @@ _OPTIMISERS = {
     "muon": muon_with_adam,
 }
 _SCHEDULES = {
+    "fast": lambda done, step: min(1, step / 10, (500 / step) ** 0.4) * min(1, 1.3 * max(0, 1 - done)),
     "cosine": lambda progress, _: (1 + math.cos(math.pi * progress)) / 2,
     "constant": lambda progress, _: 1.0,
     "drops-10-30-50": drops(0.3, 0.1, 0.3, 0.5),
@@ -72,8 +73,7 @@ def distillation_loss(logits: Tensor, answers: Tensor) -> Tensor:
 
     On a one-hot answer KL is the cross entropy of its label, so this serves both answer modes.
     """
-    recoverable = (answers > 0).all(1)
-    return torch.where(recoverable, logit_distance(logits, answers), kl_divergence(logits, answers))
+    return torch.where((answers > 0).all(1), logit_distance(logits, answers), kl_divergence(logits, answers))
 
 
 def class_balance_loss(probabilities: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class CloneTrainer(Trainer[nn.Module]):
     def __init__(self, network: nn.Module, recipe: Recipe | None = None) -> None:
         is_pretrained = getattr(network, "pretrained", False)  # long steps would wipe out what it knows
         optimisers, rate = (plain(torch.optim.AdamW), 1e-3) if is_pretrained else (muon_with_adam, 3e-3)
-        super().__init__(network, recipe or Recipe(optimisers, rate, _warm_up_and_decay, "fastest"))
+        super().__init__(network, recipe or Recipe(optimisers, rate, _SCHEDULES["fast"], "fastest"))
         self.clone = network if recipe else deepcopy(network).eval().requires_grad_(False)
         """The network to show and to score."""
 
@@ -140,7 +140,3 @@ def named_recipe(optimiser: OptimiserName, rate: float, schedule: ScheduleName) 
     bound = 10.0 if optimiser == "sgd" else None
     precision: Literal["auto", "fastest"] = "fastest" if optimiser == "muon" else "auto"
     return Recipe(_OPTIMISERS[optimiser], rate, _SCHEDULES[schedule], precision, bound)
-
-
-def _warm_up_and_decay(progress: float, step: int) -> float:
-    return min(1, step / 10, (500 / step) ** 0.4) * min(1, 1.3 * max(0, 1 - progress))

@@ -26,9 +26,7 @@ Conversion = Callable[[Tensor, torch.Generator], Tensor]
 """From answers to answers: a defense as the thief can run it, or a way to undo one."""
 
 
-def with_filter(
-    oracle: Oracle, treatment: Treatment, imitate: Conversion | None = None, seed: int = 0
-) -> Oracle:
+def with_filter(oracle: Oracle, treatment: Treatment, imitate: Conversion | None, seed: int) -> Oracle:
     """Return the oracle with the treatment applied to its answers.
 
     `top-label` and `told` need no filter, since the oracle itself is asked for them. `robust` changes
@@ -90,9 +88,8 @@ def partial_bayes(imitate: Conversion, answers: Tensor, rng: torch.Generator) ->
     """Return the mean of the candidates that the defense turns into nearly each answer, or the nearest."""
     count, classes = answers.shape
     half = max(_SCORES_AN_ANSWER // classes, 32) // 2
-    numbers = np.random.default_rng(draw_seed(rng))
     shapes = (_CONCENTRATION * classes * answers)[:, None].expand(-1, half, -1).numpy()
-    near = torch.from_numpy(numbers.gamma(shapes)).float() + 1e-12
+    near = torch.from_numpy(np.random.default_rng(draw_seed(rng)).gamma(shapes)).float() + 1e-12
     # The paper's candidates all lie near the defended answer, and a strong defense moves it far.
     far = _plausible_answers(count * half, classes, rng).view(count, half, classes)
     far = _in_order_of(far, answers, rng)

@@ -3,7 +3,7 @@ ICLR 2021."""
 
 import copy
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,8 @@ from torch import Tensor, nn
 
 from cloneward.data.images import Images
 from cloneward.defenses.base import Defense, Guard, Model, Owner
+from cloneward.defenses.common import training
 from cloneward.defenses.common.keyed_random import keyed_normal
-from cloneward.defenses.common.training import (
-    DEFAULT_RECIPE,
-    endless_batches,
-    fine_tuning_rate,
-    minimise,
-    outliers,
-    soft_labels,
-)
 from cloneward.defenses.meco import Meco, PerturbationNetwork
 from cloneward.models.training.trainer import InBfloat16
 from cloneward.options.commands import Augmentation, Precision
@@ -38,20 +31,17 @@ _CELLS = 6
 def coherence(answers: Tensor) -> Tensor:
     """Return a smooth maximum of the cosines between answers, given as images x members x classes."""
     units = F.normalize(answers, dim=2)
-    rows, columns = torch.triu_indices(answers.shape[1], answers.shape[1], 1)
+    rows, columns = torch.triu_indices(answers.shape[1], answers.shape[1], 1, device=answers.device)
     return (units @ units.mT)[:, rows, columns].logsumexp(1).mean()
 
 
 class HashRouter(nn.Module):
     """The secret hash. It reads a coarse thumbnail, so that a jittered query meets the same member."""
 
-    projection: Tensor
-    edges: Tensor
-
     def __init__(self, shape: ImageShape, members: int) -> None:
         super().__init__()
-        self.register_buffer("projection", torch.zeros(shape.size))
-        self.register_buffer("edges", torch.zeros(2 * members - 1))
+        self.projection = nn.Buffer(torch.zeros(shape.size))
+        self.edges = nn.Buffer(torch.zeros(2 * members - 1))
         self.members = members
 
     def forward(self, images: Tensor) -> Tensor:
@@ -70,13 +60,12 @@ class HashRouter(nn.Module):
 class EdmGuard(Guard):
     """It answers with the member of the ensemble that the hash picks."""
 
-    def __init__(
-        self, strength: float, network: nn.Module, shape: ImageShape, members: int, meco: bool
-    ) -> None:
-        super().__init__(strength)
-        self.members = nn.ModuleList(copy.deepcopy(network) for _ in range(members))
-        self.router = HashRouter(shape, members)
-        self.generator = PerturbationNetwork(shape) if meco else None
+    def __init__(self, settings: "Edm", model: Target) -> None:
+        super().__init__(settings.first_stage.initial_strength if settings.meco else 0.0)
+        network = settings.trainable_copy(model)
+        self.members = nn.ModuleList(copy.deepcopy(network) for _ in range(settings.members))
+        self.router = HashRouter(model.shape, settings.members)
+        self.generator = PerturbationNetwork(model.shape) if settings.meco else None
         self.noise_size = self.generator.noise_size if self.generator else 0
 
     def perturb(self, images: Tensor, noise: Tensor) -> Tensor:
@@ -98,9 +87,9 @@ class EdmGuard(Guard):
 class Edm(Defense):
     """Let a secret hash pick one of several models that agree only on real data (EDM)."""
 
-    name: ClassVar[str] = "edm"
-    needs_weights: ClassVar[bool] = True
-    keyed: ClassVar[bool] = True
+    name = "edm"
+    needs_weights = True
+    keyed = True
     uses_pool = True
 
     members: int = Field(5, ge=2, le=32)
@@ -129,25 +118,24 @@ class Edm(Defense):
         return self
 
     @property
-    def _first_stage(self) -> Meco:
+    def first_stage(self) -> Meco:
         return Meco(strength=self.strength, epochs=self.meco_epochs, learning_rate=self.learning_rate)
 
     @property
     def strength_range(self) -> tuple[float, float] | None:
-        return self._first_stage.strength_range if self.meco else None
+        return self.first_stage.strength_range if self.meco else None
 
     def build(self, model: Target) -> EdmGuard:
-        strength = self._first_stage.initial_strength if self.meco else 0.0
-        return EdmGuard(strength, self.trainable_copy(model), model.shape, self.members, self.meco)
+        return EdmGuard(self, model)
 
     def fit(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
         if self.meco:
             self._start_from_meco(guard, model, owner)
-        real = endless_batches(owner.train, soft_labels(model, owner), _BATCH, owner)
-        pool = owner.pool or outliers(model, self.steps * _BATCH, owner.rng)
-        unrelated = endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
+        real = training.endless_batches(owner.train, training.soft_labels(model, owner), _BATCH, owner)
+        pool = owner.pool or training.outliers(model, self.steps * _BATCH, owner.rng)
+        unrelated = training.endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
         guard.router.fit(owner.key, pool)
-        recipe = replace(DEFAULT_RECIPE, precision=self.precision)
+        bfloat16 = replace(training.DEFAULT_RECIPE, precision=self.precision).takes_bfloat16(guard.members[0])
 
         def loss() -> Tensor:
             outlier_images = augment(next(unrelated)[0], self.augment, owner.rng)
@@ -158,18 +146,18 @@ class Edm(Defense):
                 images = augment(images, self.augment, owner.rng)
                 noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
                 images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
-                network = InBfloat16(member) if recipe.takes_bfloat16(member) else member
+                network = InBfloat16(member) if bfloat16 else member
                 known, unknown = network(torch.cat([images, outlier_images])).chunk(2)
                 risks.append(F.cross_entropy(known, labels))
                 answers.append(unknown.softmax(1))
             return torch.stack(risks).mean() + self.diversity * coherence(torch.stack(answers, 1))
 
-        rate = self.learning_rate or fine_tuning_rate(guard.members)
-        minimise({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
+        rate = self.learning_rate or training.fine_tuning_rate(guard.members)
+        training.minimise({guard.members: rate}, loss, self.steps, "Training the ensemble", owner)
 
     def _start_from_meco(self, guard: EdmGuard, model: Target, owner: Owner) -> None:
-        trained = self._first_stage.build(model).to(owner.device)
-        self._first_stage.fit(trained, model, owner)
+        trained = self.first_stage.build(model).to(owner.device)
+        self.first_stage.fit(trained, model, owner)
         guard.strength, guard.generator = trained.strength, trained.generator.requires_grad_(False)
         for member in guard.members:
             member.load_state_dict(trained.network.state_dict())

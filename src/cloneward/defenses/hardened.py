@@ -86,7 +86,7 @@ class Hardened(Target):
     ) -> Answers:
         device, size = self.guard.strength.device, (len(images), self.guard.noise_size)
         noise = _fresh_noise(*size) if rng is None else torch.rand(size, generator=rng)
-        given, undefended = images.to(device), None
+        given, noise, undefended = images.to(device), noise.to(device, non_blocking=True), None
 
         def model(asked: Tensor) -> Answers:
             nonlocal undefended
@@ -95,9 +95,7 @@ class Hardened(Target):
             return truth
 
         with full_precision:
-            answers = self.guard.respond(
-                WholeModel(model), given, noise.to(device, non_blocking=True), clients
-            )
+            answers = self.guard.respond(WholeModel(model), given, noise, clients)
         return replace(answers, undefended=undefended).to(images.device)
 
     def digest(self) -> str:

@@ -2,8 +2,7 @@
 CVPR 2020."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +45,7 @@ class Misinformation(TunableDefense):
     """Answer low-confidence queries from a network trained to be wrong (Adaptive Misinformation)."""
 
     name = "misinformation"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"strength": 0.99}}
+    presets: ClassVar = {"paper": {"strength": 0.99}}
     typical_strength = 0.5
     strongest = 1.0
 

@@ -7,7 +7,7 @@ from photos import SHAPE, save_backbone, tinted
 
 from cloneward.attacks import ATTACKS, Attacker
 from cloneward.attacks.base import restore, snapshot
-from cloneward.attacks.head import HeadTrainer, steer
+from cloneward.attacks.head import EXPLORATION, HeadTrainer, steer
 from cloneward.devices import CPU
 from cloneward.models.backbones import BackboneSpec, Embedder, HeadClone
 from cloneward.models.scene_bank import SceneBank
@@ -82,7 +82,7 @@ def test_a_transformer_of_fixed_size_steers_any_number_and_shape(shape, tmp_path
     images = torch.rand(shape, generator=generator(0))
     head.add(images, torch.eye(3)[[0] * len(images)])
     head.train()  # one class for all leaves only the exploration
-    moved = steer(images, head, generator(0), 2)
+    moved = steer(images, head, generator(0), 2, EXPLORATION)
     assert moved.shape == shape and moved.equal(moved.clamp(0, 1))
     assert (moved - images).flatten(1).std(1).min() > 0.01
 

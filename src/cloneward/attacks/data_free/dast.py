@@ -1,13 +1,11 @@
 """DaST (Zhou, Wu, Liu, Liu and Zhu, CVPR 2020)."""
 
-from typing import ClassVar
-
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from cloneward.attacks.base import Presets, Work
+from cloneward.attacks.base import Work, published
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun, ImageGenerator
 from cloneward.attacks.trainer import OptimiserName
 
@@ -19,16 +17,14 @@ class Dast(GenerativeAttack):
 
     name = "dast"
     long_run_optimiser = "muon"
-    presets: ClassVar[Presets] = {
-        "paper": {
-            "generator": "dfme",
-            "batch_size": 500,
-            "clone_optimiser": "adam-gan",
-            "clone_rate": 1e-4,
-            "generator_rate": 1e-4,
-            "schedule": "constant",
-        }
-    }
+    presets = published(
+        generator="dfme",
+        batch_size=500,
+        clone_optimiser="adam-gan",
+        clone_rate=1e-4,
+        generator_rate=1e-4,
+        schedule="constant",
+    )
 
     generator_optimiser: OptimiserName = "adam-gan"
     """What trains the generator."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Generator, Tensor
 
 from cloneward.attacks.base import Presets, Work
 from cloneward.attacks.boundary import coarse_noise, per_row, unit
@@ -125,20 +125,15 @@ class MazeRun(DfmeRun, of=Maze):
 
 @torch.no_grad()
 def estimate_gradient(
-    loss: Callable[[Tensor], Tensor],
-    points: Tensor,
-    at_points: Tensor,
-    directions: int,
-    step: float,
-    rng: torch.Generator,
+    loss: Callable[[Tensor], Tensor], points: Tensor, losses: Tensor, probes: int, step: float, rng: Generator
 ) -> Tensor:
     """Estimate the gradient of `loss` at each point x, from forward differences in random directions u.
 
-    It is (d / m) sum_j u_j (f(x + step u_j) - f(x)) / step, where f(x) is `at_points`.
+    It is (d / m) sum_j u_j (f(x + step u_j) - f(x)) / step, where f(x) is `losses` and m is `probes`.
     `loss` gives one value a point, and is called once for each of the m directions.
     """
     total = torch.zeros_like(points)
-    for _ in range(directions):
+    for _ in range(probes):
         direction = unit(coarse_noise(points, 0, rng))
-        total += direction * per_row(loss(points + step * direction) - at_points)
-    return total * (points[0].numel() / (directions * step))
+        total += direction * per_row(loss(points + step * direction) - losses)
+    return total * (points[0].numel() / (probes * step))

@@ -1,14 +1,14 @@
 """DFMS-HL (Sanyal, Addepalli and Babu, CVPR 2022), with its proxy images of grey shapes."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Generator, Tensor
 
-from cloneward.attacks.base import Knowledge, Presets, Work
+from cloneward.attacks.base import Knowledge, Work, published
 from cloneward.attacks.generative import SMALL_PHOTOS, GenerativeAttack, GenerativeRun, build_discriminator
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.trainer import OptimiserName, class_balance_loss, distillation_loss
@@ -21,25 +21,22 @@ class DfmsHl(GenerativeAttack):
     """DFMS-HL: a GAN on unrelated images, steered by the clone to cover every class."""
 
     name = "dfms-hl"
-    presets: ClassVar[Presets] = {
-        "paper": {
-            "generator": "dfme",
-            "batch_size": 64,
-            "clone_optimiser": "sgd",
-            "clone_rate": 0.01,
-            "generator_rate": 2e-4,
-            "shapes": 50,
-            "shape_size": 0.1,
-            "contrast": 1,
-            "gan_epochs": 200,
-            "clone_epochs": 200,
-            "restart_clone": True,
-            "diversity": 500,
-            "replay_steps": 0,
-            "clone_steps": 1,
-        },
-        "cpu-cifar": SMALL_PHOTOS,
-    }
+    presets = published(
+        generator="dfme",
+        batch_size=64,
+        clone_optimiser="sgd",
+        clone_rate=0.01,
+        generator_rate=2e-4,
+        shapes=50,
+        shape_size=0.1,
+        contrast=1,
+        gan_epochs=200,
+        clone_epochs=200,
+        restart_clone=True,
+        diversity=500,
+        replay_steps=0,
+        clone_steps=1,
+    ) | {"cpu-cifar": SMALL_PHOTOS}
 
     proxy: Literal["shapes", "pool"] = "shapes"
     """What the GAN imitates: shapes that it draws itself, or the images of `--pool`."""

@@ -2,13 +2,12 @@
 
 import math
 from itertools import product
-from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Presets, Work
+from cloneward.attacks.base import Work, published
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.trainer import class_balance_loss, distillation_loss
@@ -20,18 +19,16 @@ class Disguide(GenerativeAttack):
     name = "disguide"
     replay_size = 1_000_000
     long_run_optimiser = "muon"
-    presets: ClassVar[Presets] = {
-        "paper": {
-            "generator": "dfme",
-            "batch_size": 256,
-            "clone_optimiser": "sgd",
-            "clone_rate": 0.03,
-            "generator_rate": 1e-4,
-            "schedule": "drops-40-80",
-            "clone_steps": 1,
-            "replay_steps": 3,
-        }
-    }
+    presets = published(
+        generator="dfme",
+        batch_size=256,
+        clone_optimiser="sgd",
+        clone_rate=0.03,
+        generator_rate=1e-4,
+        schedule="drops-40-80",
+        clone_steps=1,
+        replay_steps=3,
+    )
 
     diversity: float | None = Field(None, ge=0)
     """The weight of class balance in the generator's loss: by default 0.2 for 10 classes, 0.04 for 100."""

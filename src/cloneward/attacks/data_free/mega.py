@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Attacker, Presets, Step, Work, even_parts
+from cloneward.attacks.base import Attacker, Step, Work, even_parts, published
 from cloneward.attacks.distil import Asked, Distillation, Progress, query
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun
 from cloneward.attacks.head import EXPLORATION, STEPS, steered_scenes
@@ -43,24 +43,22 @@ class Mega(GenerativeAttack):
     """
 
     name = "mega"
-    presets: ClassVar[Presets] = {
-        "paper": {
-            "generator": "mega",
-            "batch_size": 256,
-            "clone_optimiser": "rmsprop",
-            "clone_rate": 1e-3,
-            "generator_optimiser": "rmsprop",
-            "generator_rate": 1e-5,
-            "schedule": "drops-50-80",
-            "rounds": 50,
-            "clone_epochs": 5,
-            "generator_epochs": 1,
-            "temperature": 1,
-            "diversity": 0,
-            "fresh_codes": False,
-            "keep_answers": False,
-        }
-    }
+    presets = published(
+        generator="mega",
+        batch_size=256,
+        clone_optimiser="rmsprop",
+        clone_rate=1e-3,
+        generator_optimiser="rmsprop",
+        generator_rate=1e-5,
+        schedule="drops-50-80",
+        rounds=50,
+        clone_epochs=5,
+        generator_epochs=1,
+        temperature=1,
+        diversity=0,
+        fresh_codes=False,
+        keep_answers=False,
+    )
 
     rounds: int | None = Field(None, ge=1)
     """The noise set is sized for this many rounds after a full search: by default 7, more above 500k."""

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from cloneward.attacks.base import Presets, StagedAttack, StagedRun, Step, Work, even_parts
+from cloneward.attacks.base import StagedAttack, StagedRun, Step, Work, even_parts, published
 from cloneward.attacks.boundary import bisect, boundary_gradient, coarse_noise, step_away
 from cloneward.attacks.replay import BalancedSet, Replay
 from cloneward.attacks.trainer import CloneTrainer, cross_entropy
@@ -25,17 +24,15 @@ class Zsdb3kd(StagedAttack):
     """ZSDB3KD, scaled down: noise walks away from the boundary, and distances become soft labels."""
 
     name = "zsdb3kd"
-    presets: ClassVar[Presets] = {
-        "paper": {
-            "candidates": 100,
-            "walk_steps": 40,
-            "probes": 5000,
-            "halvings": 17,
-            "grid": 0,
-            "probe_radius": 1e-3 / 28,
-            "step_length": 0.5 / 28,
-        }
-    }
+    presets = published(
+        candidates=100,
+        walk_steps=40,
+        probes=5000,
+        halvings=17,
+        grid=0,
+        probe_radius=1e-3 / 28,
+        step_length=0.5 / 28,
+    )
 
     candidates: int = Field(20, ge=1)
     """Noise images tried for each one kept, to make the classes even."""

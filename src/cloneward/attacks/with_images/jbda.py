@@ -2,13 +2,13 @@
 
 import math
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from cloneward.attacks.base import Presets, StagedAttack, StagedRun, Work
+from cloneward.attacks.base import StagedAttack, StagedRun, Work, published
 from cloneward.attacks.distil import query
 from cloneward.attacks.replay import EVERY_ANSWER, Replay
 from cloneward.attacks.trainer import CloneTrainer
@@ -23,7 +23,7 @@ class Jbda(StagedAttack):
     name = "jbda"
     knowledge = "few-images"
     replay_size = EVERY_ANSWER
-    presets: ClassVar[Presets] = {"paper": {"step": 0.1, "period": 3}}
+    presets = published(step=0.1, period=3)
 
     variant: Literal["original", "top3"] = "original"
     """`original` makes one image of each; `top3` makes three, towards the likeliest other classes."""
@@ -82,5 +82,4 @@ class JbdaRun(StagedRun[Jbda], of=Jbda):
 def _jacobian_sign(clone: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
     """The sign of the Jacobian's row for each image's class."""
     images = images.detach().requires_grad_()
-    scores = clone(images).gather(1, classes[:, None])
-    return torch.autograd.grad(scores.sum(), images)[0].sign()
+    return torch.autograd.grad(clone(images).gather(1, classes[:, None]).sum(), images)[0].sign()

@@ -1,16 +1,15 @@
 """Knockoff Nets (Orekondy, Schiele and Fritz, CVPR 2019), with random and with adaptive selection."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Generator, Tensor
 
-from cloneward.attacks.base import Attacker, Presets, even_parts
+from cloneward.attacks.base import Attacker, even_parts, published
 from cloneward.attacks.distil import Asked, Distillation, InOrder, Progress, Round, batches
 from cloneward.attacks.replay import Replay
 from cloneward.attacks.trainer import CloneTrainer, cross_entropy
@@ -30,7 +29,7 @@ class Knockoff(InOrder):
 
     name = "knockoff"
     knowledge = "similar-data"
-    presets: ClassVar[Presets] = {"paper": {"training": "paper", "reuse": "repeat"}}
+    presets = published(training="paper", reuse="repeat")
 
     reuse: Literal["warp", "repeat"] = "warp"
     """What to send once the whole pool has been sent: warped copies, or the same images again."""
@@ -107,7 +106,7 @@ class AdaptiveKnockoff(Distillation[_PoolBandit]):
 
     name = "knockoff-adaptive"
     knowledge = "similar-data"
-    presets: ClassVar[Presets] = {"paper": {"bandit_rate": 1.0}}
+    presets = published(bandit_rate=1.0)
 
     bandit_rate: float = Field(1.0, ge=0, le=100)
     """Multiplies the bandit's step. At 0 every group stays equally likely."""
@@ -133,7 +132,7 @@ class AdaptiveKnockoff(Distillation[_PoolBandit]):
             asked.append(send(count - chosen, oracle, attacker))
         return torch.cat([images for images, _ in asked]), torch.cat([answers for _, answers in asked])
 
-    def measures(self, state: Progress[_PoolBandit]) -> Mapping[str, float]:
+    def measures(self, state: Progress[_PoolBandit]) -> dict[str, float]:
         return {"favourite_group_chance": float(state.source.policy.max())}
 
 

@@ -26,8 +26,7 @@ def generated(count: int, shape: ImageShape, rng: torch.Generator) -> Tensor:
         scale = int(torch.randint(1, 5, (), generator=rng))
         maps = torch.randn(size, 4, -(-shape.height // scale), -(-shape.width // scale), generator=rng)
         maps = F.interpolate(maps, shape[1:], mode="bilinear").relu()
-        kernels = torch.randn(shape.channels, 4, 3, 3, generator=rng) / 3
-        waves = F.conv2d(maps - 0.3, kernels, padding=1)
+        waves = F.conv2d(maps - 0.3, torch.randn(shape.channels, 4, 3, 3, generator=rng) / 3, padding=1)
         level, contrast = uniform_per_image(-0.4, 0.8, size, rng), uniform_per_image(0.1, 1.5, size, rng)
         batches.append(level + contrast * waves)
     return torch.cat(batches).clamp(0, 1)

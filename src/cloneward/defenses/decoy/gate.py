@@ -68,8 +68,7 @@ class FeatureScore(nn.Module):
         rng = owner.rng
         targets = torch.tensor([1 - _SMOOTHING, _SMOOTHING]).repeat_interleave(_BATCH).to(benign)
         # Drawing fresh masks would take as long as the rest of a step.
-        kept = torch.rand(_MASKS, benign.shape[1], generator=rng) > _DROPOUT
-        masks = kept.to(benign) / (1 - _DROPOUT)
+        masks = (torch.rand(_MASKS, benign.shape[1], generator=rng) > _DROPOUT).to(benign) / (1 - _DROPOUT)
 
         def loss() -> Tensor:
             rows = [sample(side, _BATCH, rng).mul_(sample(masks, _BATCH, rng)) for side in (benign, outliers)]

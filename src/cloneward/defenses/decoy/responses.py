@@ -265,10 +265,8 @@ def _common_step(rows: Tensor) -> float:
     # The smallest gap is a step or a few, and the largest value gives that step more digits.
     steps = [largest / round(parts * largest / gap) for parts in (1, 2, 3) if gap <= largest]
     steps += [10.0**-decimals for decimals in range(7)]
-    for step in sorted(steps, reverse=True):
-        if step > 5e-7 * largest and ((values / step - (values / step).round()).abs() < 0.05).all():
-            return step
-    return 0.0
+    common = [step for step in steps if ((values / step - (values / step).round()).abs() < 0.05).all()]
+    return max((step for step in common if step > 5e-7 * largest), default=0.0)
 
 
 def telltale(decoys: Tensor, truths: Tensor) -> tuple[float, str]:
@@ -306,9 +304,8 @@ def _margins(logits: Tensor) -> Tensor:
 
 def coarsened(rows: Tensor) -> Tensor:
     """Keep each answer's top class, with its probability to two decimals, and spread the rest evenly."""
-    others = rows.shape[1] - 1
     top = ((rows.amax(1, keepdim=True) / _STEP).round() * _STEP).clamp(1 / rows.shape[1] + _STEP, 1)
-    return torch.where(top_label(rows) > 0, top, (1 - top) / others)
+    return torch.where(top_label(rows) > 0, top, (1 - top) / (rows.shape[1] - 1))
 
 
 class Confidence(nn.Module):

@@ -12,9 +12,9 @@ direction: one forward-mode product, where the paper backpropagates twice.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +98,7 @@ class PPoison(TunableDefense):
     """Move each answer so as to turn a clone's gradient as far as possible (Prediction Poisoning)."""
 
     name = "p-poison"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"strength": 0.5}}
+    presets: ClassVar = {"paper": {"strength": 0.5}}
     typical_strength = 0.5
 
     strength: float | None = Field(None, ge=0, le=2)
