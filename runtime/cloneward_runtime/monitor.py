@@ -44,16 +44,14 @@ WIDTH = 32
 PROBES = 512
 """The most images of the owner's that a client's are compared with."""
 REMEMBERED = 192
-_ENTRY = np.dtype(
-    [
-        ("vector", "i1", (2, WIDTH)),
-        ("seen", "<i8"),  # the number of its latest copy, whose contrast is next
-        ("contrast", "<f4"),
-        ("gap", "<f4"),  # that a copy must fall below to be closing in
-        ("visits", "u1"),
-        ("is_true", "?"),
-    ]
-)
+_ENTRY = [
+    ("vector", "i1", (2, WIDTH)),
+    ("seen", "<i8"),  # the number of its latest copy, whose contrast is next
+    ("contrast", "<f4"),
+    ("gap", "<f4"),  # that a copy must fall below to be closing in
+    ("visits", "u1"),
+    ("is_true", "?"),
+]
 _RECORD = np.dtype(
     [
         # These two change only with a true answer, so they lie between bytes that always change.
@@ -125,7 +123,7 @@ class Memory:
         self._vectors = np.multiply(vectors, 1 / 127, dtype=np.float32, order="C")
 
     def to_bytes(self) -> bytes:
-        unused = max(REMEMBERED - int(self._counts[1]), 0) * _ENTRY.itemsize
+        unused = max(REMEMBERED - int(self._counts[1]), 0) * self._entries.itemsize
         return bytes(self._bytes[: len(self._bytes) - unused])
 
     def recognise(self, image: Sighting, number: int, owners: float) -> Recognised:
@@ -251,11 +249,9 @@ class Monitor:
         stretch, allowed = watch.stretches[kind], self.allowances[kind]
         if stretch.passes(allowed, event, watch.images) and not watch.alarm:
             who = "a new" if kind == "opening" else "an honest"
-            words = (
-                f"{stretch.events:,} of its last {stretch.trials:,} new images were {allowed.words}. "
-                f"For {who} client we allow {allowed.share:.1%}, and {allowed.burst} more."
-            )
-            watch.alarm = Alarm(watch.images, words, tuple(stretch.images))
+            seen = f"{stretch.events:,} of its last {stretch.trials:,} new images were {allowed.words}."
+            rule = f"For {who} client we allow {allowed.share:.1%}, and {allowed.burst} more."
+            watch.alarm = Alarm(watch.images, f"{seen} {rule}", tuple(stretch.images))
 
     def _expose(self, memory: Memory, sketches: Rows, named: NDArray[Any], is_true: NDArray[Any]) -> float:
         """Score the clone that gives each probe the class of the nearest image that got a true answer."""
@@ -306,12 +302,9 @@ def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:
     if watch.images >= _CLEARS_ITSELF and 2 * watch.rejected < watch.images:
         stretch.events, added.events = max(stretch.events - added.events, 0), 0
     if stretch.passes(POOLED, counts, shared.images, watch.images == 1) and not shared.alarm:
-        words = (
-            f"{stretch.events:,} images {POOLED.words} came from the last {stretch.trials:,} new "
-            f"accounts. We allow {POOLED.share:g} for each account, and {POOLED.burst} more. This accuses "
-            "no single client."
-        )
-        shared.alarm = Alarm(shared.images, words)
+        seen = f"{stretch.events:,} images {POOLED.words} came from the last {stretch.trials:,} new accounts."
+        rule = f"We allow {POOLED.share:g} for each account, and {POOLED.burst} more."
+        shared.alarm = Alarm(shared.images, f"{seen} {rule} This accuses no single client.")
 
 
 def _describe(pixels: Pixels, sketches: NDArray[np.int8], scores: Rows) -> tuple[list[Sighting], Rows]:

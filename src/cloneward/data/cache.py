@@ -77,8 +77,7 @@ class RowCache:
         missing, cached = {key: place for place, key in enumerate(keys)}, dict[bytes, bytes]()
         try:
             while missing:
-                claimed = _transact(self.path, partial(_collect_and_claim, list(missing), cached, batch))
-                if claimed:
+                if claimed := _transact(self.path, partial(_collect_or_claim, list(missing), cached, batch)):
                     fresh = dict(zip(claimed, compute([missing[key] for key in claimed]), strict=True))
                     _transact(self.path, partial(_store, fresh, self.most_bytes))
                     cached |= fresh
@@ -149,10 +148,8 @@ def _sealed(key: bytes, row: bytes) -> bytes:
 
 
 def _store(rows: dict[bytes, bytes], most_bytes: int | None, database: sqlite3.Connection) -> None:
-    used = (
-        "SELECT (page_count - freelist_count) * page_size "
-        "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    )
+    pragmas = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+    used = f"SELECT (page_count - freelist_count) * page_size FROM {pragmas}"
     oldest = "DELETE FROM rows WHERE rowid = (SELECT MIN(rowid) FROM rows)"
     while most_bytes and database.execute(used).fetchone()[0] > most_bytes:
         if not database.execute(oldest).rowcount:
@@ -161,7 +158,7 @@ def _store(rows: dict[bytes, bytes], most_bytes: int | None, database: sqlite3.C
         database.execute("REPLACE INTO rows VALUES (?, 0, ?)", [key, _sealed(key, row)])
 
 
-def _collect_and_claim(
+def _collect_or_claim(
     keys: list[bytes], cached: dict[bytes, bytes], count: int, database: sqlite3.Connection
 ) -> list[bytes]:
     """Put the whole rows that are there in `cached`, until `count` keys turn up that nobody is working on."""

@@ -52,10 +52,12 @@ class LazyImage:
 class Images:
     """Images of one shape with any labels, which are one int64 class an image."""
 
+    pixels: Tensor
+    """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something."""
     lazy = False
 
     def __init__(self, pixels: Tensor, labels: Tensor | None = None) -> None:
-        self._pixels, self.labels = pixels, labels
+        self.pixels, self.labels = pixels, labels
 
     @staticmethod
     def of_array(array: NDArray[Any], pixel_max: int, labels: Tensor | None = None) -> "Images":
@@ -73,11 +75,6 @@ class Images:
 
     def __getitem__(self, rows: Tensor | slice) -> "Images":
         return Images(self.pixels[rows], None if self.labels is None else self.labels[rows])
-
-    @property
-    def pixels(self) -> Tensor:
-        """NCHW on the CPU: uint8 in 0..255, or float32 in 0..1 where 8 bits would lose something."""
-        return self._pixels
 
     @cached_property
     def shape(self) -> ImageShape:
@@ -201,7 +198,7 @@ class LazyImages(Images):
         return Images, (self.decode(), self.labels)
 
     @property
-    def pixels(self) -> Tensor:
+    def pixels(self) -> Tensor:  # type: ignore[override]
         """This decodes every file and keeps the result. `floats` decodes only its rows."""
         self._kept = self.decode()
         return self._kept

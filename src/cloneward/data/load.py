@@ -47,20 +47,17 @@ def open_data(source: Any, fit: ResizeSpec | None = None, progress: ProgressCall
 
 
 def scan_data(
-    source: Any,
-    expected: ImageShape | None = None,
-    progress: ProgressCallback = silent,
-    white: int = WHITE_16_BIT,
+    given: Any, hint: ImageShape | None = None, progress: ProgressCallback = silent, white: int = WHITE_16_BIT
 ) -> Dataset:
     """Find a data set's images, labels and splits. No file is decoded, so any resizing can still be tried."""
-    if isinstance(source, Dataset):
-        return source
-    found, name = _read(source, progress)
+    if isinstance(given, Dataset):
+        return given
+    found, name = _read(given, progress)
     labels, class_names = number_labels(found)
 
     def at_depth(wanted: int) -> Dataset:
         notes = list(found.notes)
-        read, measured = _unresized_splits(replace(found, notes=notes), labels, expected, wanted)
+        read, measured = _unresized_splits(replace(found, notes=notes), labels, hint, wanted)
         splits, was_unsplit = assign_splits(read, notes)
         parts = splits.get("train"), splits["test"], splits.get("validation")
         summary = _summary(found, name, read, class_names)

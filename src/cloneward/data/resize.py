@@ -39,11 +39,9 @@ class ResizeSpec(Resizing):
 
     def options(self) -> dict[str, Any]:
         """The values of the options that ask for this resizing."""
-        values: dict[str, Any] = {"resize": self.resize, "crop": self.crop}
-        if self.steps:
-            values = {"resize_steps": str(self.steps)}
-        values["interpolation"] = self.interpolation
-        return values | ({"crop_offset": self.crop_offset} if self.window else {"squash": not self.resize})
+        size = {"resize_steps": str(self.steps)} if self.steps else {"resize": self.resize, "crop": self.crop}
+        framing = {"crop_offset": self.crop_offset} if self.window else {"squash": not self.resize}
+        return {**size, "interpolation": self.interpolation, **framing}
 
     def apply(self, pixels: Tensor) -> Tensor:
         """Resize an NCHW batch, which keeps its type: uint8, or float32 in 0..1."""

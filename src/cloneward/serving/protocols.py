@@ -181,9 +181,8 @@ class Protocols:
         """`wanted` says of each output whether it goes in binary."""
         tensors, attachments = [], []
         for name, in_binary in wanted.items():
-            data: Any
             if name == "label":
-                data = self._labels(answered)
+                data: Any = self._labels(answered)
                 shape, binary = [len(data)], framed(map(str.encode, data))
             else:
                 values = answered.withheld if name == "abstained" else answered.probabilities.astype("<f4")

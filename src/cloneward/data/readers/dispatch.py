@@ -46,10 +46,6 @@ _OTHER_FORMATS = {
 }
 """By the pattern of its suffix, what a file is and how to convert it."""
 _NEVER_IMAGES = re.compile(r"\.(txt|md|[ct]sv|ya?ml|py|html|bak|orig|tmp|part)$|~$")
-_FORMATS = (
-    "Give image files in class folders or with a CSV file, a table of pixels, .npz, HDF5, IDX, CIFAR's "
-    "batches, Parquet or Arrow, or a zip or tar archive of one of those."
-)
 _ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.gz|\.bz2|\.xz)?)$")
 _TABLE = re.compile(r"^(?!.*submission).*\.[ct]sv$")  # a competition's sample submission holds no data
 _READERS: dict[str, tuple[str, Callable[[Sequence[File], Source], Iterable[Part]]]] = {
@@ -97,7 +93,10 @@ def read_tree(tree: Tree, source: Source, *, in_archive: bool = False) -> None:
             raise InputError(f"{tree.name} holds only archives, such as {archives[0].path}. Unpack them.")
         if known := max(filter(_other_format, tree.files), key=lambda file: file.size, default=None):
             raise InputError(f"{known.name} is {_other_format(known)}")
-        raise InputError(f"Found no images in {tree.name}. {_FORMATS}")
+        raise InputError(
+            f"Found no images in {tree.name}. Give image files in class folders or with a CSV file, a table "
+            "of pixels, .npz, HDF5, IDX, CIFAR's batches, Parquet or Arrow, or a zip or tar archive of them."
+        )
     source.form, files = kind, kinds.pop(kind)
     skipped = [file for own in kinds.values() for file in own if file.path.name not in _HUGGING_FACE_FILES]
     if kind == "archives":

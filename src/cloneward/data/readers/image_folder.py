@@ -18,9 +18,7 @@ from cloneward.data.readers.table import DELIMITERS, IMAGE, LABEL, Row, Table, s
 from cloneward.errors import InputError, listed
 
 _NOT_CLASSES = {"images", "image", "img", "imgs", "data", "unknown", "unlabeled", "unlabelled"}
-_UNIT = re.compile(
-    r"[(\[].*[)\]]|[-\u2013\u2014]+|[01] ?(/|-|or) ?[01]|str(ing)?|text|int(eger)?|bool(ean)?|flag"
-)
+_UNIT = r"[(\[].*[)\]]|[-\u2013\u2014]+|[01] ?(/|-|or) ?[01]|str(ing)?|text|int(eger)?|bool(ean)?|flag"
 
 _Exists = Callable[[str], bool]
 """Whether a cell names one of the images."""
@@ -246,7 +244,7 @@ def _header_score(cells: list[str], image: int) -> tuple[bool, bool, int]:
 
 
 def _names(cells: list[str]) -> set[str]:
-    return {cell for cell in cells if cell and not _UNIT.fullmatch(cell)}
+    return {cell for cell in cells if cell and not re.fullmatch(_UNIT, cell)}
 
 
 def _check_agrees_with_folders(folders: list[str], labels: Sequence[str], table: File) -> None:

@@ -41,10 +41,7 @@ CIFAR_NAME = (
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _AGAIN = "It may be cut short. Download or copy it again."
 _CIFAR = ImageShape(3, 32, 32)
-_ALLOWED = {
-    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
-    ("collections", "OrderedDict"): OrderedDict,
-}
+_ALLOWED = {"_codecs.encode": lambda x, _: x.encode("latin-1"), "collections.OrderedDict": OrderedDict}
 
 
 class Array(NamedTuple):
@@ -246,7 +243,7 @@ class _Placeholder:
 
 class _Unpickler(pickle._Unpickler):  # the one in C allocates gigabytes for a damaged memo index
     def find_class(self, module: str, name: str) -> Any:
-        return _ALLOWED.get((module, name), _Placeholder)
+        return _ALLOWED.get(f"{module}.{name}", _Placeholder)
 
 
 def _unpickled(file: File) -> dict[str, Any]:
