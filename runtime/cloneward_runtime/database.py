@@ -173,10 +173,8 @@ class PostgreSQL(_Connection):
             parts = psycopg.conninfo.conninfo_to_dict(url)
         host, port, database = (parts.get(key, "") for key in ("host", "port", "dbname"))
         if not (parts or url == "postgresql://") or "@" in host + database or port.strip(",0123456789"):
-            raise InputError(
-                "--state is a folder, or a URL of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
-                "Percent-encode the password, or put it in PGPASSWORD."
-            )
+            usage = "--state is a folder, or a URL of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE."
+            raise InputError(f"{usage} Percent-encode the password, or put it in PGPASSWORD.")
         self.name = f"postgresql://{host}{port and ':'}{port}/{database}"
         self._process, self._is_in_transaction = os.getpid(), False
         self._connect = lambda: psycopg.connect(autocommit=True, **_CONNECTION | parts)

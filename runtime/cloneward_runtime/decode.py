@@ -74,10 +74,8 @@ def _decode(source: IO[bytes] | Image.Image, name: str, resizing: Resizing, max_
             planes = bytearray().join(scaled.tobytes("raw", band) for band in scaled.getbands())
             pixels = np.frombuffer(planes, np.uint8).reshape(1, -1, scaled.height, scaled.width)
     if pixels.shape[1] in (2, 4) and _is_drawing(pixels[0], resizing.shape.channels):
-        raise InputError(
-            f"{name} is a drawing on a transparent background, whose colour would decide the "
-            "answer. Send it on the background that the model was trained with."
-        )
+        problem = f"{name} is a drawing on a transparent background, whose colour would decide the answer."
+        raise InputError(f"{problem} Send it on the background that the model was trained with.")
     return np.ascontiguousarray(resizing.resized(pixels))
 
 
@@ -253,16 +251,12 @@ def white_level(brightest: float) -> int:
 def _check_depth(values: NDArray[Any], spec: Resizing, name: str) -> None:
     """Refuse 16-bit pixels of another depth than the model's data had."""
     brightest, white = int(values.max()), spec.white
+    found = f"{name} holds 16-bit pixels up to {brightest:,}"
+    fix = f"Scale them to 0..{white}, or send an 8-bit file."
     if white < WHITE_16_BIT and (values > white).mean() > _GLARE:
-        raise InputError(
-            f"{name} holds 16-bit pixels up to {brightest:,}, but the model's data was "
-            f"{white.bit_length()}-bit. Scale them to 0..{white}, or send an 8-bit file."
-        )
+        raise InputError(f"{found}, but the model's data was {white.bit_length()}-bit. {fix}")
     if white == WHITE_16_BIT > (top := white_level(brightest)) and not spec.dim:
-        raise InputError(
-            f"{name} holds 16-bit pixels that reach only {brightest:,}, as {top.bit_length()}-bit data does, "
-            "so its white is unknown. Scale them to 0..65535, or send an 8-bit file."
-        )
+        raise InputError(f"{found}, as {top.bit_length()}-bit data does, so its white is unknown. {fix}")
 
 
 def is_deep(image: Image.Image) -> bool:

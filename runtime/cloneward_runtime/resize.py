@@ -201,19 +201,15 @@ def _to_dtype_of(pixels: Pixels, values: Pixels) -> Pixels:
 def check_image_size(height: int, width: int, owner: str) -> None:
     """Refuse an image file that is too large to decode."""
     if max(height, width) > MAX_IMAGE_SIDE or height * width > MAX_IMAGE_PIXELS:
-        raise InputError(
-            f"{owner} is {height:,} by {width:,} pixels, and the limit is {MAX_IMAGE_SIDE:,} a side and "
-            f"{MAX_IMAGE_PIXELS:,} in all. Use a smaller size."
-        )
+        limit = f"the limit is {MAX_IMAGE_SIDE:,} a side and {MAX_IMAGE_PIXELS:,} in all"
+        raise InputError(f"{owner} is {height:,} by {width:,} pixels, and {limit}. Use a smaller size.")
 
 
 def check_image_shape(shape: ImageShape, owner: str) -> None:
     """Refuse a model's input that is too large."""
     if min(shape) < 1 or max(shape) > MAX_INPUT_SIDE:
-        raise InputError(
-            f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels. Use "
-            "another size."
-        )
+        problem = f"{owner} would take images of {shape}, and a side must be 1 to {MAX_INPUT_SIDE:,} pixels."
+        raise InputError(f"{problem} Use another size.")
 
 
 def check_resized_side(side: int, flag: str) -> None:

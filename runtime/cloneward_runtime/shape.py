@@ -54,10 +54,8 @@ class ResizeSteps(NamedTuple):
         """Read the form that `str` gives, or raise a ValueError."""
         match = re.fullmatch(_STEPS, " ".join(text.lower().split()))
         if not match or max(fill := tuple(int(value or 0) for value in match.groups()[5:])) > 255:
-            raise ValueError(
-                "write shorter, cover, contain, stretch or trim with a size, then a crop and any fill, "
-                "as in 'contain 256x256, crop 224x224, fill 128 128 128'"
-            )
+            form = "shorter, cover, contain, stretch or trim with a size, then a crop and any fill"
+            raise ValueError(f"write {form}, as in 'contain 256x256, crop 224x224, fill 128 128 128'")
         return cls(match[1], (int(match[2]), int(match[3])), (int(match[4]), int(match[5])), fill)
 
     def __str__(self) -> str:

@@ -199,10 +199,8 @@ def _make_tables(database: SQLite | PostgreSQL) -> None:
 def _upgrade(found: int) -> list[str]:
     """Formats 1 and 2 kept the monitor's evidence apart from the counts, and format 1 counted one period."""
     counts = "month, this_month, day, this_day, rate, since"
-    of_one_period = (
-        "substr(period, 1, 7), used, CASE WHEN length(period) > 7 THEN period ELSE '' END, "
-        "used * (length(period) > 7), 0, 0"
-    )
+    day = "CASE WHEN length(period) > 7 THEN period ELSE '' END"
+    of_one_period = f"substr(period, 1, 7), used, {day}, used * (length(period) > 7), 0, 0"
     return [
         f"INSERT INTO cloneward_clients (name, paid_until, {counts}) "
         f"SELECT name, paid_until, {of_one_period if found == 1 else counts} FROM allowances",

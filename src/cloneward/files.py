@@ -35,10 +35,8 @@ def atomic_writer(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise IncompleteError(
-            f"Cannot write {path}: {error.strerror or error}. "
-            "Free some space or choose another place, then run the same command again."
-        ) from error
+        fix = "Free some space or choose another place, then run the same command again."
+        raise IncompleteError(f"Cannot write {path}: {error.strerror or error}. {fix}") from error
 
 
 def rewrite(path: Path, content: str) -> None:
@@ -99,9 +97,8 @@ def locked(file: Path, guarded: Path, wait: float = 0, flag: str = "--out") -> I
         file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(
-            f"{guarded} is in use by another cloneward. Wait for it, or choose another {flag}."
-        ) from None
+        fix = f"Wait for it, or choose another {flag}."
+        raise InputError(f"{guarded} is in use by another cloneward. {fix}") from None
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot use {file.parent} as a folder: {error.strerror}. {fix}") from error
     except OSError as error:

@@ -70,10 +70,8 @@ def format_bytes(count: int) -> str:
 def check_classes(classes: int, owner: str) -> None:
     """Refuse a model or a data set with too many classes."""
     if classes > MAX_CLASSES:
-        raise InputError(
-            f"{owner} has {classes:,} classes, and the limit is {MAX_CLASSES:,}. "
-            "Check that it is for classification, with classes numbered from 0."
-        )
+        fix = "Check that it is for classification, with classes numbered from 0."
+        raise InputError(f"{owner} has {classes:,} classes, and the limit is {MAX_CLASSES:,}. {fix}")
 
 
 def check_expansion(packed: int, unpacked: int, owner: str) -> None:
@@ -88,7 +86,5 @@ def check_expansion(packed: int, unpacked: int, owner: str) -> None:
 def check_memory(needed: int, owner: str, fix: str = "Give a part of the data.") -> None:
     """Refuse work that would fill most of the machine's memory."""
     if needed > _LITTLE and needed > (allowed := int(MAX_MEMORY_SHARE * machine_memory().total)):
-        raise InputError(
-            f"{owner} would take {format_bytes(needed)} of memory, and the limit on this machine is "
-            f"{format_bytes(allowed)}. {fix}"
-        )
+        limit = f"the limit on this machine is {format_bytes(allowed)}"
+        raise InputError(f"{owner} would take {format_bytes(needed)} of memory, and {limit}. {fix}")

@@ -134,10 +134,8 @@ class Registry(Generic[M]):
         try:
             return resolve_name(self._paths[name])
         except Exception as error:
-            raise InputError(
-                f"The {self._kind} {name!r} cannot be imported from {self._paths[name]}: "
-                f"{with_place(error)}. Repair or uninstall the package that provides it."
-            ) from error
+            problem = f"The {self._kind} {name!r} cannot be imported from {self._paths[name]}"
+            raise InputError(f"{problem}: {with_place(error)}. Repair or uninstall its package.") from error
 
     def create(self, choice: str | Mapping[str, Any] | M) -> M:
         """From `"mega:rounds=5,preset=paper"`, from `{"name": "mega", "rounds": 5}`, or as it is."""

@@ -135,10 +135,8 @@ def _transact(path: Path, work: Callable[[sqlite3.Connection], T], mend: bool = 
             if os.path.samestat(opened, path.stat()):
                 logger.warning("The cache %s was damaged, and is now %s.", path, set_aside(path).name)
     except (sqlite3.Error, OSError) as error:
-        raise IncompleteError(
-            f"Cannot use the cache {path}: {error}. Free some space or delete that file, then run "
-            "the same command again."
-        ) from error
+        fix = "Free some space or delete that file, then run the same command again."
+        raise IncompleteError(f"Cannot use the cache {path}: {error}. {fix}") from error
     return _transact(path, work, mend=False)
 
 

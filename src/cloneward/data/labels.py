@@ -113,10 +113,8 @@ class _Labels:
         unnumbered = [label for label in self.all if not 0 <= self.numbers.get(label, -1) < len(names)]
         if unnamed and unnumbered:
             label = next((label for label in unnamed if label in unnumbered), unnamed[0])
-            raise InputError(
-                f"The label {self.show(label)} is not among the {len(names):,} listed classes. "
-                "Correct the label or the list."
-            )
+            problem = f"The label {self.show(label)} is not among the {len(names):,} listed classes."
+            raise InputError(f"{problem} Correct the label or the list.")
         return self.numbers if unnamed else position
 
     def in_order(self) -> tuple[dict[Label, int], Names]:
@@ -130,10 +128,8 @@ class _Labels:
         if values[0] >= 0 and values[-1] < MAX_CLASSES:
             return self.numbers, None
         if values[0] < 0 and values != [-1, 1]:
-            raise InputError(
-                f"There is the label {self.show(min(self.numbers, key=self.numbers.__getitem__))}. "
-                "Number classes from 0, and mark unlabelled images with -1."
-            )
+            problem = f"There is the label {self.show(min(self.numbers, key=self.numbers.__getitem__))}."
+            raise InputError(f"{problem} Number classes from 0, and mark unlabelled images with -1.")
         self.note(f"The labels run from {values[0]} to {values[-1]}. They were numbered from 0, in order.")
         rank = {value: place for place, value in enumerate(values)}
         return {label: rank[number] for label, number in self.numbers.items()}, tuple(map(str, values))

@@ -93,10 +93,8 @@ def resize_data(data: Dataset, spec: ResizeSpec, progress: ProgressCallback = si
         tried = resized["test"].pixels
     # Pillow keeps only the upper 8 bits of 16-bit colour, so its depth cannot be mended here.
     if pictures and 0 < (brightest := float(Images(tried.amax(0)).floats().max() * 255)) <= _DARK:
-        notes.append(
-            f"The images are nearly black, at most {brightest:.0f} of 255. "
-            "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
-        )
+        fix = "If they are 10-bit or 12-bit data in 16-bit files, scale them to the full range."
+        notes.append(f"The images are nearly black, at most {brightest:.0f} of 255. {fix}")
     if overlap := count_overlap(resized.get("train"), resized["test"]):
         count = f"{'' if at_once else 'at least '}{overlap:,} of the {len(resized['test']):,}"
         notes.append(f"The training split has exact copies of {count} test images.")
@@ -269,9 +267,8 @@ def _infer_pixel_max(arrays: Sequence[NDArray[Any]], source: Source) -> int:
         if integers and high <= WHITE_16_BIT:
             return WHITE_16_BIT
     raise InputError(
-        f"The pixels in {source.name} run from {low:.3g} to {high:.3g}, as if already standardised. "
-        "Give them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, "
-        "or --pixel-range."
+        f"The pixels in {source.name} run from {low:.3g} to {high:.3g}, as if already standardised. Give "
+        "them in 0..1 or 0..255, and state the model's preprocessing with --mean and --std, or --pixel-range."
     )
 
 
@@ -296,12 +293,9 @@ def _channels_first(array: NDArray[Any], expected: ImageShape | None, source: So
 def _unflatten(rows: NDArray[Any], expected: ImageShape | None, source: Source) -> NDArray[Any]:
     length = rows.shape[1]
     shapes = [expected, *(ImageShape(c, math.isqrt(length // c), math.isqrt(length // c)) for c in (1, 3))]
-    shape = next((shape for shape in shapes if shape and shape.size == length), None)
-    if shape is None:
-        raise InputError(
-            f"The images in {source.name} are rows of {length:,} numbers, which make no square image. "
-            "Reshape them to NxHxW or NxHxWxC."
-        )
+    if (shape := next((each for each in shapes if each and each.size == length), None)) is None:
+        problem = f"The images in {source.name} are rows of {length:,} numbers, which make no square image."
+        raise InputError(f"{problem} Reshape them to NxHxW or NxHxWxC.")
     planes = rows.reshape(-1, *shape)
     if shape.channels == 1:
         return planes

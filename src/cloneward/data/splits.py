@@ -48,20 +48,16 @@ def join_parts(parts: Iterable[Part], source: Source) -> None:
         else:
             unused.append(rest)
     if unused:
-        source.notes.append(
-            f"Only one train, validation and test split is read from {source.name}, so these are not used: "
-            f"{listed(part.origin for part in unused)}."
-        )
+        rule = f"Only one train, validation and test split is read from {source.name}"
+        source.notes.append(f"{rule}, so these are not used: {listed(part.origin for part in unused)}.")
 
 
 def _joined(parts: list[Part], class_names: Sequence[str] | None, source: Source) -> Part:
     """One part for those of a split, with plain labels that are numbered as in `class_names`."""
     first, origins = parts[0], [part.origin for part in parts]
     if other := next((part for part in parts if _form(part) != _form(first)), None):
-        raise InputError(
-            f"{source.name} holds several data sets: {first.origin} and {other.origin} differ in their "
-            "classes or their images. Give the path of one."
-        )
+        reason = f"{first.origin} and {other.origin} differ in their classes or their images"
+        raise InputError(f"{source.name} holds several data sets: {reason}. Give the path of one.")
     if len({(posixpath.dirname(part.origin), part.name.lower()) for part in parts}) > 1:
         source.notes.append(f"These parts of {source.name} were merged: {listed(origins)}.")
     labels = [label for part in parts if part.labels is not None for label in plain_labels(part, source)]

@@ -117,10 +117,8 @@ class _WatchedFile:
 
     def _read(self) -> None:
         if self._counts_links and self._stamp and not self._stamp[0]:
-            raise InputError(
-                f"{self._path} was replaced, and its mount still shows the old file. "
-                "Mount its folder instead, and restart the server."
-            )
+            fix = "Mount its folder instead, and restart the server."
+            raise InputError(f"{self._path} was replaced, and its mount still shows the old file. {fix}")
         self.clients, self._fault = read_clients(self._path), ""
         self._by_hash = {client.sha256.lower(): client for client in self.clients if client.sha256}
 

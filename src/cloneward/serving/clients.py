@@ -90,10 +90,8 @@ def issue_token(name: str, path: Path, options: TokenOptions) -> str:
 def _check_new(name: str, known: Collection[str], path: Path, revoke: bool) -> None:
     """A name that is mistyped would leave the token that was meant valid."""
     if same := [other for other in known if _folded(other) == _folded(name)]:
-        raise InputError(
-            f"{path} has the client {same[0]!r}, and no {name!r}. "
-            "Give the name as it stands there, or one that differs by more than case and spaces."
-        )
+        fix = "Give the name as it stands there, or one that differs by more than case and spaces."
+        raise InputError(f"{path} has the client {same[0]!r}, and no {name!r}. {fix}")
     if revoke:
         raise InputError(f"{path} has no client {name!r}. Give the name as it stands there.")
     if close := difflib.get_close_matches(name, known, 1, 0.8):

@@ -211,10 +211,8 @@ class Protocols:
             lists = (commas // shape.size + 1) * (1 + shape.channels * (1 + shape.height))
             others = 8 * self._max_batch + _ENVELOPE
             if brackets > lists + others or quotes + braces > others:
-                raise RequestError(
-                    f"Expected valid JSON for {self._expected}, or for image files. This has too many lists, "
-                    "objects or strings where numbers belong."
-                )
+                fault = "This has too many lists, objects or strings where numbers belong."
+                raise RequestError(f"Expected valid JSON for {self._expected}, or for image files. {fault}")
         try:
             return loads(memoryview(body)[:end])
         except JSONDecodeError as error:

@@ -64,10 +64,8 @@ def serve(target: Target, options: ServeOptions, on_ready: Callable[[str], None]
 def _warnings(target: Target, service: Service, options: ServeOptions) -> Iterator[str]:
     yield from filter(None, (assumption(target), *target.notes))
     if (monitor := service.engine.monitor) and not monitor.withholds:
-        yield (
-            f"{target.name} was hardened with decoy:mode=count, so nothing is defended: the gate only "
-            "counts, and the images that it rejects are answered like any others."
-        )
+        reason = "the gate only counts, and the images that it rejects are answered like any others"
+        yield f"{target.name} was hardened with decoy:mode=count, so nothing is defended: {reason}."
     if target.shape.is_photo and target.resizing is None:
         yield SQUASHED.format(target.shape)
     if not monitor and options.names_clients:
@@ -81,10 +79,8 @@ def _warnings(target: Target, service: Service, options: ServeOptions) -> Iterat
     elif options.state is None and options.names_clients:
         yield "Counts and alarms will be forgotten when the server stops. Give --state to keep them."
     if token := service.access.made_token:
-        yield (
-            f"For this run, the owner's token for /dashboard and /metrics is {token}. "
-            f"To choose one that lasts, set {OWNER_TOKEN_VARIABLE}."
-        )
+        fix = f"To choose one that lasts, set {OWNER_TOKEN_VARIABLE}."
+        yield f"For this run, the owner's token for /dashboard and /metrics is {token}. {fix}"
 
 
 def _listen(options: ServeOptions) -> socket.socket:

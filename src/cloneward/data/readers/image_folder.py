@@ -30,10 +30,8 @@ def read_image_files(lists: list[File], tree: Tree, source: Source, explicit: bo
     index = _ImageIndex(images if lists else [], tree.root)
     parts = [part for file in lists for part in _read_table(file, index, notes, explicit)]
     if explicit and not parts:
-        raise InputError(
-            f"{source.name} names no image file in or under its folder. Give it a column of file names, or "
-            "one column a pixel, and save it as UTF-8."
-        )
+        fix = "Give it a column of file names, or one column a pixel, and save it as UTF-8."
+        raise InputError(f"{source.name} names no image file in or under its folder. {fix}")
     if by_table := explicit or any(part.labels for part in parts):
         source.form = "image files with a table"
         source.notes += notes
@@ -78,10 +76,8 @@ def _read_folders(images: list[File], tree: Tree, source: Source) -> Iterator[Pa
             yield Part(split, origin, root.images)
             continue
         if len(root.nested) < len(root.images) / 2:
-            raise InputError(
-                f"{tree.name} has images both in class folders and beside them, in {root.path}/. "
-                "Put each in its class's folder, or list them in a CSV file with their labels."
-            )
+            problem = f"{tree.name} has images both in class folders and beside them, in {root.path}/."
+            raise InputError(f"{problem} Put each in its class's folder, or label them in a CSV file.")
         depth = len(root.path.parts)
         labels = [file.path.parts[depth] for file in root.nested]
         part = Part(split, origin, root.nested, labels, [file.name for file in root.nested])

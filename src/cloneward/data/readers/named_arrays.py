@@ -311,10 +311,8 @@ def _image_columns(table: Any, file: File, places: list[str]) -> tuple[list[str]
     numbered = [name for name in types if re.search(r"\d", name) and not name.startswith("__")]
     if len(numbered) >= FEWEST_PIXELS:
         return numbered, np.stack([table[name].to_numpy() for name in numbered], 1)
-    raise InputError(
-        f"{file.name} has no column of images, only {listed(types, 12)}. "
-        "Store each image's encoded bytes, as Hugging Face's Image feature does."
-    )
+    fix = "Store each image's encoded bytes, as Hugging Face's Image feature does."
+    raise InputError(f"{file.name} has no column of images, only {listed(types, 12)}. {fix}")
 
 
 def _nested_pixels(column: Any, file: File) -> Any:

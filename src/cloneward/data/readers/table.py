@@ -50,10 +50,8 @@ def read_text(file: File, notes: list[str]) -> str:
     except UnicodeDecodeError:
         text = content.decode("cp1252", "replace")
         sample = next(line for line in text.splitlines() if not line.isascii())[:60]
-        notes.append(
-            f"{file.path} is not UTF-8, so it was read as Windows-1252, which gives {sample!r}. "
-            "If that looks wrong, save it as UTF-8."
-        )
+        problem = f"{file.path} is not UTF-8, so it was read as Windows-1252, which gives {sample!r}."
+        notes.append(f"{problem} If that looks wrong, save it as UTF-8.")
         return text
 
 
@@ -71,9 +69,8 @@ def _check_legible(labels: Mapping[str, int], file: File) -> None:
     if sum(not char.isascii() for char in text) >= max(3, len(text) / 2):
         read_text(file, legacy)
     if wrong := [labels[label] for label in foreign if legacy or "\ufffd" in label]:
-        raise InputError(
-            f"Line {min(wrong)} of {file.name} has a label in an unknown encoding. Save the file as UTF-8."
-        )
+        fix = "Save the file as UTF-8."
+        raise InputError(f"Line {min(wrong)} of {file.name} has a label in an unknown encoding. {fix}")
 
 
 def read_rows(text: str, delimiter: str, source_name: str, pixels: Sequence[int] = ()) -> Iterator[Row]:
@@ -178,10 +175,8 @@ class Table:
         if any(len(set(self._columns[n])) != combinations for n in found):
             names = listed((self._header[n] or f"column {n + 1}" for n in found), 8)
             if not (found := self._headed("label")[:1]):
-                raise InputError(
-                    f"Cannot tell which column of {self.file.name} is the class: {names}. "
-                    "Head that one 'label'."
-                )
+                fix = "Head that one 'label'."
+                raise InputError(f"Cannot tell which column of {self.file.name} is the class: {names}. {fix}")
         self._unused -= set(found)
         # The same classes may be there as numbers and as names. Numbers say more: they fix the order.
         columns = [self._columns[n] for n in found]
@@ -265,10 +260,8 @@ def _read_pixel_table(file: File, notes: list[str]) -> list[Part]:
     except InputError:
         raise
     except ValueError:
-        raise InputError(
-            f"Line {beside[-1].line} of {file.name} has other cells than the first row, or a pixel that is "
-            "not a number. Correct it or remove it."
-        ) from None
+        fault = "has other cells than the first row, or a pixel that is not a number"
+        raise InputError(f"Line {beside[-1].line} of {file.name} {fault}. Correct or remove it.") from None
     with np.errstate(invalid="ignore"):  # only integers may be 16-bit
         images = whole if np.array_equal(whole := values.astype(np.uint16), values) else values
     found = Table(file, [others[n] for n in kept], beside, notes)
