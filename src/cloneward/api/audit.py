@@ -22,6 +22,7 @@ from cloneward.evaluation.result import Invocation, OptionValue, Result
 from cloneward.evaluation.runs import check_treatments
 from cloneward.evaluation.verdict import enforce_limit
 from cloneward.execution.jobs import Workers
+from cloneward.files import write_atomically
 from cloneward.hardening import fit
 from cloneward.hardening.keys import obtain_key
 from cloneward.loading.inputs import open_inputs
@@ -29,7 +30,8 @@ from cloneward.loading.load import ModelSource
 from cloneward.options.commands import AuditOptions, CompareOptions, as_tuple
 from cloneward.options.model import EndpointOptions, ModelOptions
 from cloneward.progress import ProgressCallback, silent
-from cloneward.reporting.page import write_for_pipeline, write_result
+from cloneward.reporting.page import write_result
+from cloneward.reporting.summary import render_junit, render_markdown
 from cloneward.storage.output_folder import OutputDir, open_output_dir
 from cloneward.targets.base import Target
 from cloneward.targets.endpoint.ledger import images_sent
@@ -136,7 +138,8 @@ def _audit(
         result = run_audits([audit], workers, progress)[0].model_copy(update=asked)
         if out is not None:
             write_result(result, folder.path)
-            write_for_pipeline(result, folder.path)
+            write_atomically(folder.path / "summary.md", render_markdown(result))
+            write_atomically(folder.path / "junit.xml", render_junit(result))
     enforce_limit(result)
     return result
 

@@ -28,13 +28,21 @@ _DATA = "A file, a folder, or mnist, fashion-mnist, cifar10, cifar100 or demo."
 _OWN_DATA = "The data that harden had. Kept evidence needs none."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
 Data = Annotated[str, Option("--data", metavar="DATA", help=_DATA)]
+OwnData = Annotated[str | None, Option("--data", metavar="DATA", help=_OWN_DATA)]
 HardenedFile = Annotated[str, Argument(metavar="HARDENED", help="The file that harden wrote.")]
+Files = Annotated[list[str], Argument(metavar="HARDENED...", help="Hardened files, or their folder.")]
+Suspect = Annotated[str, Argument(metavar="SUSPECT", help="Any model. The model flags describe it.")]
+MethodName = Annotated[str | None, Argument(metavar="[NAME]", help="Show this method's settings.")]
 Experiment = Annotated[Path, Argument(metavar="EXPERIMENT.toml", help="The grid to run.")]
 Client = Annotated[str, Argument(metavar="NAME", help="The client's name.")]
 Clients = Annotated[Path, Option(metavar="FILE", help="The server's file of clients.")]
+State = Annotated[str, Argument(metavar="STATE", help="The folder or URL that was serve's --state.")]
+Erase = Annotated[str | None, Option(metavar="CLIENT", help="Erase this client's images.")]
 Logs = Annotated[Path, Option(metavar="DIR", help="A folder of image files for each client.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="Where the report and the results go.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
+Verdict = Annotated[bool, Option("--verdict", help="Add the gate's verdict as an output.")]
+Runtime = Annotated[bool, Option("--runtime", help="Write all that the runtime's Shield needs.")]
 Version = Annotated[bool, Option("--version", help="Show the version.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
@@ -156,11 +164,7 @@ def _audit(function: Callable[..., "cloneward.Result"], out: Path, options: dict
 
 @command
 def export(
-    model: Model,
-    out: OutFile,
-    verdict: Annotated[bool, Option("--verdict", help="Add the gate's verdict as an output.")] = False,
-    runtime: Annotated[bool, Option("--runtime", help="Write all that the runtime's Shield needs.")] = False,
-    **options: Any,
+    model: Model, out: OutFile, verdict: Verdict = False, runtime: Runtime = False, **options: Any
 ) -> None:
     """Write a plain or hardened model as one ONNX file."""
     exported = cloneward.export(model, out, verdict=verdict, runtime=runtime, **options)
@@ -187,10 +191,7 @@ def token(name: Client, clients: Clients, **options: Any) -> None:
 
 
 @command
-def evidence(
-    state: Annotated[str, Argument(metavar="STATE", help="The folder or URL that was serve's --state.")],
-    erase: Annotated[str | None, Option(metavar="CLIENT", help="Erase this client's images.")] = None,
-) -> None:
+def evidence(state: State, erase: Erase = None) -> None:
     """List the images that --keep-evidence has kept, print their seal, or erase a client's."""
     typer.echo(cloneward.evidence(state, erase))
 
@@ -204,13 +205,7 @@ def scan(hardened: HardenedFile, data: Logs, out: OutFolder, **options: Any) -> 
 
 
 @command
-def verify(
-    hardened: Annotated[list[str], Argument(metavar="HARDENED...", help="Hardened files, or their folder.")],
-    suspect: Annotated[str, Argument(metavar="SUSPECT", help="Any model. The model flags describe it.")],
-    out: OutFolder,
-    data: Annotated[str | None, Option("--data", metavar="DATA", help=_OWN_DATA)] = None,
-    **options: Any,
-) -> None:
+def verify(hardened: Files, suspect: Suspect, out: OutFolder, data: OwnData = None, **options: Any) -> None:
     """Test whether another model was trained on the answers of your hardened one."""
     from cloneward.reporting.verification import verification_summary
 
@@ -235,9 +230,7 @@ def run(experiment: Experiment, out: OutFolder, **options: Any) -> None:
 
 
 @command
-def list_(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="Show this method's settings.")] = None,
-) -> None:
+def list_(name: MethodName = None) -> None:
     """List the attacks, defenses and architectures."""
     from cloneward.attacks import ATTACKS
     from cloneward.defenses import DEFENSES

@@ -75,9 +75,7 @@ def _check_shape(value: tuple[int, ...]) -> tuple[int, ...]:
 _Listed = BeforeValidator(_as_list)
 _Distinct = requiring(lambda ends: ends[0] != ends[1], "black and white must differ, as in 0 255")
 _ByChannel = requiring(lambda values: len(values) in (1, 3), "give one value, or three for colour channels")
-_Named = requiring(
-    _assignment, "write each input's name and a number, true or false, as in keep_prob=1,training=false"
-)
+_Named = requiring(_assignment, "write each input's name and a number, as in keep_prob=1,training=false")
 _Assignments = Annotated[tuple[Annotated[str, _Named], ...] | None, BeforeValidator(_as_assignments)]
 _Steps = Annotated[str, AfterValidator(lambda text: text and str(ResizeSteps.parse(text)))]
 

@@ -16,10 +16,8 @@ OWNER_TOKEN_VARIABLE = "CLONEWARD_OWNER_TOKEN"
 
 OnAlarm = Literal["log", "throttle", "block"]
 QuotaPeriod = Literal["day", "month"]
-StatePlace = Annotated[
-    Path | str,
-    AfterValidator(lambda place: str(place) if is_url(place) or not place else Path(place).expanduser()),
-]
+_Expanded = AfterValidator(lambda text: str(text) if is_url(text) or not text else Path(text).expanduser())
+StatePlace = Annotated[Path | str, _Expanded]
 """An empty text stays as it is, for the state to refuse. As a path, it would be the current folder."""
 
 
@@ -85,12 +83,8 @@ class ServeOptions(Settings):
     def _check_clients(self) -> Self:
         if self.clients and self.client_header:
             raise ValueError("Give --clients or --client-header, not both")
-        acting = {
-            "--rate-limit": self.rate_limit,
-            "--quota": self.quota,
-            "--on-alarm": self.on_alarm != "log",
-            "--mark-clients": self.mark_clients,
-        }
+        acting = {"--rate-limit": self.rate_limit, "--quota": self.quota}
+        acting |= {"--on-alarm": self.on_alarm != "log", "--mark-clients": self.mark_clients}
         if not self.names_clients and (flags := [flag for flag, given in acting.items() if given]):
             raise ValueError(f"{flags[0]} acts on each client. Name them with --clients or --client-header")
         return self

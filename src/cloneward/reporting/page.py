@@ -49,12 +49,6 @@ def write_result(result: Result, folder: Path) -> None:
     write_report(folder / "result.json", result, render_report)
 
 
-def write_for_pipeline(result: Result, folder: Path) -> None:
-    """Write an audit's summary.md and junit.xml."""
-    write_atomically(folder / "summary.md", summary.render_markdown(result))
-    write_atomically(folder / "junit.xml", summary.render_junit(result))
-
-
 def render_report(result: Result) -> str:
     """Render a result as one HTML page. The same result always gives the same page."""
     from cloneward.reporting import charts  # matplotlib need not delay the first query

@@ -1,10 +1,9 @@
 """A model exactly as its owner has it: its own input in, its own outputs out."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from cloneward.errors import InputError, is_out_of_memory, with_place
 from cloneward.models.features import FeatureLayer, LayerInputs
 from cloneward.models.libraries.metadata import ModelMetadata
 from cloneward.randomness import generator
+from cloneward.targets.base import Changeable
 from cloneward.targets.outputs import Outputs, Quantisation
 
 K = TypeVar("K")
@@ -37,7 +37,7 @@ class InputSpec:
         return len(own) == len(dims) and all(a in (None, b) for a, b in zip(own, dims, strict=True))
 
 
-class Backend(ABC):
+class Backend(Changeable, ABC):
     """A backend runs a model on its own kind of input, and holds what the model says of itself."""
 
     name: str
@@ -87,12 +87,6 @@ class Backend(ABC):
 
     def on(self, device: torch.device) -> "Backend":
         return self
-
-    def changed(self, **attributes: Any) -> Self:
-        """A shallow copy with other values for these attributes."""
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        return other
 
 
 def in_batches_of(

@@ -49,7 +49,17 @@ class Answers:
         return Answers(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
 
 
-class Target(ABC):
+class Changeable:
+    """Targets and backends are shared, so they are changed by copying."""
+
+    def changed(self, **attributes: Any) -> Self:
+        """A shallow copy with other values for these attributes."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+
+class Target(Changeable, ABC):
     """A target classifies float32 NCHW images in 0..1. It can be pickled, to reach a worker process."""
 
     name: str
@@ -120,15 +130,11 @@ class Target(ABC):
             images = decode_images(given, self.shape, self.resizing)
         batch = images if isinstance(images, Tensor) else _as_batch(images)
         if tuple(batch.shape[1:]) != self.shape:
-            raise InputError(
-                f"{self.name} takes a batch of Nx{self.shape} (images, channels, height, width), "
-                f"not {'x'.join(map(str, batch.shape)) or 'one number'}. Reshape or resize the images."
-            )
+            found = "x".join(map(str, batch.shape)) or "one number"
+            raise InputError(f"{self.name} takes Nx{self.shape} pixels, not {found}. Reshape or resize them.")
         if batch.dtype != torch.uint8 and not ((batch.float() - 0.5).abs() < 2).all():
-            raise InputError(
-                f"Pixels must be floats in 0..1, or uint8, but these run from {batch.min():g} to "
-                f"{batch.max():g}. Scale them; the model's own preprocessing is applied for you."
-            )
+            cause = f"Pixels must be floats in 0..1, or uint8, not {batch.min():g} to {batch.max():g}"
+            raise InputError(f"{cause}. Scale them; the model's own preprocessing is applied for you.")
         return self.answer(batch / 255 if batch.dtype == torch.uint8 else batch.float(), rng).probabilities
 
     def outputs(self, images: Pixels, clients: Sequence[str] = ()) -> Outputs:
@@ -147,12 +153,6 @@ class Target(ABC):
     def network(self) -> nn.Module | None:
         """A differentiable copy from images in 0..1 to logits, in evaluation mode, if there is one."""
         return None
-
-    def changed(self, **attributes: Any) -> Self:
-        """A shallow copy with other values for these attributes."""
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        return other
 
     def with_taps(self, taps: tuple[FeatureLayer, ...]) -> "Target":
         """The same model, giving features from these layers in the same forward pass."""

@@ -16,7 +16,7 @@ from cloneward.data.cache import RowCache, image_digests, padded
 from cloneward.data.images import batch_size_for
 from cloneward.devices import CPU, in_parallel, inference_batch
 from cloneward.errors import InputError
-from cloneward.models.features import FEATURES, FeatureLayer, LayerInputs, choose_taps
+from cloneward.models.features import FEATURES, FeatureLayer, choose_taps
 from cloneward.models.libraries.metadata import ModelMetadata
 from cloneward.models.zoo import Adapted
 from cloneward.options.model import ModelOptions
@@ -100,10 +100,6 @@ class WrappedTarget(Target):
             features += [outputs[FEATURES].to(device)] if self.taps else []
         return Answers(torch.cat(rows).to(device), features=torch.cat(features) if features else None)
 
-    def layer_inputs(self, images: Tensor) -> LayerInputs:
-        """Everywhere that features could be read. Empty if its layers are out of sight."""
-        return self.backend.layer_inputs(self.preprocessing(images))
-
     def with_taps(self, taps: tuple[FeatureLayer, ...]) -> Self:
         return self.changed(taps=taps, backend=self.backend.with_taps(taps))
 
@@ -178,9 +174,10 @@ def with_features(target: Target) -> Target:
     """Return the target with taps, if it has layers in sight and still answers as before, or as it is."""
     if target.taps or not isinstance(target, WrappedTarget):
         return target
-    images = probe_images(target.shape, 3)
+    images, backend = probe_images(target.shape, 3), target.backend
+    batch = target.preprocessing(images)
     with suppress(InputError):  # onnxruntime refuses the longer graph in the oldest operator sets
-        if taps := choose_taps(target.layer_inputs(images), target.layer_inputs(images.flip(0))):
+        if taps := choose_taps(backend.layer_inputs(batch), backend.layer_inputs(batch.flip(0))):
             tapped = target.with_taps(taps)
             # In a quantised graph, one more output can change which operators are fused.
             return tapped if tapped(images).allclose(target(images), atol=SLACK) else target

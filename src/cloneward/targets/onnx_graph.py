@@ -31,17 +31,12 @@ _AT_INFERENCE = {
 }
 """Inputs whose names leave no doubt of their values once training is over."""
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_SCALE_INPUT = {
-    **{f"QLinear{name}": 3 for name in ("Softmax", "Sigmoid", "GlobalAveragePool", "AveragePool")},
-    **{f"QLinear{name}": 6 for name in ("MatMul", "Conv", "Add", "Mul")},
-    "QuantizeLinear": 1,
-    "QGemm": 7,
-}
+_SCALE_INPUT = {"QuantizeLinear": 1, "QGemm": 7}
 """Which input of an operator is the scale of its output. The zero point follows it."""
-_WEIGHT_INPUT = {
-    **dict.fromkeys(("Conv", "ConvInteger", "FusedConv", "Gemm", "FusedGemm", "MatMul", "MatMulInteger"), 1),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), 3),
-}
+_SCALE_INPUT |= {f"QLinear{name}": 3 for name in ("Softmax", "Sigmoid", "GlobalAveragePool", "AveragePool")}
+_SCALE_INPUT |= {f"QLinear{name}": 6 for name in ("MatMul", "Conv", "Add", "Mul")}
+_WEIGHT_INPUT = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
+_WEIGHT_INPUT |= {"Gemm": 1, "FusedGemm": 1, "QGemm": 3, "MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 _KEEPING_DIRECTIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
 _KEYS = {
     "names": ("class_names", "names", "labels", "classes", "id2label"),
@@ -161,11 +156,9 @@ def input_spec(model: onnx.ModelProto, name: str) -> tuple[str, InputSpec]:
     """Return the name and the spec of a model's one input."""
     inputs = image_inputs(model)
     if len(inputs) != 1 or _dtype(inputs[0]) not in _DTYPES:
-        raise InputError(
-            f"{name} must take one array of pixels, but takes "
-            f"{', '.join(map(helper.printable_value_info, inputs)) or 'nothing'}. "
-            "Export it so, or wrap it in a function and name that as package.module:function."
-        )
+        takes = ", ".join(map(helper.printable_value_info, inputs)) or "nothing"
+        fix = "Export it so, or wrap it in a function and name that as package.module:function."
+        raise InputError(f"{name} must take one array of pixels, but takes {takes}. {fix}")
     sizes, dtype = [size if size > 0 else None for size in _sizes(inputs[0])], _dtype(inputs[0])
     return inputs[0].name, InputSpec(tuple(sizes[1:]), dtype, sizes[0]) if sizes else InputSpec(dtype=dtype)
 
@@ -194,10 +187,8 @@ def _fix_inputs(model: onnx.ModelProto, given: Mapping[str, float], name: str) -
             model.graph.input.remove(value)
             yield f"The input {key!r} is fixed at {number:g}, and a file written from this model lacks it."
         elif len(scalars) < len(inputs):  # or else it may be the images, with no shape stated
-            raise InputError(
-                f"{name} takes {key!r} besides the images. Say what callers send, "
-                f"as in `--input-values {key}=1`, or from Python `input_values={{{key!r}: 1}}`."
-            )
+            example = f"`--input-values {key}=1`, or from Python `input_values={{{key!r}: 1}}`"
+            raise InputError(f"{name} takes {key!r} besides the images. Say what is sent, as in {example}.")
 
 
 def add_constant(model: onnx.ModelProto, name: str, values: Any) -> str:

@@ -85,24 +85,18 @@ class OutputSpec(Settings):
         values = outputs.get(self.output)
         if values is None or values.numel() != count * self.width:
             got = "nothing" if values is None else f"shape {tuple(values.shape)}"
-            raise InputError(
-                f"{model} answered {count} images with {got}, not {count}x{self.width}. "
-                "It must give one row an image, at any batch size."
-            )
+            fix = "It must give one row an image, at any batch size."
+            raise InputError(f"{model} answered {count} images with {got}, not {count}x{self.width}. {fix}")
         low, high = (float(bound) for bound in self.rows(values).aminmax())
         if low != low:
             raise _nan_error(model)
         if self.kind == "labels" and not 0 <= low <= high < self.classes:
-            raise InputError(
-                f"{model} answered class {low if low < 0 else high:g}, but its classes were taken to be 0 to "
-                f"{self.classes - 1}. Give their number with --classes, or another --output-kind."
-            )
+            cause = f"{model} answered class {low if low < 0 else high:g}, outside 0 to {self.classes - 1}"
+            raise InputError(f"{cause}. Give the number of classes with --classes, or another --output-kind.")
         ceiling = 1 + SLACK if self.single else _LARGEST
         if self.kind == "probabilities" and (low < -SLACK or high > ceiling):
-            raise InputError(
-                f"{model}'s output was read as probabilities, but holds {low if low < -SLACK else high:g}. "
-                "Say what it is with --output-kind, such as --output-kind logits."
-            )
+            cause = f"{model}'s output was read as probabilities, but holds {low if low < -SLACK else high:g}"
+            raise InputError(f"{cause}. Say what it is with --output-kind, such as --output-kind logits.")
         return self.probabilities(values)
 
     def describe(self) -> str:
@@ -186,10 +180,8 @@ def choose_output_spec(
     }
     if not rows:
         found = ", ".join(f"{name!r} {tuple(values.shape)}" for name, values in outputs.items())
-        raise InputError(
-            f"{model} does not answer like a classifier: for {count} images it gave {found or 'no numbers'}. "
-            "It must give one row of class scores, or one class number, an image."
-        )
+        cause = f"{model} does not answer like a classifier: {count} images gave {found or 'no numbers'}"
+        raise InputError(f"{cause}. It must give one row of class scores, or one class number, an image.")
     if any(values.isnan().any() for values in rows.values()):
         raise _nan_error(model)
     specs = {name: _spec_of(name, values, classes, quantised.get(name)) for name, values in rows.items()}
@@ -198,10 +190,8 @@ def choose_output_spec(
     kind = options.output_kind or spec.kind
     in_doubt = not options.output_kind and (kind == "logits" or classes) and rows[name].float().max() > 1
     if in_doubt and _are_class_numbers(rows[name], classes):
-        raise InputError(
-            f"{model} seems to give the numbers of its top {width} classes, and no scores. Give the model "
-            "without that last step. If they are scores, say so with --output-kind."
-        )
+        fix = "Give the model without that last step. If they are scores, say so with --output-kind."
+        raise InputError(f"{model} seems to give the numbers of its top {width} classes, not scores. {fix}")
     if kind != "labels":
         if options.classes not in (None, spec.classes):
             raise InputError(f"{model} scores {spec.classes} classes, not {classes}. Leave out --classes.")

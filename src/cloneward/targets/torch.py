@@ -39,10 +39,8 @@ class ModuleBackend(Backend):
         try:
             self._module = _ModuleWrapper(_copied(module), self.spec.batch).cpu().eval()
         except Exception as error:
-            raise InputError(
-                f"{name} cannot be copied, and is never used in place: {with_place(error)}. "
-                "Pass a function that calls it instead."
-            ) from error
+            cause = f"{name} cannot be copied, and is never used in place: {with_place(error)}"
+            raise InputError(f"{cause}. Pass a function that calls it instead.") from error
         try:
             cloudpickle.dumps(self._module)
         except Exception:

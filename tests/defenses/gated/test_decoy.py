@@ -106,7 +106,7 @@ def test_the_pixels_are_chosen_where_the_features_are_blind(dataset, outliers):
     network = build_network("lenet5-fifth", SHAPE, CLASSES, generator(0))
     network[0].weight.data.zero_()  # every image has the same features
     blind = WrappedTarget.of_network(network, "lenet5-fifth", SHAPE, CLASSES)
-    blind = blind.with_taps(tuple(blind.layer_inputs(outliers[:2]))[-2:])
+    blind = blind.with_taps(tuple(blind.backend.layer_inputs(blind.preprocessing(outliers[:2])))[-2:])
     chosen = fit(blind, dataset.train, strength=0.025, steps=100)
     assert chosen.guard.gate.kind != "features" and share(chosen.answer(outliers).flagged) > 0.8
 

@@ -71,10 +71,9 @@ class Connection:
         if reply.status_code in (401, 403):
             raise self._refusal(reply)
         if reply.next_request:
-            raise InputError(
-                f"{self.name} redirects to {self.redacted(shown(reply.next_request.url))}, and no image or "
-                "token follows a redirect. If that is the model's URL, give it instead."
-            )
+            cause = f"{self.name} redirects to {self.redacted(shown(reply.next_request.url))}"
+            fix = "If that is the model's URL, give it instead."
+            raise InputError(f"{cause}, and no image or token follows a redirect. {fix}")
         if not reply.is_success:
             advice = _ADVICE.get(reply.status_code, _ADVICE[400])
             raise InputError(f"{self.name} answered {self._describe(reply)}. {advice}")

@@ -322,10 +322,8 @@ def _as_outputs(columns: Columns, class_names: Sequence[str], endpoint: str) -> 
     # Other text is harmless beside class numbers, or beside more scores than there are names.
     for text, size in unknown.items():
         if not any(array.dtype.kind == "i" or array.size > size for array in arrays.values()):
-            raise InputError(
-                f"{endpoint} answered with the class name {text[:60]!r}. "
-                "List all its names in the order of the data's classes, with --endpoint-labels."
-            )
+            fix = "List all its names in the order of the data's classes, with --endpoint-labels."
+            raise InputError(f"{endpoint} answered with the class name {text[:60]!r}. {fix}")
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 

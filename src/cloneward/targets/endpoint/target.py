@@ -170,8 +170,6 @@ def _read(output_spec: OutputSpec, outputs: Outputs, count: int, endpoint: str) 
     else:  # logits can be 0 for a black image, and 8 bits can round a flat answer away
         lost = count > 1 and bool(empty.all()) and not isinstance(output_spec, TopKOutput)
     if lost:
-        raise InputError(
-            f"{endpoint} answered {int(empty.sum())} of {count} images with all zeros, which say nothing of "
-            "their classes. Check the server. The same command resumes."
-        )
+        cause = f"{endpoint} answered {int(empty.sum())} of {count} images with all zeros"
+        raise InputError(f"{cause}, which name no class. Check the server. The same command resumes.")
     return probabilities
