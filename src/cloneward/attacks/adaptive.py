@@ -29,7 +29,6 @@ _HALVINGS = 4
 _CHANCE = 0.3
 """An answer that holds less well than this loses consistency."""
 _SHORTEST_ROUND = 100
-_ROUND_PIXELS = 2**23
 _BATCH = 64
 _MOST_TRUSTED = 20_000
 _PARENTS = 96
@@ -214,7 +213,7 @@ def requery_consistency(candidates: Candidates, queries: int, oracle: Oracle, rn
 
 
 def _longest_round(shape: ImageShape) -> int:
-    return max(_ROUND_PIXELS // shape.size, _SHORTEST_ROUND)
+    return max(2**23 // shape.size, _SHORTEST_ROUND)
 
 
 class _GateAttack(Distillation[Source]):

@@ -218,9 +218,7 @@ def snapshot(state: Any) -> Any:
         return state.state_dict()
     if (names := _state_names(state)) is not None:
         return {name: snapshot(getattr(state, name)) for name in names}
-    if isinstance(state, list):
-        return [snapshot(item) for item in state]
-    return state
+    return [snapshot(item) for item in state] if isinstance(state, list) else state
 
 
 def restore(state: Any, saved: Any, device: torch.device = CPU) -> Any:

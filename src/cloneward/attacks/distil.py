@@ -26,8 +26,6 @@ Source = TypeVar("Source")
 Asked = tuple[Tensor, Tensor]
 """Images, and the answers to them."""
 
-_FIRST_HEAD = 30
-"""A head learns from far fewer answers than a network does."""
 _LONGEST_ROUND = 50_000
 
 
@@ -106,8 +104,8 @@ class Distillation(Attack, Generic[Source]):
         return Progress(source, student, Replay(oracle, attacker.device))
 
     def run(self, state: Progress[Source], oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
-        if attacker.embedder:
-            rounds, chunk = plan_rounds(oracle.budget, oracle.budget, first=_FIRST_HEAD), EMBEDDING_CHUNK
+        if attacker.embedder:  # a head learns from far fewer answers than a network does
+            rounds, chunk = plan_rounds(oracle.budget, oracle.budget, first=30), EMBEDDING_CHUNK
         else:
             rounds, chunk = self.plan(oracle), 2 * batch_size_for(oracle.shape, attacker.device)
         total = rounds[-1].steps

@@ -121,11 +121,8 @@ class _CoarseThenFine(nn.Module):
 
 def _light(shape: ImageShape) -> ImageGenerator:
     """Ours. It convolves at a quarter of the resolution and ends at half, so it costs less than a clone."""
-    body = [
-        *_block(nn.Conv2d(16, 32, 3, padding=1, bias=False)),
-        _CoarseThenFine(32, shape.channels),
-        nn.BatchNorm2d(shape.channels, affine=False),
-    ]
+    features = _block(nn.Conv2d(16, 32, 3, padding=1, bias=False))
+    body = [*features, _CoarseThenFine(32, shape.channels), nn.BatchNorm2d(shape.channels, affine=False)]
     return ImageGenerator(shape, 64, _quartered(shape, 16, longest=64), body, nn.Hardtanh(0, 1))
 
 

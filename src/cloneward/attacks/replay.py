@@ -61,10 +61,8 @@ class Replay:
         return self[torch.randint(len(self), (count,), generator=rng)]
 
     def state_dict(self) -> dict[str, Any]:
-        pixels = self._pixels[: len(self)]
         # Saving a view would write the whole buffer, filled or not.
-        if len(pixels) < len(self._pixels):
-            pixels = pixels.clone()
+        pixels = self._pixels if len(self) == len(self._pixels) else self._pixels[: len(self)].clone()
         return {"pixels": pixels, "answers": self.answers.clone(), "added": self._added}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -102,10 +102,7 @@ class CloneTrainer(Trainer[nn.Module]):
         loss: Loss = tempered_cross_entropy,
         training: bool = True,
     ) -> None:
-        """Take one step towards the target's answers, if there are any.
-
-        Without `training` the network learns in evaluation mode, so its batch norm stays as it is.
-        """
+        """Step towards any answers. Without `training` it is in evaluation mode, so batch norm is fixed."""
         if not len(images):
             return
         if len(images) == 1:  # batch norm refuses a single value

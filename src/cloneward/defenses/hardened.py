@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from cloneward.defenses.base import Defense, Guard, Owner, WholeModel
 from cloneward.defenses.decoy.guard import DecoyGuard
@@ -45,10 +45,8 @@ class Hardened(Target):
         if defense.needs_weights:
             network = defense.trainable_copy(model)  # refuses a model that has no weights
             if next(network.parameters()).device.type != owner.device.type:
-                raise InputError(
-                    f"{defense.name} retrains {model.name}, which does not run on {owner.device}. "
-                    "Give --device cpu."
-                )
+                cause = f"{defense.name} retrains {model.name}, which does not run on {owner.device}"
+                raise InputError(f"{cause}. Give --device cpu.")
         with seeded(owner.rng):
             guard = defense.build(original).to(owner.device)
             defense.fit(guard, model, owner)
@@ -77,13 +75,11 @@ class Hardened(Target):
     def keyed(self) -> bool:
         return self.defense.keyed or self.watermark is not None
 
-    def answer(self, images: Tensor, rng: torch.Generator | None = None) -> Answers:
+    def answer(self, images: Tensor, rng: Generator | None = None) -> Answers:
         return self.answer_clients(images, (), rng)
 
     @torch.no_grad()
-    def answer_clients(
-        self, images: Tensor, clients: Sequence[str], rng: torch.Generator | None = None
-    ) -> Answers:
+    def answer_clients(self, images: Tensor, clients: Sequence[str], rng: Generator | None = None) -> Answers:
         device, size = self.guard.strength.device, (len(images), self.guard.noise_size)
         noise = _fresh_noise(*size) if rng is None else torch.rand(size, generator=rng)
         given, noise, undefended = images.to(device), noise.to(device, non_blocking=True), None
@@ -112,7 +108,7 @@ class Hardened(Target):
         return self.changed(original=self.original.for_run(run, position))
 
 
-def imitation_of(target: Target) -> Callable[[Tensor, torch.Generator], Tensor] | None:
+def imitation_of(target: Target) -> Callable[[Tensor, Generator], Tensor] | None:
     """Return the target's defense as a thief can run it on answers alone, if a thief can."""
     if not isinstance(target, Hardened) or not target.defense.imitable:
         return None

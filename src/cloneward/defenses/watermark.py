@@ -26,8 +26,6 @@ from cloneward.targets.base import Answers, Target
 from cloneward.targets.oracle import abstained, top_label
 from cloneward.transforms.augmentations import augment
 
-_COMPONENTS = 64
-"""More make the test no stronger, since a clone learns the later ones poorly."""
 _LEAD = 0.05
 """The least by which the top logit leads."""
 _LARGEST_SCALE, _HALVINGS = 32.0, 14
@@ -35,7 +33,6 @@ _MARGIN = 1.28
 """Standard errors kept in hand, so that the stated distance holds on new images nine times in ten."""
 _CLIENTS_KEPT = 4096
 _LEARNT_FROM, _SOLVED_ON, _SOLVED_ON_SMALL = 1500, 500, 1000
-_FEWEST_FOR_AXES = 256
 _USUAL_SCALE, _LOWEST_LOG_FLOOR = 2.0, -40.0
 KEPT_SCORES = (0.05, 0.95)
 """With two classes and no stated threshold, every decision at a threshold in this range is kept."""
@@ -64,7 +61,7 @@ class WatermarkGuard(FeatureGuard):
     def __init__(self, model: Target, l1: float, flips: float) -> None:
         super().__init__(model)
         self.l1, self.flips, self.threshold = l1, flips, model.threshold
-        components = min(_COMPONENTS, self.width)
+        components = min(64, self.width)  # more make the test no stronger, since a clone learns them poorly
         self.key = nn.Buffer(torch.zeros(32, dtype=torch.uint8))
         self.axes = nn.Buffer(torch.zeros(self.width, components))  # the main ones of honest images
         self.gains = nn.Buffer(torch.ones(components))  # they give each axis the same spread
@@ -201,10 +198,8 @@ class Watermark(Defense):
 
     def check_shows_in_labels(self, reason: str) -> None:
         if not self.flips:
-            raise InputError(
-                f"{reason}, and a watermark that keeps every label would not show in them. "
-                "Let it change some, as with --watermark-flips 0.02."
-            )
+            cause = f"{reason}, and a watermark that keeps every label would not show in them"
+            raise InputError(f"{cause}. Let it change some, as with --watermark-flips 0.02.")
 
     @torch.no_grad()
     def fit(self, guard: WatermarkGuard, model: Target, owner: Owner) -> None:
@@ -221,7 +216,7 @@ class Watermark(Defense):
 
         learnt = owner.train.sample(_LEARNT_FROM, owner.rng)
         _, features = read(learnt, "none", 0, 0.6)
-        while len(features) < _FEWEST_FOR_AXES:  # a few images have too few axes to carry the mark
+        while len(features) < 256:  # a few images have too few axes to carry the mark
             features = torch.cat([features, read(learnt, "everyday", 0.6, 0.6)[1]])
         guard.scaler.fit(features)
         scaled = guard.scaler(features)

@@ -45,9 +45,7 @@ class Inputs:
             return None
         return open_images(source, self.resizing, progress, notes=notes, white=self.data.white)
 
-    def open_labelled(
-        self, source: Any, progress: ProgressCallback = silent, notes: list[str] | None = None
-    ) -> Images:
+    def open_labelled(self, source: Any, progress: ProgressCallback, notes: list[str]) -> Images:
         """More images of the same classes, such as a validation set, resized and numbered like the data."""
         names, white = self.class_mapping.data_names, self.data.white
         images = open_images(source, self.resizing, progress, names, "validation", notes, white)

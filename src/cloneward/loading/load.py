@@ -149,11 +149,9 @@ def _without_data(backend: Backend, stated: ModelOptions, flags: ModelOptions) -
         target.resizing = ResizeSpec.of(options, target.shape)
     if earlier and target.resizing:
         target.resizing = replace(target.resizing, white=earlier.white, dim=earlier.dim)
-        target.notes += (
-            "An earlier command found on labelled images that the model takes "
-            f"{target.preprocessing.describe()}, from images {describe_resizing(target.resizing)}. "
-            "That is used here, and flags override it.",
-        )
+        takes = f"{target.preprocessing.describe()}, from images {describe_resizing(target.resizing)}"
+        found = f"An earlier command found on labelled images that the model takes {takes}"
+        target.notes += (f"{found}. That is used here, and flags override it.",)
     return target
 
 
@@ -187,10 +185,9 @@ def with_threshold(target: Target, options: ModelOptions) -> Target:
     if target.classes != 2 or not target.gives_probabilities:
         raise InputError(f"--threshold is for scores of two classes, but {target.name} {target.description}.")
     if target.undefended is not target:
-        raise InputError(
-            f"{target.name} was hardened for a threshold of {target.threshold or 0.5:g}, and its cost holds "
-            "only there. Harden the plain model with --threshold, and leave it out here."
-        )
+        cause = f"{target.name} was hardened for a threshold of {target.threshold or 0.5:g}"
+        fix = "Harden the plain model with --threshold, and leave it out here."
+        raise InputError(f"{cause}, and its cost holds only there. {fix}")
     return target.changed(threshold=options.threshold)
 
 
@@ -200,10 +197,8 @@ def assumption(target: Target) -> str | None:
     if not (isinstance(model, WrappedTarget) and model.assumed):
         return None
     fix = "Give" if model is target else "Harden it again with"
-    return (
-        f"The model is assumed to take {model.preprocessing.describe()}. If it does not, its answers are "
-        f"wrong. {fix} --pixel-range, --mean, --std or --layout."
-    )
+    cause = f"The model is assumed to take {model.preprocessing.describe()}"
+    return f"{cause}. If it does not, its answers are wrong. {fix} --pixel-range, --mean, --std or --layout."
 
 
 def refuse_guess(target: Target) -> None:

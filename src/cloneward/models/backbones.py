@@ -44,7 +44,6 @@ _SMALLEST_SIDE = 112
 """Smaller images are enlarged to this, since a backbone shrinks its maps up to 32 times."""
 _WORTH_CONVERTING = range(2**20, 2**25)
 """A network with fewer weights is quick enough in torch, and converting one with more takes gigabytes."""
-_SAMPLES = 24
 _SEVEN_BITS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 """Without VNNI, sums of products of 8 bits overflow."""
 _METHOD = f"2 {version('cloneward')} {torch.__version__} {onnxruntime.__version__} {_SEVEN_BITS}"
@@ -74,10 +73,7 @@ class BackboneSpec:
 
     @classmethod
     def choose(cls, name: str, shape: ImageShape, largest: int | None = None) -> "BackboneSpec":
-        """For a model that takes `shape`. The backbone is fetched and tried now.
-
-        `largest` limits the side of one that is known to take any size.
-        """
+        """Fetch and try it for `shape`. `largest` limits the side of one that is known to take any size."""
         name = full_name(name)
         name = name if name.startswith(HUB_PREFIX) else str(locate(name).resolve())
         usual = Repository.open(name).usual_input()
@@ -225,7 +221,7 @@ def _feed(image: Tensor) -> dict[str, object]:
 def _fastest_graph(spec: BackboneSpec) -> bytes:
     """An onnxruntime graph, in 8 bits if the features survive that, or nothing if torch itself is best."""
     network = PooledFeatures(spec.name, spec.side, CPU, torch.float32).eval()
-    scenes = SceneBank("calibration").take(range(_SAMPLES), ImageShape(3, 224, 224))
+    scenes = SceneBank("calibration").take(range(24), ImageShape(3, 224, 224))
     with one_thread(), quiet("torch"), torch.no_grad():
         calibration, trial = network.prepared(scenes).chunk(2)
         expected, stream = network(trial), io.BytesIO()

@@ -35,11 +35,8 @@ def choose_taps(together: LayerInputs, reversed_order: LayerInputs) -> tuple[Fea
 
     The same images were read in both orders. A layer whose rows do not follow them is laid out otherwise.
     """
-    usable = [
-        tap
-        for tap, rows in together.items()
-        if tap.width in _WIDTHS and tap in reversed_order and _follows(rows, reversed_order[tap].flip(0))
-    ]
+    sized = [tap for tap in together if tap.width in _WIDTHS and tap in reversed_order]
+    usable = [tap for tap in sized if _follows(together[tap], reversed_order[tap].flip(0))]
     later = usable[min(len(usable) // 2, max(len(usable) - _DEPTHS, 0)) :]
     places = torch.linspace(0, len(later) - 1, min(_DEPTHS, len(later))).round().long()
     taps = tuple(later[place] for place in places)

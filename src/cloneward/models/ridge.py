@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 _ROWS_FOR_PENALTIES = 800
-_ITERATIONS = 8
 _LEAST_VARIANCE = 0.002
-_LEAST_NOISE = 0.01
-"""As a share of the groups' total variance. It keeps the system well conditioned in float32."""
 
 
 def fit_ridge(features: Tensor, targets: Tensor, widths: Sequence[int]) -> tuple[Tensor, float]:
@@ -33,13 +30,13 @@ def _likeliest_prior(features: Tensor, targets: Tensor, widths: Sequence[int]) -
     kernels = torch.stack([*grams, torch.eye(len(targets), device=targets.device)]).flatten(1)
     variances = kernels.new_full((len(kernels),), 1 / len(widths))
     variances[-1] = 0.3
-    for _ in range(_ITERATIONS):
+    for _ in range(8):
         inverse = torch.cholesky_inverse(torch.linalg.cholesky((variances @ kernels).view(len(targets), -1)))
         duals = inverse @ targets
         explained, expected = kernels @ (duals @ duals.T).flatten(), kernels @ inverse.flatten()
         variances = (variances * (explained / expected).nan_to_num(0, 0, 0)).clamp_min(1e-20)
         variances /= variances[:-1].sum()
-        variances[-1].clamp_(_LEAST_NOISE, 100)
+        variances[-1].clamp_(0.01, 100)  # some noise keeps the system well conditioned in float32
     shares = variances[:-1].where(variances[:-1] > _LEAST_VARIANCE, 0)
     missed = (duals / inverse.diagonal()[:, None]).square().sum() / targets.square().sum().clamp_min(1e-20)
     return per_feature((shares / sizes).sqrt(), widths), float(variances[-1]), 1 - float(missed)

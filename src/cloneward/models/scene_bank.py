@@ -15,8 +15,6 @@ from cloneward_runtime.shape import ImageShape
 
 PUBLIC: set[bytes] = set()
 """The digests of the kept scenes that this process has taken. No other image gets into the user's cache."""
-_KEPT_BYTES = 2**29
-"""Of each bank. Later scenes would only push the first ones out."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class SceneBank:
             scenes = [draw_scenes(1, shape, generator("scene", self.name, wanted[row])) for row in rows]
             return torch.cat(scenes).mul_(255).round_().flatten(1)
 
-        is_kept = max(wanted) * shape.size < _KEPT_BYTES
+        is_kept = max(wanted) * shape.size < 2**29  # later scenes would only push the first ones out
         source = f"{source_digest(draw_scenes)} {PIL.__version__} {self.name!r} {shape}"
         names = [b"%d" % number for number in wanted]
         pixels = (users_cache() if is_kept else RowCache()).rows(source, names, draw, torch.uint8, 8)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from cloneward.limits import check_classes, check_memory
 from cloneward.models.libraries import repository as hub
 from cloneward.models.libraries.metadata import CONFIG, public_name, read_json
 from cloneward.models.libraries.network_spec import NetworkSpec, misfits
-from cloneward.models.libraries.repository import Repository, UsualInput
 from cloneward.randomness import generator, seeded
 from cloneward.settings import suggest
 from cloneward.storage.weights import read_weights
@@ -77,12 +77,9 @@ def _deep(shape: ImageShape, classes: int, width: int) -> nn.Module:
 
 
 def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, pool: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
-        nn.MaxPool2d(pool, ceil_mode=True) if pool > 1 else nn.Identity(),
-        nn.BatchNorm2d(outputs),
-        nn.SiLU(),
-    )
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    pooling = nn.MaxPool2d(pool, ceil_mode=True) if pool > 1 else nn.Identity()
+    return nn.Sequential(convolution, pooling, nn.BatchNorm2d(outputs), nn.SiLU())
 
 
 class _Residual(nn.Module):
@@ -106,11 +103,9 @@ def lenet(shape: ImageShape, classes: int, maps: tuple[int, int], hidden: tuple[
     layers = [nn.Conv2d(shape.channels, maps[0], 5, padding=(top, left)), nn.MaxPool2d(2), nn.ReLU()]
     layers += [nn.Conv2d(maps[0], maps[1], 5), nn.MaxPool2d(2), nn.ReLU()]
     layers += [nn.AdaptiveAvgPool2d(5) if max(shape[1:]) > 32 else nn.Identity(), nn.Flatten()]
-    width = maps[1] * 5 * 5
-    for size in hidden:
-        layers += [nn.Linear(width, size), nn.ReLU()]
-        width = size
-    return nn.Sequential(*layers, nn.Linear(width, classes))
+    for inputs, outputs in pairwise((maps[1] * 5 * 5, *hidden)):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden[-1], classes))
 
 
 def _resnet(name: str, shape: ImageShape, classes: int, small_stem: bool = False) -> nn.Module:
@@ -134,8 +129,8 @@ class Adapted(nn.Module):
     def __init__(self, network: nn.Module, size: tuple[int, int], spec: NetworkSpec | None = None) -> None:
         super().__init__()
         self.network, self.size, self.blueprint = network, size, spec
-        self.register_buffer("mean", torch.tensor(UsualInput().mean))
-        self.register_buffer("std", torch.tensor(UsualInput().std))
+        self.register_buffer("mean", torch.tensor(hub.UsualInput().mean))
+        self.register_buffer("std", torch.tensor(hub.UsualInput().std))
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
@@ -228,10 +223,8 @@ def build_network(name: str, shape: ImageShape, classes: int, rng: torch.Generat
 
 def stored_name(name: str) -> str:
     """Return the architecture that a model file will state. It downloads and refuses as building does."""
-    if name in ARCHITECTURES:
-        return name
     with seeded(generator(0)):
-        return _pretrained(name, ImageShape(3, 32, 32), 2)[1]
+        return name if name in ARCHITECTURES else _pretrained(name, ImageShape(3, 32, 32), 2)[1]
 
 
 def stored_network(header: Mapping[str, Any], shape: ImageShape, classes: int) -> nn.Module:
@@ -266,7 +259,7 @@ def _pretrained(source: str, shape: ImageShape, classes: int) -> _Named:
         network.load_state_dict(fresh | kept)
         return network, header["architecture"]
     try:
-        return _with_new_head(Repository.open(source, folder, has_weights=True), tensors, shape, classes)
+        return _with_new_head(hub.Repository.open(source, folder, has_weights=True), tensors, shape, classes)
     except InputError:  # the config beside a ResNet may be absent, or another model's
         is_resnet = "layer4.1.conv2.weight" in tensors and not hub.has_adapter(folder)
         if (folder / CONFIG).is_file() and not is_resnet:
@@ -276,14 +269,14 @@ def _pretrained(source: str, shape: ImageShape, classes: int) -> _Named:
         config["pretrained_cfg"] = read_json(folder / CONFIG).get("pretrained_cfg")
     for name in _RESNETS:
         spec = NetworkSpec(library="torchvision", name=name)
-        resnet = Repository(folder, hub.full_name(source), config, spec)
+        resnet = hub.Repository(folder, hub.full_name(source), config, spec)
         with suppress(InputError):
             return _with_new_head(resnet, tensors, shape, classes)
     fix = "Put the weights beside their own config.json, or give hf:ORG/NAME or timm:NAME."
     raise InputError(f"{source} holds no network that cloneward has, or a variant of ResNet. {fix}")
 
 
-def _with_new_head(source: Repository, saved: _Tensors, shape: ImageShape, classes: int) -> _Named:
+def _with_new_head(source: hub.Repository, saved: _Tensors, shape: ImageShape, classes: int) -> _Named:
     """The network must have a place for exactly these weights, but for its head."""
     spec, usual, tensors = source.spec.with_classes(classes), source.usual_input(), source.tensors(saved)
     if spec.library == "transformers":

@@ -24,7 +24,6 @@ _Kind = Callable[[Generator], Plane]
 PATTERN_SIDE = 256
 _VARIANTS = 16
 Colour = tuple[int, ...]
-Size = tuple[int, int]
 SIDE = 224
 _SMOOTH = Image.Resampling.BILINEAR
 
@@ -76,7 +75,7 @@ def _backdrop(rng: Generator) -> Image.Image:
     return Image.fromarray(corners.clip(0, 255).astype(np.uint8)).resize((SIDE, SIDE), _SMOOTH)
 
 
-def _surface(size: Size, palette: list[Colour], rng: Generator) -> Image.Image:
+def _surface(size: tuple[int, int], palette: list[Colour], rng: Generator) -> Image.Image:
     """The first colour, under a pattern in another, and sometimes printed with panels and letters."""
     image = Image.new("RGB", size, palette[0])
     other = palette[1] if rng.random() < 0.5 else (255 * int(rng.integers(2)),) * 3

@@ -55,7 +55,6 @@ TRAITS: Mapping[str, Mapping[str, tuple[float, float]]] = {
 _FIGURES = ("strokes", "contours", "blobs", "silhouettes", "assemblies")
 _SATURATION = {"grey": 0.0, "muted": 0.35, "vivid": 0.8}
 _TO_RGB = ((1, 1, 0.4), (1, 0, -0.5), (1, -1, 0.4))
-_LARGEST_SIDE = 64
 _CACHED_PIXELS = 2**17
 
 
@@ -96,7 +95,7 @@ def sample_styles(weights: Mapping[str, Tensor], count: int, rng: torch.Generato
 
 def render(styles: Styles, shape: ImageShape, rng: torch.Generator) -> Tensor:
     """Draw one new image of each style. Large ones are drawn small and then enlarged."""
-    scale = min(1, _LARGEST_SIDE / max(shape.height, shape.width))
+    scale = min(1, 64 / max(shape.height, shape.width))
     small = ImageShape(shape.channels, *(max(1, round(side * scale)) for side in shape[1:]))
     images = _paint(styles, "family", small, rng)
 

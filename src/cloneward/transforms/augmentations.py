@@ -208,10 +208,8 @@ def smuggle(carriers: Tensor, hidden: Tensor, share: float, rng: torch.Generator
     """Let another image make up about that share of each carrier: blended into it, or as a patch of it."""
     count = len(carriers)
     shares = (share * uniform_per_image(0.5, 1.5, count, rng)).clamp_max(1)
-    reach = shares.sqrt()
-    inside = [
-        (along - (1 - reach) * uniform_per_image(-1, 1, count, rng)).abs() < reach
-        for along in axes(ImageShape(*carriers.shape[1:]))
-    ]
+    reach, (y, x) = shares.sqrt(), axes(ImageShape(*carriers.shape[1:]))
+    down, across = (along - (1 - reach) * uniform_per_image(-1, 1, count, rng) for along in (y, x))
+    inside = (down.abs() < reach) & (across.abs() < reach)
     is_patch = uniform_per_image(0, 1, count, rng) < 0.5
-    return carriers.lerp(hidden, torch.where(is_patch, inside[0] & inside[1], shares))
+    return carriers.lerp(hidden, torch.where(is_patch, inside, shares))

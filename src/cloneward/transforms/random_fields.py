@@ -18,14 +18,10 @@ def uniform_per_image(low: float, high: float, count: int, rng: torch.Generator)
     return uniform(low, high, (count, 1, 1, 1), rng)
 
 
-def axis(length: int) -> Tensor:
-    """Return the centres of a row of pixels, from just above -1 to just below 1."""
-    return (torch.arange(length) + 0.5) * (2 / length) - 1
-
-
 def axes(shape: ImageShape) -> tuple[Tensor, Tensor]:
-    """Return the vertical and the horizontal coordinate, shaped to broadcast over a batch."""
-    return axis(shape.height)[:, None], axis(shape.width)
+    """Return the pixels' centres down and across, within -1..1 and shaped to broadcast over a batch."""
+    y, x = ((torch.arange(side) + 0.5) * (2 / side) - 1 for side in shape[1:])
+    return y[:, None], x
 
 
 def field(count: int, shape: ImageShape, detail: Tensor, rng: torch.Generator, waves: int = 10) -> Tensor:
@@ -51,6 +47,7 @@ def _sum_of_waves(amplitudes: Tensor, shape: ImageShape, rng: torch.Generator) -
     weights /= weights.square().sum((2, 3), keepdim=True).sqrt() / 2 + 1e-8
     frequency, phase = torch.arange(waves)[:, None], uniform(0, math.tau, (2, waves, 1), rng)
     phase[:, 0] = math.pi / 4  # the constant wave gets the others' mean square
-    down = torch.cos(frequency * axis(shape.height) * math.pi / 2 + phase[0])
-    across = torch.cos(frequency * axis(shape.width) * math.pi / 2 + phase[1])
+    y, x = axes(shape)
+    down = torch.cos(frequency * y.T * math.pi / 2 + phase[0])
+    across = torch.cos(frequency * x * math.pi / 2 + phase[1])
     return down.T @ (weights @ across)

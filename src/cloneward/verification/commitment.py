@@ -29,6 +29,7 @@ from cloneward.options.commands import as_tuple
 from cloneward.options.model import is_url
 from cloneward.storage.model_file import Header, Tensors, pack_model
 from cloneward.storage.weights import content_digest, read_safetensors
+from cloneward.targets.onnx_graph import has_side_files
 from cloneward.verification.probes import Keyed, ProbeSources
 from cloneward.verification.record import ReleaseRecord
 from cloneward_runtime.shape import ImageShape
@@ -39,11 +40,11 @@ TEST = 2
 test kept. Test 1 took its mark straight from the key."""
 ROUNDS = 8
 """Of scrypt with 64 MB, one after another. Together they take a processor's core about a second."""
-_MOST_ROUNDS = 1000
 _UNREAD = ("format", "command", "frozen", "ties")
 _DRAWN = ("strength", "onnx", "seed", "weights", "scale", "flip_scale")
 """The parts of a header and of a guard that are settled after the draw. No score reads them, but the seed."""
 _STORED = "guard.decoys.stored"
+_AS_SERVED = "Give the file that you served, unchanged."
 
 
 class Terms(BaseModel):
@@ -55,7 +56,7 @@ class Terms(BaseModel):
     """The digests of the images that probes are made from."""
     strength: float = 0
     """The gate's at the draw. The test keeps to it, since a later change would be a choice."""
-    rounds: int = Field(0, ge=0, le=_MOST_ROUNDS)
+    rounds: int = Field(0, ge=0, le=1000)
     beacon: str = ""
     seed: str = Field("", pattern="^([0-9a-f]{64})?$", repr=False)
 
@@ -104,21 +105,16 @@ def draw_mark(hardened: Hardened, sources: ProbeSources, beacon: str = "") -> di
 
 def _checked_pledge(header: Header, tensors: Tensors, terms: Terms, name: str) -> str:
     seed = bytes.fromhex(terms.seed)
-    if "original.onnx" in tensors:
-        from cloneward.targets.onnx_graph import has_side_files  # onnx is slow to import
-
-        if has_side_files(tensors["original.onnx"].numpy().tobytes()):
-            raise InputError(f"The model in {name} reads another file, which its commitment does not fix.")
+    if "original.onnx" in tensors and has_side_files(tensors["original.onnx"].numpy().tobytes()):
+        raise InputError(f"The model in {name} reads another file, which its commitment does not fix.")
     if _STORED in tensors:
         tensors = tensors | {_STORED: _tossed(header, tensors, seed)}
     choices = _choices(header, tensors, terms)
     marks = [tensors.get(f"{part}.seed") for part in ("guard", "watermark") if f"{part}.axes" in tensors]
     uses_seed = all(used is not None and used.tolist() == list(seed) for used in marks)
     if terms.rounds < ROUNDS or not uses_seed or seed != _slowly(choices, terms.beacon, terms.rounds):
-        raise InputError(
-            f"The mark in {name} was not drawn from what it holds, so a match would prove nothing. It was "
-            "changed after harden wrote it. Give the file that you served, unchanged."
-        )
+        cause = f"The mark in {name} was not drawn from what it holds, so a match would prove nothing"
+        raise InputError(f"{cause}. It was changed after harden wrote it. {_AS_SERVED}")
     return hashlib.sha256(choices).hexdigest()
 
 
@@ -170,19 +166,16 @@ class Release:
         hardened, path = load_model(source), local_path(source)
         keyed = Keyed.of(hardened)
         if not isinstance(hardened, Hardened) or not (keyed or hardened.ties):
-            raise InputError(
-                f"{hardened.name} has no watermark, nor decoys that can be tested. Give the file that harden "
-                "wrote with --watermark, and then the suspect. Its ONNX export will not do."
-            )
+            cause = f"{hardened.name} has no watermark, nor decoys that can be tested"
+            fix = "Give the file that harden wrote with --watermark, and then the suspect"
+            raise InputError(f"{cause}. {fix}. Its ONNX export will not do.")
         commitment = Commitment.of(path) if path else getattr(source, "commitment", None)
         if commitment and commitment.pledge and not path:  # it may have been changed in memory since
             _checked_pledge(commitment.header, pack_model(hardened)[1], commitment.terms, hardened.name)
         if published and str(commitment) not in published:
-            raise InputError(
-                f"{hardened.name} is not the file that this commitment was made for. Its own is "
-                f"{commitment or 'missing, as it was never written'}. Give the file that you served, "
-                "unchanged."
-            )
+            cause = f"{hardened.name} is not the file that this commitment was made for"
+            own = commitment or "missing, as it was never written"
+            raise InputError(f"{cause}. Its own is {own}. {_AS_SERVED}")
         signing, mark = hardened.ties.key if hardened.ties else None, hardened.mark
         decoys = keyed.decoy.decoys if keyed and keyed.decoy else None
         parts = [part for part in (mark, decoys) if part]

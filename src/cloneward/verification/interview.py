@@ -145,15 +145,12 @@ class Interview:
         """Which answers were not given during an outage."""
         spoilt, name = stuck(decide(truth, self.threshold), answers), self.suspect.name
         if spoilt.all():
-            raise InputError(
-                f"{name} gives every image the same answer, so it could not be tested. "
-                f"It may be fed or read wrongly: see {_FLAGS}.{self._ask_again()}"
-            )
+            cause = f"{name} gives every image the same answer, so it could not be tested"
+            raise InputError(f"{cause}. It may be fed or read wrongly: see {_FLAGS}.{self._ask_again()}")
         if spoilt.any():
-            self.outage = (
-                f"{name} repeated one answer for {int(spoilt.sum()):,} of {len(answers):,} images, "
-                f"starting at image {int(spoilt.nonzero()[0]) + 1:,}. Those answers tell nothing."
-            )
+            count, start = int(spoilt.sum()), int(spoilt.nonzero()[0]) + 1
+            seen = f"{name} repeated one answer for {count:,} of {len(answers):,} images"
+            self.outage = f"{seen}, starting at image {start:,}. Those answers tell nothing."
             self.notes.append(self.outage)
         return ~spoilt
 
@@ -173,9 +170,8 @@ class Interview:
         if truth.shape[1] == 2:  # a sound detector may be meant for a threshold that nobody has told us
             follows = max(follows, likeness(truth, answers))
         if self.outage and not is_found:
-            raise IncompleteError(
-                f"{self.outage} The rest hold no evidence, so the test is unfinished.{self._ask_again()}"
-            )
+            cause = f"{self.outage} The rest hold no evidence, so the test is unfinished"
+            raise IncompleteError(f"{cause}.{self._ask_again()}")
         # A network of cloneward's own cannot be fed wrongly, however poor it is.
         if not is_found and follows < _POORLY and not suspect.architecture:
             seen = f"{suspect.name} agrees with your model on only {agrees:.0%} of your images"

@@ -9,6 +9,7 @@ from PIL import Image
 
 from cloneward.data.images import Dataset, Images
 from cloneward.loading.detect.class_order import fits_far_better, order_warning
+from cloneward.progress import silent
 
 
 def by_brightness(places, classes):
@@ -34,7 +35,7 @@ def test_the_preprocessing_is_detected_with_the_offset(problem, opened):
     module = problem.module(lambda x: x * 2 - 1)
     inputs = opened(lambda images: F.pad(module(images), (1, 0), value=-99))
     assert (score(inputs), inputs.warnings, inputs.target.preprocessing.pixel_range) == (1, (), (-1, 1))
-    assert inputs.open_labelled(problem.data).labels.equal(problem.data.train.labels + 1)
+    assert inputs.open_labelled(problem.data, silent, []).labels.equal(problem.data.train.labels + 1)
 
 
 @pytest.mark.parametrize("first", [0, 1])

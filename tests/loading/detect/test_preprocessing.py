@@ -10,6 +10,7 @@ from mock_endpoint import mock_endpoint
 from cloneward.data.images import Dataset, Images
 from cloneward.errors import InputError
 from cloneward.loading.detect.class_order import better_order
+from cloneward.progress import silent
 from cloneward.randomness import generator
 
 
@@ -250,7 +251,7 @@ def test_a_wrong_class_order_is_reported_with_its_fix(order, named, problem, pat
 
     fixed = opened(path, data, class_order=fix)
     assert (score(fixed), fixed.warnings) == (1, ())
-    assert fixed.open_labelled(data).labels.equal(problem.data.train.labels)
+    assert fixed.open_labelled(data, silent, []).labels.equal(problem.data.train.labels)
 
 
 def test_a_missing_class_that_shifts_only_the_last_is_reported(problem, path, opened):

@@ -9,8 +9,6 @@ from cloneward.attacks.base import Work, published
 from cloneward.attacks.generative import GenerativeAttack, GenerativeRun, ImageGenerator
 from cloneward.attacks.trainer import OptimiserName
 
-_SMALL_LABEL_LOSS = 0.1
-
 
 class Dast(GenerativeAttack):
     """DaST: a generator with a branch for each class seeks images that the clone gets wrong."""
@@ -56,7 +54,7 @@ class DastRun(GenerativeRun[Dast], of=Dast):
             agreement = (-self.imitation_loss(logits, answers).mean()).exp()
             label_loss = F.cross_entropy(logits, branches[:count])
             self.generator.step(agreement + self.label_weight * label_loss, self.done)
-            self.label_weight = label_loss.detach().where(label_loss <= _SMALL_LABEL_LOSS, self.label_weight)
+            self.label_weight = label_loss.detach().where(label_loss <= 0.1, self.label_weight)
             yield None
 
     def imitation_loss(self, logits: Tensor, answers: Tensor) -> Tensor:

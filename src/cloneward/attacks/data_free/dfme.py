@@ -16,8 +16,6 @@ from cloneward.attacks.replay import EVERY_ANSWER, Replay
 from cloneward.attacks.trainer import Loss, distillation_loss, kl_divergence
 from cloneward.devices import full_precision
 
-_WARM_UP = 0.1
-
 
 def _presets(**published: object) -> Presets:
     """What the two papers share, with the settings of one."""
@@ -59,7 +57,7 @@ class DfmeRun(GenerativeRun[Dfme], of=Dfme):
         freezes = self.attack.clone_optimiser is None and self.oracle.budget > LONG_RUN
         while self.oracle.remaining:
             self.generator_step(distillation_loss)
-            done, frozen = self.done, freezes and self.done > _WARM_UP
+            done, frozen = self.done, freezes and self.done > 0.1  # after a warm-up
             for images, answers in self.ask_batches(self.generator.network, self.attack.clone_steps):
                 self.student.learn(images, answers, done, distillation_loss, training=not frozen)
             yield None

@@ -93,14 +93,12 @@ class Mega(GenerativeAttack):
         return math.ceil(left / (self.rounds or max(7, left / _LARGEST_NOISE_SET)))
 
     def start(self, oracle: Oracle, attacker: Attacker) -> "MegaRun | Progress[None]":
-        if attacker.embedder:
-            return _OnBackbones(mega=self).start(oracle, attacker)
-        return MegaRun(self, oracle, attacker)
+        start = _OnBackbones(mega=self).start if attacker.embedder else super().start
+        return start(oracle, attacker)
 
     def run(self, state: Any, oracle: Oracle, attacker: Attacker) -> Iterator[Step]:
-        if attacker.embedder:
-            return _OnBackbones(mega=self).run(state, oracle, attacker)
-        return super().run(state, oracle, attacker)
+        run = _OnBackbones(mega=self).run if attacker.embedder else super().run
+        return run(state, oracle, attacker)
 
     def memory_needed(self, shape: ImageShape, classes: int, budget: int) -> int:
         size = self.noise_set_size(budget)

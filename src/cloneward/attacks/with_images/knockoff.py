@@ -18,8 +18,6 @@ from cloneward.models.training.trainer import Recipe, drops, plain
 from cloneward.targets.oracle import Oracle
 from cloneward.transforms.augmentations import augment
 
-_MEMORY = 0.9
-"""What a running mean keeps from one batch to the next."""
 _PULLS_AN_UPDATE = 32
 _PUBLISHED = Recipe(plain(torch.optim.SGD, momentum=0.5), 0.01, drops(0.1, 0.6), "fastest", epochs=100)
 
@@ -43,10 +41,8 @@ class Knockoff(InOrder):
         return _PUBLISHED if self.training == "paper" else None
 
     def plan(self, oracle: Oracle) -> list[Round]:
-        if self.training == "fast":
-            return super().plan(oracle)
-        steps = self.effort * _PUBLISHED.epochs * oracle.budget / self.batch_size
-        return [Round(oracle.budget, math.ceil(steps))]
+        steps = math.ceil(self.effort * _PUBLISHED.epochs * oracle.budget / self.batch_size)
+        return [Round(oracle.budget, steps)] if self.training == "paper" else super().plan(oracle)
 
     def train(self, student: CloneTrainer, replay: Replay, goal: int, total: int, rng: Generator) -> None:
         if self.training == "fast":
@@ -89,7 +85,7 @@ class _PoolBandit:
         """The target's certainty, the novelty of its answer and the clone's loss, each standardised."""
         first, second = answers.topk(2).values.T
         novelty = (answers - self.recent_answers).clamp_min(0).sum(1)
-        self.recent_answers = answers.mean(0).lerp(self.recent_answers, _MEMORY)
+        self.recent_answers = answers.mean(0).lerp(self.recent_answers, 0.9)  # a running mean
         parts = torch.stack([first - second, novelty, cross_entropy(logits, answers)])
         spread, mean = torch.std_mean(parts, 1, correction=0, keepdim=True)
         return ((parts - mean) / spread.clamp_min(1e-6)).mean(0)

@@ -11,8 +11,7 @@ from torch import Tensor
 def keyed_uniform(key: bytes, purpose: str, *size: int) -> Tensor:
     """Draw numbers in 0..1 from the whole key, of which a torch generator would keep only 32 bits."""
     stream = hashlib.shake_256(purpose.encode() + b"\0" + key).digest(2 * math.prod(size))
-    high, low = torch.frombuffer(bytearray(stream), dtype=torch.uint8).view(-1, 2).float().T
-    return ((256 * high + low + 0.5) / 2**16).view(size)
+    return torch.from_numpy((np.frombuffer(stream, ">u2") + 0.5) / 2**16).float().view(size)
 
 
 def keyed_normal(key: bytes, purpose: str, *size: int) -> Tensor:

@@ -39,7 +39,6 @@ _ANSWERS_A_PATCH = 4
 GateKind = Literal["auto", "features", "pixels", "both"]
 SCENES = "scenes"
 
-_FEWEST_OUTLIERS = 256
 _MOST_SCENES = 1000
 """They are drawn at the size of a photo, which costs more than a small model's answer."""
 _PHOTO_OUTLIERS = 400
@@ -107,10 +106,9 @@ class Decoy(Defense):
     @torch.no_grad()
     def fit(self, guard: DecoyGuard, model: Target, owner: Owner) -> None:
         if len(owner.train) < 2:
-            raise InputError(
-                f"decoy learns what benign images look like, and got {len(owner.train)} to learn from. "
-                "Give more training images: hundreds at least, and thousands for a tight gate."
-            )
+            cause = f"decoy learns what benign images look like, and got {len(owner.train)} to learn from"
+            fix = "Give more training images: hundreds at least, and thousands for a tight gate."
+            raise InputError(f"{cause}. {fix}")
         reading = 0.8 if model.shape.is_photo else 0.2
         fitting = Fitting(guard, model, self.withhold.split("+"), owner.during(0, reading))
         fitting.fit_gate(self.gate, self.steps, owner.during(reading, 0.99))
@@ -183,7 +181,7 @@ class Fitting:
         most = min(max(2**25 // shape.size, 2000), 2**26 // guard.width)
         benign = benign.sample(most, rng).loaded()
         held_back = held_back.sample(min(most // 5, 3000), rng).loaded()
-        count = min(max(len(benign) // 2, _FEWEST_OUTLIERS), _PHOTO_OUTLIERS if shape.is_photo else most // 3)
+        count = min(max(len(benign) // 2, 256), _PHOTO_OUTLIERS if shape.is_photo else most // 3)
         shifts = [shift for name, shift in CORRUPTIONS.items() if name not in UNSEEN_CORRUPTIONS]
         sources = {"families": drawn(self.families, count, shape, rng)}
         sources["noise"] = drawn([generated, flat], count // 3, shape, rng)

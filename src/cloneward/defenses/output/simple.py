@@ -18,8 +18,6 @@ from cloneward.defenses.common.probabilities import TINY, move_towards, normalis
 from cloneward.targets.base import Target
 from cloneward.targets.oracle import top_label
 
-_TIE_BREAK = 1e-5
-
 
 class RuleGuard(Guard):
     """It serves a fixed function of the model's answer, the strength and the noise."""
@@ -86,7 +84,7 @@ class Round(Truncation):
         rounded = (rows * 10**self.decimals).round() / 10**self.decimals
         # Rounding can tie the top class with another, or leave a row of zeros.
         tied = (rounded == rounded.amax(1, keepdim=True)).sum(1, keepdim=True) > 1
-        return normalised(rounded + _TIE_BREAK * tied * top_label(rows))
+        return normalised(rounded + 1e-5 * tied * top_label(rows))
 
 
 def project_onto_l1_ball(rows: Tensor, radius: Tensor) -> Tensor:

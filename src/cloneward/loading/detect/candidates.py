@@ -48,8 +48,6 @@ _FOR_PHOTOS = ("the ImageNet statistics", "-1..1", "0..1", "0..255", "Caffe's Im
 _SAME_STATISTICS = 0.03
 _PHOTO_SIDE = 96
 """A model that takes this many pixels a side, or more, was made for photos."""
-_THUMBNAIL_SIDE = 64
-"""Images up to this size were made for a model, and are given to it whole."""
 _SIDES = (224, 256, 299, 384, 160, 128, 96, 64, 32, 28)
 """Common input sizes, the most usual first."""
 _MOST_ENLARGED = 1.5
@@ -205,7 +203,7 @@ def _forms_and_framings(
     """The model in each order of pixels that it takes, and its input and resizing for each size and crop."""
     shapes, files, taken, options = data.image_shapes, bool(data.pictures), opened.taken, opened.options
     declared = options.states_framing and not opened.flags.states_framing
-    thumbnails = all(max(shape[1:]) <= _THUMBNAIL_SIDE for shape in shapes)
+    thumbnails = all(max(shape[1:]) <= 64 for shape in shapes)  # made for a model, and given to it whole
     tiny = taken and thumbnails and _are_far_smaller(shapes, taken)
     if (declared and tiny) or (taken and not options.crop and (options.resize, options.resize) == taken[1:]):
         options = options.changed(resize=None, crop=None, resize_steps=None, squash=True)  # scaled up later

@@ -30,15 +30,13 @@ def better_order(labels: Tensor, answers: Tensor) -> dict[int, int]:
             order[label] = answer
             taken.add(answer)
     moved = {label: answer for label, answer in order.items() if label != answer}
+    # One class moves alone where the data lacks the one before it, and then beyond the last label.
+    is_possible = len(moved) >= 2 or any(answer > max(sizes) for answer in moved.values())
     # Any matching gains a little by luck, and a model that is fed wrongly mixes some classes up for good.
     before, after = sum(pairs[label, label] for label in moved), sum(pairs[pair] for pair in moved.items())
-    # One class moves alone where the data lacks the one before it, and then beyond the last label.
-    plain = (
-        (len(moved) >= 2 or any(answer > max(sizes) for answer in moved.values()))
-        and after >= max(8, 3 * before, 0.6 * sum(sizes[label] for label in moved))
-        and sum(pairs[pair] for pair in order.items()) >= 0.6 * len(labels)
-    )
-    return moved if plain else {}
+    gains_much = after >= max(8, 3 * before, 0.6 * sum(sizes[label] for label in moved))
+    fits_most = sum(pairs[pair] for pair in order.items()) >= 0.6 * len(labels)
+    return moved if is_possible and gains_much and fits_most else {}
 
 
 def _usual_offset(labels: Tensor, answers: Tensor) -> int:
@@ -141,10 +139,9 @@ class ClassMapping:
             return (f"The data's classes were numbered {self.guess}. --class-order overrides this.",)
         if self.order is not None or not 0 < count < self.classes:
             return ()
-        return (
-            f"The data names {count:,} of the model's {self.classes:,} classes, and they were taken to be "
-            f"its first {count:,}. If they are not, the accuracy is too low: give --class-order.",
-        )
+        named = f"The data names {count:,} of the model's {self.classes:,} classes"
+        fix = "If they are not, the accuracy is too low: give --class-order."
+        return (f"{named}, and they were taken to be its first {count:,}. {fix}",)
 
     def apply(self, data: Dataset) -> Dataset:
         if self.order is None:

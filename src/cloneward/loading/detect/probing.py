@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from itertools import product
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -18,8 +19,6 @@ from cloneward.targets.preprocessing import Form, Preprocessing
 from cloneward_runtime.resize import check_image_shape
 from cloneward_runtime.shape import ImageShape
 
-_FORMS: tuple[Form, ...] = ("image", "plane", "flat")
-_LAYOUTS: tuple[Layout, ...] = ("nchw", "nhwc")
 Warnings = tuple[tuple[str, str], ...]
 """Each a check's id and its message."""
 
@@ -87,7 +86,7 @@ def input_forms(
     stated = [ImageShape(*options.input_shape)] if options.input_shape else None
     forms = [
         Preprocessing(shape=shape, form=form, layout=layout, dtype=spec.dtype)
-        for form, layout in product(_FORMS, _LAYOUTS)
+        for form, layout in product(get_args(Form), get_args(Layout))
         for shape in stated or _shapes(spec, layout, images)
         if (wanted in (None, layout) if form == "image" or shape.channels == 3 else layout == "nchw")
     ]
@@ -123,11 +122,8 @@ def with_stated_scale(form: Preprocessing, options: ModelOptions) -> Preprocessi
     """Return a preprocessing with the scaling that the options state, and the usual values for the rest."""
     if not _takes(form, options):
         raise InputError("The model takes grey images, so --mean and --std are one value each, not three.")
-    pixel_range = (0.0, 1.0)
-    if not getattr(torch, form.dtype).is_floating_point:
-        pixel_range = (-128.0, 127.0) if form.dtype == "int8" else (0.0, 255.0)
-    elif max(options.mean or (0,)) > 1:
-        pixel_range = (0.0, 255.0)
+    white = 1.0 if "float" in form.dtype and max(options.mean or (0,)) <= 1 else 255.0
+    pixel_range = (-128.0, 127.0) if form.dtype == "int8" else (0.0, white)
     mean, std, bgr = options.mean or (0.0,), options.std or (1.0,), bool(options.bgr) and form.shape[0] == 3
     return form.changed(pixel_range=options.pixel_range or pixel_range, mean=mean, std=std, bgr=bgr)
 
@@ -193,10 +189,9 @@ def check_output_survives(model: Target) -> None:
     if not isinstance(model, WrappedTarget):
         return
     if model.gives_top_only:
-        raise InputError(
-            f"{model.name} gives its top classes only, and a defense needs every class's score. "
-            "Give the model without that last step, and cut the hardened model's answers instead."
-        )
+        cause = f"{model.name} gives its top classes only, and a defense needs every class's score"
+        fix = "Give the model without that last step, and cut the hardened model's answers instead."
+        raise InputError(f"{cause}. {fix}")
     if model.output_spec.multi_label:
         raise InputError(
             f"{model.name} scores each class on its own, as a multi-label model's sigmoids do. Hardened, its "

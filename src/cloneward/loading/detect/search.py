@@ -6,7 +6,6 @@ candidates apart on far fewer images.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -189,7 +188,7 @@ class Search:
         self.labels = labels = _labels(self._samples[first.data])
         counts = torch.cat([_labels(split) for split in splits[first.data]]).bincount()
         self._shares = counts.double() / counts.sum()
-        self._answers: dict[Candidate, list[Tensor]] = defaultdict(list)
+        self._answers: dict[Candidate, list[Tensor]] = {each: [] for each in candidates}
         self._failures: dict[Candidate, InputError] = {}
         self._enough = max(128, min(1024, 2**21 // first.preprocessing.shape.size))
         """Images on which candidates that answer alike are a tie."""

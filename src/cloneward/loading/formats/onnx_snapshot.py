@@ -32,6 +32,8 @@ COLUMNS = ("probabilities", "flagged", "true_replies", "sketches")
 """The fields of `Answers` that a guard's graph may give. A guard that lacks one lacks all later ones."""
 
 _Function = Callable[..., Sequence[Tensor | None]]
+_Inputs = Mapping[str, Tensor]
+_Names = Sequence[str]
 
 
 def snapshot_model(target: WrappedTarget, backend: ModuleBackend) -> WrappedTarget:
@@ -114,18 +116,13 @@ class OnnxGuard(Guard):
 
 @torch.no_grad()
 def to_onnx(
-    function: _Function,
-    inputs: Mapping[str, Tensor],
-    outputs: Sequence[str],
-    name: str,
-    *used: nn.Module | None,
-    leeway: float = 0,
+    answer: _Function, inputs: _Inputs, outputs: _Names, name: str, *used: nn.Module | None, leeway: float = 0
 ) -> bytes:
     """Return a graph for any batch size, which is seen to answer as the function does.
 
     `inputs` hold at least 5 rows, and `used` hold the function's weights. Its last outputs may be None.
     """
-    module, errors = _AsModule(function, used).eval(), []
+    module, errors = _AsModule(answer, used).eval(), []
     few = {key: value[:3] for key, value in inputs.items()}
     # On a failure this prints the whole graph from C++. It has a switch, but the exporter turns that on.
     no_log, sink = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True), io.StringIO()
@@ -139,10 +136,9 @@ def to_onnx(
             return graph
         except Exception as error:
             errors.append(error)
-    raise InputError(
-        f"{name} cannot be written as ONNX, which saving it takes: {first_line(errors[0])}. "
-        "Export it to ONNX yourself and give that file, or use the hardened model from Python."
-    ) from errors[0]
+    cause = f"{name} cannot be written as ONNX, which saving it takes: {first_line(errors[0])}"
+    fix = "Export it to ONNX yourself and give that file, or use the hardened model from Python."
+    raise InputError(f"{cause}. {fix}") from errors[0]
 
 
 class _AsModule(nn.Module):
@@ -158,7 +154,7 @@ class _AsModule(nn.Module):
         return tuple(output for output in outputs if output is not None)
 
 
-def _trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
+def _trace(module: nn.Module, inputs: _Inputs, outputs: _Names) -> bytes:
     """The older exporter: many times quicker, and the only one that reads TorchScript."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         module = torch.jit.trace(module, tuple(inputs.values()), check_trace=False)  # or it cannot enter them
@@ -167,18 +163,18 @@ def _trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[st
     return stream.getvalue()
 
 
-def _capture(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> bytes:
+def _capture(module: nn.Module, inputs: _Inputs, outputs: _Names) -> bytes:
     shapes = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
     program = _export(module, inputs, outputs, dynamic_shapes=shapes, dynamo=True, verbose=False)
     return program.model_proto.SerializeToString()
 
 
-def _export(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], **settings: Any) -> Any:
+def _export(module: nn.Module, inputs: _Inputs, outputs: _Names, **settings: Any) -> Any:
     settings |= {"input_names": list(inputs), "output_names": list(outputs), "opset_version": OPSET}
     return torch.onnx.export(module, tuple(inputs.values()), **settings)
 
 
-def _compare(module: nn.Module, session: Session, inputs: Mapping[str, Tensor], leeway: float) -> None:
+def _compare(module: nn.Module, session: Session, inputs: _Inputs, leeway: float) -> None:
     answers = session.run({key: value.numpy() for key, value in inputs.items()})
     for got, expected in zip(answers, module(*inputs.values()), strict=True):
         step = expected.dtype == torch.int8  # a sketch may be rounded the other way

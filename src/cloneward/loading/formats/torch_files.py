@@ -8,7 +8,6 @@ import re
 import sys
 import warnings
 import zipfile
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -43,7 +42,6 @@ _PLAIN_DATA: list[Any] = [
 ]
 """What training scripts save beside the weights: their arguments and their best score. None runs code."""
 _NEEDS_TRUST = "so opening it can run code. Add --trust if you trust its source, or give the model as ONNX."
-_DEEPEST = 5
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _USUAL = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "network", "state")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?|avg|polyak)(?![a-z])|(ema|swa)model|modelema", re.I)
@@ -176,10 +174,9 @@ def open_checkpoint(
     if not found:
         raise InputError(f"{name} holds no weights. Save them with torch.save(model.state_dict(), ...).")
     if arch is None:
-        raise InputError(
-            f"{name} holds weights but not their architecture. Name it with --arch: timm:NAME, "
-            "torchvision:NAME, a network from `cloneward list`, or package.module:factory for your own."
-        )
+        kinds = "timm:NAME, torchvision:NAME, a network from `cloneward list`, or package.module:factory"
+        cause = f"{name} holds weights but not their architecture"
+        raise InputError(f"{cause}. Name it with --arch: {kinds} for your own.")
     if arch in ARCHITECTURES:
         return _of_zoo(arch, found, name, options, images)
     if arch.startswith(("timm:", "torchvision:")):
@@ -267,7 +264,7 @@ def entries(saved: Any, folder: str = "", depth: int = 0) -> Iterator[SavedTenso
     for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
         if isinstance(value, Tensor):
             yield SavedTensor(folder, str(key), value)
-        elif depth < _DEEPEST and isinstance(value, Mapping | nn.Module | list | tuple):
+        elif depth < 5 and isinstance(value, Mapping | nn.Module | list | tuple):
             yield from entries(value, f"{folder}{key}.", depth + 1)
 
 
@@ -314,12 +311,12 @@ def _fitting_sets(
     flat: Mapping[str, SavedTensor], keys: Mapping[str, str], wanted: Mapping[str, Tensor]
 ) -> dict[str, dict[str, str]]:
     """For each prefix that fits as well as any, the path of each wanted key."""
-    sets: dict[str, dict[str, str]] = defaultdict(dict)
+    sets: dict[str, dict[str, str]] = {}
     for path in flat:
         parts = path.split(".")
         for start in range(len(parts)):
             if key := keys.get(".".join(parts[start:])):
-                sets[".".join(parts[:start])][key] = path
+                sets.setdefault(".".join(parts[:start]), {})[key] = path
     for place, paths in list(sets.items()):
         if place.rpartition(".")[2] == "backbone":  # OpenMMLab keeps the last layer apart
             sets[place] = sets.get(place.removesuffix("backbone") + "head", {}) | paths

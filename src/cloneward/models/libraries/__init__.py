@@ -14,8 +14,7 @@ def quiet(library: str) -> Iterator[None]:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         if library == "transformers":
-            from transformers.utils import logging as bars
-
+            bars = import_module("transformers.utils.logging")
             if bars.is_progress_bar_enabled():
                 bars.disable_progress_bar()
                 undo.callback(bars.enable_progress_bar)

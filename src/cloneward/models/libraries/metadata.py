@@ -34,7 +34,6 @@ SIZE = ("input_shape", *FRAMING)
 SCALE = ("pixel_range", "mean", "std")
 
 _LISTS = ("labels", "classes", "class_names", "index_to_name", "id2label", "class_indices", "class_to_idx")
-_LARGEST_LIST = 2**24
 _SIZES = ((427, 301), (263, 389), (250, 333), (373, 251))
 """The widths and heights of the photos on which a processor is compared."""
 _SAME = 1 / 255
@@ -141,7 +140,7 @@ def names_beside(model: Path) -> tuple[str, ...] | None:
     stems = (f"{model.stem}_labels", f"{model.stem}.labels", *_LISTS)
     for path in (folder / f"{stem}.{suffix}" for stem in stems for suffix in ("txt", "json")):
         with suppress(InputError, OSError, ValueError, RecursionError):  # absent, or no list of classes
-            if 0 < path.stat().st_size < _LARGEST_LIST and (names := class_names(_read_names(path))):
+            if 0 < path.stat().st_size < 2**24 and (names := class_names(_read_names(path))):
                 return names
     return None
 
@@ -214,9 +213,8 @@ def _stated_by_timm(config: Mapping[str, Any], source: str) -> ModelMetadata:
     arguments, fixed_size = section(config, "model_args"), bool(values.get("fixed_input_size"))
     names = config.get("label_names") or values.get("label_names") or values.get("labels")
     if size := _colour(arguments.get("img_size")) or values.get("input_size"):
-        from timm.data.config import resolve_data_config
-
-        values = resolve_data_config(pretrained_cfg=values | {"input_size": size})  # with timm's defaults
+        with_defaults = import_module("timm.data").resolve_data_config
+        values = with_defaults(pretrained_cfg=values | {"input_size": size})
     stated = ModelMetadata.of(source, timm_values(values), names or config.get("id2label"))
     return stated.changed(inherited=True, fixed_size=fixed_size).with_channels(arguments.get("in_chans"))
 

@@ -168,11 +168,8 @@ class NetworkSpec(Settings):
 
 def structure(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments that only shape the network. Text that could be a path or an address is none."""
-    return {
-        key: structure(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if not _NOT_STRUCTURE.fullmatch(str(key)) and not _may_locate(value)
-    }
+    kept = [key for key in config if not (_NOT_STRUCTURE.fullmatch(str(key)) or _may_locate(config[key]))]
+    return {key: structure(config[key]) if isinstance(config[key], Mapping) else config[key] for key in kept}
 
 
 def _may_locate(value: object) -> bool:
@@ -184,14 +181,12 @@ def _may_locate(value: object) -> bool:
 
 def misfits(wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list[str]:
     """List how the tensors differ from those that a network wants."""
+    in_both = [key for key in wanted if key in tensors and not nn.parameter.is_lazy(wanted[key])]
+    shapes = {key: (tuple(tensors[key].shape), tuple(wanted[key].shape)) for key in in_both}
     return [
         *(f"it lacks {key}" for key in wanted if key not in tensors and "num_batches" not in key),
         *(f"{key} has no place" for key in tensors if key not in wanted),
-        *(
-            f"{key} is {tuple(tensors[key].shape)}, not {tuple(value.shape)}"
-            for key, value in wanted.items()
-            if key in tensors and not nn.parameter.is_lazy(value) and tensors[key].shape != value.shape
-        ),
+        *(f"{key} is {given}, not {own}" for key, (given, own) in shapes.items() if given != own),
     ]
 
 

@@ -24,8 +24,6 @@ HUB_PREFIX = "hf:"
 TIMM_PREFIX = "timm:"
 CARD = "README.md"
 
-_PATIENCE = 5
-"""Seconds to wait for the hub's first answer."""
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 """The first that is there is taken. Shards are found by their names, since an index could point anywhere."""
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -274,7 +272,7 @@ def has_adapter(folder: Path) -> bool:
 
 def _download(repository: str, revision: str | None) -> Path:
     # Unlike a download, this is not retried for minutes when there is no network.
-    listing = hub.model_info(repository, revision=revision, timeout=_PATIENCE)
+    listing = hub.model_info(repository, revision=revision, timeout=5)
     files = [file.rfilename for file in listing.siblings or ()]
     weights = [pattern for pattern in _WEIGHTS if fnmatch.filter(files, pattern)]
     configs = [CONFIG, *PROCESSORS, CARD, *_ADAPTER]

@@ -23,7 +23,6 @@ from cloneward.storage.migrations import FORMATS, renamed_network_keys
 from cloneward.storage.weights import load_state, write_state
 from cloneward.transforms.augmentations import augment
 
-_LONGEST_GAP_SECONDS = 60
 _OPTIMISER_KEYS = ("optimiser", "second optimiser")
 
 
@@ -61,7 +60,7 @@ class Checkpoint:
 
     def is_due(self, *, epoch_ended: bool) -> bool:
         """After an epoch and at least once a minute, while saving takes under 5% of the time."""
-        gap = max(20 * self._saving_took, 0 if epoch_ended else _LONGEST_GAP_SECONDS)
+        gap = max(20 * self._saving_took, 0 if epoch_ended else 60)
         return time.monotonic() - self._saved_at >= gap
 
     def save(self, steps: int) -> None:

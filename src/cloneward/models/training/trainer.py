@@ -10,9 +10,6 @@ from torch.optim import Optimizer
 
 from cloneward.options.commands import Augmentation, Precision
 
-# MobileNetV2 and the networks below it train no faster in bfloat16 on a CPU.
-_LARGE_NETWORK = 4_000_000
-
 Network = TypeVar("Network", bound=nn.Module)
 Optimisers = Callable[[nn.Module, float], list[Optimizer]]
 """From a network and its peak learning rate to the optimisers that share its weights."""
@@ -51,9 +48,7 @@ class Trainer(Generic[Network]):
     state_names: tuple[str, ...] = ("steps", "network", "optimisers")
     """What a checkpoint of an attack keeps."""
 
-    def __init__(
-        self, network: Network, recipe: Recipe, rates: Mapping[nn.Module, float] | None = None
-    ) -> None:
+    def __init__(self, network: Network, recipe: Recipe, rates: Mapping[nn.Module, float] | None = None):
         self.network, self.steps, self._recipe = network.train(), 0, recipe
         parts = (rates or {network: recipe.learning_rate}).items()
         self.optimisers = [optimiser for part, rate in parts for optimiser in recipe.optimisers(part, rate)]
@@ -138,8 +133,8 @@ RECIPES = {
 
 
 def is_large(network: nn.Module) -> bool:
-    """Tell whether a network is large enough to train faster in bfloat16."""
-    return sum(weights.numel() for weights in network.parameters()) >= _LARGE_NETWORK
+    """Tell whether a network is large enough to train faster in bfloat16. On a CPU, MobileNetV2 is not."""
+    return sum(weights.numel() for weights in network.parameters()) >= 4_000_000
 
 
 def has_bfloat16(device: torch.device) -> bool:
