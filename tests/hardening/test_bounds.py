@@ -48,7 +48,10 @@ class SimulatedMeter:
         self.changes_at = torch.from_numpy(rng.random(images) / 0.1)
         self.outcomes = torch.from_numpy(np.where(rng.random(images) < gains, -1, 1))
         self.has_gate, self.points = not gains, 10 * (1 - 2 * gains)
-        self.hardened = SimpleNamespace(guard=Guard(), defense=SimpleNamespace(strength_range=(0, 1)))
+        defense = SimpleNamespace(
+            strength_range=(0, 1), bounded_strength=lambda guard, *_: float(guard.strength)
+        )
+        self.hardened = SimpleNamespace(guard=Guard(), defense=defense, original=None)
 
     def __call__(self, strength):
         lost = self.outcomes * (self.changes_at < strength)

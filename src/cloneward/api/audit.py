@@ -193,6 +193,8 @@ class _Defenses:
 def _choose_defenses(choices: tuple[Any, ...], model: Target, notes: list[str]) -> dict[str, Defense]:
     """By label: the name, with the settings where one defense comes twice."""
     offered = DEFENSES.names if "all" in choices else [] if choices else _STANDARD_DEFENSES
+    if not choices and model.shape.is_photo:  # where meco is slow, and barely hinders a thief
+        offered = [name for name in offered if name != "meco"]
     named = [fit.create_defense(choice).suited_to(model) for choice in choices if choice != "all"]
     for defense in named:
         fit.check_fits(model, defense)

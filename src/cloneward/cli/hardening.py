@@ -93,6 +93,8 @@ def _warnings(hardened: HardenedModel) -> Iterator[str]:
             "Warning: the watermark changes the test split's answers more than was stated. Its strength was "
             "solved on images of which the model is surer. Give --validation images that it has not seen."
         )
+    if target.defense == "meco" and hardened.shape.is_photo:
+        yield "Warning: on the photo models that we tried, meco barely slowed a thief. Prefer --defense decoy."
     if leak := leaking_source(target):
         source, share = leak
         pool = "more images like those in --pool, or " if source == POOL else ""

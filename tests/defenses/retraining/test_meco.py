@@ -278,3 +278,14 @@ def test_on_photos_few_strengths_are_tried(monkeypatch):
     )
     hardened = cloneward.harden(colour_model(), colour_data(), defense="meco", max_accuracy_drop=5)
     assert hardened.calibration.strength > 0 and len(tried) < 5
+    assert any("Prefer --defense decoy" in line for line in hardening_summary(hardened))
+
+
+def test_on_photos_compare_tries_it_only_when_asked():
+    plain, asked = (
+        cloneward.compare(colour_model(), colour_data(), backbone="none", dry_run=True, **given).settings[
+            "defense"
+        ]
+        for given in ({}, {"defense": "meco"})
+    )
+    assert "decoy" in plain and "meco" not in " ".join(plain) and asked == ["meco:retrain=head"]
