@@ -101,7 +101,7 @@ def every_defense():
     options = {"attack": "noise:effort=0.1", "answers": "probabilities", "defense_aware": False, **QUICK}
     result = finished(cloneward.compare(model, data, defense=defenses, **options))
     assert len(result.targets) == len(defenses) + 1
-    for defense in ("meco:epochs=1", "misinformation:steps=2", "top-k"):
+    for defense in ("meco:epochs=1", "meco:retrain=head", "misinformation:steps=2", "top-k"):
         cloneward.harden(model, data, defense=defense, watermark=True, key_file=KEY)
 
 

@@ -94,7 +94,7 @@ def _warnings(hardened: HardenedModel) -> Iterator[str]:
             "solved on images of which the model is surer. Give --validation images that it has not seen."
         )
     if target.defense == "meco" and hardened.shape.is_photo:
-        yield "Warning: on the photo models that we tried, meco barely slowed a thief. Prefer --defense decoy."
+        yield "Warning: on the photo models we tried, meco barely slowed a thief. Prefer --defense decoy."
     if leak := leaking_source(target):
         source, share = leak
         pool = "more images like those in --pool, or " if source == POOL else ""

@@ -46,7 +46,7 @@ def largest(is_allowed: Callable[[float], bool], low: float, high: float, halvin
 
 def descend(excess: Callable[[float], float], high: float) -> float:
     """Lower a value until its cost is at most 1 times the limit, in few trials. Return 0 if none is."""
-    for _ in range(10):
+    for _ in range(12):
         if (times := excess(high)) <= 1:
             return high
         high *= min(0.8, max(0.5, times**-0.5))  # noise costs about the square of its size

@@ -35,6 +35,8 @@ _OF_THE_NETWORK = {"start", "recipe", "flow_steps", "size_reward", "batch_size",
 _VIEWS, _HEAD_STEPS, _HEAD_BATCH, _HEAD_RATE = 1600, 300, 128, 2.0
 _PHOTOS_A_STEP = 16
 """Each goes through the network two or three times, and 64 of them take 8 GB."""
+_STRONGEST_ON_PHOTOS = 0.25
+"""Steering would run away where noise makes a model name its commonest class, which is mostly right."""
 _BLOCKS, _MAPS, _DILATION = 2, 2, 2
 _TEXTURE = 0.01
 _SMALLEST_SHARE = 0.05
@@ -176,7 +178,7 @@ class Meco(TunableDefense):
             guard.gamma = torch.tensor(self.gamma, device=owner.device) if self.tau else None
             (self._train_head if self.retrain == "head" else self._train)(guard, model, owner)
         if model.shape.is_photo:
-            guard.ceiling = float(guard.strength) if is_trained else self.strongest
+            guard.ceiling = float(guard.strength) if is_trained else _STRONGEST_ON_PHOTOS
 
     def bounded_strength(self, guard: MecoGuard, model: Target, images: Images) -> float:
         """Gamma alone cannot promise equation 20's bound, since training images are surer than new ones."""
@@ -287,10 +289,13 @@ class Meco(TunableDefense):
     def _steer(self, guard: MecoGuard, change: Tensor, labels: Tensor, steps: int, owner: Owner) -> None:
         """Move an unset strength, since what a model can ignore differs tenfold between data sets."""
         if self.strength is None:
-            goal = self.training_drop or max(0.8, 2 * owner.max_drop * guard.generator.shape.is_photo)
+            is_photo = guard.generator.shape.is_photo
+            goal = self.training_drop or max(0.8, 2 * owner.max_drop if is_photo else 0)
             drop = 100 * (change * labels).sum(1).mean()
             move = _STEERING / max(steps, 100) * (1 - drop / goal).clamp(-3, 3)
-            guard.strength = (guard.strength * move.exp()).clamp(0.01, self.strongest)
+            guard.strength = (guard.strength * move.exp()).clamp(
+                0.01, _STRONGEST_ON_PHOTOS if is_photo else 1
+            )
 
     def _ascend(self, guard: MecoGuard, change: Tensor, steps: int) -> None:
         """Take a step of dual ascent: equation 20's multiplier grows while its bound is broken."""
