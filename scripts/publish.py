@@ -31,6 +31,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- table (\S+) (\d+) -->\n).*?(<!-- end -->)", re.DOTALL)
+OF_THE_CLONE = ("accuracy", "accuracy_so_far", "points_taken", "query_factor")
 
 Record = dict[str, Any]
 
@@ -98,7 +99,7 @@ def table_of(record: Record, number: int) -> Table:
         return Table("", header, rows)
     experiment = read_experiment(ROOT / record["experiment"], record["scale"])
     observations = [
-        Observation(figure["place"], measure, value, measure == "accuracy" and "inconclusive" in figure)
+        Observation(figure["place"], measure, value, measure in OF_THE_CLONE and "inconclusive" in figure)
         for figure in record["figures"]
         for measure in figure
         if measure not in ("place", "inconclusive")
