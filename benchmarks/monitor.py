@@ -32,7 +32,7 @@ from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
 from cloneward_runtime.watch import Watch
 
-LENGTH, ESTABLISHED, TRIALS = 10_000, 100, 200
+LENGTH, ESTABLISHED, TRIALS, IN_TURN = 10_000, 100, 200, 32
 SIZES, SCORED = (10, 30, 100, 300), 230
 
 
@@ -86,10 +86,15 @@ def honest_clients(task, rng):
             [shuffled(plain, rng), rejecting(shuffled(sent["badly lit"], rng).take(slice(50)), True)]
         )
 
+    def views_in_turn():
+        frames = np.arange(len(sent["video"].pixels)).reshape(-1, FRAMES)
+        return sent["video"].take(rng.permutation(frames)[:IN_TURN].T.ravel())
+
     kinds = {
         "sends the set in its own order": lambda: plain.take(np.roll(np.arange(count), rng.integers(count))),
         "sends ten frames of each scene": partial(shuffled, sent["video"], rng, FRAMES),
         "sends two frames of each scene": partial(shuffled, sent["video"], rng, FRAMES, slice(2)),
+        f"sends ten frames of {IN_TURN} scenes in turn": views_in_turn,
         "sends each image again, saved anew": lambda: twice.take(rng.permutation(pairs).ravel()),
         "sends one class, with 5% more rejected": partial(one_class, rng.choice(classes)),
         "has 0.5% more rejected, in runs of ten": bad_runs,

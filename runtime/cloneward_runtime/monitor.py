@@ -77,6 +77,8 @@ _NEXT, _RUN = 4, 16
 """Within so many images, a like one is the next frame or tile, or at least belongs to the same run."""
 _PROBING = range(2, 5)
 """The returns to one image that count. The first may be a second pass, and many are a plain background."""
+_MOST_IN_TURN = 64
+"""The most cameras that may take turns, or images of a batch that is sent once for each view."""
 _FIRST_CLOSING, _CLOSING = 1 / 8, 1 / 2
 """Each step of a bisection halves the gap. Noise sets ever fewer such records, however small the gap is."""
 
@@ -103,8 +105,9 @@ class Recognised(NamedTuple):
     """It is a copy, or the next frame or tile of a scene."""
     kinship: float
     """The highest cosine of its sketch with one of the last few, which is high for parts of one photo."""
+    lag: int
+    """How far it goes back, if to an image from an earlier run, and below, whether not for the first time."""
     returns: bool
-    """It goes back to an image from an earlier run, and not for the first time."""
     closes_in: bool
     """It is a copy that lies much nearer to a boundary between classes than any before it."""
 
@@ -149,7 +152,8 @@ class Memory:
         is_same = is_copy and is_unedited and math.isclose(image.contrast, contrast, rel_tol=_SAME_CONTRAST)
         stands_out = 1 - nearest < _NEARER * (1 - crowd) and float(sketches[row]) > owners
         is_variation = stands_out and layout > _SAME_LAYOUT
-        goes_back = is_variation and not (is_same or is_retry) and number - max(seen, last_alike) > _RUN
+        lag = number - max(seen, last_alike)
+        goes_back = is_variation and not (is_same or is_retry) and lag > _RUN
         closes_in = is_copy and image.gap < gap
 
         entry["visits"] = visits = min(visits + goes_back, _PROBING.stop)
@@ -163,7 +167,10 @@ class Memory:
             self._vectors[:, row] = vector * np.float32(1 / 127)
         self.latest, self._counts[:] = self._entries[row], (distinct + (not is_retry), kept + (not is_copy))
         is_next, returns = is_copy or number - last_alike <= _NEXT, goes_back and visits in _PROBING
-        return Recognised(is_retry, is_copy, is_copy and was_true, is_next, kinship, returns, closes_in)
+        copies_true = is_copy and was_true
+        return Recognised(
+            is_retry, is_copy, copies_true, is_next, kinship, lag * goes_back, returns, closes_in
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,7 +242,7 @@ class Monitor:
                     self._test(watch, "opening", is_stray)
                 self._test(watch, "stray", is_stray)
                 self._test(watch, "dark", counts and is_badly_lit and found.kinship < _NIGHT_ABOVE)
-                self._test(watch, "returns", found.returns)
+                self._test(watch, "returns", not _takes_its_turn(watch, found.lag) and found.returns)
                 self._test(watch, "walks", found.closes_in)
             if is_new and shared:
                 _pool(shared, watch, is_foreign)
@@ -291,6 +298,14 @@ def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> boo
     watch.rejected += rejected
     watch.bought += is_bought
     return is_bought or not rejected
+
+
+def _takes_its_turn(watch: Watch, lag: int) -> bool:
+    """Say whether an image goes back by a whole number of the client's cycles, give or take one image."""
+    is_in_turn = 0 < watch.cycle <= _MOST_IN_TURN and (lag + 1) % watch.cycle <= 2
+    if lag and not is_in_turn:
+        watch.cycle = lag
+    return is_in_turn
 
 
 def _pool(shared: Watch, watch: Watch, is_foreign: bool) -> None:

@@ -47,6 +47,9 @@ HONEST = {
     "tiles, of which a quarter are rejected": [TILES],
     "sixteen cameras": [traffic(NUMBERS % 16, change=0.3)],
     "fifty still cameras": [traffic(NUMBERS % 50, change=0.01)],
+    "thirty cameras in turn": [traffic(NUMBERS % 30, change=0.3)],
+    "the same, with frames lost": [traffic(np.delete(NUMBERS, np.s_[::25]) % 30, change=0.3)],
+    "five views of each batch of 64": [traffic(NUMBERS // 320 * 64 + NUMBERS % 64, change=0.5)],
     "a second pass, edited": [traffic(NUMBERS[:300] % 150, change=0.3)],
     "a film of a scene on a boundary": [
         traffic([0] * 600, change=0.1, gaps=np.random.default_rng(0).normal(0, 0.01, 600))
@@ -68,6 +71,7 @@ def test_an_honest_client_is_not_accused(kind):
         (traffic(np.where(NUMBERS % 10, 0, NUMBERS), NUMBERS % 10 == 0), 260, "unlike the owner's"),
         (traffic(NUMBERS % 100, change=0.5), 300, "variations"),
         (traffic(NUMBERS % 100, change=0.15), 300, "variations"),
+        (traffic(np.random.default_rng(0).integers(50, size=600), change=0.5), 300, "variations"),
         (traffic(NUMBERS // 12, change=0.05, gaps=0.5 ** (NUMBERS % 12)), 40, "boundary"),
         # The second probability is 0 until the last two steps.
         (traffic(NUMBERS // 12, change=0.05, gaps=np.resize([99] * 10 + [30, 10], 600)), 150, "boundary"),
