@@ -31,7 +31,6 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- table (\S+) (\d+) -->\n).*?(<!-- end -->)", re.DOTALL)
-OF_THE_CLONE = ("accuracy", "accuracy_so_far", "points_taken", "query_factor")
 
 Record = dict[str, Any]
 
@@ -77,7 +76,7 @@ def _run_experiment(name: str, options: list[str]) -> Record:
             figure = figures[json.dumps(seen.place)]
             figure.setdefault(seen.measure, []).append(round(seen.value, 5))
             if seen.inconclusive:
-                figure["inconclusive"] = True
+                figure["inconclusive"] = sorted({*figure.get("inconclusive", ()), seen.measure})
     return {
         "command": f"cloneward run {name}" + ("" if scale == "cpu" else f" --scale {scale}"),
         "machine": stored["hardware"],
@@ -99,7 +98,7 @@ def table_of(record: Record, number: int) -> Table:
         return Table("", header, rows)
     experiment = read_experiment(ROOT / record["experiment"], record["scale"])
     observations = [
-        Observation(figure["place"], measure, value, measure in OF_THE_CLONE and "inconclusive" in figure)
+        Observation(figure["place"], measure, value, measure in figure.get("inconclusive", ()))
         for figure in record["figures"]
         for measure in figure
         if measure not in ("place", "inconclusive")

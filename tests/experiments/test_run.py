@@ -11,9 +11,10 @@ import cloneward
 from cloneward.devices import CPU
 from cloneward.evaluation.result import Point
 from cloneward.execution.jobs import Workers
-from cloneward.experiments.records import observe_effects, observe_run
+from cloneward.experiments.records import Observation, observe_effects, observe_run
+from cloneward.experiments.result import pivot_table
 from cloneward.experiments.runner import TargetCache, prepare_audits
-from cloneward.experiments.spec import read_experiment
+from cloneward.experiments.spec import TableSpec, read_experiment
 from cloneward.progress import silent
 
 pytestmark = pytest.mark.slow
@@ -80,6 +81,14 @@ def test_a_table_shows_only_the_values_that_it_names(ran):
     (folder / "narrow.toml").write_text(narrow)
     (table, *_) = cloneward.run(folder / "narrow.toml", folder / "narrow", **options).tables
     assert [row[-3:] for row in table.rows] == [outcome.tables[0].rows[1][-3:]]
+
+
+def test_budgets_rise_and_other_values_keep_their_order():
+    places = [{"defense": defense, "budget": budget} for defense in "za" for budget in ("1M", "1,500", "20k")]
+    spec = TableSpec(rows="defense", columns="budget")
+    table = pivot_table(spec, [Observation(place, "accuracy", 0.5) for place in places], [])
+    assert list(table.header) == ["defense", "1,500", "20k", "1M"]
+    assert [row[0] for row in table.rows] == ["z", "a"]
 
 
 def test_the_largest_fall_is_taken_in_the_second_half_of_a_run():

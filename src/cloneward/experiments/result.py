@@ -8,7 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from typing import get_args
+from typing import Any, get_args
 
 from cloneward.evaluation.findings import Repeats
 from cloneward.evaluation.result import Result, RunResult
@@ -19,7 +19,7 @@ from cloneward.files import write_atomically
 from cloneward.reporting.charts import Chart, Series, line_chart
 from cloneward.reporting.page import render
 from cloneward.reporting.tables.table import Table, to_csv, to_latex, to_markdown
-from cloneward.settings import format_count
+from cloneward.settings import format_count, parse_count
 from cloneward.storage.migrations import FORMATS
 
 PRODUCTS = ("result.json", "report.html", "tables", "audits")
@@ -92,8 +92,7 @@ def pivot_table(spec: TableSpec, observed: Sequence[Observation], published: Seq
     places = [seen.place for seen in shown if len(seen.place) == finest]
     row_axes = [*_varying(places, [*spec.rows, *spec.columns]), *spec.rows] or ["data"]
     constant = {axis: value for axis, value in (places[0] if places else {}).items() if axis not in row_axes}
-    order = [[place.get(axis, "") for place in places] for axis in row_axes]
-    row_keys = sorted(_keys(places, row_axes), key=lambda key: list(map(list.index, order, key)))
+    row_keys = _keys(places, row_axes)
     row_places = [constant | dict(zip(row_axes, key, strict=True)) for key in row_keys]
 
     columns: dict[str, list[str]] = {}
@@ -123,7 +122,16 @@ def _varying(places: Sequence[Place], besides: Sequence[str]) -> list[str]:
 
 
 def _keys(places: Sequence[Place], axes: Sequence[str]) -> list[tuple[str, ...]]:
-    return list(dict.fromkeys(tuple(place.get(axis, "") for axis in axes) for place in places))
+    """Counts of queries rise, and all else keeps the order in which it first came."""
+    keys = list(dict.fromkeys(tuple(place.get(axis, "") for axis in axes) for place in places))
+
+    def rank(key: tuple[str, ...]) -> list[Any]:
+        return [
+            parse_count(value or "0") if axis in ("budget", "queries") else earlier.index(value)
+            for axis, value, earlier in zip(axes, key, zip(*keys, strict=True), strict=True)
+        ]
+
+    return sorted(keys, key=rank)
 
 
 def _applies(place: Place, cell: Place) -> bool:
