@@ -15,7 +15,6 @@ from cloneward.defenses.base import Defense, Guard, Model, Owner
 from cloneward.defenses.common import training
 from cloneward.defenses.common.keyed_random import keyed_normal
 from cloneward.defenses.meco import Meco, PerturbationNetwork
-from cloneward.models.training.trainer import InBfloat16
 from cloneward.options.commands import Augmentation, Precision
 from cloneward.settings import Count
 from cloneward.targets.base import Target
@@ -135,7 +134,7 @@ class Edm(Defense):
         pool = owner.pool or training.outliers(model, self.steps * _BATCH, owner.rng)
         unrelated = training.endless_batches(pool, torch.arange(len(pool)), _BATCH, owner)
         guard.router.fit(owner.key, pool)
-        bfloat16 = replace(training.DEFAULT_RECIPE, precision=self.precision).takes_bfloat16(guard.members[0])
+        recipe = replace(training.DEFAULT_RECIPE, precision=self.precision)
 
         def loss() -> Tensor:
             outlier_images = augment(next(unrelated)[0], self.augment, owner.rng)
@@ -146,8 +145,7 @@ class Edm(Defense):
                 images = augment(images, self.augment, owner.rng)
                 noise = torch.rand(_PERTURBED, guard.noise_size, generator=owner.rng).to(owner.device)
                 images[:_PERTURBED] = guard.perturb(images[:_PERTURBED], noise)
-                network = InBfloat16(member) if bfloat16 else member
-                known, unknown = network(torch.cat([images, outlier_images])).chunk(2)
+                known, unknown = recipe.at_precision(member)(torch.cat([images, outlier_images])).chunk(2)
                 risks.append(F.cross_entropy(known, labels))
                 answers.append(unknown.softmax(1))
             return torch.stack(risks).mean() + self.diversity * coherence(torch.stack(answers, 1))

@@ -19,7 +19,7 @@ from cloneward.defenses.common import training
 from cloneward.defenses.common.features import FeatureScaler
 from cloneward.defenses.common.probabilities import TINY
 from cloneward.defenses.hardened import Hardened
-from cloneward.models.training.trainer import RECIPES, InBfloat16, Recipe
+from cloneward.models.training.trainer import RECIPES, Recipe
 from cloneward.options.commands import Augmentation, RecipeName
 from cloneward.randomness import generator
 from cloneward.targets.base import Target
@@ -32,7 +32,7 @@ _FINE_TUNING_EPOCHS = 1.5
 _GENERATOR_RATE, _SIZE_RATE = 0.1, 0.01
 _STEERING, _ASCENT, _LARGEST_GAMMA = 6.0, 30.0, 20.0
 _OF_THE_NETWORK = {"start", "recipe", "flow_steps", "size_reward", "batch_size", "learning_rate", "augment"}
-_VIEWS, _HEAD_STEPS, _HEAD_BATCH, _HEAD_RATE = 1600, 300, 128, 2.0
+_VIEWS, _HEAD_STEPS, _HEAD_BATCH, _HEAD_RATE = 1200, 300, 128, 2.0
 _PHOTOS_A_STEP = 16
 """Each goes through the network two or three times, and 64 of them take 8 GB."""
 _STRONGEST_ON_PHOTOS = 0.25
@@ -226,7 +226,7 @@ class Meco(TunableDefense):
     @torch.no_grad()  # `training.minimise` turns gradients on
     def _train_head(self, guard: MecoGuard, model: Target, owner: Owner) -> None:
         """Lower equation 21 on features that are read once, so the model makes only forward passes."""
-        sample, size, views = owner.train.sample(_VIEWS, owner.rng).loaded(), 8, []
+        sample, size, views = owner.train.sample(_VIEWS // 2, owner.rng).loaded(), 8, []
         clean = model.answer_all(sample).probabilities
         clean, labels = clean.to(owner.device), training.with_labels(clean, sample).to(owner.device)
         batches = training.endless_batches(sample, torch.arange(len(sample)), size, owner)
@@ -262,8 +262,7 @@ class Meco(TunableDefense):
         share: Tensor | float = 1,
     ) -> tuple[Tensor, Tensor]:
         """Return equation 21 plus the clean loss, and how the perturbation changes each answer."""
-        is_mixed = RECIPES.get(self.recipe, training.DEFAULT_RECIPE).takes_bfloat16(guard.network)
-        network = InBfloat16(guard.network) if is_mixed else guard.network
+        network = RECIPES.get(self.recipe, training.DEFAULT_RECIPE).at_precision(guard.network)
         moved = flow(network, images, labels, self.flow_steps, self.flow_step_size)
         noise = torch.rand(len(images), guard.noise_size, generator=rng).to(images.device)
         batches = [images, *([moved] if self.flow_steps else []), guard.perturb(moved, noise, share)]

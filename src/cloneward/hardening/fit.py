@@ -9,7 +9,6 @@ from typing import Any
 
 from cloneward.data.images import Dataset, Images
 from cloneward.defenses import DEFENSES, Defense, Owner
-from cloneward.defenses.decoy.defense import Decoy
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.output.simple import Truncation
 from cloneward.defenses.watermark import Marked, Watermark, WatermarkGuard
@@ -171,8 +170,8 @@ def fit_defense(
     unseen, progress = not data.held_back, lambda _, done: report(done)
     owner = Owner(data.train, rng, key, place, progress, validation, data.pool, unseen, max_drop)
     model = with_feature_outputs(model) if defense.reads_features or watermark else model
-    # The gate, the calibration and the mark read the same photos.
-    asked = remembering(model) if isinstance(defense, Decoy) and model.shape.is_photo else model
+    # The fit, the calibration and the mark read the same photos.
+    asked = remembering(model) if defense.reads_features and model.shape.is_photo else model
     hardened = Hardened.fit(asked, defense, owner.during(0, 0.99 * share))
     # The strength must not depend on the mark's key, so its flips are set aside in full beforehand.
     left = max_drop - 100 * (watermark.flips if watermark else 0)

@@ -35,6 +35,9 @@ class Recipe:
         fastest = self.precision == "fastest" or (self.precision == "auto" and is_large(network))
         return self.precision == "bfloat16" or (fastest and has_bfloat16(next(network.parameters()).device))
 
+    def at_precision(self, network: nn.Module) -> nn.Module:
+        return InBfloat16(network) if self.takes_bfloat16(network) else network
+
     def overridden_by(self, settings: object) -> Self:
         """Return the recipe with each value that a user's settings give in place of its own."""
         names = ("learning_rate", "epochs", "batch_size", "augment")
