@@ -23,8 +23,7 @@ from cloneward.randomness import generator
 from cloneward.reporting.tables.table import Table, to_markdown
 
 LIMIT, EARLY = 2, 0.3
-RIVALS = {"grocery": (1000, ["decoy", "randp:max_l1=1"]), "flowers": (500, ["randp:max_l1=1"])}
-"""The queries and the other defenses. The ViT is slow, and defaults.py measures decoy on it."""
+BUDGETS, RIVALS = {"grocery": 1000, "flowers": 500}, ["decoy", "randp:max_l1=1"]
 THIEVES = {"mega": "MEGA", "collage:steps=0": "A pool", "remix": "100 real images", "field": "The field"}
 AUDIT = {"attack": [*THIEVES], "answers": "probabilities", "treatment": "none", "defense_aware": False}
 
@@ -52,9 +51,9 @@ def harden(member, file):
 
 def thefts(member, file, pool, thief_pool):
     """The other defenses share the model's answers in one comparison, and all share the thieves' features."""
-    out, rows, (budget, defenses) = file.parent, [], RIVALS[member.name]
+    out, rows, budget = file.parent, [], BUDGETS[member.name]
     options = {**AUDIT, "budget": budget, "pool": thief_pool, "cache": out.parent, "workers": 1}
-    others = {"defense": defenses, "max_accuracy_drop": LIMIT, "defense_pool": pool}
+    others = {"defense": RIVALS, "max_accuracy_drop": LIMIT, "defense_pool": pool}
     compared = cloneward.compare(
         member.model, member.data, out / "others", **others, **options, **member.flags
     )
@@ -79,7 +78,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--pool", type=Path, required=True)
     parser.add_argument("--thief-pool", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--only", nargs="+", choices=BUDGETS, default=BUDGETS)
     args, costs, clones = parser.parse_args(), [], []
     files = [(panel.member(name), args.out / name / "meco.safetensors") for name in args.only]
     for member, file in files:
