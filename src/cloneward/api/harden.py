@@ -12,8 +12,9 @@ from cloneward.data.images import Images
 from cloneward.data.load import open_data
 from cloneward.decisions import decide
 from cloneward.defenses.hardened import Hardened
+from cloneward.defenses.meco import Meco
 from cloneward.defenses.watermark import Watermark
-from cloneward.devices import choose_device
+from cloneward.devices import CPU, choose_device
 from cloneward.errors import LimitError
 from cloneward.evaluation import acceptance
 from cloneward.evaluation.doubts import check_eval_set, check_expectation
@@ -27,6 +28,7 @@ from cloneward.hardening.fit import (
     choose_watermark,
     create_defense,
     fit_defense,
+    quickest_form,
     split_pool,
     with_feature_outputs,
 )
@@ -157,7 +159,10 @@ class _Hardening:
     def score_undefended(self) -> None:
         model, images = self.model, evaluation_images(self.inputs.data.test, None, self.progress)
         self.tapped = with_feature_outputs(model) if self.defense.reads_features or self.watermark else model
-        self.remembering = CachedTarget(self.tapped.on(self.device))
+        # MeCo's head needs only passes, but new ones for each strength that is tried.
+        is_slow = isinstance(self.defense, Meco) and self.defense.reads_features and self.device == CPU
+        self.asked = quickest_form(self.tapped) if is_slow else self.tapped
+        self.remembering = CachedTarget(self.asked.on(self.device))
         self.answers = answer_test_images(self.remembering, images, self.device, self.progress)
         self.test = EvalSet(images, decide(self.answers, model.threshold), model.threshold)
         check_expectation(self.test, self.expected)
@@ -168,7 +173,7 @@ class _Hardening:
     def fit(self) -> HardenedModel:
         defense, options, limit = self.defense, self.options, self.options.max_accuracy_drop
         self.key, report = obtain_key(options.key_file), partial(self.progress, f"Fitting {defense.name}")
-        given = self.tapped, defense, self.data, limit, self.key, options.seed, options.device
+        given = self.asked, defense, self.data, limit, self.key, options.seed, options.device
         fitted, calibration = fit_defense(*given, report, self.watermark)
         report(1)
         if not calibration.within_limit:
@@ -177,7 +182,7 @@ class _Hardening:
                 f"{calibration.strength:g} it loses {calibration.drop:.2f} points on the validation images. "
                 "Nothing was written. Raise the limit, or choose another defense."
             )
-        hardened = HardenedModel(fitted.original, defense, fitted.guard)
+        hardened = HardenedModel(self.tapped, defense, fitted.guard)
         hardened.calibration = calibration
         return hardened
 
@@ -202,7 +207,7 @@ class _Hardening:
         # A random guard's strength was chosen by its drop, which therefore looks too small.
         drop = hardened.cost.points if hardened.guard.noise_size else hardened.calibration.drop
         ties = solve_ties(outputs, images, measured.threshold, self.key, limit, drop)
-        return ties and replace(ties, release=measured.digest())  # until it has a file
+        return ties and replace(ties, release=hardened.digest())  # until it has a file
 
     def probe_sources(self, source: DataSource) -> ProbeSources:
         # Without labelled training images, detection takes some test images. verify reads them all.

@@ -52,7 +52,8 @@ def weaken(hardened: Hardened, test: Images, max_drop: float, unseen: bool) -> f
     guard, strength = hardened.guard, float(hardened.guard.strength)
 
     def excess(at: float) -> float:  # in two draws, since one may be lucky
-        costs = (meter(at, draw=draw) for draw in ("calibration", "clean"))
+        trials: list[Callable[..., Cost]] = [meter.estimate, meter] if guard.ceiling else [meter]
+        costs = (trial(at, draw=draw) for trial in trials for draw in ("calibration", "clean"))
         refused = (cost for cost in costs if not (keeps(cost) and vouches(cost, max_drop)))
         return next((_excess(cost, max_drop) for cost in refused), 0)
 

@@ -115,25 +115,37 @@ class CostMeter:
         self._truths = [hardened.original.answer(batch.to(self._device)) for batch in images.batches()]
         decided = decide(torch.cat([truth.probabilities for truth in self._truths]).cpu(), hardened.threshold)
         self._classes = decided if images.labels is None else images.labels
-        self._was_right = decided == self._classes
-        self._has_gate = False
+        self._undefended, self._decided, self._has_gate = decided, dict[str, Tensor](), False
 
-    @torch.no_grad()
     def __call__(self, strength: float, client: str | None = None, draw: str = "calibration") -> Cost:
         """Leave the guard at this strength, and return its cost to a caller with that client's mark."""
+        noise = self._prepare(strength, draw).split([len(truth.probabilities) for truth in self._truths])
+        batches = zip(self._images.batches(), noise, self._truths, strict=True)
+        self._decided[draw] = torch.cat([self._decide(*batch, client) for batch in batches])
+        return self._cost(self._decided[draw])
+
+    def estimate(self, strength: float, draw: str) -> Cost:
+        """Ask again only about the images that the last whole trial changed. Less noise spares the rest."""
+        noise, decided = self._prepare(strength, draw), self._decided.get(draw, self._undefended).clone()
+        for row in (decided != self._undefended).nonzero():
+            decided[row] = self._decide(self._images.floats(row), noise[row])
+        return self._cost(decided)
+
+    def _prepare(self, strength: float, draw: str) -> Tensor:
         self.hardened.guard.strength.fill_(strength)
-        rng = generator(draw)
-        batches = zip(self._images.batches(), self._truths, strict=True)
-        decided = torch.cat(
-            [self._decide(batch.to(self._device), truth, client, rng) for batch, truth in batches]
-        )
-        lost = self._was_right.long() - (decided == self._classes).long()
+        return torch.rand(len(self._images), self.hardened.guard.noise_size, generator=generator(draw))
+
+    def _cost(self, decided: Tensor) -> Cost:
+        lost = (self._undefended == self._classes).long() - (decided == self._classes).long()
         can_gain = self._images.labels is not None and not self._has_gate
         return Cost(lost if can_gain else lost.clamp_min(0), self._classes, can_gain)
 
-    def _decide(self, images: Tensor, truth: Answers, client: str | None, rng: torch.Generator) -> Tensor:
-        model = WholeModel(lambda asked: truth if asked is images else self.hardened.original.answer(asked))
-        noise = torch.rand(len(images), self.hardened.guard.noise_size, generator=rng).to(self._device)
+    @torch.no_grad()
+    def _decide(
+        self, images: Tensor, noise: Tensor, truth: Answers | None = None, client: str | None = None
+    ) -> Tensor:
+        images, noise, answer = images.to(self._device), noise.to(self._device), self.hardened.original.answer
+        model = WholeModel(lambda asked: truth if truth and asked is images else answer(asked))
         with full_precision:
             served = self.hardened.guard.respond(
                 model, images, noise, [client] * len(images) if client else ()

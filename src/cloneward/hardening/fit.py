@@ -49,6 +49,14 @@ def with_feature_outputs(model: Target) -> Target:
     return (tapped if tapped.taps else wide).described_as(model)
 
 
+def quickest_form(model: Target) -> Target:
+    """Return a photo model as a graph if it can be one, which a CPU runs up to twice as fast as torch."""
+    if model.shape.is_photo and isinstance(model, WrappedTarget) and isinstance(model.backend, ModuleBackend):
+        with suppress(InputError):
+            return snapshot_model(model, model.backend).described_as(model)
+    return model
+
+
 def hold_back(train: Images) -> tuple[Images, Images]:
     """Split off validation images from the rest. `cloneward train` leaves out the same ones."""
     return train.split(min(_HELD_BACK, len(train) // 5), generator("validation"))

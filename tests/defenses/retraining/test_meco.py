@@ -15,10 +15,11 @@ from cloneward.defenses import DEFENSES, Owner
 from cloneward.defenses.hardened import Hardened
 from cloneward.defenses.meco import Meco, PerturbationNetwork, flow, velocity
 from cloneward.errors import IncompleteError, InputError
-from cloneward.evaluation.scores import EvalSet, measure_target
+from cloneward.evaluation.scores import EvalSet, evaluation_images, measure_target
 from cloneward.hardening.cost import CostMeter
 from cloneward.randomness import generator
 from cloneward.targets.local import WrappedTarget
+from cloneward.targets.torch import ModuleBackend
 from cloneward_runtime.shape import ImageShape
 
 pytestmark = pytest.mark.slow
@@ -279,6 +280,29 @@ def test_on_photos_few_strengths_are_tried(monkeypatch):
     hardened = cloneward.harden(colour_model(), colour_data(), defense="meco", max_accuracy_drop=5)
     assert hardened.calibration.strength > 0 and len(tried) < 5
     assert any("Prefer --defense decoy" in line for line in hardening_summary(hardened))
+
+
+def test_a_lower_strength_is_estimated_from_the_images_that_changed(graph, monkeypatch):
+    images = toy_images(600, seed=7)
+    meter = CostMeter(hardened := fit(cloneward.load(graph), images, "retrain=head,epochs=0"), images)
+    assert not meter.estimate(0.6, "clean").lost.any()
+    whole, strong = meter(0.45, draw="clean"), meter(0.6, draw="clean")
+    assert meter.estimate(0.6, "clean").lost.equal(strong.lost) and strong.drop > whole.drop > 0
+
+    asked, answer = [], hardened.original.answer
+    monkeypatch.setattr(hardened.original, "answer", lambda batch: asked.append(len(batch)) or answer(batch))
+    assert meter.estimate(0.45, "clean").drop == pytest.approx(whole.drop, abs=0.5)
+    assert sum(asked) < len(images) / 2
+
+
+def test_a_torch_photo_model_is_asked_as_a_graph_and_stays_what_it_was(monkeypatch):
+    asked, run = [], ModuleBackend._run
+    monkeypatch.setattr(ModuleBackend, "_run", lambda own, batch: asked.append(len(batch)) or run(own, batch))
+    model, data = colour_model(), colour_data()
+    hardened = cloneward.harden(model, data, defense="meco", max_accuracy_drop=5)
+    assert sum(asked) < 100 and hardened.original.digest() == model.digest()
+    served = hardened.answer_all(evaluation_images(data.test), generator("clean")).probabilities
+    assert hardened.after.confidence == pytest.approx(float(served.amax(1).mean()), abs=1e-4)
 
 
 def test_on_photos_compare_tries_it_only_when_asked():
