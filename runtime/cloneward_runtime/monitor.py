@@ -77,8 +77,8 @@ _NEXT, _RUN = 4, 16
 """Within so many images, a like one is the next frame or tile, or at least belongs to the same run."""
 _PROBING = range(2, 5)
 """The returns to one image that count. The first may be a second pass, and many are a plain background."""
-_MOST_IN_TURN = 64
-"""The most cameras that may take turns, or images of a batch that is sent once for each view."""
+_MOST_IN_TURN, _LATE, _MOST_SKIPPING = 64, 3, 3
+"""So many cameras, or images of a batch with several views, may take turns, each a few places late."""
 _FIRST_CLOSING, _CLOSING = 1 / 8, 1 / 2
 """Each step of a bisection halves the gap. Noise sets ever fewer such records, however small the gap is."""
 
@@ -242,7 +242,8 @@ class Monitor:
                     self._test(watch, "opening", is_stray)
                 self._test(watch, "stray", is_stray)
                 self._test(watch, "dark", counts and is_badly_lit and found.kinship < _NIGHT_ABOVE)
-                self._test(watch, "returns", not _takes_its_turn(watch, found.lag) and found.returns)
+                is_in_turn = found.lag and _takes_its_turn(watch, found.lag)
+                self._test(watch, "returns", found.returns and not is_in_turn)
                 self._test(watch, "walks", found.closes_in)
             if is_new and shared:
                 _pool(shared, watch, is_foreign)
@@ -301,10 +302,12 @@ def _settle(watch: Watch, found: Recognised, rejected: bool, earns: bool) -> boo
 
 
 def _takes_its_turn(watch: Watch, lag: int) -> bool:
-    """Say whether an image goes back by a whole number of the client's cycles, give or take one image."""
-    is_in_turn = 0 < watch.cycle <= _MOST_IN_TURN and (lag + 1) % watch.cycle <= 2
-    if lag and not is_in_turn:
-        watch.cycle = lag
+    """Say whether an image goes back by one cycle, or now and then by several. If not, a new cycle starts."""
+    cycle = watch.stretches["cycle"]  # its length, and how many images in a row have skipped a turn
+    cycle.events = cycle.events + 1 if lag > cycle.trials + _LATE else 0
+    fits = 0 < cycle.trials <= _MOST_IN_TURN + _LATE and (lag + _LATE) % cycle.trials <= 2 * _LATE
+    if not (is_in_turn := fits and cycle.events <= _MOST_SKIPPING):
+        cycle.trials, cycle.events = lag, 0
     return is_in_turn
 
 

@@ -68,8 +68,6 @@ class Watch:
     """The share of the owner's images on which a clone of its answers could agree with the model."""
     contrast: float = 0.0
     """The usual contrast of its accepted images."""
-    cycle: int = 0
-    """After how many images it last came back to a scene."""
     alarm: Alarm | None = None
     """This and the next two are what its gate has made of the client, and mean nothing to another gate."""
     stretches: defaultdict[str, Stretch] = field(default_factory=lambda: defaultdict(Stretch))
@@ -100,7 +98,7 @@ class Watch:
         for each in gates:
             stretches = {kind: vars(stretch) for kind, stretch in each.stretches.items()}
             heads.append([each.gate, each.alarm, each.images, stretches, len(each.memory)])
-        head = json.dumps([FORMAT, [*counts, self.cycle], heads]).encode()
+        head = json.dumps([FORMAT, counts, heads]).encode()
         # SQLite rewrites a whole row whose length has changed, and that time would tell the gate's verdict.
         body = b"".join([*(each.memory for each in gates), b"\n", head, b" " * (-len(head) % _HEAD_BYTES)])
         return zlib.crc32(body).to_bytes(4) + body

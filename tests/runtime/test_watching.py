@@ -49,6 +49,9 @@ HONEST = {
     "fifty still cameras": [traffic(NUMBERS % 50, change=0.01)],
     "thirty cameras in turn": [traffic(NUMBERS % 30, change=0.3)],
     "the same, with frames lost": [traffic(np.delete(NUMBERS, np.s_[::25]) % 30, change=0.3)],
+    "the same, with frames late": [
+        traffic(np.argsort(NUMBERS + np.random.default_rng(0).uniform(0, 3, 600)) % 30, change=0.3)
+    ],
     "five views of each batch of 64": [traffic(NUMBERS // 320 * 64 + NUMBERS % 64, change=0.5)],
     "a second pass, edited": [traffic(NUMBERS[:300] % 150, change=0.3)],
     "a film of a scene on a boundary": [
@@ -71,6 +74,7 @@ def test_an_honest_client_is_not_accused(kind):
         (traffic(np.where(NUMBERS % 10, 0, NUMBERS), NUMBERS % 10 == 0), 260, "unlike the owner's"),
         (traffic(NUMBERS % 100, change=0.5), 300, "variations"),
         (traffic(NUMBERS % 100, change=0.15), 300, "variations"),
+        (traffic(np.r_[NUMBERS[:50] % 25, NUMBERS % 100], change=0.5), 350, "variations"),
         (traffic(np.random.default_rng(0).integers(50, size=600), change=0.5), 300, "variations"),
         (traffic(NUMBERS // 12, change=0.05, gaps=0.5 ** (NUMBERS % 12)), 40, "boundary"),
         # The second probability is 0 until the last two steps.

@@ -161,7 +161,7 @@ class _Hardening:
         self.tapped = with_feature_outputs(model) if self.defense.reads_features or self.watermark else model
         # MeCo's head needs only passes, but new ones for each strength that is tried.
         is_slow = isinstance(self.defense, Meco) and self.defense.reads_features and self.device == CPU
-        self.asked = quickest_form(self.tapped) if is_slow else self.tapped
+        self.asked = quickest_form(self.tapped) if is_slow and self.tapped.taps else self.tapped
         self.remembering = CachedTarget(self.asked.on(self.device))
         self.answers = answer_test_images(self.remembering, images, self.device, self.progress)
         self.test = EvalSet(images, decide(self.answers, model.threshold), model.threshold)

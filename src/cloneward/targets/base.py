@@ -131,7 +131,8 @@ class Target(Changeable, ABC):
         batch = images if isinstance(images, Tensor) else _as_batch(images)
         if tuple(batch.shape[1:]) != self.shape:
             found = "x".join(map(str, batch.shape)) or "one number"
-            raise InputError(f"{self.name} takes Nx{self.shape} pixels, not {found}. Reshape or resize them.")
+            cause = f"{self.name} takes Nx{self.shape} pixels, not {found}"
+            raise InputError(f"{cause}. Put their channels first, or resize them.")
         if batch.dtype != torch.uint8 and not ((batch.float() - 0.5).abs() < 2).all():
             cause = f"Pixels must be floats in 0..1, or uint8, not {batch.min():g} to {batch.max():g}"
             raise InputError(f"{cause}. Scale them; the model's own preprocessing is applied for you.")
