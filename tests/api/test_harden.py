@@ -70,6 +70,13 @@ def test_a_limit_that_cannot_be_met_is_said_and_writes_nothing(target, dataset, 
     assert not list(tmp_path.iterdir())
 
 
+def test_the_search_on_the_test_split_reports_its_progress(target, dataset):
+    reports = []
+    cloneward.harden(target, dataset, defense="randp", progress=lambda *report: reports.append(report))
+    trials = reports.count(("Measuring the cost", 1))
+    assert trials >= 2 and reports.index(("Fitting randp", 1)) < reports.index(("Measuring the cost", 1))
+
+
 def test_refuses_what_it_cannot_harden(decoyed, target, dataset):
     path = decoyed[0] / "model.safetensors"
     with pytest.raises(cloneward.InputError, match="no trainable weights"):

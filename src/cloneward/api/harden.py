@@ -191,7 +191,7 @@ class _Hardening:
         measured = Hardened(self.remembering, self.defense, hardened.guard).on(self.device)
         solved, unseen = hardened.calibration, 0 if self.data.held_back else len(self.data.validation)
         hardened.calibration, hardened.cost = acceptance.confirm_cost(
-            measured, self.test.images, solved, self.options.max_accuracy_drop, unseen
+            measured, self.test.images, solved, self.options.max_accuracy_drop, unseen, self.progress
         )
         hardened.guard.strength.fill_(hardened.calibration.strength)
         if hardened.calibration.strength < solved.strength:

@@ -31,7 +31,7 @@ def _promises(hardened: HardenedModel) -> Iterator[str]:
     name += ", with a watermark" if after.watermark and after.defense != "watermark" else ""
     yield f"{name}. Its answers differ from the model's by {after.l1:.3f} in l1, on average."
     if isinstance(guard := without_mark(hardened.guard), MecoGuard):
-        solved = "" if guard.gamma is None else f", for which training solved gamma={guard.gamma:.3g}"
+        solved = "" if guard.gamma is None else f", for which training ended at gamma={guard.gamma:.3g}"
         bound = f", within tau={tau:g}{solved}" if (tau := after.settings["tau"]) else ""
         yield f"Its noise alone moves an answer by {after.perturbation_l1:.3f} in l1{bound}."
         if isinstance(guard, HeadGuard):

@@ -63,7 +63,12 @@ def check_skill(eval_set: EvalSet, classes: int) -> None:
 
 
 def confirm_cost(
-    hardened: Hardened, test: Images, calibration: Calibration, max_drop: float, unseen: int
+    hardened: Hardened,
+    test: Images,
+    calibration: Calibration,
+    max_drop: float,
+    unseen: int,
+    progress: ProgressCallback,
 ) -> tuple[Calibration, StatedCost]:
     """Measure the cost on the test split, weaken a guard that passes the limit there, and state its cost.
 
@@ -72,8 +77,8 @@ def confirm_cost(
     """
     flips, guard = hardened.watermark.flips if hardened.watermark else 0, without_mark(hardened.guard)
     unmarked = Hardened(hardened.original, hardened.defense, guard)  # the strength must not depend on a key
-    strength = weaken(unmarked, test, max_drop - 100 * flips, unseen > 0)
-    meter, clients = CostMeter(hardened, test), (None, *_TRIAL_CLIENTS) if flips else (None,)
+    strength = weaken(unmarked, test, max_drop - 100 * flips, unseen > 0, progress)
+    meter, clients = CostMeter(hardened, test, progress), (None, *_TRIAL_CLIENTS) if flips else (None,)
     cost = max((meter(strength, client) for client in clients), key=lambda cost: cost.drop)
     rare = cost.of_worst_rare_class()
     if max(cost.least, rare.least / len(cost.classes.unique()) if rare else 0) > max_drop:

@@ -105,8 +105,9 @@ class AuditPlan:
                 images, budget = given.images(attack, seed), options.budget
                 if images and attack.knowledge == "field-images":  # a customer stops when they run out
                     budget = min(budget, len(images))
-                held = given.pool_digest if images is given.pool else images.fingerprint() if images else None
-                run = RunSpec(*how, budget, seed, digest, held, backbones, code)
+                is_pool = images is given.pool  # whose digest is computed only once
+                images_digest = given.pool_digest if is_pool else images.fingerprint() if images else None
+                run = RunSpec(*how, budget, seed, digest, images_digest, backbones, code)
                 planned[run.id] = run
         if not planned:
             raise InputError("No attack suits that --treatment with those --answers and backbones. Drop one.")

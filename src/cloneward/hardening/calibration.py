@@ -8,6 +8,7 @@ from cloneward.data.images import Images
 from cloneward.defenses.base import descend, largest
 from cloneward.defenses.hardened import Hardened
 from cloneward.hardening.cost import Cost, CostMeter
+from cloneward.progress import ProgressCallback, silent
 
 _HALVINGS = 9
 
@@ -43,7 +44,9 @@ def calibrate(hardened: Hardened, validation: Images, max_drop: float, unseen: b
     return Calibration(strength, cost.drop, is_within, cost.bound)
 
 
-def weaken(hardened: Hardened, test: Images, max_drop: float, unseen: bool) -> float:
+def weaken(
+    hardened: Hardened, test: Images, max_drop: float, unseen: bool, progress: ProgressCallback = silent
+) -> float:
     """Lower a calibrated strength until the test images keep the limit, and leave the guard at it.
 
     A random guard loses more on new images than on seen ones, and another amount in each draw. So unless
@@ -58,7 +61,7 @@ def weaken(hardened: Hardened, test: Images, max_drop: float, unseen: bool) -> f
         return next((_excess(cost, max_drop) for cost in refused), 0)
 
     if hardened.defense.strength_range:
-        meter, keeps = CostMeter(hardened, test), partial(keeps_within, max_drop=max_drop)
+        meter, keeps = CostMeter(hardened, test, progress), partial(keeps_within, max_drop=max_drop)
         must_vouch = guard.noise_size and not (unseen and keeps(meter(strength)))
         vouched = descend(excess, strength) if must_vouch else 0
         guard.strength.fill_(vouched or solve(meter, keeps, max_drop, 0, strength) or strength)

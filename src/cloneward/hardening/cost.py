@@ -11,6 +11,7 @@ from cloneward.decisions import class_weights, decide
 from cloneward.defenses.base import WholeModel, largest
 from cloneward.defenses.hardened import Hardened
 from cloneward.devices import full_precision
+from cloneward.progress import ProgressCallback, silent
 from cloneward.randomness import generator
 from cloneward.targets.base import Answers
 
@@ -109,8 +110,8 @@ class Cost:
 class CostMeter:
     """Measures one guard on the same images and the same noise at any strength. The model sees them once."""
 
-    def __init__(self, hardened: Hardened, images: Images) -> None:
-        self.hardened, self._images = hardened, images
+    def __init__(self, hardened: Hardened, images: Images, progress: ProgressCallback = silent) -> None:
+        self.hardened, self._images, self._progress = hardened, images, progress
         self._device = hardened.guard.strength.device
         self._truths = [hardened.original.answer(batch.to(self._device)) for batch in images.batches()]
         decided = decide(torch.cat([truth.probabilities for truth in self._truths]).cpu(), hardened.threshold)
@@ -120,8 +121,11 @@ class CostMeter:
     def __call__(self, strength: float, client: str | None = None, draw: str = "calibration") -> Cost:
         """Leave the guard at this strength, and return its cost to a caller with that client's mark."""
         noise = self._prepare(strength, draw).split([len(truth.probabilities) for truth in self._truths])
-        batches = zip(self._images.batches(), noise, self._truths, strict=True)
-        self._decided[draw] = torch.cat([self._decide(*batch, client) for batch in batches])
+        decided = []
+        for batch in zip(self._images.batches(), noise, self._truths, strict=True):
+            decided.append(self._decide(*batch, client))
+            self._progress("Measuring the cost", len(decided) / len(noise))
+        self._decided[draw] = torch.cat(decided)
         return self._cost(self._decided[draw])
 
     def estimate(self, strength: float, draw: str) -> Cost:

@@ -199,7 +199,7 @@ def test_a_stated_bound_is_kept_and_gamma_is_solved_for_it(target, dataset, sett
     )
     assert 0.005 < tight.after.perturbation_l1 <= 0.02 < loose.after.perturbation_l1
     assert loose.guard.gamma == 0 < tight.guard.gamma
-    said = f"{tight.after.perturbation_l1:.3f} in l1, within tau=0.02, for which training solved gamma="
+    said = f"{tight.after.perturbation_l1:.3f} in l1, within tau=0.02, for which training ended at gamma="
     assert f"{said}{tight.guard.gamma:.3g}." in hardening_summary(tight)[1]
 
 
