@@ -90,11 +90,16 @@ def honest_clients(task, rng):
         frames = np.arange(len(sent["video"].pixels)).reshape(-1, FRAMES)
         return sent["video"].take(rng.permutation(frames)[:IN_TURN].T.ravel())
 
+    def bursts():
+        frames = np.arange(len(sent["video"].pixels)).reshape(-1, FRAMES)
+        return shuffled(sent["video"].take(rng.permutation(frames)[:IN_TURN].ravel()), rng, 2)
+
     kinds = {
         "sends the set in its own order": lambda: plain.take(np.roll(np.arange(count), rng.integers(count))),
         "sends ten frames of each scene": partial(shuffled, sent["video"], rng, FRAMES),
         "sends two frames of each scene": partial(shuffled, sent["video"], rng, FRAMES, slice(2)),
         f"sends ten frames of {IN_TURN} scenes in turn": views_in_turn,
+        "sends them in pairs, in no order": bursts,
         "sends each image again, saved anew": lambda: twice.take(rng.permutation(pairs).ravel()),
         "sends one class, with 5% more rejected": partial(one_class, rng.choice(classes)),
         "has 0.5% more rejected, in runs of ten": bad_runs,

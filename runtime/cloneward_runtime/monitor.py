@@ -156,7 +156,8 @@ class Memory:
         goes_back = is_variation and not (is_same or is_retry) and lag > _RUN
         closes_in = is_copy and image.gap < gap
 
-        entry["visits"] = visits = min(visits + goes_back, _PROBING.stop)
+        is_burst = is_variation and not is_retry and number - seen == 1  # cameras do this, and come back
+        entry["visits"] = visits = _PROBING.stop if is_burst else min(visits + goes_back, _PROBING.stop)
         if is_copy:  # it is not kept, or small steps could carry a true answer to any image
             entry["seen"], entry["contrast"] = number, image.contrast
             entry["gap"] = _CLOSING * image.gap if closes_in else gap

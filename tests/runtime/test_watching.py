@@ -52,6 +52,10 @@ HONEST = {
     "the same, with frames late": [
         traffic(np.argsort(NUMBERS + np.random.default_rng(0).uniform(0, 3, 600)) % 30, change=0.3)
     ],
+    "sixty cameras in turn, two frames each": [traffic(NUMBERS // 2 % 60, change=0.3)],
+    "bursts of forty cameras in no order": [
+        traffic(np.random.default_rng(0).integers(40, size=300).repeat(2), change=0.15)
+    ],
     "five views of each batch of 64": [traffic(NUMBERS // 320 * 64 + NUMBERS % 64, change=0.5)],
     "a second pass, edited": [traffic(NUMBERS[:300] % 150, change=0.3)],
     "a film of a scene on a boundary": [
@@ -63,6 +67,12 @@ HONEST = {
 @pytest.mark.parametrize("kind", HONEST)
 def test_an_honest_client_is_not_accused(kind):
     assert watched(*HONEST[kind])[0].alarm is None
+
+
+def test_a_retry_is_no_burst():
+    pixels, outputs = traffic(NUMBERS % 100, change=0.5)
+    twice = Outputs.of(outputs.undefended.repeat(2, 0), sketches=outputs.sketches.repeat(2, 0))
+    assert "variations" in watched((pixels.repeat(2, 0), twice))[0].alarm.evidence
 
 
 @pytest.mark.parametrize(
