@@ -97,7 +97,6 @@ def faults(member: panel.Member, row: dict) -> list[str]:
 
 def tables(rows: dict[str, dict]) -> list[Table]:
     thieves = {"no-data": "No data", "similar-data": "A pool", "few-images": "100 real images"}
-    thieves |= {"field-images": "The field's images"}
     paid = {"stated loss": "Stated bound", "loss": "Customers lose", "balanced loss": "Balanced", "l1": "l1"}
     costs, thefts, marks = [], [], []
     for name, row in rows.items():
