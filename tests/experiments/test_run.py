@@ -212,9 +212,10 @@ def test_each_shipped_experiment_is_valid_and_runs_for_a_few_steps(path, data_di
     experiment = read_experiment(path, "cpu")
     timing = experiment.timing and experiment.timing.changed(arch="lenet5", batch=4, batches=2)
     unfiltered = tuple(table.changed(where={}) for table in experiment.tables)
-    experiment = experiment.changed(
-        grids=tuple(map(brief, experiment.grids)), timing=timing, tables=unfiltered
-    )
+    grids = tuple(map(brief, experiment.grids))
+    if any("query_factor" in table.measures for table in unfiltered):  # it compares with no defense
+        grids += (grids[0].changed(defense=("none",)),)
+    experiment = experiment.changed(grids=grids, timing=timing, tables=unfiltered)
     outcome = cloneward.run(experiment, tmp_path, data_dir=data_dir, cache=data_dir / "cache", workers=1)
     assert outcome.failed == 0 and len(outcome.tables) == len(experiment.tables)
 

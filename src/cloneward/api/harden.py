@@ -159,7 +159,8 @@ class _Hardening:
     def score_undefended(self) -> None:
         model, images = self.model, evaluation_images(self.inputs.data.test, None, self.progress)
         self.tapped = with_feature_outputs(model) if self.defense.reads_features or self.watermark else model
-        # MeCo's head needs only passes, but new ones for each strength that is tried.
+        # MeCo's head needs only passes, but new ones for each strength that is tried. A graph could show
+        # features that the stored model lacks, so a model with none stays as it is.
         is_slow = isinstance(self.defense, Meco) and self.defense.reads_features and self.device == CPU
         self.asked = quickest_form(self.tapped) if is_slow and self.tapped.taps else self.tapped
         self.remembering = CachedTarget(self.asked.on(self.device))

@@ -298,9 +298,13 @@ def test_a_lower_strength_is_estimated_from_the_images_that_changed(graph, monke
 def test_a_torch_photo_model_is_asked_as_a_graph_and_stays_what_it_was(monkeypatch):
     asked, run = [], ModuleBackend._run
     monkeypatch.setattr(ModuleBackend, "_run", lambda own, batch: asked.append(len(batch)) or run(own, batch))
-    model, data = colour_model(), colour_data()
+    widen, head = nn.Conv2d(3, 120, 1, bias=False), nn.Linear(120, 3, bias=False)
+    widen.weight.data = torch.eye(3).repeat(40, 1)[..., None, None]
+    head.weight.data = 0.5 * torch.eye(3).repeat(1, 40)
+    network, data = nn.Sequential(widen, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head), colour_data()
+    model = WrappedTarget.of_network(network, "colours", data.test.shape, 3)
     hardened = cloneward.harden(model, data, defense="meco", max_accuracy_drop=5)
-    assert sum(asked) < 100 and hardened.original.digest() == model.digest()
+    assert hardened.guard.network and sum(asked) < 100 and hardened.original.digest() == model.digest()
     served = hardened.answer_all(evaluation_images(data.test), generator("clean")).probabilities
     assert hardened.after.confidence == pytest.approx(float(served.amax(1).mean()), abs=1e-4)
 
