@@ -86,20 +86,18 @@ def honest_clients(task, rng):
             [shuffled(plain, rng), rejecting(shuffled(sent["badly lit"], rng).take(slice(50)), True)]
         )
 
-    def views_in_turn():
-        frames = np.arange(len(sent["video"].pixels)).reshape(-1, FRAMES)
-        return sent["video"].take(rng.permutation(frames)[:IN_TURN].T.ravel())
+    video = sent["video"]
 
-    def bursts():
-        frames = np.arange(len(sent["video"].pixels)).reshape(-1, FRAMES)
-        return shuffled(sent["video"].take(rng.permutation(frames)[:IN_TURN].ravel()), rng, 2)
+    def scenes():
+        """The numbers of some scenes' frames, with a row for each scene."""
+        return rng.permutation(np.arange(len(video.pixels)).reshape(-1, FRAMES))[:IN_TURN]
 
     kinds = {
         "sends the set in its own order": lambda: plain.take(np.roll(np.arange(count), rng.integers(count))),
-        "sends ten frames of each scene": partial(shuffled, sent["video"], rng, FRAMES),
-        "sends two frames of each scene": partial(shuffled, sent["video"], rng, FRAMES, slice(2)),
-        f"sends ten frames of {IN_TURN} scenes in turn": views_in_turn,
-        "sends them in pairs, in no order": bursts,
+        "sends ten frames of each scene": partial(shuffled, video, rng, FRAMES),
+        "sends two frames of each scene": partial(shuffled, video, rng, FRAMES, slice(2)),
+        f"sends ten frames of {IN_TURN} scenes in turn": lambda: video.take(scenes().T.ravel()),
+        "sends them in pairs, in no order": lambda: shuffled(video.take(scenes().ravel()), rng, 2),
         "sends each image again, saved anew": lambda: twice.take(rng.permutation(pairs).ravel()),
         "sends one class, with 5% more rejected": partial(one_class, rng.choice(classes)),
         "has 0.5% more rejected, in runs of ten": bad_runs,
